@@ -1,0 +1,31 @@
+"""Checks of plain arguments, so that every function words them alike."""
+
+import numbers
+from typing import Any
+
+from keras_fed.errors import ArgumentError, ArgumentTypeError
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentTypeError(f"`{name}` must be a whole number of at least {minimum}. Received: {value!r}.")
+    if int(value) < minimum:
+        raise ArgumentError(f"`{name}` must be at least {minimum}. Received: {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float = float("inf"), *, ends: str = "()") -> float:
+    """A real number between `low` and `high`; `ends` says in interval notation which of them are allowed."""
+    wanted = f"`{name}` must be a number in {ends[0]}{low:g}, {high:g}{ends[1]}. Received: {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(wanted)
+    result = float(value)
+    if not (low < result < high or (result == low and ends[0] == "[") or (result == high and ends[1] == "]")):
+        raise ArgumentError(wanted)
+    return result
+
+
+def function(name: str, value: Any, form: str) -> None:
+    if not callable(value) or isinstance(value, type):
+        hint = f" Pass an instance: {value.__name__}(...)." if isinstance(value, type) else ""
+        raise ArgumentTypeError(f"`{name}` must be a function {form}. Received: {value!r}.{hint}")

@@ -1,0 +1,41 @@
+"""Checks the model that is being wrapped, and compiles it with what `from_keras` was given."""
+
+from typing import Any
+
+import keras
+
+from keras_fed import compat
+from keras_fed.client.site import no_loss
+from keras_fed.errors import ArgumentError, ArgumentTypeError, gist
+
+
+def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
+    compat.require_tensorflow_backend()
+    if not isinstance(model, keras.Model):
+        hint = " Call it, and pass the model that it returns." * (callable(model) and not hasattr(model, "weights"))
+        raise ArgumentTypeError(f"`model` must be a keras.Model. Received: {model!r}.{hint}")
+    given = {"loss": loss, "metrics": metrics, "optimizer": optimizer("client_optimizer", client_optimizer)}
+    given = {name: value for name, value in given.items() if value is not None}
+    own_loss = compat.overrides(model, "compute_loss") or compat.overrides(model, "train_step")
+    if not compat.is_compiled(model) and loss is None and not own_loss and client_optimizer is None:
+        raise no_loss()
+    if given or not compat.is_compiled(model):
+        kept = compat.compile_arguments(model)
+        if kept:
+            kept |= {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
+        model.compile(**(kept | given))
+
+
+def optimizer(name: str, identifier: Any) -> Any:
+    if identifier is None:
+        return None
+    wanted = f'`{name}` must be a Keras optimizer, or a name such as "sgd" or "adam". Received: {identifier!r}'
+    try:
+        found = compat.get_optimizer(identifier)
+    except (ValueError, TypeError) as error:
+        raise (ArgumentError if isinstance(identifier, str) else ArgumentTypeError)(
+            f"{wanted} ({gist(error)})."
+        ) from None
+    if not compat.is_optimizer(found):
+        raise ArgumentTypeError(f"{wanted}.")
+    return found

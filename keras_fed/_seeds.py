@@ -1,0 +1,22 @@
+"""Randomness as a function of names such as (seed, round, client id), so that there is no state to keep."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+
+def stable_hash(*names: Any) -> int:
+    """64 bits that are the same in every process, unlike `hash`."""
+    text = repr([_plain(name) for name in names])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def generator(*names: Any) -> np.random.Generator:
+    return np.random.default_rng(stable_hash(*names))
+
+
+def _plain(name: Any) -> Any:
+    if isinstance(name, np.generic):
+        return name.item()
+    return tuple(map(_plain, name)) if isinstance(name, tuple) else name

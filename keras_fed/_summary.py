@@ -1,0 +1,102 @@
+"""The plan as users see it: `fed.plan` and `fed.summary()`."""
+
+import dataclasses
+import shutil
+import textwrap
+from collections.abc import Iterator
+
+from keras_fed.analysis.plan import Plan, Weight
+from keras_fed.server.server import Server
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanEntry:
+    """How one weight is trained.
+
+    Attributes:
+        path: The weight's path in the model. Paths need not be unique; entries are in the order of `model.weights`.
+        shape: The weight's shape.
+        sparse: Whether a client gets only the rows that it reads.
+        rule: The name of its aggregation rule, or `"frozen"` if training does not change it.
+        reason: Why it is sparse or dense, and for a dense table what would make it sparse.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    sparse: bool
+    rule: str
+    reason: str
+
+
+def entries(server: Server, plan: Plan) -> list[PlanEntry]:
+    rules = server.rules(plan)
+    return [
+        PlanEntry(w.path, w.shape, w.sparse, rules[i].name if i in rules else "frozen", _reason(plan, w))
+        for i, w in enumerate(plan.weights)
+    ]
+
+
+def _reason(plan: Plan, weight: Weight) -> str:
+    if weight.why_dense is not None:
+        statistic = weight.changes and not weight.variable.trainable and plan.step is not None
+        return (
+            "it is state that bypasses the server's optimizer" if statistic and not weight.table else weight.why_dense
+        )
+    assert plan.step is not None and weight.table is not None
+    sources = plan.step.columns(plan.step.graph.ancestors(ids.value for ids in weight.table.space.ids()))
+    shrinks = "; its unread rows shrink by a common factor" * weight.shrinks
+    return f"it is looked up by {' and '.join(sources) or 'fixed ids'}{shrinks}"
+
+
+def text(server: Server) -> str:
+    plan = server.plan()
+    rows = [("Weight", "Shape", "Kind", "Rule", "What travels", "Why")]
+    for entry, weight in zip(entries(server, plan), plan.weights, strict=True):
+        if weight.sparse:
+            travels = f"{size(weight.bytes / weight.shape[0])} per row read" + ", down only" * (not weight.changes)
+        else:
+            travels = size(weight.bytes) + ", down once" * (not weight.changes)
+        rows.append(
+            (entry.path, str(entry.shape), "sparse" if entry.sparse else "dense", entry.rule, travels, entry.reason)
+        )
+    return "\n".join([f"Federated plan for {server.model.name!r}", *_table(rows), *_notes(server, plan)])
+
+
+def _table(rows: list[tuple[str, str, str, str, str, str]]) -> Iterator[str]:
+    widths = [max(len(row[i]) for row in rows) + 2 for i in range(5)]
+    terminal = shutil.get_terminal_size((120, 24)).columns - 1
+    room = terminal - sum(widths)
+    rule = "-" * min(terminal, sum(widths) + max(len(row[5]) for row in rows))
+    for number, row in enumerate(rows):
+        cells = "".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False))
+        if room >= 28:
+            yield textwrap.fill(row[5], terminal, initial_indent=cells, subsequent_indent=" " * len(cells))
+        else:  # reasons go below
+            yield cells.rstrip()
+            yield from textwrap.wrap(row[5] * bool(number), terminal, initial_indent="    ", subsequent_indent="    ")
+        if number in (0, len(rows) - 1):
+            yield rule
+
+
+def _notes(server: Server, plan: Plan) -> Iterator[str]:
+    sparse = [name for name, spec in plan.signature.specs.items() if spec.kind == "sparse"]
+    if sparse:
+        yield f"Sparse data: {', '.join(sparse)}."
+    if plan.why_plain:
+        yield f"Clients run on the plain, dense path: {plan.why_plain}."
+    traffic = server.traffic
+    if traffic.dense_bytes:
+        total = traffic.download_bytes + traffic.upload_bytes
+        saved = f", {traffic.dense_bytes / total:,.1f} times as much" * (traffic.dense_bytes > total > 0)
+        yield (
+            f"Traffic in {server.round} round{'s' * (server.round != 1)}: {size(traffic.download_bytes)} down, "
+            f"{size(traffic.upload_bytes)} up. All dense, it would be {size(traffic.dense_bytes)}{saved}."
+        )
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"

@@ -1,0 +1,1 @@
+"""Rules by which clients' changes to a weight become one change."""

@@ -1,0 +1,72 @@
+"""The running result of a round: clients are folded in as they finish, so memory does not grow with the cohort."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_fed.aggregation.rows import Rows
+from keras_fed.aggregation.rules import Rule
+from keras_fed.client.updates import Updates
+
+_UNMERGED_BYTES = 2**25  # per weight; merging is cheaper when it is done seldom
+
+
+class Change(NamedTuple):
+    """How a weight is to move: all of it by `shrink` times itself, and then `rows` (None: all) by `values`."""
+
+    rows: np.ndarray | None
+    values: np.ndarray
+    shrink: float = 0.0
+
+
+@dataclasses.dataclass
+class Totals:
+    rules: Mapping[int, Rule]
+    clients: int = 0
+    examples: int = 0
+    download_bytes: int = 0
+    upload_bytes: int = 0
+    metrics: Any = 0.0
+    parts: dict[int, list[Rows]] = dataclasses.field(default_factory=dict)
+    shrink: dict[int, float] = dataclasses.field(default_factory=dict)
+    dense: set[int] = dataclasses.field(default_factory=set)
+
+    @classmethod
+    def of(cls, updates: Updates, rules: Mapping[int, Rule]) -> Totals:
+        counts = (updates.examples, updates.download_bytes, updates.upload_bytes)
+        totals = cls(rules, len(updates.clients), *(int(count.sum()) for count in counts))
+        totals.metrics, totals.dense = updates.metrics.sum(axis=0), set(updates.dense)
+        weight = updates.examples.astype(np.float64)
+        for i, values in updates.dense.items():
+            totals.parts[i] = [rules[i].start(Rows(np.zeros(len(weight), np.int64), values, weight), None)]
+        for i, table in updates.tables.items():
+            totals.parts[i] = [rules[i].start(Rows(table.rows, table.values, table.per_row(weight)), table.real)]
+            if table.shrink is not None:
+                totals.shrink[i] = float(weight @ table.shrink)
+        return totals
+
+    def add(self, other: Totals) -> None:
+        self.clients += other.clients
+        self.examples += other.examples
+        self.download_bytes += other.download_bytes
+        self.upload_bytes += other.upload_bytes
+        self.metrics = self.metrics + other.metrics
+        self.dense |= other.dense
+        for i, shrink in other.shrink.items():
+            self.shrink[i] = self.shrink.get(i, 0.0) + shrink
+        for i, parts in other.parts.items():
+            merged, *waiting = self.parts[i] = self.parts.get(i, []) + parts
+            if sum(part.values.nbytes for part in waiting) >= max(_UNMERGED_BYTES, merged.values.nbytes):
+                self.parts[i] = [self.rules[i].merge(self.parts[i])]
+
+    def changes(self) -> dict[int, Change]:
+        found = {}
+        for i, parts in self.parts.items():
+            rows, values = self.rules[i].finish(self.rules[i].merge(parts), self.examples)
+            shrink = self.shrink.get(i, 0.0) / self.examples
+            found[i] = Change(None, values[0]) if i in self.dense else Change(rows, values, shrink)
+        return found

@@ -1,0 +1,117 @@
+"""Fresh copies of a Keras optimizer, and what is known about the rows that one moves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fed import compat
+from keras_fed.errors import ModelError, gist
+
+# From a fresh state, each of these leaves a row without gradient as it is, and treats the others one by one.
+_ROW_BY_ROW = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Adamax", "Nadam", "Adadelta", "Lion")
+_NO_SETTINGS = {"built", "name"}
+
+
+class FreshOptimizer:
+    """An optimizer with all the settings of the user's, none of its state, and rates that are set from outside.
+
+    Args:
+        original: The user's optimizer.
+        stand_ins: Each variable that the copy will train, paired with the model's weight that it stands for.
+    """
+
+    def __init__(self, original: Any, stand_ins: Sequence[tuple[Any, Any]] = ()) -> None:
+        self._stand_ins = stand_ins
+        self.pairs: list[tuple[Any, Any]] = []  # (original, copy) of each optimizer that takes steps
+        self.optimizer = self._copy(original)
+
+    def build(self, variables: Sequence[Any]) -> None:
+        compat.build_optimizer(self.optimizer, variables)
+        for _, copy in self.pairs:
+            compat.clear_accumulators_by_value(copy)
+
+    def start(self, variables: Sequence[Any]) -> None:
+        """To be called before a client's first step, once the variables hold the global weights."""
+        for _, copy in self.pairs:
+            compat.start_averages(copy, variables)
+
+    def set_rates(self, rate: Callable[[Any], float]) -> None:
+        for original, copy in self.pairs:
+            compat.rate_setting(copy).assign(rate(original))
+
+    def _copy(self, original: Any) -> Any:
+        if compat.is_loss_scaled(original):
+            return compat.wrap_loss_scale(original, self._copy(original.inner_optimizer))
+        choose = compat.optimizer_map(original)
+        if choose is not None:
+            weights = {id(variable): weight for variable, weight in self._stand_ins}
+            return type(original)(
+                lambda variable: self._copy(choose(weights.get(id(variable), variable))),
+                loss_scale_factor=original.loss_scale_factor,
+                name=original.name,
+            )
+        known = next((copy for source, copy in self.pairs if source is original), None)
+        if known is None:
+            known = _from_settings(original)
+            if original.weight_decay:
+                exempt = [variable for variable, weight in self._stand_ins if not compat.decays(original, weight)]
+                compat.exempt_from_decay(known, exempt)
+            self.pairs.append((original, known))
+        return known
+
+
+def _from_settings(original: Any) -> Any:
+    try:
+        with compat.attributes(original, _learning_rate=0.01):  # a schedule of the user's own may have no config
+            config = original.get_config()
+        copy = type(original).from_config({**config, **({"learning_rate": 0.01} if "learning_rate" in config else {})})
+    except Exception as error:
+        raise ModelError(
+            f"Each client needs a fresh copy of the optimizer {type(original).__name__}, but making one from its "
+            f"config failed ({gist(error)}). Give it a get_config() that returns the arguments of its constructor."
+        ) from error
+    # A config can be incomplete, and attributes can have been set since.
+    vars(copy).update({name: value for name, value in settings(original).items() if name in vars(copy)})
+    return copy
+
+
+def settings(optimizer: Any) -> Mapping[str, Any]:
+    """The plain values among an optimizer's attributes."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, bool | int | float | str | None | np.number)
+        and name.lstrip("_") not in _NO_SETTINGS
+        and not name.startswith(("_self_", "_lock"))
+    }
+
+
+def rate_in_round(optimizer: Any, round_index: int) -> float:
+    """The learning rate, where a schedule counts rounds."""
+    rate = compat.rate_setting(optimizer)
+    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return float(rate(np.int64(round_index)))
+    return float(rate.numpy() if compat.is_variable(rate) else rate() if callable(rate) else rate)
+
+
+def stepping(optimizer: Any, weight: Any) -> Any:
+    """The optimizer that moves this weight, inside any wrappers."""
+    if compat.is_loss_scaled(optimizer):
+        optimizer = optimizer.inner_optimizer
+    choose = compat.optimizer_map(optimizer)
+    return optimizer if choose is None else choose(weight)
+
+
+def is_stock(optimizer: Any, *names: str) -> bool:
+    return any(type(optimizer) is getattr(keras.optimizers, name, None) for name in names)
+
+
+def acts_row_by_row(optimizer: Any) -> bool:
+    return is_stock(optimizer, *_ROW_BY_ROW)
+
+
+def is_linear(optimizer: Any) -> bool:
+    """Whether gradients that are a common multiple of the rows shrink them all by a common factor."""
+    return is_stock(optimizer, "SGD") and not optimizer.clipvalue

@@ -1,0 +1,112 @@
+"""What a client receives and returns: the outcome of analysing a model for one kind of batch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_fed import compat
+from keras_fed.analysis import tables
+from keras_fed.analysis.tables import Table
+from keras_fed.analysis.trace import Step
+from keras_fed.data.signature import Signature
+
+
+@dataclasses.dataclass(eq=False)
+class Weight:
+    variable: Any
+    changes: bool  # on a client, so that it travels back
+    trained: bool  # by an optimizer, as opposed to moving statistics
+    table: Table | None
+    why_dense: str | None
+
+    @property
+    def path(self) -> str:
+        return compat.path(self.variable)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.variable.shape)
+
+    @property
+    def sparse(self) -> bool:
+        return self.why_dense is None
+
+    @property
+    def shrinks(self) -> bool:
+        return self.table is not None and id(self.variable) in self.table.shrinks
+
+    @property
+    def bytes(self) -> int:
+        variable = compat.tf_variable(self.variable)
+        return variable.shape.num_elements() * variable.dtype.size
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    """Weights are known everywhere by their position in `weights`."""
+
+    model: keras.Model
+    signature: Signature
+    training: bool
+    weights: list[Weight]
+    step: Step | None = None
+    tables: list[Table] = dataclasses.field(default_factory=list)
+    why_plain: str | None = None  # why clients run the step on the model itself, batch by batch
+
+    def positions(self, table: Table) -> list[int]:
+        return [i for i, weight in enumerate(self.weights) if weight.table is table]
+
+    def sparse_tables(self) -> list[Table]:
+        return [table for table in self.tables if not table.why_dense]
+
+    def owner(self, variable: Any) -> str:
+        """The name of the innermost layer that holds a weight."""
+        holders = [layer for layer in compat.layers(self.model) if any(v is variable for v in layer.weights)]
+        return min(holders, key=lambda layer: len(compat.layers(layer))).name if holders else self.model.name
+
+
+def from_step(
+    model: keras.Model,
+    signature: Signature,
+    step: Step,
+    training: bool,
+    wants_dense: Callable[[Any], bool],
+    why_plain: str | None = None,
+) -> Plan:
+    trained = [gradient.weight for update in step.updates.values() for gradient in update]
+    known = {id(compat.tf_variable(variable)) for variable in compat.weights(model)}
+    variables = compat.weights(model) + compat.distinct([v for v in trained if id(compat.tf_variable(v)) not in known])
+    found, reasons = tables.find_tables(step, variables, model.optimizer)
+    for table in found:
+        if why_plain:
+            table.dense = why_plain
+        elif any(map(wants_dense, table.weights)):
+            table.dense = 'aggregation="dense" asks for it'
+    table_of = {id(variable): table for table in found for variable in table.weights}
+    weights = []
+    for variable in variables:
+        own = table_of.get(id(variable))
+        optimized = bool(step.gradients(variable)) or variable.trainable
+        reason = reasons[id(variable)] if own is None else own.why_dense
+        weights.append(Weight(variable, step.changes(variable), optimized and _has_gradient(variable), own, reason))
+    return Plan(model, signature, training, weights, step, found, why_plain)
+
+
+def without_step(model: keras.Model, signature: Signature, training: bool, why_plain: str) -> Plan:
+    """For a step that cannot be seen into: whatever a trainable layer holds may change."""
+    frozen = {id(v) for layer in compat.layers(model) if not layer.trainable for v in layer.non_trainable_weights}
+    trainable = {id(v) for v in model.trainable_weights}
+    weights = [
+        Weight(v, training and id(v) not in frozen, id(v) in trainable and _has_gradient(v), None, why_plain)
+        for v in compat.weights(model)
+    ]
+    return Plan(model, signature, training, weights, why_plain=why_plain)
+
+
+def _has_gradient(variable: Any) -> bool:
+    """Float8 training passes new values of its scales in place of their gradients."""
+    return not getattr(variable, "overwrite_with_gradient", False)

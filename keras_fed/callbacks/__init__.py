@@ -1,0 +1,6 @@
+"""Callbacks that know about federations. Keras's own work too: to them, a round is an epoch of one batch."""
+
+from keras_fed.callbacks.callback import Callback, Context
+from keras_fed.callbacks.metrics_transform import MetricsTransform
+
+__all__ = ["Callback", "Context", "MetricsTransform"]

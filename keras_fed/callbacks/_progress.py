@@ -1,0 +1,83 @@
+"""One progress bar for all the rounds of a `fit`."""
+
+import numbers
+import shutil
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+_COUNTS = ("num_clients", "num_examples", "download_bytes", "upload_bytes", "val_num_examples")
+_WIDTH = 20
+
+
+class Progress(keras.callbacks.Callback):
+    """At `verbose=1` a bar, redrawn on a terminal and printed every few seconds elsewhere. At 2, a line per round."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._began = self._first_done = time.monotonic()
+        self._shown_at, self._done, self._length = float("-inf"), 0, 0
+        self._metrics: dict[str, Any] = {}
+        self._redraws = self.params["verbose"] == 1 and (sys.stdout.isatty() or "ipykernel" in sys.modules)
+        if self._redraws:
+            self._show(final=False)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._done += 1
+        self._metrics.update(logs)  # validation results stay up until the next ones
+        now = time.monotonic()
+        if self._done == 1:
+            self._first_done = now
+        if self.params["verbose"] == 2:
+            print(f"Round {epoch + 1}/{self.params['epochs']} - {self._times(False)} - {shown(logs)}", flush=True)
+        elif self._done < self.params["rounds"] and now - self._shown_at >= (0.1 if self._redraws else 3):
+            self._show(final=False)
+            self._shown_at = now if self._done > 1 else self._shown_at  # the second round brings the first ETA
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self.params["verbose"] == 1:
+            self._show(final=True)
+
+    def _times(self, final: bool) -> str:
+        now, left = time.monotonic(), self.params["rounds"] - self._done
+        if self._done < 2:  # the first round traces and compiles, and says nothing about the others
+            return _duration(now - self._began) + (" - ETA ..." if left and not final else "")
+        each = (now - self._first_done) / (self._done - 1)
+        eta = f" - ETA {_duration(each * left)}" if left and not final else ""
+        return f"{_duration(now - self._began)}{eta} - {f'{each * 1000:.0f}ms' if each < 1 else f'{each:.1f}s'}/round"
+
+    def _show(self, final: bool) -> None:
+        rounds, last = self.params["rounds"], self.params["epochs"]
+        filled = _WIDTH * self._done // max(rounds, 1)
+        count = f"Round {last - rounds + self._done:>{len(str(last))}}/{last}"
+        line = f"{count} [{'=' * filled:.<{_WIDTH}}] {self._times(final)} - {shown(self._metrics)}".removesuffix(" - ")
+        if not self._redraws:
+            print(line, flush=True)
+            return
+        if not final and sys.stdout.isatty():  # a line that wraps cannot be redrawn
+            while len(line) >= shutil.get_terminal_size().columns and " - " in line:
+                line = line.rpartition(" - ")[0]
+        print(f"\r{line:<{self._length}}", end="\n" if final else "", flush=True)
+        self._length = len(line)
+
+
+def shown(metrics: Mapping[str, Any]) -> str:
+    """The single numbers among the metrics, less the counts that are in the history for later."""
+    return " - ".join(
+        f"{name}: {value}" if isinstance(value, int) else f"{name}: {value:{'.4f' if abs(value) >= 1e-3 else '.4g'}}"
+        for name, value in metrics.items()
+        if isinstance(value, numbers.Real) and name not in _COUNTS and (name != "num_failed" or value)
+    )
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}h{minutes % 60:02}m"
+        if minutes >= 60
+        else f"{minutes}m{seconds:02}s"
+        if minutes
+        else f"{seconds}s"
+    )

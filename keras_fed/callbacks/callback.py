@@ -1,0 +1,52 @@
+"""The base class of callbacks that change aggregated metrics or use the `FederatedModel`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from keras_fed.model import FederatedModel
+
+
+class Context:
+    """Where the metrics that a transform gets come from. Made by keras_fed.
+
+    Attributes:
+        round: The round's number, from 0. For `evaluate`, the number of rounds completed.
+        phase: `"train"`, `"val"` or `"evaluate"`.
+    """
+
+    def __init__(self, round: int, phase: str, clients: Callable[[], pd.DataFrame]) -> None:
+        self.round, self.phase, self._clients = round, phase, clients
+
+    @functools.cached_property
+    def clients(self) -> pd.DataFrame:
+        """The metrics, `num_examples` and `round` of each client that counted, by id. Computed when first asked for."""
+        return self._clients().assign(round=self.round)
+
+    def __repr__(self) -> str:
+        return f"Context(round={self.round}, phase={self.phase!r})"
+
+
+class Callback(keras.callbacks.Callback):
+    """A Keras callback with two additions.
+
+    Attributes:
+        fed: The `FederatedModel` that is running. `model` is the Keras model in it.
+    """
+
+    fed: FederatedModel
+
+    def transform_metrics(self, metrics: dict[str, Any], context: Context) -> dict[str, Any] | None:
+        """Changes the aggregated metrics before any other callback, the progress bar or History sees them.
+
+        Names have no `val_` prefix in any phase. Return the dict that is to replace `metrics`, or None after
+        changing it in place.
+        """
+        return None

@@ -1,0 +1,24 @@
+"""The one-line form of `Callback.transform_metrics`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from keras_fed import _arguments
+from keras_fed.callbacks.callback import Callback, Context
+
+
+class MetricsTransform(Callback):
+    """Changes the aggregated metrics by `fn(metrics)`, in training, validation and evaluation.
+
+    Args:
+        fn: Returns the dict that replaces the metrics, or None after changing them in place. For example
+            `lambda m: {**m, "rmse": m["loss"] ** 0.5}`.
+    """
+
+    def __init__(self, fn: Callable[[dict[str, Any]], dict[str, Any] | None]) -> None:
+        super().__init__()
+        _arguments.function("fn", fn, "metrics -> metrics")
+        self.fn = fn
+
+    def transform_metrics(self, metrics: dict[str, Any], context: Context) -> dict[str, Any] | None:
+        return self.fn(metrics)

@@ -1,0 +1,48 @@
+"""What the two ways of running clients' steps, compiled and plain, have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from keras_fed.analysis.tables import Table
+from keras_fed.client.metrics import MetricState
+from keras_fed.data.batching import Batches
+from keras_fed.data.columns import Part
+
+
+@dataclasses.dataclass(frozen=True)
+class CompactTable:
+    """The rows of one table as several clients received them."""
+
+    starts: np.ndarray  # where each client's rows start, and the end
+    local: list[Part]
+    values: dict[int, tf.Tensor]  # by the position of the weight
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    changes: dict[int, np.ndarray]  # by weight: one entry per client, or for a compact table one per row
+    metrics: np.ndarray  # one vector of `MetricState` per client
+
+
+class Loop(Protocol):
+    columns: Sequence[str]  # those that the step uses
+    metrics: MetricState
+    threads: bool  # whether several lanes may run at once
+
+    def start_round(self, round_index: int, metric_start: Sequence[Any]) -> None:
+        """Takes note of the global weights and the round's learning rate."""
+
+    def run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int) -> Results:
+        """Runs each client in turn, from the global weights and a fresh optimizer."""
+
+
+def difference(after: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
+    """A weight's change, in a type that can be averaged."""
+    dtype = tf.float32 if after.dtype.is_floating and after.dtype.size <= 4 else tf.float64
+    return tf.cast(after, dtype) - tf.cast(before, dtype)

@@ -1,0 +1,165 @@
+"""Runs clients as `model.fit` would: the model's own step on its own variables, one batch per call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import compat
+from keras_fed.analysis import optimizers, trace
+from keras_fed.analysis.optimizers import FreshOptimizer
+from keras_fed.analysis.plan import Plan
+from keras_fed.analysis.tables import Table
+from keras_fed.client import randomness
+from keras_fed.client.loop import CompactTable, Results, difference
+from keras_fed.client.metrics import MetricState
+from keras_fed.data.batching import Batches
+from keras_fed.data.signature import Signature
+
+
+def runs_eagerly(model: keras.Model) -> bool:
+    return bool(model.run_eagerly) or tf.config.functions_run_eagerly()
+
+
+class PlainStep:
+    """The model's step with fresh optimizers. Whatever it changes is put back after each client."""
+
+    def __init__(self, model: keras.Model, signature: Signature, training: bool) -> None:
+        self._model, self._signature, self._training = model, signature, training
+        self._eager = runs_eagerly(model)
+        self._function = tf.function(self._step, autograph=compat.AUTOGRAPH, reduce_retracing=False)
+        self._traces: dict[Any, Any] = {}
+        self._optimizers = self._fresh_optimizers()
+        self._saved: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
+
+    def _fresh_optimizers(self) -> dict[str, FreshOptimizer]:
+        """A custom step may use optimizers that it keeps in attributes of its own."""
+        held = {name: value for name, value in vars(self._model).items() if compat.is_optimizer(value)}
+        pairs = [(weight, weight) for weight in compat.weights(self._model)]
+        return {name: FreshOptimizer(value, pairs) for name, value in held.items() if self._training}
+
+    def _step(self, *parts: tf.Tensor) -> dict[str, Any]:
+        step = self._model.train_step if self._training else self._model.test_step
+        return trace.flat_logs(step(self._signature.assemble(parts)))
+
+    @contextlib.contextmanager
+    def client(self, round_index: int, seed: int) -> Iterator[None]:
+        if (
+            self._eager
+        ):  # an eager step builds its optimizer and changes it in one go, so there is no state to return to
+            self._optimizers = self._fresh_optimizers()
+        self._round = round_index
+        states = randomness.seed_states(self._model)
+        try:
+            self.save([*compat.weights(self._model), *states])
+            randomness.reseed(states, seed >> 1)
+            self._set_rates()
+            with compat.attributes(self._model, **{name: f.optimizer for name, f in self._optimizers.items()}):
+                yield
+        finally:
+            for variable, value in self._saved.values():
+                variable.assign(value)
+            self._saved.clear()
+
+    def _set_rates(self) -> None:
+        for fresh in self._optimizers.values():
+            fresh.set_rates(lambda original: optimizers.rate_in_round(original, self._round))
+
+    def save(self, variables: Sequence[Any]) -> None:
+        for variable in map(compat.tf_variable, variables):
+            if id(variable) not in self._saved:
+                self._saved[id(variable)] = variable, tf.identity(variable)
+
+    def saved(self, variable: Any) -> tf.Tensor:
+        return self._saved[id(compat.tf_variable(variable))][1]
+
+    def __call__(self, batches: Batches, number: int) -> dict[str, Any]:
+        parts = []
+        for part, (_, spec) in zip(batches.parts, self._signature.parts(), strict=True):
+            start = part.shapes[:number].prod(axis=1).sum()
+            shape = part.shapes[number]
+            parts.append(tf.constant(part.values[start : start + shape.prod()].reshape(shape), spec.dtype))
+        if self._eager:
+            return self._step(*parts)
+        # Sparse and ragged parts have another length in every batch; dense ones get a trace per shape, as in Keras.
+        kinds = self._signature.specs
+        specs = tuple(
+            tf.TensorSpec.from_tensor(part) if kinds[name].kind == "dense" else spec
+            for part, (name, spec) in zip(parts, self._signature.parts(), strict=True)
+        )
+        if specs not in self._traces:
+            self._traces[specs] = self._function.get_concrete_function(*specs)
+            self._set_rates()
+        self.save(self._traces[specs].variables)
+        return self._traces[specs](*parts)
+
+    def finish(self) -> None:
+        fresh = self._optimizers.get("optimizer")
+        if fresh is not None and any(copy.use_ema for _, copy in fresh.pairs):
+            fresh.optimizer.finalize_variable_values(self._model.trainable_weights)
+
+    def try_out(self, batches: Batches) -> dict[str, tuple[int, ...] | None]:
+        """Runs the first batch, and gives for each log None if it is a metric's result, else its shape."""
+        if self._eager and not all(layer.built for layer in compat.layers(self._model)):
+            # Weights that a step makes could not be put back, so let a step make them that trains nothing.
+            with contextlib.suppress(Exception):
+                PlainStep(self._model, self._signature, training=False)(batches, 0)
+        with self.client(0, 0):
+            self._model.reset_metrics()
+            logs = self(batches, 0)
+            results = trace.flat_logs(self._model.get_metrics_result())
+        return {
+            name: None if name in results and np.array_equal(value, results[name], equal_nan=True) else np.shape(value)
+            for name, value in logs.items()
+            if not isinstance(value, str)
+        }
+
+
+class PlainLoop:
+    threads = False
+
+    def __init__(self, plan: Plan, step: PlainStep, logs: Mapping[str, tuple[int, ...] | None]) -> None:
+        self._plan, self._step = plan, step
+        self.columns = list(plan.signature.specs)
+        self._plain = {name: shape for name, shape in logs.items() if shape is not None}
+        variables = [compat.tf_variable(variable) for variable in compat.metric_variables(plan.model)]
+        self.metrics = MetricState(plan.model, variables, logs, self._results)
+
+    def _results(self, state: Sequence[tf.Tensor]) -> dict[str, Any]:
+        for variable, value in zip(self.metrics.variables, state, strict=True):
+            variable.assign(value)
+        return trace.flat_logs(self._plan.model.get_metrics_result())
+
+    def start_round(self, round_index: int, metric_start: Sequence[Any]) -> None:
+        self._round, self._metric_start = round_index, metric_start
+
+    def run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int) -> Results:
+        changed = {i: weight.variable for i, weight in enumerate(self._plan.weights) if weight.changes}
+        changes: dict[int, list[np.ndarray]] = {i: [] for i in changed}
+        states = []
+        bounds = iter(zip(batches.epoch_starts, batches.epoch_starts[1:], strict=False))
+        for schedule in batches.schedules:
+            with self._step.client(self._round, schedule.seed):
+                for _ in schedule.epochs:
+                    sums = self._epoch(batches, range(*next(bounds)))
+                self._step.finish()
+                states.append(self.metrics.vector(self._metric_start, sums).numpy())
+                for i, variable in changed.items():
+                    after = tf.convert_to_tensor(compat.tf_variable(variable))
+                    changes[i].append(compat.view(difference(after, self._step.saved(variable))))
+        return Results({i: np.stack(arrays) for i, arrays in changes.items()}, np.stack(states))
+
+    def _epoch(self, batches: Batches, numbers: range) -> list[np.ndarray]:
+        for variable, value in zip(self.metrics.variables, self._metric_start, strict=True):
+            variable.assign(value)
+        sums = [np.zeros(shape) for shape in self._plain.values()]
+        for number in numbers:
+            logs = self._step(batches, number)
+            for total, name in zip(sums, self._plain, strict=True):
+                total += np.asarray(logs[name], np.float64) * batches.sizes[number]
+        return sums

@@ -1,0 +1,136 @@
+"""The model's traced step, joined to a real optimizer and to compact tables."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_fed import compat
+from keras_fed.analysis.graph import Node, Override, Value
+from keras_fed.analysis.optimizers import FreshOptimizer
+from keras_fed.analysis.plan import Plan
+from keras_fed.analysis.rows import Ids
+from keras_fed.analysis.tables import Table
+from keras_fed.client import feeds, randomness
+from keras_fed.client.compact import CompactRows
+from keras_fed.client.reads import ids_spec
+
+
+class LocalStep:
+    """Attributes:
+    specs: The parts of a batch: those of the data that the step uses, then the local ids of every lookup.
+    compact: By the position of each sparse weight, the variable that holds a client's rows of it.
+    slots: The optimizer's variables that have a row per row of a compact table, each with that table.
+    """
+
+    def __init__(self, plan: Plan, fetches: Sequence[Value]) -> None:
+        assert plan.step is not None
+        self._plan, self._step, self._fetches = plan, plan.step, fetches
+        self.tables = plan.sparse_tables()
+        roots = [*(value.node for value in fetches), *self._step.graph.effects()]
+        self.columns = self._step.columns(self._step.graph.needed(roots))
+        self._data = [value for value, name in self._step.batch.items() if name in self.columns]
+        self._lookups = [(table, ids) for table in self.tables for ids in table.space.ids()]
+        self.specs = [tf.TensorSpec(v.shape, v.dtype) for v in self._data] + [ids_spec(ids) for _, ids in self._lookups]
+        self._make_variables()
+
+    def _make_variables(self) -> None:
+        plan, step = self._plan, self._step
+        # Each table's stand-in gets a row count that nothing else has, by which its slots are then known.
+        taken = {size for weight in plan.weights for size in weight.shape}
+        marks = dict(zip(self.tables, (n for n in itertools.count(2) if n not in taken), strict=False))
+        self.optimizer = None
+        with compat.resizable(list(marks.values())) as made:
+            stand_ins = {
+                i: compat.stand_in(w.variable, marks[w.table]) for i, w in enumerate(plan.weights) if w.table in marks
+            }
+            pairs = [
+                (stand_ins.get(i, w.variable), w.variable)
+                for i, w in enumerate(plan.weights)
+                if step.gradients(w.variable)
+            ]
+            self.trained = [variable for variable, _ in pairs]
+            if pairs:
+                self.optimizer = FreshOptimizer(plan.model.optimizer, pairs)
+                self.optimizer.build(self.trained)
+        self.compact = {i: compat.tf_variable(variable) for i, variable in stand_ins.items()}
+        self._targets = {id(compat.tf_variable(weight)): variable for variable, weight in pairs}
+        state = (
+            [compat.tf_variable(v) for v in compat.optimizer_variables(self.optimizer.optimizer)]
+            if self.optimizer
+            else []
+        )
+        by_mark = {mark: table for table, mark in marks.items()}
+        self.slots = [(variable, by_mark[made[id(variable)]]) for variable in state if id(variable) in made]
+        self.optimizer_state = [variable for variable in state if id(variable) not in made]
+
+        self._handles = dict(step.captured)
+        for i, variable in self.compact.items():
+            if (handle := step.handle(plan.weights[i].variable)) is not None:
+                self._handles[handle] = variable.handle
+        if self.optimizer and step.optimizer:  # the step may have read the loss scale, the rate or the step count
+            ours = compat.scalar_state(self.optimizer.optimizer)
+            for name, variable in compat.scalar_state(step.optimizer.optimizer).items():
+                if (handle := step.handle(variable)) is not None:
+                    self._handles[handle] = compat.tf_variable(ours[name]).handle
+
+    def has_fixed_shapes(self) -> bool:
+        """Whether the batch size decides the shape of every part of the data."""
+        specs = self._plan.signature.specs
+        return all(specs[name].kind == "dense" and None not in specs[name].shape for name in self.columns)
+
+    def emit(
+        self, batch: feeds.Batch, size: int | None, rows: Mapping[Table, tf.Tensor], seed: tf.Tensor, number: tf.Tensor
+    ) -> list[tf.Tensor]:
+        """Writes one step into the function that is being traced, and returns the fetches.
+
+        Args:
+            size: The batch's number of examples, if that is to be fixed.
+            rows: How many rows each compact table has.
+            number: How many batches the client has been through.
+        """
+        step = self._step
+        inputs = dict(self._handles)
+        for i, value in enumerate(self._data):
+            inputs[value] = batch.part(i, None if size is None else tf.TensorShape([size, *self.specs[i].shape[1:]]))
+
+        def local(table: Table, ids: Ids, shape: tf.TensorShape | None) -> tf.Tensor:
+            return batch.part(len(self._data) + self._lookups.index((table, ids)), shape)
+
+        overrides = randomness.stateless_draws(step.graph, seed, number)
+        compact = {t: CompactRows(step.graph, t.space, rows[t], functools.partial(local, t)) for t in self.tables}
+        for table, rewriter in compact.items():
+            overrides |= rewriter.overrides({h: w for w in table.weights if (h := step.handle(w)) is not None})
+        overrides |= {marker: self._update(marker, compact) for marker in step.updates}
+        resized = {value for table in self.tables for value in table.space.members}
+        return step.graph.emit(inputs, self._fetches, step.graph.effects(), overrides, resized)
+
+    def _update(self, marker: Node, compact: Mapping[Table, CompactRows]) -> Override:
+        """The optimizer's step, in place of its marker."""
+        rewriters = {id(compat.tf_variable(w)): rewriter for table, rewriter in compact.items() for w in table.weights}
+        gradients: list[Value | Override] = []
+        for weight, values, indices in self._step.updates[marker]:
+            rewriter = rewriters.get(id(compat.tf_variable(weight)))
+            if indices is None:
+                gradients.append(values)
+            else:
+                sliced = functools.partial(_slices, weight.shape, rewriter)
+                gradients.append(Override.call(sliced, values, rewriter.ids(indices) if rewriter else indices))
+        variables = [self._targets[id(compat.tf_variable(g.weight))] for g in self._step.updates[marker]]
+
+        def apply(*tensors: Any) -> list[tf.Tensor]:
+            assert self.optimizer is not None
+            self.optimizer.optimizer.apply_gradients(list(zip(tensors, variables, strict=True)))
+            return []
+
+        return Override.call(apply, *gradients)
+
+
+def _slices(shape: Any, compact: CompactRows | None, values: tf.Tensor, indices: tf.Tensor) -> tf.IndexedSlices:
+    dense_shape = tf.constant(shape, tf.int64) if compact is None else compact.shape_like(shape)
+    values.set_shape([None, *shape[1:]])
+    return tf.IndexedSlices(values, indices, tf.cast(dense_shape, indices.dtype))

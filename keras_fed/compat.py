@@ -1,0 +1,336 @@
+"""All that differs between Keras 2 and Keras 3, and every use of their private attributes. Not public."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context as _context
+from tensorflow.python.ops import control_flow_util_v2 as _control_flow
+
+from keras_fed.errors import ModelError
+
+KERAS3 = int(keras.__version__.split(".")[0]) >= 3
+AUTOGRAPH = not KERAS3  # whether `model.fit` converts Python control flow
+
+
+def require_tensorflow_backend() -> None:
+    backend = keras.backend.backend()
+    if backend != "tensorflow":
+        raise ModelError(
+            f"keras_fed needs the TensorFlow backend of Keras, but this process uses {backend!r}. "
+            "Set the environment variable KERAS_BACKEND=tensorflow before Keras is imported."
+        )
+
+
+# ---- Variables ---------------------------------------------------------------------------------
+
+
+def tf_variable(variable: Any) -> tf.Variable:
+    """The `tf.Variable` that holds a Keras variable's value, without any automatic cast."""
+    return getattr(variable, "_value" if KERAS3 else "_variable", variable)
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, (tf.Variable, keras.Variable) if KERAS3 else tf.Variable)
+
+
+def path(variable: Any) -> str:
+    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+
+
+def distinct(variables: Sequence[Any]) -> list[Any]:
+    """Each variable once. Keras 2 also lists vocabularies among the weights; those are dropped."""
+    return list({id(tf_variable(v)): v for v in variables if is_variable(v)}.values())
+
+
+def metrics(model: keras.Model) -> list[Any]:
+    """The model's metrics, with those that Keras 3 bundles at `compile` taken out of their bundle."""
+    bundle = getattr(model, "_compile_metrics", None)
+    return [inner for metric in model.metrics for inner in (metric.metrics if metric is bundle else [metric])]
+
+
+def state_of(metric: Any) -> list[Any]:
+    """Keras 3 does not track the plain `tf.Variable`s of a metric."""
+    return distinct([*metric.variables, *vars(metric).values()])
+
+
+def metric_variables(model: keras.Model) -> list[Any]:
+    return distinct([v for metric in metrics(model) for v in state_of(metric)])
+
+
+def weights(model: keras.Model) -> list[Any]:
+    """The model's weights, less the metric state that Keras 2 counts among them."""
+    state = {id(v) for v in metric_variables(model)}
+    listed = model.weights if KERAS3 or model.built else [v for layer in model.layers for v in layer.weights]
+    return [v for v in distinct(listed) if id(v) not in state]
+
+
+def is_seed_state(variable: Any) -> bool:
+    return tf_variable(variable).name.rsplit("/")[-1].startswith(("seed_generator_state", "StateVar"))
+
+
+def stand_in(weight: Any, rows: int) -> Any:
+    """A variable that an optimizer takes for `weight`, but with another number of rows."""
+    shape, dtype = (rows, *weight.shape[1:]), tf_variable(weight).dtype.name
+    if not KERAS3:
+        return tf.Variable(tf.zeros(shape, dtype), name=path(weight))
+    variable = keras.Variable("zeros", shape=shape, dtype=dtype, name=weight.name)
+    variable._path = weight.path
+    return variable
+
+
+@contextlib.contextmanager
+def resizable(row_counts: Sequence[int]) -> Iterator[dict[int, int]]:
+    """Variables made here with one of these row counts can later hold any number of rows.
+
+    Yields a mapping from the `id` of each such `tf.Variable` to the row count that it was made with.
+    """
+    made: dict[int, int] = {}
+    created = []
+
+    def create(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+        value = kwargs["initial_value"]
+        value = tf.convert_to_tensor(value() if callable(value) else value, kwargs.get("dtype"))
+        kwargs["initial_value"] = value
+        if not value.shape.rank or value.shape[0] not in row_counts:
+            return next_creator(**kwargs)
+        variable = next_creator(**{**kwargs, "shape": tf.TensorShape([None, *value.shape[1:]])})
+        made[id(variable)] = value.shape[0]
+        created.append((variable, variable.shape))
+        variable._shape = value.shape  # optimizers size their slots by it
+        return variable
+
+    with tf.variable_creator_scope(create):
+        yield made
+    for variable, shape in created:
+        variable._shape = shape
+
+
+def allow_cheap_reads(variable: tf.Variable) -> None:
+    """After a gather or scatter, TensorFlow copies a variable at every read. This ends that."""
+    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+
+
+def empty_handle(variable: tf.Variable) -> tf.Tensor:
+    """A new resource of the variable's type that takes no memory until it is assigned."""
+    return tf.raw_ops.VarHandleOp(dtype=variable.dtype, shape=variable.shape, shared_name=_context.anonymous_name())
+
+
+def view(tensor: tf.Tensor) -> np.ndarray:
+    """The tensor's values without a copy. They must not be written to."""
+    return tensor._numpy()
+
+
+# ---- Models ------------------------------------------------------------------------------------
+
+
+def is_compiled(model: keras.Model) -> bool:
+    return bool(model.compiled if KERAS3 else model._is_compiled)
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    return dict(model._compile_config.config) if is_compiled(model) else {}
+
+
+def compile_state(model: keras.Model) -> tuple[Any, ...]:
+    """Objects that `compile` replaces."""
+    return getattr(model, "optimizer", None), getattr(model, "_compile_config", None)
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def layers(model: Any) -> list[Any]:
+    """The model and every layer in it, at any depth."""
+    return list(model._flatten_layers())
+
+
+def declared_inputs(model: keras.Model) -> Any:
+    """The nest of `keras.Input`s that the user gave the model, or None if they gave none."""
+    if not KERAS3:
+        declared = model._is_graph_network and getattr(model, "_has_explicit_input_shape", True)
+        return model._nested_inputs if declared else None
+    if not isinstance(model, keras.Sequential):
+        return getattr(model, "_inputs_struct", None)
+    inputs = getattr(model._functional, "_inputs_struct", None)
+    # A Sequential that was built by a call makes up an Input with the shape of that very batch.
+    return None if inputs is None or any(i.shape[0] is not None for i in tf.nest.flatten(inputs)) else inputs
+
+
+def input_kind(tensor: Any) -> str:
+    if KERAS3:
+        return "sparse" if tensor.sparse else "ragged" if getattr(tensor, "ragged", False) else "dense"
+    return {tf.SparseTensorSpec: "sparse", tf.RaggedTensorSpec: "ragged"}.get(type(tensor.type_spec), "dense")
+
+
+def is_optional(tensor: Any) -> bool:
+    return KERAS3 and bool(getattr(tensor._keras_history.operation, "optional", False))
+
+
+@contextlib.contextmanager
+def attributes(holder: Any, **values: Any) -> Iterator[None]:
+    """Sets attributes for a while, unseen by Keras's tracking of layers and variables."""
+    before = {name: vars(holder)[name] for name in values}
+    vars(holder).update(values)
+    try:
+        yield
+    finally:
+        vars(holder).update(before)
+
+
+# ---- Optimizers --------------------------------------------------------------------------------
+
+APPLY = "apply" if KERAS3 else "apply_gradients"  # the method that every way to take a step ends in
+
+
+def is_optimizer(value: Any) -> bool:
+    return isinstance(value, keras.optimizers.Optimizer) or is_loss_scaled(value)
+
+
+def get_optimizer(identifier: Any) -> Any:
+    return keras.optimizers.get(identifier, **({} if KERAS3 else {"use_legacy_optimizer": False}))
+
+
+def is_loss_scaled(optimizer: Any) -> bool:
+    return isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
+
+
+def optimizer_map(optimizer: Any) -> Callable[[Any], Any] | None:
+    """For a `MultiOptimizer`, the function that gives each variable its optimizer."""
+    return optimizer._optimizer_map if isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ())) else None
+
+
+def wrap_loss_scale(like: Any, inner: Any) -> Any:
+    config = {key: value for key, value in like.get_config().items() if key != "inner_optimizer"}
+    return keras.mixed_precision.LossScaleOptimizer(inner, **config)
+
+
+def applied_pairs(*args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
+    """The (gradient, variable) pairs in the arguments of a call of the `APPLY` method."""
+    if not KERAS3:
+        return list(args[0] if args else kwargs["grads_and_vars"])
+    given = dict(zip(("grads", "trainable_variables"), args, strict=False), **kwargs)
+    return list(zip(given["grads"], given["trainable_variables"], strict=True))
+
+
+def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+    (optimizer.inner_optimizer if is_loss_scaled(optimizer) and not KERAS3 else optimizer).build(list(variables))
+
+
+def is_built(optimizer: Any) -> bool:
+    return bool(optimizer.built if KERAS3 else getattr(optimizer, "_built", False))
+
+
+def scalar_state(optimizer: Any) -> dict[str, Any]:
+    """An optimizer's own counters and rates, by attribute, and those of the optimizer that it wraps."""
+    holders = {"": optimizer, "scale.": vars(optimizer).get("_loss_scale")}
+    found = {
+        prefix + name: value
+        for prefix, holder in holders.items()
+        for name, value in getattr(holder, "__dict__", {}).items()
+        if is_variable(value)
+    }
+    if is_loss_scaled(optimizer):
+        found.update({f"inner.{name}": value for name, value in scalar_state(optimizer.inner_optimizer).items()})
+    return found
+
+
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    return distinct([*optimizer.variables, *scalar_state(optimizer).values()])
+
+
+def rate_setting(optimizer: Any) -> Any:
+    """The learning rate as the user gave it: a variable, a schedule or a function."""
+    return optimizer._learning_rate
+
+
+def share_rate(source: Any, target: Any) -> None:
+    vars(target)["_learning_rate"] = source._learning_rate
+    if hasattr(source, "_current_learning_rate"):
+        target._current_learning_rate = source._current_learning_rate
+
+
+def iterations(optimizer: Any) -> tf.Variable:
+    return tf_variable(optimizer._iterations)
+
+
+def decays(optimizer: Any, weight: Any) -> bool:
+    """Whether the optimizer's weight decay reaches this weight."""
+    if not optimizer.weight_decay:
+        return False
+    if not KERAS3:
+        return bool(optimizer._use_weight_decay(weight))
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    excluded = optimizer._var_key(weight) in getattr(optimizer, "_exclude_from_weight_decay", ())
+    return not excluded and not (pattern and pattern.search(weight.name))
+
+
+def exempt_from_decay(optimizer: Any, variables: Sequence[Any]) -> None:
+    if variables:
+        optimizer.exclude_from_weight_decay(var_list=list(variables))
+
+
+def start_averages(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Keras 2 starts the averages of `use_ema` at the weights, where Keras 3 starts them at zero."""
+    if not KERAS3 and optimizer.use_ema:
+        for average, variable in zip(optimizer._model_variables_moving_average, variables, strict=True):
+            average.assign(tf_variable(variable))
+
+
+def clear_accumulators_by_value(optimizer: Any) -> None:
+    """Keras clears accumulated gradients by their declared shape, which a resizable variable does not keep."""
+    if getattr(optimizer, "gradient_accumulation_steps", None):
+
+        def clear() -> None:
+            for total in map(tf_variable, optimizer._accumulated_gradients):
+                total.assign(tf.zeros_like(total))
+
+        optimizer._backend_reset_gradient_accumulators = clear
+
+
+# ---- Graphs ------------------------------------------------------------------------------------
+
+
+def function_body(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> Any:
+    """The graph of a function that `op` calls on `inputs`."""
+    return _control_flow.get_func_graph(op, [tensor.shape for tensor in inputs], name)
+
+
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Makes the same op in the current graph, on other inputs."""
+    graph = tf.compat.v1.get_default_graph()
+    attrs = {key: value for key, value in op.node_def.attr.items() if key not in ("_class", "_output_shapes")}
+    for name in _functions_of(op.node_def):
+        graph._add_function_recursive(_find_function(op.graph, name))
+    dtypes = [output.dtype for output in op.outputs]
+    return list(graph._create_op_internal(op.type, list(inputs), dtypes, name=op.name, attrs=attrs).outputs)
+
+
+def _find_function(graph: Any, name: str) -> Any:
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name)
+
+
+def call_with_captures(function: Any, arguments: list[tf.Tensor], captures: list[tf.Tensor]) -> Any:
+    """Calls a concrete function with other tensors in place of those that it captured."""
+    return function._call_flat(arguments, captured_inputs=captures)
+
+
+def op_types_inside(op: tf.Operation) -> set[str]:
+    """The types of the ops in the bodies of a loop or branch, at any depth."""
+    types, waiting = set(), [op.node_def]
+    while waiting:
+        for name in _functions_of(waiting.pop()):
+            nodes = _find_function(op.graph, name).cached_definition.node_def
+            types.update(node.op for node in nodes)
+            waiting.extend(nodes)
+    return types
+
+
+def _functions_of(node_def: Any) -> list[str]:
+    return [f.name for value in node_def.attr.values() for f in (value.func, *value.list.func) if f.name]

@@ -1,0 +1,278 @@
+"""One input, label or weight of one client, in the four layouts that it can have."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+STRING = np.dtype(object)
+
+
+class Spec(NamedTuple):
+    """The type of one example of a column."""
+
+    kind: str  # "dense", "sparse" or "ragged"
+    dtype: np.dtype
+    shape: tuple[int | None, ...]
+    ragged_rank: int = 0
+
+    def __str__(self) -> str:
+        dtype = "string" if self.dtype == STRING else self.dtype.name
+        return f"{'' if self.kind == 'dense' else self.kind + ' '}{dtype} of shape {(None, *self.shape)}"
+
+
+class Part(NamedTuple):
+    """One dense tensor of each of several batches: all values end to end, and a shape per batch."""
+
+    values: np.ndarray
+    shapes: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, *dimensions: Any) -> Part:
+        """The first dimension has an entry per batch; the others may be single numbers."""
+        shapes = np.empty((len(dimensions[0]), len(dimensions)), np.int64)
+        for axis, size in enumerate(dimensions):
+            shapes[:, axis] = size
+        return cls(values.reshape(-1), shapes)
+
+    @classmethod
+    def join(cls, parts: list[Part]) -> Part:
+        if len(parts) == 1:
+            return parts[0]
+        return cls(np.concatenate([p.values for p in parts]), np.concatenate([p.shapes for p in parts]))
+
+    def starts(self) -> np.ndarray:
+        return starts_of(self.shapes.prod(axis=1))
+
+
+@dataclasses.dataclass(slots=True)
+class Dense:
+    values: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def spec(self) -> Spec:
+        return Spec("dense", self.values.dtype, self.values.shape[1:])
+
+    def take(self, indices: np.ndarray) -> Dense:
+        return Dense(self.values.take(indices, axis=0))
+
+    def pack(self, sizes: np.ndarray) -> list[Part]:
+        """Cuts the examples, in order, into batches of these sizes."""
+        return [Part.of(self.values, sizes, *self.values.shape[1:])]
+
+
+@dataclasses.dataclass(slots=True)
+class _Uneven:
+    """Example `i` owns `values[starts[i]:starts[i + 1]]`."""
+
+    values: np.ndarray
+    starts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def lengths(self) -> np.ndarray:
+        return self.starts[1:] - self.starts[:-1]
+
+
+@dataclasses.dataclass(slots=True)
+class Sequences(_Uneven):
+    """Padded to `length`, or without one to the longest of each batch."""
+
+    length: int | None = None
+    pad_value: Any = 0
+    pad_left: bool = False
+
+    def spec(self) -> Spec:
+        return Spec("dense", self.values.dtype, (self.length, *self.values.shape[1:]))
+
+    def take(self, indices: np.ndarray) -> Sequences:
+        positions, starts = _spans(self.starts, indices)
+        return dataclasses.replace(self, values=self.values[positions], starts=starts)
+
+    def pack(self, sizes: np.ndarray) -> list[Part]:
+        lengths = self.lengths()
+        if self.length is None:  # a batch of empty sequences gets one step, since recurrent layers need one
+            widths = np.maximum(np.maximum.reduceat(lengths, starts_of(sizes)[:-1]), 1)
+        else:
+            widths = np.full(len(sizes), self.length)
+        cells = starts_of(np.repeat(widths, sizes))
+        fill = "" if self.values.dtype == STRING and not isinstance(self.pad_value, str | bytes) else self.pad_value
+        padded = np.full((cells[-1], *self.values.shape[1:]), fill, self.values.dtype)
+        first = cells[1:] - lengths if self.pad_left else cells[:-1]
+        padded[np.arange(len(self.values)) + np.repeat(first - self.starts[:-1], lengths)] = self.values
+        return [Part.of(padded, sizes, widths, *self.values.shape[1:])]
+
+
+@dataclasses.dataclass(slots=True)
+class Sparse(_Uneven):
+    coordinates: np.ndarray  # of each value, within its example
+    shape: tuple[int, ...]
+
+    @classmethod
+    def from_indices(cls, indices: np.ndarray, values: np.ndarray, shape: Any) -> Sparse:
+        if ((indices < 0) | (indices >= np.asarray(shape))).any():
+            raise ValueError(f"has an index outside its dense shape {tuple(map(int, shape))}")
+        order = np.lexsort(indices.T[::-1])
+        starts = starts_of(np.bincount(indices[:, 0], minlength=shape[0]))
+        return cls(values[order], starts, indices[order, 1:], tuple(map(int, shape[1:])))
+
+    def spec(self) -> Spec:
+        return Spec("sparse", self.values.dtype, self.shape)
+
+    def take(self, indices: np.ndarray) -> Sparse:
+        positions, starts = _spans(self.starts, indices)
+        return Sparse(self.values[positions], starts, self.coordinates[positions], self.shape)
+
+    def pack(self, sizes: np.ndarray) -> list[Part]:
+        first = starts_of(sizes)
+        counts = np.diff(self.starts[first])
+        rank = 1 + len(self.shape)
+        indices = np.empty((len(self.values), rank), np.int64)
+        indices[:, 0] = np.repeat(np.arange(len(self)) - np.repeat(first[:-1], sizes), self.lengths())
+        indices[:, 1:] = self.coordinates
+        dense_shapes = Part.of(indices, sizes, *self.shape).shapes
+        return [
+            Part.of(indices, counts, rank),
+            Part.of(self.values, counts),
+            Part.of(dense_shapes, np.full(len(sizes), rank)),
+        ]
+
+    def to_dense(self) -> Dense:
+        dense = np.zeros((len(self), *self.shape), self.values.dtype)
+        dense[(np.repeat(np.arange(len(self)), self.lengths()), *self.coordinates.T)] = self.values
+        return Dense(dense)
+
+
+@dataclasses.dataclass(slots=True)
+class Ragged(_Uneven):
+    inner_starts: tuple[np.ndarray, ...] = ()  # further ragged dimensions, between `starts` and `values`
+
+    def spec(self) -> Spec:
+        rank = 1 + len(self.inner_starts)
+        return Spec("ragged", self.values.dtype, (None,) * rank + self.values.shape[1:], rank)
+
+    def take(self, indices: np.ndarray) -> Ragged:
+        levels = []
+        for level in (self.starts, *self.inner_starts):
+            indices, starts = _spans(level, indices)
+            levels.append(starts)
+        return Ragged(self.values[indices], levels[0], tuple(levels[1:]))
+
+    def pack(self, sizes: np.ndarray) -> list[Part]:
+        parts = []
+        for level in (self.starts, *self.inner_starts):
+            parts.append(Part.of(np.diff(level), sizes))
+            sizes = np.diff(level[starts_of(sizes)])
+        return [*parts, Part.of(self.values, sizes, *self.values.shape[1:])]
+
+
+Column = Dense | Sequences | Sparse | Ragged
+
+
+def starts_of(lengths: Any) -> np.ndarray:
+    """[0, a, a + b, ...]: where each of several spans starts, and where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, out=starts[1:], dtype=np.int64)
+    return starts
+
+
+def _spans(starts: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions that the chosen spans cover, and where those spans start once they are put end to end."""
+    lengths = starts[chosen + 1] - starts[chosen]
+    new = starts_of(lengths)
+    return np.arange(new[-1]) + np.repeat(starts[chosen] - new[:-1], lengths), new
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: if the module was never imported, it made no value."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_scipy_sparse(value: Any) -> bool:
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+
+
+def to_column(value: Any) -> Column:
+    """Raises a ValueError, worded to follow the column's name, if `value` is no array of examples."""
+    if is_scipy_sparse(value):
+        matrix = value.tocsr()
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        return Sparse(_elements(matrix.data), matrix.indptr.astype(np.int64), matrix.indices[:, None], matrix.shape[1:])
+    if isinstance(value, tf.SparseTensor):
+        return Sparse.from_indices(value.indices.numpy(), _elements(value.values.numpy()), value.dense_shape.numpy())
+    if isinstance(value, tf.RaggedTensor):
+        starts, *inner = (splits.numpy().astype(np.int64) for splits in value.nested_row_splits)
+        return Ragged(_elements(value.flat_values.numpy()), starts, tuple(inner))
+    if not isinstance(value, list):
+        value = np.asarray(value)
+        if value.ndim == 0:
+            raise ValueError(f"must have one entry per example, but is the single value {value.item()!r}")
+        if value.dtype != STRING or value.ndim > 1:
+            return Dense(_elements(value))
+    if len(value) and np.ndim(value[0]):
+        return _sequences([np.asarray(item) for item in value])
+    return Dense(_elements(np.asarray(value, object) if len(value) else np.zeros(0)))
+
+
+def _sequences(items: list[np.ndarray]) -> Sequences:
+    try:
+        lengths = [len(item) for item in items]
+        values = np.concatenate([item for item in items if len(item)] or items)  # [] would make whole numbers floats
+    except (TypeError, ValueError):
+        shapes = list(dict.fromkeys(item.shape for item in items))[:4]
+        raise ValueError(f"has examples of shapes {shapes}, but only their first dimension may differ") from None
+    return Sequences(_elements(values), starts_of(lengths))
+
+
+def _elements(array: np.ndarray) -> np.ndarray:
+    """The array in a dtype that TensorFlow takes."""
+    kind = array.dtype.kind
+    if kind in "US":
+        return array.astype(STRING)
+    if kind in "mM":
+        raise ValueError(f"holds dates or times ({array.dtype}); convert them to numbers")
+    if kind != "O":
+        return array
+    items = array.reshape(-1).tolist()
+    text = [isinstance(item, str | bytes) for item in items]
+    if all(text):
+        return array
+    if not any(text) and (numbers := np.array(items)).dtype != STRING and numbers.size == array.size:
+        return numbers.reshape(array.shape)
+    odd = items[text.index(False)] if any(text) else next(i for i in items if not isinstance(i, int | float))
+    raise ValueError(f"must hold only numbers or only text, but holds {odd!r}; fill in or drop missing values")
+
+
+def floatx() -> np.dtype:
+    return np.dtype(keras.backend.floatx())
+
+
+def cast(column: Column, dtype: np.dtype) -> Column:
+    """Raises a ValueError, worded to follow the column's name, where a value would change by more than rounding."""
+    values = column.values
+    if values.dtype == dtype:
+        return column
+    if values.size and (values.dtype == STRING) != (dtype == STRING):
+        found, wanted = ("text", "numbers") if values.dtype == STRING else ("numbers", "strings")
+        raise ValueError(
+            f"holds {found}, such as {values.reshape(-1)[:1].tolist()[0]!r}, but the model takes {wanted} "
+            f"({'string' if dtype == STRING else dtype.name}) there. Convert the data, or change the input's dtype"
+        )
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = values.astype(dtype)
+    if dtype.kind in "iub" and not np.can_cast(values.dtype, dtype) and (changed := converted != values).any():
+        raise ValueError(
+            f"holds {values[changed][0].item()!r}, which the model's dtype {dtype.name} cannot hold. "
+            "Correct the data, or change the input's dtype"
+        )
+    return dataclasses.replace(column, values=converted)

@@ -1,0 +1,244 @@
+"""Matches a client's data to the inputs of a model, and says what is wrong where it does not match."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import compat
+from keras_fed.data import columns, examples
+from keras_fed.data.columns import STRING, Column, Dense, Ragged, Sequences, Sparse, Spec
+from keras_fed.data.examples import Table
+from keras_fed.data.signature import WEIGHT, Signature
+from keras_fed.errors import DataError, suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """A `keras.Input`."""
+
+    name: str
+    spec: Spec
+    optional: bool
+
+    @classmethod
+    def of(cls, tensor: Any) -> Input:
+        dtype = tf.as_dtype(tensor.dtype)
+        numpy_dtype = STRING if dtype == tf.string else np.dtype(dtype.as_numpy_dtype)
+        spec = Spec(compat.input_kind(tensor), numpy_dtype, tuple(tensor.shape[1:]))
+        return cls(tensor.name, spec, compat.is_optional(tensor))
+
+
+class Examples(NamedTuple):
+    """Examples that have been matched to a model."""
+
+    columns: dict[str, Column]
+    signature: Signature
+    size: int
+
+    def labels(self) -> list[Column]:
+        return [self.columns[name] for name in tf.nest.flatten(self.signature.structure[1]) if name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """What is known of the inputs of a model."""
+
+    declared: Any  # a nest of `Input`, or None if the model declares none
+    single: bool  # it takes one tensor
+    nests: bool = True  # in doubt, a list is several inputs
+
+    @classmethod
+    def of(cls, model: keras.Model) -> Inputs:
+        tensors = compat.declared_inputs(model)
+        if tensors is None:
+            return cls(None, isinstance(model, keras.Sequential))
+        declared = tf.nest.map_structure(Input.of, tensors)
+        return cls(declared, len(tf.nest.flatten(declared)) == 1)
+
+    def match(self, client: Any, data: Any) -> Examples:
+        """Checks in-memory data, or one batch of a dataset, and converts it to columns."""
+        x, y, weight = examples.unpack(client, data)
+        found = _Found(client)
+        count = examples.label_count(y, weight)
+        if self.declared is None:
+            x = self._undeclared(x, count, found)
+        else:
+            x = self._declared(self.declared, x, None, found)
+        count = len(next(iter(found.columns.values()), ()))
+        y = examples.map_arrays(found.add, y, "y", count, True)
+        weight = examples.map_arrays(found.add_weight, weight, WEIGHT, count, True)
+        size = examples.common_length(client, {name: len(column) for name, column in found.columns.items()})
+        specs = {name: column.spec() for name, column in found.columns.items()}
+        return Examples(found.columns, Signature((x, y, weight), specs, client), size)
+
+    def _undeclared(self, x: Any, count: int | None, found: _Found) -> Any:
+        if self.single and isinstance(x, Table | list):
+            return found.add(x, "input x")
+        if isinstance(x, Table):  # dates cannot be tensors, and need not be where the model ignores them
+            keys = [key for key in x if getattr(getattr(x[key], "dtype", None), "kind", "") not in ("m", "M")]
+            return {key: found.add(x[key], f"input {key!r}") for key in keys}
+        if x is None:
+            raise DataError(f"Client {found.client!r}: x is None. Give the client's inputs as the first item.")
+        return examples.map_arrays(found.add, x, "input x", count, self.nests)
+
+    def _declared(self, wanted: Any, x: Any, key: Any, found: _Found) -> Any:
+        if isinstance(wanted, Input):
+            named = isinstance(x, Mapping) or examples.is_frame(x)
+            if named and (wanted.name in x or not (isinstance(x, Table) or examples.is_frame(x))):
+                x = _pick(found.client, x, wanted.name, wanted, only=True)
+            elif isinstance(x, tuple | list) and len(x) == 1 and _rank(x[0]) > len(wanted.spec.shape):
+                x = x[0]
+            name = f"input {wanted.name if key is None else key!r}"
+            if x is None and not wanted.optional:
+                raise DataError(f"Client {found.client!r}: {name} is None, but the model needs it.")
+            return None if x is None else found.add(x, name, wanted.spec)
+        items = dict(wanted) if isinstance(wanted, Mapping) else dict(enumerate(wanted))
+        names = {k: k if isinstance(wanted, Mapping) else getattr(item, "name", k) for k, item in items.items()}
+        named = isinstance(x, Mapping) or examples.is_frame(x)
+        if len(items) == 1 and not (isinstance(x, Mapping) and set(names.values()) <= set(x)):
+            given = dict.fromkeys(items, x)
+        elif named:
+            given = {k: _pick(found.client, x, names[k], items[k]) for k in items}
+        elif isinstance(x, tuple | list) and len(x) == len(items) and list(items) == sorted(items):
+            given = dict(zip(items, x, strict=True))
+        else:
+            got = f"a {type(x).__name__} of {len(x)}" if isinstance(x, tuple | list) else f"one {type(x).__name__}"
+            raise DataError(
+                f"Client {found.client!r}: the model takes the {len(items)} inputs {list(names.values())}, "
+                f"but x is {got}. Pass a dict with these keys."
+            )
+        matched = {k: self._declared(items[k], given[k], names[k], found) for k in items}
+        return matched if isinstance(wanted, Mapping) else type(wanted)(matched.values())
+
+
+def _rank(value: Any) -> int:
+    return len(getattr(value, "shape", ()))
+
+
+def _pick(client: Any, x: Any, key: Any, wanted: Any, only: bool = False) -> Any:
+    if key in x:
+        return x[key]
+    if only and len(x) == 1:
+        return next(iter(x.values()))
+    if getattr(wanted, "optional", False):
+        return None
+    raise DataError(
+        f"Client {client!r}: the model's input {key!r} is missing; the data has {list(x)}.{suggestion(key, x)} "
+        "Add it to the data, or rename the column or the keras.Input."
+    )
+
+
+class _Found:
+    """Collects one client's columns under their names."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self.columns: dict[str, Column] = {}
+
+    def add(self, value: Any, name: str, declared: Spec | None = None) -> str:
+        while name in self.columns:
+            name += "'"
+        try:
+            if type(value) is np.ndarray and value.ndim and value.dtype.kind in "fiub":
+                column: Column = Dense(value)
+            elif isinstance(value, Table) or examples.is_frame(value):
+                column = _matrix(value)
+            else:
+                column = columns.to_column(value)
+                if isinstance(column, Dense) and columns.is_instance(value, "pandas", "Series"):
+                    column = Dense(column.values[:, None])  # as Keras does
+            if declared is not None:
+                column = _conform(column, declared) if len(column) else column
+            elif column.values.dtype.kind == "f":
+                column = columns.cast(column, columns.floatx())
+        except ValueError as error:
+            raise DataError(f"Client {self.client!r}: {name} {error}.") from None
+        self.columns[name] = column
+        return name
+
+    def add_weight(self, value: Any, name: str) -> str:
+        name = self.add(value, name)
+        try:
+            self.columns[name] = columns.cast(self.columns[name], columns.floatx())
+        except ValueError as error:
+            raise DataError(f"Client {self.client!r}: {name} {error}.") from None
+        return name
+
+
+def _matrix(table: Any) -> Column:
+    """The columns side by side, less the client's id."""
+    names = [name for name in table if name != getattr(table, "client", None)]
+    found = {}
+    for name in names:
+        try:
+            found[name] = columns.to_column(table[name])
+        except ValueError as error:
+            raise ValueError(f"is made of the table's columns, and column {name!r} {error}") from None
+    if not found:
+        raise ValueError("is made of the table's columns, but there is none besides the client's id and the label")
+    if len(found) == 1 and not isinstance(found[names[0]], Dense):
+        return found[names[0]]
+    for name, column in found.items():
+        text = column.values.dtype == STRING and any(c.values.dtype != STRING for c in found.values())
+        if text or not isinstance(column, Dense) or len(column) != len(found[names[0]]):
+            raise ValueError(
+                f"is made of the columns {names}, but column {name!r} is {column.spec()}, which does not fit into "
+                "one matrix with the others. Drop or convert that column, or give the model a named input for it"
+            )
+    arrays = [column.values for column in found.values()]
+    return Dense(arrays[0] if len(arrays) == 1 and arrays[0].ndim > 1 else np.column_stack(arrays))
+
+
+def _conform(column: Column, declared: Spec) -> Column:
+    """The column in the dtype, layout and shape of a declared input."""
+    column = columns.cast(column, declared.dtype)
+    if column.spec() == declared:
+        return column
+    if isinstance(column, Sequences):
+        if declared.kind == "ragged":
+            column = Ragged(column.values, column.starts)
+        elif declared.shape and declared.shape[0] is not None:
+            column = _fixed_length(column, declared.shape[0])
+    if isinstance(column, Dense):
+        if column.values.shape[1:] == (*declared.shape, 1):
+            column = Dense(column.values[..., 0])
+        elif declared.shape[-1:] == (1,) and column.values.ndim == len(declared.shape):
+            column = Dense(column.values[..., None])
+    shape = column.spec().shape
+    if len(shape) != len(declared.shape) or any(
+        None not in (a, b) and a != b for a, b in zip(shape, declared.shape, strict=True)
+    ):
+        raise ValueError(
+            f"has shape {(len(column), *shape)}, but the model takes {(None, *declared.shape)}. "
+            "Reshape the data, or change the shape of the keras.Input"
+        )
+    return to_kind(column, "sparse") if declared.kind == "sparse" else column
+
+
+def _fixed_length(column: Sequences, length: int) -> Column:
+    lengths = column.lengths()
+    if (lengths == length).all():
+        return Dense(column.values.reshape(len(column), length, *column.values.shape[1:]))
+    if lengths.max() > length:
+        raise ValueError(
+            f"has an example of length {lengths.max()}, but the model takes {length}. "
+            "Cut the sequences, or declare the keras.Input with a length of None"
+        )
+    return dataclasses.replace(column, length=length)
+
+
+def to_kind(column: Column, kind: str) -> Column:
+    """Converts between dense and sparse where the column is not already of that kind."""
+    if kind == "sparse" and isinstance(column, Sequences):
+        padded = column.pack(np.array([len(column)]))[0]
+        column = Dense(padded.values.reshape(padded.shapes[0]))
+    if kind == "sparse" and isinstance(column, Dense):
+        present = column.values.astype(bool)
+        return Sparse.from_indices(np.argwhere(present), column.values[present], column.values.shape)
+    return column.to_dense() if kind == "dense" and isinstance(column, Sparse) else column

@@ -1,0 +1,99 @@
+"""The structure and types of a batch, which is all that a traced step knows about the data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_fed.data import columns
+from keras_fed.data.columns import STRING, Spec
+from keras_fed.errors import DataError
+
+WEIGHT = "sample_weight"
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    structure: tuple[Any, Any, Any]  # x, y and sample weight, as nests of column names
+    specs: dict[str, Spec]  # by name: "input 'movie'", "y", ...
+    source: Any = dataclasses.field(default=None, compare=False)  # the client that it was taken from
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} is {spec}" for name, spec in self.specs.items())
+
+    def parts(self) -> list[tuple[str, tf.TensorSpec]]:
+        """The dense tensors that make up a batch, each with the name of its column."""
+        return [(name, part) for name, spec in self.specs.items() for part in _parts(spec)]
+
+    def assemble(self, tensors: Sequence[tf.Tensor]) -> Any:
+        """The batch as `train_step` takes it."""
+        remaining = iter(tensors)
+        built = {name: _assemble(spec, [next(remaining) for _ in _parts(spec)]) for name, spec in self.specs.items()}
+        x, y, weight = tf.nest.map_structure(lambda name: built.get(name), self.structure)
+        if y is None and weight is None:
+            return (x,) if isinstance(x, tuple | list) else x
+        return (x, y) if weight is None else (x, y, weight)
+
+    def covering(self, other: Signature) -> Signature:
+        """The narrowest signature that the data of both fit; `self` if that is enough."""
+        if other == self:
+            return self
+        client, known = f"Client {other.source!r}", f"client {self.source!r}"
+        for name in (self.specs.keys() ^ other.specs.keys()) - {WEIGHT}:
+            if name in self.specs:
+                raise DataError(f"{client}: {name} is missing, though {known} has it. Give every client the same ones.")
+            raise DataError(f"{client}: there is {name}, which {known} lacks. Give every client the same ones.")
+        specs = {**other.specs, **self.specs}
+        for name in self.specs.keys() & other.specs.keys():
+            spec = _covering(self.specs[name], other.specs[name])
+            inputs = tf.nest.flatten(self.structure[0])
+            fixed = all(self.specs[n].shape == other.specs[n].shape and None not in self.specs[n].shape for n in inputs)
+            # Losses broadcast, so labels of another shape for inputs of the same shape would pass in silence.
+            if spec is None or (fixed and None in spec.shape and None not in self.specs[name].shape):
+                raise DataError(
+                    f"{client}: {name} is {other.specs[name]}, but for {known} it is {self.specs[name]}. "
+                    "Give it the same shape and type for every client."
+                )
+            specs[name] = spec
+        weighted = self if WEIGHT in self.specs else other
+        result = Signature((*self.structure[:2], weighted.structure[2]), specs, self.source)
+        return self if result == self else result
+
+
+def _covering(ours: Spec, theirs: Spec) -> Spec | None:
+    if (ours.dtype == STRING) != (theirs.dtype == STRING) or ours.ragged_rank != theirs.ragged_rank:
+        return None
+    shape = ours.shape
+    if {ours.shape, theirs.shape} != {(), (1,)}:
+        if len(ours.shape) != len(theirs.shape):
+            return None
+        shape = tuple(a if a == b else None for a, b in zip(ours.shape, theirs.shape, strict=True))
+    dtype = ours.dtype if ours.dtype == theirs.dtype else np.promote_types(ours.dtype, theirs.dtype)
+    if dtype.kind == "f" and ours.dtype != theirs.dtype:
+        dtype = columns.floatx()
+    return Spec(ours.kind, dtype, shape, ours.ragged_rank)
+
+
+def _parts(spec: Spec) -> list[tf.TensorSpec]:
+    dtype = tf.string if spec.dtype == STRING else tf.as_dtype(spec.dtype)
+    if spec.kind == "sparse":
+        rank = 1 + len(spec.shape)
+        return [tf.TensorSpec((None, rank), tf.int64), tf.TensorSpec((None,), dtype), tf.TensorSpec((rank,), tf.int64)]
+    lengths = [tf.TensorSpec((None,), tf.int64)] * spec.ragged_rank
+    return [*lengths, tf.TensorSpec((None, *spec.shape[spec.ragged_rank :]), dtype)]
+
+
+def _assemble(spec: Spec, parts: list[tf.Tensor]) -> Any:
+    if spec.kind == "sparse":
+        indices, values, shape = parts
+        sizes = [
+            shape[i] if size is None else tf.constant(size, tf.int64) for i, size in enumerate((None, *spec.shape))
+        ]
+        return tf.SparseTensor(indices, values, tf.stack(sizes))
+    if spec.kind == "ragged":
+        return tf.RaggedTensor.from_nested_row_lengths(parts[-1], parts[:-1], validate=False)
+    return parts[0]

@@ -1,0 +1,168 @@
+"""Runs clients in this process, on as many threads as there are cores."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import itertools
+import os
+import queue
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_fed import compat
+from keras_fed.aggregation.rules import Rule
+from keras_fed.aggregation.totals import Totals
+from keras_fed.analysis import trace
+from keras_fed.analysis.plan import Plan
+from keras_fed.client.site import Site, Task
+from keras_fed.client.worker import RowSource, Worker
+from keras_fed.data.batching import Schedule
+from keras_fed.data.clients import Clients
+from keras_fed.engines.outcome import Failure, Outcome, Record
+from keras_fed.errors import Error
+
+_WINDOW = 256  # clients that are loaded at a time
+_CALL_BYTES = 2**24  # of data and dense changes, in one call
+_CALLS_PER_THREAD = 4
+_LANE_BYTES = 2**31  # of weights that all threads together may hold copies of
+
+
+class LocalEngine:
+    def __init__(self, site: Site, rules: Callable[[Plan], Mapping[int, Rule]]) -> None:
+        self._site, self._rules = site, rules
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._threads = 1 if trace.has_accelerator() else cores
+
+    def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
+        """Results are folded in an order that timing has no say in, so the same cohort gives the same bits."""
+        outcome = Outcome()
+        for start in range(0, len(cohort), _WINDOW):
+            schedules = self.schedules(task, clients, cohort[start : start + _WINDOW], outcome.failures)
+            if not schedules:
+                continue
+            worker = outcome.worker = self._site.worker(schedules, task, source)
+            worker.start_round(task.round)
+            job = _Job(worker, source, self._rules(worker.plan), task.training, records)
+            threads = max(1, min(self._threads, _LANE_BYTES // (worker.dense_bytes or 1))) if worker.loop.threads else 1
+            by_id = {schedule.client: schedule for schedule in schedules}
+            calls = _calls(schedules, threads, worker.dense_bytes)
+            with contextlib.closing(_in_parallel(job.run, calls, threads)) as parts:
+                for part in parts:
+                    for failure in part.failures:
+                        self._site.raise_if_misfit(by_id[failure.client], failure.error)
+                    _fold(outcome, part)
+        return outcome
+
+    def schedules(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[Schedule]:
+        """Those of the clients that have examples. The user's own code runs here, on the calling thread."""
+        loaded = _each(((client, None) for client in ids), lambda client, _: clients[client], failures)
+        self._site.look_at(loaded)
+        scheduled = _each(loaded, lambda client, data: self._site.schedule(client, data, task), failures)
+        return [schedule for _, schedule in scheduled if schedule.size]
+
+
+def _each(items: Iterable[tuple[Any, Any]], function: Callable[[Any, Any], Any], failures: list[Failure]) -> list[Any]:
+    results = []
+    for client, item in items:
+        try:
+            results.append((client, function(client, item)))
+        except Error:
+            raise
+        except Exception as error:
+            failures.append(Failure(client, error))
+    return results
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    worker: Worker
+    source: RowSource
+    rules: Mapping[int, Rule]
+    training: bool
+    records: bool
+
+    def run(self, schedules: Sequence[Schedule], lane: int) -> Outcome:
+        outcome = Outcome()
+        try:
+            by_readers = [i for i, rule in self.rules.items() if rule.by_readers]
+            updates = self.worker.run(schedules, self.source, by_readers, lane)
+        except Error:
+            raise
+        except Exception as error:
+            if len(schedules) == 1:
+                return Outcome(failures=[Failure(schedules[0].client, error)])
+            for schedule in schedules:  # to learn whose failure it was
+                _fold(outcome, self.run([schedule], lane))
+            return outcome
+        good = updates.finite()
+        if self.training and compat.is_loss_scaled(self.worker.plan.model.optimizer):
+            good &= ~np.isnan(updates.metrics).any(axis=1)  # loss scaling skips such steps, so the update looks fine
+        if not good.all():
+            cause = FloatingPointError("its update is not finite; look for NaN in its data, or lower the learning rate")
+            outcome.failures = [Failure(client, cause) for client in itertools.compress(updates.clients, ~good)]
+            updates = updates.select(good)
+        if updates.clients:
+            outcome.totals, outcome.finished = Totals.of(updates, self.rules), updates.clients
+        if self.records:
+            records = map(Record, updates.examples.tolist(), updates.metrics)
+            outcome.records = dict(zip(updates.clients, records, strict=True))
+        return outcome
+
+
+def _fold(outcome: Outcome, part: Outcome) -> None:
+    if outcome.totals is None:
+        outcome.totals = part.totals
+    elif part.totals is not None:
+        outcome.totals.add(part.totals)
+    outcome.finished += part.finished
+    outcome.failures += part.failures
+    outcome.records |= part.records
+
+
+def _calls(schedules: Sequence[Schedule], threads: int, dense_bytes: int) -> list[list[Schedule]]:
+    """Groups clients, the largest first so that no thread is left with one at the end."""
+    share = sum(schedule.size for schedule in schedules) / (threads * _CALLS_PER_THREAD if threads > 1 else 1)
+    calls: list[list[Schedule]] = []
+    examples, held = np.inf, 0
+    for schedule in sorted(schedules, key=lambda schedule: -schedule.size):
+        size = schedule.bytes() + dense_bytes
+        if examples + schedule.size / 2 > share or held + size > _CALL_BYTES:
+            calls.append([])
+            examples, held = 0, 0
+        calls[-1].append(schedule)
+        examples, held = examples + schedule.size, held + size
+    return calls
+
+
+def _in_parallel(function: Callable[[Any, int], Any], items: Sequence[Any], threads: int) -> Generator[Any]:
+    """`function(item, lane)` for each item, in order, with only a few results waiting at any time."""
+    if threads == 1 or len(items) == 1:
+        yield from (function(item, 0) for item in items)
+        return
+    free: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for lane in range(threads):
+        free.put(lane)
+
+    def on_a_lane(item: Any) -> Any:
+        lane = free.get()
+        try:
+            return function(item, lane)
+        finally:
+            free.put(lane)
+
+    pool = concurrent.futures.ThreadPoolExecutor(threads, "keras_fed")
+    try:
+        running: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+        for item in items:
+            running.append(pool.submit(on_a_lane, item))
+            if len(running) > threads * _CALLS_PER_THREAD:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

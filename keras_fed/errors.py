@@ -1,0 +1,63 @@
+"""The exceptions and warnings of keras_fed. Each exception is also the built-in that fits its cause."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "ClientWarning",
+    "DataError",
+    "DensifiedWarning",
+    "Error",
+    "ModelError",
+    "RoundError",
+]
+
+
+class Error(Exception):
+    """The base of every error that keras_fed raises."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument, or what one of the user's functions returned, is of the wrong type."""
+
+
+class ModelError(Error, ValueError):
+    """The model cannot be federated as it was built or compiled."""
+
+
+class DataError(Error, ValueError):
+    """A client's data is broken or does not fit the model."""
+
+
+class RoundError(Error, RuntimeError):
+    """Too few clients finished a round, or one failed during an evaluation."""
+
+
+class ClientWarning(UserWarning):
+    """Clients failed and were left out of a round."""
+
+
+class DensifiedWarning(UserWarning):
+    """The model turns a sparse input into a dense tensor."""
+
+
+def suggestion(word: object, choices: Iterable[object]) -> str:
+    """A sentence that offers the choice nearest to a misspelt word, or nothing."""
+    near = difflib.get_close_matches(str(word), [str(choice) for choice in choices], n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def gist(error: BaseException) -> str:
+    """The line of a Keras or TensorFlow error that states the cause, without the stack around it."""
+    text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").split("Arguments received by")[0]
+    lines = [line for line in text.split("Call arguments received")[0].splitlines() if line.strip()]
+    noise = ("Exception encountered when", "Graph execution error", "Detected at node", "Traceback", "in user code")
+    said = [line.strip() for line in lines if not line.startswith("  ") and not any(word in line for word in noise)]
+    said = [line for line in said if not line.startswith("[[")] or [line.strip() for line in lines[-1:]]
+    return f"{type(error).__name__}: {' '.join(said)[:600]}".rstrip(". ")

@@ -1,0 +1,197 @@
+"""`kf.FederatedModel`: the front door."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from keras_fed import _arguments, _compiling, _fitting, _summary
+from keras_fed._summary import PlanEntry
+from keras_fed.callbacks import _progress
+from keras_fed.callbacks._listeners import Listeners
+from keras_fed.data.batching import Batching, Sampler
+from keras_fed.data.clients import Clients, as_clients
+from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_fed.server.sampling import Cohorts
+from keras_fed.server.server import Server
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ClientsLike = Clients | Mapping[Any, Any] | Sequence[Any]
+
+
+class FederatedModel:
+    """A Keras model that is trained by clients. Make one with `FederatedModel.from_keras`."""
+
+    def __init__(self, _server: Server) -> None:
+        if not isinstance(_server, Server):
+            raise ArgumentTypeError("Wrap a model with FederatedModel.from_keras(model).")
+        self._server = _server
+
+    @classmethod
+    def from_keras(
+        cls,
+        model: keras.Model,
+        *,
+        loss: Any = None,
+        metrics: Any = None,
+        client_optimizer: Any = None,
+        server_optimizer: Any = None,
+        aggregation: Any = "auto",
+        engine: Any = "local",
+        seed: int = 0,
+    ) -> FederatedModel:
+        """Wraps a model. It is not copied: it holds the global weights from here on.
+
+        Args:
+            model: A Sequential, functional or subclassed model, built or not.
+            loss: As for `model.compile`. Giving this, `metrics` or `client_optimizer` compiles the model again,
+                with the rest of its settings as they were.
+            metrics: As for `model.compile`.
+            client_optimizer: A Keras optimizer or its name. Each client gets a fresh copy in every round.
+            server_optimizer: Gets the aggregated change as a negative gradient. The default, `SGD(1.0)`, is FedAvg.
+            aggregation: `"auto"`, `"dense"`, `"mean"` or `"row_mean"`, or a dict from layers or their names to those.
+            engine: Where clients run: `"local"`, on threads of this process.
+            seed: Sampling, shuffling and dropout derive from it, the round and the client's id.
+        """
+        if engine != "local":
+            raise ArgumentError(f'`engine` must be "local". Received: {engine!r}.')
+        seed = _arguments.whole_number("seed", seed, 0)
+        optimizer = _compiling.optimizer("server_optimizer", server_optimizer)
+        _compiling.prepare(model, loss, metrics, client_optimizer)
+        return cls(Server(model, optimizer or keras.optimizers.SGD(1.0, name="server"), aggregation, seed))
+
+    @property
+    def model(self) -> keras.Model:
+        """The model that was wrapped. It holds the global weights."""
+        return self._server.model
+
+    @property
+    def round(self) -> int:
+        """The number of rounds completed, which is also the number of the next."""
+        return self._server.round
+
+    @property
+    def plan(self) -> list[PlanEntry]:
+        """How each weight is trained, in the order of `model.weights`."""
+        return _summary.entries(self._server, self._server.plan())
+
+    def build(self, clients: ClientsLike) -> None:
+        """Builds the model and its plan from the first client that has examples, without training."""
+        self._server.site.refresh()
+        self._server.build(_clients("clients", clients), Batching())
+
+    def summary(self) -> None:
+        """Prints each weight with its rule, what travels of it and why, and the traffic so far."""
+        print(_summary.text(self._server))
+
+    def fit(
+        self,
+        clients: ClientsLike,
+        *,
+        rounds: int = 1,
+        clients_per_round: int | float | None = None,
+        local_epochs: int = 1,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        sampler: Sampler | None = None,
+        client_sampler: Callable[[int, Sequence[Any]], Any] | None = None,
+        class_weight: Mapping[int, float] | None = None,
+        validation_data: ClientsLike | None = None,
+        validation_freq: int | Collection[int] = 1,
+        min_clients: int = 1,
+        callbacks: Any = None,
+        verbose: int | str = "auto",
+    ) -> keras.callbacks.History:
+        """Runs more rounds, and returns their history.
+
+        Args:
+            clients: A `kf.Clients`, a dict or a list.
+            rounds: How many more to run.
+            clients_per_round: A count, a fraction, or None for all.
+            local_epochs: Passes of each client over its examples. Metrics are those of the last.
+            batch_size: For training and validation. A `tf.data.Dataset` keeps its own batches.
+            shuffle: Whether each client shuffles its examples for every epoch.
+            sampler: `(examples, batch_size, rng) -> batches of indices`, in place of `shuffle`.
+            client_sampler: `(round_index, client_ids) -> ids`, in place of `clients_per_round`.
+            class_weight: As for `model.fit`.
+            validation_data: Clients that are all evaluated after a round; their metrics get the prefix `val_`.
+            validation_freq: Validate after every so many rounds, or after the listed numbers of rounds.
+            min_clients: A round in which fewer clients finish raises an error.
+            callbacks: Keras callbacks, to which a round is an epoch of one batch.
+            verbose: 0 for silence, 1 or `"auto"` for a progress bar, 2 for a line per round.
+        """
+        population = _clients("clients", clients)
+        cohorts = Cohorts(population, clients_per_round, client_sampler, self._server.seed)
+        most = cohorts.size or len(population)
+        if _arguments.whole_number("min_clients", min_clients) > most:
+            raise ArgumentError(f"`min_clients` is {min_clients}, but a round has at most {most} clients. Lower it.")
+        if sampler is not None:
+            _arguments.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices")
+        batching = Batching(
+            _arguments.whole_number("batch_size", batch_size),
+            _arguments.whole_number("local_epochs", local_epochs),
+            bool(shuffle),
+            sampler,
+            _class_weight(class_weight),
+        )
+        if not isinstance(validation_freq, Collection):
+            validation_freq = _arguments.whole_number("validation_freq", validation_freq)
+        validation = None if validation_data is None else _clients("validation_data", validation_data)
+        fit = _fitting.Fit(
+            self._server, Listeners(callbacks), population, cohorts, batching, min_clients, validation, validation_freq
+        )
+        self._server.site.refresh()
+        return fit.run(self, _arguments.whole_number("rounds", rounds, 0), _verbosity(verbose))
+
+    def evaluate(
+        self, clients: ClientsLike, *, batch_size: int = 32, callbacks: Any = None, verbose: int | str = "auto"
+    ) -> dict[str, Any]:
+        """The metrics of the global model on all clients' data taken together, and `num_examples`."""
+        population, listeners, verbosity = _clients("clients", clients), Listeners(callbacks), _verbosity(verbose)
+        batch_size = _arguments.whole_number("batch_size", batch_size)
+        self._server.site.refresh()
+        listeners.attach(self, verbose=verbosity, epochs=1, steps=1)
+        results = _fitting.evaluate(self._server, listeners, population, batch_size, self.round, "evaluate")
+        if verbosity:
+            print(f"Evaluated {len(population):,} client{'s' * (len(population) != 1)} - {_progress.shown(results)}")
+        return results
+
+    def evaluate_clients(self, clients: ClientsLike, *, batch_size: int = 32) -> pd.DataFrame:
+        """The metrics and `num_examples` of each client, by id. A client without examples has NaN for its metrics."""
+        population = _clients("clients", clients)
+        self._server.site.refresh()
+        report = self._server.evaluate(population, _arguments.whole_number("batch_size", batch_size), records=True)
+        return report.per_client(population._ids)
+
+    def predict(self, x: Any, **kwargs: Any) -> Any:
+        """`model.predict`, for `x` in any form that a client's may have."""
+        return self.model.predict(self._server.site.prediction_inputs(x), **{"verbose": 0, **kwargs})
+
+    def __repr__(self) -> str:
+        return f"<FederatedModel of {self.model.name!r} after {self.round} rounds>"
+
+
+def _clients(name: str, given: Any) -> Clients:
+    clients = as_clients(given)
+    if not len(clients):
+        raise DataError(f"`{name}` holds no clients. Pass a list, a dict or a kf.Clients with at least one.")
+    return clients
+
+
+def _class_weight(given: Any) -> dict[int, float] | None:
+    try:
+        return None if given is None else {int(label): float(weight) for label, weight in given.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise ArgumentTypeError(
+            f"`class_weight` must be a dict from class numbers to weights, such as {{0: 1.0, 1: 5.0}}. Received: {given!r}."
+        ) from None
+
+
+def _verbosity(verbose: Any) -> int:
+    if verbose not in ("auto", 0, 1, 2):
+        raise ArgumentError(f'`verbose` must be "auto", 0, 1 or 2. Received: {verbose!r}.')
+    return 1 if verbose == "auto" else int(verbose)

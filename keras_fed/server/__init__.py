@@ -1,0 +1,1 @@
+"""The round: sample, hand to the engine, apply, report. Not public."""

@@ -1,0 +1,58 @@
+"""Federated averaging in plain Keras: `set_weights`, `fit`, average. It shares no code with keras_fed."""
+
+import numpy as np
+import tensorflow as tf
+
+
+def variables(model):
+    return [weight for weight in model.weights if hasattr(weight, "assign")]
+
+
+def weights(model):
+    return [np.array(weight.numpy()) for weight in variables(model)]
+
+
+def set_weights(model, values):
+    for weight, value in zip(variables(model), values, strict=True):
+        weight.assign(value)
+
+
+def count(client):
+    return int(tf.nest.flatten(client[1])[0].shape[0])
+
+
+def local_changes(model, clients, optimizer, **fit):
+    """Each client's change to each weight, under a fresh `optimizer()`. The model ends as it began."""
+    start, changes = weights(model), []
+    settings = {**model._compile_config.config, "jit_compile": False}
+    model.compile(**{**settings, "optimizer": optimizer()})
+    fresh = None
+    for x, y, *weight in clients:
+        if fresh is None:
+            model.optimizer.build(model.trainable_variables)
+            fresh = [(v, v.numpy()) for v in model.optimizer.variables]
+        for variable, value in fresh:
+            variable.assign(value)
+        model.fit(x, y, sample_weight=weight[0] if weight else None, **{"shuffle": False, "verbose": 0, **fit})
+        changes.append([after.astype("float64") - before for after, before in zip(weights(model), start, strict=True)])
+        set_weights(model, start)
+    return changes
+
+
+def fedavg(model, clients, optimizer, rounds=1, **fit):
+    """Trains the model, which must be built, and returns its weights."""
+    sizes = [count(client) for client in clients]
+    for _ in range(rounds):
+        changes = local_changes(model, clients, optimizer, **fit)
+        mean = [np.average(same, axis=0, weights=sizes) for same in zip(*changes, strict=True)]
+        set_weights(model, [(old + change).astype(old.dtype) for old, change in zip(weights(model), mean, strict=True)])
+    return weights(model)
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
+
+
+def assert_same_bits(actual, expected):
+    assert [array.tobytes() for array in actual] == [array.tobytes() for array in expected]
