@@ -304,7 +304,7 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Makes the same op in the current graph, on other inputs."""
     graph = tf.compat.v1.get_default_graph()
     attrs = {key: value for key, value in op.node_def.attr.items() if key not in ("_class", "_output_shapes")}
-    for name in _functions_of(op.node_def):
+    for name in functions_of(op.node_def):
         graph._add_function_recursive(_find_function(op.graph, name))
     dtypes = [output.dtype for output in op.outputs]
     return list(graph._create_op_internal(op.type, list(inputs), dtypes, name=op.name, attrs=attrs).outputs)
@@ -325,12 +325,18 @@ def op_types_inside(op: tf.Operation) -> set[str]:
     """The types of the ops in the bodies of a loop or branch, at any depth."""
     types, waiting = set(), [op.node_def]
     while waiting:
-        for name in _functions_of(waiting.pop()):
+        for name in functions_of(waiting.pop()):
             nodes = _find_function(op.graph, name).cached_definition.node_def
             types.update(node.op for node in nodes)
             waiting.extend(nodes)
     return types
 
 
-def _functions_of(node_def: Any) -> list[str]:
+def nodes_of(function: Any) -> list[Any]:
+    """The `NodeDef`s of a concrete function, and of every function that it calls."""
+    graph = function.graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+
+
+def functions_of(node_def: Any) -> list[str]:
     return [f.name for value in node_def.attr.values() for f in (value.func, *value.list.func) if f.name]

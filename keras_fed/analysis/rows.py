@@ -107,8 +107,7 @@ class _Search:
                 self.look_at_use(node, value)
         space = self.space
         for node in self.step.graph.nodes:
-            if node.outputs and node.outputs[0] in self.found:
-                space.members[node.outputs[0]] = self.unread(node)
+            space.members.update({value: self.unread(node) for value in node.outputs if value in self.found})
         space.whole_uses += [node for node in self.contractions() if not self.is_contraction_with_zero(node)]
         return space
 

@@ -141,14 +141,14 @@ def has_accelerator() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-def executor() -> contextlib.AbstractContextManager[Any]:
-    """Small ops cost far less when they run one after the other on the calling thread, which only a CPU allows."""
-    return tf.experimental.function_executor_type(None if has_accelerator() else "SINGLE_THREADED_EXECUTOR")
+def executor(inline: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Small ops cost far less when one thread runs them one after the other, which only a CPU allows."""
+    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR" if inline and not has_accelerator() else None)
 
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
-    """Loops must be traced for the executor that will run them."""
+    """Loops that are traced for the single-threaded executor run on either."""
     with executor(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Converting sparse IndexedSlices")  # about the full table, which never runs
         yield

@@ -42,7 +42,7 @@ class CompactRows:
         for handle, weight in handles.items():
             for node in handle.users:
                 if node.type == "VariableShape":
-                    found[node] = Override([], functools.partial(tf.constant, weight.shape, node.outputs[0].dtype))
+                    found[node] = Override([], functools.partial(tf.constant, list(weight.shape), node.outputs[0].dtype))
         return found
 
     def ids(self, value: Value) -> Override:

@@ -41,15 +41,13 @@ class _Arguments:
 class CompiledLoop:
     threads = True
 
-    def __init__(self, plan: Plan, batch_size: int) -> None:
+    def __init__(self, plan: Plan) -> None:
         step = plan.step
         assert step is not None
         self._plan = plan
         self.metrics, self._plain = metrics.of_step(plan.model, step)
         self._step = LocalStep(plan, self._plain)
         self.columns = self._step.columns
-        # Knowing the size of full batches spares their steps all arithmetic on shapes.
-        self._full_size = batch_size if self._step.has_fixed_shapes() else None
 
         used = list(step.variables.values())
         self._seed_states = randomness.seed_states(plan.model, used)
@@ -70,10 +68,14 @@ class CompiledLoop:
             metric_start=[tf.TensorSpec(v.shape, v.dtype) for v in self.metrics.variables],
         )
         slots = [variable for variable, _ in self._step.slots]
-        private = [*self._fresh, *self._step.compact.values(), *slots, *self._seed_states, *self.metrics.variables]
-        self._function = lanes.Function(self._clients, self._specs.flat(), private)
+        self._private = [*self._fresh, *self._step.compact.values(), *slots, *self._seed_states, *self.metrics.variables]
+        self._functions: dict[int | None, lanes.Function] = {}
 
-    def start_round(self, round_index: int, metric_start: Sequence[Any]) -> None:
+    def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
+        # Knowing the size of full batches spares their steps all arithmetic on shapes.
+        self._full_size = batch_size if self._step.has_fixed_shapes() else None
+        if self._full_size not in self._functions:
+            self._functions[self._full_size] = lanes.Function(self._clients, self._specs.flat(), self._private)
         if self._step.optimizer:
             self._step.optimizer.set_rates(lambda original: optimizers.rate_in_round(original, round_index))
         self._start = [tf.convert_to_tensor(variable) for variable in self._fresh]
@@ -92,7 +94,7 @@ class CompiledLoop:
             start=self._start,
             metric_start=self._metric_start,
         )
-        *changes, state = map(compat.view, self._function(arguments.flat(), lane))
+        *changes, state = map(compat.view, self._functions[self._full_size](arguments.flat(), lane))
         return Results(dict(zip(self._returned, changes, strict=True)), state)
 
     def _bounds(self, batches: Batches) -> np.ndarray:
@@ -116,7 +118,7 @@ class CompiledLoop:
         step, plan = self._step, self._plan
         seed, bounds = tf.gather(given.seeds, client), tf.gather(given.bounds, client)
         spans = {
-            t: tf.unstack(tf.gather(s, client + [0, 1])) for t, s in zip(step.tables, given.row_starts, strict=True)
+            t: tf.unstack(tf.gather(s, tf.stack([client, client + 1]))) for t, s in zip(step.tables, given.row_starts, strict=True)
         }
         rows = {table: end - start for table, (start, end) in spans.items()}
 

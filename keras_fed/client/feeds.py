@@ -44,7 +44,7 @@ class Batch:
         start, count, dimensions = self._entries[3 * position : 3 * position + 3]
         shape = self._specs[position].shape.merge_with(shape)
         if shape.is_fully_defined():
-            count, dimensions = tf.constant([shape.num_elements()], tf.int64), tf.constant(shape, tf.int64)
+            count, dimensions = tf.constant([shape.num_elements()], tf.int64), tf.constant(shape.as_list(), tf.int64)
         tensor = tf.reshape(tf.slice(self._values[position], start, count), dimensions)
         tensor.set_shape(shape)
         return tensor

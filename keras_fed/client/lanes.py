@@ -26,6 +26,7 @@ class Function:
             self._traced = tf.function(lambda *args: function(list(args)), autograph=False).get_concrete_function(
                 *specs
             )
+        self._inline = not any(map(_may_wait, compat.nodes_of(self._traced)))
         self._private = {id(variable.handle): variable for variable in private}
         self._captures: dict[int, list[tf.Tensor]] = {}
 
@@ -35,8 +36,18 @@ class Function:
                 compat.empty_handle(self._private[id(tensor)]) if id(tensor) in self._private else tensor
                 for tensor in self._traced.captured_inputs
             ]
-        with trace.executor():
+        with trace.executor(self._inline):
             return compat.call_with_captures(self._traced, arguments, self._captures[lane])
+
+
+def _may_wait(node: Any) -> bool:
+    """Whether an op waits for another thread of TensorFlow's pool.
+
+    The single-threaded executor holds one of those threads per lane, so with such an op it can wait forever.
+    """
+    if node.op in ("While", "StatelessWhile") or ("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b):
+        return False
+    return bool(compat.functions_of(node)) or any(word in node.op for word in ("PyFunc", "Iterator", "Dataset", "Mutex"))
 
 
 def repeat(

@@ -35,7 +35,7 @@ class Loop(Protocol):
     metrics: MetricState
     threads: bool  # whether several lanes may run at once
 
-    def start_round(self, round_index: int, metric_start: Sequence[Any]) -> None:
+    def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
         """Takes note of the global weights and the round's learning rate."""
 
     def run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int) -> Results:

@@ -135,7 +135,7 @@ class PlainLoop:
             variable.assign(value)
         return trace.flat_logs(self._plan.model.get_metrics_result())
 
-    def start_round(self, round_index: int, metric_start: Sequence[Any]) -> None:
+    def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
         self._round, self._metric_start = round_index, metric_start
 
     def run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int) -> Results:

@@ -56,7 +56,7 @@ class Site:
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
         self._took_table = False  # so that `predict` reads a DataFrame as the clients' tables were read
         self._client_column: str | None = None
-        self._workers: list[tuple[int, Worker]] = []  # with the batch size that each was made for
+        self._workers: list[Worker] = []
         self._current: dict[bool, tuple[Signature, set[Any]]] = {}
         self._checked: list[Worker] = []
         self._settings = self._model_settings()
@@ -69,7 +69,7 @@ class Site:
 
     def is_current(self, made: Plan) -> bool:
         """Whether a round would still go by this plan."""
-        return _same(self._settings, self._model_settings()) and any(w.plan is made for _, w in self._workers)
+        return _same(self._settings, self._model_settings()) and any(w.plan is made for w in self._workers)
 
     def plan_without_data(self, signatures: Iterable[Signature]) -> Plan | None:
         """The plan for training on the first of these kinds of batch that the model takes."""
@@ -168,15 +168,15 @@ class Site:
                 seen.add(key)
         self._current[task.training] = signature, seen
         size = task.batching.batch_size
-        worker = next((w for n, w in self._workers if n == size and _serves(w.plan, signature, task.training)), None)
+        worker = next((w for w in self._workers if _serves(w.plan, signature, task.training)), None)
         if worker is None:
             worker = self._make_worker(signature, task.training, size, schedules[0], widening)
-            self._workers = [*self._workers[1 - _KEPT_WORKERS :], (size, worker)]
+            self._workers = [*self._workers[1 - _KEPT_WORKERS :], worker]
             self._settings = self._model_settings()
-        self._checked = [known for _, known in self._workers if known in self._checked]
+        self._checked = [known for known in self._workers if known in self._checked]
         for schedule in () if worker in self._checked else schedules:
             try:
-                worker.check_metrics(schedule, source)
+                worker.check_metrics(schedule, size, source)
             except Error:
                 raise
             except Exception:  # the round itself will report this client
@@ -207,7 +207,7 @@ class Site:
                 why_plain = why_plain or f"the step could not be traced for batches of any size ({gist(error)})"
         if analysed is not None and not why_plain:
             _warn_if_densified(analysed, batch_size)
-            return Worker(analysed, CompiledLoop(analysed, batch_size))
+            return Worker(analysed, CompiledLoop(analysed))
         step = PlainStep(model, signature, training)
         try:
             logs = step.try_out(Batches.pack([first.first_batch()], signature, signature.specs))

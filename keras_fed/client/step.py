@@ -131,6 +131,6 @@ class LocalStep:
 
 
 def _slices(shape: Any, compact: CompactRows | None, values: tf.Tensor, indices: tf.Tensor) -> tf.IndexedSlices:
-    dense_shape = tf.constant(shape, tf.int64) if compact is None else compact.shape_like(shape)
+    dense_shape = tf.constant(list(shape), tf.int64) if compact is None else compact.shape_like(shape)
     values.set_shape([None, *shape[1:]])
     return tf.IndexedSlices(values, indices, tf.cast(dense_shape, indices.dtype))

@@ -37,12 +37,12 @@ class Worker:
         self.dense_bytes = sum(weight.bytes for weight in dense if weight.changes)
         self.frozen_bytes = sum(weight.bytes for weight in dense if not weight.changes)
 
-    def start_round(self, round_index: int) -> None:
-        self.loop.start_round(round_index, self.loop.metrics.initial)
+    def start_round(self, round_index: int, batch_size: int) -> None:
+        self.loop.start_round(round_index, batch_size, self.loop.metrics.initial)
 
-    def check_metrics(self, schedule: Schedule, source: RowSource) -> None:
+    def check_metrics(self, schedule: Schedule, batch_size: int, source: RowSource) -> None:
         def probe(start: Sequence[tf.Tensor]) -> np.ndarray:
-            self.loop.start_round(0, start)
+            self.loop.start_round(0, batch_size, start)
             return self.run([schedule.first_batch()], source).metrics[0]
 
         self.loop.metrics.check_adds_up(probe)

@@ -46,7 +46,7 @@ class LocalEngine:
             if not schedules:
                 continue
             worker = outcome.worker = self._site.worker(schedules, task, source)
-            worker.start_round(task.round)
+            worker.start_round(task.round, task.batching.batch_size)
             job = _Job(worker, source, self._rules(worker.plan), task.training, records)
             threads = max(1, min(self._threads, _LANE_BYTES // (worker.dense_bytes or 1))) if worker.loop.threads else 1
             by_id = {schedule.client: schedule for schedule in schedules}

@@ -148,7 +148,7 @@ def _gradient(weight: Any, values: tf.Tensor, rows: tf.Tensor, shrink: tf.Tensor
     if dense:
         return tf.ensure_shape(values, variable.shape)
     if sliced:
-        return tf.IndexedSlices(values, rows, tf.constant(variable.shape, tf.int64))
+        return tf.IndexedSlices(values, rows, tf.constant(list(variable.shape), tf.int64))
     return tf.tensor_scatter_nd_add(-tf.cast(shrink, variable.dtype) * variable, rows[:, None], values)
 
 
