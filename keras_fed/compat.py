@@ -1,6 +1,7 @@
 """All that differs between Keras 2 and Keras 3, and every use of their private attributes. Not public."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -117,6 +118,19 @@ def allow_cheap_reads(variable: tf.Variable) -> None:
 def empty_handle(variable: tf.Variable) -> tf.Tensor:
     """A new resource of the variable's type that takes no memory until it is assigned."""
     return tf.raw_ops.VarHandleOp(dtype=variable.dtype, shape=variable.shape, shared_name=_context.anonymous_name())
+
+
+def tensor(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
+    """A tensor that may share the array's memory, where `tf.constant` would copy it twice."""
+    context = _context.context()
+    return tf.__internal__.EagerTensor(array, context.device_name, None if dtype is None else dtype.as_datatype_enum)
+
+
+def shareable(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that is aligned as TensorFlow needs to share it."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def view(tensor: tf.Tensor) -> np.ndarray:

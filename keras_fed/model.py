@@ -42,6 +42,7 @@ class FederatedModel:
         server_optimizer: Any = None,
         aggregation: Any = "auto",
         engine: Any = "local",
+        jit_compile: bool | str = "auto",
         seed: int = 0,
     ) -> FederatedModel:
         """Wraps a model. It is not copied: it holds the global weights from here on.
@@ -55,14 +56,17 @@ class FederatedModel:
             server_optimizer: Gets the aggregated change as a negative gradient. The default, `SGD(1.0)`, is FedAvg.
             aggregation: `"auto"`, `"dense"`, `"mean"` or `"row_mean"`, or a dict from layers or their names to those.
             engine: Where clients run: `"local"`, on threads of this process.
+            jit_compile: Whether XLA runs clients' steps. `"auto"` decides from the ops in the step.
             seed: Sampling, shuffling and dropout derive from it, the round and the client's id.
         """
         if engine != "local":
             raise ArgumentError(f'`engine` must be "local". Received: {engine!r}.')
+        if jit_compile not in ("auto", True, False):
+            raise ArgumentError(f'`jit_compile` must be "auto", True or False. Received: {jit_compile!r}.')
         seed = _arguments.whole_number("seed", seed, 0)
         optimizer = _compiling.optimizer("server_optimizer", server_optimizer)
         _compiling.prepare(model, loss, metrics, client_optimizer)
-        return cls(Server(model, optimizer or keras.optimizers.SGD(1.0, name="server"), aggregation, seed))
+        return cls(Server(model, optimizer or keras.optimizers.SGD(1.0, name="server"), aggregation, jit_compile, seed))
 
     @property
     def model(self) -> keras.Model:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_fed import _sorting
+
 
 class Rows(NamedTuple):
     """`values[i]` belongs to row `rows[i]`, and carries `weight[i]`. A dense weight counts as a table of one row."""
@@ -21,23 +23,39 @@ class Rows(NamedTuple):
         return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def scaled(values: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """Each entry of `values` times its factor."""
-    return values * factors.astype(values.dtype).reshape(-1, *(1,) * (values.ndim - 1))
+class Piece(NamedTuple):
+    """Part of a table's change: `rows`, each once and in order, move by `values` times `factors`."""
+
+    rows: np.ndarray
+    values: np.ndarray
+    factors: np.ndarray | float = 1.0  # one for all rows, or one each
+
+    def scaled(self, at: slice = slice(None)) -> np.ndarray:
+        if isinstance(self.factors, float):
+            return self.values[at] * self.factors
+        return self.values[at] * self.factors[at].astype(self.values.dtype).reshape(-1, *(1,) * (self.values.ndim - 1))
 
 
 def sum_by_row(part: Rows, factors: np.ndarray | None = None) -> Rows:
     """Each row once, in order, with the sum of its weights and the sum of its values times their factors."""
     import scipy.sparse
 
-    count = len(part.rows)
+    count, shape = len(part.rows), part.values.shape[1:]
     if not count:
         return part
-    order = np.argsort(part.rows, kind="stable")
-    rows = part.rows[order]
-    starts = np.flatnonzero(np.concatenate([[True], rows[1:] != rows[:-1], [True]]))
+    rows, order = _sorting.sort_with_order(part.rows)
     entries = np.ones(count, part.values.dtype) if factors is None else factors[order].astype(part.values.dtype)
-    adder = scipy.sparse.csr_matrix((entries, order, starts), (len(starts) - 1, count))
-    sums = adder @ part.values.reshape(count, math.prod(part.values.shape[1:]))
-    weight = np.add.reduceat(part.weight[order], starts[:-1])
-    return Rows(rows[starts[:-1]], sums.reshape(len(weight), *part.values.shape[1:]), weight)
+    values = part.values.reshape(count, math.prod(shape))
+    starts = np.flatnonzero(_sorting.is_first(rows))
+    if len(starts) == 1:  # a dense weight
+        sums = np.einsum("i,ij->j", entries, values)
+    else:
+        index = np.int32 if count < 2**31 else np.int64
+        layout = order.astype(index), np.append(starts, count).astype(index)
+        sums = scipy.sparse.csr_array((entries, *layout), (len(starts), count)) @ values
+    return Rows(rows[starts], sums.reshape(len(starts), *shape), np.add.reduceat(part.weight[order], starts))
+
+
+def sum_of_pieces(pieces: Sequence[Piece]) -> Piece:
+    summed = sum_by_row(Rows.join([Rows(piece.rows, piece.scaled(), np.zeros(len(piece.rows))) for piece in pieces]))
+    return Piece(summed.rows, summed.values)

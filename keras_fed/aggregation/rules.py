@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_fed.aggregation.rows import Rows, scaled, sum_by_row
+from keras_fed import _sorting
+from keras_fed.aggregation.rows import Piece, Rows, sum_by_row
 
 
 class Rule:
@@ -20,8 +21,8 @@ class Rule:
     def merge(self, parts: Sequence[Rows]) -> Rows:
         return sum_by_row(Rows.join(parts)) if len(parts) > 1 else parts[0]
 
-    def finish(self, merged: Rows, cohort_weight: float) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that move, each once and in order, and by how much."""
+    def finish(self, parts: Sequence[Rows], cohort_weight: float) -> list[Piece]:
+        """The change, as pieces that add up to it. Rules that are sums need not merge the parts for that."""
         raise NotImplementedError
 
 
@@ -31,8 +32,8 @@ class Mean(Rule):
     name = "mean"
     by_readers = False
 
-    def finish(self, merged: Rows, cohort_weight: float) -> tuple[np.ndarray, np.ndarray]:
-        return merged.rows, merged.values / float(cohort_weight)
+    def finish(self, parts: Sequence[Rows], cohort_weight: float) -> list[Piece]:
+        return [Piece(part.rows, part.values, 1 / cohort_weight) for part in parts]
 
 
 class RowMean(Rule):
@@ -40,6 +41,9 @@ class RowMean(Rule):
 
     name = "row_mean"
 
-    def finish(self, merged: Rows, cohort_weight: float) -> tuple[np.ndarray, np.ndarray]:
-        # A row that only padding moved has no readers, and gets the plain mean.
-        return merged.rows, scaled(merged.values, 1 / np.where(merged.weight > 0, merged.weight, cohort_weight))
+    def finish(self, parts: Sequence[Rows], cohort_weight: float) -> list[Piece]:
+        _, row = _sorting.unique(np.concatenate([part.rows for part in parts]))
+        readers = np.bincount(row, np.concatenate([part.weight for part in parts]))
+        readers[readers == 0] = cohort_weight  # a row that only padding moved gets the plain mean
+        factors = np.split(1 / readers[row], np.cumsum([len(part.rows) for part in parts]))
+        return [Piece(part.rows, part.values, own) for part, own in zip(parts, factors, strict=False)]

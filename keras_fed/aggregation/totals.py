@@ -8,19 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed.aggregation.rows import Rows
+from keras_fed.aggregation.rows import Piece, Rows
 from keras_fed.aggregation.rules import Rule
 from keras_fed.client.updates import Updates
 
 _UNMERGED_BYTES = 2**25  # per weight; merging is cheaper when it is done seldom
 
 
-class Change(NamedTuple):
-    """How a weight is to move: all of it by `shrink` times itself, and then `rows` (None: all) by `values`."""
+class TableChange(NamedTuple):
+    """The whole table moves by `shrink` times itself, and then some rows by the pieces."""
 
-    rows: np.ndarray | None
-    values: np.ndarray
+    pieces: list[Piece]
     shrink: float = 0.0
+
+
+Change = np.ndarray | TableChange
 
 
 @dataclasses.dataclass
@@ -64,9 +66,11 @@ class Totals:
                 self.parts[i] = [self.rules[i].merge(self.parts[i])]
 
     def changes(self) -> dict[int, Change]:
-        found = {}
+        found: dict[int, Change] = {}
         for i, parts in self.parts.items():
-            rows, values = self.rules[i].finish(self.rules[i].merge(parts), self.examples)
-            shrink = self.shrink.get(i, 0.0) / self.examples
-            found[i] = Change(None, values[0]) if i in self.dense else Change(rows, values, shrink)
+            rule = self.rules[i]
+            if i in self.dense:
+                found[i] = rule.finish([rule.merge(parts)], self.examples)[0].scaled()[0]
+            else:
+                found[i] = TableChange(rule.finish(parts, self.examples), self.shrink.get(i, 0.0) / self.examples)
         return found

@@ -143,7 +143,9 @@ def has_accelerator() -> bool:
 
 def executor(inline: bool = True) -> contextlib.AbstractContextManager[Any]:
     """Small ops cost far less when one thread runs them one after the other, which only a CPU allows."""
-    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR" if inline and not has_accelerator() else None)
+    return tf.experimental.function_executor_type(
+        "SINGLE_THREADED_EXECUTOR" if inline and not has_accelerator() else None
+    )
 
 
 @contextlib.contextmanager

@@ -18,12 +18,12 @@ class CompactRows:
     """The overrides that make one table compact.
 
     Args:
-        count: The number of rows of the compact table.
-        local: Gives a lookup's ids as positions in the compact table, from what is known of their shape.
+        count: Gives the number of rows of the compact table.
+        local: Gives a lookup's ids as positions in the compact table.
     """
 
     def __init__(
-        self, graph: Graph, space: RowSpace, count: tf.Tensor, local: Callable[[Ids, tf.TensorShape | None], tf.Tensor]
+        self, graph: Graph, space: RowSpace, count: Callable[[], tf.Tensor], local: Callable[[Ids], tf.Tensor]
     ) -> None:
         self._graph, self._space, self._count, self._local = graph, space, count, local
 
@@ -32,6 +32,10 @@ class CompactRows:
         space = self._space
         found = {node: self._lookup(node, ids) for node, ids in space.lookups.items()}
         found.update({node: self._scatter(node, ids) for node, ids in space.scatters.items()})
+        for ids in space.ids():  # so that a step need not compute ids again just for their shape
+            for node in () if ids.of_sparse_matrix else ids.value.users:
+                if node.type in ("Shape", "ShapeOfRows") and node.build is not None:
+                    found[node] = Override.call(node.build, self.ids(ids.value))
         for value in space.members:
             if value.node.type in rows.FILLS:
                 number = value.node.inputs[value.node.type == "Fill"]
@@ -42,16 +46,18 @@ class CompactRows:
         for handle, weight in handles.items():
             for node in handle.users:
                 if node.type == "VariableShape":
-                    found[node] = Override([], functools.partial(tf.constant, list(weight.shape), node.outputs[0].dtype))
+                    found[node] = Override(
+                        [], functools.partial(tf.constant, list(weight.shape), node.outputs[0].dtype)
+                    )
         return found
 
     def ids(self, value: Value) -> Override:
         """The local form of any ids for which `RowSpace.is_read` holds."""
         looked_up = self._space.lookups.values()
         if Ids(value) in looked_up:
-            return Override.call(lambda original: self._local(Ids(value), original.shape), value)
+            return Override([], lambda: self._local(Ids(value)))
         if (columns := rows.sparse_columns(value)) is not None and columns in looked_up:
-            return Override([], lambda: self._local(columns, None))
+            return Override([], lambda: self._local(columns))
         node = value.node
         positions = range(len(node.inputs) - 1) if node.type == "ConcatV2" else [rows.KEEP_IDS[node.type]]
         copy = Override.of(node, {i: self.ids(node.inputs[i]) for i in positions})
@@ -71,19 +77,19 @@ class CompactRows:
         if ids.of_sparse_matrix:
             return self._sparse_matmul(node, ids)
         last = len(node.inputs) - 1
-        count = Override([], lambda: tf.cast(self._count, node.inputs[last].dtype))
+        count = Override([], lambda: tf.cast(self._count(), node.inputs[last].dtype))
         return Override.of(node, {1: self.ids(ids.value), last: count})
 
     def _sparse_matmul(self, node: Node, ids: Ids) -> Override:
-        indices = Override.call(lambda old: tf.stack([old[:, 0], self._local(ids, None)], axis=1), node.inputs[0])
-        shape = Override.call(lambda old: tf.stack([old[0], self._count]), node.inputs[2])
+        indices = Override.call(lambda old: tf.stack([old[:, 0], self._local(ids)], axis=1), node.inputs[0])
+        shape = Override.call(lambda old: tf.stack([old[0], self._count()]), node.inputs[2])
         return Override.of(node, {0: indices, 2: shape})
 
     def _fill(self, value: Value, number: tf.Tensor) -> tf.Tensor:
         return tf.fill(self.shape_like(value.shape), tf.reshape(number, []))
 
     def shape_like(self, shape: Any) -> tf.Tensor:
-        return tf.stack([self._count, *(tf.constant(size, tf.int64) for size in shape[1:])])
+        return tf.stack([self._count(), *(tf.constant(size, tf.int64) for size in shape[1:])])
 
     def _updated_between(self, first: Node, last: Node) -> bool:
         nodes = self._graph.nodes

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,13 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import compat
-from keras_fed.analysis import optimizers
+from keras_fed.analysis import optimizers, xla
 from keras_fed.analysis.plan import Plan
 from keras_fed.analysis.tables import Table
-from keras_fed.client import feeds, lanes, metrics, randomness
+from keras_fed.client import blocks, feeds, lanes, metrics, randomness
 from keras_fed.client.loop import CompactTable, Results, difference
 from keras_fed.client.step import LocalStep
 from keras_fed.data.batching import Batches
+from keras_fed.errors import gist
 
 
 @dataclasses.dataclass
@@ -26,13 +29,13 @@ class _Arguments:
     batches: list[Any]  # as `feeds.arguments` gives them
     bounds: Any  # per client and epoch: its first batch, the first that is not full, and the end
     seeds: Any
-    row_starts: list[Any]  # per table
+    spans: list[Any]  # per table and client: where its rows start and end, and how many it has room for
     rows: list[Any]  # per sparse weight
     start: list[Any]  # per variable that every client gets afresh
     metric_start: list[Any]
 
     def flat(self) -> list[Any]:
-        return [*self.batches, self.bounds, self.seeds, *self.row_starts, *self.rows, *self.start, *self.metric_start]
+        return [*self.batches, self.bounds, self.seeds, *self.spans, *self.rows, *self.start, *self.metric_start]
 
     def like(self, flat: list[Any]) -> _Arguments:
         return _Arguments(*tf.nest.pack_sequence_as(list(vars(self).values()), flat))
@@ -41,7 +44,7 @@ class _Arguments:
 class CompiledLoop:
     threads = True
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, jit_compile: bool | str) -> None:
         step = plan.step
         assert step is not None
         self._plan = plan
@@ -62,40 +65,87 @@ class CompiledLoop:
             batches=feeds.argument_specs(self._step.specs),
             bounds=tf.TensorSpec((None, None, 3), tf.int64),
             seeds=tf.TensorSpec((None,), tf.int64),
-            row_starts=[tf.TensorSpec((None,), tf.int64) for _ in self._step.tables],
+            spans=[tf.TensorSpec((None, 3), tf.int64) for _ in self._step.tables],
             rows=[tf.TensorSpec(v.shape, v.dtype) for v in self._step.compact.values()],
             start=[tf.TensorSpec(v.shape, v.dtype) for v in self._fresh],
             metric_start=[tf.TensorSpec(v.shape, v.dtype) for v in self.metrics.variables],
         )
         slots = [variable for variable, _ in self._step.slots]
-        self._private = [*self._fresh, *self._step.compact.values(), *slots, *self._seed_states, *self.metrics.variables]
-        self._functions: dict[int | None, lanes.Function] = {}
+        self._private = [
+            *self._fresh,
+            *self._step.compact.values(),
+            *slots,
+            *self._seed_states,
+            *self.metrics.variables,
+        ]
+        self._fixed_specs = functools.cache(self._step.fixed_specs)
+        self._functions: dict[tuple[int | None, bool], lanes.Function] = {}
+        self._tracing = threading.Lock()
+        self._obstacle = "jit_compile is False" if jit_compile is False else None
+        self._obstacle = self._obstacle or xla.obstacle(plan, self._step.nodes(), forced=jit_compile is True)
+
+    def why_not_xla(self, batch_size: int) -> str | None:
+        return self._obstacle or (None if self._fixed_specs(batch_size) else "the shapes of its batches vary")
 
     def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
         # Knowing the size of full batches spares their steps all arithmetic on shapes.
-        self._full_size = batch_size if self._step.has_fixed_shapes() else None
-        if self._full_size not in self._functions:
-            self._functions[self._full_size] = lanes.Function(self._clients, self._specs.flat(), self._private)
+        self._full_size = batch_size if self._fixed_specs(batch_size) else None
+        self._xla = not self.why_not_xla(batch_size)
+        self._function(self._xla)
         if self._step.optimizer:
             self._step.optimizer.set_rates(lambda original: optimizers.rate_in_round(original, round_index))
-        self._start = [tf.convert_to_tensor(variable) for variable in self._fresh]
+        self._start = [tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype) for v in self._fresh]
         self._metric_start = list(metric_start)
 
+    def _function(self, use_xla: bool) -> lanes.Function:
+        key = self._full_size, use_xla
+        with self._tracing:
+            if key not in self._functions:
+                clients = functools.partial(self._clients, use_xla)
+                self._functions[key] = lanes.Function(clients, self._specs.flat(), self._private)
+        return self._functions[key]
+
     def run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int) -> Results:
-        compact = [tables[table] for table in self._step.tables]
-        values = {i: tensor for table in compact for i, tensor in table.values.items()}
+        if not self._xla:
+            return self._run(batches, tables, lane, use_xla=False)
+        try:
+            results = self._run(batches, tables, lane, use_xla=True)
+        except tf.errors.OpError as error:
+            results = self._run(batches, tables, lane, use_xla=False)  # raises if a client is at fault
+            self._obstacle = f"it could not compile the step ({gist(error)})"
+        if np.isnan(results.metrics).any():  # XLA answers a label out of range with NaN, where TensorFlow raises
+            self._run(batches, tables, lane, use_xla=False)
+        return results
+
+    def _run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int, use_xla: bool) -> Results:
+        step = self._step
+        compact = [tables[table] for table in step.tables]
+        values = {i: array for table in compact for i, array in table.values.items()}
         parts = [*batches.parts, *(part for table in compact for part in table.local)]
+        rows = {table: np.diff(tables[table].starts) for table in step.tables}
+        room = list(rows.values())
+        if use_xla and self._full_size:
+            ids = step.ids_per_batch(self._fixed_specs(self._full_size) or [])
+            room = blocks.capacities(rows, {table: max(count, 1) / self._full_size for table, count in ids.items()})
         arguments = _Arguments(
-            batches=feeds.arguments(self._step.specs, parts, batches.sizes),
-            bounds=tf.constant(self._bounds(batches)),
-            seeds=tf.constant(np.array([schedule.seed >> 1 for schedule in batches.schedules], np.int64)),
-            row_starts=[tf.constant(table.starts) for table in compact],
-            rows=[values[i] for i in self._step.compact],
+            batches=feeds.arguments(step.specs, parts, batches.sizes),
+            bounds=compat.tensor(self._bounds(batches)),
+            seeds=compat.tensor(np.array([schedule.seed >> 1 for schedule in batches.schedules], np.int64)),
+            spans=[
+                compat.tensor(np.stack([t.starts[:-1], t.starts[1:], n], 1)) for t, n in zip(compact, room, strict=True)
+            ],
+            rows=[compat.tensor(values[i]) for i in step.compact],
             start=self._start,
             metric_start=self._metric_start,
         )
-        *changes, state = map(compat.view, self._functions[self._full_size](arguments.flat(), lane))
-        return Results(dict(zip(self._returned, changes, strict=True)), state)
+        *after, state = map(compat.view, self._function(use_xla)(arguments.flat(), lane))
+        start = {id(variable): value for variable, value in zip(self._fresh, self._start, strict=True)}
+        before = [values[i] if i in values else compat.view(start[id(self._variable(i))]) for i in self._returned]
+        return Results(dict(zip(self._returned, map(difference, after, before), strict=True)), state)
+
+    def _variable(self, position: int) -> tf.Variable:
+        """What holds a client's copy of a weight."""
+        return self._step.compact.get(position, compat.tf_variable(self._plan.weights[position].variable))
 
     def _bounds(self, batches: Batches) -> np.ndarray:
         first, end = batches.epoch_starts[:-1], batches.epoch_starts[1:]
@@ -103,65 +153,73 @@ class CompiledLoop:
         middle = np.minimum(short[np.searchsorted(short, first)], end)
         return np.stack([first, middle, end], axis=1).reshape(len(batches.schedules), -1, 3)
 
-    def _clients(self, flat: list[tf.Tensor]) -> list[tf.Tensor]:
+    def _clients(self, use_xla: bool, flat: list[tf.Tensor]) -> list[tf.Tensor]:
         given = self._specs.like(flat)
         count = tf.size(given.seeds, tf.int64)
-        weights = [self._plan.weights[i] for i in self._returned]
-        dtypes = [difference(*[tf.zeros([], compat.tf_variable(w.variable).dtype)] * 2).dtype for w in weights]
-        shapes = [(None, *w.shape[1:]) if w.sparse else (1, *w.shape) for w in weights]
-        empty = [lanes.collector(dtype, count, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
+        empty = [
+            lanes.collector(v.dtype, count, v.shape if i in self._step.compact else (1, *v.shape))
+            for i, v in zip(self._returned, map(self._variable, self._returned), strict=True)
+        ]
         empty.append(lanes.collector(tf.float64, count, (1, self.metrics.size)))
-        filled = lanes.repeat(0, count, lambda i, arrays: lanes.collect(arrays, i, self._client(given, i)), empty)
+        filled = lanes.repeat(0, count, lambda i, out: lanes.collect(out, i, self._client(use_xla, given, i)), empty)
         return [array.concat() for array in filled]
 
-    def _client(self, given: _Arguments, client: tf.Tensor) -> list[tf.Tensor]:
-        step, plan = self._step, self._plan
+    def _client(self, use_xla: bool, given: _Arguments, client: tf.Tensor) -> list[tf.Tensor]:
+        """The weights that the client ends with, and its metrics."""
+        step = self._step
         seed, bounds = tf.gather(given.seeds, client), tf.gather(given.bounds, client)
-        spans = {
-            t: tf.unstack(tf.gather(s, tf.stack([client, client + 1]))) for t, s in zip(step.tables, given.row_starts, strict=True)
-        }
-        rows = {table: end - start for table, (start, end) in spans.items()}
+        spans = {table: tf.unstack(tf.gather(s, client)) for table, s in zip(step.tables, given.spans, strict=True)}
+        self._start_client(given, spans, seed)
+        first_batch = bounds[0, 0]
+        fixed = self._fixed_specs(self._full_size) if self._full_size else None
 
-        before = {}
-        for variable, value in zip(self._fresh, given.start, strict=True):
-            before[id(variable)] = value
-        for (i, variable), values in zip(step.compact.items(), given.rows, strict=True):
-            start, end = spans[plan.weights[i].table]
-            before[id(variable)] = values[start:end]
-        for variable in (*self._fresh, *step.compact.values()):
-            variable.assign(before[id(variable)], read_value=False)
-        for (variable, table), value in zip(step.slots, self._slot_values, strict=True):
-            variable.assign(tf.fill([rows[table], *variable.shape[1:]], value), read_value=False)
-        randomness.reseed(self._seed_states, seed)
-        if step.optimizer:
-            step.optimizer.start(step.trained)
+        def take_step(
+            batch: feeds.Parts, size: Any, number: tf.Tensor, sums: list[Any], xla: bool = False
+        ) -> list[Any]:
+            numbers = step.emit(batch, seed, number - first_batch, xla)
+            return [s + tf.cast(n, tf.float64) * tf.cast(size, tf.float64) for s, n in zip(sums, numbers, strict=True)]
 
-        def take_step(size: int | None, number: tf.Tensor, sums: list[tf.Tensor]) -> list[tf.Tensor]:
-            batch = feeds.Batch(step.specs, given.batches, number)
-            numbers = step.emit(batch, size, rows, seed, number - first_batch)
-            return [
-                s + tf.cast(n, tf.float64) * tf.cast(batch.size, tf.float64) for s, n in zip(sums, numbers, strict=True)
-            ]
+        def step_in_graph(specs: Sequence[tf.TensorSpec], number: tf.Tensor, sums: list[Any]) -> list[Any]:
+            batch = feeds.Batch(specs, given.batches, number)
+            return take_step(batch, batch.size, number, sums)
+
+        def step_in_xla(batch: feeds.Parts, number: tf.Tensor, sums: list[Any]) -> list[Any]:
+            return take_step(batch, self._full_size, number, sums, xla=True)
 
         def epoch(number: tf.Tensor, sums: list[tf.Tensor]) -> list[tf.Tensor]:
             for variable, value in zip(self.metrics.variables, given.metric_start, strict=True):
                 variable.assign(value, read_value=False)
             sums = [tf.zeros_like(total) for total in sums]
             first, middle, end = tf.unstack(tf.gather(bounds, number))
-            if self._full_size:
-                sums = lanes.repeat(first, middle, lambda *state: take_step(self._full_size, *state), sums)
-            return lanes.repeat(middle, end, lambda *state: take_step(None, *state), sums)
+            if fixed and use_xla:
+                sums = blocks.run(fixed, given.batches, first, middle, step_in_xla, sums)
+            elif fixed:
+                sums = lanes.repeat(first, middle, functools.partial(step_in_graph, fixed), sums)
+            return lanes.repeat(middle, end, functools.partial(step_in_graph, step.specs), sums)
 
-        first_batch = bounds[0, 0]
-        sums = lanes.repeat(
-            0, tf.shape(bounds, tf.int64)[0], epoch, [tf.zeros(v.shape, tf.float64) for v in self._plain]
-        )
+        zeros = [tf.zeros(value.shape, tf.float64) for value in self._plain]
+        sums = lanes.repeat(0, tf.shape(bounds, tf.int64)[0], epoch, zeros)
         if step.optimizer:
             step.optimizer.optimizer.finalize_variable_values(step.trained)
 
-        changes = []
+        results = []
         for i in self._returned:
-            variable = step.compact.get(i, compat.tf_variable(plan.weights[i].variable))
-            change = difference(tf.convert_to_tensor(variable), before[id(variable)])
-            changes.append(change if i in step.compact else change[None])
-        return [*changes, self.metrics.vector(given.metric_start, sums)[None]]
+            value, table = tf.convert_to_tensor(self._variable(i)), self._plan.weights[i].table
+            results.append(value[: spans[table][1] - spans[table][0]] if table in spans else value[None])
+        return [*results, self.metrics.vector(given.metric_start, sums)[None]]
+
+    def _start_client(self, given: _Arguments, spans: Mapping[Any, list[tf.Tensor]], seed: tf.Tensor) -> None:
+        step = self._step
+        for variable, value in zip(self._fresh, given.start, strict=True):
+            variable.assign(value, read_value=False)
+        for (i, variable), values in zip(step.compact.items(), given.rows, strict=True):
+            table = self._plan.weights[i].table
+            start, end, room = spans[table]
+            # The next client's rows are padding that costs no copy, but only zeros leave a sum over the table as it is.
+            own = values[start : end if table and table.needs_norm else start + room]
+            variable.assign(blocks.padded(own, room), read_value=False)
+        for (variable, table), value in zip(step.slots, self._slot_values, strict=True):
+            variable.assign(tf.fill([spans[table][2], *variable.shape[1:]], value), read_value=False)
+        randomness.reseed(self._seed_states, seed)
+        if step.optimizer:
+            step.optimizer.start(step.trained)

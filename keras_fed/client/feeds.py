@@ -1,10 +1,12 @@
 """Hands packed batches to a traced function, and takes single batches out of them inside it."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from keras_fed import compat
 from keras_fed.data.columns import Part
 
 
@@ -18,13 +20,18 @@ def index(parts: Sequence[Part], sizes: np.ndarray) -> np.ndarray:
 
 
 def arguments(specs: Sequence[tf.TensorSpec], parts: Sequence[Part], sizes: np.ndarray) -> list[tf.Tensor]:
-    values = [tf.constant(part.values, spec.dtype) for spec, part in zip(specs, parts, strict=True)]
-    return [tf.constant(index(parts, sizes)), *values]
+    values = [compat.tensor(part.values, spec.dtype) for spec, part in zip(specs, parts, strict=True)]
+    return [compat.tensor(index(parts, sizes)), *values]
 
 
 def argument_specs(specs: Sequence[tf.TensorSpec]) -> list[tf.TensorSpec]:
     width = 1 + sum(2 + spec.shape.rank for spec in specs)
     return [tf.TensorSpec((None, width), tf.int64), *(tf.TensorSpec((None,), spec.dtype) for spec in specs)]
+
+
+class Parts(Protocol):
+    def part(self, position: int) -> tf.Tensor:
+        """One tensor of a batch."""
 
 
 class Batch:
@@ -39,12 +46,16 @@ class Batch:
     def size(self) -> tf.Tensor:
         return self._size[0]
 
-    def part(self, position: int, shape: tf.TensorShape | None = None) -> tf.Tensor:
-        """One tensor of the batch. `shape` is what is known of its shape beyond its spec."""
+    def part(self, position: int) -> tf.Tensor:
         start, count, dimensions = self._entries[3 * position : 3 * position + 3]
-        shape = self._specs[position].shape.merge_with(shape)
+        shape = self._specs[position].shape
         if shape.is_fully_defined():
             count, dimensions = tf.constant([shape.num_elements()], tf.int64), tf.constant(shape.as_list(), tf.int64)
         tensor = tf.reshape(tf.slice(self._values[position], start, count), dimensions)
         tensor.set_shape(shape)
         return tensor
+
+    def onwards(self, position: int, count: int) -> tf.Tensor:
+        """At most `count` values of one part, from this batch on."""
+        start = self._entries[3 * position]
+        return tf.strided_slice(self._values[position], start, start + count)

@@ -47,7 +47,9 @@ def _may_wait(node: Any) -> bool:
     """
     if node.op in ("While", "StatelessWhile") or ("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b):
         return False
-    return bool(compat.functions_of(node)) or any(word in node.op for word in ("PyFunc", "Iterator", "Dataset", "Mutex"))
+    return bool(compat.functions_of(node)) or any(
+        word in node.op for word in ("PyFunc", "Iterator", "Dataset", "Mutex")
+    )
 
 
 def repeat(

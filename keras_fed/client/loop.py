@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import tensorflow as tf
 
 from keras_fed.analysis.tables import Table
 from keras_fed.client.metrics import MetricState
@@ -21,7 +20,7 @@ class CompactTable:
 
     starts: np.ndarray  # where each client's rows start, and the end
     local: list[Part]
-    values: dict[int, tf.Tensor]  # by the position of the weight
+    values: dict[int, np.ndarray]  # by the position of the weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +41,9 @@ class Loop(Protocol):
         """Runs each client in turn, from the global weights and a fresh optimizer."""
 
 
-def difference(after: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
-    """A weight's change, in a type that can be averaged."""
-    dtype = tf.float32 if after.dtype.is_floating and after.dtype.size <= 4 else tf.float64
-    return tf.cast(after, dtype) - tf.cast(before, dtype)
+def difference(after: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """A weight's change, in a type that can be averaged. It may take the memory of `after`."""
+    if after.dtype in (np.float32, np.float64):
+        return np.subtract(after, before, out=after if after.flags.writeable else None)
+    dtype = np.float64 if after.dtype.kind in "iub" else np.float32
+    return after.astype(dtype) - before.astype(dtype)

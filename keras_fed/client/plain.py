@@ -150,8 +150,8 @@ class PlainLoop:
                 self._step.finish()
                 states.append(self.metrics.vector(self._metric_start, sums).numpy())
                 for i, variable in changed.items():
-                    after = tf.convert_to_tensor(compat.tf_variable(variable))
-                    changes[i].append(compat.view(difference(after, self._step.saved(variable))))
+                    after = np.array(compat.tf_variable(variable).numpy())
+                    changes[i].append(difference(after, compat.view(self._step.saved(variable))))
         return Results({i: np.stack(arrays) for i, arrays in changes.items()}, np.stack(states))
 
     def _epoch(self, batches: Batches, numbers: range) -> list[np.ndarray]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _sorting, compat
 from keras_fed.analysis import batchwise
 from keras_fed.analysis.graph import Value
 from keras_fed.analysis.plan import Plan
@@ -172,7 +172,7 @@ def _equal(ours: list[Part], theirs: list[Part]) -> bool:
 def _renumber(parts: list[Part], client_starts: np.ndarray, rows: int) -> Reads:
     clients = np.arange(len(client_starts) - 1)
     owners = np.concatenate([np.repeat(clients, np.diff(part.starts()[client_starts])) for part in parts])
-    keys, positions = np.unique(owners * rows + np.concatenate([part.values for part in parts]), return_inverse=True)
+    keys, positions = _sorting.unique(owners * rows + np.concatenate([part.values for part in parts]))
     starts = np.searchsorted(keys, np.arange(len(client_starts)) * rows)
     local = positions - starts[owners]
     cuts = starts_of([len(part.values) for part in parts])

@@ -50,7 +50,10 @@ class Site:
     needs_readers: Whether some rule needs to know who reads which row, even where the step runs eagerly.
     """
 
-    def __init__(self, model: keras.Model, wants_dense: Callable[[Any], bool], needs_readers: bool) -> None:
+    def __init__(
+        self, model: keras.Model, wants_dense: Callable[[Any], bool], needs_readers: bool, jit_compile: bool | str
+    ) -> None:
+        self._jit_compile = jit_compile
         self.model, self._wants_dense, self._needs_readers = model, wants_dense, needs_readers
         self._inputs = Inputs.of(model)
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
@@ -207,7 +210,7 @@ class Site:
                 why_plain = why_plain or f"the step could not be traced for batches of any size ({gist(error)})"
         if analysed is not None and not why_plain:
             _warn_if_densified(analysed, batch_size)
-            return Worker(analysed, CompiledLoop(analysed))
+            return Worker(analysed, CompiledLoop(analysed, self._jit_compile))
         step = PlainStep(model, signature, training)
         try:
             logs = step.try_out(Batches.pack([first.first_batch()], signature, signature.specs))

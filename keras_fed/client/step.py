@@ -78,36 +78,65 @@ class LocalStep:
                 if (handle := step.handle(variable)) is not None:
                     self._handles[handle] = compat.tf_variable(ours[name]).handle
 
-    def has_fixed_shapes(self) -> bool:
-        """Whether the batch size decides the shape of every part of the data."""
-        specs = self._plan.signature.specs
-        return all(specs[name].kind == "dense" and None not in specs[name].shape for name in self.columns)
+    def fixed_specs(self, size: int) -> list[tf.TensorSpec] | None:
+        """The parts of a batch of `size` examples, if that decides all their shapes."""
+        columns = [self._plan.signature.specs[name] for name in self.columns]
+        if any(spec.kind != "dense" or None in spec.shape for spec in columns):
+            return None
+        if any(ids.of_sparse_matrix for _, ids in self._lookups):
+            return None
+        specs = [tf.TensorSpec([size, *spec.shape[1:]], spec.dtype) for spec in self.specs[: len(self._data)]]
 
-    def emit(
-        self, batch: feeds.Batch, size: int | None, rows: Mapping[Table, tf.Tensor], seed: tf.Tensor, number: tf.Tensor
-    ) -> list[tf.Tensor]:
+        def all_ids(*parts: tf.Tensor) -> list[tf.Tensor]:
+            inputs = self._step.captured | dict(zip(self._data, parts, strict=True))
+            return self._step.graph.emit(inputs, [ids.value for _, ids in self._lookups])
+
+        outputs = tf.function(all_ids, autograph=False).get_concrete_function(*specs).outputs
+        specs += [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in outputs]
+        return specs if all(spec.shape.is_fully_defined() for spec in specs) else None
+
+    def ids_per_batch(self, fixed_specs: Sequence[tf.TensorSpec]) -> dict[Table, int]:
+        counts = dict.fromkeys(self.tables, 0)
+        for (table, _), spec in zip(self._lookups, fixed_specs[len(self._data) :], strict=True):
+            counts[table] += spec.shape.num_elements()
+        return counts
+
+    def nodes(self) -> list[Node]:
+        """Those of the model's step that run on a client once its ids are known."""
+        graph = self._step.graph
+        return graph.needed([*(value.node for value in self._fetches), *graph.effects()], self._overrides(None))
+
+    def emit(self, batch: feeds.Parts, seed: tf.Tensor, number: tf.Tensor, for_xla: bool = False) -> list[tf.Tensor]:
         """Writes one step into the function that is being traced, and returns the fetches.
 
         Args:
-            size: The batch's number of examples, if that is to be fixed.
-            rows: How many rows each compact table has.
             number: How many batches the client has been through.
         """
-        step = self._step
-        inputs = dict(self._handles)
-        for i, value in enumerate(self._data):
-            inputs[value] = batch.part(i, None if size is None else tf.TensorShape([size, *self.specs[i].shape[1:]]))
-
-        def local(table: Table, ids: Ids, shape: tf.TensorShape | None) -> tf.Tensor:
-            return batch.part(len(self._data) + self._lookups.index((table, ids)), shape)
-
-        overrides = randomness.stateless_draws(step.graph, seed, number)
-        compact = {t: CompactRows(step.graph, t.space, rows[t], functools.partial(local, t)) for t in self.tables}
-        for table, rewriter in compact.items():
-            overrides |= rewriter.overrides({h: w for w in table.weights if (h := step.handle(w)) is not None})
-        overrides |= {marker: self._update(marker, compact) for marker in step.updates}
+        graph, needed = self._step.graph, set(self.nodes())
+        inputs = self._handles | {value: batch.part(i) for i, value in enumerate(self._data) if value.node in needed}
+        overrides = randomness.stateless_draws(graph, seed, number) | self._overrides(batch)
         resized = {value for table in self.tables for value in table.space.members}
-        return step.graph.emit(inputs, self._fetches, step.graph.effects(), overrides, resized)
+        return graph.emit(inputs, self._fetches, graph.effects(), overrides, resized)
+
+    def _overrides(self, batch: feeds.Parts | None) -> dict[Node, Override]:
+        step = self._step
+
+        @functools.cache
+        def local(table: Table, ids: Ids) -> tf.Tensor:
+            assert batch is not None
+            return batch.part(len(self._data) + self._lookups.index((table, ids)))
+
+        def count(table: Table) -> tf.Tensor:
+            handle = self.compact[self._plan.positions(table)[0]].handle
+            return tf.raw_ops.VariableShape(input=handle, out_type=tf.int64)[0]
+
+        compact, overrides = {}, {}
+        for table in self.tables:
+            compact[table] = CompactRows(
+                step.graph, table.space, functools.partial(count, table), functools.partial(local, table)
+            )
+            overrides |= compact[table].overrides({h: w for w in table.weights if (h := step.handle(w)) is not None})
+        return overrides | {marker: self._update(marker, compact) for marker in step.updates}
 
     def _update(self, marker: Node, compact: Mapping[Table, CompactRows]) -> Override:
         """The optimizer's step, in place of its marker."""

@@ -22,7 +22,7 @@ from keras_fed.errors import ModelError
 class RowSource(Protocol):
     """Where a client gets the rows of the global tables."""
 
-    def rows(self, variable: Any, rows: np.ndarray) -> tf.Tensor: ...
+    def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray: ...
 
     def squared_norm(self, variable: Any) -> float: ...
 
@@ -67,7 +67,7 @@ class Worker:
             if not weight.sparse:
                 rows[i] = self._rows_of_whole_table(i, change, read)
             elif weight.table.has_proxy_row:
-                before = compat.view(tables[weight.table].values[i])
+                before = tables[weight.table].values[i]
                 rows[i] = shrinkage.without_proxy_rows(before, change, read, weight.shrinks)
             else:
                 rows[i] = RowChanges(read.rows, change, read.starts, read.real)
@@ -81,7 +81,7 @@ class Worker:
             return CompactTable(reads.starts, reads.local, values)
         for i, variable in variables.items():
             norm = source.squared_norm(variable) if id(variable) in table.needs_norm else 0.0
-            values[i] = tf.constant(shrinkage.with_proxy_rows(compat.view(values[i]), reads, norm))
+            values[i] = shrinkage.with_proxy_rows(values[i], reads, norm)
         return CompactTable(reads.starts + np.arange(len(reads.starts)), reads.local, values)
 
     def _rows_of_whole_table(self, position: int, changes: np.ndarray, reads: Reads) -> RowChanges:

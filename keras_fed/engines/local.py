@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
-import os
-import queue
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_fed import compat
+from keras_fed import _threads, compat
 from keras_fed.aggregation.rules import Rule
 from keras_fed.aggregation.totals import Totals
 from keras_fed.analysis import trace
@@ -35,8 +31,7 @@ _LANE_BYTES = 2**31  # of weights that all threads together may hold copies of
 class LocalEngine:
     def __init__(self, site: Site, rules: Callable[[Plan], Mapping[int, Rule]]) -> None:
         self._site, self._rules = site, rules
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._threads = 1 if trace.has_accelerator() else cores
+        self._threads = 1 if trace.has_accelerator() else _threads.cores()
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
         """Results are folded in an order that timing has no say in, so the same cohort gives the same bits."""
@@ -51,7 +46,7 @@ class LocalEngine:
             threads = max(1, min(self._threads, _LANE_BYTES // (worker.dense_bytes or 1))) if worker.loop.threads else 1
             by_id = {schedule.client: schedule for schedule in schedules}
             calls = _calls(schedules, threads, worker.dense_bytes)
-            with contextlib.closing(_in_parallel(job.run, calls, threads)) as parts:
+            with contextlib.closing(_threads.in_parallel(job.run, calls, threads)) as parts:
                 for part in parts:
                     for failure in part.failures:
                         self._site.raise_if_misfit(by_id[failure.client], failure.error)
@@ -137,32 +132,3 @@ def _calls(schedules: Sequence[Schedule], threads: int, dense_bytes: int) -> lis
         calls[-1].append(schedule)
         examples, held = examples + schedule.size, held + size
     return calls
-
-
-def _in_parallel(function: Callable[[Any, int], Any], items: Sequence[Any], threads: int) -> Generator[Any]:
-    """`function(item, lane)` for each item, in order, with only a few results waiting at any time."""
-    if threads == 1 or len(items) == 1:
-        yield from (function(item, 0) for item in items)
-        return
-    free: queue.SimpleQueue[int] = queue.SimpleQueue()
-    for lane in range(threads):
-        free.put(lane)
-
-    def on_a_lane(item: Any) -> Any:
-        lane = free.get()
-        try:
-            return function(item, lane)
-        finally:
-            free.put(lane)
-
-    pool = concurrent.futures.ThreadPoolExecutor(threads, "keras_fed")
-    try:
-        running: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
-        for item in items:
-            running.append(pool.submit(on_a_lane, item))
-            if len(running) > threads * _CALLS_PER_THREAD:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

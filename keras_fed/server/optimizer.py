@@ -2,39 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_fed import compat
-from keras_fed.aggregation.totals import Change
+from keras_fed.aggregation.rows import sum_of_pieces
+from keras_fed.aggregation.totals import Change, TableChange
 from keras_fed.analysis import optimizers
 from keras_fed.analysis.plan import Plan
-from keras_fed.server.rows import read
+from keras_fed.server import tables
+from keras_fed.server.undo import Undo
 
 _UNDO_BYTES = 2**26  # of tables that move as a whole and may be copied, to be able to take a round back
-
-
-class Undo:
-    """What it takes to return to the weights before a step."""
-
-    def __init__(self) -> None:
-        self.complete = True
-        self._actions: list[Callable[[], Any]] = []
-
-    def keep(self, variable: tf.Variable) -> None:
-        self._actions.append(functools.partial(variable.assign, read(variable)))
-
-    def keep_rows(self, variable: tf.Variable, rows: tf.Tensor) -> None:
-        old = tf.IndexedSlices(tf.gather(read(variable), rows), rows)
-        self._actions.append(functools.partial(variable.scatter_update, old))
-
-    def __call__(self) -> None:
-        for action in reversed(self._actions):
-            action()
 
 
 class ServerOptimizer:
@@ -80,25 +62,25 @@ class ServerOptimizer:
     def _prepare(
         self, undo: Undo, plan: Plan, changes: Mapping[int, Change], stepped: Mapping[int, Change], by_rows: bool
     ) -> None:
-        whole = [i for i, c in changes.items() if c.rows is None or c.shrink or (i in stepped and not by_rows)]
-        if sum(plan.weights[i].bytes for i in whole if changes[i].rows is not None) > _UNDO_BYTES:
-            undo.complete = False
+        rows = {
+            i: np.concatenate([piece.rows for piece in change.pieces])
+            for i, change in changes.items()
+            if isinstance(change, TableChange) and not change.shrink and (by_rows or i not in stepped)
+        }
+        whole = [plan.weights[i] for i in changes if i not in rows]
+        if sum(weight.bytes for weight in whole if weight.sparse) > _UNDO_BYTES:
+            undo.possible = False
             return
-        rows_of: dict[Any, list[np.ndarray]] = {plan.weights[i].shape: [] for i in changes if i not in whole}
-        for i, change in changes.items():
-            variable = compat.tf_variable(plan.weights[i].variable)
-            if i in whole or change.rows is None:
-                undo.keep(variable)
+        for weight in whole:
+            undo.keep(compat.tf_variable(weight.variable))
+        for i, moved in rows.items():
+            undo.keep_rows(compat.tf_variable(plan.weights[i].variable), moved)
+        for slot in map(compat.tf_variable, compat.optimizer_variables(self._working)):
+            alike = [i for i in changes if plan.weights[i].shape == slot.shape]
+            if alike and all(i in rows for i in alike):
+                undo.keep_rows(slot, np.concatenate([rows[i] for i in alike]))
             else:
-                undo.keep_rows(variable, tf.constant(change.rows))
-                rows_of[plan.weights[i].shape].append(change.rows)
-        shapes_kept_whole = {plan.weights[i].shape for i in whole}
-        for variable in map(compat.tf_variable, compat.optimizer_variables(self._working)):
-            shape = tuple(variable.shape)
-            if shape in rows_of and shape not in shapes_kept_whole:
-                undo.keep_rows(variable, tf.constant(np.concatenate(rows_of[shape])))
-            else:
-                undo.keep(variable)
+                undo.keep(slot)
 
     def _build(self, variables: list[Any]) -> None:
         known = {id(variable) for variable in self._built_for}
@@ -122,50 +104,44 @@ class ServerOptimizer:
         return fresh.optimizer
 
     def _step(self, variables: list[Any], changes: list[Change], by_rows: bool) -> None:
-        key = tuple((id(v), c.rows is None, by_rows and not c.shrink) for v, c in zip(variables, changes, strict=True))
-        arguments = [
-            [tf.constant(array) for array in (c.values, np.zeros(0, np.int64) if c.rows is None else c.rows, c.shrink)]
-            for c in changes
-        ]
+        arguments = [list(map(tf.constant, _arrays(change))) for change in changes]
+        sliced = [by_rows and isinstance(change, TableChange) and not change.shrink for change in changes]
 
         def step(arguments: list[list[tf.Tensor]]) -> None:
-            gradients = [_gradient(v, *a, *k[1:]) for v, a, k in zip(variables, arguments, key, strict=True)]
+            gradients = map(_gradient, map(compat.tf_variable, variables), sliced, arguments)
             self._working.apply_gradients(list(zip(gradients, variables, strict=True)))
 
+        key = tuple(zip(map(id, variables), sliced, map(len, arguments), strict=True))
         if key not in self._steps:
-            specs = [[tf.TensorSpec(_any_length(t.shape), t.dtype) for t in tensors] for tensors in arguments]
+            specs = [[tf.TensorSpec([None, *t.shape[1:]][: t.shape.rank], t.dtype) for t in ts] for ts in arguments]
             self._steps[key] = tf.function(step, autograph=False).get_concrete_function(specs)
         self._steps[key](arguments)
 
 
-def _any_length(shape: tf.TensorShape) -> list[int | None]:
-    return [None, *shape[1:]] if shape.rank else []
+def _arrays(change: Change) -> list[Any]:
+    if not isinstance(change, TableChange):
+        return [change]
+    rows, values, _ = sum_of_pieces(change.pieces)
+    return [values, rows, change.shrink]
 
 
-def _gradient(weight: Any, values: tf.Tensor, rows: tf.Tensor, shrink: tf.Tensor, dense: bool, sliced: bool) -> Any:
-    variable = compat.tf_variable(weight)
-    values = -tf.cast(values, variable.dtype)
-    if dense:
+def _gradient(variable: tf.Variable, sliced: bool, arrays: list[tf.Tensor]) -> Any:
+    values = -tf.cast(arrays[0], variable.dtype)
+    if len(arrays) == 1:
         return tf.ensure_shape(values, variable.shape)
+    _, rows, shrink = arrays
     if sliced:
         return tf.IndexedSlices(values, rows, tf.constant(list(variable.shape), tf.int64))
     return tf.tensor_scatter_nd_add(-tf.cast(shrink, variable.dtype) * variable, rows[:, None], values)
 
 
 def _add(variable: tf.Variable, change: Change) -> None:
-    values, dtype = np.asarray(change.values), variable.dtype
-    if not dtype.is_floating:  # such as a counter
-        variable.assign(np.rint(variable.numpy() + values).astype(dtype.as_numpy_dtype))
-    elif change.rows is None:
-        tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=tf.constant(values, dtype))
-    else:
-        if change.shrink:  # in place, where a product would be a second table
-            everything = tf.range(variable.shape[0])
-            tf.raw_ops.ResourceScatterMul(
-                resource=variable.handle, indices=everything, updates=tf.constant(1 + change.shrink, dtype)
-            )
-        tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=change.rows, updates=tf.constant(values, dtype))
-        compat.allow_cheap_reads(variable)
+    if isinstance(change, TableChange):
+        tables.move(variable, change.shrink, change.pieces)
+    elif variable.dtype.is_floating:
+        tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=tf.constant(change, variable.dtype))
+    else:  # such as a counter
+        variable.assign(np.rint(variable.numpy() + change).astype(variable.dtype.as_numpy_dtype))
 
 
 def _carry_over(old: Any, new: Any) -> None:

@@ -20,20 +20,23 @@ from keras_fed.engines.local import LocalEngine
 from keras_fed.engines.outcome import Failure
 from keras_fed.errors import DataError, ModelError, RoundError
 from keras_fed.server import reports
-from keras_fed.server.optimizer import ServerOptimizer, Undo
+from keras_fed.server.optimizer import ServerOptimizer
 from keras_fed.server.reports import Report
-from keras_fed.server.rows import GlobalRows
+from keras_fed.server.tables import GlobalRows
 from keras_fed.server.traffic import Traffic
+from keras_fed.server.undo import Undo
 
 
 class Server:
-    def __init__(self, model: keras.Model, optimizer: Any, aggregation: Any, seed: int) -> None:
+    def __init__(
+        self, model: keras.Model, optimizer: Any, aggregation: Any, jit_compile: bool | str, seed: int
+    ) -> None:
         self.model, self.seed = model, seed
         self.round = 0
         self.optimizer = ServerOptimizer(optimizer)
         self.traffic = Traffic()
         self._choice = Choice(model, aggregation)
-        self.site = Site(model, self._choice.wants_dense, self._choice.needs_readers)
+        self.site = Site(model, self._choice.wants_dense, self._choice.needs_readers, jit_compile)
         self._engine = LocalEngine(self.site, self.rules)
         self._plan: Plan | None = None
         self._rules: Mapping[int, Rule] = {}
@@ -94,7 +97,7 @@ class Server:
         try:
             yield report
         except BaseException:
-            if undo is not None and undo.complete:
+            if undo is not None and undo.possible:
                 undo()
                 self.round -= 1
                 traffic = self.traffic
