@@ -1,5 +1,6 @@
 """Decides from the ops of a step whether XLA runs it, so that the choice never depends on timing."""
 
+from keras_fed.analysis import windows
 from keras_fed.analysis.graph import MARKER, Node
 from keras_fed.analysis.plan import Plan
 
@@ -30,7 +31,7 @@ def obstacle(plan: Plan, nodes: list[Node], forced: bool) -> str | None:
             return f"it would not notice an id out of range in {node.name!r}"
         if node.type == "Assert" or node.type.endswith(("While", "If")):
             return f"the step has a loop, a branch or an assertion ({node.name!r})"
-        if not forced and node.type not in _SUITED:
+        if not forced and node.type not in _SUITED and not windows.restated(node):
             return f"it is not known to be faster on {node.type} ops"
     return "the step is large" if len(nodes) > _MAX_NODES and not forced else None
 

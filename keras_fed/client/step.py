@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import compat
+from keras_fed.analysis import trace, windows
 from keras_fed.analysis.graph import Node, Override, Value
 from keras_fed.analysis.optimizers import FreshOptimizer
 from keras_fed.analysis.plan import Plan
@@ -115,6 +116,8 @@ class LocalStep:
         graph, needed = self._step.graph, set(self.nodes())
         inputs = self._handles | {value: batch.part(i) for i, value in enumerate(self._data) if value.node in needed}
         overrides = randomness.stateless_draws(graph, seed, number) | self._overrides(batch)
+        if for_xla and not trace.has_accelerator():
+            overrides |= {node: form for node in needed if (form := windows.restated(node))}
         resized = {value for table in self.tables for value in table.space.members}
         return graph.emit(inputs, self._fetches, graph.effects(), overrides, resized)
 

@@ -72,6 +72,17 @@ class Schedule:
         held = sum(column.values.nbytes for run in self.epochs[-1] for column in run.examples.columns.values())
         return held * len(self.epochs)
 
+    def cost(self) -> int:
+        """A measure of the time that it takes: its steps, each counted as often as its sequences are long."""
+        total = 1
+        for run in self.epochs[-1]:
+            padded = [column for column in run.examples.columns.values() if isinstance(column, Sequences)]
+            if padded:
+                lengths = padded[0].lengths()[slice(None) if run.order is None else run.order]
+                total += int(np.maximum.reduceat(lengths, starts_of(run.sizes)[:-1]).sum())
+            total += len(run.sizes)
+        return total
+
     def first_batch(self) -> Schedule:
         run = self.epochs[-1][0]
         order = np.arange(run.sizes[0]) if run.order is None else run.order[: run.sizes[0]]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import heapq
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +26,7 @@ from keras_fed.errors import Error
 
 _WINDOW = 256  # clients that are loaded at a time
 _CALL_BYTES = 2**24  # of data and dense changes, in one call
-_CALLS_PER_THREAD = 4
+_CALL_COST = 1000  # steps, beside which a call's own price is small
 _LANE_BYTES = 2**31  # of weights that all threads together may hold copies of
 
 
@@ -120,15 +122,14 @@ def _fold(outcome: Outcome, part: Outcome) -> None:
 
 
 def _calls(schedules: Sequence[Schedule], threads: int, dense_bytes: int) -> list[list[Schedule]]:
-    """Groups clients, the largest first so that no thread is left with one at the end."""
-    share = sum(schedule.size for schedule in schedules) / (threads * _CALLS_PER_THREAD if threads > 1 else 1)
-    calls: list[list[Schedule]] = []
-    examples, held = np.inf, 0
-    for schedule in sorted(schedules, key=lambda schedule: -schedule.size):
-        size = schedule.bytes() + dense_bytes
-        if examples + schedule.size / 2 > share or held + size > _CALL_BYTES:
-            calls.append([])
-            examples, held = 0, 0
-        calls[-1].append(schedule)
-        examples, held = examples + schedule.size, held + size
-    return calls
+    """Groups clients into calls of equal cost: as few as memory allows, or where work is long, a few per thread."""
+    held = sum(schedule.bytes() + dense_bytes for schedule in schedules)
+    costs = [schedule.cost() for schedule in schedules]
+    each = max(held / _CALL_BYTES / threads, min(sum(costs) / _CALL_COST / threads, 4), 1)
+    count = min(len(schedules), threads * math.ceil(each))
+    calls: list[tuple[int, int, list[Schedule]]] = [(0, i, []) for i in range(count)]
+    for cost, schedule in sorted(zip(costs, schedules, strict=True), key=lambda pair: -pair[0]):
+        total, i, members = calls[0]
+        members.append(schedule)
+        heapq.heapreplace(calls, (total + cost, i, members))
+    return [members for _, _, members in sorted(calls, reverse=True)]
