@@ -59,12 +59,22 @@ def text(server: Server) -> str:
         rows.append(
             (entry.path, str(entry.shape), "sparse" if entry.sparse else "dense", entry.rule, travels, entry.reason)
         )
-    return "\n".join([f"Federated plan for {server.model.name!r}", *_table(rows), *_notes(server, plan)])
+    return "\n".join(
+        [
+            f"Federated plan for {server.model.name!r}",
+            *_table(rows),
+            *(textwrap.fill(note, _width()) for note in _notes(server, plan)),
+        ]
+    )
+
+
+def _width() -> int:
+    return shutil.get_terminal_size((120, 24)).columns - 1
 
 
 def _table(rows: list[tuple[str, str, str, str, str, str]]) -> Iterator[str]:
     widths = [max(len(row[i]) for row in rows) + 2 for i in range(5)]
-    terminal = shutil.get_terminal_size((120, 24)).columns - 1
+    terminal = _width()
     room = terminal - sum(widths)
     rule = "-" * min(terminal, sum(widths) + max(len(row[5]) for row in rows))
     for number, row in enumerate(rows):
@@ -82,8 +92,8 @@ def _notes(server: Server, plan: Plan) -> Iterator[str]:
     sparse = [name for name, spec in plan.signature.specs.items() if spec.kind == "sparse"]
     if sparse:
         yield f"Sparse data: {', '.join(sparse)}."
-    if plan.why_plain:
-        yield f"Clients run on the plain, dense path: {plan.why_plain}."
+    if (worker := server.site.worker_of(plan)) is not None:
+        yield worker.loop.describe()
     traffic = server.traffic
     if traffic.dense_bytes:
         total = traffic.download_bytes + traffic.upload_bytes

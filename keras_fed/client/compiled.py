@@ -81,16 +81,24 @@ class CompiledLoop:
         self._fixed_specs = functools.cache(self._step.fixed_specs)
         self._functions: dict[tuple[int | None, bool], lanes.Function] = {}
         self._tracing = threading.Lock()
+        self._batch_size = 1
         self._obstacle = "jit_compile is False" if jit_compile is False else None
         self._obstacle = self._obstacle or xla.obstacle(plan, self._step.nodes(), forced=jit_compile is True)
 
-    def why_not_xla(self, batch_size: int) -> str | None:
+    def describe(self) -> str:
+        reason = self._why_not_xla(self._batch_size)
+        return (
+            f"Steps are compiled without XLA: {reason}." if reason else "Steps on full batches are compiled with XLA."
+        )
+
+    def _why_not_xla(self, batch_size: int) -> str | None:
         return self._obstacle or (None if self._fixed_specs(batch_size) else "the shapes of its batches vary")
 
     def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
         # Knowing the size of full batches spares their steps all arithmetic on shapes.
         self._full_size = batch_size if self._fixed_specs(batch_size) else None
-        self._xla = not self.why_not_xla(batch_size)
+        self._batch_size = batch_size
+        self._xla = not self._why_not_xla(batch_size)
         self._function(self._xla)
         if self._step.optimizer:
             self._step.optimizer.set_rates(lambda original: optimizers.rate_in_round(original, round_index))

@@ -34,6 +34,9 @@ class Loop(Protocol):
     metrics: MetricState
     threads: bool  # whether several lanes may run at once
 
+    def describe(self) -> str:
+        """A sentence on how the last round ran, or the next will."""
+
     def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
         """Takes note of the global weights and the round's learning rate."""
 

@@ -130,6 +130,9 @@ class PlainLoop:
         variables = [compat.tf_variable(variable) for variable in compat.metric_variables(plan.model)]
         self.metrics = MetricState(plan.model, variables, logs, self._results)
 
+    def describe(self) -> str:
+        return f"Clients run on the plain, dense path: {self._plan.why_plain}."
+
     def _results(self, state: Sequence[tf.Tensor]) -> dict[str, Any]:
         for variable, value in zip(self.metrics.variables, state, strict=True):
             variable.assign(value)

@@ -70,9 +70,10 @@ class Site:
         if not _same(self._settings, self._model_settings()):
             self._workers.clear()
 
-    def is_current(self, made: Plan) -> bool:
-        """Whether a round would still go by this plan."""
-        return _same(self._settings, self._model_settings()) and any(w.plan is made for w in self._workers)
+    def worker_of(self, made: Plan) -> Worker | None:
+        """The worker of this plan, if a round would still go by it."""
+        current = _same(self._settings, self._model_settings())
+        return next((worker for worker in self._workers if worker.plan is made and current), None)
 
     def plan_without_data(self, signatures: Iterable[Signature]) -> Plan | None:
         """The plan for training on the first of these kinds of batch that the model takes."""

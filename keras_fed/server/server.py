@@ -50,7 +50,7 @@ class Server:
 
     def plan(self) -> Plan:
         """The plan for training the model as it is now, on data like the last that was seen."""
-        if self._plan is None or not self.site.is_current(self._plan):
+        if self._plan is None or self.site.worker_of(self._plan) is None:
             signatures = [self._plan.signature] if self._plan else guess.signatures(self.model)
             plan = self.site.plan_without_data(signatures)
             if plan is None:

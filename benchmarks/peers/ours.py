@@ -1,0 +1,31 @@
+"""keras_fed: the real `fit` with its defaults, timed from the end of one round to the end of the next."""
+
+import common
+import keras
+
+import keras_fed as kf
+
+
+def main():
+    args = common.parser().parse_args()
+    meter = common.Meter("keras_fed", args)
+    work = common.load(args.workload, args.rows)
+    model = common.build(work)
+    model.compile(keras.optimizers.SGD(work.learning_rate), work.loss)
+    lap = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: meter.lap(lambda: common.probe_loss(work, model)))
+
+    meter.start()
+    kf.FederatedModel.from_keras(model).fit(
+        work.clients,
+        rounds=args.rounds,
+        client_sampler=lambda index, _: work.cohort(index),
+        batch_size=work.batch_size,
+        shuffle=False,
+        callbacks=[lap],
+        verbose=0,
+    )
+    meter.report()
+
+
+if __name__ == "__main__":
+    main()

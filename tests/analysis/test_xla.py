@@ -1,0 +1,67 @@
+"""XLA is a way to run a step, and changes nothing of its result."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_fed as kf
+from keras_fed.errors import DataError
+from tests.models import QUIET, compiled, equals_keras, id_clients, pooled
+
+layers = keras.layers
+
+
+def note(model, clients, capsys, **options):
+    fed = kf.FederatedModel.from_keras(model, **options)
+    fed.fit(clients, batch_size=4, **QUIET)
+    fed.summary()
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("padding, kernel, pool", [("valid", 3, 2), ("same", (2, 3), (3, 2))])
+def test_restated_convolutions_and_pooling_equal_keras(padding, kernel, pool, capsys):
+    """The images have flat areas, so that tiles have several maxima."""
+    stack = [layers.Conv2D(3, kernel, padding=padding), layers.MaxPooling2D(pool)]
+    stack += [layers.Conv2D(2, 2, padding=padding, activation="relu"), layers.Flatten(), layers.Dense(1)]
+    model = compiled(keras.Sequential([keras.Input((11, 9, 2)), *stack]))
+    rng = np.random.default_rng(0)
+    clients = [((rng.random((n, 11, 9, 2)) > 0.93).astype("float32"), rng.normal(size=n)) for n in (8, 5)]
+    equals_keras(model, clients)
+    assert "compiled with XLA" in note(model, clients, capsys)
+
+
+def test_clients_of_many_blocks_and_several_capacities_equal_keras():
+    rng = np.random.default_rng(0)
+    clients = [(rng.integers(0, 5000, (n, 3)), rng.normal(size=n)) for n in (2, 150, 301)]
+    equals_keras(pooled(rows=5000), clients, lambda: keras.optimizers.Adam(0.01), rounds=1, fit={"local_epochs": 2})
+
+
+def test_compilations_are_bounded_whatever_the_sizes():
+    from keras_fed.client import blocks
+
+    table = type("Table", (), {"rows": 10**6})()
+    (room,) = blocks.capacities({table: np.arange(1, 10**6, 7)}, {table: 2.0})
+    assert (room >= np.arange(1, 10**6, 7)).all() and len(set(room)) == 8
+
+
+def test_summary_says_why_xla_is_not_used(capsys):
+    assert "jit_compile is False" in note(pooled(), id_clients(), capsys, jit_compile=False)
+    recurrent = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(30, 4), layers.GRU(1)])
+    assert "without XLA" in note(compiled(recurrent), id_clients(), capsys)
+
+
+def test_forcing_xla_on_a_step_that_it_cannot_compile_falls_back(capsys):
+    def through_text(h):
+        return h + tf.stop_gradient(0 * tf.strings.to_number(tf.strings.as_string(h)))
+
+    model = pooled(layers.Lambda(through_text, output_shape=(4,)))
+    equals_keras(model, id_clients(), jit_compile=True)
+    assert "could not compile" in note(model, id_clients(), capsys, jit_compile=True)
+
+
+def test_a_label_out_of_range_raises_under_xla_too():
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(3, activation="softmax")])
+    fed = kf.FederatedModel.from_keras(model, loss="sparse_categorical_crossentropy")
+    with pytest.raises(DataError, match=r"Client 'b'.*label value of 7"):
+        fed.fit({"a": (np.ones((4, 2)), [0, 1, 2, 0]), "b": (np.ones((4, 2)), [0, 7, 2, 0])}, batch_size=4, verbose=0)

@@ -1,0 +1,126 @@
+"""Every form of the same data gives the same weights."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import tensorflow as tf
+
+import keras_fed as kf
+from tests import reference
+from tests.models import QUIET, compiled, first_weight, id_clients, pooled, scalar, towards
+
+layers = keras.layers
+
+
+def trained(build, clients, **fit):
+    keras.utils.set_random_seed(0)
+    fed = kf.FederatedModel.from_keras(build(), jit_compile=False)
+    fed.fit(clients, **{"batch_size": 4, **QUIET, **fit})
+    return fed.model.get_weights()
+
+
+def unbuilt():
+    return compiled(keras.Sequential([layers.Embedding(30, 4), layers.GlobalAveragePooling1D(), layers.Dense(1)]))
+
+
+FORMS = {
+    "tensors": lambda x, y: (tf.constant(x), tf.constant(y)),
+    "other dtypes": lambda x, y: (x.astype("float64"), y.astype("float64")[:, 0]),
+    "pandas": lambda x, y: (pd.DataFrame(x), pd.Series(y[:, 0])),
+    "lists": lambda x, y: [x.tolist(), y[:, 0].tolist()],
+    "dataset": lambda x, y: tf.data.Dataset.from_tensor_slices((x, y)).batch(4),
+    "weights of one": lambda x, y: (x, y, np.ones(len(y), int)),
+}
+
+
+@pytest.mark.parametrize("build", [pooled, unbuilt])
+def test_dense_forms_even_mixed_among_clients(build):
+    clients = id_clients((3, 8, 9, 2, 5, 6))
+    mixed = [form(*data) for form, data in zip(FORMS.values(), clients, strict=True)]
+    reference.assert_close(trained(build, mixed), trained(build, clients), 1e-7)
+
+
+def test_sparse_forms():
+    def build():
+        x = keras.Input((12,), sparse=True)
+        return compiled(keras.Model(x, layers.Dense(1)(x)))
+
+    def unordered(x):
+        ordered = tf.sparse.from_dense(x)
+        return tf.SparseTensor(ordered.indices[::-1], ordered.values[::-1], ordered.dense_shape)
+
+    rng = np.random.default_rng(0)
+    clients = [(rng.random((n, 12)) * (rng.random((n, 12)) < 0.2), rng.normal(size=n)) for n in (5, 7, 3, 6, 2)]
+    forms = [scipy.sparse.csr_matrix, scipy.sparse.coo_array, scipy.sparse.csc_matrix, unordered, np.asarray]
+    ours = trained(build, [(form(x), y) for form, (x, y) in zip(forms, clients, strict=True)], shuffle=True)
+    dense = trained(lambda: compiled(keras.Sequential([keras.Input((12,)), layers.Dense(1)])), clients, shuffle=True)
+    reference.assert_close(ours, dense, 1e-6)
+
+
+@pytest.mark.parametrize("build", [lambda: pooled(length=None), unbuilt])
+def test_sequences_are_padded_to_the_longest_of_their_batch(build):
+    sequences, y = [np.array([1, 2, 3]), np.array([4]), [5], [6, 7], []], np.arange(5.0)
+    batches = [([[1, 2, 3], [4, 0, 0]], [0.0, 1.0]), ([[5, 0], [6, 7]], [2.0, 3.0]), ([[0]], [4.0])]
+    spec = tf.TensorSpec((None, None), "int32"), tf.TensorSpec((None,))
+    dataset = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=spec)
+    reference.assert_close(trained(build, [(sequences, y)], batch_size=2), trained(build, [dataset]), 1e-7)
+
+
+def test_clients_may_be_padded_to_different_lengths():
+    clients = [id_clients([5], length)[0] for length in (2, 6, 3)]
+    ours = trained(lambda: pooled(length=None), clients)
+    keras.utils.set_random_seed(0)
+    reference.assert_close(
+        ours, reference.fedavg(pooled(length=None), clients, lambda: keras.optimizers.SGD(0.1), batch_size=4)
+    )
+
+
+def two_inputs():
+    a, b = keras.Input((2,), name="a"), keras.Input((2,), name="b")
+    return compiled(keras.Model([a, b], layers.Dense(1)(layers.Concatenate()([a, b]))))
+
+
+class TwoInputs(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(1)
+
+    def call(self, inputs):
+        return self.dense(tf.concat(list(inputs), 1))
+
+
+@pytest.mark.parametrize("build", [two_inputs, lambda: compiled(TwoInputs())])
+def test_a_list_is_several_inputs_if_the_model_takes_several(build):
+    """The first client's list could as well be its two examples."""
+    rng = np.random.default_rng(0)
+    clients = [((rng.normal(size=(n, 2)), rng.normal(size=(n, 2))), rng.normal(size=n)) for n in (2, 5)]
+    reference.assert_close(trained(build, [(list(x), y) for x, y in clients]), trained(build, clients), 0)
+
+
+def test_a_dataset_is_read_once_per_round_whatever_the_local_epochs():
+    reads = []
+
+    def batches():
+        reads.append(1)
+        yield towards(1, 2)
+
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=(tf.TensorSpec((None, 1)),) * 2)
+    history = kf.FederatedModel.from_keras(scalar()).fit([dataset], rounds=2, local_epochs=3, verbose=0).history
+    assert len(reads) == 2 and history["num_examples"] == [2, 2]
+
+
+def test_a_sampler_orders_and_groups_the_examples():
+    def largest_last(examples, batch_size, rng):
+        assert (len(examples), batch_size, list(examples.lengths)) == (3, 7, [1, 1, 1])
+        return np.argsort(examples.labels)[1:, None]
+
+    fed = kf.FederatedModel.from_keras(scalar())
+    history = fed.fit([towards(2, 9, 4)], sampler=largest_last, batch_size=7, verbose=0).history
+    assert first_weight(fed.model) == [9] and history["num_examples"] == [2]
+
+
+def test_predict_takes_what_a_client_may_hold():
+    fed = kf.FederatedModel.from_keras(pooled(length=None))
+    np.testing.assert_allclose(fed.predict([[1, 2], [3]]), fed.model.predict(np.array([[1, 2], [3, 0]]), verbose=0))

@@ -1,0 +1,86 @@
+"""The aggregated change reaches the server's optimizer as a negative gradient."""
+
+import keras
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+
+import keras_fed as kf
+from tests import reference
+from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
+
+optimizers = keras.optimizers
+
+
+@pytest.mark.parametrize(
+    "server, client",
+    [
+        (lambda: sgd(0.5), sgd),
+        (lambda: sgd(1.0, clipnorm=0.01), sgd),
+        (lambda: sgd(1.0, momentum=0.9), sgd),
+        (lambda: optimizers.Adam(0.01, epsilon=1e-3), sgd),
+        (lambda: optimizers.Adagrad(0.1), sgd),
+        (lambda: optimizers.Adagrad(0.1), lambda: sgd(weight_decay=0.3)),
+        (lambda: optimizers.AdamW(optimizers.schedules.CosineDecay(0.01, 4), weight_decay=0.5, epsilon=1e-3), sgd),
+    ],
+)
+def test_equals_the_same_optimizer_on_dense_changes(server, client):
+    """The cohort changes, so that momentum has to move rows that nobody reads."""
+    model, clients = pooled(optimizer=client()), id_clients()
+    start = model.get_weights()
+    fed = kf.FederatedModel.from_keras(model, server_optimizer=server(), jit_compile=False)
+    fed.fit(clients, rounds=2, client_sampler=lambda r, _: [r, 2], batch_size=4, **QUIET)
+    ours, optimizer = model.get_weights(), server()
+    model.set_weights(start)
+    for cohort in ([clients[0], clients[2]], clients[1:]):
+        changes = zip(*reference.local_changes(model, cohort, client, batch_size=4), strict=True)
+        gradients = [tf.constant(-np.average(same, 0, [len(y) for _, y in cohort]), "float32") for same in changes]
+        optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+    reference.assert_close(ours, model.get_weights(), 1e-5)
+
+
+def test_moving_statistics_bypass_the_optimizer():
+    model = compiled(keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(momentum=0.5)]))
+    fed = kf.FederatedModel.from_keras(model, server_optimizer="adam")
+    fed.fit([(np.array([9.0, 11.0]), np.zeros(2))] * 2, rounds=4, verbose=0)
+    assert model.get_weights()[2] == pytest.approx([10 - 10 / 2**4])
+
+
+def test_momentum_survives_the_unfreezing_of_a_layer():
+    model = scalar()
+    second = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", trainable=False)
+    fed = kf.FederatedModel.from_keras(
+        compiled(keras.Sequential([keras.Input((1,)), model, second]), sgd(0.5)),
+        server_optimizer=sgd(1.0, momentum=0.5),
+    )
+    fed.fit([towards(2)], verbose=0)
+    second.trainable = True
+    fed.fit([towards(2)], verbose=0)  # the clients have nothing left to change
+    assert first_weight(model) == [3.0]
+
+
+def test_earlier_reads_of_a_table_keep_their_values():
+    model = lookup()
+    earlier, copy = tf.convert_to_tensor(model.weights[0]), model.get_weights()[0]
+    kf.FederatedModel.from_keras(model).fit([pair([2], [1])], rounds=2, verbose=0)
+    assert first_weight(model)[2] == 1 and not earlier.numpy().any() and not copy.any()
+
+
+@pytest.mark.parametrize("server, decay", [(None, None), ("adagrad", None), (None, 0.1)])
+def test_no_round_copies_a_table(server, decay):
+    """A copy would either move the table or keep 160 MB more."""
+    model = pooled(rows=10**7, optimizer=sgd(weight_decay=decay))
+    fed = kf.FederatedModel.from_keras(model, server_optimizer=server, jit_compile=False)
+    fit = {"validation_data": id_clients(), "callbacks": [kf.callbacks.MetricsTransform(dict)], "verbose": 0}
+    fed.fit(id_clients(), **fit)
+
+    def address():
+        tf.raw_ops.DisableCopyOnRead(resource=model.weights[0].handle)
+        return tf.convert_to_tensor(model.weights[0])._numpy().ctypes.data
+
+    where, memory = address(), psutil.Process().memory_info().rss
+    for _ in range(3):
+        fed.fit(id_clients(), **fit)
+        assert address() == where
+    assert psutil.Process().memory_info().rss - memory < 80e6
