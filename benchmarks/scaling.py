@@ -134,9 +134,8 @@ def validation(_):
 
 
 def memory_of_table(_):
-    print(
-        f"| `clicks`, 10 million rows: memory that `fit` adds | {added_memory(Run(workloads.clicks(10**7)), 20):.0f} MB | |"
-    )
+    added = added_memory(Run(workloads.clicks(10**7)), 20)
+    print(f"| `clicks`, 10 million rows: memory that `fit` adds | {added:.0f} MB | |")
 
 
 def memory_of_cohort(_):
@@ -150,7 +149,8 @@ def memory_of_cohort(_):
 def memory_over_time(_):
     held = Run(workloads.ratings()).rounds(500, megabytes)
     print(
-        f"| `ratings`: memory after round 500 / 100 | {held[-1]:.0f} MB / {held[99]:.0f} MB | {held[-1] / held[99]:.2f} |"
+        f"| `ratings`: memory after round 500 / 100 | {held[-1]:.0f} MB / {held[99]:.0f} MB | "
+        f"{held[-1] / held[99]:.2f} |"
     )
 
 

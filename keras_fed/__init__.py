@@ -1,9 +1,12 @@
-"""Federated learning for any Keras model, sparse by default. What `__all__` lists here and in those modules is public."""
+"""Federated learning for any Keras model, sparse by default.
 
-from keras_fed import callbacks, errors
+Only what `__all__` lists, here and in the modules that it names, is public.
+"""
+
+from keras_fed import callbacks, errors, optimizers
 from keras_fed.data.clients import Clients
 from keras_fed.errors import Error
 from keras_fed.model import FederatedModel
 
 __version__ = "0.1.0"
-__all__ = ["Clients", "Error", "FederatedModel", "callbacks", "errors"]
+__all__ = ["Clients", "Error", "FederatedModel", "callbacks", "errors", "optimizers"]

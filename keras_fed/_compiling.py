@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_fed import compat
-from keras_fed.client.site import no_loss
+from keras_fed.client.misfit import no_loss
 from keras_fed.errors import ArgumentError, ArgumentTypeError, gist
 
 

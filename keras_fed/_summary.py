@@ -94,6 +94,13 @@ def _notes(server: Server, plan: Plan) -> Iterator[str]:
         yield f"Sparse data: {', '.join(sparse)}."
     if (worker := server.site.worker_of(plan)) is not None:
         yield worker.loop.describe()
+    if not server.optimizer.moves_only_changed_rows() and any(w.sparse and w.changes for w in plan.weights):
+        yield (
+            f"The server's {type(server.optimizer.given).__name__} goes over all rows, so a round's cost follows the "
+            "size "
+            "of the tables. kf.optimizers.LazyAdam, without weight decay or averaging, updates only the rows that "
+            "moved."
+        )
     traffic = server.traffic
     if traffic.dense_bytes:
         total = traffic.download_bytes + traffic.upload_bytes

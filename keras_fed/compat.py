@@ -49,7 +49,7 @@ def distinct(variables: Sequence[Any]) -> list[Any]:
 
 def metrics(model: keras.Model) -> list[Any]:
     """The model's metrics, with those that Keras 3 bundles at `compile` taken out of their bundle."""
-    bundle = getattr(model, "_compile_metrics", None)
+    bundle: Any = getattr(model, "_compile_metrics", None)
     return [inner for metric in model.metrics for inner in (metric.metrics if metric is bundle else [metric])]
 
 
@@ -215,7 +215,7 @@ def is_loss_scaled(optimizer: Any) -> bool:
 
 def optimizer_map(optimizer: Any) -> Callable[[Any], Any] | None:
     """For a `MultiOptimizer`, the function that gives each variable its optimizer."""
-    return optimizer._optimizer_map if isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ())) else None
+    return getattr(optimizer, "_optimizer_map", None)
 
 
 def wrap_loss_scale(like: Any, inner: Any) -> Any:
@@ -260,6 +260,10 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
 def rate_setting(optimizer: Any) -> Any:
     """The learning rate as the user gave it: a variable, a schedule or a function."""
     return optimizer._learning_rate
+
+
+def slot_index(optimizer: Any, variable: Any) -> int:
+    return optimizer._get_variable_index(variable) if KERAS3 else optimizer._index_dict[optimizer._var_key(variable)]
 
 
 def share_rate(source: Any, target: Any) -> None:
@@ -337,7 +341,8 @@ def call_with_captures(function: Any, arguments: list[tf.Tensor], captures: list
 
 def op_types_inside(op: tf.Operation) -> set[str]:
     """The types of the ops in the bodies of a loop or branch, at any depth."""
-    types, waiting = set(), [op.node_def]
+    types: set[str] = set()
+    waiting = [op.node_def]
     while waiting:
         for name in functions_of(waiting.pop()):
             nodes = _find_function(op.graph, name).cached_definition.node_def

@@ -173,7 +173,7 @@ class FederatedModel:
 
     def predict(self, x: Any, **kwargs: Any) -> Any:
         """`model.predict`, for `x` in any form that a client's may have."""
-        return self.model.predict(self._server.site.prediction_inputs(x), **{"verbose": 0, **kwargs})
+        return self.model.predict(self._server.site.intake.prediction_inputs(x), **{"verbose": 0, **kwargs})
 
     def __repr__(self) -> str:
         return f"<FederatedModel of {self.model.name!r} after {self.round} rounds>"
@@ -191,7 +191,8 @@ def _class_weight(given: Any) -> dict[int, float] | None:
         return None if given is None else {int(label): float(weight) for label, weight in given.items()}
     except (AttributeError, TypeError, ValueError):
         raise ArgumentTypeError(
-            f"`class_weight` must be a dict from class numbers to weights, such as {{0: 1.0, 1: 5.0}}. Received: {given!r}."
+            f"`class_weight` must be a dict from class numbers to weights, such as {{0: 1.0, 1: 5.0}}. Received: "
+            f"{given!r}."
         ) from None
 
 

@@ -19,7 +19,9 @@ import scipy.sparse
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent.parent))
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-from workloads import WORKLOADS  # noqa: E402
+import contextlib
+
+from workloads import WORKLOADS
 
 
 def parser(names=tuple(WORKLOADS)):
@@ -168,8 +170,6 @@ class Meter:
 def _alive(action, processes):
     results = []
     for process in processes:
-        try:
+        with contextlib.suppress(psutil.NoSuchProcess):
             results.append(action(process))
-        except psutil.NoSuchProcess:
-            pass
     return results

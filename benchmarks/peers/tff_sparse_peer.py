@@ -42,9 +42,9 @@ def build_round(work, weights, data_spec, slots, broadcast):
                 logits = tf.nn.relu(pooled @ w1 + b1) @ w2 + b2
                 loss = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(y, logits))
             steps = [work.learning_rate * tf.convert_to_tensor(g) for g in tape.gradient(loss, local)]
-            local = [w - tf.reshape(step, w.shape) for w, step in zip(local, steps)]
+            local = [w - tf.reshape(step, w.shape) for w, step in zip(local, steps, strict=False)]
             count += tf.cast(tf.shape(y)[0], tf.float32)
-        deltas = [count * (new - old) for new, old in zip(local, start)]
+        deltas = [count * (new - old) for new, old in zip(local, start, strict=False)]
         return (keys, deltas[0]), deltas[1:], count
 
     def sparse_sum(slices):
@@ -64,7 +64,7 @@ def build_round(work, weights, data_spec, slots, broadcast):
     @tff.tensorflow.computation
     def apply(table, dense, slices, deltas, count):
         table = tf.tensor_scatter_nd_add(table, slices[0][:, None], slices[1] / count)
-        return table, [w + delta / count for w, delta in zip(dense, deltas)]
+        return table, [w + delta / count for w, delta in zip(dense, deltas, strict=False)]
 
     @tff.federated_computation(
         tff.FederatedType(table_type, tff.SERVER),

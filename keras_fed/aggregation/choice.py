@@ -44,7 +44,8 @@ class Choice:
                     else "the model has no such layer"
                 )
                 raise ArgumentError(
-                    f"`aggregation` names the layer {name!r}, but {problem}.{'' if matches else suggestion(name, names)} "
+                    f"`aggregation` names the layer {name!r}, but {problem}."
+                    f"{'' if matches else suggestion(name, names)} "
                     f"Its layers with weights are {names}."
                 )
             chosen.append((matches[0], given))

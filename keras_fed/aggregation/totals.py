@@ -39,8 +39,8 @@ class Totals:
 
     @classmethod
     def of(cls, updates: Updates, rules: Mapping[int, Rule]) -> Totals:
-        counts = (updates.examples, updates.download_bytes, updates.upload_bytes)
-        totals = cls(rules, len(updates.clients), *(int(count.sum()) for count in counts))
+        totals = cls(rules, len(updates.clients), int(updates.examples.sum()))
+        totals.download_bytes, totals.upload_bytes = int(updates.download_bytes.sum()), int(updates.upload_bytes.sum())
         totals.metrics, totals.dense = updates.metrics.sum(axis=0), set(updates.dense)
         weight = updates.examples.astype(np.float64)
         for i, values in updates.dense.items():

@@ -109,7 +109,7 @@ def is_stock(optimizer: Any, *names: str) -> bool:
 
 
 def acts_row_by_row(optimizer: Any) -> bool:
-    return is_stock(optimizer, *_ROW_BY_ROW)
+    return is_stock(optimizer, *_ROW_BY_ROW) or "_acts_row_by_row" in vars(type(optimizer))
 
 
 def is_linear(optimizer: Any) -> bool:

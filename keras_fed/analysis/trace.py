@@ -74,7 +74,7 @@ def trace(model: keras.Model, signature: Signature, training: bool) -> Step:
     fresh = FreshOptimizer(model.optimizer) if training and model.optimizer is not None else None
     recorded: list[tuple[str, list[tuple[Any, bool]]]] = []
     names: list[str] = []
-    graphs = []
+    graphs: list[tf.Graph] = []
 
     def record(*args: Any, **kwargs: Any) -> None:
         if tf.compat.v1.get_default_graph() is not graphs[-1]:

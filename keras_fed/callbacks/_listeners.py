@@ -53,9 +53,9 @@ class Listeners:
             result = callback.transform_metrics(metrics, context)
             if result is not None and not (isinstance(result, Mapping) and all(isinstance(k, str) for k in result)):
                 raise ArgumentTypeError(
-                    f"The metrics transform {type(callback).__name__} returned {result!r:.80} ({type(result).__name__}). "
-                    'Return a dict from names to values, such as {**metrics, "name": value}, or change the metrics in '
-                    "place and return None."
+                    f"The metrics transform {type(callback).__name__} returned {result!r:.80}, a "
+                    f"{type(result).__name__}. Return a dict from names to values, such as "
+                    '{**metrics, "name": value}, or change the metrics in place and return None.'
                 )
             metrics = metrics if result is None else dict(result)
         return {name: _plain(value) for name, value in metrics.items()}

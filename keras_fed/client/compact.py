@@ -101,4 +101,6 @@ def _gather(dtype: tf.DType, handle: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
 
 
 def _mean_of_all(node: Node, compact: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(tf.reduce_sum(compact) / math.prod(map(int, node.inputs[0].shape or ())), node.outputs[0].shape)
+    return tf.reshape(
+        tf.reduce_sum(compact) / math.prod(filter(None, node.inputs[0].shape or ())), node.outputs[0].shape
+    )

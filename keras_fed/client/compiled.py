@@ -19,7 +19,7 @@ from keras_fed.client import blocks, feeds, lanes, metrics, randomness
 from keras_fed.client.loop import CompactTable, Results, difference
 from keras_fed.client.step import LocalStep
 from keras_fed.data.batching import Batches
-from keras_fed.errors import gist
+from keras_fed.errors import ModelError, gist
 
 
 @dataclasses.dataclass
@@ -110,7 +110,13 @@ class CompiledLoop:
         with self._tracing:
             if key not in self._functions:
                 clients = functools.partial(self._clients, use_xla)
-                self._functions[key] = lanes.Function(clients, self._specs.flat(), self._private)
+                try:
+                    self._functions[key] = lanes.Function(clients, self._specs.flat(), self._private)
+                except Exception as error:  # all else has been traced before
+                    raise ModelError(
+                        f"The client optimizer cannot take a step on this model ({gist(error)}). "
+                        "Check that model.fit works with it, or choose other settings for it."
+                    ) from error
         return self._functions[key]
 
     def run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int) -> Results:

@@ -30,7 +30,7 @@ class Results:
 
 
 class Loop(Protocol):
-    columns: Sequence[str]  # those that the step uses
+    columns: list[str]  # those that the step uses
     metrics: MetricState
     threads: bool  # whether several lanes may run at once
 

@@ -79,11 +79,7 @@ class PlainStep:
         return self._saved[id(compat.tf_variable(variable))][1]
 
     def __call__(self, batches: Batches, number: int) -> dict[str, Any]:
-        parts = []
-        for part, (_, spec) in zip(batches.parts, self._signature.parts(), strict=True):
-            start = part.shapes[:number].prod(axis=1).sum()
-            shape = part.shapes[number]
-            parts.append(tf.constant(part.values[start : start + shape.prod()].reshape(shape), spec.dtype))
+        parts = batches.tensors(number)
         if self._eager:
             return self._step(*parts)
         # Sparse and ragged parts have another length in every batch; dense ones get a trace per shape, as in Keras.

@@ -40,9 +40,7 @@ def ids_spec(ids: Ids) -> tf.TensorSpec:
 
 
 class RowFinder:
-    """Args:
-    columns: The columns that batches will be packed with.
-    """
+    """Runs the half of a step that maps a batch to ids. `columns` are those that batches will be packed with."""
 
     def __init__(self, plan: Plan, columns: Sequence[str]) -> None:
         assert plan.step is not None
@@ -133,8 +131,8 @@ class RowFinder:
                 at = int(large.argmax())
                 raise DataError(
                     f"Client {_client_at(batches, part, at)!r}: {self._source(ids.value)} has an id of about "
-                    f"{float(part.values[at]):.0f} that passes through {ids.value.dtype.name}, where whole numbers from "
-                    f"{limit} on turn into their neighbours. Pass integers, and declare the keras.Input with "
+                    f"{float(part.values[at]):.0f} that passes through {ids.value.dtype.name}, where whole numbers "
+                    f"from {limit} on turn into their neighbours. Pass integers, and declare the keras.Input with "
                     'dtype="int64".'
                 )
         for table in self.tables:

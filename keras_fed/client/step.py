@@ -22,10 +22,12 @@ from keras_fed.client.reads import ids_spec
 
 
 class LocalStep:
-    """Attributes:
-    specs: The parts of a batch: those of the data that the step uses, then the local ids of every lookup.
-    compact: By the position of each sparse weight, the variable that holds a client's rows of it.
-    slots: The optimizer's variables that have a row per row of a compact table, each with that table.
+    """Writes the step as a client runs it.
+
+    Attributes:
+        specs: The parts of a batch: those of the data that the step uses, then the local ids of every lookup.
+        compact: By the position of each sparse weight, the variable that holds a client's rows of it.
+        slots: The optimizer's variables that have a row per row of a compact table, each with that table.
     """
 
     def __init__(self, plan: Plan, fetches: Sequence[Value]) -> None:
@@ -133,7 +135,8 @@ class LocalStep:
             handle = self.compact[self._plan.positions(table)[0]].handle
             return tf.raw_ops.VariableShape(input=handle, out_type=tf.int64)[0]
 
-        compact, overrides = {}, {}
+        compact = {}
+        overrides: dict[Node, Override] = {}
         for table in self.tables:
             compact[table] = CompactRows(
                 step.graph, table.space, functools.partial(count, table), functools.partial(local, table)

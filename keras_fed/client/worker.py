@@ -33,6 +33,7 @@ class Worker:
     def __init__(self, plan: Plan, loop: Loop) -> None:
         self.plan, self.loop = plan, loop
         self._finder = RowFinder(plan, loop.columns) if plan.step else None
+        self.metrics_checked = False
         dense = [weight for weight in plan.weights if not weight.sparse]
         self.dense_bytes = sum(weight.bytes for weight in dense if weight.changes)
         self.frozen_bytes = sum(weight.bytes for weight in dense if not weight.changes)
@@ -46,6 +47,7 @@ class Worker:
             return self.run([schedule.first_batch()], source).metrics[0]
 
         self.loop.metrics.check_adds_up(probe)
+        self.metrics_checked = True
 
     def run(
         self, schedules: Sequence[Schedule], source: RowSource, by_readers: Collection[int] = (), lane: int = 0

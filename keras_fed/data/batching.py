@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from keras_fed import _seeds
 from keras_fed.data import columns, inputs
@@ -196,6 +197,15 @@ class Batches:
     def client_starts(self) -> np.ndarray:
         """The first batch of each client, and the end."""
         return self.epoch_starts[:: len(self.schedules[0].epochs)]
+
+    def tensors(self, number: int) -> list[tf.Tensor]:
+        """The parts of one batch."""
+        tensors = []
+        for values, shapes in self.parts:
+            start, shape = shapes[:number].prod(axis=1).sum(), shapes[number]
+            part = values[start : start + shape.prod()].reshape(shape)
+            tensors.append(tf.constant(part, tf.string if part.dtype == STRING else None))
+        return tensors
 
     def is_padded(self) -> bool:
         runs = (run for schedule in self.schedules for run in schedule.epochs[-1])

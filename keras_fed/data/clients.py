@@ -82,7 +82,7 @@ class Clients(Mapping[Any, Any]):
         Both have all the ids. The count held out is rounded, and leaves each client at least one example.
         """
         fraction = _arguments.number("fraction", fraction, 0, 1)
-        nests = examples.lists_are_nests(self.items())
+        nests = examples.lists_are_nests(self.items()) is not False
 
         def split(client: Any, data: Any) -> tuple[Any, Any]:
             batches = list(data) if isinstance(data, tf.data.Dataset) else [data]

@@ -26,12 +26,18 @@ def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
                 f"Client {client!r}: expected (x, y) or (x, y, sample_weight), but got {len(data)} items. "
                 "Put several inputs into one tuple or dict: ((x1, x2), y)."
             )
-        return (*data, None, None)[:3]
+        x, y, weight = (*data, None, None)[:3]
+        return x, y, weight
     if data is None or isinstance(data, str | bytes | int | float):
         raise DataError(
             f"Client {client!r}: expected (x, y), (x, y, sample_weight) or a batched tf.data.Dataset, but got {data!r}."
         )
     return data, None, None
+
+
+def require_batches(client: Any, dataset: tf.data.Dataset) -> None:
+    if any(isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 for spec in tf.nest.flatten(dataset.element_spec)):
+        raise DataError(f"Client {client!r}: its tf.data.Dataset yields single examples. Call .batch(size) on it.")
 
 
 def is_frame(value: Any) -> bool:
@@ -44,7 +50,7 @@ def length(value: Any) -> int | None:
         return int(value.dense_shape[0])
     if isinstance(value, tf.RaggedTensor):
         return int(value.nrows())
-    shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
+    shape: Any = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
     return shape[0] if len(shape) else None
 
 
@@ -81,7 +87,7 @@ def first_list(value: Any) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
-def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> bool:
+def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> bool | None:
     """What a list in `x` means, from the first of these (id, data) pairs whose sizes leave no doubt."""
     for client, data in population:
         if isinstance(data, tf.data.Dataset):
@@ -91,7 +97,7 @@ def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> bool:
         verdict = True if items is None else list_is_nest(items, label_count(y, weight)) if items else None
         if verdict is not None:
             return verdict
-    return True
+    return None
 
 
 def map_arrays(function: Callable[[Any, str], Any], value: Any, name: str, count: int | None, nests: bool) -> Any:

@@ -75,7 +75,7 @@ def _covering(ours: Spec, theirs: Spec) -> Spec | None:
     dtype = ours.dtype if ours.dtype == theirs.dtype else np.promote_types(ours.dtype, theirs.dtype)
     if dtype.kind == "f" and ours.dtype != theirs.dtype:
         dtype = columns.floatx()
-    return Spec(ours.kind, dtype, shape, ours.ragged_rank)
+    return Spec("sparse" if theirs.kind == "sparse" else ours.kind, dtype, shape, ours.ragged_rank)
 
 
 def _parts(spec: Spec) -> list[tf.TensorSpec]:

@@ -21,7 +21,7 @@ def group(frame: Any, client: str, label: str | Sequence[str] | None, sample_wei
         raise DataError(
             f"The table has two columns named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one."
         )
-    labels = list(label) if isinstance(label, list | tuple) else [] if label is None else [label]
+    labels: list[Any] = list(label) if isinstance(label, list | tuple) else [] if label is None else [label]
     weights = [] if sample_weight is None else [sample_weight]
     for role, names in ("client", [client]), ("label", labels), ("sample_weight", weights):
         for name in names:
@@ -52,7 +52,8 @@ def _require(frame: Any, role: str, name: str) -> None:
     if missing.any():
         raise DataError(
             f"Column {name!r}, the `{role}`, has no value in {missing.sum()} rows, first in row "
-            f"{frame.index[missing][:1].tolist()[0]!r}. Fill them in, or drop them with frame.dropna(subset=[{name!r}])."
+            f"{frame.index[missing][:1].tolist()[0]!r}. Fill them in, or drop them with "
+            f"frame.dropna(subset=[{name!r}])."
         )
 
 

@@ -17,7 +17,9 @@ from keras_fed.aggregation.rules import Rule
 from keras_fed.aggregation.totals import Totals
 from keras_fed.analysis import trace
 from keras_fed.analysis.plan import Plan
-from keras_fed.client.site import Site, Task
+from keras_fed.client import misfit
+from keras_fed.client.intake import Task
+from keras_fed.client.site import Site
 from keras_fed.client.worker import RowSource, Worker
 from keras_fed.data.batching import Schedule
 from keras_fed.data.clients import Clients
@@ -51,15 +53,16 @@ class LocalEngine:
             with contextlib.closing(_threads.in_parallel(job.run, calls, threads)) as parts:
                 for part in parts:
                     for failure in part.failures:
-                        self._site.raise_if_misfit(by_id[failure.client], failure.error)
+                        if misfit.is_misfit(failure.error):
+                            raise misfit.explain(by_id[failure.client], failure.error) from failure.error
                     _fold(outcome, part)
         return outcome
 
     def schedules(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[Schedule]:
         """Those of the clients that have examples. The user's own code runs here, on the calling thread."""
         loaded = _each(((client, None) for client in ids), lambda client, _: clients[client], failures)
-        self._site.look_at(loaded)
-        scheduled = _each(loaded, lambda client, data: self._site.schedule(client, data, task), failures)
+        self._site.intake.look_at(loaded)
+        scheduled = _each(loaded, lambda client, data: self._site.intake.schedule(client, data, task), failures)
         return [schedule for _, schedule in scheduled if schedule.size]
 
 

@@ -9,14 +9,17 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import compat
-from keras_fed.aggregation.rows import sum_of_pieces
+from keras_fed.aggregation.rows import Piece, sum_of_pieces
 from keras_fed.aggregation.totals import Change, TableChange
 from keras_fed.analysis import optimizers
 from keras_fed.analysis.plan import Plan
+from keras_fed.optimizers import LazyAdam
 from keras_fed.server import tables
 from keras_fed.server.undo import Undo
 
 _UNDO_BYTES = 2**26  # of tables that move as a whole and may be copied, to be able to take a round back
+# With these settings, an optimizer goes over all rows of a table.
+_SPREADING = ("momentum", "weight_decay", "use_ema", "gradient_accumulation_steps", "clipvalue", "loss_scale_factor")
 
 
 class ServerOptimizer:
@@ -29,23 +32,27 @@ class ServerOptimizer:
     def is_average(self) -> bool:
         """Whether this is plain FedAvg, which needs no optimizer."""
         rate = compat.rate_setting(self.given)
-        return self._keeps_to_rows("SGD") and not self._has_extras() and compat.is_variable(rate) and rate.numpy() == 1
+        plain = optimizers.is_stock(self.given, "SGD") and not self._uses(*_SPREADING, "clipnorm", "global_clipnorm")
+        return plain and compat.is_variable(rate) and rate.numpy() == 1
 
-    def _has_extras(self) -> bool:
-        names = ("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor")
-        return any(getattr(self.given, name, None) for name in names)
-
-    def _keeps_to_rows(self, *names: str) -> bool:
-        spreading = ("momentum", "weight_decay", "use_ema", "gradient_accumulation_steps", "clipvalue")
-        return optimizers.is_stock(self.given, *names) and not any(getattr(self.given, n, None) for n in spreading)
+    def is_lazy(self) -> bool:
+        return isinstance(self.given, LazyAdam)
 
     def moves_only_changed_rows(self) -> bool:
-        return self._keeps_to_rows("SGD", "Adagrad")
+        return (self.is_lazy() or optimizers.is_stock(self.given, "SGD", "Adagrad")) and not self._uses(*_SPREADING)
+
+    def _uses(self, *settings: str) -> bool:
+        return any(getattr(self.given, name, None) for name in settings)
 
     def apply(self, plan: Plan, changes: Mapping[int, Change], undo: Undo | None) -> None:
         average = self.is_average()
         direct = {i: change for i, change in changes.items() if average or not plan.weights[i].trained}
         stepped = {i: change for i, change in changes.items() if i not in direct}
+        if self.is_lazy():
+            stepped |= {
+                i: _moved_rows(plan.weights[i].variable, c) for i, c in stepped.items() if plan.weights[i].table
+            }
+            changes = direct | stepped
         variables = [plan.weights[i].variable for i in stepped]
         if stepped:
             self._build(variables)
@@ -55,7 +62,7 @@ class ServerOptimizer:
         for i, change in direct.items():
             _add(compat.tf_variable(plan.weights[i].variable), change)
         if stepped:
-            self._step(variables, list(stepped.values()), by_rows)
+            self._step(variables, list(stepped.values()), by_rows or self.is_lazy())
         else:
             compat.iterations(self._working).assign_add(1)
 
@@ -116,6 +123,17 @@ class ServerOptimizer:
             specs = [[tf.TensorSpec([None, *t.shape[1:]][: t.shape.rank], t.dtype) for t in ts] for ts in arguments]
             self._steps[key] = tf.function(step, autograph=False).get_concrete_function(specs)
         self._steps[key](arguments)
+
+
+def _moved_rows(weight: Any, change: Change) -> TableChange:
+    """The rows whose change is not zero, which are the same however the table travelled."""
+    if isinstance(change, TableChange) and not change.shrink:
+        rows, values, _ = sum_of_pieces(change.pieces)
+    else:
+        values = -_gradient(compat.tf_variable(weight), False, list(map(tf.constant, _arrays(change)))).numpy()
+        rows = np.arange(len(values))
+    moved = values.any(axis=tuple(range(1, values.ndim)))
+    return TableChange([Piece(rows[moved], values[moved])])
 
 
 def _arrays(change: Change) -> list[Any]:

@@ -13,7 +13,8 @@ from keras_fed.aggregation.choice import Choice
 from keras_fed.aggregation.rules import Rule
 from keras_fed.analysis import guess
 from keras_fed.analysis.plan import Plan
-from keras_fed.client.site import Site, Task
+from keras_fed.client.intake import Task
+from keras_fed.client.site import Options, Site
 from keras_fed.data.batching import Batching
 from keras_fed.data.clients import Clients
 from keras_fed.engines.local import LocalEngine
@@ -36,7 +37,8 @@ class Server:
         self.optimizer = ServerOptimizer(optimizer)
         self.traffic = Traffic()
         self._choice = Choice(model, aggregation)
-        self.site = Site(model, self._choice.wants_dense, self._choice.needs_readers, jit_compile)
+        needs_tables = self._choice.needs_readers or self.optimizer.is_lazy()
+        self.site = Site(model, Options(self._choice.wants_dense, needs_tables, jit_compile))
         self._engine = LocalEngine(self.site, self.rules)
         self._plan: Plan | None = None
         self._rules: Mapping[int, Rule] = {}

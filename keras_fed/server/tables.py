@@ -19,7 +19,7 @@ _BLOCK_BYTES = 2**18  # of rows that are moved at a time, so that they stay in t
 
 
 class GlobalRows:
-    """Serves rows while the weights stay as they are. It must be gone before a table is written to, or that is copied."""
+    """Serves rows while the weights stay as they are. A table that is written to while this lives is copied."""
 
     def __init__(self) -> None:
         self._tables: dict[int, tf.Tensor] = {}

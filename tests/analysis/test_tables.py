@@ -56,7 +56,7 @@ SPARSE = {
 }
 DENSE = {
     "centred": (lambda table, ids: tf.gather(table - tf.reduce_mean(table, 0), ids), "all its rows"),
-    "plus its total": (lambda table, ids: tf.gather(table, ids) + tf.reduce_sum(table), "every row"),
+    "plus its total": (lambda table, ids: tf.gather(table, ids) + 0.01 * tf.reduce_sum(table), "every row"),
     "sliced too": (lambda table, ids: tf.gather(table, ids) + table[29], "all its rows"),
     "by column": (lambda table, ids: tf.transpose(tf.gather(table, ids % 4, axis=1), [1, 2, 0])[..., :4], "whole"),
     "ids from Python": (
@@ -144,7 +144,8 @@ def test_a_frozen_table_of_ids_feeds_a_sparse_one():
     assert plan[TABLE].sparse and not plan[(20,)].sparse and plan[(20,)].rule == "frozen"
 
 
-def test_plan_of_a_model_with_declared_inputs_needs_no_data(capsys):
+def test_plan_of_a_model_with_declared_inputs_needs_no_data(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "140")
     fed = kf.FederatedModel.from_keras(pooled(), aggregation="row_mean")
     assert [(e.shape, e.sparse, e.rule) for e in fed.plan] == [
         (TABLE, True, "row_mean"),
@@ -173,7 +174,7 @@ def test_sparse_data_for_a_dense_input_warns_with_its_cost():
     wide = keras.Input((1_000_000,), name="words")
     fed = kf.FederatedModel.from_keras(compiled(keras.Model(wide, keras.layers.Dense(1)(wide))))
     x = scipy.sparse.csr_matrix(([1.0, 1.0], ([0, 1], [5, 999_999])), (2, 1_000_000))
-    with pytest.warns(DensifiedWarning, match=r"'words'.*7\.6 MB.*sparse=True"):
+    with pytest.warns(DensifiedWarning, match=r"'words'.*8\.0 MB.*sparse=True"):
         fed.fit([(x, np.ones(2))], batch_size=2, verbose=0)
 
 

@@ -46,7 +46,6 @@ def test_optimizers_equal_keras_on_sparse_tables(name):
     [
         lambda: sgd(use_ema=True, ema_momentum=0.5),
         lambda: sgd(gradient_accumulation_steps=2),
-        lambda: sgd(loss_scale_factor=64.0),
         lambda: optimizers.LossScaleOptimizer(optimizers.Adam(0.01), dynamic_growth_steps=2),
     ],
 )

@@ -58,7 +58,7 @@ def test_a_model_takes_columns_by_name_or_as_a_matrix_without_the_client(frame, 
     loss = fed.fit(kf.Clients.from_dataframe(frame, client="user", label="y"), verbose=0).history["loss"]
     predicted = frame[columns].sum(axis=1)
     assert loss == pytest.approx([((predicted - frame["y"]) ** 2).mean()])
-    np.testing.assert_allclose(fed.predict(frame.drop(columns="y"))[:, 0], predicted)
+    np.testing.assert_allclose(fed.predict(frame.drop(columns="y")).ravel(), predicted)
 
 
 def test_columns_that_a_model_ignores_may_hold_anything(frame):

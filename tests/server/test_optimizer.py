@@ -67,12 +67,13 @@ def test_earlier_reads_of_a_table_keep_their_values():
     assert first_weight(model)[2] == 1 and not earlier.numpy().any() and not copy.any()
 
 
-@pytest.mark.parametrize("server, decay", [(None, None), ("adagrad", None), (None, 0.1)])
+@pytest.mark.parametrize("server, decay", [(None, None), ("adagrad", None), ("lazy", None), (None, 0.1)])
 def test_no_round_copies_a_table(server, decay):
     """A copy would either move the table or keep 160 MB more."""
+    server = kf.optimizers.LazyAdam() if server == "lazy" else server
     model = pooled(rows=10**7, optimizer=sgd(weight_decay=decay))
     fed = kf.FederatedModel.from_keras(model, server_optimizer=server, jit_compile=False)
-    fit = {"validation_data": id_clients(), "callbacks": [kf.callbacks.MetricsTransform(dict)], "verbose": 0}
+    fit = {"validation_data": id_clients(), "callbacks": [kf.callbacks.MetricsTransform(lambda m: m)], "verbose": 0}
     fed.fit(id_clients(), **fit)
 
     def address():
@@ -84,3 +85,30 @@ def test_no_round_copies_a_table(server, decay):
         fed.fit(id_clients(), **fit)
         assert address() == where
     assert psutil.Process().memory_info().rss - memory < 80e6
+
+
+@pytest.mark.parametrize("aggregation", ["auto", "dense"])
+def test_lazy_adam_leaves_rows_that_did_not_move(aggregation):
+    """With both betas at 0.5, a row's first change of 4 has the moments 2 and 8."""
+    optimizer = kf.optimizers.LazyAdam(0.1, beta_1=0.5, beta_2=0.5, epsilon=0.0)
+    fed = kf.FederatedModel.from_keras(lookup(), server_optimizer=optimizer, aggregation=aggregation)
+    fed.fit([pair([1], [4])], verbose=0)
+    fed.fit([pair([2], [4])], verbose=0)
+    second = 0.1 * (2 / 0.75) / (8 / 0.75) ** 0.5
+    assert first_weight(fed.model)[:4] == pytest.approx([0, 0.1, second, 0])
+
+
+def test_lazy_adam_is_adam_while_the_same_rows_move():
+    def trained(kind):
+        keras.utils.set_random_seed(0)
+        fed = kf.FederatedModel.from_keras(pooled(), server_optimizer=kind(0.01, amsgrad=True), jit_compile=False)
+        fed.fit(id_clients(), rounds=3, verbose=0)
+        return fed.model.get_weights()
+
+    reference.assert_close(trained(kf.optimizers.LazyAdam), trained(optimizers.Adam), 1e-6)
+
+
+@pytest.mark.parametrize("server, pointed", [("adam", True), ("adagrad", False), (None, False)])
+def test_summary_points_to_lazy_adam_where_cost_follows_the_table(server, pointed, capsys):
+    kf.FederatedModel.from_keras(pooled(), server_optimizer=server).summary()
+    assert ("LazyAdam" in capsys.readouterr().out) == pointed

@@ -1,0 +1,79 @@
+"""Takes in clients' data for one model, and turns it into the batches of a round."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_fed import _seeds
+from keras_fed.client import misfit
+from keras_fed.data import examples
+from keras_fed.data.batching import Batches, Batching, Schedule
+from keras_fed.data.inputs import Examples, Inputs
+from keras_fed.errors import DataError
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What every client of a cohort is to do."""
+
+    training: bool
+    round: int
+    seed: int
+    batching: Batching
+
+
+class Intake:
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._inputs = model, Inputs.of(model)
+        self._tables_settled = self._inputs.declared is not None or self._inputs.single
+        self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
+
+    def look_at(self, clients: Sequence[tuple[Any, Any]]) -> None:
+        """Settles from some (id, data) pairs what a model without declared inputs takes lists and tables for."""
+        if self._inputs.declared is None and (nests := examples.lists_are_nests(clients)) is not None:
+            self._inputs = dataclasses.replace(self._inputs, nests=nests)
+        for client, data in clients:
+            x = None if isinstance(data, tf.data.Dataset) else examples.unpack(client, data)[0]
+            if not isinstance(x, examples.Table):
+                return
+            self._table = examples.Table(client=x.client)
+            if not self._tables_settled and (matched := self._inputs.match(client, data)).size:
+                single = not misfit.accepts(self._model, matched.signature)
+                self._inputs, self._tables_settled = dataclasses.replace(self._inputs, single=single), True
+            if self._tables_settled:
+                return
+
+    def schedule(self, client: Any, data: Any, task: Task) -> Schedule:
+        seed = _seeds.stable_hash(task.seed, task.round, client)
+        if isinstance(data, tf.data.Dataset):
+            return task.batching.of_batches(client, self._read(client, data), seed)
+        return task.batching.of_examples(client, self._inputs.match(client, data), seed)
+
+    def _read(self, client: Any, dataset: tf.data.Dataset) -> Iterator[Examples]:
+        examples.require_batches(client, dataset)
+        for batch in dataset:
+            try:
+                yield self._inputs.match(client, batch)
+            except DataError as error:
+                raise DataError(f"{error} A tf.data.Dataset must be batched: call .batch(size) if it is not.") from None
+
+    def prediction_inputs(self, x: Any) -> Any:
+        """`x` in a form that `model.predict` takes, where it is one that only clients' data may have."""
+        if isinstance(x, tf.data.Dataset | Iterator | keras.utils.Sequence):
+            return x
+        if examples.is_frame(x) and self._table is not None:
+            x = examples.Table(dict(x.items()), self._table.client)
+        try:
+            matched = self._inputs.match("x", (x,))
+        except DataError as error:
+            raise DataError(str(error).replace("Client 'x':", "In predict,")) from None
+        if not matched.size:
+            return x
+        schedule = Batching(matched.size).of_examples("x", matched, 0)
+        batch = matched.signature.assemble(Batches.pack([schedule], matched.signature, matched.columns).tensors(0))
+        return keras.utils.unpack_x_y_sample_weight(batch)[0]
