@@ -1,6 +1,7 @@
 """All that differs between Keras 2 and Keras 3, and every use of their private attributes. Not public."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -185,14 +186,41 @@ def is_optional(tensor: Any) -> bool:
     return KERAS3 and bool(getattr(tensor._keras_history.operation, "optional", False))
 
 
+def run_step(model: keras.Model, training: bool, batch: Any) -> Any:
+    """The model's own step.
+
+    Keras 3 weighs the loss of each of several outputs by the static size of the batch, and where a trace has none it
+    counts a short batch like a full one. Here it gets the real size.
+    """
+    step, losses = model.train_step if training else model.test_step, getattr(model, "_compile_loss", None)
+    if losses is None:
+        return step(batch)
+
+    def weigh(update: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
+        first = next(part for part in tf.nest.flatten(batch) if part is not None)
+        return update(value, sample_weight=tf.shape(first)[0] if sample_weight is None else sample_weight)
+
+    def patch() -> None:
+        for tracker in losses.metrics:
+            patches.enter_context(attributes(tracker, update_state=functools.partial(weigh, tracker.update_state)))
+
+    build = losses.build
+    with contextlib.ExitStack() as patches:
+        patch()
+        patches.enter_context(attributes(losses, build=lambda *args: (build(*args), patch())))
+        return step(batch)
+
+
 @contextlib.contextmanager
 def attributes(holder: Any, **values: Any) -> Iterator[None]:
     """Sets attributes for a while, unseen by Keras's tracking of layers and variables."""
-    before = {name: vars(holder)[name] for name in values}
+    before = {name: vars(holder)[name] for name in values if name in vars(holder)}
     vars(holder).update(values)
     try:
         yield
     finally:
+        for name in values.keys() - before.keys():
+            del vars(holder)[name]
         vars(holder).update(before)
 
 

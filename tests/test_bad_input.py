@@ -95,9 +95,9 @@ def test_an_error_in_a_later_round_keeps_the_rounds_before():
 
 def test_no_loss():
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    with pytest.raises(ModelError, match="no loss.*`loss=`"):
+    with pytest.raises(ModelError, match=r"no loss.*`loss=`"):
         kf.FederatedModel.from_keras(model)
-    with pytest.raises(ModelError, match="no loss.*`loss=`"):
+    with pytest.raises(ModelError, match=r"no loss.*`loss=`"):
         kf.FederatedModel.from_keras(model, client_optimizer="sgd").fit([towards(1)], verbose=0)
 
 

@@ -31,7 +31,9 @@ def check(name, optimizer):
 def check_evaluation(case):
     x, y, *weight = case.clients[3]
     ours = kf.FederatedModel.from_keras(case.model).evaluate([case.clients[3]], batch_size=4, verbose=0)
-    theirs = case.model.evaluate(x, y, sample_weight=(*weight, None)[0], batch_size=4, verbose=0, return_dict=True)
+    # Keras 3.16 counts a short batch wrongly in the loss of each of several outputs, so there it gets none.
+    size = 10 if case.name == "multi_output" else 4
+    theirs = case.model.evaluate(x, y, sample_weight=(*weight, None)[0], batch_size=size, verbose=0, return_dict=True)
     assert ours.pop("num_examples") == 10 and ours.keys() == theirs.keys()
     reference.assert_close([ours[key] for key in theirs], list(theirs.values()), 5e-3 if "mixed" in case.name else 2e-5)
 

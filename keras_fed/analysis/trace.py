@@ -89,7 +89,7 @@ def trace(model: keras.Model, signature: Signature, training: bool) -> Step:
     def step(*parts: tf.Tensor) -> list[tf.Tensor]:
         graphs.append(tf.compat.v1.get_default_graph())
         recorded.clear()  # a function that makes variables is traced twice
-        logs = flat_logs((model.train_step if training else model.test_step)(signature.assemble(parts)))
+        logs = flat_logs(compat.run_step(model, training, signature.assemble(parts)))
         names[:] = logs
         return [tf.convert_to_tensor(value) for value in logs.values()]
 

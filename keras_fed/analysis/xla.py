@@ -29,6 +29,8 @@ def obstacle(plan: Plan, nodes: list[Node], forced: bool) -> str | None:
     for node in nodes:
         if node.type in ("GatherV2", "ResourceGather") and node not in checked and _depends_on_data(plan, node):
             return f"it would not notice an id out of range in {node.name!r}"
+        if any(value.dtype.name == "string" for value in node.outputs):
+            return "the step works on strings"
         if node.type == "Assert" or node.type.endswith(("While", "If")):
             return f"the step has a loop, a branch or an assertion ({node.name!r})"
         if not forced and node.type not in _SUITED and not windows.restated(node):

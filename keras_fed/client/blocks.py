@@ -46,6 +46,9 @@ class _InBlock:
         shape = self._shapes[position]
         return tf.reshape(tf.slice(self._block[position], [self._number, 0], [1, shape.num_elements()]), shape)
 
+    def shape(self, position: int, dtype: tf.DType) -> tf.Tensor:
+        return tf.constant(self._shapes[position].as_list(), dtype)
+
 
 def run(
     specs: Sequence[tf.TensorSpec],

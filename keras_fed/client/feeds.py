@@ -33,6 +33,9 @@ class Parts(Protocol):
     def part(self, position: int) -> tf.Tensor:
         """One tensor of a batch."""
 
+    def shape(self, position: int, dtype: tf.DType) -> tf.Tensor:
+        """Its shape, without the tensor itself."""
+
 
 class Batch:
     """Batch `number` among the arguments of the function that is being traced."""
@@ -54,6 +57,10 @@ class Batch:
         tensor = tf.reshape(tf.slice(self._values[position], start, count), dimensions)
         tensor.set_shape(shape)
         return tensor
+
+    def shape(self, position: int, dtype: tf.DType) -> tf.Tensor:
+        shape = self._specs[position].shape
+        return tf.cast(shape.as_list() if shape.is_fully_defined() else self._entries[3 * position + 2], dtype)
 
     def onwards(self, position: int, count: int) -> tf.Tensor:
         """At most `count` values of one part, from this batch on."""

@@ -44,8 +44,7 @@ class PlainStep:
         return {name: FreshOptimizer(value, pairs) for name, value in held.items() if self._training}
 
     def _step(self, *parts: tf.Tensor) -> dict[str, Any]:
-        step = self._model.train_step if self._training else self._model.test_step
-        return trace.flat_logs(step(self._signature.assemble(parts)))
+        return trace.flat_logs(compat.run_step(self._model, self._training, self._signature.assemble(parts)))
 
     @contextlib.contextmanager
     def client(self, round_index: int, seed: int) -> Iterator[None]:

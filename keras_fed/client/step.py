@@ -135,8 +135,18 @@ class LocalStep:
             handle = self.compact[self._plan.positions(table)[0]].handle
             return tf.raw_ops.VariableShape(input=handle, out_type=tf.int64)[0]
 
+        def shape(position: int, dtype: tf.DType) -> tf.Tensor:
+            assert batch is not None
+            return batch.shape(position, dtype)
+
+        # A step may need no more of an input than its shape, and XLA cannot be handed strings.
+        overrides = {
+            node: Override([], functools.partial(shape, i, node.outputs[0].dtype))
+            for i, value in enumerate(self._data)
+            for node in value.users
+            if node.type == "Shape"
+        }
         compact = {}
-        overrides: dict[Node, Override] = {}
         for table in self.tables:
             compact[table] = CompactRows(
                 step.graph, table.space, functools.partial(count, table), functools.partial(local, table)

@@ -52,10 +52,10 @@ def test_summary_says_why_xla_is_not_used(capsys):
 
 
 def test_forcing_xla_on_a_step_that_it_cannot_compile_falls_back(capsys):
-    def through_text(h):
-        return h + tf.stop_gradient(0 * tf.strings.to_number(tf.strings.as_string(h)))
+    def through_python(h):
+        return h + tf.stop_gradient(0 * tf.ensure_shape(tf.numpy_function(abs, [h], h.dtype), h.shape))
 
-    model = pooled(layers.Lambda(through_text, output_shape=(4,)))
+    model = pooled(layers.Lambda(through_python, output_shape=(4,)))
     equals_keras(model, id_clients(), jit_compile=True)
     assert "could not compile" in note(model, id_clients(), capsys, jit_compile=True)
 
