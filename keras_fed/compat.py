@@ -111,9 +111,16 @@ def resizable(row_counts: Sequence[int]) -> Iterator[dict[int, int]]:
         variable._shape = shape
 
 
-def allow_cheap_reads(variable: tf.Variable) -> None:
-    """After a gather or scatter, TensorFlow copies a variable at every read. This ends that."""
-    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+def read(variable: Any) -> tf.Tensor:
+    """The variable's value without a copy. While the result is held, a write to the variable makes one."""
+    source = tf_variable(variable)
+    tf.raw_ops.DisableCopyOnRead(resource=source.handle)  # after any gather or scatter, every read would copy
+    return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype)
+
+
+def assign(variable: tf.Variable, value: np.ndarray) -> None:
+    """`variable.assign` without its checks, which take several times as long."""
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tensor(value))
 
 
 def empty_handle(variable: tf.Variable) -> tf.Tensor:
@@ -132,6 +139,12 @@ def shareable(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """`np.concatenate`, into memory that TensorFlow can share."""
+    shape, dtype = (sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype
+    return np.concatenate(arrays, out=None if dtype.hasobject else shareable(shape, dtype))
 
 
 def view(tensor: tf.Tensor) -> np.ndarray:
@@ -200,14 +213,18 @@ def run_step(model: keras.Model, training: bool, batch: Any) -> Any:
         first = next(part for part in tf.nest.flatten(batch) if part is not None)
         return update(value, sample_weight=tf.shape(first)[0] if sample_weight is None else sample_weight)
 
+    def build(*args: Any) -> None:
+        own_build(*args)
+        patch()
+
     def patch() -> None:
         for tracker in losses.metrics:
             patches.enter_context(attributes(tracker, update_state=functools.partial(weigh, tracker.update_state)))
 
-    build = losses.build
+    own_build = losses.build
     with contextlib.ExitStack() as patches:
         patch()
-        patches.enter_context(attributes(losses, build=lambda *args: (build(*args), patch())))
+        patches.enter_context(attributes(losses, build=build))
         return step(batch)
 
 

@@ -39,7 +39,8 @@ class FreshOptimizer:
 
     def set_rates(self, rate: Callable[[Any], float]) -> None:
         for original, copy in self.pairs:
-            compat.rate_setting(copy).assign(rate(original))
+            variable = compat.tf_variable(compat.rate_setting(copy))
+            compat.assign(variable, np.asarray(rate(original), variable.dtype.as_numpy_dtype))
 
     def _copy(self, original: Any) -> Any:
         if compat.is_loss_scaled(original):
@@ -93,7 +94,7 @@ def rate_in_round(optimizer: Any, round_index: int) -> float:
     rate = compat.rate_setting(optimizer)
     if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
         return float(rate(np.int64(round_index)))
-    return float(rate.numpy() if compat.is_variable(rate) else rate() if callable(rate) else rate)
+    return float(compat.read(rate) if compat.is_variable(rate) else rate() if callable(rate) else rate)
 
 
 def stepping(optimizer: Any, weight: Any) -> Any:

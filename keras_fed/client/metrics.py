@@ -60,7 +60,7 @@ class MetricState:
             (start + next(pieces)).astype(v.dtype.as_numpy_dtype)
             for v, start in zip(self.variables, self._initial, strict=True)
         ]
-        results = self._results([tf.constant(value) for value in state])
+        results = self._results([compat.tensor(np.asarray(value)) for value in state])
         logs = {
             n: np.array(results[n]) if shape is None else next(pieces) / examples for n, shape in self._logs.items()
         }

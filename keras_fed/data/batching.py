@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _seeds
+from keras_fed import _seeds, compat
 from keras_fed.data import columns, inputs
 from keras_fed.data.columns import STRING, Column, Dense, Part, Sequences, starts_of
 from keras_fed.data.inputs import Examples
@@ -186,13 +186,17 @@ class Batches:
         """Packs the named columns. With `real_padding`, sequences are padded with one of their client's own values."""
         epochs = [epoch for schedule in schedules for epoch in schedule.epochs]
         runs = [run for epoch in epochs for run in epoch]
-        parts = []
+        sizes, parts = np.concatenate([run.sizes for run in runs]), []
         for name, spec in signature.specs.items():
-            if name in names:
-                packed = [_column(run, name, spec, real_padding).pack(run.sizes) for run in runs]
+            if name not in names:
+                continue
+            taken = [_column(run, name, spec, real_padding) for run in runs]
+            if spec.kind == "dense" and None not in spec.shape and all(type(column) is Dense for column in taken):
+                parts += Dense(compat.joined([column.values for column in taken])).pack(sizes)
+            else:
+                packed = [column.pack(run.sizes) for column, run in zip(taken, runs, strict=True)]
                 parts += [Part.join(list(same)) for same in zip(*packed, strict=True)]
-        counts = [sum(len(run.sizes) for run in epoch) for epoch in epochs]
-        return cls(schedules, parts, np.concatenate([run.sizes for run in runs]), starts_of(counts))
+        return cls(schedules, parts, sizes, starts_of([sum(len(run.sizes) for run in epoch) for epoch in epochs]))
 
     def client_starts(self) -> np.ndarray:
         """The first batch of each client, and the end."""
@@ -218,7 +222,7 @@ def _column(run: Run, name: str, spec: columns.Spec, real_padding: bool) -> Colu
         column = Dense(np.ones((run.examples.size, *(size or 1 for size in spec.shape)), spec.dtype))
     if run.order is not None:
         column = column.take(run.order)
-    if column.spec() != spec:
+    if run.examples.signature.specs.get(name) != spec:
         column = inputs.to_kind(columns.cast(column, spec.dtype), spec.kind)
         if isinstance(column, Dense) and column.values.ndim != 1 + len(spec.shape):
             column = Dense(column.values.reshape(len(column), *(1,) * len(spec.shape)))

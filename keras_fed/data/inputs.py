@@ -52,6 +52,7 @@ class Inputs:
     declared: Any  # a nest of `Input`, or None if the model declares none
     single: bool  # it takes one tensor
     nests: bool = True  # in doubt, a list is several inputs
+    _as_they_are: dict[Any, Signature] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def of(cls, model: keras.Model) -> Inputs:
@@ -63,6 +64,18 @@ class Inputs:
 
     def match(self, client: Any, data: Any) -> Examples:
         """Checks in-memory data, or one batch of a dataset, and converts it to columns."""
+        arrays, form = _plain_arrays(data)
+        known = self._as_they_are.get(form)
+        if known is not None and len({len(array) for array in arrays}) == 1:
+            signature = Signature(known.structure, known.specs, client)
+            return Examples(dict(zip(known.specs, map(Dense, arrays), strict=True)), signature, len(arrays[0]))
+        matched = self._match(client, data)
+        used = [column.values if isinstance(column, Dense) else None for column in matched.columns.values()]
+        if matched.size and list(map(id, used)) == list(map(id, arrays)) and len(self._as_they_are) < 100:
+            self._as_they_are[form] = matched.signature
+        return matched
+
+    def _match(self, client: Any, data: Any) -> Examples:
         x, y, weight = examples.unpack(client, data)
         found = _Found(client)
         count = examples.label_count(y, weight)
@@ -115,6 +128,20 @@ class Inputs:
             )
         matched = {k: self._declared(items[k], given[k], names[k], found) for k in items}
         return matched if isinstance(wanted, Mapping) else type(wanted)(matched.values())
+
+
+def _plain_arrays(data: Any) -> tuple[list[np.ndarray], Any]:
+    """For the usual tuple of numeric arrays or dicts of them: those arrays, and all of their form but their length.
+
+    Most clients' arrays need no conversion, and then matching one of a form settles it for all of that form.
+    """
+    if type(data) is not tuple:
+        return [], None
+    arrays = [array for item in data for array in (item.values() if isinstance(item, dict) else [item])]
+    if not all(type(array) is np.ndarray and array.ndim and array.dtype.kind in "fiub" for array in arrays):
+        return [], None
+    keys = [(type(item), getattr(item, "client", None), *item) if isinstance(item, dict) else None for item in data]
+    return arrays, (*keys, *((array.dtype, array.shape[1:]) for array in arrays))
 
 
 def _rank(value: Any) -> int:

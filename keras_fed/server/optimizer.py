@@ -33,7 +33,7 @@ class ServerOptimizer:
         """Whether this is plain FedAvg, which needs no optimizer."""
         rate = compat.rate_setting(self.given)
         plain = optimizers.is_stock(self.given, "SGD") and not self._uses(*_SPREADING, "clipnorm", "global_clipnorm")
-        return plain and compat.is_variable(rate) and rate.numpy() == 1
+        return plain and compat.is_variable(rate) and float(compat.read(rate)) == 1
 
     def is_lazy(self) -> bool:
         return isinstance(self.given, LazyAdam)
@@ -64,7 +64,8 @@ class ServerOptimizer:
         if stepped:
             self._step(variables, list(stepped.values()), by_rows or self.is_lazy())
         else:
-            compat.iterations(self._working).assign_add(1)
+            counter = compat.iterations(self._working)
+            compat.assign(counter, np.asarray(compat.view(compat.read(counter)) + 1))
 
     def _prepare(
         self, undo: Undo, plan: Plan, changes: Mapping[int, Change], stepped: Mapping[int, Change], by_rows: bool
@@ -157,7 +158,9 @@ def _add(variable: tf.Variable, change: Change) -> None:
     if isinstance(change, TableChange):
         tables.move(variable, change.shrink, change.pieces)
     elif variable.dtype.is_floating:
-        tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=tf.constant(change, variable.dtype))
+        tf.raw_ops.AssignAddVariableOp(
+            resource=variable.handle, value=compat.tensor(change.astype(variable.dtype.as_numpy_dtype))
+        )
     else:  # such as a counter
         variable.assign(np.rint(variable.numpy() + change).astype(variable.dtype.as_numpy_dtype))
 

@@ -28,7 +28,7 @@ class GlobalRows:
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
         if id(variable) not in self._tables:
-            self._tables[id(variable)] = read(variable)
+            self._tables[id(variable)] = compat.read(variable)
         table = self._tables[id(variable)]
         if not _in_host_memory(table):
             return tf.gather(table, rows).numpy()
@@ -38,17 +38,10 @@ class GlobalRows:
     def squared_norm(self, variable: Any) -> float:
         with self._lock:
             if id(variable) not in self._norms:
-                flat = compat.view(read(variable)).reshape(-1)
+                flat = compat.view(compat.read(variable)).reshape(-1)
                 pieces = (flat[start : start + 2**13] for start in range(0, len(flat), 2**13))
                 self._norms[id(variable)] = sum(float(piece @ piece) for piece in pieces)
             return self._norms[id(variable)]
-
-
-def read(variable: Any) -> tf.Tensor:
-    """The variable's value without a copy. While the result is held, a write to the variable makes one."""
-    source = compat.tf_variable(variable)
-    compat.allow_cheap_reads(source)
-    return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype)
 
 
 def move(variable: tf.Variable, shrink: float, pieces: Sequence[Piece]) -> None:
@@ -96,5 +89,5 @@ def _own_memory(variable: tf.Variable) -> np.ndarray | None:
     # A scatter, even of nothing, first gives the variable a copy of its own if someone still holds an earlier read.
     nothing = np.zeros((0, *variable.shape[1:]), variable.dtype.as_numpy_dtype)
     tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=np.zeros(0, np.int64), updates=nothing)
-    one, other = compat.view(read(variable)), compat.view(read(variable))
+    one, other = compat.view(compat.read(variable)), compat.view(compat.read(variable))
     return one if one.flags.writeable and one.ctypes.data == other.ctypes.data else None
