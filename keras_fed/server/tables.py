@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras_fed import _threads, compat
 from keras_fed.aggregation.rows import Piece
 
-_BLOCK_BYTES = 2**18  # of rows that are moved at a time, so that they stay in the cache
+_BLOCK_BYTES = 2**19  # of rows that are moved at a time, so that they stay in the cache
 
 
 class GlobalRows:
