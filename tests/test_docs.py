@@ -1,0 +1,44 @@
+"""The code in the README, the docs and the examples runs."""
+
+import pathlib
+import re
+import runpy
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "page"}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
+        exec(compile(block, str(page), "exec"), names)
+    assert "kf" in names
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+def printed(example, capsys):
+    runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def test_the_main_job_reaches_its_rmse(capsys):
+    out = printed("movielens.py", capsys)
+    assert float(re.search(r"Test RMSE: (\S+)", out)[1]) <= 0.92
+    assert "100,004 ratings by 671 users" in out and out.count(" sparse ") == 4 and "All dense" in out
+
+
+def test_the_sparse_input_example_learns(capsys):
+    out = printed("sparse_input.py", capsys)
+    assert float(out.split()[-1]) > 0.65 and re.search(r"\(1048576, 16\) +sparse", out)
