@@ -8,7 +8,10 @@ import concurrent.futures
 import dataclasses
 import multiprocessing
 import os
+import pathlib
+import shutil
 import statistics
+import tempfile
 import threading
 import time
 
@@ -17,6 +20,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import keras
 import numpy as np
 import psutil
+import pyarrow.csv
 import workloads
 
 import keras_fed as kf
@@ -45,13 +49,13 @@ class Run:
         return seen
 
 
-def medians(*runs, turns=10):
+def medians(*runs, turns=10, average=statistics.median):
     """The median round of each run, in seconds."""
     seconds = [[] for _ in runs]
     for _ in range(turns):
         for run, times in zip(runs, seconds, strict=True):
             times.extend(np.diff(run.rounds()))
-    return [statistics.median(times) for times in seconds]
+    return [average(times) for times in seconds]
 
 
 def report(what, top, bottom):
@@ -63,7 +67,11 @@ def megabytes():
 
 
 def added_memory(run, rounds):
-    """The peak during `fit`, less what the process held before."""
+    return added_during(lambda: run.rounds(rounds))
+
+
+def added_during(action):
+    """The peak of memory, less what the process held before."""
     before = peak = megabytes()
     done = threading.Event()
 
@@ -74,7 +82,7 @@ def added_memory(run, rounds):
 
     watcher = threading.Thread(target=watch)
     watcher.start()
-    run.rounds(rounds)
+    action()
     done.set()
     watcher.join()
     return peak - before
@@ -139,11 +147,68 @@ def memory_of_table(_):
 
 
 def memory_of_cohort(_):
-    usual, large = larger(1, 1), larger(10, 10)
-    start = megabytes()
-    first = added_memory(usual, 10)
-    second = megabytes() - start + added_memory(large, 10)
-    print(f"| `clicks`: memory added, 1,000 of 20,000 clients / 100 of 2,000 | {second:.0f} MB / {first:.0f} MB | |")
+    run, peaks = larger(1, 10), []
+    for count in 100, 1000:
+        run.work = dataclasses.replace(run.work, clients_per_round=count)
+        peaks.append(megabytes() + added_memory(run, 10))
+    measured = f"{peaks[1]:.0f} MB / {peaks[0]:.0f} MB | {peaks[1] / peaks[0]:.2f}"
+    print(f"| `clicks`: peak memory, 1,000 / 100 of 20,000 clients | {measured} |")
+
+
+def bucketing(_):
+    work, sampler = workloads.speeches(), kf.samplers.BucketByLength()
+    plain, bucketed = (Run(work, fit={"sampler": own}) for own in (None, sampler))
+    report(
+        "`speeches`: padded per batch / `BucketByLength`", *medians(plain, bucketed, turns=8, average=statistics.mean)
+    )
+    cells, rng = [], np.random.default_rng(0)
+    infos = [Lengths(np.array([len(speech) for speech in x])) for x, _ in work.clients]
+    for own in kf.samplers.Random(), sampler:
+        batches = [info.lengths[at] for info in infos for at in own(info, work.batch_size, rng)]
+        cells.append(sum(len(batch) * batch.max() for batch in batches) / sum(map(sum, batches)))
+    print(
+        f"| `speeches`: cells per real token, likewise | {cells[0]:.2f} / {cells[1]:.2f} | {cells[0] / cells[1]:.2f} |"
+    )
+
+
+@dataclasses.dataclass
+class Lengths:
+    lengths: np.ndarray
+
+    def __len__(self):
+        return len(self.lengths)
+
+
+def lazy_population(_):
+    work, runs = workloads.clicks(), []
+    for count in 10**6, 10**3:
+        runs.append(Run(work))
+        runs[-1].clients = kf.Clients.from_function(map(str, range(count)), lambda i: work.clients[int(i) % 2000])
+    report("`clicks` from a function: a million ids / a thousand", *medians(*runs))
+
+
+def read_csv(rows):
+    rng, path = np.random.default_rng(0), pathlib.Path(tempfile.mkdtemp()) / "ratings.csv"
+    columns = {name: rng.integers(0, count, rows) for name, count in (("user", rows // 100), ("item", 10**6))}
+    pyarrow.csv.write_csv(pyarrow.table({**columns, "rating": rng.integers(0, 500, rows) / 100}), path)
+    del columns
+    start = time.perf_counter()
+    added = added_during(lambda: kf.Clients.from_csv(path, client="user", label="rating"))
+    seconds = time.perf_counter() - start
+    shutil.rmtree(path.parent)
+    return seconds, added
+
+
+def csv_rows(_):
+    (large, large_mb), (small, small_mb) = (in_new_process(read_csv, rows) for rows in (10**7, 10**6))
+    report("`from_csv`: 10 million rows / 1 million", large, small)
+    print(f"| `from_csv`: memory added, likewise | {large_mb:.0f} MB / {small_mb:.0f} MB | {large_mb / small_mb:.2f} |")
+
+
+def in_new_process(function, argument):
+    """So that its memory is its own."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, argument).result()
 
 
 def memory_over_time(_):
@@ -155,6 +220,7 @@ def memory_over_time(_):
 
 
 MEASURES = [table_size, cohort, client_adam, validation, memory_of_table, memory_of_cohort, memory_over_time]
+MEASURES += [bucketing, lazy_population, csv_rows]
 
 
 def main():
@@ -165,9 +231,8 @@ def main():
     args = cli.parse_args()
     print("| what | measured | ratio |\n|---|--:|--:|", flush=True)
     for measure in MEASURES:
-        if measure.__name__ in args.only:  # each in a new process, whose memory is its own
-            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                pool.submit(measure, args.plot).result()
+        if measure.__name__ in args.only:
+            in_new_process(measure, args.plot)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,10 @@
 Only what `__all__` lists, here and in the modules that it names, is public.
 """
 
-from keras_fed import callbacks, errors, optimizers
+from keras_fed import callbacks, errors, optimizers, partition, plot, samplers
 from keras_fed.data.clients import Clients
 from keras_fed.errors import Error
 from keras_fed.model import FederatedModel
 
 __version__ = "0.1.0"
-__all__ = ["Clients", "Error", "FederatedModel", "callbacks", "errors", "optimizers"]
+__all__ = ["Clients", "Error", "FederatedModel", "callbacks", "errors", "optimizers", "partition", "plot", "samplers"]

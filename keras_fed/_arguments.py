@@ -1,5 +1,6 @@
 """Checks of plain arguments, so that every function words them alike."""
 
+import inspect
 import numbers
 from typing import Any
 
@@ -25,7 +26,14 @@ def number(name: str, value: Any, low: float, high: float = float("inf"), *, end
     return result
 
 
-def function(name: str, value: Any, form: str) -> None:
+def function(name: str, value: Any, form: str, arguments: int = 1) -> None:
+    wanted = f"`{name}` must be a function {form}. Received: {value!r}"
     if not callable(value) or isinstance(value, type):
         hint = f" Pass an instance: {value.__name__}(...)." if isinstance(value, type) else ""
-        raise ArgumentTypeError(f"`{name}` must be a function {form}. Received: {value!r}.{hint}")
+        raise ArgumentTypeError(f"{wanted}.{hint}")
+    try:
+        inspect.signature(value).bind(*range(arguments))
+    except TypeError:
+        raise ArgumentTypeError(f"{wanted}, which does not take {arguments} argument{'s' * (arguments > 1)}.") from None
+    except ValueError:  # some built-ins have no signature
+        return

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import keras
 
+from keras_fed.callbacks._history import History
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.callbacks._progress import Progress
 from keras_fed.data.batching import Batching
 from keras_fed.data.clients import Clients
+from keras_fed.data.lazy import Lazy, ReadAhead
+from keras_fed.engines.local import WINDOW
 from keras_fed.server.sampling import Cohorts
 from keras_fed.server.server import Server
+
+Source = Callable[[int], tuple[Clients, Sequence[Any]]]  # for a round: where to get clients' data, and its cohort
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,24 +37,44 @@ class Fit:
         server, listeners = self.server, self.listeners
         history = next((c for c in listeners.all if isinstance(c, keras.callbacks.History)), None)
         if history is None:
-            history = keras.callbacks.History()
+            history = History()
             listeners.all.append(history)
         if verbose:
             listeners.all.append(Progress())
-        if rounds and not server.model.built and self.cohorts.size:  # callbacks may look at the weights from the start
+        if (
+            rounds and not server.model.built and self.cohorts.known_ahead
+        ):  # callbacks may look at the weights from the start
             server.build(self.clients, self.batching, self.cohorts(server.round))
         listeners.attach(fed, verbose=verbose, epochs=server.round + rounds, steps=1, rounds=rounds)
         server.model.stop_training = False
         logs: dict[str, Any] = {}
         listeners.tell("on_train_begin", {})
-        for _ in range(rounds):
-            logs = self._round(server.round)
-            if server.model.stop_training:
-                break
+        with self._source(server.round, server.round + rounds) as source:
+            for _ in range(rounds):
+                logs = self._round(server.round, source)
+                if server.model.stop_training:
+                    break
         listeners.tell("on_train_end", logs)
         return history
 
-    def _round(self, index: int) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def _source(self, first: int, end: int) -> Iterator[Source]:
+        if not (self.clients._is_lazy and self.cohorts.known_ahead):
+            yield lambda index: (self.clients, self.cohorts(index))
+            return
+        with contextlib.closing(ReadAhead(self.clients)) as loader:
+            loaded = self.clients._like(Lazy(self.clients._ids, loader.load))
+
+            def source(index: int) -> tuple[Clients, Sequence[Any]]:
+                cohort = self.cohorts(index)
+                if len(cohort) <= WINDOW:  # a larger one is loaded in parts, to keep memory flat
+                    for coming in range(index if index == first else index + 1, min(index + 2, end)):
+                        loader.expect(ahead if len(ahead := self.cohorts(coming)) <= WINDOW else [])
+                return loaded, cohort
+
+            yield source
+
+    def _round(self, index: int, source: Source) -> dict[str, Any]:
         listeners = self.listeners
         listeners.tell("on_epoch_begin", index, {})
         listeners.tell("on_train_batch_begin", 0, {})
@@ -57,7 +83,7 @@ class Fit:
         validation = self.validation if due else None
         guard = listeners.transforming or validation is not None
         with self.server.training_round(
-            self.clients, self.cohorts(index), self.batching, self.min_clients, listeners.transforming, guard
+            *source(index), self.batching, self.min_clients, listeners.transforming, guard
         ) as report:
             logs = listeners.transform(report, index, "train")
             listeners.tell("on_train_batch_end", 0, dict(logs))

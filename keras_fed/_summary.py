@@ -42,8 +42,8 @@ def _reason(plan: Plan, weight: Weight) -> str:
         return (
             "it is state that bypasses the server's optimizer" if statistic and not weight.table else weight.why_dense
         )
-    assert plan.step is not None and weight.table is not None
-    sources = plan.step.columns(plan.step.graph.ancestors(ids.value for ids in weight.table.space.ids()))
+    assert weight.table is not None
+    sources = plan.id_columns(weight.table)
     shrinks = "; its unread rows shrink by a common factor" * weight.shrinks
     return f"it is looked up by {' and '.join(sources) or 'fixed ids'}{shrinks}"
 

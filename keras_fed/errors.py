@@ -10,6 +10,8 @@ __all__ = [
     "DataError",
     "DensifiedWarning",
     "Error",
+    "MissingExtraError",
+    "MissingFileError",
     "ModelError",
     "RoundError",
 ]
@@ -37,6 +39,14 @@ class DataError(Error, ValueError):
 
 class RoundError(Error, RuntimeError):
     """Too few clients finished a round, or one failed during an evaluation."""
+
+
+class MissingFileError(Error, FileNotFoundError):
+    """A path leads to no file."""
+
+
+class MissingExtraError(Error, ImportError):
+    """A feature needs a package that is not installed."""
 
 
 class ClientWarning(UserWarning):

@@ -129,12 +129,10 @@ class FederatedModel:
             verbose: 0 for silence, 1 or `"auto"` for a progress bar, 2 for a line per round.
         """
         population = _clients("clients", clients)
-        cohorts = Cohorts(population, clients_per_round, client_sampler, self._server.seed)
-        most = cohorts.size or len(population)
-        if _arguments.whole_number("min_clients", min_clients) > most:
-            raise ArgumentError(f"`min_clients` is {min_clients}, but a round has at most {most} clients. Lower it.")
+        min_clients = _arguments.whole_number("min_clients", min_clients)
+        cohorts = Cohorts(population, clients_per_round, client_sampler, self._server.seed, min_clients)
         if sampler is not None:
-            _arguments.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices")
+            _arguments.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices", 3)
         batching = Batching(
             _arguments.whole_number("batch_size", batch_size),
             _arguments.whole_number("local_epochs", local_epochs),

@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["NO_GCE_CHECK"] = "true"  # else TensorFlow asks a cloud metadata server for credentials
+os.environ["MPLBACKEND"] = "agg"
 
 import hypothesis
 import keras

@@ -42,3 +42,7 @@ def test_the_main_job_reaches_its_rmse(capsys):
 def test_the_sparse_input_example_learns(capsys):
     out = printed("sparse_input.py", capsys)
     assert float(out.split()[-1]) > 0.65 and re.search(r"\(1048576, 16\) +sparse", out)
+
+
+def test_the_text_example_learns(capsys):
+    assert float(printed("text.py", capsys).split()[-1]) > 0.75

@@ -63,6 +63,11 @@ class Plan:
     def sparse_tables(self) -> list[Table]:
         return [table for table in self.tables if not table.why_dense]
 
+    def id_columns(self, table: Table) -> list[str]:
+        """The columns of the data that a table's ids come from."""
+        assert self.step is not None
+        return self.step.columns(self.step.graph.ancestors(ids.value for ids in table.space.ids()))
+
     def owner(self, variable: Any) -> str:
         """The name of the innermost layer that holds a weight."""
         holders = [layer for layer in compat.layers(self.model) if any(v is variable for v in layer.weights)]

@@ -13,6 +13,7 @@ from keras_fed import _seeds
 from keras_fed.client import misfit
 from keras_fed.data import examples
 from keras_fed.data.batching import Batches, Batching, Schedule
+from keras_fed.data.collation import Collation
 from keras_fed.data.inputs import Examples, Inputs
 from keras_fed.errors import DataError
 
@@ -31,6 +32,7 @@ class Intake:
     def __init__(self, model: keras.Model) -> None:
         self._model, self._inputs = model, Inputs.of(model)
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
+        self._collation = Collation()  # the last that was used, so that `predict` pads alike
         self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
 
     def look_at(self, clients: Sequence[tuple[Any, Any]]) -> None:
@@ -48,11 +50,18 @@ class Intake:
             if self._tables_settled:
                 return
 
-    def schedule(self, client: Any, data: Any, task: Task) -> Schedule:
-        seed = _seeds.stable_hash(task.seed, task.round, client)
+    def schedule(self, client: Any, data: Any, collation: Collation, task: Task) -> Schedule:
+        seed, collate = _seeds.stable_hash(task.seed, task.round, client), collation.collate
+        self._collation = collation
         if isinstance(data, tf.data.Dataset):
             return task.batching.of_batches(client, self._read(client, data), seed)
-        return task.batching.of_examples(client, self._inputs.match(client, data), seed)
+        if collate is None:
+            return task.batching.of_examples(client, self._match(client, data), seed)
+        items = collation.single_examples(client, data)
+        return task.batching.of_collated(client, items, lambda chosen: self._match(client, collate(chosen)), seed)
+
+    def _match(self, client: Any, data: Any) -> Examples:
+        return self._collation.padded(client, self._inputs.match(client, data))
 
     def _read(self, client: Any, dataset: tf.data.Dataset) -> Iterator[Examples]:
         examples.require_batches(client, dataset)
@@ -69,7 +78,7 @@ class Intake:
         if examples.is_frame(x) and self._table is not None:
             x = examples.Table(dict(x.items()), self._table.client)
         try:
-            matched = self._inputs.match("x", (x,))
+            matched = self._match("x", (x,))
         except DataError as error:
             raise DataError(str(error).replace("Client 'x':", "In predict,")) from None
         if not matched.size:

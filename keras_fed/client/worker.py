@@ -36,7 +36,21 @@ class Worker:
         self.metrics_checked = False
         dense = [weight for weight in plan.weights if not weight.sparse]
         self.dense_bytes = sum(weight.bytes for weight in dense if weight.changes)
+        self._row_bytes: dict[str, int] = {}  # that an id in a column fetches
+        for weight in plan.weights:
+            for name in plan.id_columns(weight.table) if weight.sparse and weight.table else ():
+                self._row_bytes[name] = self._row_bytes.get(name, 0) + weight.bytes // weight.shape[0]
         self.frozen_bytes = sum(weight.bytes for weight in dense if not weight.changes)
+
+    def memory(self, schedule: Schedule) -> int:
+        """About how many bytes a client takes in a call, if each value of its inputs is the id of another row."""
+        held = self.dense_bytes
+        for run in schedule.epochs[-1]:
+            for name, column in run.examples.columns.items():
+                held += column.values.size * (
+                    column.values.itemsize * len(schedule.epochs) + self._row_bytes.get(name, 0)
+                )
+        return held
 
     def start_round(self, round_index: int, batch_size: int) -> None:
         self.loop.start_round(round_index, batch_size, self.loop.metrics.initial)
@@ -75,6 +89,12 @@ class Worker:
                 rows[i] = RowChanges(read.rows, change, read.starts, read.real)
         clients, examples = [s.client for s in schedules], np.array([s.size for s in schedules])
         return Updates(clients, examples, dense, rows, results.metrics, *self._traffic(reads, len(schedules)))
+
+    def reads(self, schedules: Sequence[Schedule]) -> dict[Table, np.ndarray]:
+        """For each table whose ids are known, each row once for every client that reads it."""
+        batches = Batches.pack(schedules, self.plan.signature, self.loop.columns)
+        found = self._finder.find(batches, mark_padding=True) if self._finder else {}
+        return {table: own.rows if own.real is None else own.rows[own.real] for table, own in found.items()}
 
     def _fetch(self, table: Table, reads: Reads, source: RowSource) -> CompactTable:
         variables = {i: self.plan.weights[i].variable for i in self.plan.positions(table)}

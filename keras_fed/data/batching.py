@@ -4,48 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _seeds, compat
+from keras_fed import compat
 from keras_fed.data import columns, inputs
 from keras_fed.data.columns import STRING, Column, Dense, Part, Sequences, starts_of
+from keras_fed.data.info import ExampleInfo, ListInfo, classes_of
 from keras_fed.data.inputs import Examples
 from keras_fed.data.signature import WEIGHT, Signature
 from keras_fed.errors import DataError
 
-
-class ExampleInfo:
-    """What a sampler may know of one client's examples: `len()`, `.labels` and `.lengths`."""
-
-    def __init__(self, examples: Examples) -> None:
-        self._examples = examples
-
-    def __len__(self) -> int:
-        return self._examples.size
-
-    @functools.cached_property
-    def labels(self) -> np.ndarray | None:
-        """The labels (of the first output), with a last axis of size 1 dropped. None if they are no dense array."""
-        first = next(iter(self._examples.labels()), None)
-        if not isinstance(first, Dense):
-            return None
-        return first.values[:, 0] if first.values.shape[1:] == (1,) else first.values
-
-    @functools.cached_property
-    def lengths(self) -> np.ndarray:
-        """Each example's length in the first input of unequal lengths, or else the second dimension of the first."""
-        every = list(self._examples.columns.values())
-        for column in sorted(every, key=lambda column: isinstance(column, columns.Sparse)):
-            if not isinstance(column, Dense):
-                return column.lengths()
-        return np.full(len(self), (*every[0].values.shape, 1)[1])
+Sampler = Callable[[Any, int, np.random.Generator], Iterable[Any]]
 
 
-Sampler = Callable[[ExampleInfo, int, np.random.Generator], Iterable[Any]]
+class SamplerError(DataError):
+    """A built-in sampler cannot work on a client, whose name it does not know."""
 
 
 class Run(NamedTuple):
@@ -66,12 +44,7 @@ class Schedule:
     seed: int
 
     def signatures(self) -> list[Signature]:
-        return [run.examples.signature for run in self.epochs[-1]]
-
-    def bytes(self) -> int:
-        """About what its batches take."""
-        held = sum(column.values.nbytes for run in self.epochs[-1] for column in run.examples.columns.values())
-        return held * len(self.epochs)
+        return [run.examples.signature for epoch in self.epochs for run in epoch]
 
     def cost(self) -> int:
         """A measure of the time that it takes: its steps, each counted as often as its sequences are long."""
@@ -98,20 +71,37 @@ class Batching:
     sampler: Sampler | None = None
     class_weight: Mapping[int, float] | None = None
 
+    def epochs_of(self, client: Any, info: Any, seed: int) -> list[tuple[Any, np.ndarray]]:
+        """For each epoch: the order of the examples, or None for the one that they have, and the sizes of the batches."""
+        count = len(info)
+        if self.sampler is None and not self.shuffle:
+            return [(None, even_sizes(count, self.batch_size))] * self.epochs
+        rng = np.random.default_rng(seed)
+        if self.sampler is None:
+            return [(rng.permutation(count), even_sizes(count, self.batch_size)) for _ in range(self.epochs)]
+        try:
+            return [_checked(client, count, self.sampler(info, self.batch_size, rng)) for _ in range(self.epochs)]
+        except SamplerError as error:
+            raise DataError(f"Client {client!r}: {error}.") from None
+
     def of_examples(self, client: Any, examples: Examples, seed: int) -> Schedule:
         if not examples.size:
             return Schedule(client, [[]], 0, seed)
         examples = self._weighted(client, examples)
-        if self.sampler is not None:
-            rng, info = _seeds.generator(seed), ExampleInfo(examples)
-            runs = [_checked(client, examples, self.sampler(info, self.batch_size, rng)) for _ in range(self.epochs)]
-            return Schedule(client, [[run] if len(run.sizes) else [] for run in runs], int(runs[-1].sizes.sum()), seed)
-        sizes = even_sizes(examples.size, self.batch_size)
-        orders: list[Any] = [None] * self.epochs
-        if self.shuffle:
-            rng = np.random.default_rng(seed)
-            orders = [rng.permutation(examples.size) for _ in orders]
-        return Schedule(client, [[Run(examples, order, sizes)] for order in orders], examples.size, seed)
+        epochs = self.epochs_of(client, ExampleInfo(examples), seed)
+        runs = [[Run(examples, order, sizes)] if len(sizes) else [] for order, sizes in epochs]
+        return Schedule(client, runs, examples.size if self.sampler is None else len(epochs[-1][0]), seed)
+
+    def of_collated(
+        self, client: Any, items: Sequence[Any], collate: Callable[[list[Any]], Examples], seed: int
+    ) -> Schedule:
+        """For single examples, which `collate` puts together."""
+        epochs = []
+        for order, sizes in self.epochs_of(client, ListInfo(items), seed) if items else ():
+            chosen = items if order is None else [items[i] for i in order]
+            batches = (collate(list(chosen[start:end])) for start, end in itertools.pairwise(starts_of(sizes)))
+            epochs.append(self.of_batches(client, batches, seed))
+        return Schedule(client, [epoch.epochs[0] for epoch in epochs] or [[]], epochs[-1].size if epochs else 0, seed)
 
     def of_batches(self, client: Any, batches: Iterable[Examples], seed: int) -> Schedule:
         """For data that comes in batches of its own."""
@@ -139,21 +129,14 @@ class Batching:
         return Examples({**examples.columns, WEIGHT: column}, signature, examples.size)
 
 
-def classes_of(labels: np.ndarray) -> np.ndarray:
-    """Class numbers from plain or one-hot labels, as Keras finds them for `class_weight`."""
-    if labels.ndim > 1:
-        labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(axis=-1)
-    return np.round(labels) if labels.dtype.kind == "f" else labels
-
-
 @functools.lru_cache(maxsize=4096)
 def even_sizes(count: int, batch_size: int) -> np.ndarray:
     """Full batches, then the rest."""
     return np.minimum(batch_size, count - np.arange(0, count, batch_size))
 
 
-def _checked(client: Any, examples: Examples, batches: Any) -> Run:
-    wanted = f"Return batches of whole numbers from 0 to {examples.size - 1}, such as [[0, 1], [2]]."
+def _checked(client: Any, count: int, batches: Any) -> tuple[np.ndarray, np.ndarray]:
+    wanted = f"Return batches of whole numbers from 0 to {count - 1}, such as [[0, 1], [2]]."
     if not isinstance(batches, Iterable):
         raise DataError(f"Client {client!r}: the sampler returned {batches!r}. {wanted}")
     arrays = [array for array in map(np.asarray, batches) if array.size]
@@ -161,13 +144,12 @@ def _checked(client: Any, examples: Examples, batches: Any) -> Run:
         if array.ndim != 1 or array.dtype.kind not in "iu":
             raise DataError(f"Client {client!r}: the sampler returned the batch {array.tolist()!r:.80}. {wanted}")
     order = np.concatenate(arrays or [np.zeros(0, int)], dtype=np.int64, casting="unsafe")
-    outside = order[(order < 0) | (order >= examples.size)]
+    outside = order[(order < 0) | (order >= count)]
     if len(outside):
         raise DataError(
-            f"Client {client!r}: the sampler returned index {outside[0]}, "
-            f"but the client has {examples.size} examples. {wanted}"
+            f"Client {client!r}: the sampler returned index {outside[0]}, but the client has {count} examples. {wanted}"
         )
-    return Run(examples, order, np.array([len(array) for array in arrays], np.int64))
+    return order, np.array([len(array) for array in arrays], np.int64)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,29 +2,55 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_fed import _arguments, _seeds
-from keras_fed.data import examples, tables
-from keras_fed.errors import ArgumentTypeError
+from keras_fed.data import examples, pooled, splitting, survey, tables
+from keras_fed.data.collation import Collation
+from keras_fed.data.lazy import Lazy
+from keras_fed.data.pooled import Partitioner
+from keras_fed.data.tables import Roles
+from keras_fed.errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Label = str | Sequence[str] | None
 
 
 class Clients(Mapping[Any, Any]):
     """The clients of a federation, by id.
 
     Args:
-        data: A dict from id to one client's data, or a list, whose ids are then `0..n-1`. One client's data is what
-            `model.fit` takes: `(x, y)`, `(x, y, sample_weight)` or a batched `tf.data.Dataset`.
+        data: A dict from id to one client's data, a list, whose ids are then `0..n-1`, or other `Clients`. One client's
+            data is what `model.fit` takes: `(x, y)`, `(x, y, sample_weight)` or a batched `tf.data.Dataset`.
+        collate: Makes a batch `(x, y)` from a list of single examples. With it, a client's data may also be a list of
+            examples of any kind.
+        pad_value: What sequences of unequal length are padded with, per batch.
+        pad_side: `"right"` or `"left"`.
     """
 
-    def __init__(self, data: Mapping[Any, Any] | Sequence[Any]) -> None:
-        if isinstance(data, Mapping):
-            self._data = {key.item() if isinstance(key, np.generic) else key: value for key, value in data.items()}
+    def __init__(
+        self,
+        data: Mapping[Any, Any] | Sequence[Any],
+        *,
+        collate: Callable[[list[Any]], Any] | None = None,
+        pad_value: Any = 0,
+        pad_side: str = "right",
+    ) -> None:
+        self._collation = Collation(collate, pad_value, pad_side)
+        self._data: Mapping[Any, Any]
+        if isinstance(data, Clients | Lazy):
+            self._data = data._data if isinstance(data, Clients) else data
+        elif isinstance(data, Mapping):
+            self._data = {plain_id(key): value for key, value in data.items()}
         elif isinstance(data, list | tuple) and not _is_one_client(data):
             self._data = dict(enumerate(data))
         else:
@@ -50,18 +76,9 @@ class Clients(Mapping[Any, Any]):
         shown = ", ".join(map(repr, self._ids[:3]))
         return f"<Clients: {len(self):,} with ids {shown}{', ...' if len(self) > 3 else ''}>"
 
-    @functools.cached_property
-    def _ids(self) -> Sequence[Any]:
-        return tuple(self)
-
-    @functools.cached_property
-    def _sorted_ids(self) -> Sequence[Any]:
-        """The ids in an order that does not depend on how the clients were listed."""
-        return in_order(self._ids)
-
     @classmethod
     def from_dataframe(
-        cls, frame: Any, *, client: str, label: str | Sequence[str] | None = None, sample_weight: str | None = None
+        cls, frame: Any, *, client: str, label: Label = None, sample_weight: str | None = None
     ) -> Clients:
         """Makes a client of each value of one column of a pandas DataFrame.
 
@@ -74,44 +91,218 @@ class Clients(Mapping[Any, Any]):
         `x` is a dict of the other columns, that of the client included. A model with named inputs takes the columns
         of those names. A model with a single input gets a matrix of the columns, without the client's.
         """
-        return cls(tables.group(frame, client, label, sample_weight))
+        return cls(tables.group_frame(frame, Roles(client, label, sample_weight)))
 
-    def split_examples(self, fraction: float, *, seed: int = 0) -> tuple[Clients, Clients]:
-        """Splits every client's examples at random, and returns (the rest, the fraction held out).
+    @classmethod
+    def from_csv(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        client: str | None = None,
+        label: Label = None,
+        sample_weight: str | None = None,
+        columns: Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+    ) -> Clients:
+        """As `from_dataframe`, for delimited text. Client ids are strings.
+
+        Args:
+            path: A file, a glob or a folder. Files may be gzipped.
+            client: The column of client ids. Without it, each file of a glob or folder is a client, named as the file.
+            columns: The columns of `x`, in order. By default, all.
+            dtypes: Types by column, such as `{"zip": str, "age": "int32"}`. Others are found from their values.
+            delimiter: Found from the header by default, as `decimal` and `encoding` are from the contents.
+        """
+        from keras_fed.data.files import readers, sheets
+
+        request = sheets.Request(Roles(client, label, sample_weight), columns, dtypes or {})
+        return cls(readers.read_csv(path, request, delimiter, decimal, encoding))
+
+    @classmethod
+    def from_parquet(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        client: str | None = None,
+        label: Label = None,
+        sample_weight: str | None = None,
+        columns: Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+    ) -> Clients:
+        """As `from_csv`, for Parquet. Ids from a column keep their type, and columns of lists become sequences."""
+        from keras_fed.data.files import readers, sheets
+
+        return cls(
+            readers.read_parquet(path, sheets.Request(Roles(client, label, sample_weight), columns, dtypes or {}))
+        )
+
+    @classmethod
+    def from_arrays(
+        cls,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        client: Any = None,
+        partitioner: Partitioner | None = None,
+    ) -> Clients:
+        """Deals pooled examples out to clients.
+
+        Args:
+            client: Each example's client id, or the name of the column of `x` that holds it.
+            partitioner: In place of `client`: one from `kf.partition`, or any `(x, y) -> {client id: indices}`.
+        """
+        data = (x, y, sample_weight) if sample_weight is not None else (x,) if y is None else (x, y)
+        return cls(pooled.deal(data, client, partitioner))
+
+    @classmethod
+    def from_dataset(
+        cls,
+        dataset: tf.data.Dataset,
+        *,
+        client: str | None = None,
+        partitioner: Partitioner | None = None,
+        label: str | None = None,
+        columns: Sequence[str] | None = None,
+        batched: bool | None = None,
+    ) -> Clients:
+        """Reads a `tf.data.Dataset` into memory, and deals it out as `from_arrays` does.
+
+        Args:
+            dataset: Its elements are `(x, y)`, `(x, y, sample_weight)` or dicts of features.
+            label: For dicts, the feature that is `y`.
+            columns: For dicts, the features of `x`. By default, all.
+            batched: Whether the elements are batches. It is asked for where their shapes leave that open.
+        """
+        pooled.require_one_way(client, partitioner)
+        key = client or getattr(partitioner, "column", None)
+        return cls(pooled.deal(pooled.read(dataset, key, label, columns, batched), client, partitioner))
+
+    @classmethod
+    def from_tfds(
+        cls,
+        name: str,
+        *,
+        split: str = "train",
+        client: str | None = None,
+        partitioner: Partitioner | None = None,
+        label: str | None = None,
+        columns: Sequence[str] | None = None,
+        **options: Any,
+    ) -> Clients:
+        """`from_dataset` on `tfds.load(name, split=split, **options)`.
+
+        Without `label` and `columns`, they are the dataset's supervised keys, if it has any.
+        """
+        pooled.require_one_way(client, partitioner)
+        dataset, label, columns = pooled.load_tfds(name, split, label, columns, options)
+        batched = options.get("batch_size") is not None
+        return cls.from_dataset(
+            dataset, client=client, partitioner=partitioner, label=label, columns=columns, batched=batched
+        )
+
+    @classmethod
+    def from_function(cls, ids: Iterable[Any], load: Callable[[Any], Any]) -> Clients:
+        """Clients that need not fit in memory: `load(client_id)` is called whenever one's data is needed.
+
+        During `fit`, it is called on a thread of its own, which loads the next cohort while this one trains.
+        """
+        _arguments.function("load", load, "client_id -> data")
+        if isinstance(ids, str) or not isinstance(ids, Iterable):
+            raise ArgumentTypeError(f"`ids` must be a list or range of client ids. Received: {ids!r}.")
+        listed = ids if isinstance(ids, range) else tuple(map(plain_id, ids))
+        if not isinstance(listed, range) and len(set(listed)) < len(listed):
+            raise ArgumentError(
+                f"`ids` has {collections.Counter(listed).most_common(1)[0][0]!r} twice. List each id once."
+            )
+        return cls(Lazy(listed, load))
+
+    def map(self, fn: Callable[[Any, Any], Any]) -> Clients:
+        """Clients with `fn(client_id, data)` as their data. For `from_function`, it is applied at each load."""
+        _arguments.function("fn", fn, "(client_id, data) -> data", arguments=2)
+        if self._is_lazy:
+            return self._like(Lazy(self._ids, lambda client: fn(client, self[client])))
+        return self._like({client: fn(client, data) for client, data in self.items()})
+
+    def filter(self, keep: Callable[[Any, Any], bool]) -> Clients:
+        """The clients for which `keep(client_id, data)` holds. For `from_function`, this loads each one in turn."""
+        _arguments.function("keep", keep, "(client_id, data) -> bool", arguments=2)
+        return self._only([client for client in self if keep(client, self[client])])
+
+    def split_clients(self, fraction: float, *, seed: int = 0) -> tuple[Clients, Clients]:
+        """Holds whole clients out at random, and returns (the rest, the fraction held out). Neither is empty."""
+        count = round(_arguments.number("fraction", fraction, 0, 1) * len(self))
+        if len(self) < 2:
+            raise ArgumentError(f"It takes two clients to hold one out, but there are {len(self)}. Use split_examples.")
+        chosen = _seeds.generator(seed, "held out").choice(len(self), min(max(count, 1), len(self) - 1), replace=False)
+        held = {self._sorted_ids[i] for i in chosen.tolist()}
+        return self._only([c for c in self if c not in held]), self._only([c for c in self if c in held])
+
+    def split_examples(self, fraction: float, *, seed: int = 0, last: bool = False) -> tuple[Clients, Clients]:
+        """Splits every client's examples, and returns (the rest, the fraction held out).
 
         Both have all the ids. The count held out is rounded, and leaves each client at least one example.
+
+        Args:
+            last: Hold out each client's last examples, not random ones.
         """
         fraction = _arguments.number("fraction", fraction, 0, 1)
-        nests = examples.lists_are_nests(self.items()) is not False
+        known = False if self._collation.collate else None if self._is_lazy else examples.lists_are_nests(self.items())
 
         def split(client: Any, data: Any) -> tuple[Any, Any]:
-            batches = list(data) if isinstance(data, tf.data.Dataset) else [data]
-            counts = [examples.count_examples(client, batch, nests) for batch in batches]
-            total = sum(counts)
-            held = np.zeros(total, bool)
-            order = _seeds.generator(seed, "split", client).permutation(total)
-            held[order[: min(int(total * fraction + 0.5), total - 1)]] = True
-            masks = np.split(held, np.cumsum(counts)[:-1])
+            if self._is_lazy and isinstance(data, tf.data.Dataset):
+                raise ArgumentError(
+                    f"Client {client!r} is a tf.data.Dataset that is loaded anew for each side of the split, so the "
+                    "sides could overlap. Load it as arrays, or make the split inside the function that loads it."
+                )
+            return splitting.split(client, data, self._collation, bool(known), fraction, None if last else seed)
 
-            def side(wanted: bool) -> Any:
-                chosen = [np.flatnonzero(mask == wanted) for mask in masks]
-                taken = [examples.take(client, batch, at, nests) for batch, at in zip(batches, chosen, strict=False)]
-                return _dataset_of(taken, data) if isinstance(data, tf.data.Dataset) else taken[0]
+        pairs = self.map(split)
+        return pairs.map(lambda _, pair: pair[0]), pairs.map(lambda _, pair: pair[1])
 
-            return side(False), side(True)
+    def describe(self) -> pd.Series:
+        """How many clients, examples and classes there are, and how they spread. It reads each client once."""
+        return survey.describe(self._surveys())
 
-        pairs = self._derive(split)
-        return pairs._derive(lambda _, pair: pair[0]), pairs._derive(lambda _, pair: pair[1])
+    def _surveys(self) -> Iterator[survey.Survey]:
+        return (survey.Survey.of(client, self[client], self._collation) for client in self)
 
-    def _derive(self, function: Callable[[Any, Any], Any]) -> Clients:
-        return Clients({client: function(client, data) for client, data in self.items()})
+    @property
+    def _is_lazy(self) -> bool:
+        return isinstance(self._data, Lazy)
+
+    @functools.cached_property
+    def _ids(self) -> Sequence[Any]:
+        return self._data.ids if isinstance(self._data, Lazy) else tuple(self)
+
+    @functools.cached_property
+    def _sorted_ids(self) -> Sequence[Any]:
+        """The ids in an order that does not depend on how the clients were listed."""
+        return in_order(self._ids)
+
+    def _like(self, data: Mapping[Any, Any]) -> Clients:
+        return Clients(data, **vars(self._collation))
+
+    def _only(self, ids: list[Any]) -> Clients:
+        return self._like(
+            Lazy(tuple(ids), self.__getitem__) if self._is_lazy else {client: self[client] for client in ids}
+        )
 
 
 def as_clients(clients: Any) -> Clients:
     return clients if isinstance(clients, Clients) else Clients(clients)
 
 
-def in_order(ids: Sequence[Any]) -> list[Any]:
+def plain_id(client: Any) -> Any:
+    return client.item() if isinstance(client, np.generic) else client
+
+
+def in_order(ids: Sequence[Any]) -> Sequence[Any]:
+    if isinstance(ids, range):
+        return ids if ids.step > 0 else ids[::-1]
     try:
         return sorted(ids)
     except TypeError:
@@ -121,8 +312,3 @@ def in_order(ids: Sequence[Any]) -> list[Any]:
 def _is_one_client(data: Sequence[Any]) -> bool:
     """Whether this is `(x, y)` and not several clients."""
     return isinstance(data, tuple) and any(not isinstance(item, tuple | list | tf.data.Dataset) for item in data)
-
-
-def _dataset_of(batches: list[Any], like: tf.data.Dataset) -> tf.data.Dataset:
-    spec = tf.nest.map_structure(lambda item: item._unbatch()._batch(None), like.element_spec)
-    return tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=spec)

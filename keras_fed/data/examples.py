@@ -18,6 +18,11 @@ class Table(dict[str, Any]):
         self.client = client
 
 
+def folded(name: Any) -> Any:
+    """A column's name, such that case and spaces round it make no difference."""
+    return name.strip().casefold() if isinstance(name, str) else name
+
+
 def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
     """(x, y, sample_weight), with None for what is absent."""
     if isinstance(data, tuple) or (isinstance(data, list) and len(data) in (2, 3)):
@@ -142,13 +147,13 @@ def take(client: Any, data: Any, indices: np.ndarray, nests: bool = False) -> An
     count = label_count(y, weight)
 
     def select(value: Any, name: str) -> Any:
-        return map_arrays(lambda array, _: _take_array(array, indices), value, name, count, nests or name != "x")
+        return map_arrays(lambda array, _: take_from_array(array, indices), value, name, count, nests or name != "x")
 
     taken = select(x, "x"), select(y, "y"), select(weight, "sample_weight")
     return taken[0] if data is x else taken[: len(data)]
 
 
-def _take_array(array: Any, indices: np.ndarray) -> Any:
+def take_from_array(array: Any, indices: np.ndarray) -> Any:
     if isinstance(array, list):
         return [array[i] for i in indices]
     if columns.is_scipy_sparse(array):

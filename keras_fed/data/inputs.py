@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -149,6 +150,18 @@ def _rank(value: Any) -> int:
 
 
 def _pick(client: Any, x: Any, key: Any, wanted: Any, only: bool = False) -> Any:
+    if isinstance(x, Table):
+        alike = [name for name in x if examples.folded(name) == examples.folded(key)]
+        key = alike[0] if len(alike) == 1 else key
+        numeric = isinstance(wanted, Input) and wanted.spec.dtype != STRING
+        # From a text file, the client's id is a string. It is a number to the model only if no other id spells it.
+        if (
+            key == x.client
+            and numeric
+            and len(x[key])
+            and re.fullmatch("0|[1-9][0-9]{0,17}", str(first := next(iter(x[key]))))
+        ):
+            return np.full(len(x[key]), int(first)) if isinstance(first, str) else x[key]
     if key in x:
         return x[key]
     if only and len(x) == 1:

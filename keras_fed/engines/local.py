@@ -26,8 +26,8 @@ from keras_fed.data.clients import Clients
 from keras_fed.engines.outcome import Failure, Outcome, Record
 from keras_fed.errors import Error
 
-_WINDOW = 256  # clients that are loaded at a time
-_CALL_BYTES = 2**24  # of data and dense changes, in one call
+WINDOW = 256  # clients that are loaded at a time
+_CALL_BYTES = 2**24  # of data, rows and dense changes, in one call
 _CALL_COST = 1000  # steps, beside which a call's own price is small
 _LANE_BYTES = 2**31  # of weights that all threads together may hold copies of
 
@@ -40,8 +40,8 @@ class LocalEngine:
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
         """Results are folded in an order that timing has no say in, so the same cohort gives the same bits."""
         outcome = Outcome()
-        for start in range(0, len(cohort), _WINDOW):
-            schedules = self.schedules(task, clients, cohort[start : start + _WINDOW], outcome.failures)
+        for start in range(0, len(cohort), WINDOW):
+            schedules = self.schedules(task, clients, cohort[start : start + WINDOW], outcome.failures)
             if not schedules:
                 continue
             worker = outcome.worker = self._site.worker(schedules, task, source)
@@ -49,7 +49,7 @@ class LocalEngine:
             job = _Job(worker, source, self._rules(worker.plan), task.training, records)
             threads = max(1, min(self._threads, _LANE_BYTES // (worker.dense_bytes or 1))) if worker.loop.threads else 1
             by_id = {schedule.client: schedule for schedule in schedules}
-            calls = _calls(schedules, threads, worker.dense_bytes)
+            calls = _calls(schedules, threads, sum(map(worker.memory, schedules)))
             with contextlib.closing(_threads.in_parallel(job.run, calls, threads)) as parts:
                 for part in parts:
                     for failure in part.failures:
@@ -61,8 +61,11 @@ class LocalEngine:
     def schedules(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[Schedule]:
         """Those of the clients that have examples. The user's own code runs here, on the calling thread."""
         loaded = _each(((client, None) for client in ids), lambda client, _: clients[client], failures)
-        self._site.intake.look_at(loaded)
-        scheduled = _each(loaded, lambda client, data: self._site.intake.schedule(client, data, task), failures)
+        if clients._collation.collate is None:
+            self._site.intake.look_at(loaded)
+        scheduled = _each(
+            loaded, lambda client, data: self._site.intake.schedule(client, data, clients._collation, task), failures
+        )
         return [schedule for _, schedule in scheduled if schedule.size]
 
 
@@ -124,9 +127,8 @@ def _fold(outcome: Outcome, part: Outcome) -> None:
     outcome.records |= part.records
 
 
-def _calls(schedules: Sequence[Schedule], threads: int, dense_bytes: int) -> list[list[Schedule]]:
+def _calls(schedules: Sequence[Schedule], threads: int, held: int) -> list[list[Schedule]]:
     """Groups clients into calls of equal cost: as few as memory allows, or where work is long, a few per thread."""
-    held = sum(schedule.bytes() + dense_bytes for schedule in schedules)
     costs = [schedule.cost() for schedule in schedules]
     each = max(held / _CALL_BYTES / threads, min(sum(costs) / _CALL_COST / threads, 4), 1)
     count = min(len(schedules), threads * math.ceil(each))

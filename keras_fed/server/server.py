@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_fed.aggregation.choice import Choice
 from keras_fed.aggregation.rules import Rule
@@ -17,7 +18,7 @@ from keras_fed.client.intake import Task
 from keras_fed.client.site import Options, Site
 from keras_fed.data.batching import Batching
 from keras_fed.data.clients import Clients
-from keras_fed.engines.local import LocalEngine
+from keras_fed.engines.local import WINDOW, LocalEngine
 from keras_fed.engines.outcome import Failure
 from keras_fed.errors import DataError, ModelError, RoundError
 from keras_fed.server import reports
@@ -108,6 +109,22 @@ class Server:
             if traffic is not self.traffic:
                 self.traffic = traffic
                 traffic.note_served(outcome.worker, outcome.finished)
+
+    def readers(self, clients: Clients) -> list[tuple[str, int, np.ndarray]]:
+        """For each table: its layer, its number of rows, and the number of readers of each row that has any."""
+        self.site.refresh()
+        task, counts = Task(True, self.round, self.seed, Batching()), dict[tuple[int, str], np.ndarray]()
+        for start in range(0, len(clients), WINDOW):
+            failures: list[Failure] = []
+            schedules = self._engine.schedules(task, clients, clients._ids[start : start + WINDOW], failures)
+            if failures:
+                raise RoundError(f"Reading failed for {reports.describe(failures)}.") from failures[0].error
+            if schedules:
+                worker = self.site.worker(schedules, task, GlobalRows())
+                for table, rows in worker.reads(schedules).items():
+                    key = worker.plan.positions(table)[0], worker.plan.owner(table.weights[0])
+                    np.add.at(counts.setdefault(key, np.zeros(table.rows, np.int32)), rows, 1)
+        return [(owner, len(readers), readers[readers > 0]) for (_, owner), readers in counts.items()]
 
     def _too_few(self, chosen: int, finished: int, failures: Sequence[Failure], min_clients: int) -> Exception:
         empty = chosen - finished - len(failures)

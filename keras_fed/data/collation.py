@@ -1,0 +1,75 @@
+"""How a population's examples are put together into batches: by padding, or by the user's own function."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import _arguments
+from keras_fed.data import columns, examples
+from keras_fed.data.columns import STRING, Dense, Sequences
+from keras_fed.data.inputs import Examples
+from keras_fed.data.signature import WEIGHT
+from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
+
+
+@dataclasses.dataclass(frozen=True)
+class Collation:
+    collate: Callable[[list[Any]], Any] | None = None
+    pad_value: Any = 0
+    pad_side: str = "right"
+
+    def __post_init__(self) -> None:
+        if self.collate is not None:
+            _arguments.function("collate", self.collate, "from a list of examples to a batch (x, y)")
+        if not np.isscalar(self.pad_value):
+            raise ArgumentTypeError(f"`pad_value` must be one number or string. Received: {self.pad_value!r}.")
+        if self.pad_side not in ("left", "right"):
+            raise ArgumentError(f'`pad_side` must be "left" or "right". Received: {self.pad_side!r}.')
+
+    def padded(self, client: Any, matched: Examples) -> Examples:
+        """Sequences of sample weights get 0, and those of text an empty string unless `pad_value` is text."""
+        if self.pad_value == 0 and self.pad_side == "right":
+            return matched
+        changed = {}
+        for name, column in matched.columns.items():
+            if isinstance(column, Sequences):
+                fits = isinstance(self.pad_value, str | bytes) == (column.values.dtype == STRING)
+                value = self.pad_value if fits and not name.startswith(WEIGHT) else 0
+                try:
+                    if column.values.size and column.values.dtype != STRING:
+                        columns.cast(Dense(np.array([value])), column.values.dtype)
+                except ValueError as error:
+                    raise DataError(f"Client {client!r}: the padding of {name} {error}.") from None
+                changed[name] = dataclasses.replace(column, pad_value=value, pad_left=self.pad_side == "left")
+        return matched._replace(columns=matched.columns | changed)
+
+    def is_list_of_examples(self, data: Any) -> bool:
+        return self.collate is not None and isinstance(data, list)
+
+    def single_examples(self, client: Any, data: Any) -> Sequence[Any]:
+        """What `collate` gets some of: a client's own list, or its `(x, y)` taken apart."""
+        if isinstance(data, list):
+            return data
+        count = examples.count_examples(client, data)
+        parts = [
+            examples.map_arrays(lambda array, _: _Entries(array), part, "", count, False)
+            for part in examples.unpack(client, data)
+        ]
+        whole = tuple(parts[: len(data)]) if isinstance(data, tuple) else parts[0]
+        flat = tf.nest.flatten(whole)
+        return [tf.nest.pack_sequence_as(whole, [part and part.entry(i) for part in flat]) for i in range(count)]
+
+
+class _Entries:
+    def __init__(self, array: Any) -> None:
+        self._array = array.numpy() if isinstance(array, tf.Tensor) else getattr(array, "iloc", array)
+
+    def entry(self, index: int) -> Any:
+        if isinstance(self._array, tf.SparseTensor) or columns.is_scipy_sparse(self._array):
+            return examples.take_from_array(self._array, np.array([index]))
+        return self._array[index]

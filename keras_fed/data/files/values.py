@@ -1,0 +1,119 @@
+"""Columns of strings to typed arrays. What could be read in two ways is refused, not guessed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keras_fed.errors import DataError
+
+_MISSING = r"(?i)^(|na|n/a|#n/a|nan|null|none|<na>)$"
+_WHOLE = r"^[+-]?\d+$"
+_GROUPED = r"^[+-]?[$€£]?\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+([.,]\d+)?$|^[+-−]?[$€£]?\d+([.,]\d+)? ?[%€]?$"  # noqa: RUF001
+
+
+def _number(mark: str) -> str:
+    return rf"(?i)^[+-]?((\d+[{mark}]?\d*|[{mark}]\d+)(e[+-]?\d+)?|inf|infinity)$"
+
+
+class Strings:
+    """A column as its distinct values, which is all that the patterns need to see."""
+
+    def __init__(self, column: pa.ChunkedArray, error: Callable[[int, str], DataError]) -> None:
+        encoded = column.combine_chunks().dictionary_encode()
+        self.values, self.codes = encoded.dictionary, encoded.indices.to_numpy()
+        self._error = error
+        self.matches = functools.cache(self._matches)
+
+    def _matches(self, pattern: str) -> np.ndarray:
+        return pc.match_substring_regex(self.values, pattern).to_numpy(zero_copy_only=False)
+
+    def first_row(self, distinct: np.ndarray) -> int | None:
+        """The first row whose value is marked."""
+        return int(distinct[self.codes].argmax()) if distinct.any() else None
+
+    def refuse(self, distinct: np.ndarray, problem: str) -> None:
+        """Raises if any value is marked. `problem` follows that value in the message."""
+        if (row := self.first_row(distinct)) is not None:
+            raise self._error(row, f"{self.values[self.codes[row]].as_py()!r:.80} {problem}")
+
+    def is_numeric(self) -> bool:
+        """At least half of the values that are there look like numbers."""
+        counts = np.bincount(self.codes, minlength=len(self.values))
+        numeric = counts[self.matches(_number(".,")) | self.matches(_GROUPED)].sum()
+        return bool(numeric) and 2 * numeric >= counts[~self.matches(_MISSING)].sum()
+
+    def missing(self, dtype: np.dtype | None) -> np.ndarray:
+        """Among text, "NA" is a value like any other."""
+        text = not self.is_numeric() if dtype is None else dtype.kind == "O"
+        return self.matches("^$" if text else _MISSING)
+
+    def text(self) -> np.ndarray:
+        return self.values.to_numpy(zero_copy_only=False)[self.codes]
+
+    def convert(self, dtype: np.dtype | None, mark: str) -> np.ndarray:
+        if (dtype is None or dtype.kind == "b") and self.matches("(?i)^(true|false)$").all():
+            return self.matches("(?i)^true$")[self.codes]
+        if not self.is_numeric() if dtype is None else dtype.kind == "O":
+            return self.text()
+        missing = self.matches(_MISSING)
+        self.refuse(
+            ~(missing | self.matches(_number(mark))),
+            f"is no number{' with a decimal comma' * (mark == ',')}, in a column of numbers. Correct it, or to read "
+            "the column as text, give it the type str in `dtypes`.",
+        )
+        numbers = self._numbers(missing, mark, dtype)
+        if dtype is not None:
+            with np.errstate(invalid="ignore", over="ignore"):
+                typed = numbers.astype(dtype)
+            if dtype.kind != "f":
+                self.refuse(
+                    typed != numbers, f"does not fit the type {dtype.name}. Correct it, or choose another type."
+                )
+            numbers = typed
+        return numbers[self.codes]
+
+    def _numbers(self, missing: np.ndarray, mark: str, dtype: np.dtype | None) -> np.ndarray:
+        plain = pc.replace_substring(pc.utf8_ltrim(self.values, "+"), mark, ".")
+        # Whole numbers that a spreadsheet has given decimals keep their digits too.
+        whole = self.matches(_WHOLE) if dtype is None else self.matches(rf"^[+-]?\d+([{mark}]0*)?$")
+        if whole.all():
+            for kind in pa.int64(), pa.uint64():
+                try:
+                    return pc.replace_substring_regex(plain, r"\.0*$", "").cast(kind).to_numpy()
+                except pa.ArrowInvalid:
+                    continue
+        numbers = pc.if_else(missing, "nan", plain).cast(pa.float64()).to_numpy()
+        if dtype is None or dtype.kind != "f":
+            self.refuse(
+                whole & (np.abs(numbers) >= 2**53),
+                "would lose digits, since it is beyond 64 bits or its column also has gaps or fractions. "
+                "Fill those in, or give the column the type str in `dtypes`.",
+            )
+        return numbers
+
+
+def decimal_mark(columns: Iterable[Strings], delimiter: str) -> str:
+    """The mark that the file's numbers use. "1,234" and "1.234" prove nothing, as the mark may group thousands."""
+    numeric = [column for column in columns if column.is_numeric()]
+
+    def having(mark: str, column: Strings, doubtful: bool) -> Any:
+        has = column.matches(_number(mark)) & column.matches(f"[{mark}]")
+        return has & (column.matches(rf"^[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$") == doubtful)
+
+    proofs = {mark: sum(having(mark, column, False).sum() for column in numeric) for mark in ".,"}
+    if any(proofs.values()):
+        return max(proofs, key=proofs.__getitem__)
+    usual, other = (",", ".") if delimiter == ";" else (".", ",")
+    for column in numeric:
+        column.refuse(
+            having(other, column, True),
+            f"may have {other!r} as its decimal mark or between its thousands. If it is the decimal mark, "
+            f"pass decimal={other!r}; if not, save the numbers without it.",
+        )
+    return usual

@@ -1,0 +1,81 @@
+"""What a sampler may know of one client's examples: `len()`, `.labels` and `.lengths`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_fed.data.columns import Dense, Sparse
+from keras_fed.data.inputs import Examples
+
+
+class ExampleInfo:
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+
+    def __len__(self) -> int:
+        return self._examples.size
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray | None:
+        """The labels (of the first output), with a last axis of size 1 dropped. None if they are no dense array."""
+        first = next(iter(self._examples.labels()), None)
+        return _squeezed(first.values) if isinstance(first, Dense) else None
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """Each example's length in the first input of unequal lengths, or else the second dimension of the first."""
+        every = list(self._examples.columns.values())
+        for column in sorted(every, key=lambda column: isinstance(column, Sparse)):
+            if not isinstance(column, Dense):
+                return column.lengths()
+        return np.full(len(self), (*every[0].values.shape, 1)[1])
+
+
+class ListInfo(ExampleInfo):
+    """The same for single examples that are yet to be collated. It reads those of the form `(x, y, ...)`."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray | None:
+        labels = [_first(item[1]) for item in self._items if isinstance(item, tuple) and len(item) > 1]
+        alike = len(labels) == len(self) and len(set(map(np.shape, labels))) == 1
+        return _squeezed(np.array(labels)) if alike else None
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        inputs = map(_first, self._items)
+        return np.array([len(x) if isinstance(x, Sequence) or np.ndim(x) else 1 for x in inputs], np.int64)
+
+
+def _first(value: Any) -> Any:
+    while isinstance(value, tuple | Mapping):
+        value = next(iter(value.values() if isinstance(value, Mapping) else value))
+    return value
+
+
+def _squeezed(labels: np.ndarray) -> np.ndarray:
+    return labels[:, 0] if labels.shape[1:] == (1,) else labels
+
+
+def classes_of(labels: np.ndarray) -> np.ndarray:
+    """Classes from plain or one-hot labels, as Keras finds them for `class_weight`."""
+    if labels.ndim > 1:
+        labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(axis=-1)
+    return np.round(labels) if labels.dtype.kind == "f" else labels
+
+
+def class_numbers(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct classes, and each example's position among them. Numbers such as ratings are not rounded."""
+    labels = labels if labels.ndim == 1 else _squeezed(labels)
+    if labels.ndim > 2:
+        raise ValueError(f"it needs one class per example, but the labels have shape {labels.shape}")
+    return np.unique(labels if labels.ndim == 1 else labels.argmax(axis=-1), return_inverse=True)

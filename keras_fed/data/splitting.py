@@ -1,0 +1,43 @@
+"""Splits the examples of one client in two."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import _seeds
+from keras_fed.data import examples
+from keras_fed.data.collation import Collation
+
+
+def split(
+    client: Any, data: Any, collation: Collation, nests: bool, fraction: float, seed: int | None
+) -> tuple[Any, Any]:
+    """(the rest, the fraction held out): at random, or without a seed the last ones."""
+    if collation.is_list_of_examples(data):
+        held = _held_out(client, len(data), fraction, seed)
+        return [data[i] for i in np.flatnonzero(~held)], [data[i] for i in np.flatnonzero(held)]
+    if not isinstance(data, tf.data.Dataset):
+        held = _held_out(client, examples.count_examples(client, data, nests), fraction, seed)
+        return examples.take(client, data, np.flatnonzero(~held), nests), examples.take(
+            client, data, np.flatnonzero(held), nests
+        )
+    examples.require_batches(client, data)
+    batches = list(data)  # once, since a dataset may shuffle anew at every pass
+    counts = [examples.count_examples(client, batch) for batch in batches]
+    masks = np.split(_held_out(client, sum(counts), fraction, seed), np.cumsum(counts))
+    spec = tf.nest.map_structure(lambda item: item._unbatch()._batch(None), data.element_spec)
+
+    def side(wanted: bool) -> tf.data.Dataset:
+        chosen = (np.flatnonzero(mask == wanted) for mask in masks)
+        taken = [examples.take(client, batch, at) for batch, at in zip(batches, chosen, strict=False) if len(at)]
+        return tf.data.Dataset.from_generator(lambda: iter(taken), output_signature=spec)
+
+    return side(False), side(True)
+
+
+def _held_out(client: Any, count: int, fraction: float, seed: int | None) -> np.ndarray:
+    order = np.arange(count)[::-1] if seed is None else _seeds.generator(seed, "split", client).permutation(count)
+    held = np.zeros(count, bool)
+    held[order[: min(int(count * fraction + 0.5), count - 1)]] = True
+    return held

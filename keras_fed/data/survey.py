@@ -1,0 +1,72 @@
+"""Sizes, labels and lengths of clients, without a model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_fed.data import examples
+from keras_fed.data.collation import Collation
+from keras_fed.data.info import ExampleInfo, ListInfo, class_numbers
+from keras_fed.data.inputs import Inputs
+
+MAX_CLASSES = 1000  # labels with more distinct values are taken for measurements
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """One client, in the form that a sampler takes."""
+
+    client: Any
+    labels: np.ndarray | None
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @classmethod
+    def of(cls, client: Any, data: Any, collation: Collation) -> Survey:
+        infos: list[ExampleInfo]
+        if isinstance(data, tf.data.Dataset):
+            examples.require_batches(client, data)
+            infos = [ExampleInfo(Inputs(None, False).match(client, batch)) for batch in data]
+        elif collation.collate is not None:
+            infos = [ListInfo(collation.single_examples(client, data))]
+        else:
+            x, y, _ = examples.unpack(client, data)
+            x = examples.Table(dict(x.items())) if examples.is_frame(x) else x
+            infos = [ExampleInfo(Inputs(None, False, nests=False).match(client, (x, y)))]
+        infos = [info for info in infos if len(info)]
+        labels = [info.labels for info in infos if info.labels is not None]
+        joined = np.concatenate(labels) if len({array.shape[1:] for array in labels}) == 1 else None
+        return cls(client, joined, np.concatenate([np.zeros(0, np.int64), *(info.lengths for info in infos)]))
+
+    def class_counts(self) -> dict[Any, int]:
+        if self.labels is None or self.labels.ndim > 2:
+            return {}
+        classes, numbers = class_numbers(self.labels)
+        return dict(zip(classes.tolist(), np.bincount(numbers).tolist(), strict=True))
+
+
+def describe(surveys: Iterable[Survey]) -> Any:
+    import pandas as pd
+
+    sizes, longest, cells, classes, own_classes = [], 0, 0, set[Any](), []
+    for survey in surveys:
+        sizes.append(len(survey))
+        longest, cells = max(longest, int(survey.lengths.max(initial=0))), cells + int(survey.lengths.sum())
+        if len(survey) and len(classes) <= MAX_CLASSES:
+            own_classes.append(len(counts := survey.class_counts()))
+            classes.update(counts)
+    facts: dict[str, Any] = {"clients": len(sizes), "empty clients": sizes.count(0), "examples": sum(sizes)}
+    if sizes:
+        facts |= {"smallest client": min(sizes), "median client": float(np.median(sizes)), "largest client": max(sizes)}
+    if 0 < len(classes) <= min(MAX_CLASSES, sum(sizes) - 1):
+        facts |= {"classes": len(classes), "median classes per client": float(np.median(own_classes))}
+    if cells != longest * sum(sizes):
+        facts |= {"mean length": round(cells / sum(sizes), 1), "longest example": longest}
+    return pd.Series(facts, dtype=object)

@@ -1,0 +1,181 @@
+"""Pictures of clients and of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_fed import _arguments, _seeds
+from keras_fed.data.batching import Batching, Sampler
+from keras_fed.data.clients import as_clients
+from keras_fed.errors import ArgumentError, DataError, MissingExtraError, suggestion
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from keras_fed.model import FederatedModel
+
+__all__ = ["client_metric", "client_sizes", "history", "labels", "padding", "row_readers"]
+
+_MAX_CLASSES = 20
+
+
+def history(history: Any, metrics: str | Sequence[str] = "loss", *, ax: Axes | None = None) -> Axes:
+    """Metrics by round, from what `fit` returned. Each comes with its validation values, if there are any."""
+    from_rounds = getattr(history, "_rounds", {})
+    values = getattr(history, "history", history)
+    names = [metrics] if isinstance(metrics, str) else list(metrics)
+    for name in names:
+        _require(name, values, "The history has")
+    ax = _axes(ax)
+    for name in dict.fromkeys(own for name in names for own in (name, f"val_{name}") if own in values):
+        rounds = np.add(from_rounds.get(name, range(len(values[name]))), 1)
+        ax.plot(rounds, values[name], marker="o" if len(rounds) <= 30 else None, markersize=4, label=name)
+    ax.set(xlabel="rounds completed", ylabel=names[0] if len(names) == 1 else None)
+    ax.locator_params(axis="x", integer=True)
+    ax.legend()
+    return ax
+
+
+def client_sizes(clients: Any, *, ax: Axes | None = None) -> Axes:
+    """A histogram of the clients' numbers of examples."""
+    sizes = np.array([len(survey) for survey in as_clients(clients)._surveys()])
+    ax = _histogram(_axes(ax), sizes)
+    ax.set(
+        xlabel="examples",
+        ylabel="clients",
+        title=f"{len(sizes):,} clients, with a median of {np.median(sizes):g} examples",
+    )
+    return ax
+
+
+def labels(clients: Any, *, max_clients: int = 40, ax: Axes | None = None) -> Axes:
+    """A bar for each of the first `max_clients` clients, stacked by class."""
+    population = as_clients(clients)
+    shown = population._only(list(population._ids[: _arguments.whole_number("max_clients", max_clients)]))
+    counts = [survey.class_counts() for survey in shown._surveys()]
+    classes = sorted(set().union(*counts))
+    if not 0 < len(classes) <= _MAX_CLASSES:
+        raise DataError(
+            f"The labels have {len(classes)} classes, and this shows 1 to {_MAX_CLASSES}. Group them with clients.map."
+        )
+    ax, bottom = _axes(ax), np.zeros(len(shown))
+    colours = _pyplot().get_cmap("tab10" if len(classes) <= 10 else "tab20")
+    for number, label in enumerate(classes):
+        heights = [own.get(label, 0) for own in counts]
+        ax.bar(range(len(shown)), heights, bottom=bottom, color=colours(number), label=_name(label))
+        bottom += heights
+    step = -(-len(shown) // 20)
+    ax.set_xticks(
+        range(0, len(shown), step), list(map(_name, shown))[::step], rotation=90 * any(len(_name(c)) > 2 for c in shown)
+    )
+    title = "Labels per client" + f" (the first {len(shown)} of {len(population):,})" * (len(shown) < len(population))
+    ax.set(xlabel="client", ylabel="examples", title=title, ylim=(0, 1.05 * bottom.max()))
+    ax.legend(title="label", loc="upper left", bbox_to_anchor=(1, 1), ncols=1 + (len(classes) > 10), fontsize="small")
+    return ax
+
+
+def padding(clients: Any, *, batch_size: int = 32, sampler: Sampler | None = None, ax: Axes | None = None) -> Axes:
+    """Every example's length, and the length that it is padded to in one epoch under `sampler`, or shuffled."""
+    batching = Batching(_arguments.whole_number("batch_size", batch_size), shuffle=True, sampler=sampler)
+    real, padded = [], []
+    for survey in filter(len, as_clients(clients)._surveys()):
+        for order, sizes in batching.epochs_of(survey.client, survey, _seeds.stable_hash(0, 0, survey.client)):
+            real.append(survey.lengths[order])
+            padded += [np.full(len(batch), batch.max(initial=0)) for batch in np.split(real[-1], sizes.cumsum())]
+    if not real:
+        raise DataError("The clients have no examples.")
+    ax = _axes(ax)
+    for lengths, label, colour in (padded, "padded to", "tab:orange"), (real, "real length", "tab:blue"):
+        ordered = np.sort(np.concatenate(lengths))
+        at = np.unique(np.linspace(0, len(ordered) - 1, 2000).astype(int))
+        ax.fill_between(100 * (at + 1) / len(ordered), ordered[at], step="pre", color=colour, label=label, linewidth=0)
+    ratio = sum(map(np.sum, padded)) / max(sum(map(np.sum, real)), 1)
+    ax.set(
+        xlabel="% of examples, shortest first",
+        ylabel="length",
+        title=f"{ratio:.2f} cells per real one",
+        xlim=(0, 100),
+        ylim=0,
+    )
+    ax.legend(loc="upper left")
+    return ax
+
+
+def row_readers(fed: FederatedModel, clients: Any, layer: Any = None, *, ax: Axes | None = None) -> Axes:
+    """How many clients read each row, for every table of the model or those of one layer or layer name."""
+    tables = fed._server.readers(as_clients(clients))
+    name = getattr(layer, "name", layer)
+    if not tables:
+        raise ArgumentError("The model has no table whose readers can be found. See fed.summary() for why.")
+    if layer is not None:
+        _require(name, {owner: None for owner, _, _ in tables}, "The layers with tables are")
+    ax = _axes(ax)
+    for owner, rows, readers in tables:
+        if layer is None or owner == name:
+            label = f"{owner}: {len(readers):,} of {rows:,} rows are read"
+            ax.loglog(np.arange(1, len(readers) + 1), np.sort(readers)[::-1], drawstyle="steps-post", label=label)
+    ax.set(xlabel="rows, the most read first", ylabel="clients that read the row", title="Readers per row")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def client_metric(per_client: Any, metric: str = "loss", *, ax: Axes | None = None) -> Axes:
+    """A histogram of one metric over clients, from `fed.evaluate_clients` or `context.clients`."""
+    _require(metric, per_client, "The table has")
+    if per_client[metric].dtype == object:
+        raise ArgumentError(
+            f"{metric!r} has several numbers for each client. Put one of them into a column of its own."
+        )
+    values = per_client[metric].to_numpy(float)
+    values = values[np.isfinite(values)]
+    if not len(values):
+        raise DataError(f"No client has a finite value of {metric!r}.")
+    ax = _axes(ax)
+    ax.hist(values, bins=_bins(values))
+    ax.axvline(np.median(values), color="black", linestyle="--", label=f"median {np.median(values):.3g}")
+    ax.set(xlabel=metric, ylabel="clients", title=f"{metric} of {len(values):,} clients")
+    ax.legend()
+    return ax
+
+
+def _histogram(ax: Axes, sizes: np.ndarray) -> Axes:
+    if len(sizes) and sizes.min() > 0 and sizes.max() > 30 * sizes.min():
+        ax.hist(sizes, bins=np.geomspace(sizes.min(), sizes.max() + 1, _bins(sizes) + 1).tolist())
+        ax.set_xscale("log")
+    else:
+        ax.hist(sizes, bins=_bins(sizes))
+    return ax
+
+
+def _bins(values: np.ndarray) -> int:
+    return int(np.clip(np.sqrt(len(values)), 5, 40))
+
+
+def _name(value: Any) -> str:
+    return (
+        value.decode(errors="replace")
+        if isinstance(value, bytes)
+        else f"{value:g}"
+        if isinstance(value, float)
+        else str(value)
+    )
+
+
+def _require(name: Any, available: Mapping[Any, Any], having: str) -> None:
+    if name not in available:
+        raise ArgumentError(f"There is no {name!r}. {having} {list(available)}.{suggestion(name, available)}")
+
+
+def _pyplot() -> Any:
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise MissingExtraError('Plots need matplotlib. Install the extra "plot": pip install ".[plot]"') from error
+    return plt
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return _pyplot().subplots(figsize=(6, 3.6), layout="constrained")[1] if ax is None else ax

@@ -1,0 +1,144 @@
+import gzip
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import keras_fed as kf
+from keras_fed.errors import DataError
+from tests.models import compiled
+
+CLEAN = "user,item,price,town,y\n007,9007199254740993,1.5,Zürich,1\n7,2,0.25,NA,0\nNA,3,-2,Köln €,1\n007,4,1e3,Bern,0\n"
+EXPECTED = {
+    "007": (
+        {"user": ["007"] * 2, "item": [9007199254740993, 4], "price": [1.5, 1000], "town": ["Zürich", "Bern"]},
+        [1, 0],
+    ),
+    "7": ({"user": ["7"], "item": [2], "price": [0.25], "town": ["NA"]}, [0]),
+    "NA": ({"user": ["NA"], "item": [3], "price": [-2], "town": ["Köln €"]}, [1]),
+}
+HEADER, BODY = CLEAN.split("\n", 1)
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "clean": CLEAN.encode(),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n").encode(),
+    "CR": CLEAN.replace("\n", "\r").encode(),
+    "no last newline": CLEAN.strip().encode(),
+    "semicolons": SEMICOLONS.encode(),
+    "Excel's hint": ("sep=;\n" + SEMICOLONS).encode("cp1252"),
+    "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "title": ("Sales by user, 2020,,,\n\ny\n" + CLEAN).encode(),
+    "empty rows": ("\n" + CLEAN.replace("\n", "\n\n,,,,\n  \n,,\n")).encode(),
+    "header in capitals": (HEADER.upper().replace(",", " , ") + "\n" + BODY).encode(),
+    "spaces": CLEAN.replace(",", ", ").encode(),
+    "all quoted": ('"' + CLEAN.strip().replace(",", '","').replace("\n", '"\n"') + '"').encode(),
+    "row numbers and a last comma": "".join(
+        f"{i or ''},{line},\n" for i, line in enumerate(CLEAN.splitlines())
+    ).encode(),
+}
+
+
+def plain(clients):
+    return {key: ({name: list(values) for name, values in x.items()}, list(y)) for key, (x, y) in clients.items()}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        (tmp_path / "a.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return kf.Clients.from_csv(tmp_path / "a.csv", **{"client": "user", "label": "y", **options})
+
+    return read
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_same_clients(read, name):
+    assert plain(read(SAVED[name])) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("Title\nusers,a,y\n1,2,3\n", r"line 2: there is no column 'user'.*Did you mean 'users'"),
+        ("user,a,y\n1,2,3\n\n1,2\n", r"line 4, column 'y': the row has 2 values, but the header has 3\. Add"),
+        ("user,a,y\n1,2,5,3\n", r"line 2: the row has 4 values.*Quote"),
+        ("user,a,y\n,,\n1,2,3\n1,2,\n", r"line 4, column 'y': the label is missing\. Fill"),
+        ("user,a,y\n1,2,3\n1,2,NA\n", r"line 3, column 'y': the label is missing"),
+        ('user,a,y\n1,"x\ny",3\n ,z,3\n', r"line 4, column 'user': the client id is missing"),
+        ("user,a,y\n1,2,3\n1,two,3\n1,4,3\n", r"line 3, column 'a': 'two' is no number.*`dtypes`"),
+        ('user,a,y\n1,"1,234.5",3\n', r"line 2, column 'a': '1,234.5' is no number"),
+        ('user,a,y\n1,5,3\n1,"1,234",3\n', r"line 3, column 'a': '1,234' may have.*decimal=','"),
+        ("user;a;y\n1;1.234;3\n", r"line 2, column 'a': '1.234' may have.*decimal='.'"),
+        ("user;a;y\n1;1,5;3\n1;1.234;3\n", r"line 3, column 'a': '1.234' is no number with a decimal comma"),
+        ("user,a,y\n1,,3\n1,9007199254740993,3\n", r"line 3, column 'a'.*would lose digits"),
+        ('user,y,a\n1,2,x\n1,2,"open\n1,2,z\n', r"line 3: a quoted value does not end"),
+        ("user,a,a,y\n1,2,3,4\n", r"line 1: two columns are named 'a'"),
+        ("user,,y\n1,2,3\n", r"line 1: column 2 has values but no name"),
+        ("user,y\n\n", "no rows"),
+        ("", "is empty"),
+        (b"user,y\n1,2\n\x81,3\n", r"line 3: this is not text.*`encoding=`"),
+        (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (b"PK\x03\x04\x00", "spreadsheet"),
+        (gzip.compress(b"user,y\n" + b"x" * 2**25), r"line 2: it is longer than the limit of 16 MB"),
+        ("user,y" + ",a" * 50_000, "the limit is 50,000"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_what_is_broken_or_ambiguous_names_file_line_column_and_fix(read, content, message):
+    with pytest.raises(DataError, match=rf"a\.csv.*{message}"):
+        read(content)
+
+
+def test_columns_can_be_chosen_and_typed(read):
+    x, y = read(CLEAN, columns=["Price", "item"], dtypes={"item": str, "y": "float32"})["007"]
+    assert (
+        list(x) == ["Price", "item", "user"] and list(x["item"]) == ["9007199254740993", "4"] and y.dtype == "float32"
+    )
+    assert list(read("user;a;y\n1;1.234;3\n", decimal=".")["1"][0]["a"]) == [1.234]
+    with pytest.raises(DataError, match=r"line 2, column 'item'.*does not fit the type int32"):
+        read(CLEAN, dtypes={"item": "int32"})
+
+
+def test_a_model_can_look_the_client_up_by_its_number(read):
+    user = keras.Input((), dtype="int32", name="user")
+    table = keras.layers.Embedding(9, 1, embeddings_initializer="zeros")
+    fed = kf.FederatedModel.from_keras(compiled(keras.Model(user, table(user))), aggregation="row_mean")
+    fed.fit(read("User,y\n7,5\n"), verbose=0)
+    assert fed.model.get_weights()[0][7] == 1
+    with pytest.raises(DataError, match="holds text, such as '007'"):
+        fed.fit(read("user,y\n007,5\n7,5\n"), verbose=0)
+
+
+def test_a_folder_or_glob_has_a_client_per_file_or_goes_by_a_column(tmp_path):
+    (tmp_path / "007.csv").write_text("site,a,y\ns,1,2\n")
+    (tmp_path / "b.1.csv.gz").write_bytes(gzip.compress(b"Y;A;SITE\n4;3,5;s\n6;5;t\n"))
+    (tmp_path / "notes.md").write_text("no data")
+    expected = {"007": ({"a": [1]}, [2]), "b.1": ({"a": [3.5, 5]}, [4, 6])}
+    assert plain(kf.Clients.from_csv(tmp_path, label="y", columns=["a"])) == expected
+    assert list(kf.Clients.from_csv(f"{tmp_path}/*.csv*", client="site", label="y")["s"][1]) == [2, 4]
+    (tmp_path / "c.csv").write_text("site,a,y\ns,1,2\ns,x,2\n")
+    with pytest.raises(DataError, match=r"c\.csv, line 3, column 'a'"):
+        kf.Clients.from_csv(tmp_path, label="y")
+    with pytest.raises(FileNotFoundError, match="matches no file"):
+        kf.Clients.from_csv(tmp_path / "nothing.csv", client="site")
+
+
+def test_parquet_keeps_types_and_sequences(tmp_path):
+    frame = pd.DataFrame(
+        {"User ": [2**60 + 1, 7, 7], "words": [[1, 2], [3], [4, 5, 6]], "y": [1.0, 0, 1]}, index=[5, 3, 1]
+    )
+    frame.to_parquet(tmp_path / "a.parquet")
+    clients = kf.Clients.from_parquet(tmp_path / "a.parquet", client="user", label="y", dtypes={"y": "int8"})
+    x, y = clients[7]
+    assert list(clients) == [2**60 + 1, 7] and list(x) == ["user", "words"] and y.dtype == np.int8
+    assert [list(words) for words in x["words"]] == [[3], [4, 5, 6]] and clients.describe()["longest example"] == 3
+    frame.assign(y=[1, None, 0]).to_parquet(tmp_path / "b.parquet")
+    assert list(kf.Clients.from_parquet(tmp_path)) == ["a", "b"]
+    with pytest.raises(DataError, match=r"b\.parquet, row 2, column 'y': the label is missing"):
+        kf.Clients.from_parquet(tmp_path, label="y")
+    with pytest.raises(DataError, match=r"a\.parquet, row 1, column 'user'.*does not fit"):
+        kf.Clients.from_parquet(tmp_path, client="user", dtypes={"user": "int32"})
