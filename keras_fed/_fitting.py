@@ -59,7 +59,7 @@ class Fit:
 
     @contextlib.contextmanager
     def _source(self, first: int, end: int) -> Iterator[Source]:
-        if not (self.clients._is_lazy and self.cohorts.known_ahead):
+        if not (self.clients._prefetches and self.cohorts.known_ahead):
             yield lambda index: (self.clients, self.cohorts(index))
             return
         with contextlib.closing(ReadAhead(self.clients)) as loader:

@@ -30,7 +30,7 @@ def history(history: Any, metrics: str | Sequence[str] = "loss", *, ax: Axes | N
     for name in names:
         _require(name, values, "The history has")
     ax = _axes(ax)
-    for name in dict.fromkeys(own for name in names for own in (name, f"val_{name}") if own in values):
+    for name in dict.fromkeys(own for plain in names for own in (plain, f"val_{plain}") if own in values):
         rounds = np.add(from_rounds.get(name, range(len(values[name]))), 1)
         ax.plot(rounds, values[name], marker="o" if len(rounds) <= 30 else None, markersize=4, label=name)
     ax.set(xlabel="rounds completed", ylabel=names[0] if len(names) == 1 else None)

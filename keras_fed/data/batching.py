@@ -72,7 +72,7 @@ class Batching:
     class_weight: Mapping[int, float] | None = None
 
     def epochs_of(self, client: Any, info: Any, seed: int) -> list[tuple[Any, np.ndarray]]:
-        """For each epoch: the order of the examples, or None for the one that they have, and the sizes of the batches."""
+        """For each epoch: the order of the examples, or None if they keep theirs, and the sizes of the batches."""
         count = len(info)
         if self.sampler is None and not self.shuffle:
             return [(None, even_sizes(count, self.batch_size))] * self.epochs

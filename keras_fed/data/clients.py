@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_fed import _arguments, _seeds
 from keras_fed.data import examples, pooled, splitting, survey, tables
 from keras_fed.data.collation import Collation
-from keras_fed.data.lazy import Lazy
+from keras_fed.data.lazy import Lazy, one_at_a_time
 from keras_fed.data.pooled import Partitioner
 from keras_fed.data.tables import Roles
 from keras_fed.errors import ArgumentError, ArgumentTypeError
@@ -205,10 +205,12 @@ class Clients(Mapping[Any, Any]):
         )
 
     @classmethod
-    def from_function(cls, ids: Iterable[Any], load: Callable[[Any], Any]) -> Clients:
+    def from_function(cls, ids: Iterable[Any], load: Callable[[Any], Any], *, prefetch: bool = True) -> Clients:
         """Clients that need not fit in memory: `load(client_id)` is called whenever one's data is needed.
 
-        During `fit`, it is called on a thread of its own, which loads the next cohort while this one trains.
+        Args:
+            prefetch: Whether `fit` loads the next cohort on another thread while this one trains. `load` is never
+                called twice at once. Turn this off if it must stay on one thread, as an SQLite connection must.
         """
         _arguments.function("load", load, "client_id -> data")
         if isinstance(ids, str) or not isinstance(ids, Iterable):
@@ -218,13 +220,13 @@ class Clients(Mapping[Any, Any]):
             raise ArgumentError(
                 f"`ids` has {collections.Counter(listed).most_common(1)[0][0]!r} twice. List each id once."
             )
-        return cls(Lazy(listed, load))
+        return cls(Lazy(listed, one_at_a_time(load), prefetch))
 
     def map(self, fn: Callable[[Any, Any], Any]) -> Clients:
         """Clients with `fn(client_id, data)` as their data. For `from_function`, it is applied at each load."""
         _arguments.function("fn", fn, "(client_id, data) -> data", arguments=2)
         if self._is_lazy:
-            return self._like(Lazy(self._ids, lambda client: fn(client, self[client])))
+            return self._like(Lazy(self._ids, lambda client: fn(client, self[client]), self._prefetches))
         return self._like({client: fn(client, data) for client, data in self.items()})
 
     def filter(self, keep: Callable[[Any, Any], bool]) -> Clients:
@@ -274,6 +276,10 @@ class Clients(Mapping[Any, Any]):
     def _is_lazy(self) -> bool:
         return isinstance(self._data, Lazy)
 
+    @property
+    def _prefetches(self) -> bool:
+        return isinstance(self._data, Lazy) and self._data.prefetch
+
     @functools.cached_property
     def _ids(self) -> Sequence[Any]:
         return self._data.ids if isinstance(self._data, Lazy) else tuple(self)
@@ -288,7 +294,9 @@ class Clients(Mapping[Any, Any]):
 
     def _only(self, ids: list[Any]) -> Clients:
         return self._like(
-            Lazy(tuple(ids), self.__getitem__) if self._is_lazy else {client: self[client] for client in ids}
+            Lazy(tuple(ids), self.__getitem__, self._prefetches)
+            if self._is_lazy
+            else {client: self[client] for client in ids}
         )
 
 

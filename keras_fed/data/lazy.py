@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 
 class Lazy(Mapping[Any, Any]):
-    def __init__(self, ids: Sequence[Any], load: Callable[[Any], Any]) -> None:
-        self.ids, self._load = ids, load
+    def __init__(self, ids: Sequence[Any], load: Callable[[Any], Any], prefetch: bool = False) -> None:
+        self.ids, self._load, self.prefetch = ids, load, prefetch
 
     @functools.cached_property
     def _members(self) -> Any:
@@ -32,6 +33,17 @@ class Lazy(Mapping[Any, Any]):
         return len(self.ids)
 
 
+def one_at_a_time(load: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Validation may load a client while the next cohort is being loaded."""
+    lock = threading.RLock()
+
+    def locked(client: Any) -> Any:
+        with lock:
+            return load(client)
+
+    return locked
+
+
 class ReadAhead:
     """Loads clients that will be needed on a thread of its own, and forgets each once it has been handed over."""
 
@@ -47,7 +59,6 @@ class ReadAhead:
             )
 
     def load(self, client: Any) -> Any:
-        """Every load runs on that one thread, so the user's function is never called twice at once."""
         if client not in self._loading:
             self.expect([client])
         future = self._loading[client].popleft()

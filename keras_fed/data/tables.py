@@ -38,7 +38,7 @@ class Roles:
 
 
 def group(arrays: Mapping[str, np.ndarray], codes: np.ndarray, ids: Sequence[Any], roles: Roles) -> dict[Any, Any]:
-    """Each client's `(x, y)` or `(x, y, sample_weight)`. Row `i` is that of `ids[codes[i]]`, and rows keep their order."""
+    """Each client's `(x, y)` or `(x, y, sample_weight)`. Row `i` is of `ids[codes[i]]`, and keeps its order."""
     order, starts = _sorting.sort_with_order(codes)[1], starts_of(np.bincount(codes, minlength=len(ids))).tolist()
     arrays = {name: array[order] for name, array in arrays.items()}
     features = {name: array for name, array in arrays.items() if name not in (*roles.labels, roles.sample_weight)}

@@ -138,7 +138,7 @@ class WeightedClients(_Counted):
 
 @dataclasses.dataclass(frozen=True)
 class RoundRobinClients(_Counted):
-    """Goes round the clients in one order, shuffled unless `shuffle` is False: none recurs before all have had a turn."""
+    """Goes round the clients in one order, shuffled by default, so that none recurs before all have had a turn."""
 
     shuffle: bool = dataclasses.field(default=True, kw_only=True)
 

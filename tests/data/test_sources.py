@@ -171,8 +171,14 @@ def test_filter_split_clients_and_describe():
     assert len(held) == 3 and sorted([*rest, *held]) == list(range(1, 11))
     assert list(held) != list(clients.filter(lambda n, _: n).split_clients(0.3, seed=1)[1])
     assert clients.describe().to_dict() == {
-        "clients": 11, "empty clients": 1, "examples": 55, "smallest client": 0, "median client": 5,
-        "largest client": 10, "classes": 2, "median classes per client": 2,
+        "clients": 11,
+        "empty clients": 1,
+        "examples": 55,
+        "smallest client": 0,
+        "median client": 5,
+        "largest client": 10,
+        "classes": 2,
+        "median classes per client": 2,
     }
 
 

@@ -99,7 +99,7 @@ def _array(column: pa.Array, dtype: np.dtype | None, error: Any) -> np.ndarray:
             row = _first_that_fails(column, kind)
             raise error(
                 row,
-                problem=f"{column[row].as_py()!r:.80} does not fit the type {kind}. Correct it, or choose another type.",
+                problem=f"{column[row].as_py()!r:.80} does not fit {kind}. Correct it, or choose another type.",
             ) from None
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         encoded = column.fill_null("").dictionary_encode()
