@@ -6,6 +6,7 @@ Each figure is a ratio of runs that take turns in one process, so that they shar
 import argparse
 import concurrent.futures
 import dataclasses
+import functools
 import multiprocessing
 import os
 import pathlib
@@ -14,6 +15,7 @@ import statistics
 import tempfile
 import threading
 import time
+import timeit
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -24,6 +26,7 @@ import pyarrow.csv
 import workloads
 
 import keras_fed as kf
+from keras_fed.aggregation.rows import Rows, sum_by_sorting, sum_in_buffer
 
 
 class Run:
@@ -179,6 +182,28 @@ class Lengths:
         return len(self.lengths)
 
 
+def rules(_):
+    names = ["row_mean", "sum", "heat_corrected"]
+    for work in workloads.clicks(), workloads.ratings():
+        *others, mean = medians(*(Run(work, aggregation=name) for name in [*names, "mean"]))
+        for name, seconds in zip(names, others, strict=True):
+            report(f'`{work.name}`: `"{name}"` / `"mean"`', seconds, mean)
+
+
+def merging(_):
+    rng, rows = np.random.default_rng(0), 50_000
+    for share in 0.1, 0.5, 1, 2, 4:
+        ids = np.concatenate([np.sort(rng.choice(rows, int(share * rows / 50), replace=False)) for _ in range(50)])
+        part = Rows(ids, rng.random((len(ids), 16), "float32"), np.ones(len(ids)))
+        ways = (
+            functools.partial(sum_in_buffer, part, part.weight, rows),
+            functools.partial(sum_by_sorting, part, part.weight),
+        )
+        buffer, sorting = np.median([[timeit.timeit(way, number=3) / 3 for way in ways] for _ in range(15)], axis=0)
+        measured = f"{buffer * 1000:.2f} ms / {sorting * 1000:.2f} ms | {buffer / sorting:.2f}"
+        print(f"| Merging {share} changes per row of a table: dense buffer / sorted ids | {measured} |")
+
+
 def lazy_population(_):
     work, runs = workloads.clicks(), []
     for count in 10**6, 10**3:
@@ -220,7 +245,7 @@ def memory_over_time(_):
 
 
 MEASURES = [table_size, cohort, client_adam, validation, memory_of_table, memory_of_cohort, memory_over_time]
-MEASURES += [bucketing, lazy_population, csv_rows]
+MEASURES += [bucketing, lazy_population, csv_rows, rules, merging]
 
 
 def main():

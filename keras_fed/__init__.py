@@ -3,10 +3,24 @@
 Only what `__all__` lists, here and in the modules that it names, is public.
 """
 
-from keras_fed import callbacks, errors, optimizers, partition, plot, samplers
+from keras_fed import aggregation, algorithms, callbacks, errors, optimizers, partition, plot, privacy, samplers, sparse
 from keras_fed.data.clients import Clients
 from keras_fed.errors import Error
 from keras_fed.model import FederatedModel
 
 __version__ = "0.1.0"
-__all__ = ["Clients", "Error", "FederatedModel", "callbacks", "errors", "optimizers", "partition", "plot", "samplers"]
+__all__ = [
+    "Clients",
+    "Error",
+    "FederatedModel",
+    "aggregation",
+    "algorithms",
+    "callbacks",
+    "errors",
+    "optimizers",
+    "partition",
+    "plot",
+    "privacy",
+    "samplers",
+    "sparse",
+]

@@ -3,7 +3,8 @@
 import dataclasses
 import shutil
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from keras_fed.analysis.plan import Plan, Weight
 from keras_fed.server.server import Server
@@ -17,7 +18,7 @@ class PlanEntry:
         path: The weight's path in the model. Paths need not be unique; entries are in the order of `model.weights`.
         shape: The weight's shape.
         sparse: Whether a client gets only the rows that it reads.
-        rule: The name of its aggregation rule, or `"frozen"` if training does not change it.
+        rule: The name of its aggregation rule, `"local"`, or `"frozen"` if training does not change it.
         reason: Why it is sparse or dense, and for a dense table what would make it sparse.
     """
 
@@ -29,9 +30,15 @@ class PlanEntry:
 
 
 def entries(server: Server, plan: Plan) -> list[PlanEntry]:
-    rules = server.rules(plan)
+    rules = server.rules(plan).of
     return [
-        PlanEntry(w.path, w.shape, w.sparse, rules[i].name if i in rules else "frozen", _reason(plan, w))
+        PlanEntry(
+            w.path,
+            w.shape,
+            w.sparse,
+            rules[i].name if i in rules else "local" if w.local else "frozen",
+            _reason(plan, w),
+        )
         for i, w in enumerate(plan.weights)
     ]
 
@@ -52,7 +59,9 @@ def text(server: Server) -> str:
     plan = server.plan()
     rows = [("Weight", "Shape", "Kind", "Rule", "What travels", "Why")]
     for entry, weight in zip(entries(server, plan), plan.weights, strict=True):
-        if weight.sparse:
+        if weight.local:
+            travels = "nothing"
+        elif weight.sparse:
             travels = f"{size(weight.bytes / weight.shape[0])} per row read" + ", down only" * (not weight.changes)
         else:
             travels = size(weight.bytes) + ", down once" * (not weight.changes)
@@ -94,13 +103,19 @@ def _notes(server: Server, plan: Plan) -> Iterator[str]:
         yield f"Sparse data: {', '.join(sparse)}."
     if (worker := server.site.worker_of(plan)) is not None:
         yield worker.loop.describe()
-    if not server.optimizer.moves_only_changed_rows() and any(w.sparse and w.changes for w in plan.weights):
+    if not server.optimizer.moves_only_changed_rows() and any(w.sparse and w.returns for w in plan.weights):
         yield (
             f"The server's {type(server.optimizer.given).__name__} goes over all rows, so a round's cost follows the "
             "size "
             "of the tables. kf.optimizers.LazyAdam, without weight decay or averaging, updates only the rows that "
             "moved."
         )
+    for positions, norm in server.rules(plan).demands.clips:
+        yield f"Each client's update of {len(positions)} weights is clipped to the norm {norm:g}."
+    if server.noise is not None:
+        yield f"Noise reaches every row, so a round's cost follows the size of the tables. Epsilon is {server.noise.epsilon():.3g}."
+    if server.last_round is not None and server.last_round[0] is plan:
+        yield from _usage(plan, *server.last_round[1:])
     traffic = server.traffic
     if traffic.dense_bytes:
         total = traffic.download_bytes + traffic.upload_bytes
@@ -109,6 +124,15 @@ def _notes(server: Server, plan: Plan) -> Iterator[str]:
             f"Traffic in {server.round} round{'s' * (server.round != 1)}: {size(traffic.download_bytes)} down, "
             f"{size(traffic.upload_bytes)} up. All dense, it would be {size(traffic.dense_bytes)}{saved}."
         )
+
+
+def _usage(plan: Plan, clients: int, usage: Mapping[int, Any]) -> Iterator[str]:
+    for i, (rows, buffered, whole) in usage.items():
+        weight = plan.weights[i]
+        sent = "whole" if whole == clients or not weight.sparse else f"whole to {whole} clients" if whole else "by rows"
+        merged = "in a dense buffer" if 2 * buffered > clients else "by sorted ids"
+        share = f"{100 * rows / clients / weight.shape[0]:.2g}%".replace("1e+02", "100")
+        yield f"Last round, a client read {share} of {weight.path}: sent {sent}, merged {merged}."
 
 
 def size(count: float) -> str:

@@ -276,6 +276,16 @@ def applied_pairs(*args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
     return list(zip(given["grads"], given["trainable_variables"], strict=True))
 
 
+def apply_pairs(method: Callable[..., Any], pairs: list[tuple[Any, Any]]) -> None:
+    """Calls an optimizer's `APPLY` method."""
+    method(*(map(list, zip(*pairs, strict=True)) if KERAS3 else [pairs]))
+
+
+def scaled_like_gradients(optimizer: Any, value: tf.Tensor) -> tf.Tensor:
+    """Keras 3 hands an optimizer gradients that still have the loss scale in them."""
+    return optimizer.scale_loss(value) if KERAS3 else value
+
+
 def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
     (optimizer.inner_optimizer if is_loss_scaled(optimizer) and not KERAS3 else optimizer).build(list(variables))
 

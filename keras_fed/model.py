@@ -9,13 +9,15 @@ import keras
 
 from keras_fed import _arguments, _compiling, _fitting, _summary
 from keras_fed._summary import PlanEntry
+from keras_fed.algorithms import Algorithm, FedAvg
 from keras_fed.callbacks import _progress
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.data.batching import Batching, Sampler
 from keras_fed.data.clients import Clients, as_clients
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_fed.privacy import GaussianDP
 from keras_fed.server.sampling import Cohorts
-from keras_fed.server.server import Server
+from keras_fed.server.server import Server, Setup
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,6 +43,9 @@ class FederatedModel:
         client_optimizer: Any = None,
         server_optimizer: Any = None,
         aggregation: Any = "auto",
+        algorithm: Algorithm | None = None,
+        local_weights: Any = None,
+        privacy: GaussianDP | None = None,
         engine: Any = "local",
         jit_compile: bool | str = "auto",
         seed: int = 0,
@@ -54,7 +59,10 @@ class FederatedModel:
             metrics: As for `model.compile`.
             client_optimizer: A Keras optimizer or its name. Each client gets a fresh copy in every round.
             server_optimizer: Gets the aggregated change as a negative gradient. The default, `SGD(1.0)`, is FedAvg.
-            aggregation: `"auto"`, `"dense"`, `"mean"` or `"row_mean"`, or a dict from layers or their names to those.
+            aggregation: A rule, by name or from `kf.aggregation`, or a dict from layers or their names to rules.
+            algorithm: One from `kf.algorithms`. The default is `FedAvg()`.
+            local_weights: Layers, layer names or variables that stay with each client and never reach the server.
+            privacy: A `kf.privacy.GaussianDP`.
             engine: Where clients run: `"local"`, on threads of this process.
             jit_compile: Whether XLA runs clients' steps. `"auto"` decides from the ops in the step.
             seed: Sampling, shuffling and dropout derive from it, the round and the client's id.
@@ -63,10 +71,18 @@ class FederatedModel:
             raise ArgumentError(f'`engine` must be "local". Received: {engine!r}.')
         if jit_compile not in ("auto", True, False):
             raise ArgumentError(f'`jit_compile` must be "auto", True or False. Received: {jit_compile!r}.')
+        if not isinstance(algorithm, Algorithm | None):
+            raise ArgumentTypeError(
+                f"`algorithm` must be an object such as kf.algorithms.FedProx(0.01). Received: {algorithm!r}."
+            )
+        if not isinstance(privacy, GaussianDP | None):
+            raise ArgumentTypeError(f"`privacy` must be a kf.privacy.GaussianDP(...). Received: {privacy!r}.")
         seed = _arguments.whole_number("seed", seed, 0)
         optimizer = _compiling.optimizer("server_optimizer", server_optimizer)
         _compiling.prepare(model, loss, metrics, client_optimizer)
-        return cls(Server(model, optimizer or keras.optimizers.SGD(1.0, name="server"), aggregation, jit_compile, seed))
+        optimizer = optimizer or keras.optimizers.SGD(1.0, name="server")
+        setup = Setup(optimizer, aggregation, algorithm or FedAvg(), local_weights, privacy, jit_compile, seed)
+        return cls(Server(model, setup))
 
     @property
     def model(self) -> keras.Model:
@@ -130,7 +146,9 @@ class FederatedModel:
         """
         population = _clients("clients", clients)
         min_clients = _arguments.whole_number("min_clients", min_clients)
-        cohorts = Cohorts(population, clients_per_round, client_sampler, self._server.seed, min_clients)
+        cohorts = Cohorts(
+            population, clients_per_round, client_sampler, self._server.seed, min_clients, self._server.noise
+        )
         if sampler is not None:
             _arguments.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices", 3)
         batching = Batching(
@@ -146,7 +164,7 @@ class FederatedModel:
         fit = _fitting.Fit(
             self._server, Listeners(callbacks), population, cohorts, batching, min_clients, validation, validation_freq
         )
-        self._server.site.refresh()
+        self._server.start_fit(population, batching)
         return fit.run(self, _arguments.whole_number("rounds", rounds, 0), _verbosity(verbose))
 
     def evaluate(
@@ -159,7 +177,7 @@ class FederatedModel:
         listeners.attach(self, verbose=verbosity, epochs=1, steps=1)
         results = _fitting.evaluate(self._server, listeners, population, batch_size, self.round, "evaluate")
         if verbosity:
-            print(f"Evaluated {len(population):,} client{'s' * (len(population) != 1)} - {_progress.shown(results)}")
+            print(_progress.result_line("Evaluated", len(population), results))
         return results
 
     def evaluate_clients(self, clients: ClientsLike, *, batch_size: int = 32) -> pd.DataFrame:
@@ -168,6 +186,31 @@ class FederatedModel:
         self._server.site.refresh()
         report = self._server.evaluate(population, _arguments.whole_number("batch_size", batch_size), records=True)
         return report.per_client(population._ids)
+
+    def reconstruct(
+        self,
+        clients: ClientsLike,
+        *,
+        local_epochs: int = 1,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        verbose: int | str = "auto",
+    ) -> dict[str, Any]:
+        """Fits these clients' local weights from their initial values, with the global weights frozen.
+
+        This is Federated Reconstruction (Singhal et al., 2021), for clients that took no part in training. `evaluate`
+        and `fit` then use the result. Returns the metrics of the last epoch.
+        """
+        population, verbosity = _clients("clients", clients), _verbosity(verbose)
+        batching = Batching(
+            _arguments.whole_number("batch_size", batch_size),
+            _arguments.whole_number("local_epochs", local_epochs),
+            bool(shuffle),
+        )
+        results = self._server.reconstruct(population, batching).metrics
+        if verbosity:
+            print(_progress.result_line("Reconstructed", len(population), results))
+        return results
 
     def predict(self, x: Any, **kwargs: Any) -> Any:
         """`model.predict`, for `x` in any form that a client's may have."""

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_fed import compat
 
-__all__ = ["LazyAdam"]
+__all__ = ["LazyAdam", "Yogi"]
 
 
 @keras.saving.register_keras_serializable("keras_fed")
@@ -39,8 +39,57 @@ class LazyAdam(keras.optimizers.Adam):
         velocity = update(self._velocities, lambda old: old + (tf.square(values) - old) * (1 - self.beta_2))
         if self.amsgrad:
             velocity = update(self._velocity_hats, lambda old: tf.maximum(old, velocity))
-        step = tf.cast(self.iterations + 1, variable.dtype)
-        rate = tf.cast(learning_rate[0] if learning_rate else self.learning_rate, variable.dtype)
-        rate *= tf.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
-        change = rate * momentum / (tf.sqrt(velocity) + self.epsilon)
+        change = _corrected_rate(self, learning_rate, variable.dtype) * momentum / (tf.sqrt(velocity) + self.epsilon)
         compat.tf_variable(variable).scatter_sub(tf.IndexedSlices(change, rows))
+
+
+@keras.saving.register_keras_serializable("keras_fed")
+class Yogi(keras.optimizers.Adam):
+    """Adam whose second moment moves by steps of bounded size: `v += (1 - beta_2) * sign(g^2 - v) * g^2`.
+
+    On the server it is FedYogi. The defaults and the bias correction are those of TensorFlow Federated. It also takes
+    the arguments that all Keras optimizers take.
+    """
+
+    _acts_row_by_row = True
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-3,
+        initial_accumulator_value: float = 1e-6,
+        name: str = "yogi",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, False, name=name, **kwargs)
+        self.initial_accumulator_value = initial_accumulator_value
+
+    def build(self, variables: Any) -> None:
+        if not compat.is_built(self):
+            super().build(variables)
+            with tf.init_scope():
+                for slot in map(compat.tf_variable, self._velocities):
+                    slot.assign(tf.ones_like(slot) * self.initial_accumulator_value)
+
+    def update_step(self, gradient: Any, variable: Any, *learning_rate: Any) -> None:
+        gradient, index = tf.cast(tf.convert_to_tensor(gradient), variable.dtype), compat.slot_index(self, variable)
+        momentum, velocity = (compat.tf_variable(slots[index]) for slots in (self._momentums, self._velocities))
+        momentum.assign_add((gradient - momentum) * (1 - self.beta_1))
+        velocity.assign_add((1 - self.beta_2) * tf.sign(tf.square(gradient) - velocity) * tf.square(gradient))
+        rate = _corrected_rate(self, learning_rate, variable.dtype)
+        compat.tf_variable(variable).assign_sub(rate * momentum / (tf.sqrt(velocity) + self.epsilon))
+
+    def get_config(self) -> dict[str, Any]:
+        config = {name: value for name, value in super().get_config().items() if name != "amsgrad"}
+        return {**config, "initial_accumulator_value": self.initial_accumulator_value}
+
+
+def _corrected_rate(optimizer: Any, passed: tuple[Any, ...], dtype: Any) -> tf.Tensor:
+    """The rate, which only Keras 3 passes to a step, with Adam's correction of bias."""
+    step, rate = (
+        tf.cast(optimizer.iterations + 1, dtype),
+        tf.cast(passed[0] if passed else optimizer.learning_rate, dtype),
+    )
+    return rate * tf.sqrt(1 - optimizer.beta_2**step) / (1 - optimizer.beta_1**step)

@@ -46,3 +46,10 @@ def test_the_sparse_input_example_learns(capsys):
 
 def test_the_text_example_learns(capsys):
     assert float(printed("text.py", capsys).split()[-1]) > 0.75
+
+
+def test_the_rules_are_compared_and_new_users_are_reconstructed(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    out = printed("rules.py", capsys)
+    assert out.count("test RMSE") == 6 and (tmp_path / "rules.png").exists() and float(out.split()[-1]) <= 0.95

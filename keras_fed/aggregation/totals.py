@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed.aggregation.rows import Piece, Rows
-from keras_fed.aggregation.rules import Rule
+from keras_fed.aggregation.rows import Piece, Rows, prefers_buffer
+from keras_fed.aggregation.rule import Rule
+from keras_fed.analysis.plan import Plan
 from keras_fed.client.updates import Updates
 
 _UNMERGED_BYTES = 2**25  # per weight; merging is cheaper when it is done seldom
@@ -36,19 +37,29 @@ class Totals:
     parts: dict[int, list[Rows]] = dataclasses.field(default_factory=dict)
     shrink: dict[int, float] = dataclasses.field(default_factory=dict)
     dense: set[int] = dataclasses.field(default_factory=set)
+    # By table: the rows that were read, the clients that were merged in a buffer, and those that were sent all of it.
+    usage: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, updates: Updates, rules: Mapping[int, Rule]) -> Totals:
+    def of(cls, updates: Updates, rules: Mapping[int, Rule], plan: Plan) -> Totals:
         totals = cls(rules, len(updates.clients), int(updates.examples.sum()))
         totals.download_bytes, totals.upload_bytes = int(updates.download_bytes.sum()), int(updates.upload_bytes.sum())
         totals.metrics, totals.dense = updates.metrics.sum(axis=0), set(updates.dense)
-        weight = updates.examples.astype(np.float64)
-        for i, values in updates.dense.items():
-            totals.parts[i] = [rules[i].start(Rows(np.zeros(len(weight), np.int64), values, weight), None)]
-        for i, table in updates.tables.items():
-            totals.parts[i] = [rules[i].start(Rows(table.rows, table.values, table.per_row(weight)), table.real)]
+        for i, rule in rules.items():
+            weight = updates.examples.astype(np.float64) if rule.weighting == "examples" else np.ones(totals.clients)
+            if i in updates.dense:
+                totals.parts[i] = [
+                    rule._start(Rows(np.zeros(len(weight), np.int64), updates.dense[i], weight), None, 1)
+                ]
+                continue
+            table, rows = updates.tables[i], plan.weights[i].shape[0]
+            totals.parts[i] = [rule._start(Rows(table.rows, table.values, table.per_row(weight)), table.real, rows)]
             if table.shrink is not None:
                 totals.shrink[i] = float(weight @ table.shrink)
+            buffered = type(rule)._start is not Rule._start and prefers_buffer(len(table.rows), rows)
+            totals.usage[i] = np.array(
+                [len(table.rows), buffered * totals.clients, np.sum(updates.sent_whole.get(i, 0))]
+            )
         return totals
 
     def add(self, other: Totals) -> None:
@@ -58,19 +69,22 @@ class Totals:
         self.upload_bytes += other.upload_bytes
         self.metrics = self.metrics + other.metrics
         self.dense |= other.dense
+        for i, usage in other.usage.items():
+            self.usage[i] = self.usage.get(i, 0) + usage
         for i, shrink in other.shrink.items():
             self.shrink[i] = self.shrink.get(i, 0.0) + shrink
         for i, parts in other.parts.items():
             merged, *waiting = self.parts[i] = self.parts.get(i, []) + parts
             if sum(part.values.nbytes for part in waiting) >= max(_UNMERGED_BYTES, merged.values.nbytes):
-                self.parts[i] = [self.rules[i].merge(self.parts[i])]
+                self.parts[i] = [self.rules[i]._merge(self.parts[i])]
 
     def changes(self) -> dict[int, Change]:
         found: dict[int, Change] = {}
         for i, parts in self.parts.items():
             rule = self.rules[i]
+            total = self.examples if rule.weighting == "examples" else self.clients
             if i in self.dense:
-                found[i] = rule.finish([rule.merge(parts)], self.examples)[0].scaled()[0]
+                found[i] = rule._finish([rule._merge(parts)], total)[0].scaled().sum(axis=0)
             else:
-                found[i] = TableChange(rule.finish(parts, self.examples), self.shrink.get(i, 0.0) / self.examples)
+                found[i] = TableChange(rule._finish(parts, total), self.shrink.get(i, 0.0) / total)
         return found

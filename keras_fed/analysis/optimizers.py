@@ -20,10 +20,11 @@ class FreshOptimizer:
     Args:
         original: The user's optimizer.
         stand_ins: Each variable that the copy will train, paired with the model's weight that it stands for.
+        plain_sgd: Keep only the rates and the scaling of the loss.
     """
 
-    def __init__(self, original: Any, stand_ins: Sequence[tuple[Any, Any]] = ()) -> None:
-        self._stand_ins = stand_ins
+    def __init__(self, original: Any, stand_ins: Sequence[tuple[Any, Any]] = (), plain_sgd: bool = False) -> None:
+        self._stand_ins, self._plain_sgd = stand_ins, plain_sgd
         self.pairs: list[tuple[Any, Any]] = []  # (original, copy) of each optimizer that takes steps
         self.optimizer = self._copy(original)
 
@@ -55,12 +56,17 @@ class FreshOptimizer:
             )
         known = next((copy for source, copy in self.pairs if source is original), None)
         if known is None:
-            known = _from_settings(original)
-            if original.weight_decay:
+            known = plain_sgd_like(original) if self._plain_sgd else _from_settings(original)
+            if known.weight_decay:
                 exempt = [variable for variable, weight in self._stand_ins if not compat.decays(original, weight)]
                 compat.exempt_from_decay(known, exempt)
             self.pairs.append((original, known))
         return known
+
+
+def plain_sgd_like(original: Any) -> Any:
+    scale = getattr(original, "loss_scale_factor", None)
+    return keras.optimizers.SGD(0.01, name=original.name, **({"loss_scale_factor": scale} if scale else {}))
 
 
 def _from_settings(original: Any) -> Any:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_fed import compat
 from keras_fed.analysis import tables
+from keras_fed.analysis.recipe import Recipe
 from keras_fed.analysis.tables import Table
 from keras_fed.analysis.trace import Step
 from keras_fed.data.signature import Signature
@@ -18,10 +18,16 @@ from keras_fed.data.signature import Signature
 @dataclasses.dataclass(eq=False)
 class Weight:
     variable: Any
-    changes: bool  # on a client, so that it travels back
+    changes: bool  # on a client
     trained: bool  # by an optimizer, as opposed to moving statistics
     table: Table | None
     why_dense: str | None
+    local: bool
+
+    @property
+    def returns(self) -> bool:
+        """Whether its change travels back to the server."""
+        return self.changes and not self.local
 
     @property
     def path(self) -> str:
@@ -52,6 +58,7 @@ class Plan:
     model: keras.Model
     signature: Signature
     training: bool
+    recipe: Recipe
     weights: list[Weight]
     step: Step | None = None
     tables: list[Table] = dataclasses.field(default_factory=list)
@@ -68,10 +75,11 @@ class Plan:
         assert self.step is not None
         return self.step.columns(self.step.graph.ancestors(ids.value for ids in table.space.ids()))
 
-    def owner(self, variable: Any) -> str:
-        """The name of the innermost layer that holds a weight."""
-        holders = [layer for layer in compat.layers(self.model) if any(v is variable for v in layer.weights)]
-        return min(holders, key=lambda layer: len(compat.layers(layer))).name if holders else self.model.name
+
+def owner(model: keras.Model, variable: Any) -> str:
+    """The name of the innermost layer that holds a weight."""
+    holders = [layer for layer in compat.layers(model) if any(v is variable for v in layer.weights)]
+    return min(holders, key=lambda layer: len(compat.layers(layer))).name if holders else model.name
 
 
 def from_step(
@@ -79,17 +87,17 @@ def from_step(
     signature: Signature,
     step: Step,
     training: bool,
-    wants_dense: Callable[[Any], bool],
+    recipe: Recipe,
     why_plain: str | None = None,
 ) -> Plan:
     trained = [gradient.weight for update in step.updates.values() for gradient in update]
     known = {id(compat.tf_variable(variable)) for variable in compat.weights(model)}
     variables = compat.weights(model) + compat.distinct([v for v in trained if id(compat.tf_variable(v)) not in known])
-    found, reasons = tables.find_tables(step, variables, model.optimizer)
+    found, reasons = tables.find_tables(step, variables, model.optimizer, recipe)
     for table in found:
         if why_plain:
             table.dense = why_plain
-        elif any(map(wants_dense, table.weights)):
+        elif any(map(recipe.wants_dense, table.weights)):
             table.dense = 'aggregation="dense" asks for it'
     table_of = {id(variable): table for table in found for variable in table.weights}
     weights = []
@@ -97,19 +105,27 @@ def from_step(
         own = table_of.get(id(variable))
         optimized = bool(step.gradients(variable)) or variable.trainable
         reason = reasons[id(variable)] if own is None else own.why_dense
-        weights.append(Weight(variable, step.changes(variable), optimized and _has_gradient(variable), own, reason))
-    return Plan(model, signature, training, weights, step, found, why_plain)
+        optimized = optimized and _has_gradient(variable)
+        weights.append(Weight(variable, step.changes(variable), optimized, own, reason, recipe.is_local(variable)))
+    return Plan(model, signature, training, recipe, weights, step, found, why_plain)
 
 
-def without_step(model: keras.Model, signature: Signature, training: bool, why_plain: str) -> Plan:
+def without_step(model: keras.Model, signature: Signature, training: bool, recipe: Recipe, why_plain: str) -> Plan:
     """For a step that cannot be seen into: whatever a trainable layer holds may change."""
     frozen = {id(v) for layer in compat.layers(model) if not layer.trainable for v in layer.non_trainable_weights}
     trainable = {id(v) for v in model.trainable_weights}
     weights = [
-        Weight(v, training and id(v) not in frozen, id(v) in trainable and _has_gradient(v), None, why_plain)
+        Weight(
+            v,
+            training and id(v) not in frozen,
+            id(v) in trainable and _has_gradient(v),
+            None,
+            why_plain,
+            recipe.is_local(v),
+        )
         for v in compat.weights(model)
     ]
-    return Plan(model, signature, training, weights, why_plain=why_plain)
+    return Plan(model, signature, training, recipe, weights, why_plain=why_plain)
 
 
 def _has_gradient(variable: Any) -> bool:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_fed import compat
 from keras_fed.analysis import optimizers, rows
 from keras_fed.analysis.graph import Node
+from keras_fed.analysis.recipe import Recipe
 from keras_fed.analysis.rows import Form, Ids, RowSpace, Unread
 from keras_fed.analysis.trace import Step
 
@@ -47,7 +48,7 @@ class Table:
         return not self.why_dense and bool(self.shrinks or self.needs_norm)
 
 
-def find_tables(step: Step, weights: list[Any], optimizer: Any) -> tuple[list[Table], dict[int, str]]:
+def find_tables(step: Step, weights: list[Any], optimizer: Any, recipe: Recipe) -> tuple[list[Table], dict[int, str]]:
     """The tables, and by `id` the reason why each other weight is none."""
     tables: list[Table] = []
     reasons: dict[int, str] = {}
@@ -61,7 +62,7 @@ def find_tables(step: Step, weights: list[Any], optimizer: Any) -> tuple[list[Ta
             reasons[id(weight)] = "it is used whole"
         else:
             space = rows.explore(step, weight, weights)
-            verdict = _judge(step, space, optimizer)
+            verdict = _judge(step, space, optimizer, recipe)
             if isinstance(verdict, Table):
                 tables.append(verdict)
             else:
@@ -70,7 +71,7 @@ def find_tables(step: Step, weights: list[Any], optimizer: Any) -> tuple[list[Ta
     return tables, reasons
 
 
-def _judge(step: Step, space: RowSpace, optimizer: Any) -> Table | str:
+def _judge(step: Step, space: RowSpace, optimizer: Any, recipe: Recipe) -> Table | str:
     handles = [handle for handle in map(step.handle, space.weights) if handle]
     writes = [node for node in space.whole_uses if node.type.startswith(("Assign", "Resource")) and node.has_effect]
     loops = [n for n in space.whole_uses for h in handles if h in n.inputs and rows.looks_up_inside(n, h)]
@@ -87,13 +88,13 @@ def _judge(step: Step, space: RowSpace, optimizer: Any) -> Table | str:
     if loops:
         table.hidden_ids = "it is looked up inside a loop or branch; looking it up before that would make it sparse"
     else:
-        table.hidden_ids = _why_ids_are_hidden(step, space)
+        table.hidden_ids = _why_ids_are_hidden(step, space, recipe)
     if writes:
         table.dense = "the step writes to it other than through model.optimizer, which would keep it sparse"
     if others:
         table.moves_unread = _REGULARIZER
     else:
-        _follow_unread_rows(step, table, optimizer)
+        _follow_unread_rows(step, table, optimizer, recipe)
     return table
 
 
@@ -103,14 +104,18 @@ def _has_own_regularizer(weight: Any) -> bool:
     return not isinstance(getattr(weight, "regularizer", None), stock)
 
 
-def _why_ids_are_hidden(step: Step, space: RowSpace) -> str | None:
+def _why_ids_are_hidden(step: Step, space: RowSpace, recipe: Recipe) -> str | None:
     sources = step.graph.ancestors(ids.value for ids in space.ids())
     inputs = [node.outputs[0] for node in sources if node.type == "Input"]
     variables = [step.variables[value] for value in inputs if value in step.variables]
     kinds = {node.type for node in sources}.union(*(compat.op_types_inside(n.op) for n in sources if n.op is not None))
     if any(map(compat.is_seed_state, variables)) or any(word in kind for kind in kinds for word in _RANDOM_WORDS):
         return "its ids are drawn at random; drawing them in the data instead would make it sparse"
-    if any(map(step.changes, variables)) or any(step.handle(weight) in inputs for weight in space.weights):
+    if (
+        any(map(step.changes, variables))
+        or any(map(recipe.is_local, variables))
+        or any(step.handle(weight) in inputs for weight in space.weights)
+    ):
         return "its ids depend on weights that training changes; ids from the data alone would make it sparse"
     if any(user.type.startswith("LookupTable") and user.has_effect for value in inputs for user in value.users):
         return "its ids come from a hash table that the step changes; a fixed vocabulary would make it sparse"
@@ -123,7 +128,7 @@ def _why_ids_are_hidden(step: Step, space: RowSpace) -> str | None:
     return None
 
 
-def _follow_unread_rows(step: Step, table: Table, optimizer: Any) -> None:
+def _follow_unread_rows(step: Step, table: Table, optimizer: Any, recipe: Recipe) -> None:
     space = table.space
     for total in space.totals:
         form, weight = space.members[total.inputs[0]]
@@ -133,7 +138,7 @@ def _follow_unread_rows(step: Step, table: Table, optimizer: Any) -> None:
             table.moves_unread = _REGULARIZER
     for weight in space.weights:
         if step.gradients(weight):
-            table.moves_unread = table.moves_unread or _why_unread_rows_move(step, table, weight, optimizer)
+            table.moves_unread = table.moves_unread or _why_unread_rows_move(step, table, weight, optimizer, recipe)
     if space.opaque:
         table.dense = (
             f"op {space.opaque[0].name!r} ({space.opaque[0].type}) gives each of its rows a value, read or not"
@@ -145,8 +150,9 @@ def _follow_unread_rows(step: Step, table: Table, optimizer: Any) -> None:
         table.dense = "its gradient could not be traced to the rows that are read"
 
 
-def _why_unread_rows_move(step: Step, table: Table, weight: Any, optimizer: Any) -> str | None:
+def _why_unread_rows_move(step: Step, table: Table, weight: Any, optimizer: Any, recipe: Recipe) -> str | None:
     optimizer = optimizers.stepping(optimizer, weight)
+    optimizer = optimizers.plain_sgd_like(optimizer) if recipe.plain_sgd else optimizer
     name = type(optimizer).__name__
     forms = {table.space.members[g.values] for g in step.gradients(weight) if g.indices is None} - {Unread(Form.ZERO)}
     if getattr(weight, "constraint", None) is not None:
@@ -158,7 +164,12 @@ def _why_unread_rows_move(step: Step, table: Table, weight: Any, optimizer: Any)
             f"its L2 penalty under {name}{' with clipvalue' if optimizer.clipvalue else ''} moves each unread row "
             "differently; plain SGD, weight_decay or an activity_regularizer would keep it sparse"
         )
-    if forms:
+    pulled = recipe.pulls_back and not recipe.is_local(weight) and compat.decays(optimizer, weight)
+    if pulled and not optimizers.is_linear(optimizer):
+        return (
+            f"FedProx pulls its decaying rows back, and {name} moves each differently; plain SGD would keep it sparse"
+        )
+    if forms or pulled:
         table.needs_norm.add(id(weight))  # clipping sees the norm of the whole gradient
     if forms or compat.decays(optimizer, weight):
         table.shrinks.add(id(weight))

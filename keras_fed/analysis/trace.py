@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -69,7 +69,7 @@ class HiddenUpdate(Exception):
     """The optimizer is called inside a branch, a loop or a nested function, where it cannot be replaced."""
 
 
-def trace(model: keras.Model, signature: Signature, training: bool) -> Step:
+def trace(model: keras.Model, signature: Signature, training: bool, trains: Callable[[Any], bool]) -> Step:
     """Builds whatever is unbuilt, and runs nothing."""
     fresh = FreshOptimizer(model.optimizer) if training and model.optimizer is not None else None
     recorded: list[tuple[str, list[tuple[Any, bool]]]] = []
@@ -82,6 +82,9 @@ def trace(model: keras.Model, signature: Signature, training: bool) -> Step:
         pairs = [(g, v) for g, v in compat.applied_pairs(*args, **kwargs) if g is not None]
         if not pairs:
             raise ValueError("No gradients provided for any variable")
+        pairs = [(g, v) for g, v in pairs if trains(v)]
+        if not pairs:
+            return
         parts = [[g.values, g.indices] if isinstance(g, tf.IndexedSlices) else [g] for g, _ in pairs]
         marker = tf.identity_n([tensor for part in parts for tensor in part], name=MARKER)[0].op
         recorded.append((marker.name, [(v, isinstance(g, tf.IndexedSlices)) for g, v in pairs]))

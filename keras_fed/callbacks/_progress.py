@@ -62,6 +62,10 @@ class Progress(keras.callbacks.Callback):
         self._length = len(line)
 
 
+def result_line(action: str, clients: int, metrics: Mapping[str, Any]) -> str:
+    return f"{action} {clients:,} client{'s' * (clients != 1)} - {shown(metrics)}"
+
+
 def shown(metrics: Mapping[str, Any]) -> str:
     """The single numbers among the metrics, less the counts that are in the history for later."""
     return " - ".join(

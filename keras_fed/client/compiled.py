@@ -32,10 +32,20 @@ class _Arguments:
     spans: list[Any]  # per table and client: where its rows start and end, and how many it has room for
     rows: list[Any]  # per sparse weight
     start: list[Any]  # per variable that every client gets afresh
+    own: list[Any]  # per dense local weight
     metric_start: list[Any]
 
     def flat(self) -> list[Any]:
-        return [*self.batches, self.bounds, self.seeds, *self.spans, *self.rows, *self.start, *self.metric_start]
+        return [
+            *self.batches,
+            self.bounds,
+            self.seeds,
+            *self.spans,
+            *self.rows,
+            *self.start,
+            *self.own,
+            *self.metric_start,
+        ]
 
     def like(self, flat: list[Any]) -> _Arguments:
         return _Arguments(*tf.nest.pack_sequence_as(list(vars(self).values()), flat))
@@ -56,6 +66,8 @@ class CompiledLoop:
         self._seed_states = randomness.seed_states(plan.model, used)
         apart = {id(v) for v in (*self.metrics.variables, *self._seed_states)}
         apart |= {id(compat.tf_variable(plan.weights[i].variable)) for i in self._step.compact}
+        self._own = [i for i, weight in enumerate(plan.weights) if weight.local and not weight.sparse]
+        apart |= {id(self._variable(i)) for i in self._own}
         written = [v for v in used if step.gradients(v) or step.assigns(v)]
         self._fresh = [v for v in written if id(v) not in apart] + self._step.optimizer_state
         self._returned = [i for i, weight in enumerate(plan.weights) if weight.changes]
@@ -68,6 +80,7 @@ class CompiledLoop:
             spans=[tf.TensorSpec((None, 3), tf.int64) for _ in self._step.tables],
             rows=[tf.TensorSpec(v.shape, v.dtype) for v in self._step.compact.values()],
             start=[tf.TensorSpec(v.shape, v.dtype) for v in self._fresh],
+            own=[tf.TensorSpec((None, *v.shape), v.dtype) for v in map(self._variable, self._own)],
             metric_start=[tf.TensorSpec(v.shape, v.dtype) for v in self.metrics.variables],
         )
         slots = [variable for variable, _ in self._step.slots]
@@ -75,6 +88,8 @@ class CompiledLoop:
             *self._fresh,
             *self._step.compact.values(),
             *slots,
+            *self._step.descent.state,
+            *map(self._variable, self._own),
             *self._seed_states,
             *self.metrics.variables,
         ]
@@ -119,19 +134,28 @@ class CompiledLoop:
                     ) from error
         return self._functions[key]
 
-    def run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int) -> Results:
+    def run(
+        self, batches: Batches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], lane: int
+    ) -> Results:
         if not self._xla:
-            return self._run(batches, tables, lane, use_xla=False)
+            return self._run(batches, tables, own, lane, use_xla=False)
         try:
-            results = self._run(batches, tables, lane, use_xla=True)
+            results = self._run(batches, tables, own, lane, use_xla=True)
         except tf.errors.OpError as error:
-            results = self._run(batches, tables, lane, use_xla=False)  # raises if a client is at fault
+            results = self._run(batches, tables, own, lane, use_xla=False)  # raises if a client is at fault
             self._obstacle = f"it could not compile the step ({gist(error)})"
         if np.isnan(results.metrics).any():  # XLA answers a label out of range with NaN, where TensorFlow raises
-            self._run(batches, tables, lane, use_xla=False)
+            self._run(batches, tables, own, lane, use_xla=False)
         return results
 
-    def _run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int, use_xla: bool) -> Results:
+    def _run(
+        self,
+        batches: Batches,
+        tables: Mapping[Table, CompactTable],
+        own: Mapping[int, np.ndarray],
+        lane: int,
+        use_xla: bool,
+    ) -> Results:
         step = self._step
         compact = [tables[table] for table in step.tables]
         values = {i: array for table in compact for i, array in table.values.items()}
@@ -150,10 +174,12 @@ class CompiledLoop:
             ],
             rows=[compat.tensor(values[i]) for i in step.compact],
             start=self._start,
+            own=[compat.tensor(own[i]) for i in self._own],
             metric_start=self._metric_start,
         )
         *after, state = map(compat.view, self._function(use_xla)(arguments.flat(), lane))
         start = {id(variable): value for variable, value in zip(self._fresh, self._start, strict=True)}
+        values |= own
         before = [values[i] if i in values else compat.view(start[id(self._variable(i))]) for i in self._returned]
         return Results(dict(zip(self._returned, map(difference, after, before), strict=True)), state)
 
@@ -183,14 +209,14 @@ class CompiledLoop:
         step = self._step
         seed, bounds = tf.gather(given.seeds, client), tf.gather(given.bounds, client)
         spans = {table: tf.unstack(tf.gather(s, client)) for table, s in zip(step.tables, given.spans, strict=True)}
-        self._start_client(given, spans, seed)
+        self._start_client(given, client, spans, seed)
         first_batch = bounds[0, 0]
         fixed = self._fixed_specs(self._full_size) if self._full_size else None
 
         def take_step(
             batch: feeds.Parts, size: Any, number: tf.Tensor, sums: list[Any], xla: bool = False
         ) -> list[Any]:
-            numbers = step.emit(batch, seed, number - first_batch, xla)
+            numbers = step.emit(batch, size, seed, number - first_batch, xla)
             return [s + tf.cast(n, tf.float64) * tf.cast(size, tf.float64) for s, n in zip(sums, numbers, strict=True)]
 
         def step_in_graph(specs: Sequence[tf.TensorSpec], number: tf.Tensor, sums: list[Any]) -> list[Any]:
@@ -214,6 +240,7 @@ class CompiledLoop:
         zeros = [tf.zeros(value.shape, tf.float64) for value in self._plain]
         sums = lanes.repeat(0, tf.shape(bounds, tf.int64)[0], epoch, zeros)
         if step.optimizer:
+            step.descent.finish(step.optimizer.optimizer.apply_gradients)
             step.optimizer.optimizer.finalize_variable_values(step.trained)
 
         results = []
@@ -222,7 +249,9 @@ class CompiledLoop:
             results.append(value[: spans[table][1] - spans[table][0]] if table in spans else value[None])
         return [*results, self.metrics.vector(given.metric_start, sums)[None]]
 
-    def _start_client(self, given: _Arguments, spans: Mapping[Any, list[tf.Tensor]], seed: tf.Tensor) -> None:
+    def _start_client(
+        self, given: _Arguments, client: tf.Tensor, spans: Mapping[Any, list[tf.Tensor]], seed: tf.Tensor
+    ) -> None:
         step = self._step
         for variable, value in zip(self._fresh, given.start, strict=True):
             variable.assign(value, read_value=False)
@@ -234,6 +263,9 @@ class CompiledLoop:
             variable.assign(blocks.padded(own, room), read_value=False)
         for (variable, table), value in zip(step.slots, self._slot_values, strict=True):
             variable.assign(tf.fill([spans[table][2], *variable.shape[1:]], value), read_value=False)
+        for i, values in zip(self._own, given.own, strict=True):
+            self._variable(i).assign(tf.gather(values, client), read_value=False)
+        step.descent.start()
         randomness.reseed(self._seed_states, seed)
         if step.optimizer:
             step.optimizer.start(step.trained)

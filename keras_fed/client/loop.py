@@ -40,8 +40,10 @@ class Loop(Protocol):
     def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
         """Takes note of the global weights and the round's learning rate."""
 
-    def run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int) -> Results:
-        """Runs each client in turn, from the global weights and a fresh optimizer."""
+    def run(
+        self, batches: Batches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], lane: int
+    ) -> Results:
+        """Runs each client in turn, from a fresh optimizer, the global weights and its `own` dense ones."""
 
 
 def difference(after: np.ndarray, before: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_fed import compat
 from keras_fed.analysis import tables
 from keras_fed.analysis.plan import Plan
+from keras_fed.analysis.recipe import Recipe
 from keras_fed.client.plain import runs_eagerly
 from keras_fed.data.batching import Schedule
 from keras_fed.data.signature import Signature
@@ -57,6 +58,17 @@ def check_signatures(model: keras.Model, signatures: list[Signature], training: 
                 f"Client {bad.source!r}: the model cannot take its data, where {bad}. For client {good.source!r}, "
                 f"{good}. Give the inputs that shape and type."
             )
+
+
+def check_algorithm(model: keras.Model, recipe: Recipe) -> None:
+    others = [
+        name for name, value in vars(model).items() if compat.is_optimizer(value) and value is not model.optimizer
+    ]
+    if others and not recipe.is_plain:
+        raise ModelError(
+            f"FedProx, FedSGD and reconstruct act through model.optimizer, but the model also keeps the optimizers "
+            f"{others}. Train with model.optimizer alone, or use FedAvg."
+        )
 
 
 def is_misfit(error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,8 +15,10 @@ from keras_fed import compat
 from keras_fed.analysis import optimizers, trace
 from keras_fed.analysis.optimizers import FreshOptimizer
 from keras_fed.analysis.plan import Plan
+from keras_fed.analysis.recipe import Recipe
 from keras_fed.analysis.tables import Table
 from keras_fed.client import randomness
+from keras_fed.client.descent import Descent
 from keras_fed.client.loop import CompactTable, Results, difference
 from keras_fed.client.metrics import MetricState
 from keras_fed.data.batching import Batches
@@ -29,8 +32,10 @@ def runs_eagerly(model: keras.Model) -> bool:
 class PlainStep:
     """The model's step with fresh optimizers. Whatever it changes is put back after each client."""
 
-    def __init__(self, model: keras.Model, signature: Signature, training: bool) -> None:
-        self._model, self._signature, self._training = model, signature, training
+    def __init__(self, model: keras.Model, signature: Signature, training: bool, recipe: Recipe) -> None:
+        self._model, self._signature, self._training, self._recipe = model, signature, training, recipe
+        self._examples = tf.Variable(0, trainable=False)  # in the current batch
+        self._descent: Descent | None = None
         self._eager = runs_eagerly(model)
         self._function = tf.function(self._step, autograph=compat.AUTOGRAPH, reduce_retracing=False)
         self._traces: dict[Any, Any] = {}
@@ -41,16 +46,33 @@ class PlainStep:
         """A custom step may use optimizers that it keeps in attributes of its own."""
         held = {name: value for name, value in vars(self._model).items() if compat.is_optimizer(value)}
         pairs = [(weight, weight) for weight in compat.weights(self._model)]
-        return {name: FreshOptimizer(value, pairs) for name, value in held.items() if self._training}
+        fresh = {
+            name: FreshOptimizer(value, pairs, self._recipe.plain_sgd) for name, value in held.items() if self._training
+        }
+        if "optimizer" in fresh and not self._recipe.is_plain:
+            self._put_descent_before(fresh["optimizer"].optimizer)
+        return fresh
+
+    def _put_descent_before(self, optimizer: Any) -> None:
+        self._apply = functools.partial(compat.apply_pairs, getattr(optimizer, compat.APPLY))
+
+        def step(*args: Any, **kwargs: Any) -> None:
+            assert self._descent is not None
+            pairs = [
+                (g, v) for g, v in compat.applied_pairs(*args, **kwargs) if g is not None and self._recipe.trains(v)
+            ]
+            self._descent.step(optimizer, self._apply, pairs, self._examples)
+
+        vars(optimizer)[compat.APPLY] = step
 
     def _step(self, *parts: tf.Tensor) -> dict[str, Any]:
         return trace.flat_logs(compat.run_step(self._model, self._training, self._signature.assemble(parts)))
 
     @contextlib.contextmanager
-    def client(self, round_index: int, seed: int) -> Iterator[None]:
-        if (
-            self._eager
-        ):  # an eager step builds its optimizer and changes it in one go, so there is no state to return to
+    def client(self, round_index: int, seed: int, own: Sequence[tuple[Any, np.ndarray]] = ()) -> Iterator[None]:
+        """`own` has the client's local weights."""
+        # An eager step builds its optimizer and changes it in one go, so there is no fresh state to return to.
+        if self._eager:
             self._optimizers = self._fresh_optimizers()
         self._round = round_index
         states = randomness.seed_states(self._model)
@@ -58,6 +80,12 @@ class PlainStep:
             self.save([*compat.weights(self._model), *states])
             randomness.reseed(states, seed >> 1)
             self._set_rates()
+            for variable, value in own:
+                variable.assign(value)
+            if self._optimizers and not self._recipe.is_plain:
+                trained = [(weight, weight) for weight in self._model.trainable_weights if self._recipe.trains(weight)]
+                self._descent = self._descent or Descent(self._recipe, trained)
+                self._descent.start()
             with compat.attributes(self._model, **{name: f.optimizer for name, f in self._optimizers.items()}):
                 yield
         finally:
@@ -79,6 +107,7 @@ class PlainStep:
 
     def __call__(self, batches: Batches, number: int) -> dict[str, Any]:
         parts = batches.tensors(number)
+        self._examples.assign(int(batches.sizes[number]))
         if self._eager:
             return self._step(*parts)
         # Sparse and ragged parts have another length in every batch; dense ones get a trace per shape, as in Keras.
@@ -94,6 +123,8 @@ class PlainStep:
         return self._traces[specs](*parts)
 
     def finish(self) -> None:
+        if self._descent is not None:
+            self._descent.finish(self._apply)
         fresh = self._optimizers.get("optimizer")
         if fresh is not None and any(copy.use_ema for _, copy in fresh.pairs):
             fresh.optimizer.finalize_variable_values(self._model.trainable_weights)
@@ -103,7 +134,7 @@ class PlainStep:
         if self._eager and not all(layer.built for layer in compat.layers(self._model)):
             # Weights that a step makes could not be put back, so let a step make them that trains nothing.
             with contextlib.suppress(Exception):
-                PlainStep(self._model, self._signature, training=False)(batches, 0)
+                PlainStep(self._model, self._signature, False, self._recipe)(batches, 0)
         with self.client(0, 0):
             self._model.reset_metrics()
             logs = self(batches, 0)
@@ -136,20 +167,24 @@ class PlainLoop:
     def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
         self._round, self._metric_start = round_index, metric_start
 
-    def run(self, batches: Batches, tables: Mapping[Table, CompactTable], lane: int) -> Results:
+    def run(
+        self, batches: Batches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], lane: int
+    ) -> Results:
         changed = {i: weight.variable for i, weight in enumerate(self._plan.weights) if weight.changes}
         changes: dict[int, list[np.ndarray]] = {i: [] for i in changed}
         states = []
         bounds = iter(zip(batches.epoch_starts, batches.epoch_starts[1:], strict=False))
-        for schedule in batches.schedules:
-            with self._step.client(self._round, schedule.seed):
+        for number, schedule in enumerate(batches.schedules):
+            local = [(self._plan.weights[i].variable, values[number]) for i, values in own.items()]
+            with self._step.client(self._round, schedule.seed, local):
                 for _ in schedule.epochs:
                     sums = self._epoch(batches, range(*next(bounds)))
                 self._step.finish()
                 states.append(self.metrics.vector(self._metric_start, sums).numpy())
                 for i, variable in changed.items():
                     after = np.array(compat.tf_variable(variable).numpy())
-                    changes[i].append(difference(after, compat.view(self._step.saved(variable))))
+                    before = own[i][number] if i in own else compat.view(self._step.saved(variable))
+                    changes[i].append(difference(after, before))
         return Results({i: np.stack(arrays) for i, arrays in changes.items()}, np.stack(states))
 
     def _epoch(self, batches: Batches, numbers: range) -> list[np.ndarray]:

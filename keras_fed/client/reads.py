@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_fed import _sorting, compat
 from keras_fed.analysis import batchwise
 from keras_fed.analysis.graph import Value
-from keras_fed.analysis.plan import Plan
+from keras_fed.analysis.plan import Plan, owner
 from keras_fed.analysis.rows import Ids
 from keras_fed.analysis.tables import Table
 from keras_fed.client import feeds, lanes
@@ -149,7 +149,7 @@ class RowFinder:
             value -= table.rows  # Keras 3 has counted it from the end
         return DataError(
             f"Client {_client_at(batches, part, at)!r}: {self._source(ids.value)} has id {value}, but layer "
-            f"{self._plan.owner(table.weights[0])!r} has {table.rows} rows. "
+            f"{owner(self._plan.model, table.weights[0])!r} has {table.rows} rows. "
             "Raise input_dim, or map the ids with IntegerLookup or Hashing."
         )
 

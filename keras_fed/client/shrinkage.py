@@ -12,18 +12,26 @@ from keras_fed.client.updates import RowChanges
 _SMALLEST = 2.0**-40  # too small to show in a norm, yet large enough to show the factor
 
 
-def with_proxy_rows(values: np.ndarray, reads: Reads, squared_norm: float) -> np.ndarray:
-    """`squared_norm` is that of the whole table, or 0 if no penalty needs it."""
+def with_proxy_rows(values: np.ndarray, reads: Reads, squared_norm: float | np.ndarray) -> np.ndarray:
+    """`squared_norm` is that of the whole table, or of each client's own, or 0 if no penalty needs it."""
     flat = values.reshape(len(values), np.prod(values.shape[1:], dtype=int))
     count = len(reads.starts) - 1
-    read = np.bincount(reads.owners(), np.einsum("ij,ij->i", flat, flat), count) if squared_norm else np.zeros(count)
+    read = (
+        np.bincount(reads.owners(), np.einsum("ij,ij->i", flat, flat), count)
+        if np.any(squared_norm)
+        else np.zeros(count)
+    )
     proxies = np.zeros((count, flat.shape[1]), values.dtype)
     proxies[:, 0] = np.maximum(np.sqrt(np.maximum(squared_norm - read, 0)), _SMALLEST)
     return np.insert(flat, reads.starts[1:], proxies, axis=0).reshape(-1, *values.shape[1:])
 
 
+def proxy_rows(reads: Reads) -> np.ndarray:
+    return reads.starts[1:] + np.arange(len(reads.starts) - 1)
+
+
 def without_proxy_rows(before: np.ndarray, change: np.ndarray, reads: Reads, shrinks: bool) -> RowChanges:
-    proxies = reads.starts[1:] + np.arange(len(reads.starts) - 1)
+    proxies = proxy_rows(reads)
     shrink = None
     if shrinks:
         shrink = change.reshape(len(change), -1)[proxies, 0] / before.reshape(len(change), -1)[proxies, 0]

@@ -12,6 +12,7 @@ import keras
 from keras_fed import compat
 from keras_fed.analysis import optimizers, plan, trace
 from keras_fed.analysis.plan import Plan
+from keras_fed.analysis.recipe import Recipe
 from keras_fed.client import misfit
 from keras_fed.client.compiled import CompiledLoop
 from keras_fed.client.intake import Intake, Task
@@ -28,15 +29,15 @@ _EAGER = "run_eagerly is on, which runs the step on whole weights"
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    wants_dense: Callable[[Any], bool]  # whether the user has asked for a weight to travel whole
+    recipe: Recipe
     needs_tables: bool  # whether the result depends on knowing the tables, so that even an eager step is analysed
     jit_compile: bool | str
 
 
 class Site:
-    def __init__(self, model: keras.Model, options: Options) -> None:
-        self.model, self._options = model, options
-        self.intake = Intake(model)
+    def __init__(self, model: keras.Model, options: Options, intake: Intake) -> None:
+        self.model, self.options = model, options
+        self.intake = intake
         self._workers: list[Worker] = []
         self._seen: dict[bool, tuple[Signature, set[Any]]] = {}  # in this call, for training and for evaluation
         self._settings = _Settings.of(model)
@@ -59,8 +60,8 @@ class Site:
         """The plan for training on the first of these kinds of batch that the model takes."""
         why_plain = _EAGER if runs_eagerly(self.model) else None
         for signature in signatures:
-            if why_plain and not self._options.needs_tables:
-                return plan.without_step(self.model, signature, True, why_plain)
+            if why_plain and not self.options.needs_tables:
+                return plan.without_step(self.model, signature, True, self.options.recipe, why_plain)
             with contextlib.suppress(Exception):
                 return self._analyse(signature, True, why_plain)
         return None
@@ -89,9 +90,10 @@ class Site:
         return worker
 
     def _make_worker(self, signature: Signature, task: Task, schedules: Sequence[Schedule]) -> Worker:
+        misfit.check_algorithm(self.model, self.options.recipe)
         why_plain = _EAGER if runs_eagerly(self.model) else None
         analysed = None
-        if not why_plain or self._options.needs_tables:
+        if not why_plain or self.options.needs_tables:
             try:
                 analysed = self._analyse(signature, task.training, why_plain)
             except Error:
@@ -100,20 +102,22 @@ class Site:
                 why_plain = why_plain or f"the step could not be traced for batches of any size ({gist(error)})"
         if analysed is not None and not why_plain:
             misfit.warn_if_densified(analysed, task.batching.batch_size)
-            return Worker(analysed, CompiledLoop(analysed, self._options.jit_compile))
-        step = PlainStep(self.model, signature, task.training)
+            return Worker(analysed, CompiledLoop(analysed, self.options.jit_compile))
+        step = PlainStep(self.model, signature, task.training, self.options.recipe)
         try:
             logs = _on_any(
                 schedules[:8], lambda s: step.try_out(Batches.pack([s.first_batch()], signature, signature.specs))
             )
         except _AllFailed as failed:
             raise misfit.explain(schedules[0], failed.first) from failed.first
-        analysed = analysed or plan.without_step(self.model, signature, task.training, str(why_plain))
+        analysed = analysed or plan.without_step(
+            self.model, signature, task.training, self.options.recipe, str(why_plain)
+        )
         return Worker(analysed, PlainLoop(analysed, step, logs))
 
     def _analyse(self, signature: Signature, training: bool, why_plain: str | None) -> Plan:
-        step = trace.trace(self.model, signature, training)
-        return plan.from_step(self.model, signature, step, training, self._options.wants_dense, why_plain)
+        step = trace.trace(self.model, signature, training, self.options.recipe.trains)
+        return plan.from_step(self.model, signature, step, training, self.options.recipe, why_plain)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,7 @@ from keras_fed.analysis.rows import Ids
 from keras_fed.analysis.tables import Table
 from keras_fed.client import feeds, randomness
 from keras_fed.client.compact import CompactRows
+from keras_fed.client.descent import Descent
 from keras_fed.client.reads import ids_spec
 
 
@@ -58,8 +59,9 @@ class LocalStep:
             ]
             self.trained = [variable for variable, _ in pairs]
             if pairs:
-                self.optimizer = FreshOptimizer(plan.model.optimizer, pairs)
+                self.optimizer = FreshOptimizer(plan.model.optimizer, pairs, plan.recipe.plain_sgd)
                 self.optimizer.build(self.trained)
+            self.descent = Descent(plan.recipe, pairs)
         self.compact = {i: compat.tf_variable(variable) for i, variable in stand_ins.items()}
         self._targets = {id(compat.tf_variable(weight)): variable for variable, weight in pairs}
         state = (
@@ -107,23 +109,26 @@ class LocalStep:
     def nodes(self) -> list[Node]:
         """Those of the model's step that run on a client once its ids are known."""
         graph = self._step.graph
-        return graph.needed([*(value.node for value in self._fetches), *graph.effects()], self._overrides(None))
+        return graph.needed([*(value.node for value in self._fetches), *graph.effects()], self._overrides(None, None))
 
-    def emit(self, batch: feeds.Parts, seed: tf.Tensor, number: tf.Tensor, for_xla: bool = False) -> list[tf.Tensor]:
+    def emit(
+        self, batch: feeds.Parts, size: Any, seed: tf.Tensor, number: tf.Tensor, for_xla: bool = False
+    ) -> list[tf.Tensor]:
         """Writes one step into the function that is being traced, and returns the fetches.
 
         Args:
+            size: The batch's number of examples.
             number: How many batches the client has been through.
         """
         graph, needed = self._step.graph, set(self.nodes())
         inputs = self._handles | {value: batch.part(i) for i, value in enumerate(self._data) if value.node in needed}
-        overrides = randomness.stateless_draws(graph, seed, number) | self._overrides(batch)
+        overrides = randomness.stateless_draws(graph, seed, number) | self._overrides(batch, size)
         if for_xla and not trace.has_accelerator():
             overrides |= {node: form for node in needed if (form := windows.restated(node))}
         resized = {value for table in self.tables for value in table.space.members}
         return graph.emit(inputs, self._fetches, graph.effects(), overrides, resized)
 
-    def _overrides(self, batch: feeds.Parts | None) -> dict[Node, Override]:
+    def _overrides(self, batch: feeds.Parts | None, size: Any) -> dict[Node, Override]:
         step = self._step
 
         @functools.cache
@@ -152,9 +157,9 @@ class LocalStep:
                 step.graph, table.space, functools.partial(count, table), functools.partial(local, table)
             )
             overrides |= compact[table].overrides({h: w for w in table.weights if (h := step.handle(w)) is not None})
-        return overrides | {marker: self._update(marker, compact) for marker in step.updates}
+        return overrides | {marker: self._update(marker, compact, size) for marker in step.updates}
 
-    def _update(self, marker: Node, compact: Mapping[Table, CompactRows]) -> Override:
+    def _update(self, marker: Node, compact: Mapping[Table, CompactRows], size: Any) -> Override:
         """The optimizer's step, in place of its marker."""
         rewriters = {id(compat.tf_variable(w)): rewriter for table, rewriter in compact.items() for w in table.weights}
         gradients: list[Value | Override] = []
@@ -169,7 +174,8 @@ class LocalStep:
 
         def apply(*tensors: Any) -> list[tf.Tensor]:
             assert self.optimizer is not None
-            self.optimizer.optimizer.apply_gradients(list(zip(tensors, variables, strict=True)))
+            optimizer = self.optimizer.optimizer
+            self.descent.step(optimizer, optimizer.apply_gradients, list(zip(tensors, variables, strict=True)), size)
             return []
 
         return Override.call(apply, *gradients)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
 
+from keras_fed.client.own import Own
 from keras_fed.data.columns import starts_of
 
 
@@ -45,9 +47,13 @@ class Updates:
     metrics: np.ndarray
     download_bytes: np.ndarray
     upload_bytes: np.ndarray
+    sent_whole: dict[int, np.ndarray]  # by sparse weight: whether that was cheaper than its ids and rows
+    own: list[Own]  # the clients' local weights as they are now, which stay with them
 
     def finite(self) -> np.ndarray:
         good = np.ones(len(self.clients), bool)
+        if any(self.own):
+            good &= [all(np.isfinite(getattr(w, "values", w)).all() for w in own.values()) for own in self.own]
         for values in self.dense.values():
             good &= np.isfinite(values.reshape(len(good), -1)).all(axis=1)
         for table in self.tables.values():
@@ -67,4 +73,6 @@ class Updates:
             self.metrics[keep],
             self.download_bytes[keep],
             self.upload_bytes[keep],
+            {i: whole[keep] for i, whole in self.sent_whole.items()},
+            list(itertools.compress(self.own, keep)),
         )

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from keras_fed import compat
-from keras_fed.analysis.plan import Plan
+from keras_fed.analysis.plan import Plan, Weight
 from keras_fed.analysis.tables import Table
-from keras_fed.client import shrinkage
+from keras_fed.client import clipping, shrinkage
+from keras_fed.client.local_weights import LocalWeights
 from keras_fed.client.loop import CompactTable, Loop
+from keras_fed.client.own import Own
 from keras_fed.client.reads import Reads, RowFinder
 from keras_fed.client.updates import RowChanges, Updates
 from keras_fed.data.batching import Batches, Schedule
@@ -27,6 +31,14 @@ class RowSource(Protocol):
     def squared_norm(self, variable: Any) -> float: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class Demands:
+    """What the rules ask of clients. Weights go by their position."""
+
+    by_readers: Collection[int] = ()  # their rule needs to know who read which row
+    clips: Sequence[tuple[Sequence[int], float]] = ()  # weights whose joint update is bounded, and the bound
+
+
 class Worker:
     """Runs clients under one plan, for training or for evaluation."""
 
@@ -35,12 +47,13 @@ class Worker:
         self._finder = RowFinder(plan, loop.columns) if plan.step else None
         self.metrics_checked = False
         dense = [weight for weight in plan.weights if not weight.sparse]
-        self.dense_bytes = sum(weight.bytes for weight in dense if weight.changes)
+        self.dense_bytes = sum(weight.bytes for weight in dense if weight.changes or weight.local)
+        self._travelling_bytes = sum(weight.bytes for weight in dense if weight.returns)
         self._row_bytes: dict[str, int] = {}  # that an id in a column fetches
         for weight in plan.weights:
             for name in plan.id_columns(weight.table) if weight.sparse and weight.table else ():
                 self._row_bytes[name] = self._row_bytes.get(name, 0) + weight.bytes // weight.shape[0]
-        self.frozen_bytes = sum(weight.bytes for weight in dense if not weight.changes)
+        self.frozen_bytes = sum(weight.bytes for weight in dense if not weight.changes and not weight.local)
 
     def memory(self, schedule: Schedule) -> int:
         """About how many bytes a client takes in a call, if each value of its inputs is the id of another row."""
@@ -58,53 +71,68 @@ class Worker:
     def check_metrics(self, schedule: Schedule, batch_size: int, source: RowSource) -> None:
         def probe(start: Sequence[tf.Tensor]) -> np.ndarray:
             self.loop.start_round(0, batch_size, start)
-            return self.run([schedule.first_batch()], source).metrics[0]
+            return self.run([schedule.first_batch()], source, Demands(), [{}]).metrics[0]
 
         self.loop.metrics.check_adds_up(probe)
         self.metrics_checked = True
 
     def run(
-        self, schedules: Sequence[Schedule], source: RowSource, by_readers: Collection[int] = (), lane: int = 0
+        self, schedules: Sequence[Schedule], source: RowSource, demands: Demands, own: Sequence[Own], lane: int = 0
     ) -> Updates:
-        """`by_readers` are the weights whose rule needs to know who read which row."""
-        plan = self.plan
+        """`own` has each client's local weights."""
+        plan, local = self.plan, LocalWeights(own)
         batches = Batches.pack(schedules, plan.signature, self.loop.columns)
-        reads = self._finder.find(batches, mark_padding=bool(by_readers)) if self._finder else {}
-        tables = {table: self._fetch(table, reads[table], source) for table in plan.sparse_tables()}
-        results = self.loop.run(batches, tables, lane)
+        reads = self._finder.find(batches, mark_padding=bool(demands.by_readers)) if self._finder else {}
+        tables = {table: self._fetch(table, reads[table], source, local) for table in plan.sparse_tables()}
+        whole = {i: local.whole(w.variable) for i, w in enumerate(plan.weights) if w.local and not w.sparse}
+        results = self.loop.run(batches, tables, whole, lane)
 
-        dense, rows = {}, {}
+        dense, rows, kept = {}, {}, [dict(before) for before in own]
         for i, change in results.changes.items():
-            weight = plan.weights[i]
-            if weight.table is None or not (weight.sparse or i in by_readers):
-                dense[i] = change
-                continue
-            read = reads[weight.table]
-            if not weight.sparse:
-                rows[i] = self._rows_of_whole_table(i, change, read)
-            elif weight.table.has_proxy_row:
-                before = tables[weight.table].values[i]
-                rows[i] = shrinkage.without_proxy_rows(before, change, read, weight.shrinks)
+            weight, after = plan.weights[i], []
+            if weight.table is not None and weight.sparse:
+                rows[i], before = _row_changes(weight, change, tables[weight.table].values[i], reads[weight.table])
+                after = local.after_rows(weight.variable, before(), rows.pop(i)) if weight.local else []
+            elif weight.local:
+                after = local.after_whole(whole[i], change)
+            elif weight.table is not None and i in demands.by_readers:
+                rows[i] = self._rows_of_whole_table(i, change, reads[weight.table])
             else:
-                rows[i] = RowChanges(read.rows, change, read.starts, read.real)
+                dense[i] = change
+            for weights, value in zip(kept, after, strict=False):
+                weights[id(weight.variable)] = value
         clients, examples = [s.client for s in schedules], np.array([s.size for s in schedules])
-        return Updates(clients, examples, dense, rows, results.metrics, *self._traffic(reads, len(schedules)))
+        updates = Updates(
+            clients, examples, dense, rows, results.metrics, *self._traffic(reads, len(own), demands), kept
+        )
+        for positions, norm in demands.clips:
+            updates = clipping.clipped(
+                updates,
+                positions,
+                norm,
+                lambda i, at: source.rows(plan.weights[i].variable, at),
+                lambda i: source.squared_norm(plan.weights[i].variable),
+            )
+        return updates
 
-    def reads(self, schedules: Sequence[Schedule]) -> dict[Table, np.ndarray]:
-        """For each table whose ids are known, each row once for every client that reads it."""
+    def reads(self, schedules: Sequence[Schedule]) -> dict[Table, Reads]:
+        """For each table whose ids are known, the rows that these clients read."""
         batches = Batches.pack(schedules, self.plan.signature, self.loop.columns)
-        found = self._finder.find(batches, mark_padding=True) if self._finder else {}
-        return {table: own.rows if own.real is None else own.rows[own.real] for table, own in found.items()}
+        return self._finder.find(batches, mark_padding=True) if self._finder else {}
 
-    def _fetch(self, table: Table, reads: Reads, source: RowSource) -> CompactTable:
-        variables = {i: self.plan.weights[i].variable for i in self.plan.positions(table)}
-        values = {i: source.rows(variable, reads.rows) for i, variable in variables.items()}
-        if not table.has_proxy_row:
-            return CompactTable(reads.starts, reads.local, values)
-        for i, variable in variables.items():
-            norm = source.squared_norm(variable) if id(variable) in table.needs_norm else 0.0
-            values[i] = shrinkage.with_proxy_rows(values[i], reads, norm)
-        return CompactTable(reads.starts + np.arange(len(reads.starts)), reads.local, values)
+    def _fetch(self, table: Table, reads: Reads, source: RowSource, local: LocalWeights) -> CompactTable:
+        values = {}
+        for i in self.plan.positions(table):
+            weight, variable = self.plan.weights[i], self.plan.weights[i].variable
+            values[i] = source.rows(variable, reads.rows)
+            if weight.local:
+                local.overlay(variable, reads, values[i])
+            if table.has_proxy_row:
+                norm: Any = source.squared_norm(variable) if id(variable) in table.needs_norm else 0.0
+                if weight.local and id(variable) in table.needs_norm:
+                    norm = local.squared_norms(variable, norm, functools.partial(source.rows, variable))
+                values[i] = shrinkage.with_proxy_rows(values[i], reads, norm)
+        return CompactTable(reads.starts + np.arange(len(reads.starts)) * table.has_proxy_row, reads.local, values)
 
     def _rows_of_whole_table(self, position: int, changes: np.ndarray, reads: Reads) -> RowChanges:
         weight = self.plan.weights[position]
@@ -117,12 +145,29 @@ class Worker:
             )
         return found
 
-    def _traffic(self, reads: dict[Table, Reads], count: int) -> tuple[np.ndarray, np.ndarray]:
-        down, up = np.full((2, count), self.dense_bytes)
+    def _traffic(
+        self, reads: dict[Table, Reads], count: int, demands: Demands
+    ) -> tuple[np.ndarray, np.ndarray, dict[int, np.ndarray]]:
+        down, up = np.full((2, count), self._travelling_bytes)
+        sent_whole = {}
         for table in self.plan.sparse_tables():
-            rows = np.diff(reads[table].starts)
-            up += rows * (4 if table.rows < 2**31 else 8)
-            for weight in map(self.plan.weights.__getitem__, self.plan.positions(table)):
-                down += rows * (weight.bytes // table.rows)
-                up += rows * (weight.bytes // table.rows) * weight.changes
-        return down, up
+            weights = {i: self.plan.weights[i] for i in self.plan.positions(table) if not self.plan.weights[i].local}
+            row_down = sum(weight.bytes for weight in weights.values()) // table.rows
+            row_up = sum(weight.bytes for weight in weights.values() if weight.changes) // table.rows
+            rows, id_bytes = np.diff(reads[table].starts), (4 if table.rows < 2**31 else 8) * bool(weights)
+            whole = rows * (id_bytes + row_down + row_up) > table.rows * (row_down + row_up)
+            whole &= weights.keys().isdisjoint(demands.by_readers)  # those rules need the ids in any case
+            down += np.where(whole, table.rows, rows) * row_down
+            up += np.where(whole, table.rows * row_up, rows * (row_up + id_bytes))
+            sent_whole.update(dict.fromkeys(weights, whole))
+        return down, up, sent_whole
+
+
+def _row_changes(
+    weight: Weight, change: np.ndarray, before: np.ndarray, reads: Reads
+) -> tuple[RowChanges, Callable[[], np.ndarray]]:
+    """The changes of the rows that were read, and a way to get what those rows were."""
+    if weight.table is None or not weight.table.has_proxy_row:
+        return RowChanges(reads.rows, change, reads.starts, reads.real), lambda: before
+    changes = shrinkage.without_proxy_rows(before, change, reads, weight.shrinks)
+    return changes, lambda: np.delete(before, shrinkage.proxy_rows(reads), axis=0)

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from keras_fed import _threads, compat
-from keras_fed.aggregation.rules import Rule
+from keras_fed.aggregation.choice import Rules
 from keras_fed.aggregation.totals import Totals
 from keras_fed.analysis import trace
 from keras_fed.analysis.plan import Plan
 from keras_fed.client import misfit
 from keras_fed.client.intake import Task
+from keras_fed.client.own import Own
 from keras_fed.client.site import Site
 from keras_fed.client.worker import RowSource, Worker
 from keras_fed.data.batching import Schedule
@@ -33,8 +34,8 @@ _LANE_BYTES = 2**31  # of weights that all threads together may hold copies of
 
 
 class LocalEngine:
-    def __init__(self, site: Site, rules: Callable[[Plan], Mapping[int, Rule]]) -> None:
-        self._site, self._rules = site, rules
+    def __init__(self, site: Site, rules: Callable[[Plan], Rules], own: Mapping[Any, Own]) -> None:
+        self._site, self._rules, self._own = site, rules, own
         self._threads = 1 if trace.has_accelerator() else _threads.cores()
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
@@ -46,7 +47,7 @@ class LocalEngine:
                 continue
             worker = outcome.worker = self._site.worker(schedules, task, source)
             worker.start_round(task.round, task.batching.batch_size)
-            job = _Job(worker, source, self._rules(worker.plan), task.training, records)
+            job = _Job(worker, source, self._rules(worker.plan), self._own, task.training, records)
             threads = max(1, min(self._threads, _LANE_BYTES // (worker.dense_bytes or 1))) if worker.loop.threads else 1
             by_id = {schedule.client: schedule for schedule in schedules}
             calls = _calls(schedules, threads, sum(map(worker.memory, schedules)))
@@ -85,15 +86,16 @@ def _each(items: Iterable[tuple[Any, Any]], function: Callable[[Any, Any], Any],
 class _Job:
     worker: Worker
     source: RowSource
-    rules: Mapping[int, Rule]
+    rules: Rules
+    own: Mapping[Any, Own]
     training: bool
     records: bool
 
     def run(self, schedules: Sequence[Schedule], lane: int) -> Outcome:
         outcome = Outcome()
         try:
-            by_readers = [i for i, rule in self.rules.items() if rule.by_readers]
-            updates = self.worker.run(schedules, self.source, by_readers, lane)
+            own = [self.own.get(schedule.client, {}) for schedule in schedules]
+            updates = self.worker.run(schedules, self.source, self.rules.demands, own, lane)
         except Error:
             raise
         except Exception as error:
@@ -110,7 +112,8 @@ class _Job:
             outcome.failures = [Failure(client, cause) for client in itertools.compress(updates.clients, ~good)]
             updates = updates.select(good)
         if updates.clients:
-            outcome.totals, outcome.finished = Totals.of(updates, self.rules), updates.clients
+            outcome.totals, outcome.finished = Totals.of(updates, self.rules.of, self.worker.plan), updates.clients
+            outcome.own = {client: own for client, own in zip(updates.clients, updates.own, strict=True) if own}
         if self.records:
             records = map(Record, updates.examples.tolist(), updates.metrics)
             outcome.records = dict(zip(updates.clients, records, strict=True))
@@ -125,6 +128,7 @@ def _fold(outcome: Outcome, part: Outcome) -> None:
     outcome.finished += part.finished
     outcome.failures += part.failures
     outcome.records |= part.records
+    outcome.own |= part.own
 
 
 def _calls(schedules: Sequence[Schedule], threads: int, held: int) -> list[list[Schedule]]:

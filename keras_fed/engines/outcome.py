@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_fed.aggregation.totals import Totals
+from keras_fed.client.own import Own
 from keras_fed.client.worker import Worker
 
 
@@ -27,4 +28,5 @@ class Outcome:
     totals: Totals | None = None
     finished: list[Any] = dataclasses.field(default_factory=list)
     failures: list[Failure] = dataclasses.field(default_factory=list)
+    own: dict[Any, Own] = dataclasses.field(default_factory=dict)  # local weights after the round, by client
     records: dict[Any, Record] = dataclasses.field(default_factory=dict)  # by client, if they were asked for

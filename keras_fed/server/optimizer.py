@@ -131,7 +131,7 @@ def _moved_rows(weight: Any, change: Change) -> TableChange:
     if isinstance(change, TableChange) and not change.shrink:
         rows, values, _ = sum_of_pieces(change.pieces)
     else:
-        values = -_gradient(compat.tf_variable(weight), False, list(map(tf.constant, _arrays(change)))).numpy()
+        values = tables.as_dense(weight, *change) if isinstance(change, TableChange) else change
         rows = np.arange(len(values))
     moved = values.any(axis=tuple(range(1, values.ndim)))
     return TableChange([Piece(rows[moved], values[moved])])

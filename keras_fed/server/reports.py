@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_fed.engines.outcome import Failure, Outcome
 from keras_fed.errors import ClientWarning, gist
 
@@ -17,10 +19,14 @@ class Report:
     outcome: Outcome
 
     @classmethod
-    def of(cls, outcome: Outcome, **counts: int) -> Report:
-        assert outcome.worker is not None and outcome.totals is not None
-        totals = outcome.totals
-        metrics = outcome.worker.loop.metrics.finalize(totals.metrics, totals.examples)
+    def of(cls, outcome: Outcome, **counts: float) -> Report:
+        """If no client has finished, as can happen in a private round, the metrics are NaN."""
+        assert outcome.worker is not None
+        totals, state = outcome.totals, outcome.worker.loop.metrics
+        if totals is None:
+            metrics = {name: value * np.nan for name, value in state.finalize(np.zeros(state.size), 1).items()}
+        else:
+            metrics = state.finalize(totals.metrics, totals.examples)
         return cls({**metrics, **counts}, outcome)
 
     def per_client(self, ids: Sequence[Any] | None = None) -> Any:

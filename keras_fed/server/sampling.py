@@ -10,16 +10,25 @@ from keras_fed import _arguments
 from keras_fed.data.clients import Clients, in_order, plain_id
 from keras_fed.errors import ArgumentError, ArgumentTypeError
 from keras_fed.samplers.across import ClientSampler, Population, UniformClients
+from keras_fed.server.noise import Noise
 
 
 class Cohorts:
     def __init__(
-        self, clients: Clients, per_round: Any, sampler: Callable[..., Any] | None, seed: int, min_clients: int
+        self,
+        clients: Clients,
+        per_round: Any,
+        sampler: Callable[..., Any] | None,
+        seed: int,
+        min_clients: int,
+        noise: Noise | None,
     ) -> None:
-        if sampler is None:
-            sampler = UniformClients(1.0 if per_round is None else per_round)
-        elif per_round is not None:
+        if sampler is not None and per_round is not None:
             raise ArgumentError("`client_sampler` replaces `clients_per_round`. Pass only one of them.")
+        self._noise = noise
+        if noise is not None:
+            noise.sample_at(clients._ids, per_round, sampler, min_clients)
+        sampler = UniformClients(1.0 if per_round is None else per_round) if sampler is None else sampler
         _arguments.function("client_sampler", sampler, "(round_index, client_ids) -> ids", arguments=2)
         self._clients, self._sampler, self._draw = clients, sampler, None
         if isinstance(sampler, ClientSampler) and type(sampler).__call__ is ClientSampler.__call__:
@@ -28,14 +37,15 @@ class Cohorts:
     @property
     def known_ahead(self) -> bool:
         """A user's sampler may go by the results so far, so it is asked only when its round begins."""
-        return self._draw is not None
+        return self._draw is not None and self._noise is None
 
     def __call__(self, round_index: int) -> Sequence[Any]:
         """The ids, in an order that depends only on which they are."""
         if self._draw is None:
             return self._checked(self._sampler(round_index, self._clients._ids), round_index)
         ids = self._clients._sorted_ids
-        return [ids[i] for i in np.sort(self._draw(round_index)).tolist()]
+        chosen = self._draw(round_index) if self._noise is None else self._noise.cohort(len(ids))
+        return [ids[i] for i in np.sort(chosen).tolist()]
 
     def _checked(self, chosen: Any, round_index: int) -> Sequence[Any]:
         said = f"In round {round_index}, `client_sampler` returned"

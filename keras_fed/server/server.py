@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,18 +11,27 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed.aggregation.choice import Choice
-from keras_fed.aggregation.rules import Rule
+from keras_fed import compat
+from keras_fed.aggregation.choice import Choice, Rules
+from keras_fed.aggregation.sums import HeatCorrected
+from keras_fed.aggregation.totals import Totals
+from keras_fed.algorithms import Algorithm, FedAvg
 from keras_fed.analysis import guess
-from keras_fed.analysis.plan import Plan
-from keras_fed.client.intake import Task
+from keras_fed.analysis.plan import Plan, owner
+from keras_fed.analysis.recipe import Recipe
+from keras_fed.client.intake import Intake, Task
+from keras_fed.client.own import Own
 from keras_fed.client.site import Options, Site
-from keras_fed.data.batching import Batching
+from keras_fed.client.worker import Worker
+from keras_fed.data.batching import Batching, Schedule
 from keras_fed.data.clients import Clients
 from keras_fed.engines.local import WINDOW, LocalEngine
 from keras_fed.engines.outcome import Failure
-from keras_fed.errors import DataError, ModelError, RoundError
-from keras_fed.server import reports
+from keras_fed.errors import ArgumentError, DataError, ModelError, RoundError
+from keras_fed.privacy import GaussianDP
+from keras_fed.server import heat, reports
+from keras_fed.server.locals import LocalChoice
+from keras_fed.server.noise import Noise
 from keras_fed.server.optimizer import ServerOptimizer
 from keras_fed.server.reports import Report
 from keras_fed.server.tables import GlobalRows
@@ -29,27 +39,79 @@ from keras_fed.server.traffic import Traffic
 from keras_fed.server.undo import Undo
 
 
-class Server:
-    def __init__(
-        self, model: keras.Model, optimizer: Any, aggregation: Any, jit_compile: bool | str, seed: int
-    ) -> None:
-        self.model, self.seed = model, seed
-        self.round = 0
-        self.optimizer = ServerOptimizer(optimizer)
-        self.traffic = Traffic()
-        self._choice = Choice(model, aggregation)
-        needs_tables = self._choice.needs_readers or self.optimizer.is_lazy()
-        self.site = Site(model, Options(self._choice.wants_dense, needs_tables, jit_compile))
-        self._engine = LocalEngine(self.site, self.rules)
-        self._plan: Plan | None = None
-        self._rules: Mapping[int, Rule] = {}
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """The arguments of `from_keras`."""
 
-    def rules(self, plan: Plan) -> Mapping[int, Rule]:
+    optimizer: Any
+    aggregation: Any
+    algorithm: Algorithm
+    local_weights: Any
+    privacy: GaussianDP | None
+    jit_compile: bool | str
+    seed: int
+
+
+class Server:
+    def __init__(self, model: keras.Model, setup: Setup) -> None:
+        self.model, self.seed = model, setup.seed
+        self.round = 0
+        self.optimizer = ServerOptimizer(setup.optimizer)
+        self.traffic = Traffic()
+        self.last_round: tuple[Plan, int, Mapping[int, np.ndarray]] | None = None  # its clients, and `Totals.usage`
+        self._choice, self._is_local = Choice(model, setup.aggregation), LocalChoice(model, setup.local_weights)
+        self.noise = None
+        if setup.privacy is not None:
+            self.noise = Noise(setup.privacy, self._choice.asked(), bool(self._is_local))
+            self._choice.clip_uniformly(setup.privacy.clip_norm)
+        needs_tables = any(asked.rule._by_readers for asked in self._choice.asked()) or self.optimizer.is_lazy()
+        recipe = Recipe(setup.algorithm, self._choice.wants_dense, self._is_local)
+        self.site = Site(model, Options(recipe, needs_tables, setup.jit_compile), Intake(model))
+        only_local = dataclasses.replace(recipe, algorithm=FedAvg(), only_local=True)
+        self._reconstruction = Site(model, Options(only_local, False, setup.jit_compile), self.site.intake)
+        self._own: dict[Any, Own] = {}  # by client; the engine's clients hold these, and nothing here reads them
+        self._engine = LocalEngine(self.site, self._rules_with_heat, self._own)
+        self._plan: Plan | None = None
+        self._rules = Rules()
+        self._heat: tuple[Any, dict[str, heat.Heat]] = None, {}  # with the population that it was counted in
+
+    def rules(self, plan: Plan) -> Rules:
         if not plan.training:
-            return {}
+            return Rules()
         if plan is not self._plan:
+            if self.noise is not None:
+                self.noise.check(plan)
             self._plan, self._rules = plan, self._choice.rules(plan)
         return self._rules
+
+    def _rules_with_heat(self, plan: Plan) -> Rules:
+        rules = self.rules(plan)
+        heats = {i: (r, self._heat[1][r.weighting]) for i, r in rules.of.items() if isinstance(r, HeatCorrected)}
+        bound = {i: rule._with_heat(own.rows[i], own.everyone) for i, (rule, own) in heats.items()}
+        return dataclasses.replace(rules, of={**rules.of, **bound})
+
+    def start_fit(self, clients: Clients, batching: Batching) -> None:
+        self.site.refresh()
+        if batching.epochs > 1 and self.site.options.recipe.plain_sgd:
+            raise ArgumentError(
+                "FedSGD takes one step on all of a client's data. Leave out `local_epochs`, or use FedAvg."
+            )
+        weightings = {asked.rule.weighting for asked in self._choice.asked() if isinstance(asked.rule, HeatCorrected)}
+        if weightings and self._heat[0] is not clients._data:
+            # A client that cannot be read adds no heat. The rounds that it is chosen for will name it.
+            self._heat = clients._data, heat.count(self._everyone(clients, batching.batch_size, []), weightings)
+        if self.noise is not None:  # a private round needs the plan even if it has no clients
+            self.build(clients, batching)
+
+    def _everyone(
+        self, clients: Clients, batch_size: int, failures: list[Failure]
+    ) -> Iterator[tuple[Worker, list[Schedule]]]:
+        task = Task(True, self.round, self.seed, Batching(batch_size))
+        for start in range(0, len(clients), WINDOW):
+            if schedules := self._engine.schedules(
+                task, clients, clients._sorted_ids[start : start + WINDOW], failures
+            ):
+                yield self.site.worker(schedules, task, GlobalRows()), schedules
 
     def plan(self) -> Plan:
         """The plan for training the model as it is now, on data like the last that was seen."""
@@ -80,51 +142,71 @@ class Server:
     ) -> Iterator[Report]:
         """Trains and applies one round. With `guard`, an error in the body takes the round back."""
         outcome = self._engine.run(Task(True, self.round, self.seed, batching), clients, cohort, GlobalRows(), records)
-        failures, totals = outcome.failures, outcome.totals
-        if totals is None or totals.clients < min_clients:
-            raise self._too_few(len(cohort), len(outcome.finished), failures, min_clients)
-        assert outcome.worker is not None
-        reports.warn(self.round, failures)
-        traffic = self.traffic.after(outcome.worker, outcome.finished, totals)
-        report = Report.of(
-            outcome,
-            num_clients=totals.clients,
-            num_failed=len(failures),
-            num_examples=totals.examples,
-            download_bytes=traffic.download_bytes - self.traffic.download_bytes,
-            upload_bytes=totals.upload_bytes,
-        )
-        changes, undo = totals.changes(), Undo() if guard else None
-        self.optimizer.apply(outcome.worker.plan, changes, undo)
+        if self.noise is None and len(outcome.finished) < min_clients:
+            raise self._too_few(len(cohort), len(outcome.finished), outcome.failures, min_clients)
+        worker = outcome.worker = outcome.worker or self.site.worker_of(self.plan())
+        assert worker is not None
+        reports.warn(self.round, outcome.failures)
+        totals = outcome.totals or Totals({})
+        changes, traffic = totals.changes(), self.traffic.after(worker, outcome.finished, totals)
+        counts: dict[str, float] = {
+            "num_clients": totals.clients,
+            "num_failed": len(outcome.failures),
+            "num_examples": totals.examples,
+            "download_bytes": traffic.download_bytes - self.traffic.download_bytes,
+            "upload_bytes": totals.upload_bytes,
+        }
+        if self.noise is not None:
+            changes = self.noise.release(worker.plan, changes, totals.clients)
+            counts["epsilon"] = self.noise.epsilon()
+        report, undo = Report.of(outcome, **counts), Undo() if guard else None
+        self.optimizer.apply(worker.plan, changes, undo)
+        before = {client: self._own.get(client, {}) for client in outcome.own}
+        self._own |= outcome.own
         self.round += 1
+        stands = True
         try:
             yield report
         except BaseException:
             if undo is not None and undo.possible:
                 undo()
+                self._own |= before
                 self.round -= 1
-                traffic = self.traffic
+                stands = False
             raise
         finally:
-            if traffic is not self.traffic:
-                self.traffic = traffic
-                traffic.note_served(outcome.worker, outcome.finished)
+            if stands:
+                self.traffic, self.last_round = traffic, (worker.plan, totals.clients, totals.usage)
+                traffic.note_served(worker, outcome.finished)
+
+    def reconstruct(self, clients: Clients, batching: Batching) -> Report:
+        if not self._is_local:
+            raise ModelError("There are no weights to reconstruct. Name them with from_keras(local_weights=...).")
+        self._reconstruction.refresh()
+        engine = LocalEngine(self._reconstruction, lambda _: Rules(), {})
+        outcome = engine.run(
+            Task(True, self.round, self.seed, batching), clients, clients._sorted_ids, GlobalRows(), False
+        )
+        if outcome.failures:
+            raise RoundError(
+                f"Reconstruction failed for {reports.describe(outcome.failures)}, and nothing was changed. Mend or "
+                "remove them."
+            ) from outcome.failures[0].error
+        if outcome.totals is None:
+            raise DataError(f"None of the {len(clients)} clients to reconstruct has any examples.")
+        self._own |= outcome.own
+        return Report.of(outcome, num_examples=outcome.totals.examples)
 
     def readers(self, clients: Clients) -> list[tuple[str, int, np.ndarray]]:
         """For each table: its layer, its number of rows, and the number of readers of each row that has any."""
         self.site.refresh()
-        task, counts = Task(True, self.round, self.seed, Batching()), dict[tuple[int, str], np.ndarray]()
-        for start in range(0, len(clients), WINDOW):
-            failures: list[Failure] = []
-            schedules = self._engine.schedules(task, clients, clients._ids[start : start + WINDOW], failures)
-            if failures:
-                raise RoundError(f"Reading failed for {reports.describe(failures)}.") from failures[0].error
-            if schedules:
-                worker = self.site.worker(schedules, task, GlobalRows())
-                for table, rows in worker.reads(schedules).items():
-                    key = worker.plan.positions(table)[0], worker.plan.owner(table.weights[0])
-                    np.add.at(counts.setdefault(key, np.zeros(table.rows, np.int32)), rows, 1)
-        return [(owner, len(readers), readers[readers > 0]) for (_, owner), readers in counts.items()]
+        failures: list[Failure] = []
+        counts = heat.count(self._everyone(clients, 32, failures), ["uniform"])["uniform"].rows
+        if failures:
+            raise RoundError(f"Reading failed for {reports.describe(failures)}.") from failures[0].error
+        weights = compat.weights(self.model)
+        owners = {i: owner(self.model, weights[i]) for i in counts}
+        return list({id(own): (owners[i], len(own), own[own > 0]) for i, own in counts.items()}.values())
 
     def _too_few(self, chosen: int, finished: int, failures: Sequence[Failure], min_clients: int) -> Exception:
         empty = chosen - finished - len(failures)

@@ -72,6 +72,15 @@ def move(variable: tf.Variable, shrink: float, pieces: Sequence[Piece]) -> None:
         pass
 
 
+def as_dense(variable: Any, pieces: Sequence[Piece], shrink: float) -> np.ndarray:
+    """The change that `move` would make."""
+    table = compat.view(compat.read(variable))
+    change = table * shrink if shrink else np.zeros(table.shape, np.promote_types(table.dtype, np.float32))
+    for piece in pieces:
+        change[piece.rows] += piece.scaled()
+    return change
+
+
 def _whole_rows(array: np.ndarray) -> np.ndarray:
     """A view with one element per row, which NumPy copies in one go."""
     flat = array.reshape(len(array), -1)

@@ -19,7 +19,7 @@ class Traffic:
 
     def after(self, worker: Worker, clients: Sequence[Any], totals: Totals) -> Traffic:
         frozen = worker.frozen_bytes * sum(client not in self.served for client in clients)
-        whole = sum(w.bytes * (1 + w.changes) for w in worker.plan.weights if w.changes or w.sparse)
+        whole = sum(w.bytes * (1 + w.changes) for w in worker.plan.weights if (w.changes or w.sparse) and not w.local)
         return Traffic(
             self.download_bytes + totals.download_bytes + frozen,
             self.upload_bytes + totals.upload_bytes,

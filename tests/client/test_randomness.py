@@ -29,9 +29,9 @@ def test_same_seed_gives_the_same_bits_in_whatever_order_clients_finish_or_are_l
     first = trained(clients)
     run = Worker.run
 
-    def slow_on_one_lane(self, schedules, source, by_readers=(), lane=0):
+    def slow_on_one_lane(self, schedules, source, demands, own, lane=0):
         time.sleep(0.05 * (lane == 0))
-        return run(self, schedules, source, by_readers, lane)
+        return run(self, schedules, source, demands, own, lane)
 
     monkeypatch.setattr(Worker, "run", slow_on_one_lane)
     reference.assert_same_bits(trained(dict(reversed(clients.items())), calls=(1, 2)), first)

@@ -1,0 +1,41 @@
+"""The `local_weights` argument: which weights stay on the clients."""
+
+from typing import Any
+
+import keras
+
+from keras_fed import compat
+from keras_fed.aggregation.choice import find_layer
+from keras_fed.errors import ArgumentError, ArgumentTypeError
+
+
+class LocalChoice:
+    def __init__(self, model: keras.Model, given: Any) -> None:
+        self._model = model
+        self._items = [] if given is None else list(given) if isinstance(given, list | tuple | set) else [given]
+        for item in self._items:
+            if not (isinstance(item, str | keras.layers.Layer) or compat.is_variable(item)):
+                raise ArgumentTypeError(
+                    f"`local_weights` must hold layers, their names or variables. Received: {item!r}."
+                )
+        if all(layer.built for layer in compat.layers(model)):
+            self._variables()
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def __call__(self, variable: Any) -> bool:
+        return id(compat.tf_variable(variable)) in self._variables()
+
+    def _variables(self) -> set[int]:
+        found = set()
+        for item in self._items:
+            if not compat.is_variable(item):
+                found |= {id(compat.tf_variable(v)) for v in find_layer(self._model, item, "local_weights").weights}
+            elif any(compat.tf_variable(item) is compat.tf_variable(weight) for weight in compat.weights(self._model)):
+                found.add(id(compat.tf_variable(item)))
+            else:
+                raise ArgumentError(
+                    f"`local_weights` holds {compat.path(item)!r}, which is none of this model's weights."
+                )
+        return found

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+import keras_fed as kf
+
+
+@given(
+    st.booleans(),
+    st.lists(st.integers(1, 4), min_size=1, max_size=3),
+    st.lists(st.integers(0, 6), min_size=1, max_size=4),
+)
+def test_operations_equal_dense_numpy(sliced, shape, counts):
+    rng, operands = np.random.default_rng(counts), []
+    dense, reads, weights = (
+        np.zeros((len(counts), *shape)),
+        np.zeros((len(counts), shape[0])),
+        rng.uniform(1, 3, len(counts)),
+    )
+    for i, count in enumerate(counts):
+        indices = rng.integers(0, shape, (count, len(shape)))
+        values = rng.normal(size=(count, *shape[1:]) if sliced else count)
+        operands.append(
+            tf.IndexedSlices(tf.constant(values), tf.constant(indices[:, 0]), tf.constant(shape))
+            if sliced
+            else tf.SparseTensor(indices, values, shape)
+        )
+        np.add.at(dense[i], indices[:, 0] if sliced else tuple(indices.T), values)
+        reads[i, indices[:, 0]] = 1
+    total = np.tensordot(weights, dense, 1)
+    by_row = (total.T / np.maximum(weights @ reads, 1e-9)).T
+    for operation, expected in (
+        (kf.sparse.sum, total),
+        (kf.sparse.mean, total / weights.sum()),
+        (kf.sparse.row_mean, by_row),
+    ):
+        np.testing.assert_allclose(operation(operands, weights, dense=True), expected, atol=1e-12)
+        result = operation(operands, weights)
+        assert type(result) is type(operands[0])
+        np.testing.assert_array_equal(result.indices, np.unique(result.indices, axis=0))
+    again = kf.sparse.from_tensors(kf.sparse.to_tensors(operands[0]))
+    assert type(again) is type(operands[0]) and all(
+        np.array_equal(getattr(again, n), getattr(operands[0], n)) for n in ("indices", "values", "dense_shape")
+    )
+
+
+def test_inside_a_function_and_without_a_shape():
+    one, other = (
+        tf.IndexedSlices(tf.constant([1.0, 2.0]), tf.constant([7, 7])),
+        tf.IndexedSlices(tf.constant([5.0, 4.0]), tf.constant([7, 0])),
+    )
+    result = tf.function(lambda a, b: kf.sparse.row_mean([a, b]))(one, other)
+    assert (list(result.indices), list(result.values)) == ([0, 7], [4, 4])
+    assert kf.sparse.from_tensors(kf.sparse.to_tensors(one)).dense_shape is None
+
+
+def test_operands_that_do_not_go_together():
+    a, b = tf.sparse.eye(2), tf.sparse.eye(3)
+    for arguments, message in (
+        (([],), "at least one"),
+        (([a, b],), "one dense shape"),
+        (([a, tf.eye(2)],), "all Sparse"),
+        (([a], [1, 2]), "`weights`"),
+    ):
+        with pytest.raises(kf.Error, match=message):
+            kf.sparse.sum(*arguments)
