@@ -1,4 +1,4 @@
-"""Compares the aggregation rules on MovieLens in one plot, rules.png. Then serves users who took no part in training."""
+"""Compares the aggregation rules on MovieLens in one plot, rules.png. Then serves users who were never trained on."""
 
 import keras
 from movielens import load_ratings, recommender
@@ -7,14 +7,19 @@ import keras_fed as kf
 
 RMSE = kf.callbacks.MetricsTransform(lambda m: {"rmse": m["loss"] ** 0.5})
 ROUND = {"clients_per_round": 50, "batch_size": 16, "verbose": 0}
+RULES = {name: name for name in ("mean", "row_mean", "heat_corrected", "median", "trimmed_mean")}
+# A user owns their rows. Summing the rows of movies too, which many users share, would diverge.
+RULES["sum for users"] = {"user_factors": "sum", "user_bias": "sum"}
 
 
 def compare(ratings, users):
     train, test = users.split_examples(0.1)
     curves = {}
-    for rule in "mean", "row_mean", "sum", "heat_corrected", "median", "trimmed_mean":
+    for rule, aggregation in RULES.items():
         keras.utils.set_random_seed(0)
-        fed = kf.FederatedModel.from_keras(recommender(ratings), aggregation=rule)
+        # The heat correction makes up for all the clients that sit a round out, and needs a smaller step for it.
+        server = keras.optimizers.SGD(0.1 if rule == "heat_corrected" else 1.0)
+        fed = kf.FederatedModel.from_keras(recommender(ratings), aggregation=aggregation, server_optimizer=server)
         history = fed.fit(train, rounds=100, validation_data=test, validation_freq=10, callbacks=[RMSE], **ROUND)
         curves[rule] = history.history["val_rmse"]
         print(f"{rule:<15} test RMSE {curves[rule][-1]:.4f}", flush=True)

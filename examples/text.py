@@ -11,6 +11,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import ast
 import pathlib
 import re
+import warnings
 import zlib
 
 import keras
@@ -31,6 +32,7 @@ def docstrings(path):
 
 
 def main():
+    warnings.filterwarnings("ignore", "Layer .* was passed an input with a mask")  # no layer after the GRU needs it
     keras.utils.set_random_seed(0)
     modules = kf.Clients({path.stem: docstrings(path) for path in pathlib.Path(ast.__file__).parent.glob("*.py")})
     modules = modules.filter(lambda _, data: len(data[1]) >= 10)

@@ -6,7 +6,7 @@ import keras
 
 from keras_fed import compat
 from keras_fed.client.misfit import no_loss
-from keras_fed.errors import ArgumentError, ArgumentTypeError, gist
+from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, gist
 
 
 def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
@@ -23,7 +23,13 @@ def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
         kept = compat.compile_arguments(model)
         if kept:
             kept |= {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
-        model.compile(**(kept | given))
+        try:
+            model.compile(**(kept | given))
+        except TypeError as error:
+            raise ModelError(
+                f"The model's compile() does not take {list(kept | given)} ({gist(error)}). "
+                "Compile it yourself, and pass no `loss`, `metrics` or `client_optimizer`."
+            ) from error
 
 
 def optimizer(name: str, identifier: Any) -> Any:

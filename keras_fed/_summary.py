@@ -113,7 +113,8 @@ def _notes(server: Server, plan: Plan) -> Iterator[str]:
     for positions, norm in server.rules(plan).demands.clips:
         yield f"Each client's update of {len(positions)} weights is clipped to the norm {norm:g}."
     if server.noise is not None:
-        yield f"Noise reaches every row, so a round's cost follows the size of the tables. Epsilon is {server.noise.epsilon():.3g}."
+        yield "Noise reaches every row, so a round's cost follows the size of the tables."
+        yield f"Epsilon is {server.noise.epsilon():.3g}."
     if server.last_round is not None and server.last_round[0] is plan:
         yield from _usage(plan, *server.last_round[1:])
     traffic = server.traffic

@@ -45,7 +45,10 @@ def path(variable: Any) -> str:
 
 def distinct(variables: Sequence[Any]) -> list[Any]:
     """Each variable once. Keras 2 also lists vocabularies among the weights; those are dropped."""
-    return list({id(tf_variable(v)): v for v in variables if is_variable(v)}.values())
+    first: dict[int, Any] = {}
+    for variable in filter(is_variable, variables):
+        first.setdefault(id(tf_variable(variable)), variable)
+    return list(first.values())
 
 
 def metrics(model: keras.Model) -> list[Any]:
@@ -67,7 +70,25 @@ def weights(model: keras.Model) -> list[Any]:
     """The model's weights, less the metric state that Keras 2 counts among them."""
     state = {id(v) for v in metric_variables(model)}
     listed = model.weights if KERAS3 or model.built else [v for layer in model.layers for v in layer.weights]
-    return [v for v in distinct(listed) if id(v) not in state]
+    untracked = [v for v in held_variables(model) if isinstance(v, tf.Variable) and v.trainable] if KERAS3 else []
+    return [v for v in distinct([*listed, *untracked]) if id(v) not in state]
+
+
+def held_variables(model: keras.Model) -> list[Any]:
+    """Those in attributes of its layers. Some are no weights: the states of an RNN, and in Keras 3 any `tf.Variable`."""
+    values = [value for layer in layers(model) for value in vars(layer).values()]
+    return distinct([item for value in values for item in (value if isinstance(value, list) else [value])])
+
+
+def baked_in(model: keras.Model) -> list[Any]:
+    """What a trace holds by value though the model can replace it: normalization statistics and vocabularies."""
+    kinds = (tf.__internal__.EagerTensor, tf.lookup.StaticHashTable)
+    return [value for layer in layers(model) for value in vars(layer).values() if isinstance(value, kinds)]
+
+
+def other_optimizers(model: keras.Model) -> dict[str, Any]:
+    """Those that a custom step keeps in attributes of its own."""
+    return {name: value for name, value in vars(model).items() if is_optimizer(value) and name != "optimizer"}
 
 
 def is_seed_state(variable: Any) -> bool:

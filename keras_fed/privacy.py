@@ -48,7 +48,7 @@ class GaussianDP:
 
 
 def noise_multiplier_for(epsilon: float, delta: float, *, rate: float, rounds: int) -> float:
-    """The least noise multiplier that keeps within `epsilon` for so many rounds, with the share `rate` of clients each."""
+    """The least noise multiplier that keeps within `epsilon` for so many rounds of the share `rate` of clients."""
     epsilon, delta = _arguments.number("epsilon", epsilon, 0), _arguments.number("delta", delta, 0, 1)
     rate, rounds = _arguments.number("rate", rate, 0, 1, ends="(]"), _arguments.whole_number("rounds", rounds)
     library = _library()

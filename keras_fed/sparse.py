@@ -5,7 +5,7 @@ add up. A sparse result is of the same kind, with each index once and in order; 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -13,7 +13,7 @@ from keras_fed.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["from_tensors", "mean", "row_mean", "sum", "to_tensors"]
 
-Sparse = tf.IndexedSlices | tf.SparseTensor
+Sparse: TypeAlias = tf.IndexedSlices | tf.SparseTensor
 
 
 def sum(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = False) -> Any:

@@ -43,6 +43,8 @@ BAD_DATA = [
     ((np.ones((2, 4)), np.ones(2)), r"takes the 2 inputs \['movie', 'price'\]"),
     ((*good(), None, None), "got 4 items"),
     (None, "but got None"),
+    (iter([good()]), "but got <list_iterator"),
+    (tf.data.Dataset.from_tensors(good()).repeat(), "never ends"),
     (tf.data.Dataset.from_tensor_slices(good()), r"\.batch\("),
 ]
 

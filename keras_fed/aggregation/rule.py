@@ -60,7 +60,7 @@ class Rule:
         return [self._checked(self.aggregate(rows, merged.values[order], merged.weight[order]), merged)]
 
     def _checked(self, result: Any, given: Rows) -> Piece:
-        said = f"The rule {self.name} must return (rows, values): some of the rows that it was given, each once, and a change for each"
+        said = f"The rule {self.name} must return (rows, values): rows that it was given, each once, and their changes"
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError(f"{said}. It returned {result!r:.80}.")
         rows, values = np.asarray(result[0]), np.asarray(result[1], given.values.dtype)

@@ -106,14 +106,16 @@ def from_step(
         optimized = bool(step.gradients(variable)) or variable.trainable
         reason = reasons[id(variable)] if own is None else own.why_dense
         optimized = optimized and _has_gradient(variable)
-        weights.append(Weight(variable, step.changes(variable), optimized, own, reason, recipe.is_local(variable)))
+        weights.append(
+            Weight(variable, training and step.changes(variable), optimized, own, reason, recipe.is_local(variable))
+        )
     return Plan(model, signature, training, recipe, weights, step, found, why_plain)
 
 
 def without_step(model: keras.Model, signature: Signature, training: bool, recipe: Recipe, why_plain: str) -> Plan:
     """For a step that cannot be seen into: whatever a trainable layer holds may change."""
     frozen = {id(v) for layer in compat.layers(model) if not layer.trainable for v in layer.non_trainable_weights}
-    trainable = {id(v) for v in model.trainable_weights}
+    trainable = {id(v) for v in [*model.trainable_weights, *compat.held_variables(model)] if v.trainable}
     weights = [
         Weight(
             v,

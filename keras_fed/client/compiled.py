@@ -114,7 +114,11 @@ class CompiledLoop:
         self._full_size = batch_size if self._fixed_specs(batch_size) else None
         self._batch_size = batch_size
         self._xla = not self._why_not_xla(batch_size)
-        self._function(self._xla)
+        try:
+            self._function(self._xla)
+        except ModelError:  # a model with a batch size of its own has no step for this one
+            self._full_size, self._xla = None, False
+            self._function(self._xla)
         if self._step.optimizer:
             self._step.optimizer.set_rates(lambda original: optimizers.rate_in_round(original, round_index))
         self._start = [tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype) for v in self._fresh]

@@ -37,8 +37,10 @@ class Intake:
 
     def look_at(self, clients: Sequence[tuple[Any, Any]]) -> None:
         """Settles from some (id, data) pairs what a model without declared inputs takes lists and tables for."""
-        if self._inputs.declared is None and (nests := examples.lists_are_nests(clients)) is not None:
-            self._inputs = dataclasses.replace(self._inputs, nests=nests)
+        if self._inputs.declared is None and not isinstance(self._model, keras.Sequential):
+            found, known = examples.lists_are_nests(clients), self._inputs.nests
+            nests = examples.Nests(*(old if new is None else new for old, new in zip(known, found, strict=True)))
+            self._inputs = self._inputs if nests == known else dataclasses.replace(self._inputs, nests=nests)
         for client, data in clients:
             x = None if isinstance(data, tf.data.Dataset) else examples.unpack(client, data)[0]
             if not isinstance(x, examples.Table):
@@ -67,8 +69,13 @@ class Intake:
         examples.require_batches(client, dataset)
         for batch in dataset:
             try:
-                yield self._inputs.match(client, batch)
+                yield self._inputs.match(client, batch, from_dataset=True)
             except DataError as error:
+                if any(
+                    getattr(spec, "shape", None) and spec.shape[0] is None
+                    for spec in tf.nest.flatten(dataset.element_spec)
+                ):
+                    raise
                 raise DataError(f"{error} A tf.data.Dataset must be batched: call .batch(size) if it is not.") from None
 
     def prediction_inputs(self, x: Any) -> Any:

@@ -61,9 +61,7 @@ def check_signatures(model: keras.Model, signatures: list[Signature], training: 
 
 
 def check_algorithm(model: keras.Model, recipe: Recipe) -> None:
-    others = [
-        name for name, value in vars(model).items() if compat.is_optimizer(value) and value is not model.optimizer
-    ]
+    others = list(compat.other_optimizers(model))
     if others and not recipe.is_plain:
         raise ModelError(
             f"FedProx, FedSGD and reconstruct act through model.optimizer, but the model also keeps the optimizers "

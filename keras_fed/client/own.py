@@ -35,6 +35,10 @@ class OwnRows:
 Own = dict[int, np.ndarray | OwnRows]  # one client's local weights, by the `id` of the model's variable
 
 
+def is_finite(own: Own) -> bool:
+    return all(np.isfinite(w.values if isinstance(w, OwnRows) else w).all() for w in own.values())
+
+
 def as_rows(own: np.ndarray | OwnRows | None, like: np.ndarray) -> OwnRows:
     """A weight can be sparse in one plan and dense in another, such as that for evaluation."""
     if own is None:

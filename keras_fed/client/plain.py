@@ -77,7 +77,7 @@ class PlainStep:
         self._round = round_index
         states = randomness.seed_states(self._model)
         try:
-            self.save([*compat.weights(self._model), *states])
+            self.save([*compat.weights(self._model), *compat.held_variables(self._model), *states])
             randomness.reseed(states, seed >> 1)
             self._set_rates()
             for variable, value in own:
@@ -184,7 +184,7 @@ class PlainLoop:
                 for i, variable in changed.items():
                     after = np.array(compat.tf_variable(variable).numpy())
                     before = own[i][number] if i in own else compat.view(self._step.saved(variable))
-                    changes[i].append(difference(after, before))
+                    changes[i].append(np.where(after == before, 0, difference(after, before)))  # a mask may be -inf
         return Results({i: np.stack(arrays) for i, arrays in changes.items()}, np.stack(states))
 
     def _epoch(self, batches: Batches, numbers: range) -> list[np.ndarray]:

@@ -18,7 +18,7 @@ from keras_fed.client.compiled import CompiledLoop
 from keras_fed.client.intake import Intake, Task
 from keras_fed.client.plain import PlainLoop, PlainStep, runs_eagerly
 from keras_fed.client.worker import RowSource, Worker
-from keras_fed.data.batching import Batches, Schedule
+from keras_fed.data.batching import Batches, Schedule, full_size
 from keras_fed.data.signature import Signature
 from keras_fed.errors import DataError, Error, gist
 
@@ -86,7 +86,10 @@ class Site:
             self._settings = _Settings.of(self.model)
         if not worker.metrics_checked:
             with contextlib.suppress(_AllFailed):  # the round itself will report them
-                _on_any(schedules, lambda schedule: worker.check_metrics(schedule, task.batching.batch_size, source))
+                _on_any(
+                    schedules,
+                    lambda schedule: worker.check_metrics(schedule, full_size(schedules, task.batching), source),
+                )
         return worker
 
     def _make_worker(self, signature: Signature, task: Task, schedules: Sequence[Schedule]) -> Worker:
@@ -100,7 +103,7 @@ class Site:
                 raise
             except Exception as error:
                 why_plain = why_plain or f"the step could not be traced for batches of any size ({gist(error)})"
-        if analysed is not None and not why_plain:
+        if analysed is not None and not analysed.why_plain:
             misfit.warn_if_densified(analysed, task.batching.batch_size)
             return Worker(analysed, CompiledLoop(analysed, self.options.jit_compile))
         step = PlainStep(self.model, signature, task.training, self.options.recipe)
@@ -117,6 +120,9 @@ class Site:
 
     def _analyse(self, signature: Signature, training: bool, why_plain: str | None) -> Plan:
         step = trace.trace(self.model, signature, training, self.options.recipe.trains)
+        for name, optimizer in compat.other_optimizers(self.model).items():
+            if any(map(step.assigns, compat.optimizer_variables(optimizer))):
+                why_plain = why_plain or f"the step uses the optimizer {name!r} and not model.optimizer"
         return plan.from_step(self.model, signature, step, training, self.options.recipe, why_plain)
 
 
@@ -133,7 +139,7 @@ class _Settings:
         weights = compat.weights(model)
         hooks = [getattr(weight, name, None) for weight in weights for name in ("regularizer", "constraint")]
         used = {id(o): o for o in (optimizers.stepping(model.optimizer, weight) for weight in weights) if o is not None}
-        objects = [*compat.compile_state(model), *weights, *hooks]
+        objects = [*compat.compile_state(model), *weights, *hooks, *compat.baked_in(model)]
         flags = [runs_eagerly(model), *(item.trainable for item in (*compat.layers(model), *weights))]
         return cls(list(map(id, objects)), [*flags, *map(optimizers.settings, used.values())], objects)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.client.own import Own
+from keras_fed.client.own import Own, is_finite
 from keras_fed.data.columns import starts_of
 
 
@@ -53,7 +53,7 @@ class Updates:
     def finite(self) -> np.ndarray:
         good = np.ones(len(self.clients), bool)
         if any(self.own):
-            good &= [all(np.isfinite(getattr(w, "values", w)).all() for w in own.values()) for own in self.own]
+            good &= [is_finite(own) for own in self.own]
         for values in self.dense.values():
             good &= np.isfinite(values.reshape(len(good), -1)).all(axis=1)
         for table in self.tables.values():

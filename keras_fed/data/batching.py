@@ -129,6 +129,14 @@ class Batching:
         return Examples({**examples.columns, WEIGHT: column}, signature, examples.size)
 
 
+def full_size(schedules: Sequence[Schedule], batching: Batching) -> int:
+    """The size of a full batch, which for a dataset is its own."""
+    for first, second, *_ in (schedule.epochs[-1] for schedule in schedules if len(schedule.epochs[-1]) > 1):
+        if first.sizes[0] == second.sizes[0]:
+            return int(first.sizes[0])
+    return batching.batch_size
+
+
 @functools.lru_cache(maxsize=4096)
 def even_sizes(count: int, batch_size: int) -> np.ndarray:
     """Full batches, then the rest."""

@@ -252,7 +252,9 @@ class Clients(Mapping[Any, Any]):
             last: Hold out each client's last examples, not random ones.
         """
         fraction = _arguments.number("fraction", fraction, 0, 1)
-        known = False if self._collation.collate else None if self._is_lazy else examples.lists_are_nests(self.items())
+        nests = examples.Nests()
+        if self._collation.collate is None and not self._is_lazy:
+            nests = examples.settled(examples.lists_are_nests(self.items()))
 
         def split(client: Any, data: Any) -> tuple[Any, Any]:
             if self._is_lazy and isinstance(data, tf.data.Dataset):
@@ -260,7 +262,7 @@ class Clients(Mapping[Any, Any]):
                     f"Client {client!r} is a tf.data.Dataset that is loaded anew for each side of the split, so the "
                     "sides could overlap. Load it as arrays, or make the split inside the function that loads it."
                 )
-            return splitting.split(client, data, self._collation, bool(known), fraction, None if last else seed)
+            return splitting.split(client, data, self._collation, nests, fraction, None if last else seed)
 
         pairs = self.map(split)
         return pairs.map(lambda _, pair: pair[0]), pairs.map(lambda _, pair: pair[1])

@@ -56,11 +56,7 @@ class Collation:
         if isinstance(data, list):
             return data
         count = examples.count_examples(client, data)
-        parts = [
-            examples.map_arrays(lambda array, _: _Entries(array), part, "", count, False)
-            for part in examples.unpack(client, data)
-        ]
-        whole = tuple(parts[: len(data)]) if isinstance(data, tuple) else parts[0]
+        whole = examples.map_data(lambda array, _: _Entries(array), client, data)
         flat = tf.nest.flatten(whole)
         return [tf.nest.pack_sequence_as(whole, [part and part.entry(i) for part in flat]) for i in range(count)]
 

@@ -1,8 +1,9 @@
 """A client's data in the forms that `model.fit` takes: unpacking, counting and selecting examples."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -33,7 +34,7 @@ def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
             )
         x, y, weight = (*data, None, None)[:3]
         return x, y, weight
-    if data is None or isinstance(data, str | bytes | int | float):
+    if data is None or isinstance(data, str | bytes | int | float | Iterator | keras.utils.Sequence):
         raise DataError(
             f"Client {client!r}: expected (x, y), (x, y, sample_weight) or a batched tf.data.Dataset, but got {data!r}."
         )
@@ -41,6 +42,10 @@ def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
 
 
 def require_batches(client: Any, dataset: tf.data.Dataset) -> None:
+    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise DataError(
+            f"Client {client!r}: its tf.data.Dataset never ends. Take out .repeat(), and use `local_epochs`."
+        )
     if any(isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 for spec in tf.nest.flatten(dataset.element_spec)):
         raise DataError(f"Client {client!r}: its tf.data.Dataset yields single examples. Call .batch(size) on it.")
 
@@ -59,50 +64,84 @@ def length(value: Any) -> int | None:
     return shape[0] if len(shape) else None
 
 
+class Nests(NamedTuple):
+    """Whether a list in `x`, and one in `y` or the weights, holds several arrays where its sizes leave that open."""
+
+    x: bool | None = False
+    y: bool | None = False
+
+
+_NO_NESTS = Nests()
+
+
 def list_is_nest(items: list[Any], count: int | None) -> bool | None:
     """Whether a list holds several arrays of examples rather than one entry per example. None: it could be both."""
     if not items or np.isscalar(items[0]):
         return False
     if isinstance(items[0], Mapping | tuple):
-        return count is None or len(items) != count or isinstance(items[0], Mapping)
+        return len(items) != count or isinstance(items[0], Mapping)
     lengths = {length(item) for item in items}
-    if count is None:
-        return len(lengths) == 1 and not isinstance(items[0], list)
-    if len(items) != count:  # no entry per example, so take it for inputs unless it is plainly sequences
+    if len(items) != count:  # no entry per example, so take it for a nest unless it is plainly sequences
         return count in lengths or (len(lengths) == 1 and not isinstance(items[0], list))
     return None if lengths == {count} else False
 
 
-def label_count(y: Any, sample_weight: Any) -> int | None:
-    """The number of examples as the labels or weights give it."""
-    value = sample_weight if y is None else y
-    while True:
-        if isinstance(value, Mapping | tuple) and value:
-            value = next(iter(value.values() if isinstance(value, Mapping) else value))
-        elif isinstance(value, list) and list_is_nest(value, None):
-            value = value[0]
-        else:
-            return length(value)
-
-
-def first_list(value: Any) -> list[Any] | None:
+def _leaves(value: Any) -> list[Any]:
+    """Arrays and lists."""
     if isinstance(value, Mapping | tuple):
-        found = map(first_list, value.values() if isinstance(value, Mapping) else value)
-        return next((item for item in found if item is not None), None)
-    return value if isinstance(value, list) else None
+        return [leaf for item in (value.values() if isinstance(value, Mapping) else value) for leaf in _leaves(item)]
+    return [] if value is None else [value]
 
 
-def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> bool | None:
-    """What a list in `x` means, from the first of these (id, data) pairs whose sizes leave no doubt."""
+def _possible_counts(parts: tuple[Any, Any, Any]) -> list[int | None]:
+    """The numbers of examples that the data could have. Of two, the second is that if its first list is a nest."""
+    leaves = [*_leaves(parts[1:]), *_leaves(parts[0])]
+    arrays = [leaf for leaf in leaves if not isinstance(leaf, list)]
+    if arrays or not leaves:
+        return [length(arrays[0]) if arrays else None]
+    first = leaves[0]
+    counts = dict.fromkeys([len(first), *(length(_leaves(item)[0]) for item in first[:1])])
+    fitting = [
+        n for n in counts if n is not None and all(len(own) == n or set(map(length, own)) == {n} for own in leaves)
+    ]
+    return [*fitting] or [len(first)]
+
+
+def likely_count(parts: tuple[Any, Any, Any], nests: Nests) -> int | None:
+    """The number of examples in (x, y, sample_weight), before lists are taken apart."""
+    return _possible_counts(parts)[-1 if (nests.x if parts[1] is None else nests.y) else 0]
+
+
+def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> Nests:
+    """What lists mean, from the first of these (id, data) pairs that leave no doubt. None where all do."""
+    verdicts: list[bool | None] = [None, None]
+    shapes: list[set[tuple[int, int | None]]] = [set(), set()]
     for client, data in population:
         if isinstance(data, tf.data.Dataset):
-            return True
-        x, y, weight = unpack(client, data)
-        items = first_list(x)
-        verdict = True if items is None else list_is_nest(items, label_count(y, weight)) if items else None
-        if verdict is not None:
-            return verdict
-    return None
+            return Nests()
+        parts = unpack(client, data)
+        counts = _possible_counts(parts)
+        for side, value in enumerate((parts[0], parts[1:])):
+            items = next((leaf for leaf in _leaves(value) if isinstance(leaf, list)), None)
+            if verdicts[side] is None and items != []:
+                readings = {items is not None and list_is_nest(items, count) for count in counts}
+                verdicts[side] = readings.pop() if len(readings) == 1 else None
+                shapes[side].add((len(items), length(items[0])) if items else (0, 0))
+                if verdicts[side] is None and len(shapes[side]) > 1:  # a model has as many inputs for every client
+                    verdicts[side] = len({size for size, _ in shapes[side]}) == 1
+        if None not in verdicts:
+            break
+    return Nests(*(verdict if shape else False for verdict, shape in zip(verdicts, shapes, strict=True)))
+
+
+def settled(nests: Nests) -> Nests:
+    """For where there is no model to ask."""
+    if None in nests:
+        raise DataError(
+            "A list in the data could hold several inputs or outputs, or one sequence per example: its sizes fit both. "
+            "Use a tuple for the first, or stack the sequences into one array."
+        )
+    return nests
 
 
 def map_arrays(function: Callable[[Any, str], Any], value: Any, name: str, count: int | None, nests: bool) -> Any:
@@ -119,15 +158,23 @@ def map_arrays(function: Callable[[Any, str], Any], value: Any, name: str, count
     return function(value, name)
 
 
-def count_examples(client: Any, data: Any, nests: bool = False) -> int:
+def count_examples(client: Any, data: Any, nests: Nests = _NO_NESTS) -> int:
     if isinstance(data, tf.data.Dataset):
         return sum(count_examples(client, batch) for batch in data)
-    x, y, weight = unpack(client, data)
-    count = label_count(y, weight)
     lengths: dict[str, int | None] = {}
-    for name, value in ("x", x), ("y", y), ("sample_weight", weight):
-        map_arrays(lambda array, at: lengths.setdefault(at, length(array)), value, name, count, nests or name != "x")
+    map_data(lambda array, at: lengths.setdefault(at, length(array)), client, data, nests)
     return common_length(client, lengths)
+
+
+def map_data(function: Callable[[Any, str], Any], client: Any, data: Any, nests: Nests = _NO_NESTS) -> Any:
+    """`map_arrays` on all of a client's in-memory data."""
+    parts = unpack(client, data)
+    count, names = likely_count(parts, nests), ("x", "y", "sample_weight")
+    mapped = tuple(
+        map_arrays(function, part, name, count, bool(nests[name != "x"]))
+        for part, name in zip(parts, names, strict=True)
+    )
+    return mapped[0] if data is parts[0] else mapped[: len(data)]
 
 
 def common_length(client: Any, lengths: Mapping[str, int | None]) -> int:
@@ -141,16 +188,9 @@ def common_length(client: Any, lengths: Mapping[str, int | None]) -> int:
     return counts.pop() or 0
 
 
-def take(client: Any, data: Any, indices: np.ndarray, nests: bool = False) -> Any:
+def take(client: Any, data: Any, indices: np.ndarray, nests: Nests = _NO_NESTS) -> Any:
     """Those examples of in-memory data, in the form that it came in."""
-    x, y, weight = unpack(client, data)
-    count = label_count(y, weight)
-
-    def select(value: Any, name: str) -> Any:
-        return map_arrays(lambda array, _: take_from_array(array, indices), value, name, count, nests or name != "x")
-
-    taken = select(x, "x"), select(y, "y"), select(weight, "sample_weight")
-    return taken[0] if data is x else taken[: len(data)]
+    return map_data(lambda array, _: take_from_array(array, indices), client, data, nests)
 
 
 def take_from_array(array: Any, indices: np.ndarray) -> Any:

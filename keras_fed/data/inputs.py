@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,9 +15,12 @@ import tensorflow as tf
 from keras_fed import compat
 from keras_fed.data import columns, examples
 from keras_fed.data.columns import STRING, Column, Dense, Ragged, Sequences, Sparse, Spec
-from keras_fed.data.examples import Table
+from keras_fed.data.examples import Nests, Table
 from keras_fed.data.signature import WEIGHT, Signature
 from keras_fed.errors import DataError, suggestion
+
+_AS_IN_KERAS = Nests(True, True)
+_BUILT_HERE: weakref.WeakSet[Any] = weakref.WeakSet()  # a Sequential makes up an Input for the first batch that it sees
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,44 +56,56 @@ class Inputs:
 
     declared: Any  # a nest of `Input`, or None if the model declares none
     single: bool  # it takes one tensor
-    nests: bool = True  # in doubt, a list is several inputs
+    nests: Nests = _AS_IN_KERAS
+    own_step: bool = False  # the model has a step or loss of its own, which may use the data in any way
     _as_they_are: dict[Any, Signature] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def of(cls, model: keras.Model) -> Inputs:
-        tensors = compat.declared_inputs(model)
+        own_step = any(compat.overrides(model, name) for name in ("train_step", "test_step", "compute_loss"))
+        tensors = None if model in _BUILT_HERE else compat.declared_inputs(model)
         if tensors is None:
-            return cls(None, isinstance(model, keras.Sequential))
+            single = isinstance(model, keras.Sequential)
+            _BUILT_HERE.add(model)
+            return cls(None, single, Nests() if single else _AS_IN_KERAS, own_step)
         declared = tf.nest.map_structure(Input.of, tensors)
-        return cls(declared, len(tf.nest.flatten(declared)) == 1)
+        several = len(tf.nest.flatten(declared)) > 1
+        return cls(declared, not several, Nests(several, len(model.outputs) > 1), own_step)
 
-    def match(self, client: Any, data: Any) -> Examples:
+    def match(self, client: Any, data: Any, from_dataset: bool = False) -> Examples:
         """Checks in-memory data, or one batch of a dataset, and converts it to columns."""
         arrays, form = _plain_arrays(data)
         known = self._as_they_are.get(form)
         if known is not None and len({len(array) for array in arrays}) == 1:
             signature = Signature(known.structure, known.specs, client)
             return Examples(dict(zip(known.specs, map(Dense, arrays), strict=True)), signature, len(arrays[0]))
-        matched = self._match(client, data)
+        matched = self._match(client, data, from_dataset)
         used = [column.values if isinstance(column, Dense) else None for column in matched.columns.values()]
-        if matched.size and list(map(id, used)) == list(map(id, arrays)) and len(self._as_they_are) < 100:
+        unchanged = list(map(id, used)) == list(dict.fromkeys(map(id, arrays))) and len(used) == len(arrays)
+        if matched.size and unchanged and len(self._as_they_are) < 100:
             self._as_they_are[form] = matched.signature
         return matched
 
-    def _match(self, client: Any, data: Any) -> Examples:
+    def _match(self, client: Any, data: Any, from_dataset: bool) -> Examples:
         x, y, weight = examples.unpack(client, data)
-        found = _Found(client)
-        count = examples.label_count(y, weight)
-        if self.declared is None:
-            x = self._undeclared(x, count, found)
+        found = _Found(client, keep_floats=from_dataset)  # as Keras converts arrays to floatx, and not datasets
+        if self.declared is None or (self.own_step and self._differs_in_form(x)):
+            x = self._undeclared(x, examples.likely_count((x, y, weight), self.nests), found)
         else:
             x = self._declared(self.declared, x, None, found)
         count = len(next(iter(found.columns.values()), ()))
-        y = examples.map_arrays(found.add, y, "y", count, True)
-        weight = examples.map_arrays(found.add_weight, weight, WEIGHT, count, True)
+        y = examples.map_arrays(found.add, y, "y", count, bool(self.nests.y))
+        weight = examples.map_arrays(
+            found.add if self.own_step else found.add_weight, weight, WEIGHT, count, bool(self.nests.y)
+        )
         size = examples.common_length(client, {name: len(column) for name, column in found.columns.items()})
         specs = {name: column.spec() for name, column in found.columns.items()}
         return Examples(found.columns, Signature((x, y, weight), specs, client), size)
+
+    def _differs_in_form(self, x: Any) -> bool:
+        if isinstance(x, Table | list) or examples.is_frame(x):
+            return False
+        return (len(x) if isinstance(x, Mapping | tuple) else 1) != len(tf.nest.flatten(self.declared))
 
     def _undeclared(self, x: Any, count: int | None, found: _Found) -> Any:
         if self.single and isinstance(x, Table | list):
@@ -99,7 +115,7 @@ class Inputs:
             return {key: found.add(x[key], f"input {key!r}") for key in keys}
         if x is None:
             raise DataError(f"Client {found.client!r}: x is None. Give the client's inputs as the first item.")
-        return examples.map_arrays(found.add, x, "input x", count, self.nests)
+        return examples.map_arrays(found.add, x, "input x", count, bool(self.nests.x))
 
     def _declared(self, wanted: Any, x: Any, key: Any, found: _Found) -> Any:
         if isinstance(wanted, Input):
@@ -177,8 +193,8 @@ def _pick(client: Any, x: Any, key: Any, wanted: Any, only: bool = False) -> Any
 class _Found:
     """Collects one client's columns under their names."""
 
-    def __init__(self, client: Any) -> None:
-        self.client = client
+    def __init__(self, client: Any, keep_floats: bool) -> None:
+        self.client, self._keep_floats = client, keep_floats
         self.columns: dict[str, Column] = {}
 
     def add(self, value: Any, name: str, declared: Spec | None = None) -> str:
@@ -195,7 +211,7 @@ class _Found:
                     column = Dense(column.values[:, None])  # as Keras does
             if declared is not None:
                 column = _conform(column, declared) if len(column) else column
-            elif column.values.dtype.kind == "f":
+            elif column.values.dtype.kind == "f" and not self._keep_floats:
                 column = columns.cast(column, columns.floatx())
         except ValueError as error:
             raise DataError(f"Client {self.client!r}: {name} {error}.") from None

@@ -18,7 +18,8 @@ _POOL = "(all examples)"
 def deal(data: tuple[Any, ...], client: Any, partitioner: Partitioner | None) -> dict[Any, Any]:
     """`client` is the name of a column of `x`, or an array with each example's client id."""
     require_one_way(client, partitioner)
-    count = examples.count_examples(_POOL, data)
+    nests = examples.settled(examples.lists_are_nests([(_POOL, data)]))
+    count = examples.count_examples(_POOL, data, nests)
     x, y, _ = examples.unpack(_POOL, data)
     if partitioner is not None:
         _arguments.function(
@@ -35,8 +36,8 @@ def deal(data: tuple[Any, ...], client: Any, partitioner: Partitioner | None) ->
         groups = tables.indices_by_id(ids)
     if isinstance(client, str):
         data = (Table(dict(x.items()), client), *data[1:])
-    data = tuple(examples.map_arrays(_indexable, part, "", count, False) for part in data)
-    return {key: examples.take(key, data, indices) for key, indices in groups.items()}
+    data = examples.map_data(_indexable, _POOL, data, nests)
+    return {key: examples.take(key, data, indices, nests) for key, indices in groups.items()}
 
 
 def require_one_way(client: Any, partitioner: Any) -> None:

@@ -53,7 +53,9 @@ class Signature:
             inputs = tf.nest.flatten(self.structure[0])
             fixed = all(self.specs[n].shape == other.specs[n].shape and None not in self.specs[n].shape for n in inputs)
             # Losses broadcast, so labels of another shape for inputs of the same shape would pass in silence.
-            if spec is None or (fixed and None in spec.shape and None not in self.specs[name].shape):
+            if spec is None or (
+                fixed and self.source != other.source and _broadcast(self.specs[name], other.specs[name])
+            ):
                 raise DataError(
                     f"{client}: {name} is {other.specs[name]}, but for {known} it is {self.specs[name]}. "
                     "Give it the same shape and type for every client."
@@ -62,6 +64,10 @@ class Signature:
         weighted = self if WEIGHT in self.specs else other
         result = Signature((*self.structure[:2], weighted.structure[2]), specs, self.source)
         return self if result == self else result
+
+
+def _broadcast(one: Spec, other: Spec) -> bool:
+    return any(a != b and 1 in (a, b) and None not in (a, b) for a, b in zip(one.shape, other.shape, strict=False))
 
 
 def _covering(ours: Spec, theirs: Spec) -> Spec | None:

@@ -11,7 +11,7 @@ from keras_fed.data.collation import Collation
 
 
 def split(
-    client: Any, data: Any, collation: Collation, nests: bool, fraction: float, seed: int | None
+    client: Any, data: Any, collation: Collation, nests: examples.Nests, fraction: float, seed: int | None
 ) -> tuple[Any, Any]:
     """(the rest, the fraction held out): at random, or without a seed the last ones."""
     if collation.is_list_of_examples(data):

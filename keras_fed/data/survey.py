@@ -39,7 +39,7 @@ class Survey:
         else:
             x, y, _ = examples.unpack(client, data)
             x = examples.Table(dict(x.items())) if examples.is_frame(x) else x
-            infos = [ExampleInfo(Inputs(None, False, nests=False).match(client, (x, y)))]
+            infos = [ExampleInfo(Inputs(None, False, examples.Nests()).match(client, (x, y)))]
         infos = [info for info in infos if len(info)]
         labels = [info.labels for info in infos if info.labels is not None]
         joined = np.concatenate(labels) if len({array.shape[1:] for array in labels}) == 1 else None

@@ -22,7 +22,7 @@ from keras_fed.client.intake import Task
 from keras_fed.client.own import Own
 from keras_fed.client.site import Site
 from keras_fed.client.worker import RowSource, Worker
-from keras_fed.data.batching import Schedule
+from keras_fed.data.batching import Schedule, full_size
 from keras_fed.data.clients import Clients
 from keras_fed.engines.outcome import Failure, Outcome, Record
 from keras_fed.errors import Error
@@ -46,7 +46,7 @@ class LocalEngine:
             if not schedules:
                 continue
             worker = outcome.worker = self._site.worker(schedules, task, source)
-            worker.start_round(task.round, task.batching.batch_size)
+            worker.start_round(task.round, full_size(schedules, task.batching))
             job = _Job(worker, source, self._rules(worker.plan), self._own, task.training, records)
             threads = max(1, min(self._threads, _LANE_BYTES // (worker.dense_bytes or 1))) if worker.loop.threads else 1
             by_id = {schedule.client: schedule for schedule in schedules}

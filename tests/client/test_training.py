@@ -183,6 +183,8 @@ def test_optimizers_that_a_model_keeps_itself_start_afresh(run_eagerly):
 
     model = restated(Keeping, scalar(), run_eagerly=run_eagerly)
     model.second = sgd(0.125, momentum=0.9)
+    model.second.apply_gradients([(tf.ones((1, 1)), model.trainable_variables[0])])
+    model.set_weights([np.zeros((1, 1))])
     kf.FederatedModel.from_keras(model).fit([towards(4)] * 3, rounds=2, verbose=0)
     assert first_weight(model) == [3.0]  # half the distance to 4 in each round, with no momentum carried over
 
@@ -236,3 +238,31 @@ def test_giving_some_compile_settings_keeps_the_others():
     model = scalar(sgd(0.25), metrics=["mae"])
     history = kf.FederatedModel.from_keras(model, loss="mae").fit([towards(4)], verbose=0).history
     assert (history["loss"], history["mae"], first_weight(model)) == ([4.0], [4.0], [0.25])
+
+
+def test_statistics_that_were_loaded_since_are_used():
+    normalize = keras.layers.Normalization()
+    fed = kf.FederatedModel.from_keras(compiled(keras.Sequential([keras.Input((1,)), normalize])))
+    assert fed.evaluate([towards(0)], verbose=0)["loss"] == 1
+    normalize.adapt(np.array([[2.0], [4.0]]))
+    assert fed.evaluate([towards(0)], verbose=0)["loss"] == 4
+
+
+def test_what_an_evaluation_writes_is_discarded():
+    x = keras.Input((1,))
+    fed = kf.FederatedModel.from_keras(compiled(keras.Model(x, keras.layers.BatchNormalization()(x, training=True))))
+    before = fed.model.get_weights()
+    assert fed.evaluate([towards(2, 2)], verbose=0)["loss"] == 4
+    reference.assert_same_bits(fed.model.get_weights(), before)
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_no_client_gets_the_state_of_a_stateful_rnn_from_another(run_eagerly):
+    def trained(copies):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((2, 1), batch_size=4), keras.layers.SimpleRNN(1, stateful=True)])
+        dataset = tf.data.Dataset.from_tensors((tf.ones((4, 2, 1)), tf.zeros((4, 1))))
+        kf.FederatedModel.from_keras(compiled(model, run_eagerly=run_eagerly)).fit([dataset] * copies, verbose=0)
+        return model.get_weights()
+
+    reference.assert_close(trained(3), trained(1), 1e-6)

@@ -124,3 +124,56 @@ def test_a_sampler_orders_and_groups_the_examples():
 def test_predict_takes_what_a_client_may_hold():
     fed = kf.FederatedModel.from_keras(pooled(length=None))
     np.testing.assert_allclose(fed.predict([[1, 2], [3]]), fed.model.predict(np.array([[1, 2], [3, 0]]), verbose=0))
+
+
+class Tagger(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.table = layers.Embedding(9, 1)
+
+    def call(self, words):
+        return self.table(words)[..., 0]
+
+
+def test_lists_of_label_sequences_of_equal_length_are_no_outputs():
+    """One sentence, three of length three, and four of length two."""
+    sentences = [[np.arange(length) + i for i in range(count)] for count, length in [(1, 5), (3, 3), (4, 2)]]
+    clients = kf.Clients([(x, [words / 9 for words in x]) for x in sentences])
+    stacked = [(np.stack(x), np.stack(y)) for x, y in clients.values()]
+    reference.assert_close(
+        trained(lambda: compiled(Tagger()), clients), trained(lambda: compiled(Tagger()), stacked), 0
+    )
+    for half in clients.split_examples(0.5):
+        assert [np.shape(part) for part in half[2]] == [(2, 2), (2, 2)]
+    with pytest.raises(kf.Error, match="Use a tuple"):
+        kf.Clients([clients[2]]).split_examples(0.5)
+
+
+def test_one_array_for_two_inputs_does_not_mix_up_those_of_later_clients():
+    z, y = np.float32([[1, 2]]), np.float32([1])
+    by_name = [({"b": z, "a": z}, y), ({"b": z + 5, "a": z}, y)]
+    reference.assert_close(trained(two_inputs, by_name), trained(two_inputs, [((z, z), y), ((z, z + 5), y)]), 0)
+
+
+def test_a_step_of_ones_own_gets_the_data_as_it_was_given():
+    class Triplets(keras.Model):
+        def test_step(self, data):
+            x, positive, negative = data
+            return {"gap": tf.reduce_mean(x["extra"] + tf.gather([0.0, 10.0], negative) - positive)}
+
+    inputs = {"a": keras.Input((1,))}
+    fed = kf.FederatedModel.from_keras(compiled(Triplets(inputs, layers.Dense(1)(inputs["a"]))))
+    assert (
+        fed.evaluate([({"a": np.ones(1), "extra": np.ones(1)}, np.full(1, 3.0), np.array([1]))], verbose=0)["gap"] == 8
+    )
+
+
+def test_labels_may_be_padded_per_batch_and_a_dataset_keeps_its_floats():
+    class Late(keras.Model):
+        def call(self, x):
+            return tf.cast(x - 2e9, "float32")
+
+    batches = [(np.array([[2e9 + 1]]), np.ones((1, width), "float32")) for width in (3, 1, 2)]
+    spec = tf.TensorSpec((None, 1), "float64"), tf.TensorSpec((None, None))
+    dataset = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=spec)
+    assert kf.FederatedModel.from_keras(compiled(Late(dtype="float64"))).evaluate([dataset], verbose=0)["loss"] == 0

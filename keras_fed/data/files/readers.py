@@ -45,7 +45,14 @@ def read_csv(
     arrays = {name: column.convert(dtypes[name], mark) for name, column in columns.items()}
     if roles.client is None:
         return tables.group(arrays, *pile.clients_by_file(), roles)
-    return tables.group(arrays, columns[roles.client].codes, columns[roles.client].values.to_pylist(), roles)
+    codes, ids = columns[roles.client].codes, columns[roles.client].values.to_pylist()
+    if ids[codes[-1]].lower() in ("total", "totals", "grand total") and np.count_nonzero(codes == codes[-1]) == 1:
+        raise pile.error(
+            len(codes) - 1,
+            roles.client,
+            f"the last row looks like a total, not like client {ids[codes[-1]]!r}. Delete it, or move it up.",
+        )
+    return tables.group(arrays, codes, ids, roles)
 
 
 def read_parquet(path: Any, request: Request) -> dict[Any, Any]:

@@ -58,7 +58,9 @@ def _bytes(path: pathlib.Path) -> bytes:
 def _as_utf8(path: pathlib.Path, data: bytes, encoding: str | None) -> bytes:
     candidates = [encoding] if encoding else [name for mark, name in _MARKS.items() if data.startswith(mark)][:1]
     head = data[:200]
-    if not candidates and b"\0" in head:  # UTF-16 without its mark has a zero byte in every Latin letter
+    if not candidates and 4 * head.count(0) > len(
+        head
+    ):  # UTF-16 without its mark has a zero byte in every Latin letter
         candidates = ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
     if data.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise DataError(

@@ -80,15 +80,15 @@ class Strings:
 
     def _numbers(self, missing: np.ndarray, mark: str, dtype: np.dtype | None) -> np.ndarray:
         plain = pc.replace_substring(pc.utf8_ltrim(self.values, "+"), mark, ".")
+        numbers = pc.if_else(missing, "nan", plain).cast(pa.float64()).to_numpy()
         # Whole numbers that a spreadsheet has given decimals keep their digits too.
-        whole = self.matches(_WHOLE) if dtype is None else self.matches(rf"^[+-]?\d+([{mark}]0*)?$")
-        if whole.all():
+        whole = self.matches(rf"^[+-]?\d+([{mark}]0*)?$")
+        if whole.all() and (dtype is not None or self.matches(_WHOLE).all() or np.abs(numbers).max() >= 2**53):
             for kind in pa.int64(), pa.uint64():
                 try:
                     return pc.replace_substring_regex(plain, r"\.0*$", "").cast(kind).to_numpy()
                 except pa.ArrowInvalid:
                     continue
-        numbers = pc.if_else(missing, "nan", plain).cast(pa.float64()).to_numpy()
         if dtype is None or dtype.kind != "f":
             self.refuse(
                 whole & (np.abs(numbers) >= 2**53),
