@@ -75,7 +75,7 @@ def weights(model: keras.Model) -> list[Any]:
 
 
 def held_variables(model: keras.Model) -> list[Any]:
-    """Those in attributes of its layers. Some are no weights: the states of an RNN, and in Keras 3 any `tf.Variable`."""
+    """Those in its layers' attributes. Some are no weights: an RNN's states, and in Keras 3 any `tf.Variable`."""
     values = [value for layer in layers(model) for value in vars(layer).values()]
     return distinct([item for value in values for item in (value if isinstance(value, list) else [value])])
 

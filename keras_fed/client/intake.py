@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -35,10 +36,13 @@ class Intake:
         self._collation = Collation()  # the last that was used, so that `predict` pads alike
         self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
 
-    def look_at(self, clients: Sequence[tuple[Any, Any]]) -> None:
-        """Settles from some (id, data) pairs what a model without declared inputs takes lists and tables for."""
+    def look_at(self, clients: Sequence[tuple[Any, Any]], others: Iterable[tuple[Any, Any]]) -> None:
+        """Settles from some (id, data) pairs what a model without declared inputs takes lists and tables for.
+
+        `others` are looked at only if `clients` leave a doubt.
+        """
         if self._inputs.declared is None and not isinstance(self._model, keras.Sequential):
-            found, known = examples.lists_are_nests(clients), self._inputs.nests
+            found, known = examples.lists_are_nests(itertools.chain(clients, others)), self._inputs.nests
             nests = examples.Nests(*(old if new is None else new for old, new in zip(known, found, strict=True)))
             self._inputs = self._inputs if nests == known else dataclasses.replace(self._inputs, nests=nests)
         for client, data in clients:

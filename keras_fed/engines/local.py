@@ -63,7 +63,7 @@ class LocalEngine:
         """Those of the clients that have examples. The user's own code runs here, on the calling thread."""
         loaded = _each(((client, None) for client in ids), lambda client, _: clients[client], failures)
         if clients._collation.collate is None:
-            self._site.intake.look_at(loaded)
+            self._site.intake.look_at(loaded, () if clients._is_lazy else itertools.islice(clients.items(), WINDOW))
         scheduled = _each(
             loaded, lambda client, data: self._site.intake.schedule(client, data, clients._collation, task), failures
         )
