@@ -185,7 +185,8 @@ class Lengths:
 def rules(_):
     names = ["row_mean", "sum", "heat_corrected"]
     for work in workloads.clicks(), workloads.ratings():
-        *others, mean = medians(*(Run(work, aggregation=name) for name in [*names, "mean"]))
+        # At the workloads' own rates, a sum over shared rows diverges.
+        *others, mean = medians(*(Run(work, keras.optimizers.SGD(1e-4), aggregation=name) for name in [*names, "mean"]))
         for name, seconds in zip(names, others, strict=True):
             report(f'`{work.name}`: `"{name}"` / `"mean"`', seconds, mean)
 

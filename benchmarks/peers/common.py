@@ -163,7 +163,7 @@ class Meter:
             if full or time.monotonic() > deadline:
                 _alive(psutil.Process.kill, children)
                 limit = f"{self.args.max_gib:g} GiB" if full else f"{self.args.max_seconds:g} s"
-                self.report(error=f"passed {limit} after {len(self.seconds)} rounds")
+                self.report(error=f"stopped at {limit}, with {len(self.seconds)} of {self.args.rounds} rounds done")
                 os._exit(1)
 
 
