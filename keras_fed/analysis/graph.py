@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf
 
 MARKER = "keras_fed_apply"  # the name of the op that stands for an optimizer step
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
@@ -93,7 +93,7 @@ class Override(NamedTuple):
     def of(cls, node: Node, replaced: Mapping[int, Override]) -> Override:
         """The same op, with the inputs at some positions replaced."""
         arguments = [replaced.get(i, value) for i, value in enumerate(node.inputs)]
-        return cls.call(lambda *tensors: compat.copy_op(node.op, tensors), *arguments)
+        return cls.call(lambda *tensors: _tf.copy_op(node.op, tensors), *arguments)
 
 
 class Graph:
@@ -153,7 +153,7 @@ class Graph:
                 continue
             source = overrides.get(node, node)
             inputs = [made[value] for value in source.inputs]
-            outputs = source.build(*inputs) if source.build else compat.copy_op(node.op, inputs)
+            outputs = source.build(*inputs) if source.build else _tf.copy_op(node.op, inputs)
             for value, tensor in zip(node.outputs, outputs if isinstance(outputs, list) else [outputs], strict=False):
                 if value not in resized and tensor is not None:
                     tensor.set_shape(value.shape)
@@ -183,7 +183,7 @@ class Graph:
         if op.type in _COPIES:
             return inputs
         if op.type in CALLS:
-            self._keep_alive.append(compat.function_body(op, op.get_attr("f").name, op.inputs))
+            self._keep_alive.append(_tf.function_body(op, op.get_attr("f").name, op.inputs))
             return self._inline(self._keep_alive[-1], inputs)
         if op.type == "Const":
             small = op.outputs[0].shape.num_elements() <= 64 and op.outputs[0].dtype.is_numpy_compatible

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import compat
+from keras_fed import _tf, compat
 from keras_fed.errors import ModelError, gist
 
 # From a fresh state, each of these leaves a row without gradient as it is, and treats the others one by one.
@@ -41,7 +41,7 @@ class FreshOptimizer:
     def set_rates(self, rate: Callable[[Any], float]) -> None:
         for original, copy in self.pairs:
             variable = compat.tf_variable(compat.rate_setting(copy))
-            compat.assign(variable, np.asarray(rate(original), variable.dtype.as_numpy_dtype))
+            _tf.assign(variable, np.asarray(rate(original), variable.dtype.as_numpy_dtype))
 
     def _copy(self, original: Any) -> Any:
         if compat.is_loss_scaled(original):
@@ -100,7 +100,7 @@ def rate_in_round(optimizer: Any, round_index: int) -> float:
     rate = compat.rate_setting(optimizer)
     if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
         return float(rate(np.int64(round_index)))
-    return float(compat.read(rate) if compat.is_variable(rate) else rate() if callable(rate) else rate)
+    return float(_tf.read(rate) if compat.is_variable(rate) else rate() if callable(rate) else rate)
 
 
 def stepping(optimizer: Any, weight: Any) -> Any:

@@ -11,7 +11,7 @@ import dataclasses
 import enum
 from typing import Any, NamedTuple
 
-from keras_fed import compat
+from keras_fed import _tf
 from keras_fed.analysis.graph import MARKER, Graph, Node, Value, is_row_gather
 from keras_fed.analysis.trace import Step
 
@@ -241,7 +241,7 @@ def looks_up_inside(node: Node, handle: Value) -> bool:
     skip = int(node.type.endswith("If"))  # the condition is no argument of the branches
     uses = []
     for name in ("then_branch", "else_branch") if skip else ("body",):
-        body = Graph(compat.function_body(node.op, node.attr(name).name, list(node.op.inputs)[skip:]))
+        body = Graph(_tf.function_body(node.op, node.attr(name).name, list(node.op.inputs)[skip:]))
         for user in body.inputs[node.inputs.index(handle) - skip].users:
             uses += user.outputs[0].users if user.type == "ReadVariableOp" else [user]
     return all(is_row_gather(use) or use.type in ("VariableShape", "TensorListPushBack") for use in uses)

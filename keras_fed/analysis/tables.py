@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf, compat
 from keras_fed.analysis import optimizers, rows
 from keras_fed.analysis.graph import Node
 from keras_fed.analysis.recipe import Recipe
@@ -108,7 +108,7 @@ def _why_ids_are_hidden(step: Step, space: RowSpace, recipe: Recipe) -> str | No
     sources = step.graph.ancestors(ids.value for ids in space.ids())
     inputs = [node.outputs[0] for node in sources if node.type == "Input"]
     variables = [step.variables[value] for value in inputs if value in step.variables]
-    kinds = {node.type for node in sources}.union(*(compat.op_types_inside(n.op) for n in sources if n.op is not None))
+    kinds = {node.type for node in sources}.union(*(_tf.op_types_inside(n.op) for n in sources if n.op is not None))
     if any(map(compat.is_seed_state, variables)) or any(word in kind for kind in kinds for word in _RANDOM_WORDS):
         return "its ids are drawn at random; drawing them in the data instead would make it sparse"
     if (

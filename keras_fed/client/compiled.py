@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf, compat
 from keras_fed.analysis import optimizers, xla
 from keras_fed.analysis.plan import Plan
 from keras_fed.analysis.tables import Table
@@ -171,20 +171,20 @@ class CompiledLoop:
             room = blocks.capacities(rows, {table: max(count, 1) / self._full_size for table, count in ids.items()})
         arguments = _Arguments(
             batches=feeds.arguments(step.specs, parts, batches.sizes),
-            bounds=compat.tensor(self._bounds(batches)),
-            seeds=compat.tensor(np.array([schedule.seed >> 1 for schedule in batches.schedules], np.int64)),
+            bounds=_tf.tensor(self._bounds(batches)),
+            seeds=_tf.tensor(np.array([schedule.seed >> 1 for schedule in batches.schedules], np.int64)),
             spans=[
-                compat.tensor(np.stack([t.starts[:-1], t.starts[1:], n], 1)) for t, n in zip(compact, room, strict=True)
+                _tf.tensor(np.stack([t.starts[:-1], t.starts[1:], n], 1)) for t, n in zip(compact, room, strict=True)
             ],
-            rows=[compat.tensor(values[i]) for i in step.compact],
+            rows=[_tf.tensor(values[i]) for i in step.compact],
             start=self._start,
-            own=[compat.tensor(own[i]) for i in self._own],
+            own=[_tf.tensor(own[i]) for i in self._own],
             metric_start=self._metric_start,
         )
-        *after, state = map(compat.view, self._function(use_xla)(arguments.flat(), lane))
+        *after, state = map(_tf.view, self._function(use_xla)(arguments.flat(), lane))
         start = {id(variable): value for variable, value in zip(self._fresh, self._start, strict=True)}
         values |= own
-        before = [values[i] if i in values else compat.view(start[id(self._variable(i))]) for i in self._returned]
+        before = [values[i] if i in values else _tf.view(start[id(self._variable(i))]) for i in self._returned]
         return Results(dict(zip(self._returned, map(difference, after, before), strict=True)), state)
 
     def _variable(self, position: int) -> tf.Variable:

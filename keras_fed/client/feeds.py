@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf
 from keras_fed.data.columns import Part
 
 
@@ -20,8 +20,8 @@ def index(parts: Sequence[Part], sizes: np.ndarray) -> np.ndarray:
 
 
 def arguments(specs: Sequence[tf.TensorSpec], parts: Sequence[Part], sizes: np.ndarray) -> list[tf.Tensor]:
-    values = [compat.tensor(part.values, spec.dtype) for spec, part in zip(specs, parts, strict=True)]
-    return [compat.tensor(index(parts, sizes)), *values]
+    values = [_tf.tensor(part.values, spec.dtype) for spec, part in zip(specs, parts, strict=True)]
+    return [_tf.tensor(index(parts, sizes)), *values]
 
 
 def argument_specs(specs: Sequence[tf.TensorSpec]) -> list[tf.TensorSpec]:

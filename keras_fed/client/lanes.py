@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf
 from keras_fed.analysis import trace
 
 
@@ -26,18 +26,18 @@ class Function:
             self._traced = tf.function(lambda *args: function(list(args)), autograph=False).get_concrete_function(
                 *specs
             )
-        self._inline = not any(map(_may_wait, compat.nodes_of(self._traced)))
+        self._inline = not any(map(_may_wait, _tf.nodes_of(self._traced)))
         self._private = {id(variable.handle): variable for variable in private}
         self._captures: dict[int, list[tf.Tensor]] = {}
 
     def __call__(self, arguments: list[Any], lane: int = 0) -> list[tf.Tensor]:
         if lane not in self._captures:
             self._captures[lane] = [
-                compat.empty_handle(self._private[id(tensor)]) if id(tensor) in self._private else tensor
+                _tf.empty_handle(self._private[id(tensor)]) if id(tensor) in self._private else tensor
                 for tensor in self._traced.captured_inputs
             ]
         with trace.executor(self._inline):
-            return compat.call_with_captures(self._traced, arguments, self._captures[lane])
+            return _tf.call_with_captures(self._traced, arguments, self._captures[lane])
 
 
 def _may_wait(node: Any) -> bool:
@@ -47,9 +47,7 @@ def _may_wait(node: Any) -> bool:
     """
     if node.op in ("While", "StatelessWhile") or ("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b):
         return False
-    return bool(compat.functions_of(node)) or any(
-        word in node.op for word in ("PyFunc", "Iterator", "Dataset", "Mutex")
-    )
+    return bool(_tf.functions_of(node)) or any(word in node.op for word in ("PyFunc", "Iterator", "Dataset", "Mutex"))
 
 
 def repeat(

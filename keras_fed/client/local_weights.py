@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import compat
+from keras_fed import _tf
 from keras_fed.client import own as own_weights
 from keras_fed.client.own import Own
 from keras_fed.client.reads import Reads
@@ -22,7 +22,7 @@ class LocalWeights:
     before: Sequence[Own]
 
     def whole(self, variable: Any) -> np.ndarray:
-        initial = compat.view(compat.read(variable))
+        initial = _tf.view(_tf.read(variable))
         return np.stack([own_weights.as_whole(own.get(id(variable)), initial) for own in self.before])
 
     def overlay(self, variable: Any, reads: Reads, values: np.ndarray) -> None:

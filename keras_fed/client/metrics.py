@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf, compat
 from keras_fed.analysis.graph import Value
 from keras_fed.analysis.trace import Step
 from keras_fed.client import lanes
@@ -60,7 +60,7 @@ class MetricState:
             (start + next(pieces)).astype(v.dtype.as_numpy_dtype)
             for v, start in zip(self.variables, self._initial, strict=True)
         ]
-        results = self._results([compat.tensor(np.asarray(value)) for value in state])
+        results = self._results([_tf.tensor(np.asarray(value)) for value in state])
         logs = {
             n: np.array(results[n]) if shape is None else next(pieces) / examples for n, shape in self._logs.items()
         }

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf, compat
 from keras_fed.analysis import optimizers, trace
 from keras_fed.analysis.optimizers import FreshOptimizer
 from keras_fed.analysis.plan import Plan
@@ -183,7 +183,7 @@ class PlainLoop:
                 states.append(self.metrics.vector(self._metric_start, sums).numpy())
                 for i, variable in changed.items():
                     after = np.array(compat.tf_variable(variable).numpy())
-                    before = own[i][number] if i in own else compat.view(self._step.saved(variable))
+                    before = own[i][number] if i in own else _tf.view(self._step.saved(variable))
                     changes[i].append(np.where(after == before, 0, difference(after, before)))  # a mask may be -inf
         return Results({i: np.stack(arrays) for i, arrays in changes.items()}, np.stack(states))
 

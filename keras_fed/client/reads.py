@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _sorting, compat
+from keras_fed import _sorting, _tf
 from keras_fed.analysis import batchwise
 from keras_fed.analysis.graph import Value
 from keras_fed.analysis.plan import Plan, owner
@@ -104,7 +104,7 @@ class RowFinder:
         if self._at_once:
             sizes = sizes.sum(keepdims=True)
             parts = [Part.of(part.values, sizes, *part.shapes[0, 1:]) for part in parts]
-        results = [compat.view(tensor) for tensor in self._function(feeds.arguments(self._specs, parts, sizes))]
+        results = [_tf.view(tensor) for tensor in self._function(feeds.arguments(self._specs, parts, sizes))]
         found = map(Part, results, results[len(self._wanted) :])
         if self._at_once:
             return {

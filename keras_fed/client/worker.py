@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf, compat
 from keras_fed.analysis.plan import Plan, Weight
 from keras_fed.analysis.tables import Table
 from keras_fed.client import clipping, shrinkage
@@ -136,7 +136,7 @@ class Worker:
 
     def _rows_of_whole_table(self, position: int, changes: np.ndarray, reads: Reads) -> RowChanges:
         weight = self.plan.weights[position]
-        before = compat.view(tf.convert_to_tensor(compat.tf_variable(weight.variable)))
+        before = _tf.view(tf.convert_to_tensor(compat.tf_variable(weight.variable)))
         found = shrinkage.from_whole_table(before, changes, reads, weight.shrinks)
         if found is None:
             raise ModelError(

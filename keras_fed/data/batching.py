@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf
 from keras_fed.data import columns, inputs
 from keras_fed.data.columns import STRING, Column, Dense, Part, Sequences, starts_of
 from keras_fed.data.info import ExampleInfo, ListInfo, classes_of
@@ -182,7 +182,7 @@ class Batches:
                 continue
             taken = [_column(run, name, spec, real_padding) for run in runs]
             if spec.kind == "dense" and None not in spec.shape and all(type(column) is Dense for column in taken):
-                parts += Dense(compat.joined([column.values for column in taken])).pack(sizes)
+                parts += Dense(_tf.joined([column.values for column in taken])).pack(sizes)
             else:
                 packed = [column.pack(run.sizes) for column, run in zip(taken, runs, strict=True)]
                 parts += [Part.join(list(same)) for same in zip(*packed, strict=True)]

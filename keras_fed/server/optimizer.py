@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf, compat
 from keras_fed.aggregation.rows import Piece, sum_of_pieces
 from keras_fed.aggregation.totals import Change, TableChange
 from keras_fed.analysis import optimizers
@@ -33,7 +33,7 @@ class ServerOptimizer:
         """Whether this is plain FedAvg, which needs no optimizer."""
         rate = compat.rate_setting(self.given)
         plain = optimizers.is_stock(self.given, "SGD") and not self._uses(*_SPREADING, "clipnorm", "global_clipnorm")
-        return plain and compat.is_variable(rate) and float(compat.read(rate)) == 1
+        return plain and compat.is_variable(rate) and float(_tf.read(rate)) == 1
 
     def is_lazy(self) -> bool:
         return isinstance(self.given, LazyAdam)
@@ -65,7 +65,7 @@ class ServerOptimizer:
             self._step(variables, list(stepped.values()), by_rows or self.is_lazy())
         else:
             counter = compat.iterations(self._working)
-            compat.assign(counter, np.asarray(compat.view(compat.read(counter)) + 1))
+            _tf.assign(counter, np.asarray(_tf.view(_tf.read(counter)) + 1))
 
     def _prepare(
         self, undo: Undo, plan: Plan, changes: Mapping[int, Change], stepped: Mapping[int, Change], by_rows: bool
@@ -159,7 +159,7 @@ def _add(variable: tf.Variable, change: Change) -> None:
         tables.move(variable, change.shrink, change.pieces)
     elif variable.dtype.is_floating:
         tf.raw_ops.AssignAddVariableOp(
-            resource=variable.handle, value=compat.tensor(change.astype(variable.dtype.as_numpy_dtype))
+            resource=variable.handle, value=_tf.tensor(change.astype(variable.dtype.as_numpy_dtype))
         )
     else:  # such as a counter
         variable.assign(np.rint(variable.numpy() + change).astype(variable.dtype.as_numpy_dtype))

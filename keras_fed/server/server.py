@@ -184,18 +184,10 @@ class Server:
             raise ModelError("There are no weights to reconstruct. Name them with from_keras(local_weights=...).")
         self._reconstruction.refresh()
         engine = LocalEngine(self._reconstruction, lambda _: Rules(), {})
-        outcome = engine.run(
-            Task(True, self.round, self.seed, batching), clients, clients._sorted_ids, GlobalRows(), False
-        )
-        if outcome.failures:
-            raise RoundError(
-                f"Reconstruction failed for {reports.describe(outcome.failures)}, and nothing was changed. Mend or "
-                "remove them."
-            ) from outcome.failures[0].error
-        if outcome.totals is None:
-            raise DataError(f"None of the {len(clients)} clients to reconstruct has any examples.")
-        self._own |= outcome.own
-        return Report.of(outcome, num_examples=outcome.totals.examples)
+        task = Task(True, self.round, self.seed, batching)
+        report = _of_everyone(engine, task, clients, "A reconstruction", records=False)
+        self._own |= report.outcome.own
+        return report
 
     def readers(self, clients: Clients) -> list[tuple[str, int, np.ndarray]]:
         """For each table: its layer, its number of rows, and the number of readers of each row that has any."""
@@ -225,15 +217,19 @@ class Server:
 
     def evaluate(self, clients: Clients, batch_size: int, records: bool) -> Report:
         task = Task(False, self.round, self.seed, Batching(batch_size))
-        outcome = self._engine.run(task, clients, clients._sorted_ids, GlobalRows(), records)
-        if outcome.failures:
-            raise RoundError(
-                f"An evaluation covers every client, but it failed for {reports.describe(outcome.failures)}. "
-                "Mend or remove them."
-            ) from outcome.failures[0].error
-        if outcome.totals is None:
-            raise DataError(f"None of the {len(clients)} clients to evaluate has any examples.")
-        return Report.of(outcome, num_examples=outcome.totals.examples)
+        return _of_everyone(self._engine, task, clients, "An evaluation", records)
+
+
+def _of_everyone(engine: LocalEngine, task: Task, clients: Clients, what: str, records: bool) -> Report:
+    """Runs a task that drops nobody."""
+    outcome = engine.run(task, clients, clients._sorted_ids, GlobalRows(), records)
+    if outcome.failures:
+        raise RoundError(
+            f"{what} covers every client, but it failed for {reports.describe(outcome.failures)}. Mend or remove them."
+        ) from outcome.failures[0].error
+    if outcome.totals is None:
+        raise DataError(f"{what} needs examples, but none of the {len(clients)} clients has any.")
+    return Report.of(outcome, num_examples=outcome.totals.examples)
 
 
 class NoExamplesError(RoundError, DataError):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _threads, compat
+from keras_fed import _tf, _threads
 from keras_fed.aggregation.rows import Piece
 
 _BLOCK_BYTES = 2**19  # of rows that are moved at a time, so that they stay in the cache
@@ -28,17 +28,17 @@ class GlobalRows:
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
         if id(variable) not in self._tables:
-            self._tables[id(variable)] = compat.read(variable)
+            self._tables[id(variable)] = _tf.read(variable)
         table = self._tables[id(variable)]
         if not _in_host_memory(table):
             return tf.gather(table, rows).numpy()
-        values = compat.view(table)
-        return values.take(rows, 0, compat.shareable((len(rows), *values.shape[1:]), values.dtype), mode="clip")
+        values = _tf.view(table)
+        return values.take(rows, 0, _tf.shareable((len(rows), *values.shape[1:]), values.dtype), mode="clip")
 
     def squared_norm(self, variable: Any) -> float:
         with self._lock:
             if id(variable) not in self._norms:
-                flat = compat.view(compat.read(variable)).reshape(-1)
+                flat = _tf.view(_tf.read(variable)).reshape(-1)
                 pieces = (flat[start : start + 2**13] for start in range(0, len(flat), 2**13))
                 self._norms[id(variable)] = sum(float(piece @ piece) for piece in pieces)
             return self._norms[id(variable)]
@@ -74,7 +74,7 @@ def move(variable: tf.Variable, shrink: float, pieces: Sequence[Piece]) -> None:
 
 def as_dense(variable: Any, pieces: Sequence[Piece], shrink: float) -> np.ndarray:
     """The change that `move` would make."""
-    table = compat.view(compat.read(variable))
+    table = _tf.view(_tf.read(variable))
     change = table * shrink if shrink else np.zeros(table.shape, np.promote_types(table.dtype, np.float32))
     for piece in pieces:
         change[piece.rows] += piece.scaled()
@@ -98,5 +98,5 @@ def _own_memory(variable: tf.Variable) -> np.ndarray | None:
     # A scatter, even of nothing, first gives the variable a copy of its own if someone still holds an earlier read.
     nothing = np.zeros((0, *variable.shape[1:]), variable.dtype.as_numpy_dtype)
     tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=np.zeros(0, np.int64), updates=nothing)
-    one, other = compat.view(compat.read(variable)), compat.view(compat.read(variable))
+    one, other = _tf.view(_tf.read(variable)), _tf.view(_tf.read(variable))
     return one if one.flags.writeable and one.ctypes.data == other.ctypes.data else None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _tf
 from keras_fed.server import tables
 
 
@@ -17,7 +17,7 @@ class Undo:
         self._actions: list[Callable[[], Any]] = []
 
     def keep(self, variable: tf.Variable) -> None:
-        self._actions.append(functools.partial(variable.assign, compat.read(variable)))
+        self._actions.append(functools.partial(variable.assign, _tf.read(variable)))
 
     def keep_rows(self, variable: tf.Variable, rows: np.ndarray) -> None:
         old = tables.GlobalRows().rows(variable, rows)
