@@ -6,7 +6,7 @@ more. Each MovieLens user is a client (GroupLens; Harper and Konstan, 2015, from
 
 import os
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import itertools
 import re

@@ -140,9 +140,8 @@ def test_lists_of_label_sequences_of_equal_length_are_no_outputs():
     sentences = [[np.arange(length) + i for i in range(count)] for count, length in [(1, 5), (3, 3), (4, 2)]]
     clients = kf.Clients([(x, [words / 9 for words in x]) for x in sentences])
     stacked = [(np.stack(x), np.stack(y)) for x, y in clients.values()]
-    reference.assert_close(
-        trained(lambda: compiled(Tagger()), clients), trained(lambda: compiled(Tagger()), stacked), 0
-    )
+    results = [trained(lambda: compiled(Tagger()), data) for data in (clients, stacked)]
+    reference.assert_close(*results, 1e-7)  # clients are grouped by cost, so the two sum in another order
     for half in clients.split_examples(0.5):
         assert [np.shape(part) for part in half[2]] == [(2, 2), (2, 2)]
     with pytest.raises(kf.Error, match="Use a tuple"):
