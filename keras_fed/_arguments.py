@@ -2,6 +2,8 @@
 
 import inspect
 import numbers
+import os
+import pathlib
 from typing import Any
 
 from keras_fed.errors import ArgumentError, ArgumentTypeError
@@ -24,6 +26,14 @@ def number(name: str, value: Any, low: float, high: float = float("inf"), *, end
     if not (low < result < high or (result == low and ends[0] == "[") or (result == high and ends[1] == "]")):
         raise ArgumentError(wanted)
     return result
+
+
+def path(name: str, value: Any) -> pathlib.Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ArgumentTypeError(f"`{name}` must be a path. Received: {value!r}.")
+    if "://" in str(value) or not str(value):
+        raise ArgumentError(f"`{name}` must be a path on a local or mounted disk. Received: {value!r}.")
+    return pathlib.Path(value).expanduser()
 
 
 def function(name: str, value: Any, form: str, arguments: int = 1) -> None:

@@ -9,11 +9,15 @@ from keras_fed.client.misfit import no_loss
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, gist
 
 
-def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
+def check(model: Any, optional: bool = False) -> None:
     compat.require_tensorflow_backend()
-    if not isinstance(model, keras.Model):
+    if not isinstance(model, keras.Model) and not (optional and model is None):
         hint = " Call it, and pass the model that it returns." * (callable(model) and not hasattr(model, "weights"))
         raise ArgumentTypeError(f"`model` must be a keras.Model. Received: {model!r}.{hint}")
+
+
+def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
+    check(model)
     given = {"loss": loss, "metrics": metrics, "optimizer": optimizer("client_optimizer", client_optimizer)}
     given = {name: value for name, value in given.items() if value is not None}
     own_loss = compat.overrides(model, "compute_loss") or compat.overrides(model, "train_step")

@@ -34,7 +34,15 @@ class Fit:
     validation_freq: int | Collection[int]
 
     def run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
+        checkpoint = self.listeners.checkpoint
+        if checkpoint is None:
+            return self._run(fed, rounds, verbose)
+        with checkpoint._resuming(self.server, rounds, self.listeners.all, verbose) as left:
+            return self._run(fed, left, verbose)
+
+    def _run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
         server, listeners = self.server, self.listeners
+        server.start_fit(self.clients, self.batching)
         history = next((c for c in listeners.all if isinstance(c, keras.callbacks.History)), None)
         if history is None:
             history = History()
@@ -76,6 +84,7 @@ class Fit:
 
     def _round(self, index: int, source: Source) -> dict[str, Any]:
         listeners = self.listeners
+        listeners.round = index
         listeners.tell("on_epoch_begin", index, {})
         listeners.tell("on_train_batch_begin", 0, {})
         frequency = self.validation_freq
@@ -83,7 +92,7 @@ class Fit:
         validation = self.validation if due else None
         guard = listeners.transforming or validation is not None
         with self.server.training_round(
-            *source(index), self.batching, self.min_clients, listeners.transforming, guard
+            *source(index), self.batching, self.min_clients, listeners.need_clients, guard
         ) as report:
             logs = listeners.transform(report, index, "train")
             listeners.tell("on_train_batch_end", 0, dict(logs))
@@ -97,9 +106,10 @@ class Fit:
 def evaluate(
     server: Server, listeners: Listeners, clients: Clients, batch_size: int, index: int, phase: str
 ) -> dict[str, Any]:
+    listeners.round = index
     listeners.tell("on_test_begin", {})
     listeners.tell("on_test_batch_begin", 0, {})
-    logs = listeners.transform(server.evaluate(clients, batch_size, listeners.transforming), index, phase)
+    logs = listeners.transform(server.evaluate(clients, batch_size, listeners.need_clients), index, phase)
     listeners.tell("on_test_batch_end", 0, dict(logs))
     listeners.tell("on_test_end", dict(logs))
     return logs

@@ -70,6 +70,29 @@ def weights(model: keras.Model) -> list[Any]:
     return [v for v in distinct([*listed, *untracked]) if id(v) not in state]
 
 
+def weights_of(layer: Any) -> list[Any]:
+    """Those of a layer and of all inside it, which need not be built."""
+    names = (
+        ("_trainable_variables", "_non_trainable_variables")
+        if KERAS3
+        else ("_trainable_weights", "_non_trainable_weights")
+    )
+    return distinct([v for own in layers(layer) for name in names for v in vars(own).get(name, ())])
+
+
+def stored_weights(model: keras.Model) -> list[Any]:
+    """The model's weights, in an order that freezing layers does not change."""
+    listed = weights(model)
+    known = set(map(id, listed))
+    return distinct([*(weight for weight in weights_of(model) if id(weight) in known), *listed])
+
+
+def set_trainable(weight: Any, trainable: bool) -> None:
+    """In Keras 2 only layers can be frozen."""
+    if KERAS3 and weight.trainable != trainable:
+        weight.trainable = trainable
+
+
 def held_variables(model: keras.Model) -> list[Any]:
     """Those in its layers' attributes. Some are no weights: an RNN's states, and in Keras 3 any `tf.Variable`."""
     values = [value for layer in layers(model) for value in vars(layer).values()]
@@ -80,6 +103,19 @@ def baked_in(model: keras.Model) -> list[Any]:
     """What a trace holds by value though the model can replace it: normalization statistics and vocabularies."""
     kinds = (tf.__internal__.EagerTensor, tf.lookup.StaticHashTable)
     return [value for layer in layers(model) for value in vars(layer).values() if isinstance(value, kinds)]
+
+
+def resources(model: keras.Model) -> list[Any]:
+    """What a SavedModel must hold beside variables: hash tables, their files, and SavedModels that layers wrap."""
+    held = [item for layer in layers(model) for value in vars(layer).values() for item in _items(value)]
+    kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)
+    return [item for item in held if isinstance(item, kinds) or hasattr(item, "tensorflow_git_version")]
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, dict | list | tuple):
+        return [item for own in (value.values() if isinstance(value, dict) else value) for item in _items(own)]
+    return [value]
 
 
 def other_optimizers(model: keras.Model) -> dict[str, Any]:
@@ -173,6 +209,17 @@ def input_kind(tensor: Any) -> str:
 
 def is_optional(tensor: Any) -> bool:
     return KERAS3 and bool(getattr(tensor._keras_history.operation, "optional", False))
+
+
+def sharing_objects() -> contextlib.AbstractContextManager[Any]:
+    """Makes a layer that nested models share one object again when a config is read."""
+    from keras.src.saving.serialization_lib import ObjectSharingScope
+
+    return ObjectSharingScope()
+
+
+def board_writer(callback: keras.callbacks.TensorBoard, phase: str) -> Any:
+    return getattr(callback, f"_{phase}_writer")
 
 
 def run_step(model: keras.Model, training: bool, batch: Any) -> Any:

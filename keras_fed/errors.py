@@ -1,11 +1,15 @@
 """The exceptions and warnings of keras_fed. Each exception is also the built-in that fits its cause."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
+    "CheckpointError",
+    "CheckpointWarning",
     "ClientWarning",
     "DataError",
     "DensifiedWarning",
@@ -14,6 +18,7 @@ __all__ = [
     "MissingFileError",
     "ModelError",
     "RoundError",
+    "WriteError",
 ]
 
 
@@ -41,6 +46,14 @@ class RoundError(Error, RuntimeError):
     """Too few clients finished a round, or one failed during an evaluation."""
 
 
+class CheckpointError(Error, ValueError):
+    """A checkpoint is damaged, too new, or of another model or run."""
+
+
+class WriteError(Error, OSError):
+    """A file could not be written. What was at its path is untouched."""
+
+
 class MissingFileError(Error, FileNotFoundError):
     """A path leads to no file."""
 
@@ -53,8 +66,22 @@ class ClientWarning(UserWarning):
     """Clients failed and were left out of a round."""
 
 
+class CheckpointWarning(UserWarning):
+    """A damaged checkpoint was passed over for an earlier one."""
+
+
 class DensifiedWarning(UserWarning):
     """The model turns a sparse input into a dense tensor."""
+
+
+def require(module: str, extra: str, feature: str) -> Any:
+    """Imports a module that one of the extras brings."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f'{feature} needs {module.split(".")[0]}. Install the extra "{extra}": pip install ".[{extra}]"'
+        ) from error
 
 
 def suggestion(word: object, choices: Iterable[object]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from keras_fed.data.batching import Batching, Sampler
 from keras_fed.data.clients import Clients, as_clients
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_fed.privacy import GaussianDP
+from keras_fed.saving import archive, export, runs, series
 from keras_fed.server.sampling import Cohorts
 from keras_fed.server.server import Server, Setup
 
@@ -67,8 +69,7 @@ class FederatedModel:
             jit_compile: Whether XLA runs clients' steps. `"auto"` decides from the ops in the step.
             seed: Sampling, shuffling and dropout derive from it, the round and the client's id.
         """
-        if engine != "local":
-            raise ArgumentError(f'`engine` must be "local". Received: {engine!r}.')
+        engine = _engine(engine)
         if jit_compile not in ("auto", True, False):
             raise ArgumentError(f'`jit_compile` must be "auto", True or False. Received: {jit_compile!r}.')
         if not isinstance(algorithm, Algorithm | None):
@@ -82,7 +83,56 @@ class FederatedModel:
         _compiling.prepare(model, loss, metrics, client_optimizer)
         optimizer = optimizer or keras.optimizers.SGD(1.0, name="server")
         setup = Setup(optimizer, aggregation, algorithm or FedAvg(), local_weights, privacy, jit_compile, seed)
-        return cls(Server(model, setup))
+        return cls(Server(model, setup, engine))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        model: keras.Model | None = None,
+        custom_objects: Mapping[str, Any] | None = None,
+        engine: Any = "local",
+    ) -> FederatedModel:
+        """Brings back a run that `save` wrote, to go on exactly as it would have.
+
+        Args:
+            path: The file, or the folder of a `Checkpoint` callback for its newest whole checkpoint.
+            model: The model made as before, built or not, where its config is not enough to make it. It gets the
+                stored weights, vocabularies and compile settings.
+            custom_objects: Your own layers, losses, metrics, schedules and rules, by name.
+            engine: As for `from_keras`. A checkpoint does not depend on the engine that it was trained with.
+        """
+        engine, source = _engine(engine), _arguments.path("path", path)
+        _compiling.check(model, optional=True)
+        if not isinstance(custom_objects, Mapping | None):
+            raise ArgumentTypeError(f"`custom_objects` must be a dict by name. Received: {custom_objects!r}.")
+        newest = series.newest(source) if source.is_dir() else None
+        return cls(runs.load(newest[1] if newest else archive.read(source), model, custom_objects or {}, engine))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the whole run into one file, such as `"run.kfed"`. The path never holds a part of a save."""
+        runs.save(self._server, _arguments.path("path", path))
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: str = "tf_saved_model",
+        *,
+        client: Any = None,
+        quantize: str | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        """Writes the model for inference, in a form that needs neither keras_fed nor Keras.
+
+        Args:
+            format: `"tf_saved_model"` for a folder that TensorFlow Serving takes, or `"litert"` for a `.tflite` file.
+            client: The id of the client whose local weights go in. Without it they have their initial values.
+            quantize: For LiteRT, `"int8"` or `"float16"` stores the weights in that type.
+            batch_size: Fixes the size of batches, as browsers and recurrent layers under LiteRT need.
+        """
+        batch_size = None if batch_size is None else _arguments.whole_number("batch_size", batch_size)
+        export.write(self._server, _arguments.path("path", path), format, client, quantize, batch_size)
 
     @property
     def model(self) -> keras.Model:
@@ -164,7 +214,6 @@ class FederatedModel:
         fit = _fitting.Fit(
             self._server, Listeners(callbacks), population, cohorts, batching, min_clients, validation, validation_freq
         )
-        self._server.start_fit(population, batching)
         return fit.run(self, _arguments.whole_number("rounds", rounds, 0), _verbosity(verbose))
 
     def evaluate(
@@ -218,6 +267,12 @@ class FederatedModel:
 
     def __repr__(self) -> str:
         return f"<FederatedModel of {self.model.name!r} after {self.round} rounds>"
+
+
+def _engine(engine: Any) -> Any:
+    if engine != "local":
+        raise ArgumentError(f'`engine` must be "local". Received: {engine!r}.')
+    return engine
 
 
 def _clients(name: str, given: Any) -> Clients:

@@ -10,7 +10,7 @@ import numpy as np
 from keras_fed import _arguments, _seeds
 from keras_fed.data.batching import Batching, Sampler
 from keras_fed.data.clients import as_clients
-from keras_fed.errors import ArgumentError, DataError, MissingExtraError, suggestion
+from keras_fed.errors import ArgumentError, DataError, require, suggestion
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -170,11 +170,7 @@ def _require(name: Any, available: Mapping[Any, Any], having: str) -> None:
 
 
 def _pyplot() -> Any:
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError as error:
-        raise MissingExtraError('Plots need matplotlib. Install the extra "plot": pip install ".[plot]"') from error
-    return plt
+    return require("matplotlib.pyplot", "plot", "Plotting")
 
 
 def _axes(ax: Axes | None) -> Axes:

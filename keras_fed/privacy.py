@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_fed import _arguments
-from keras_fed.errors import ArgumentError, MissingExtraError
+from keras_fed.errors import ArgumentError, require
 
 __all__ = ["GaussianDP", "noise_multiplier_for"]
 
@@ -65,10 +65,4 @@ def _event(noise_multiplier: float, rate: float, rounds: int) -> Any:
 
 
 def _library() -> Any:
-    try:
-        import dp_accounting
-    except ImportError as error:
-        raise MissingExtraError(
-            'Privacy needs dp-accounting. Install the extra "privacy": pip install ".[privacy]"'
-        ) from error
-    return dp_accounting
+    return require("dp_accounting", "privacy", "Privacy")

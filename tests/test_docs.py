@@ -48,6 +48,12 @@ def test_the_text_example_learns(capsys):
     assert float(printed("text.py", capsys).split()[-1]) > 0.75
 
 
+def test_the_pretrained_base_travels_once(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    out = printed("pretrained.py", capsys)
+    assert "595,460 bytes in its first round and 260 after it, and uploads 260" in out and float(out.split()[-1]) > 0.6
+
+
 def test_the_rules_are_compared_and_new_users_are_reconstructed(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")

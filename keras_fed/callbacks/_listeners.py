@@ -7,7 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_fed.callbacks._tensorboard import Board
 from keras_fed.callbacks.callback import Callback, Context
+from keras_fed.callbacks.checkpoint import Checkpoint
 from keras_fed.errors import ArgumentError, ArgumentTypeError
 from keras_fed.server.reports import Report
 
@@ -23,8 +25,15 @@ class Listeners:
             if isinstance(callback, keras.callbacks.BackupAndRestore):
                 raise ArgumentError(
                     "BackupAndRestore saves the model alone, and would lose the round and the server's optimizer. "
-                    "Use keras.callbacks.ModelCheckpoint to keep the model."
+                    "Use kf.callbacks.Checkpoint(directory), which saves and resumes the whole run."
                 )
+        checkpoints = [callback for callback in self.all if isinstance(callback, Checkpoint)]
+        if len(checkpoints) > 1:
+            raise ArgumentError("`callbacks` has two Checkpoints, but a run can resume from only one. Drop one.")
+        self.checkpoint = checkpoints[0] if checkpoints else None
+        self.all.sort(key=lambda callback: callback is self.checkpoint)  # it saves what the others have done
+        self._boards = {id(c): Board(c) for c in self.all if isinstance(c, keras.callbacks.TensorBoard)}
+        self.round = 0
         self._transforms = [
             callback
             for callback in self.all
@@ -36,6 +45,11 @@ class Listeners:
     def transforming(self) -> bool:
         return bool(self._transforms)
 
+    @property
+    def need_clients(self) -> bool:
+        """Whether any may ask for per-client metrics."""
+        return bool(self._transforms or self._boards)
+
     def attach(self, fed: Any, **params: Any) -> None:
         for callback in self.all:
             if isinstance(callback, Callback):
@@ -45,7 +59,10 @@ class Listeners:
 
     def tell(self, hook: str, *args: Any) -> None:
         for callback in self.all:
-            getattr(callback, hook)(*args)
+            if id(callback) in self._boards:
+                self._boards[id(callback)].tell(hook, self.round, *args)
+            else:
+                getattr(callback, hook)(*args)
 
     def transform(self, report: Report, round_index: int, phase: str) -> dict[str, Any]:
         metrics, context = dict(report.metrics), Context(round_index, phase, report.per_client)
@@ -58,6 +75,8 @@ class Listeners:
                     '{**metrics, "name": value}, or change the metrics in place and return None.'
                 )
             metrics = metrics if result is None else dict(result)
+        for board in self._boards.values():
+            board.histograms(context.clients, round_index, phase)
         return {name: _plain(value) for name, value in metrics.items()}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -35,6 +35,28 @@ class Intake:
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
         self._collation = Collation()  # the last that was used, so that `predict` pads alike
         self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
+
+    @property
+    def declared(self) -> Any:
+        """The nest of inputs that the user gave the model, or None."""
+        return self._inputs.declared
+
+    def state(self) -> dict[str, Any]:
+        """What has been settled from clients' data, for a checkpoint."""
+        return {
+            "single": self._inputs.single if self._tables_settled else None,
+            "nests": list(self._inputs.nests),
+            "padding": [self._collation.pad_value, self._collation.pad_side],
+            "table": None if self._table is None else [self._table.client],
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self._inputs.declared is None:
+            single = self._inputs.single if state["single"] is None else state["single"]
+            self._inputs = dataclasses.replace(self._inputs, single=single, nests=examples.Nests(*state["nests"]))
+            self._tables_settled = state["single"] is not None
+        self._collation = Collation(None, *state["padding"])
+        self._table = None if state["table"] is None else examples.Table(client=state["table"][0])
 
     def look_at(self, clients: Sequence[tuple[Any, Any]], others: Iterable[tuple[Any, Any]]) -> None:
         """Settles from some (id, data) pairs what a model without declared inputs takes lists and tables for.

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _tf, compat
+from keras_fed import _interrupts, _tf, compat
 from keras_fed.analysis import optimizers, trace
 from keras_fed.analysis.optimizers import FreshOptimizer
 from keras_fed.analysis.plan import Plan
@@ -89,9 +89,10 @@ class PlainStep:
             with compat.attributes(self._model, **{name: f.optimizer for name, f in self._optimizers.items()}):
                 yield
         finally:
-            for variable, value in self._saved.values():
-                variable.assign(value)
-            self._saved.clear()
+            with _interrupts.deferred():
+                for variable, value in self._saved.values():
+                    variable.assign(value)
+                self._saved.clear()
 
     def _set_rates(self) -> None:
         for fresh in self._optimizers.values():

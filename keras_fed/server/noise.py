@@ -87,6 +87,13 @@ class Noise:
     def epsilon(self) -> float:
         return self._settings._epsilon(self._released)
 
+    def state(self) -> dict[str, Any]:
+        return {"key": self._key, "draws": self._draws, "released": [list(own) for own in self._released.items()]}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._key, self._draws = state["key"], state["draws"]
+        self._released = collections.Counter(dict(state["released"]))
+
     def _generator(self) -> np.random.Generator:
         self._draws += 1
         return np.random.default_rng(int.from_bytes(hmac.digest(self._key, str(self._draws).encode(), "sha256")))

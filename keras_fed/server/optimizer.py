@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from keras_fed.server import tables
 from keras_fed.server.undo import Undo
 
 _UNDO_BYTES = 2**26  # of tables that move as a whole and may be copied, to be able to take a round back
+_RATE = re.compile(r"learning_rate(_\d+)?:0$")
 # With these settings, an optimizer goes over all rows of a table.
 _SPREADING = ("momentum", "weight_decay", "use_ema", "gradient_accumulation_steps", "clipvalue", "loss_scale_factor")
 
@@ -59,13 +61,36 @@ class ServerOptimizer:
         by_rows = self.moves_only_changed_rows()
         if undo is not None:
             self._prepare(undo, plan, changes, stepped, by_rows)
-        for i, change in direct.items():
-            _add(compat.tf_variable(plan.weights[i].variable), change)
-        if stepped:
+        if stepped:  # first, since this is what can fail
             self._step(variables, list(stepped.values()), by_rows or self.is_lazy())
         else:
             counter = compat.iterations(self._working)
             _tf.assign(counter, np.asarray(_tf.view(_tf.read(counter)) + 1))
+        for i, change in direct.items():
+            _add(compat.tf_variable(plan.weights[i].variable), change)
+
+    def state(self, weights: Sequence[Any]) -> dict[str, Any]:
+        """For a checkpoint, in which weights go by their position among these."""
+        positions = {id(weight): i for i, weight in enumerate(weights)}
+        return {
+            "weights": [positions[id(variable)] for variable in self._built_for],
+            "iterations": int(compat.iterations(self._working).numpy()),
+            "slots": [_tf.view(_tf.read(slot)) for slot in self._slots()],
+        }
+
+    def prepare_for(self, state: Mapping[str, Any], weights: Sequence[Any]) -> bool:
+        """Makes room for a stored state, and says whether it fits."""
+        self._build([weights[i] for i in state["weights"]])
+        return [tuple(slot.shape) for slot in self._slots()] == [value.shape for value in state["slots"]]
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        compat.iterations(self._working).assign(state["iterations"])
+        for slot, value in zip(self._slots(), state["slots"], strict=True):
+            slot.assign(value)
+
+    def _slots(self) -> list[tf.Variable]:
+        every = map(compat.tf_variable, compat.optimizer_variables(self._working) if self._built_for else ())
+        return [v for v in every if v is not compat.iterations(self._working) and not _RATE.search(v.name)]
 
     def _prepare(
         self, undo: Undo, plan: Plan, changes: Mapping[int, Change], stepped: Mapping[int, Change], by_rows: bool

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import compat
+from keras_fed import _interrupts, compat
 from keras_fed.aggregation.choice import Choice, Rules
 from keras_fed.aggregation.sums import HeatCorrected
 from keras_fed.aggregation.totals import Totals
@@ -25,6 +25,7 @@ from keras_fed.client.site import Options, Site
 from keras_fed.client.worker import Worker
 from keras_fed.data.batching import Batching, Schedule
 from keras_fed.data.clients import Clients
+from keras_fed.data.signature import Signature
 from keras_fed.engines.local import WINDOW, LocalEngine
 from keras_fed.engines.outcome import Failure
 from keras_fed.errors import ArgumentError, DataError, ModelError, RoundError
@@ -53,24 +54,25 @@ class Setup:
 
 
 class Server:
-    def __init__(self, model: keras.Model, setup: Setup) -> None:
-        self.model, self.seed = model, setup.seed
+    def __init__(self, model: keras.Model, setup: Setup, engine: Any = "local", intake: Intake | None = None) -> None:
+        self.model, self.setup, self.seed = model, setup, setup.seed
         self.round = 0
         self.optimizer = ServerOptimizer(setup.optimizer)
         self.traffic = Traffic()
         self.last_round: tuple[Plan, int, Mapping[int, np.ndarray]] | None = None  # its clients, and `Totals.usage`
-        self._choice, self._is_local = Choice(model, setup.aggregation), LocalChoice(model, setup.local_weights)
+        self._choice, self.is_local = Choice(model, setup.aggregation), LocalChoice(model, setup.local_weights)
         self.noise = None
         if setup.privacy is not None:
-            self.noise = Noise(setup.privacy, self._choice.asked(), bool(self._is_local))
+            self.noise = Noise(setup.privacy, self._choice.asked(), bool(self.is_local))
             self._choice.clip_uniformly(setup.privacy.clip_norm)
         needs_tables = any(asked.rule._by_readers for asked in self._choice.asked()) or self.optimizer.is_lazy()
-        recipe = Recipe(setup.algorithm, self._choice.wants_dense, self._is_local)
-        self.site = Site(model, Options(recipe, needs_tables, setup.jit_compile), Intake(model))
+        recipe = Recipe(setup.algorithm, self._choice.wants_dense, self.is_local)
+        self.site = Site(model, Options(recipe, needs_tables, setup.jit_compile), intake or Intake(model))
         only_local = dataclasses.replace(recipe, algorithm=FedAvg(), only_local=True)
         self._reconstruction = Site(model, Options(only_local, False, setup.jit_compile), self.site.intake)
-        self._own: dict[Any, Own] = {}  # by client; the engine's clients hold these, and nothing here reads them
-        self._engine = LocalEngine(self.site, self._rules_with_heat, self._own)
+        self.own: dict[Any, Own] = {}  # by client; the engine's clients hold these, and nothing here reads them
+        self._engine = LocalEngine(self.site, self._rules_with_heat, self.own)
+        self.signature: Signature | None = None  # of the data that was last trained on
         self._plan: Plan | None = None
         self._rules = Rules()
         self._heat: tuple[Any, dict[str, heat.Heat]] = None, {}  # with the population that it was counted in
@@ -81,7 +83,7 @@ class Server:
         if plan is not self._plan:
             if self.noise is not None:
                 self.noise.check(plan)
-            self._plan, self._rules = plan, self._choice.rules(plan)
+            self._plan, self._rules, self.signature = plan, self._choice.rules(plan), plan.signature
         return self._rules
 
     def _rules_with_heat(self, plan: Plan) -> Rules:
@@ -116,7 +118,7 @@ class Server:
     def plan(self) -> Plan:
         """The plan for training the model as it is now, on data like the last that was seen."""
         if self._plan is None or self.site.worker_of(self._plan) is None:
-            signatures = [self._plan.signature] if self._plan else guess.signatures(self.model)
+            signatures = [self.signature] if self.signature else guess.signatures(self.model)
             plan = self.site.plan_without_data(signatures)
             if plan is None:
                 raise ModelError("The plan depends on the form of the data. Call fed.build(clients) or fed.fit first.")
@@ -160,33 +162,34 @@ class Server:
             changes = self.noise.release(worker.plan, changes, totals.clients)
             counts["epsilon"] = self.noise.epsilon()
         report, undo = Report.of(outcome, **counts), Undo() if guard else None
-        self.optimizer.apply(worker.plan, changes, undo)
-        before = {client: self._own.get(client, {}) for client in outcome.own}
-        self._own |= outcome.own
-        self.round += 1
-        stands = True
+        before = {client: self.own.get(client, {}) for client in outcome.own}
+        applied = False
         try:
+            with _interrupts.deferred():
+                self.optimizer.apply(worker.plan, changes, undo)
+                self.own |= outcome.own
+                self.round, applied = self.round + 1, True
             yield report
         except BaseException:
-            if undo is not None and undo.possible:
-                undo()
-                self._own |= before
-                self.round -= 1
-                stands = False
+            if applied and undo is not None and undo.possible:
+                with _interrupts.deferred():
+                    undo()
+                    self.own |= before
+                    self.round, applied = self.round - 1, False
             raise
         finally:
-            if stands:
+            if applied:
                 self.traffic, self.last_round = traffic, (worker.plan, totals.clients, totals.usage)
                 traffic.note_served(worker, outcome.finished)
 
     def reconstruct(self, clients: Clients, batching: Batching) -> Report:
-        if not self._is_local:
+        if not self.is_local:
             raise ModelError("There are no weights to reconstruct. Name them with from_keras(local_weights=...).")
         self._reconstruction.refresh()
         engine = LocalEngine(self._reconstruction, lambda _: Rules(), {})
         task = Task(True, self.round, self.seed, batching)
         report = _of_everyone(engine, task, clients, "A reconstruction", records=False)
-        self._own |= report.outcome.own
+        self.own |= report.outcome.own
         return report
 
     def readers(self, clients: Clients) -> list[tuple[str, int, np.ndarray]]:

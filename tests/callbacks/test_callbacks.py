@@ -8,7 +8,7 @@ import pytest
 import keras_fed as kf
 from keras_fed.callbacks import MetricsTransform
 from keras_fed.errors import ArgumentError, ArgumentTypeError
-from tests import reference
+from tests import reference, zoo
 from tests.models import first_weight, id_clients, pooled, scalar, sgd, towards
 
 stock = keras.callbacks
@@ -112,7 +112,8 @@ def test_learning_rate_scheduler_sets_the_rate_of_each_round():
 
 
 def test_model_checkpoint_saves_the_best_model(tmp_path):
-    (fed, clients), path = halving(), str(tmp_path / "best.keras")
+    # Keras 2.14's callback cannot write a .keras file, even in model.fit.
+    (fed, clients), path = halving(), str(tmp_path / ("best.keras" if zoo.KERAS3 else "best.h5"))
     save = stock.ModelCheckpoint(path, monitor="score", mode="max", save_best_only=True)
     fed.fit(clients, rounds=3, callbacks=[save, Scripted(1, 3, 2)], verbose=0)
     assert first_weight(keras.models.load_model(path)) == [6]

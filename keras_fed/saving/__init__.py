@@ -1,0 +1,1 @@
+"""Checkpoints and exports. docs/saving.md describes the format."""

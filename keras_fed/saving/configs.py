@@ -1,0 +1,101 @@
+"""Keras objects as their configs, and back in Keras's safe mode."""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_fed import compat
+from keras_fed.analysis import optimizers
+from keras_fed.errors import CheckpointError, gist
+
+_CODE = ('"__lambda__"', '_type": "lambda"', '"TorchModuleWrapper"')  # where Keras puts bytecode or a pickle
+_SPARE_BYTES = 2**26  # for variables that a checkpoint leaves out, such as those of metrics
+
+
+class NotRebuilt(Exception):
+    """Says why an object cannot be made from what was stored."""
+
+
+def describe(item: Any) -> dict[str, Any]:
+    """An object without a config does not stop a save: whoever loads it can pass the object."""
+    try:
+        with warnings.catch_warnings(action="ignore"), compat.sharing_objects():
+            text = json.dumps(keras.saving.serialize_keras_object(item))
+    except Exception as error:
+        return {"missing": f"it has no config ({_short(error)})"}
+    if any(sign in text for sign in _CODE):
+        return {"missing": "it holds a lambda or other code, which a checkpoint does not store"}
+    return {"config": json.loads(text)}
+
+
+def rebuild(stored: Mapping[str, Any], custom_objects: Mapping[str, Any], byte_limit: int = 0) -> Any:
+    if "missing" in stored:
+        raise NotRebuilt(stored["missing"])
+    try:
+        with compat.sharing_objects(), _variables_within(byte_limit + _SPARE_BYTES):
+            return keras.saving.deserialize_keras_object(stored["config"], dict(custom_objects), safe_mode=True)
+    except Exception as error:
+        cause: BaseException = error
+        while not isinstance(cause, CheckpointError) and (inner := cause.__cause__ or cause.__context__):
+            cause = inner
+        if isinstance(cause, CheckpointError):
+            raise cause from None
+        raise NotRebuilt(f"Keras could not make it from its config ({_short(cause)})") from error
+
+
+def _short(error: BaseException) -> str:
+    return gist(error).split(". ")[0]
+
+
+@contextlib.contextmanager
+def _variables_within(limit: int) -> Iterator[None]:
+    """A config can ask for weights of any size, so each is measured before it is made."""
+
+    def create(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+        nonlocal limit
+        value = kwargs["initial_value"]
+        value = tf.function(value, autograph=False).get_concrete_function().outputs[0] if callable(value) else value
+        shape = tf.TensorShape(getattr(value, "shape", ()))
+        limit -= shape.num_elements() or 0  # no element takes less than a byte
+        if limit < 0:
+            raise CheckpointError(
+                f"The checkpoint has been altered: it declares a weight of shape {tuple(shape)}, which it cannot hold."
+            )
+        return next_creator(**kwargs)
+
+    with tf.variable_creator_scope(create):
+        yield
+
+
+def _stepping(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
+    found = (optimizers.stepping(optimizer, weight) for weight in weights)
+    return list({id(own): own for own in found if own is not None}.values())
+
+
+def tuning(optimizer: Any, weights: Sequence[Any]) -> list[dict[str, Any]]:
+    """For each optimizer inside any wrappers, what a run can change or a config leaves out."""
+    return [
+        {
+            "class": type(own).__name__,
+            "rate": float(rate.numpy()) if compat.is_variable(rate := compat.rate_setting(own)) else None,
+            "undecayed": [i for i, w in enumerate(weights) if own.weight_decay and not compat.decays(own, w)],
+        }
+        for own in _stepping(optimizer, weights)
+    ]
+
+
+def set_rates(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
+    for own, saved in zip(_stepping(optimizer, weights), stored, strict=False):
+        if saved["rate"] is not None and compat.is_variable(rate := compat.rate_setting(own)):
+            rate.assign(saved["rate"])
+
+
+def set_exemptions(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
+    for own, saved in zip(_stepping(optimizer, weights), stored, strict=False):
+        if not compat.is_built(own):
+            compat.exempt_from_decay(own, [weights[i] for i in saved["undecayed"]])

@@ -1,0 +1,79 @@
+"""`fed.export`: the model for inference, with one client's local weights if that is asked for."""
+
+import contextlib
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_fed import _atomic, _interrupts, _tf, compat
+from keras_fed.client.own import as_whole
+from keras_fed.data.clients import plain_id
+from keras_fed.errors import ArgumentError, suggestion
+from keras_fed.saving import litert
+from keras_fed.saving.serving import Serving
+from keras_fed.server.server import Server
+
+_FORMATS = ("tf_saved_model", "litert")
+
+
+def write(
+    server: Server, path: pathlib.Path, format: str, client: Any, quantize: str | None, batch_size: int | None
+) -> None:
+    if format not in _FORMATS:
+        raise ArgumentError(
+            f"`format` must be one of {list(_FORMATS)}. Received: {format!r}.{suggestion(format, _FORMATS)}"
+        )
+    if quantize not in (None, *litert.QUANTIZATIONS) or (quantize and format != "litert"):
+        raise ArgumentError(
+            f'`quantize` must be one of {list(litert.QUANTIZATIONS)}, with format="litert". Received: {quantize!r}, '
+            f"with {format!r}."
+        )
+    serving = Serving.of(server.model, server.site.intake.declared, server.signature, batch_size)
+    with _as_client(server, client):
+        if format == "litert":
+            content = litert.convert(serving, quantize)
+            with _atomic.file(path) as stream:
+                stream.write(content)
+        else:
+            _saved_model(serving, path)
+
+
+@contextlib.contextmanager
+def _as_client(server: Server, client: Any) -> Iterator[None]:
+    if client is not None and not server.own.get(plain_id(client)):
+        problem = (
+            f"Client {client!r} has no local weights here.{suggestion(client, server.own)} Name one that took part in "
+            "fit or reconstruct"
+            if server.is_local
+            else "The run has no `local_weights`, so all clients have the same model"
+        )
+        raise ArgumentError(f"{problem}, or leave out `client`.")
+    own = {} if client is None else server.own[plain_id(client)]
+    kept = [(weight, _tf.read(weight)) for weight in compat.weights(server.model) if id(weight) in own]
+    try:
+        for weight, initial in kept:
+            compat.tf_variable(weight).assign(as_whole(own[id(weight)], _tf.view(initial)))
+        yield
+    finally:
+        with _interrupts.deferred():
+            for weight, initial in kept:
+                compat.tf_variable(weight).assign(initial)
+
+
+def _saved_model(serving: Serving, path: pathlib.Path) -> None:
+    if path.suffix in (".tflite", ".keras", ".h5"):
+        fix = 'Pass format="litert"' if path.suffix == ".tflite" else "Use model.save for a Keras file"
+        raise ArgumentError(f"A SavedModel is a folder, but {str(path)!r} names a file of another format. {fix}.")
+    if path.exists() and not (path / "saved_model.pb").exists() and (path.is_file() or any(path.iterdir())):
+        raise ArgumentError(f"{str(path)!r} exists and is no SavedModel, so it is not replaced. Choose another path.")
+    endpoints: dict[str, Any] = {
+        "serve": (serving.call, [serving.input_spec()]),
+        "serving_default": (serving.call_flat, serving.flat_specs()),
+    }
+    with _atomic.folder(path) as draft:
+        try:
+            serving.save(str(draft), **endpoints)
+        except tf.errors.OpError as error:  # which is how TensorFlow reports a full disk
+            raise OSError(error.message) from error

@@ -1,0 +1,145 @@
+"""The Keras model in a checkpoint: its config, compile settings, weights and what its layers have learnt from data."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fed import _tf, compat
+from keras_fed.analysis import trace
+from keras_fed.client import adapted, misfit
+from keras_fed.data.signature import Signature
+from keras_fed.errors import CheckpointError, gist
+from keras_fed.saving import configs
+
+State = Mapping[str, Any]
+
+
+def capture(model: keras.Model) -> dict[str, Any]:
+    settings = compat.compile_arguments(model) | {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
+    weights = compat.stored_weights(model)
+    with compat.attributes(model, get_compile_config=dict):  # which is stored piece by piece
+        architecture = configs.describe(model)
+    return {
+        "architecture": architecture,
+        "compile": {name: configs.describe(value) for name, value in settings.items()},
+        "tuning": {name: configs.tuning(own, weights) for name, own in _optimizers(model).items()},
+        "weights": [
+            {"path": compat.path(w), "trainable": bool(w.trainable), "value": _tf.view(_tf.read(w))} for w in weights
+        ],
+        "trainable": [bool(layer.trainable) for layer in _weighted_layers(model)],
+        "adapted": adapted.capture(model),
+    }
+
+
+def _optimizers(model: keras.Model) -> dict[str, Any]:
+    return {"optimizer": model.optimizer, **compat.other_optimizers(model)}
+
+
+def _weighted_layers(model: keras.Model) -> list[Any]:
+    return [layer for layer in compat.layers(model) if layer is model or compat.weights_of(layer)]
+
+
+def rebuild(state: State, custom_objects: Mapping[str, Any]) -> keras.Model:
+    held = sum(weight["value"].nbytes for weight in state["weights"])
+    try:
+        return configs.rebuild(state["architecture"], custom_objects, held)
+    except configs.NotRebuilt as why:
+        raise CheckpointError(
+            f"The checkpoint cannot give the model by itself: {why}. Make the model as before and pass it as "
+            "`model=`, or pass its classes and functions in `custom_objects`."
+        ) from why.__cause__
+
+
+def compile_settings(model: keras.Model, state: State, custom_objects: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The arguments for `compile`, with the model's own where none could be stored. None: leave it as it is."""
+    if compat.is_compiled(model) and compat.overrides(model, "compile"):
+        return None
+    own, settings = compat.compile_arguments(model), {}
+    for name, stored in state["compile"].items():
+        try:
+            settings[name] = configs.rebuild(stored, custom_objects)
+        except configs.NotRebuilt as why:
+            if own.get(name) is None:
+                raise CheckpointError(
+                    f"The checkpoint cannot give the model's `{name}` by itself: {why}. Pass the class or function in "
+                    "`custom_objects`, or pass as `model=` a model that is compiled with it."
+                ) from why.__cause__
+            settings[name] = model.optimizer if name == "optimizer" else own[name]
+    return settings
+
+
+@contextlib.contextmanager
+def fitting(model: keras.Model, state: State, signature: Signature | None) -> Iterator[None]:
+    """Builds the model, gives it the stored vocabularies and checks its weights. An error gives it its own back."""
+    with contextlib.ExitStack() as undo:
+        early = adapted.fits(model, state["adapted"])  # a layer cannot be built without its vocabulary
+        if early:
+            _adapt(model, state, undo)
+        _build(model, state, signature)
+        _check(compat.stored_weights(model), state["weights"])
+        if not early:
+            _adapt(model, state, undo)
+        yield
+        undo.pop_all()
+
+
+def _adapt(model: keras.Model, state: State, undo: contextlib.ExitStack) -> None:
+    if not adapted.fits(model, state["adapted"]):
+        raise CheckpointError(
+            "The model has other lookup or discretization layers than the one in the checkpoint. Make it as before."
+        )
+    undo.callback(adapted.restore, model, adapted.capture(model))
+    try:
+        adapted.restore(model, state["adapted"])
+    except (ValueError, RuntimeError) as error:
+        raise CheckpointError(
+            f"The model cannot take a vocabulary of the checkpoint ({gist(error)}). Make it as before."
+        ) from error
+
+
+def _build(model: keras.Model, state: State, signature: Signature | None) -> None:
+    def incomplete() -> bool:
+        return len(compat.stored_weights(model)) < len(state["weights"])
+
+    if signature is not None and (incomplete() or not model.built):
+        misfit.accepts(model, signature)
+    if signature is not None and incomplete() and compat.is_compiled(model):  # the loss may have weights of its own
+        with contextlib.suppress(Exception):
+            trace.trace(model, signature, True, lambda _: True)
+    if incomplete() and not model.built:
+        raise CheckpointError("The model is not built yet. Call it on a batch first, so that it has its weights.")
+
+
+def _check(weights: list[Any], stored: list[State]) -> None:
+    fix = "Make the model as it was made for the run. Nothing has been changed."
+    for weight, saved in zip(weights, stored, strict=False):
+        ours = tuple(weight.shape), np.dtype(compat.tf_variable(weight).dtype.as_numpy_dtype)
+        if ours != (saved["value"].shape, saved["value"].dtype):
+            raise CheckpointError(
+                f"The model has other shapes than the checkpoint: its weight {compat.path(weight)!r} is {ours[1]} of "
+                f"shape {ours[0]}, but the stored {saved['path']!r} is {saved['value'].dtype} of shape "
+                f"{saved['value'].shape}. {fix}"
+            )
+    if len(weights) != len(stored):
+        raise CheckpointError(
+            f"The model has other shapes than the checkpoint: it has {len(weights)} weights, and the checkpoint "
+            f"{len(stored)}. {fix}"
+        )
+
+
+def restore(model: keras.Model, state: State) -> None:
+    """For a model that `fitting` has passed."""
+    weights, layers = compat.stored_weights(model), _weighted_layers(model)
+    flags = state["trainable"] if len(layers) == len(state["trainable"]) else ()
+    for layer, trainable in zip(layers, flags, strict=False):
+        if layer.trainable != trainable:  # outer layers come first, since they set all inside them
+            layer.trainable = trainable
+    for weight, saved in zip(weights, state["weights"], strict=True):
+        compat.tf_variable(weight).assign(saved["value"])
+        compat.set_trainable(weight, saved["trainable"])
+    adapted.refresh(model)
+    for name, optimizer in _optimizers(model).items():
+        configs.set_rates(optimizer, weights, state["tuning"].get(name, ()))

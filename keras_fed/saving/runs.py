@@ -1,0 +1,123 @@
+"""Saves a whole run, and brings it back into a new federation or into one that a script has set up again."""
+
+import contextlib
+import dataclasses
+import pathlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+from keras_fed import _interrupts, compat
+from keras_fed.client.intake import Intake
+from keras_fed.errors import ArgumentError, CheckpointError, Error, ModelError, gist
+from keras_fed.saving import archive, clients, configs, models, setups, values
+from keras_fed.server.optimizer import ServerOptimizer
+from keras_fed.server.server import Server
+from keras_fed.server.traffic import Traffic
+
+State = Mapping[str, Any]
+
+
+def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
+    """`fit` is what the Checkpoint callback needs to go on with a call of `fit`."""
+    if path.is_dir() or path.suffix in (".keras", ".h5"):
+        problem = "is a folder" if path.is_dir() else "would not open in Keras; model.save writes the model alone"
+        raise ArgumentError(f"{str(path)!r} {problem}. A run is saved as one file, such as 'run.kfed'.")
+    if not server.model.built and server.signature is None:
+        raise ModelError("The model has no weights to save yet. Call fed.build(clients) or fed.fit first.")
+    weights = compat.stored_weights(server.model)
+    state = {
+        "keras": keras.__version__,
+        "round": server.round,
+        "model": models.capture(server.model),
+        "setup": setups.capture(server),
+        "optimizer": server.optimizer.state(weights),
+        "local": clients.pack(server.own, weights),
+        "noise": server.noise and server.noise.state(),
+        "traffic": dict(vars(server.traffic)),
+        "signature": clients.describe(server.signature),
+        "intake": server.site.intake.state(),
+        "fit": fit,
+    }
+    try:
+        archive.write(path, state, secret=server.noise is not None)
+    except values.Unsupported as error:
+        raise ArgumentError(
+            f"The run cannot be saved, since the id {error}. Use numbers, strings, dates, UUIDs or tuples as ids."
+        ) from None
+
+
+def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, Any], engine: Any) -> Server:
+    with _reading(state):
+        made_here = model is None
+        model = models.rebuild(state["model"], custom_objects) if model is None else model
+        intake = Intake(model)  # before the model is built, when a Sequential makes up an input
+        settings = models.compile_settings(model, state["model"], custom_objects)
+        if settings is not None and made_here:  # the user's own is left alone until it is known to fit
+            model.compile(**settings)
+        with models.fitting(model, state["model"], clients.signature(state["signature"])):
+            setup = setups.rebuild(state["setup"], model, custom_objects)
+            optimizer = _optimizer(setup.optimizer, model, state)
+        if settings is not None and not made_here:
+            model.compile(**settings)
+        configs.set_exemptions(model.optimizer, compat.stored_weights(model), state["model"]["tuning"]["optimizer"])
+        server = Server(model, setup, engine, intake)
+        _restore(server, state, optimizer)
+        return server
+
+
+def resume(server: Server, state: State, path: pathlib.Path) -> None:
+    """Keeps the script's own objects, and gives them the stored state."""
+    with _reading(state):
+        with models.fitting(server.model, state["model"], clients.signature(state["signature"])):
+            if difference := setups.difference(server, state["setup"]):
+                raise CheckpointError(
+                    f"The checkpoint {str(path)!r} is of another run: {difference}. Set the run up as before, or give "
+                    "Checkpoint another directory."
+                )
+            optimizer = _optimizer(server.setup.optimizer, server.model, state)
+        _restore(server, state, optimizer)
+
+
+@contextlib.contextmanager
+def _reading(state: State) -> Iterator[None]:
+    try:
+        if state["keras"].split(".")[0] != keras.__version__.split(".")[0]:
+            raise CheckpointError(
+                f"The checkpoint was written under Keras {state['keras']}, whose layers and optimizers keep other "
+                f"state than those of this Keras {keras.__version__}. Load it there."
+            )
+        yield
+    except Error:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(
+            f"The checkpoint does not fit this model, or has been altered ({gist(error)}). Make the model as before, "
+            "or use an earlier checkpoint."
+        ) from error
+
+
+def _optimizer(given: Any, model: keras.Model, state: State) -> ServerOptimizer:
+    optimizer = ServerOptimizer(given)
+    if not optimizer.prepare_for(state["optimizer"], compat.stored_weights(model)):
+        raise CheckpointError(
+            "The server's optimizer keeps other state than the one in the checkpoint. Give it the same settings, such "
+            "as `momentum` or `amsgrad`, as before."
+        )
+    return optimizer
+
+
+def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
+    own = clients.unpack(state["local"], compat.stored_weights(server.model))
+    traffic, signature = dataclasses.replace(Traffic(), **state["traffic"]), clients.signature(state["signature"])
+    with _interrupts.deferred():
+        models.restore(server.model, state["model"])
+        setups.restore(server, state["setup"])
+        optimizer.restore(state["optimizer"])
+        server.optimizer, server.round, server.traffic, server.signature = optimizer, state["round"], traffic, signature
+        server.own.clear()
+        server.own.update(own)
+        server.site.intake.restore(state["intake"])
+        if server.noise is not None:
+            server.noise.restore(state["noise"])

@@ -1,0 +1,45 @@
+"""A folder of checkpoints, one per round."""
+
+import pathlib
+import re
+import warnings
+from typing import Any
+
+from keras_fed import _atomic
+from keras_fed.errors import CheckpointError, CheckpointWarning
+from keras_fed.saving import archive
+
+
+def path(directory: pathlib.Path, round_index: int) -> pathlib.Path:
+    return directory / f"round-{round_index:06}.kfed"
+
+
+def _newest_first(directory: pathlib.Path) -> list[tuple[int, pathlib.Path]]:
+    matches = ((re.fullmatch(r"round-(\d+)\.kfed", own.name), own) for own in directory.glob("round-*.kfed"))
+    return sorted(((int(match[1]), own) for match, own in matches if match), reverse=True)
+
+
+def newest(directory: pathlib.Path) -> tuple[pathlib.Path, dict[str, Any]] | None:
+    """The newest whole checkpoint, or None if the folder has none at all."""
+    damage = []
+    for _, own in _newest_first(directory):
+        try:
+            state = archive.read(own)
+        except (archive.Damaged, archive.Foreign) as error:
+            damage.append(error)
+            continue
+        for problem in damage:
+            warnings.warn(f"{problem} Going on from {own.name}.", CheckpointWarning, stacklevel=2)
+        return own, state
+    if damage:
+        raise CheckpointError(
+            f"No checkpoint in {str(directory)!r} is whole. {damage[0]} To start again, move them away."
+        ) from damage[0]
+    return None
+
+
+def prune(directory: pathlib.Path, round_index: int, keep: int) -> None:
+    """Files of later rounds are damaged ones, which must not push whole ones out."""
+    for own in [own for index, own in _newest_first(directory) if index <= round_index][keep:]:
+        own.unlink(missing_ok=True)
+    _atomic.remove_drafts(directory, "round-*.kfed")

@@ -1,0 +1,128 @@
+"""A model as a function for inference: on its own inputs, and on the named dense tensors that servers pass."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_fed import compat
+from keras_fed.data.columns import STRING, Spec
+from keras_fed.data.inputs import Input
+from keras_fed.data.signature import Signature
+from keras_fed.errors import ModelError
+
+
+@dataclasses.dataclass(frozen=True)
+class Serving:
+    model: keras.Model
+    structure: Any  # the model's input, as a nest of names
+    specs: dict[str, Spec]  # by those names
+    batch_size: int | None
+
+    @classmethod
+    def of(cls, model: keras.Model, declared: Any, seen: Signature | None, batch_size: int | None) -> Serving:
+        """From the inputs that the model declares, or else from the data that it was trained on."""
+        if declared is not None:
+            nest = declared
+        elif seen is not None:
+            nest = tf.nest.map_structure(lambda name: name and Input("", seen.specs[name], False), seen.structure[0])
+        else:
+            raise ModelError(
+                "The model declares no inputs, so their form must come from data. Call fed.build(clients)."
+            )
+        specs: dict[str, Spec] = {}
+
+        def name(item: Any, path: tuple[Any, ...]) -> Any:
+            if isinstance(item, Mapping):
+                return {key: name(value, (*path, key)) for key, value in item.items()}
+            if isinstance(item, list | tuple):
+                return type(item)(name(value, (*path, i)) for i, value in enumerate(item))
+            if item is None:
+                return None
+            keyed = any(isinstance(key, str) for key in path)
+            own = "_".join(map(str, path)) if keyed or not item.name else item.name
+            own = re.sub(r"\W", "_", own if own[:1].isalpha() else f"inputs_{own}".rstrip("_"), flags=re.ASCII)
+            while own in specs:
+                own += "_"
+            specs[own] = item.spec
+            return own
+
+        return cls(model, name(nest, ()), specs, batch_size)
+
+    def input_spec(self) -> Any:
+        return tf.nest.map_structure(
+            lambda name: name and _type_spec(name, self.specs[name], self.batch_size), self.structure
+        )
+
+    def call(self, x: Any) -> Any:
+        return self.model(x, training=False)
+
+    def flat_specs(self) -> list[tf.TensorSpec]:
+        return [part for name, spec in self.specs.items() for part in _parts(name, spec, self.batch_size)]
+
+    def call_flat(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        remaining = iter(tensors)
+        inputs = {
+            n: _assemble(spec, [next(remaining) for _ in _parts(n, spec, None)]) for n, spec in self.specs.items()
+        }
+        outputs = self.call(tf.nest.map_structure(lambda name: name and inputs[name], self.structure))
+        flat = tf.nest.flatten(outputs)
+        if isinstance(outputs, Mapping) and len(flat) == len(outputs):
+            return dict(outputs)
+        return {f"output_{i}": output for i, output in enumerate(flat)}  # as Keras names them
+
+    def save(self, folder: str, **endpoints: tuple[Callable[..., Any], list[Any]]) -> None:
+        """Writes a SavedModel of these functions on these specs.
+
+        Keras's `ExportArchive` also traces the model on dense inputs, which a model for sparse ones need not take.
+        """
+        root, signatures = tf.__internal__.tracking.AutoTrackable(), {}
+        for name, (function, specs) in endpoints.items():
+            setattr(root, name, tf.function(function, autograph=compat.AUTOGRAPH))
+            signatures[name] = getattr(root, name).get_concrete_function(*specs)
+        root.variables = list({id(v): v for traced in signatures.values() for v in traced.variables}.values())
+        root.trainable_variables = [v for v in root.variables if v.trainable]
+        root.non_trainable_variables = [v for v in root.variables if not v.trainable]
+        root.resources = compat.resources(self.model)
+        tf.saved_model.save(root, folder, signatures)
+
+
+def _dtype(spec: Spec) -> tf.DType:
+    return tf.string if spec.dtype == STRING else tf.as_dtype(spec.dtype)
+
+
+def _type_spec(name: str, spec: Spec, batch_size: int | None) -> tf.TypeSpec:
+    shape = (batch_size, *spec.shape)
+    if spec.kind == "sparse":
+        return tf.SparseTensorSpec(shape, _dtype(spec))
+    if spec.kind == "ragged":
+        return tf.RaggedTensorSpec(shape, _dtype(spec), spec.ragged_rank or 1)
+    return tf.TensorSpec(shape, _dtype(spec), name)
+
+
+def _parts(name: str, spec: Spec, batch_size: int | None) -> list[tf.TensorSpec]:
+    rank = 1 + len(spec.shape)
+    if spec.kind == "sparse":
+        return [
+            tf.TensorSpec((None, rank), tf.int64, f"{name}_indices"),
+            tf.TensorSpec((None,), _dtype(spec), f"{name}_values"),
+            tf.TensorSpec((rank,), tf.int64, f"{name}_shape"),
+        ]
+    if spec.kind == "ragged":
+        depth = spec.ragged_rank or 1
+        lengths = [tf.TensorSpec((None,), tf.int64, f"{name}_lengths{i or ''}") for i in range(depth)]
+        return [*lengths, tf.TensorSpec((None, *spec.shape[depth:]), _dtype(spec), f"{name}_values")]
+    return [tf.TensorSpec((batch_size, *spec.shape), _dtype(spec), name)]
+
+
+def _assemble(spec: Spec, parts: list[tf.Tensor]) -> Any:
+    if spec.kind == "sparse":
+        indices, values, shape = parts
+        sizes = [shape[i] if n is None else tf.constant(n, tf.int64) for i, n in enumerate((None, *spec.shape))]
+        return tf.SparseTensor(indices, values, tf.stack(sizes))
+    return tf.RaggedTensor.from_nested_row_lengths(parts[-1], parts[:-1]) if spec.kind == "ragged" else parts[0]

@@ -1,0 +1,94 @@
+"""Plain Python values and arrays as strict JSON, with the arrays set aside. Decoding runs no code of the file's."""
+
+import datetime
+import decimal
+import math
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_fed.data import columns
+
+# Types that client ids have, by their tags. Each is written with `str`.
+_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
+    "$float": (float, float),
+    "$datetime": (datetime.datetime, datetime.datetime.fromisoformat),
+    "$date": (datetime.date, datetime.date.fromisoformat),
+    "$decimal": (decimal.Decimal, decimal.Decimal),
+    "$uuid": (uuid.UUID, uuid.UUID),
+}
+_SEQUENCES = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+
+
+class Unsupported(TypeError):
+    """A value is of a type that has no form here."""
+
+
+def encode(value: Any, arrays: list[np.ndarray]) -> Any:
+    """Appends each array to `arrays`, and refers to it by its position."""
+    if isinstance(value, np.str_ | np.bytes_):
+        value = value.item()
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
+        array = np.asarray(value)
+        foreign = array.dtype.type.__module__ != "numpy"  # such as bfloat16
+        arrays.append(array.view(f"u{array.itemsize}") if foreign else array)
+        tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
+        return {tag: [len(arrays) - 1, array.dtype.name if foreign else None]}
+    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, bytes):
+        return {"$bytes": value.hex()}
+    if isinstance(value, list):
+        return [encode(item, arrays) for item in value]
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: encode(item, arrays) for key, item in value.items()}
+        return {"$items": encode([[key, item] for key, item in value.items()], arrays)}
+    for tag, sequence in _SEQUENCES.items():
+        if isinstance(value, sequence):
+            return {tag: [encode(item, arrays) for item in value]}
+    if columns.is_instance(value, "pandas", "Timestamp"):
+        return {"$timestamp": value.isoformat()}
+    for tag, (kind, _) in _TEXT.items():
+        if isinstance(value, kind):
+            return {tag: str(value)}
+    raise Unsupported(f"{value!r:.60} is a {type(value).__name__}")
+
+
+def decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
+    if isinstance(value, list):
+        return [decode(item, array) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if not any(key.startswith("$") for key in value):
+        return {key: decode(item, array) for key, item in value.items()}
+    ((tag, content),) = value.items()
+    if tag in ("$array", "$scalar"):
+        found = array(content[0])
+        found = found.view(tf.as_dtype(content[1]).as_numpy_dtype) if content[1] else found
+        return found if tag == "$array" else found[()]
+    if tag == "$bytes":
+        return bytes.fromhex(content)
+    if tag == "$timestamp":
+        import pandas as pd
+
+        return pd.Timestamp(content)
+    if tag in _TEXT:
+        return _TEXT[tag][1](content)
+    return (dict if tag == "$items" else _SEQUENCES[tag])(decode(content, array))
+
+
+def survives(value: Any) -> bool:
+    """Whether it would come back with all of its types."""
+    if isinstance(value, Mapping):
+        return type(value) is dict and all(map(survives, [*value, *value.values()]))
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value) in (list, *_SEQUENCES.values()) and all(map(survives, value))
+    try:
+        encode(value, [])
+    except Unsupported:
+        return False
+    return True

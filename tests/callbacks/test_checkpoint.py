@@ -1,0 +1,126 @@
+import os
+
+import keras
+import pytest
+
+import keras_fed as kf
+from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning
+from tests import reference
+from tests.models import QUIET, first_weight, scalar, sgd, towards
+from tests.saving import runs
+
+Checkpoint = kf.callbacks.Checkpoint
+
+
+class Crash(keras.callbacks.Callback):
+    def __init__(self, at):
+        super().__init__()
+        self.at = at
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == self.at:
+            raise KeyboardInterrupt
+
+
+def script(folder, *callbacks, rounds=6, checkpoint=None, **options):
+    """Each round halves the distance to 64."""
+    fed = kf.FederatedModel.from_keras(scalar(sgd(0.25)), **options)
+    history = fed.fit(
+        [towards(64)], rounds=rounds, callbacks=[Checkpoint(folder, **checkpoint or {}), *callbacks], **QUIET
+    )
+    return fed, history.epoch
+
+
+@pytest.mark.parametrize("make", runs.ALL[:2])
+def test_a_script_that_is_run_again_ends_with_the_same_bits(tmp_path, make):
+    def run(*callbacks):
+        keras.utils.set_random_seed(0)
+        fed, clients, fit = make()
+        history = fed.fit(clients, rounds=4, callbacks=callbacks, verbose=0, **fit)
+        return history.epoch, reference.weights(fed.model)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(Checkpoint(tmp_path, every_rounds=2), Crash(3))
+    rounds, weights = run(Checkpoint(tmp_path, every_rounds=2))
+    assert rounds == [2, 3]
+    reference.assert_same_bits(weights, run()[1])
+
+
+def test_it_keeps_the_last_few_and_stops_at_the_total(tmp_path):
+    script(tmp_path, rounds=5, checkpoint={"every_rounds": 2, "keep": 2})
+    assert sorted(os.listdir(tmp_path)) == ["round-000004.kfed", "round-000005.kfed"]
+    fed, rounds = script(tmp_path, rounds=5)
+    assert rounds == [] and fed.round == 5 and first_weight(fed.model) == [62]
+    fed, rounds = script(tmp_path, rounds=6)
+    assert rounds == [5] and first_weight(fed.model) == [63]
+    loaded = kf.FederatedModel.load(tmp_path)
+    assert loaded.fit([towards(64)], rounds=2, callbacks=[Checkpoint(tmp_path)], **QUIET).epoch == [6, 7]
+
+
+def test_it_saves_by_time(tmp_path, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr("keras_fed.callbacks.checkpoint.monotonic", lambda: clock[0])
+    tick = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: clock.insert(0, clock[0] + 25))
+    script(tmp_path, tick, rounds=7, checkpoint={"every_seconds": 60})
+    assert sorted(name[-6] for name in os.listdir(tmp_path)) == ["3", "6", "7"]
+
+
+def test_each_fit_of_a_script_stops_at_its_own_total(tmp_path):
+    def run(*callbacks):
+        fed = kf.FederatedModel.from_keras(scalar())
+        return [
+            fed.fit([towards(1)], rounds=n, callbacks=[Checkpoint(tmp_path), *callbacks], **QUIET).epoch
+            for n in (2, 3, 1)
+        ]
+
+    with pytest.raises(KeyboardInterrupt):
+        run(Crash(3))
+    assert run() == [[], [3, 4], [5]] and run() == [[], [], []]
+
+
+def test_a_call_that_is_made_again_after_ctrl_c_stops_at_its_total(tmp_path):
+    fed, checkpoint = kf.FederatedModel.from_keras(scalar()), Checkpoint(tmp_path, every_rounds=2)
+    with pytest.raises(KeyboardInterrupt):
+        fed.fit([towards(1)], rounds=5, callbacks=[checkpoint, Crash(3)], **QUIET)
+    assert fed.fit([towards(1)], rounds=5, callbacks=[checkpoint], **QUIET).epoch == [3, 4]
+
+
+def test_stock_callbacks_remember_what_they_had_seen(tmp_path):
+    def run(folder, *more):
+        settings = {"monitor": "loss", "mode": "max"}  # so that the first round is the best
+        stop = keras.callbacks.EarlyStopping(patience=4, restore_best_weights=True, **settings)
+        fed, rounds = script(folder, stop, keras.callbacks.ReduceLROnPlateau(patience=2, **settings), *more, rounds=20)
+        return rounds, first_weight(fed.model)[0], float(fed.model.optimizer.learning_rate)
+
+    assert run(tmp_path / "whole") == ([0, 1, 2, 3, 4], 32, pytest.approx(0.0025))
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, Crash(2))
+    assert run(tmp_path) == ([2, 3, 4], 32, pytest.approx(0.0025))
+    assert run(tmp_path) == ([], 32, pytest.approx(0.0025))
+
+
+def test_a_damaged_checkpoint_is_passed_over_but_never_all(tmp_path):
+    script(tmp_path, rounds=3)
+    os.truncate(tmp_path / "round-000003.kfed", 100)
+    with pytest.warns(CheckpointWarning, match=r"round-000003.kfed' is truncated.*Going on from round-000002"):
+        assert script(tmp_path, rounds=3)[1] == [2]
+    for path in tmp_path.iterdir():
+        path.write_bytes(b"\0" * 500)
+    with pytest.raises(CheckpointError, match=r"No checkpoint in .* is whole"):
+        script(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"seed": 1}, {"aggregation": "median"}, {"server_optimizer": "adam"}, {"algorithm": kf.algorithms.FedSGD()}],
+)
+def test_the_folder_of_another_run_is_refused(tmp_path, options):
+    script(tmp_path, rounds=1)
+    with pytest.raises(CheckpointError, match=f"of another run: its `{next(iter(options))}` is"):
+        script(tmp_path, **options)
+    assert os.listdir(tmp_path) == ["round-000001.kfed"]
+
+
+def test_backup_and_restore_points_to_checkpoint(tmp_path):
+    with pytest.raises(ArgumentError, match=r"Use kf.callbacks.Checkpoint"):
+        script(tmp_path, keras.callbacks.BackupAndRestore(str(tmp_path)))

@@ -1,0 +1,34 @@
+import keras
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
+
+import keras_fed as kf
+from tests.models import QUIET, scalar, sgd, towards
+
+
+def read(folder):
+    events = EventAccumulator(str(folder)).Reload()
+    return {
+        tag: {e.step: make_ndarray(e.tensor_proto) for e in events.Tensors(tag)} for tag in events.Tags()["tensors"]
+    }
+
+
+def test_rounds_transforms_traffic_and_clients_are_logged(tmp_path):
+    model = scalar(sgd(keras.optimizers.schedules.ExponentialDecay(0.5, 1, 0.5)))
+    more = kf.callbacks.MetricsTransform(
+        lambda m: {**m, "rmse": m["loss"] ** 0.5, "pair": np.array([1, 2]), "a": "text"}
+    )
+    fed, clients = kf.FederatedModel.from_keras(model), [towards(1), towards(7)]
+    for rounds in 2, 1:
+        board = keras.callbacks.TensorBoard(str(tmp_path))
+        fed.fit(clients, rounds=rounds, validation_data=clients, callbacks=[board, more], **QUIET)
+    train, validation = read(tmp_path / "train"), read(tmp_path / "validation")
+    assert train["epoch_rmse"] == {0: 5, 1: 3, 2: 3} and validation["epoch_rmse"] == {0: 3, 1: 3, 2: 3}
+    assert train["epoch_download_bytes"] == train["epoch_upload_bytes"] == {0: 8, 1: 8, 2: 8}
+    assert train["epoch_learning_rate"] == pytest.approx({0: 0.5, 1: 0.25, 2: 0.125}) and train["epoch_pair/1"][0] == 2
+    assert validation["evaluation_loss_vs_iterations"] == {0: 9, 1: 9, 2: 9} and int(model.optimizer.iterations) == 0
+    buckets = train["clients/loss"][0]  # the two clients had the losses 1 and 49
+    assert (buckets[0, 0], buckets[-1, 1], *buckets[[0, -1], 2], buckets[:, 2].sum()) == (1, 49, 1, 1, 2)
+    assert list(validation["clients/num_examples"]) == [0, 1, 2]

@@ -1,0 +1,34 @@
+"""Runs a function of a test module in a new process."""
+
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def command(function, *arguments):
+    module = ".".join(pathlib.Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("").parts)
+    code = f"import sys, tests.conftest, {module}; {module}.{function.__name__}(*sys.argv[1:])"
+    return [sys.executable, "-c", code, *map(str, arguments)]
+
+
+def run(function, *arguments, prefix=(), timeout=300):
+    """Gives what it printed."""
+    done = subprocess.run(
+        [*prefix, *command(function, *arguments)], capture_output=True, text=True, timeout=timeout, cwd=ROOT
+    )
+    assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def require(prefix):
+    """Skips the test where this system cannot make the namespaces of the prefix."""
+    try:
+        subprocess.run([*prefix, "true"], capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"this needs Linux namespaces: {' '.join(prefix)}")
+    return prefix

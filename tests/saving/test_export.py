@@ -1,0 +1,181 @@
+import json
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import scipy.sparse
+import tensorflow as tf
+
+import keras_fed as kf
+from keras_fed.errors import ArgumentError, ModelError
+from tests import zoo
+from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled
+from tests.saving import runs
+
+# Entries are out of order, and the second and the last example are empty.
+BAG = {"bag_indices": [[2, 7], [0, 499], [0, 3]], "bag_values": [2.0, 1.0, -1.0], "bag_shape": [4, 500]}
+BAG_MATRIX = scipy.sparse.coo_matrix((BAG["bag_values"], np.transpose(BAG["bag_indices"])), BAG["bag_shape"]).tocsr()
+
+WITHOUT_KERAS_FED = """
+import json, sys
+sys.modules["keras_fed"] = None
+import keras, tensorflow as tf
+bag = json.loads(sys.argv[1])
+sparse = tf.sparse.reorder(tf.SparseTensor(*bag.values()))
+loaded = tf.saved_model.load("served")
+default = loaded.signatures["serving_default"]
+specs = default.structured_input_signature[1]
+flat = default(**{name: tf.constant(bag[name], spec.dtype) for name, spec in specs.items()})
+results = keras.models.load_model("m.keras")(sparse), loaded.serve(sparse), flat["output_0"]
+print(json.dumps([result.numpy().tolist() for result in results]))
+"""
+
+
+def trained(make):
+    fed, clients, fit = make()
+    fed.fit(clients, rounds=2, verbose=0, **fit)
+    return fed, clients
+
+
+def litert(path, **inputs):
+    if keras.__version__.startswith("2"):  # whose TensorFlow has the interpreter in it
+        interpreter = tf.lite.Interpreter(str(path))
+    else:
+        from ai_edge_litert.interpreter import Interpreter
+
+        interpreter = Interpreter(str(path))
+    runner = interpreter.get_signature_runner("serving_default")
+    return runner(**{name: np.array(inputs[name], own["dtype"]) for name, own in runner.get_input_details().items()})[
+        "output_0"
+    ]
+
+
+def test_a_sparse_input_is_served_sparse_without_keras_fed(tmp_path):
+    fed, _ = trained(runs.sparse_input)
+    fed.model.save(tmp_path / "m.keras")
+    fed.export(tmp_path / "served")
+
+    def output(*arguments):
+        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=tmp_path, timeout=200)
+        assert done.returncode == 0, done.stderr[-2000:]
+        return done.stdout
+
+    for result in json.loads(output("-c", WITHOUT_KERAS_FED, json.dumps(BAG))):
+        np.testing.assert_allclose(result, fed.predict(BAG_MATRIX), atol=1e-6)
+    cli = "-m tensorflow.python.tools.saved_model_cli show --dir served --tag_set serve --signature_def serving_default"
+    shown = " ".join(output(*cli.split()).split())
+    for name, dtype, shape in ("indices", "INT64", "-1, 2"), ("values", "FLOAT", "-1"), ("shape", "INT64", "2"):
+        assert f"inputs['bag_{name}'] tensor_info: dtype: DT_{dtype} shape: ({shape})" in shown
+    assert shown.count("inputs[") == 3 and "tensorflow/serving/predict" in shown
+
+
+@pytest.mark.parametrize("make", [runs.adapted, runs.subclassed_with_local_weights])
+def test_a_saved_model_has_named_inputs_vocabularies_and_no_dropout(tmp_path, make):
+    fed, clients = trained(make)
+    x = kf.Clients(clients)[0 if make is runs.adapted else "a"][0]
+    fed.export(tmp_path)
+    fed.export(tmp_path)
+    loaded = tf.saved_model.load(str(tmp_path))
+    default = loaded.signatures["serving_default"]
+    tensors = {name: tf.constant(x[name], spec.dtype) for name, spec in default.structured_input_signature[1].items()}
+    for result in loaded.serve(tensors), default(**tensors)["output_0"]:
+        np.testing.assert_allclose(result, fed.predict(x), atol=1e-6)
+
+
+def test_litert_runs_a_table_model_and_can_quantize_it(tmp_path):
+    fed, (x, _) = kf.FederatedModel.from_keras(pooled(rows=20_000)), id_clients()[1]
+    fed.fit(id_clients(), **QUIET)
+    for quantize, tolerance, width in (None, 1e-6, 4), ("float16", 1e-4, 2), ("int8", 2e-3, 1):
+        fed.export(tmp_path / "m.tflite", "litert", quantize=quantize)
+        np.testing.assert_allclose(litert(tmp_path / "m.tflite", ids=x), fed.predict(x), atol=tolerance)
+        assert 0 < (tmp_path / "m.tflite").stat().st_size - 80_000 * width < 10_000
+
+
+class Reads(keras.layers.Layer):
+    def build(self, _):
+        self.table = self.add_weight(shape=(500, 2), name="table")
+
+    def call(self, bag):
+        table = tf.convert_to_tensor(self.table)
+        ids = bag.with_values(bag.indices[:, 1])
+        means = [tf.nn.safe_embedding_lookup_sparse(table, ids, combiner=how) for how in ("sum", "mean", "sqrtn")]
+        return tf.concat([tf.sparse.sparse_dense_matmul(bag, table), *means], 1)
+
+    def compute_output_shape(self, shape):
+        return shape[0], 8
+
+
+@pytest.mark.parametrize("layer", [lambda: keras.layers.Dense(3, bias_initializer="ones"), Reads])
+def test_litert_runs_a_sparse_input(tmp_path, layer):
+    bag = keras.Input((500,), sparse=True, name="bag")
+    fed = kf.FederatedModel.from_keras(compiled(keras.Model(bag, layer()(bag))))
+    fed.export(tmp_path / "m.tflite", format="litert")
+    np.testing.assert_allclose(litert(tmp_path / "m.tflite", **BAG), fed.predict(BAG_MATRIX), atol=1e-6)
+    full = {"bag_indices": [[0, 5]], "bag_values": [1], "bag_shape": [1, 500]}
+    np.testing.assert_allclose(litert(tmp_path / "m.tflite", **full), fed.predict(np.eye(500)[5:6]), atol=1e-6)
+    empty = {"bag_indices": np.zeros((0, 2)), "bag_values": [], "bag_shape": [1, 500]}
+    np.testing.assert_allclose(litert(tmp_path / "m.tflite", **empty), fed.predict(np.zeros((1, 500))), atol=1e-6)
+
+
+def test_what_litert_cannot_run_is_refused_by_name(tmp_path):
+    with pytest.raises(ModelError, match="LiteRT cannot run the op StringToHashBucketFast"):
+        kf.FederatedModel.from_keras(zoo.CASES["hashing"]().model).export(tmp_path / "m.tflite", "litert")
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_recurrent_model_runs_with_a_fixed_batch_size(tmp_path):
+    layers = [keras.Input((3,), dtype="int32", name="ids"), keras.layers.Embedding(30, 2), keras.layers.GRU(2)]
+    fed, x = kf.FederatedModel.from_keras(compiled(keras.Sequential(layers))), id_clients()[0][0]
+    fed.export(tmp_path / "m.tflite", "litert", batch_size=3)
+    np.testing.assert_allclose(litert(tmp_path / "m.tflite", ids=x), fed.predict(x), atol=1e-6)
+
+
+def test_local_weights_go_in_only_for_a_named_client(tmp_path):
+    fed = kf.FederatedModel.from_keras(lookup(3), local_weights="table")
+    fed.fit({"ann": pair([1], [5]), "bo": pair([2], [7])}, **QUIET)
+    for client, expected in (None, [0, 0, 0]), ("bo", [0, 0, 7]):
+        fed.export(tmp_path / "served", client=client)
+        loaded = tf.saved_model.load(str(tmp_path / "served"))
+        assert loaded.serve([0, 1, 2]).numpy().ravel().tolist() == expected
+    fed.export(tmp_path / "m.tflite", "litert", client="ann")
+    assert litert(tmp_path / "m.tflite", id=[0, 1, 2]).ravel().tolist() == [0, 5, 0]
+    assert not first_weight(fed.model).any()
+    with pytest.raises(ArgumentError, match=r"'anne' has no local weights here. Did you mean 'ann'"):
+        fed.export(tmp_path / "served", client="anne")
+
+
+def test_a_folder_of_other_things_is_not_replaced(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(ArgumentError, match="is no SavedModel"):
+        kf.FederatedModel.from_keras(lookup()).export(tmp_path)
+    assert os.listdir(tmp_path) == ["notes.txt"]
+
+
+@keras3_only
+def test_a_saved_model_serves_as_a_base_and_is_exported_with_its_head(tmp_path):
+    inner, ((x, y),) = trained(runs.adapted)
+    inner.export(tmp_path / "base")
+    inputs = {"word": keras.Input((1,), dtype="string"), "price": keras.Input((1,))}
+    base = keras.layers.TFSMLayer(str(tmp_path / "base"), trainable=False)
+    fed = kf.FederatedModel.from_keras(compiled(keras.Model(inputs, keras.layers.Dense(1)(base(inputs)))))
+    assert fed.fit([(x, y)], **QUIET).history["upload_bytes"] == [8]
+    fed.export(tmp_path / "both")
+    tensors = {"word": tf.constant(x["word"]), "price": tf.constant(x["price"], tf.float32)}
+    loaded = tf.saved_model.load(str(tmp_path / "both"))
+    np.testing.assert_allclose(loaded.serve(tensors), fed.predict(x), atol=1e-6)
+
+
+def test_a_frozen_base_is_downloaded_once_and_never_uploaded(tmp_path):
+    keras.Sequential([keras.Input((3,)), keras.layers.Dense(5), keras.layers.BatchNormalization()]).save(
+        tmp_path / "b.keras"
+    )
+    base = keras.models.load_model(tmp_path / "b.keras")
+    base.trainable = False
+    fed = kf.FederatedModel.from_keras(compiled(keras.Sequential([keras.Input((3,)), base, keras.layers.Dense(1)])))
+    fed.fit(id_clients()[:1], **QUIET)
+    fed.save(tmp_path / "a.kfed")
+    history = kf.FederatedModel.load(tmp_path / "a.kfed").fit(id_clients()[:2], rounds=2, **QUIET).history
+    assert history["download_bytes"] == [4 * (2 * 6 + 40), 4 * 2 * 6] and history["upload_bytes"] == [4 * 2 * 6] * 2

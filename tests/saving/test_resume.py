@@ -1,0 +1,189 @@
+"""`save` and `load`."""
+
+import datetime
+import json
+import pathlib
+import uuid
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import keras_fed as kf
+from keras_fed.errors import ArgumentError, CheckpointError, ModelError
+from tests import processes, reference
+from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
+from tests.saving import runs
+
+FIXTURES = pathlib.Path(__file__).parent / "fixtures"
+
+
+def two_more(fed, clients, fit):
+    history = fed.fit(clients, rounds=2, validation_data=clients, verbose=0, **fit)
+    return json.dumps([history.epoch, history.history, [w.tobytes().hex() for w in reference.weights(fed.model)]])
+
+
+def resume_all(folder):
+    for make in runs.ALL:
+        print(two_more(runs.load(make, f"{folder}/{make.__name__}.kfed"), *make()[1:]))
+
+
+def test_four_rounds_equal_two_and_two_more_in_a_new_process(tmp_path):
+    expected = []
+    for make in runs.ALL:
+        fed, clients, fit = make()
+        fed.fit(clients, rounds=2, verbose=0, **fit)
+        fed.save(tmp_path / f"{make.__name__}.kfed")
+        expected.append(two_more(fed, clients, fit))
+    assert processes.run(resume_all, tmp_path).splitlines() == expected
+
+
+def test_the_checkpoints_of_format_1_open():
+    """The files are of two rounds of each run, and are never written again."""
+    name = f"format-1-keras-{keras.__version__[0]}"
+    expected = json.loads((FIXTURES / f"{name}.json").read_text())
+    for make in runs.ALL:
+        fed = runs.load(make, FIXTURES / f"{name}-{make.__name__}.kfed")
+        clients, fit = make()[1:]
+        assert fed.round == 2 and [entry.rule for entry in fed.plan] == expected[make.__name__]["rules"]
+        assert fed.evaluate(clients, verbose=0)["loss"] == pytest.approx(expected[make.__name__]["loss"], rel=1e-5)
+        fed.fit(clients, verbose=0, **fit)
+        assert fed.evaluate(clients, verbose=0)["loss"] == pytest.approx(expected[make.__name__]["next"], rel=1e-4)
+
+
+def test_the_same_unnamed_model_built_again_takes_the_checkpoint(tmp_path):
+    def build():
+        return keras.Sequential(
+            [keras.layers.Embedding(30, 2), keras.layers.GlobalMaxPooling1D(), keras.layers.Dense(1)]
+        )
+
+    first = build()
+    fed = kf.FederatedModel.from_keras(
+        first, loss="mse", client_optimizer=sgd(0.3), aggregation={first.layers[0]: "sum"}
+    )
+    fed.fit(id_clients(), **QUIET)
+    first.layers[2].trainable = False
+    first.optimizer.learning_rate.assign(0.25)
+    fed.save(tmp_path / "a.kfed")
+    again = kf.FederatedModel.load(tmp_path / "a.kfed", model=build())
+    assert again.model.layers[0].name != first.layers[0].name and float(again.model.optimizer.learning_rate) == 0.25
+    assert [entry.rule for entry in again.plan] == ["sum", "frozen", "frozen"]
+    reference.assert_same_bits(reference.weights(again.model), reference.weights(first))
+
+
+def test_a_given_model_gets_the_vocabulary_that_its_rows_belong_to(tmp_path):
+    fed, ((x, _),), _ = runs.adapted()
+    fed.save(tmp_path / "a.kfed")
+    other = runs.adapted(["ü", "ü", "ü", "a", "a", "b\n"])[0].model
+    np.testing.assert_array_equal(kf.FederatedModel.load(tmp_path / "a.kfed", model=other).predict(x), fed.predict(x))
+
+
+def test_epsilon_goes_on_from_where_it_was(tmp_path):
+    import dp_accounting as dp
+
+    clients = [towards(1)] * 100
+    fed = kf.FederatedModel.from_keras(scalar(), privacy=kf.privacy.GaussianDP(1.0, 1.5, 1e-5))
+    fed.fit(clients, rounds=25, clients_per_round=0.1, verbose=0)
+    fed.save(tmp_path / "a.kfed")
+    history = kf.FederatedModel.load(tmp_path / "a.kfed").fit(clients, rounds=25, clients_per_round=0.1, verbose=0)
+    accountant = dp.rdp.RdpAccountant()
+    accountant.compose(dp.PoissonSampledDpEvent(0.1, dp.GaussianDpEvent(1.5)), 50)
+    assert history.history["epsilon"][-1] == pytest.approx(accountant.get_epsilon(1e-5))
+    assert (tmp_path / "a.kfed").stat().st_mode & 0o077 == 0
+
+
+def test_client_ids_keep_their_types(tmp_path):
+    ids = [
+        "7",
+        7,
+        2.5,
+        b"7",
+        (1, "a"),
+        datetime.date(2020, 1, 2),
+        pd.Timestamp("2020-01-03", tz="UTC"),
+        uuid.UUID(int=5),
+    ]
+    clients = {client: pair([1], [i]) for i, client in enumerate(ids)}
+    fed = kf.FederatedModel.from_keras(lookup(), local_weights="table")
+    fed.fit(clients, **QUIET)
+    fed.save(tmp_path / "a.kfed")
+    assert kf.FederatedModel.load(tmp_path / "a.kfed").evaluate(clients, verbose=0)["loss"] == 0
+    fed.fit({object: pair([1], [1])}, **QUIET)
+    with pytest.raises(ArgumentError, match=r"the id <class 'object'> is a type"):
+        fed.save(tmp_path / "a.kfed")
+
+
+def test_what_has_no_config_is_saved_all_the_same_and_asked_for_by_name(tmp_path):
+    class Halving(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.5
+
+    class Scaled(kf.aggregation.Rule):
+        tables_only = False
+
+        def __init__(self, scale):
+            super().__init__()
+            self.scale = scale
+
+        def aggregate(self, rows, values, weight):
+            return rows, self.scale(values)
+
+    def build():
+        layers = [keras.Input((1,)), keras.layers.Lambda(lambda x: x), keras.layers.Dense(1, None, False, "zeros")]
+        return keras.Sequential(layers)
+
+    def loss(model):
+        return compiled(model, sgd(0.5), loss=lambda y, p: (y - p) ** 2)
+
+    path = tmp_path / "a.kfed"
+    fed = kf.FederatedModel.from_keras(loss(build()), server_optimizer=sgd(Halving()), aggregation=Scaled(np.negative))
+    fed.fit([towards(4)], **QUIET)
+    fed.save(path)
+    objects = {}
+    for model, message, more in [
+        (None, "holds a lambda.*`model=`", {}),
+        (build(), "`loss` by itself.*compiled with it", {}),
+        (loss(build()), r"attributes \['scale'\].*Scaled\(...\)", {"Scaled": Scaled(np.negative)}),
+        (loss(build()), "server's optimizer.*no config", {"server_optimizer": sgd(Halving())}),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            kf.FederatedModel.load(path, model=model, custom_objects=objects)
+        objects |= more
+    again = kf.FederatedModel.load(path, model=loss(build()), custom_objects=objects)
+    again.fit([towards(4)], **QUIET)
+    assert first_weight(fed.model) == [-2] and first_weight(again.model) == [-5]
+
+
+@pytest.mark.parametrize(
+    "other, message",
+    [
+        (lambda: pooled(rows=31), r"other shapes.*\(31, 4\).*\(30, 4\)"),
+        (lambda: keras.Sequential([*pooled().layers, keras.layers.Dense(1)]), "it has 5 weights, and the checkpoint 3"),
+    ],
+)
+def test_a_model_of_other_shapes_is_refused_and_left_as_it_was(tmp_path, other, message):
+    fed = kf.FederatedModel.from_keras(pooled())
+    fed.fit(id_clients(), **QUIET)
+    fed.save(tmp_path / "a.kfed")
+    model = other()
+    model(id_clients()[0][0])
+    before, optimizer = reference.weights(model), getattr(model, "optimizer", None)
+    with pytest.raises(CheckpointError, match=message):
+        kf.FederatedModel.load(tmp_path / "a.kfed", model=model)
+    reference.assert_same_bits(reference.weights(model), before)
+    assert getattr(model, "optimizer", None) is optimizer
+
+
+def test_paths_that_cannot_be_meant_are_refused(tmp_path):
+    fed = kf.FederatedModel.from_keras(scalar())
+    for path, message in (tmp_path, "is a folder"), (tmp_path / "m.keras", "model.save"), ("gs://b/a", "local or"):
+        with pytest.raises(ArgumentError, match=message):
+            fed.save(path)
+    with pytest.raises(FileNotFoundError, match="no checkpoint at"):
+        kf.FederatedModel.load(tmp_path)
+    with pytest.raises(ModelError, match="no weights to save yet"):
+        kf.FederatedModel.from_keras(runs.Factors(2), loss="mse").save(tmp_path / "a.kfed")
+    fed.model.save(tmp_path / "m.keras")
+    with pytest.raises(CheckpointError, match=r"keras.models.load_model"):
+        kf.FederatedModel.load(tmp_path / "m.keras")
