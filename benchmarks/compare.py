@@ -10,7 +10,7 @@ import sys
 from workloads import WORKLOADS
 
 HERE = pathlib.Path(__file__).resolve().parent
-# The script and the environment of each system. Ours and Keras run in the current one.
+# The script, the environment and any options of each system. Ours and Keras run in the current one.
 SYSTEMS = {
     "keras_fed": ("ours", None),
     "central": ("central", None),
@@ -20,6 +20,7 @@ SYSTEMS = {
     "Flower": ("flower_peer", "flower"),
     "TFF": ("tff_peer", "tff"),
     "TFF, sparse by hand": ("tff_sparse_peer", "tff"),
+    "keras_fed on TFF": ("ours", "tff", "--engine", "tff"),
 }
 ONLY = {"FedJAX": ("ratings", "clicks", "fashion"), "TFF, sparse by hand": ("clicks",)}
 # Ray and TFF open ports, so they get a network with nothing but loopback.
@@ -29,10 +30,10 @@ LOSS_TOLERANCE = 0.02  # rounding differs between systems, and hundreds of steps
 
 def command(system):
     """None if the system is not installed."""
-    script, environment = SYSTEMS[system]
+    script, environment, *options = SYSTEMS[system]
     python = pathlib.Path(sys.executable) if environment is None else HERE.parent / f".venv-{environment}/bin/python"
     prefix = CONFINED if environment in ("flower", "tff") else []
-    return [*prefix, str(python), str(HERE / "peers" / f"{script}.py")] if python.exists() else None
+    return [*prefix, str(python), str(HERE / "peers" / f"{script}.py"), *options] if python.exists() else None
 
 
 def measure(system, workload, rounds, seconds):

@@ -12,8 +12,7 @@ keras="tensorflow==2.22.0 keras==3.16.0"
 [ "${*:-}" != all ] || set -- tff flower pfl fedjax
 for peer in "$@"; do
   case "$peer" in
-    # TFF pins jaxlib 0.4.14, which can no longer be installed.
-    tff) packages="--override benchmarks/peers/tff_overrides.txt tensorflow-federated==0.87.0" ;;
+    tff) packages="--no-deps -r requirements/tff.txt -e ." ;;
     flower) packages="flwr[simulation]==1.42.0 $keras" ;;
     pfl) packages="pfl[tf]==0.6.0 $keras" ;;
     # FedJAX calls jax.tree_map, which current JAX no longer has.

@@ -3,7 +3,19 @@
 Only what `__all__` lists, here and in the modules that it names, is public.
 """
 
-from keras_fed import aggregation, algorithms, callbacks, errors, optimizers, partition, plot, privacy, samplers, sparse
+from keras_fed import (
+    aggregation,
+    algorithms,
+    callbacks,
+    errors,
+    optimizers,
+    partition,
+    plot,
+    privacy,
+    samplers,
+    sparse,
+    tff,
+)
 from keras_fed.data.clients import Clients
 from keras_fed.errors import Error
 from keras_fed.model import FederatedModel
@@ -23,4 +35,5 @@ __all__ = [
     "privacy",
     "samplers",
     "sparse",
+    "tff",
 ]

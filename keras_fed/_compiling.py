@@ -14,6 +14,8 @@ def check(model: Any, optional: bool = False) -> None:
     if not isinstance(model, keras.Model) and not (optional and model is None):
         hint = " Call it, and pass the model that it returns." * (callable(model) and not hasattr(model, "weights"))
         raise ArgumentTypeError(f"`model` must be a keras.Model. Received: {model!r}.{hint}")
+    if model is not None:
+        compat.use_eager_classes(model)
 
 
 def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:

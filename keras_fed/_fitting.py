@@ -67,7 +67,7 @@ class Fit:
 
     @contextlib.contextmanager
     def _source(self, first: int, end: int) -> Iterator[Source]:
-        if not (self.clients._prefetches and self.cohorts.known_ahead):
+        if not (self.clients._prefetches and self.server.runner.loads_here and self.cohorts.known_ahead):
             yield lambda index: (self.clients, self.cohorts(index))
             return
         with contextlib.closing(ReadAhead(self.clients)) as loader:

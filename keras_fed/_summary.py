@@ -102,7 +102,7 @@ def _notes(server: Server, plan: Plan) -> Iterator[str]:
     if sparse:
         yield f"Sparse data: {', '.join(sparse)}."
     if (worker := server.site.worker_of(plan)) is not None:
-        yield worker.loop.describe()
+        yield server.runner.describe(worker)
     if not server.optimizer.moves_only_changed_rows() and any(w.sparse and w.returns for w in plan.weights):
         yield (
             f"The server's {type(server.optimizer.given).__name__} goes over all rows, so a round's cost follows the "

@@ -1,5 +1,6 @@
 """TensorFlow below its public interface: tensors without copies, and single ops and functions of a graph."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -51,6 +52,15 @@ def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
 def view(tensor: tf.Tensor) -> np.ndarray:
     """The tensor's values without a copy. They must not be written to."""
     return tensor._numpy()
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Even inside a `tf.Graph`, which `tf.init_scope` does not leave."""
+    return _context.eager_mode()
+
+
+def default_of(table: tf.lookup.StaticHashTable) -> tf.Tensor:
+    return table._default_value
 
 
 def function_body(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> Any:

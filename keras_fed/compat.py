@@ -70,6 +70,11 @@ def weights(model: keras.Model) -> list[Any]:
     return [v for v in distinct([*listed, *untracked]) if id(v) not in state]
 
 
+def variables(model: keras.Model) -> list[Any]:
+    """In Keras 3 these include the state of seed generators. Keras 2 has none there, and raises if it is unbuilt."""
+    return model.variables if KERAS3 else []
+
+
 def weights_of(layer: Any) -> list[Any]:
     """Those of a layer and of all inside it, which need not be built."""
     names = (
@@ -165,6 +170,14 @@ def resizable(row_counts: Sequence[int]) -> Iterator[dict[int, int]]:
 
 
 # ---- Models ------------------------------------------------------------------------------------
+
+
+def use_eager_classes(model: keras.Model) -> None:
+    """When TFF makes a layer in a graph, Keras 2 turns its whole class into that of TensorFlow 1, until the next."""
+    if not KERAS3:
+        type(model).__new__(type(model))
+        for kind in {type(layer) for layer in layers(model)}:
+            kind.__new__(kind)
 
 
 def is_compiled(model: keras.Model) -> bool:
@@ -281,6 +294,11 @@ def is_loss_scaled(optimizer: Any) -> bool:
     return isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
 
 
+def scales_once_built(optimizer: Any) -> bool:
+    """Until it is built, Keras 3's loss scaling goes by a constant."""
+    return KERAS3 and is_loss_scaled(optimizer)
+
+
 def optimizer_map(optimizer: Any) -> Callable[[Any], Any] | None:
     """For a `MultiOptimizer`, the function that gives each variable its optimizer."""
     return getattr(optimizer, "_optimizer_map", None)
@@ -311,6 +329,24 @@ def scaled_like_gradients(optimizer: Any, value: tf.Tensor) -> tf.Tensor:
 
 def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
     (optimizer.inner_optimizer if is_loss_scaled(optimizer) and not KERAS3 else optimizer).build(list(variables))
+    for own in optimizer, getattr(optimizer, "inner_optimizer", None):
+        if isinstance(getattr(own, "_u_product_counter", None), int):
+            counter = tf.Variable(1, False, dtype=tf.int64)
+            vars(own).update(_u_product_count=counter, _u_product_counter=_Counter(counter))
+
+
+class _Counter:
+    """Keras 2's Nadam counts steps in a Python number, which in a graph counts how often it was traced."""
+
+    def __init__(self, variable: tf.Variable) -> None:
+        self._variable = variable
+
+    def __eq__(self, other: Any) -> Any:
+        return tf.equal(self._variable, other)
+
+    def __iadd__(self, steps: int) -> "_Counter":
+        self._variable.assign_add(steps)
+        return self
 
 
 def is_built(optimizer: Any) -> bool:

@@ -15,6 +15,7 @@ from keras_fed.callbacks import _progress
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.data.batching import Batching, Sampler
 from keras_fed.data.clients import Clients, as_clients
+from keras_fed.engines import choice
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_fed.privacy import GaussianDP
 from keras_fed.saving import archive, export, runs, series
@@ -69,7 +70,7 @@ class FederatedModel:
             jit_compile: Whether XLA runs clients' steps. `"auto"` decides from the ops in the step.
             seed: Sampling, shuffling and dropout derive from it, the round and the client's id.
         """
-        engine = _engine(engine)
+        engine = choice.resolve(engine)
         if jit_compile not in ("auto", True, False):
             raise ArgumentError(f'`jit_compile` must be "auto", True or False. Received: {jit_compile!r}.')
         if not isinstance(algorithm, Algorithm | None):
@@ -103,7 +104,7 @@ class FederatedModel:
             custom_objects: Your own layers, losses, metrics, schedules and rules, by name.
             engine: As for `from_keras`. A checkpoint does not depend on the engine that it was trained with.
         """
-        engine, source = _engine(engine), _arguments.path("path", path)
+        engine, source = choice.resolve(engine), _arguments.path("path", path)
         _compiling.check(model, optional=True)
         if not isinstance(custom_objects, Mapping | None):
             raise ArgumentTypeError(f"`custom_objects` must be a dict by name. Received: {custom_objects!r}.")
@@ -151,7 +152,7 @@ class FederatedModel:
 
     def build(self, clients: ClientsLike) -> None:
         """Builds the model and its plan from the first client that has examples, without training."""
-        self._server.site.refresh()
+        self._server.sites.refresh()
         self._server.build(_clients("clients", clients), Batching())
 
     def summary(self) -> None:
@@ -222,7 +223,7 @@ class FederatedModel:
         """The metrics of the global model on all clients' data taken together, and `num_examples`."""
         population, listeners, verbosity = _clients("clients", clients), Listeners(callbacks), _verbosity(verbose)
         batch_size = _arguments.whole_number("batch_size", batch_size)
-        self._server.site.refresh()
+        self._server.sites.refresh()
         listeners.attach(self, verbose=verbosity, epochs=1, steps=1)
         results = _fitting.evaluate(self._server, listeners, population, batch_size, self.round, "evaluate")
         if verbosity:
@@ -232,7 +233,7 @@ class FederatedModel:
     def evaluate_clients(self, clients: ClientsLike, *, batch_size: int = 32) -> pd.DataFrame:
         """The metrics and `num_examples` of each client, by id. A client without examples has NaN for its metrics."""
         population = _clients("clients", clients)
-        self._server.site.refresh()
+        self._server.sites.refresh()
         report = self._server.evaluate(population, _arguments.whole_number("batch_size", batch_size), records=True)
         return report.per_client(population._ids)
 
@@ -267,12 +268,6 @@ class FederatedModel:
 
     def __repr__(self) -> str:
         return f"<FederatedModel of {self.model.name!r} after {self.round} rounds>"
-
-
-def _engine(engine: Any) -> Any:
-    if engine != "local":
-        raise ArgumentError(f'`engine` must be "local". Received: {engine!r}.')
-    return engine
 
 
 def _clients(name: str, given: Any) -> Clients:

@@ -10,13 +10,17 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_page(page):
     names = {"__name__": "page"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
         exec(compile(block, str(page), "exec"), names)
-    assert "kf" in names
+    return names
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "tff.md"], ids=lambda page: page.name)
+def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "kf" in run_page(page)
 
 
 def test_links_lead_somewhere():

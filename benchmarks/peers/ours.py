@@ -7,7 +7,9 @@ import keras_fed as kf
 
 
 def main():
-    args = common.parser().parse_args()
+    cli = common.parser()
+    cli.add_argument("--engine", default="local")
+    args = cli.parse_args()
     meter = common.Meter("keras_fed", args)
     work = common.load(args.workload, args.rows)
     model = common.build(work)
@@ -15,7 +17,7 @@ def main():
     lap = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: meter.lap(lambda: common.probe_loss(work, model)))
 
     meter.start()
-    kf.FederatedModel.from_keras(model).fit(
+    kf.FederatedModel.from_keras(model, engine=args.engine).fit(
         work.clients,
         rounds=args.rounds,
         client_sampler=lambda index, _: work.cohort(index),

@@ -1,4 +1,4 @@
-"""What the data for a model with declared inputs probably looks like, for showing a plan before any is given."""
+"""Stand-ins for data, for making a plan where there is none."""
 
 from collections.abc import Iterator
 
@@ -7,13 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.data import columns
-from keras_fed.data.columns import Spec
-from keras_fed.data.inputs import Inputs
+from keras_fed.data.batching import Batching, Schedule
+from keras_fed.data.columns import STRING, Column, Dense, Ragged, Sparse, Spec
+from keras_fed.data.inputs import Examples, Inputs
 from keras_fed.data.signature import Signature
 
 
 def signatures(model: keras.Model) -> Iterator[Signature]:
-    """With labels shaped like the outputs, then with class numbers."""
+    """For a model with declared inputs: with labels shaped like the outputs, then with class numbers."""
     declared = Inputs.of(model).declared
     if declared is None:
         return
@@ -27,3 +28,22 @@ def signatures(model: keras.Model) -> Iterator[Signature]:
         yield Signature(
             (x, y, None), inputs | {name: Spec("dense", dtype, shape[:end]) for name, shape in shapes.items()}
         )
+
+
+def schedule(signature: Signature) -> Schedule:
+    """One example of zeros."""
+    examples = Examples({name: _zeros(spec) for name, spec in signature.specs.items()}, signature, 1)
+    return Batching().of_examples(signature.source, examples, 0)
+
+
+def _zeros(spec: Spec) -> Column:
+    shape, starts = tuple(1 if size is None else size for size in spec.shape), np.array([0, 1])
+
+    def values(*sizes: int) -> np.ndarray:
+        return np.full((1, *sizes), "" if spec.dtype == STRING else 0, spec.dtype)
+
+    if spec.kind == "sparse":
+        return Sparse(values(), starts, np.zeros((1, len(shape)), np.int64), shape)
+    if spec.kind == "ragged":
+        return Ragged(values(*shape[spec.ragged_rank :]), starts, (starts,) * (spec.ragged_rank - 1))
+    return Dense(values(*shape))

@@ -12,6 +12,7 @@ class Recipe:
     algorithm: Algorithm = dataclasses.field(default_factory=FedAvg)
     wants_dense: Callable[[Any], bool] = lambda _: False
     is_local: Callable[[Any], bool] = lambda _: False
+    has_local: bool = False
     only_local: bool = False  # the global weights are frozen
 
     def trains(self, weight: Any) -> bool:

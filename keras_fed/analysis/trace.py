@@ -98,7 +98,7 @@ def trace(model: keras.Model, signature: Signature, training: bool, trains: Call
 
     swapped = {}
     if fresh is not None:
-        if compat.KERAS3 and compat.is_loss_scaled(fresh.optimizer):  # unbuilt, it would scale by a constant
+        if compat.scales_once_built(fresh.optimizer):
             fresh.optimizer.build(
                 [compat.stand_in(weight, 1) for weight in model.trainable_weights[:1] if weight.shape]
             )

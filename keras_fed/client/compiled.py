@@ -23,7 +23,7 @@ from keras_fed.errors import ModelError, gist
 
 
 @dataclasses.dataclass
-class _Arguments:
+class Arguments:
     """What the traced function takes, as tensors or as their specs."""
 
     batches: list[Any]  # as `feeds.arguments` gives them
@@ -47,8 +47,8 @@ class _Arguments:
             *self.metric_start,
         ]
 
-    def like(self, flat: list[Any]) -> _Arguments:
-        return _Arguments(*tf.nest.pack_sequence_as(list(vars(self).values()), flat))
+    def like(self, flat: list[Any]) -> Arguments:
+        return Arguments(*tf.nest.pack_sequence_as(list(vars(self).values()), flat))
 
 
 class CompiledLoop:
@@ -60,7 +60,7 @@ class CompiledLoop:
         self._plan = plan
         self.metrics, self._plain = metrics.of_step(plan.model, step)
         self._step = LocalStep(plan, self._plain)
-        self.columns = self._step.columns
+        self.columns, self.compact = self._step.columns, list(self._step.compact)
 
         used = list(step.variables.values())
         self._seed_states = randomness.seed_states(plan.model, used)
@@ -70,10 +70,10 @@ class CompiledLoop:
         apart |= {id(self._variable(i)) for i in self._own}
         written = [v for v in used if step.gradients(v) or step.assigns(v)]
         self._fresh = [v for v in written if id(v) not in apart] + self._step.optimizer_state
-        self._returned = [i for i, weight in enumerate(plan.weights) if weight.changes]
+        self.returned = [i for i, weight in enumerate(plan.weights) if weight.changes]
         self._slot_values = [np.asarray(variable).reshape(-1)[0] for variable, _ in self._step.slots]
 
-        self._specs = _Arguments(
+        self.specs = Arguments(
             batches=feeds.argument_specs(self._step.specs),
             bounds=tf.TensorSpec((None, None, 3), tf.int64),
             seeds=tf.TensorSpec((None,), tf.int64),
@@ -115,22 +115,22 @@ class CompiledLoop:
         self._batch_size = batch_size
         self._xla = not self._why_not_xla(batch_size)
         try:
-            self._function(self._xla)
+            self.function(self._xla)
         except ModelError:  # a model with a batch size of its own has no step for this one
             self._full_size, self._xla = None, False
-            self._function(self._xla)
+            self.function(self._xla)
         if self._step.optimizer:
             self._step.optimizer.set_rates(lambda original: optimizers.rate_in_round(original, round_index))
         self._start = [tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype) for v in self._fresh]
         self._metric_start = list(metric_start)
 
-    def _function(self, use_xla: bool) -> lanes.Function:
+    def function(self, use_xla: bool) -> lanes.Function:
         key = self._full_size, use_xla
         with self._tracing:
             if key not in self._functions:
                 clients = functools.partial(self._clients, use_xla)
                 try:
-                    self._functions[key] = lanes.Function(clients, self._specs.flat(), self._private)
+                    self._functions[key] = lanes.Function(clients, self.specs.flat(), self._private)
                 except Exception as error:  # all else has been traced before
                     raise ModelError(
                         f"The client optimizer cannot take a step on this model ({gist(error)}). "
@@ -160,6 +160,20 @@ class CompiledLoop:
         lane: int,
         use_xla: bool,
     ) -> Results:
+        arguments = self.arguments(batches, tables, own, use_xla)
+        *after, state = map(_tf.view, self.function(use_xla)(arguments.flat(), lane))
+        changes = map(difference, after, map(_tf.view, self.before(arguments)))
+        return Results(dict(zip(self.returned, changes, strict=True)), state)
+
+    def before(self, given: Arguments) -> list[tf.Tensor]:
+        """What each of the `returned` weights starts from."""
+        start = dict(zip(map(id, self._fresh), given.start, strict=True))
+        values = dict(zip([*self.compact, *self._own], [*given.rows, *given.own], strict=True))
+        return [values[i] if i in values else start[id(self._variable(i))] for i in self.returned]
+
+    def arguments(
+        self, batches: Batches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], use_xla: bool
+    ) -> Arguments:
         step = self._step
         compact = [tables[table] for table in step.tables]
         values = {i: array for table in compact for i, array in table.values.items()}
@@ -169,7 +183,7 @@ class CompiledLoop:
         if use_xla and self._full_size:
             ids = step.ids_per_batch(self._fixed_specs(self._full_size) or [])
             room = blocks.capacities(rows, {table: max(count, 1) / self._full_size for table, count in ids.items()})
-        arguments = _Arguments(
+        return Arguments(
             batches=feeds.arguments(step.specs, parts, batches.sizes),
             bounds=_tf.tensor(self._bounds(batches)),
             seeds=_tf.tensor(np.array([schedule.seed >> 1 for schedule in batches.schedules], np.int64)),
@@ -181,11 +195,6 @@ class CompiledLoop:
             own=[_tf.tensor(own[i]) for i in self._own],
             metric_start=self._metric_start,
         )
-        *after, state = map(_tf.view, self._function(use_xla)(arguments.flat(), lane))
-        start = {id(variable): value for variable, value in zip(self._fresh, self._start, strict=True)}
-        values |= own
-        before = [values[i] if i in values else _tf.view(start[id(self._variable(i))]) for i in self._returned]
-        return Results(dict(zip(self._returned, map(difference, after, before), strict=True)), state)
 
     def _variable(self, position: int) -> tf.Variable:
         """What holds a client's copy of a weight."""
@@ -198,17 +207,17 @@ class CompiledLoop:
         return np.stack([first, middle, end], axis=1).reshape(len(batches.schedules), -1, 3)
 
     def _clients(self, use_xla: bool, flat: list[tf.Tensor]) -> list[tf.Tensor]:
-        given = self._specs.like(flat)
+        given = self.specs.like(flat)
         count = tf.size(given.seeds, tf.int64)
         empty = [
             lanes.collector(v.dtype, count, v.shape if i in self._step.compact else (1, *v.shape))
-            for i, v in zip(self._returned, map(self._variable, self._returned), strict=True)
+            for i, v in zip(self.returned, map(self._variable, self.returned), strict=True)
         ]
         empty.append(lanes.collector(tf.float64, count, (1, self.metrics.size)))
         filled = lanes.repeat(0, count, lambda i, out: lanes.collect(out, i, self._client(use_xla, given, i)), empty)
         return [array.concat() for array in filled]
 
-    def _client(self, use_xla: bool, given: _Arguments, client: tf.Tensor) -> list[tf.Tensor]:
+    def _client(self, use_xla: bool, given: Arguments, client: tf.Tensor) -> list[tf.Tensor]:
         """The weights that the client ends with, and its metrics."""
         step = self._step
         seed, bounds = tf.gather(given.seeds, client), tf.gather(given.bounds, client)
@@ -248,13 +257,13 @@ class CompiledLoop:
             step.optimizer.optimizer.finalize_variable_values(step.trained)
 
         results = []
-        for i in self._returned:
+        for i in self.returned:
             value, table = tf.convert_to_tensor(self._variable(i)), self._plan.weights[i].table
             results.append(value[: spans[table][1] - spans[table][0]] if table in spans else value[None])
         return [*results, self.metrics.vector(given.metric_start, sums)[None]]
 
     def _start_client(
-        self, given: _Arguments, client: tf.Tensor, spans: Mapping[Any, list[tf.Tensor]], seed: tf.Tensor
+        self, given: Arguments, client: tf.Tensor, spans: Mapping[Any, list[tf.Tensor]], seed: tf.Tensor
     ) -> None:
         step = self._step
         for variable, value in zip(self._fresh, given.start, strict=True):

@@ -27,6 +27,7 @@ class Task:
     round: int
     seed: int
     batching: Batching
+    reconstructing: bool = False  # local weights start afresh, and only they are trained
 
 
 class Intake:

@@ -23,21 +23,19 @@ class Function:
         private: Sequence[tf.Variable] = (),
     ) -> None:
         with trace.tracing():
-            self._traced = tf.function(lambda *args: function(list(args)), autograph=False).get_concrete_function(
-                *specs
-            )
-        self._inline = not any(map(_may_wait, _tf.nodes_of(self._traced)))
-        self._private = {id(variable.handle): variable for variable in private}
+            self.traced = tf.function(lambda *args: function(list(args)), autograph=False).get_concrete_function(*specs)
+        self._inline = not any(map(_may_wait, _tf.nodes_of(self.traced)))
+        self.private = {id(variable.handle): variable for variable in private}
         self._captures: dict[int, list[tf.Tensor]] = {}
 
     def __call__(self, arguments: list[Any], lane: int = 0) -> list[tf.Tensor]:
         if lane not in self._captures:
             self._captures[lane] = [
-                _tf.empty_handle(self._private[id(tensor)]) if id(tensor) in self._private else tensor
-                for tensor in self._traced.captured_inputs
+                _tf.empty_handle(self.private[id(tensor)]) if id(tensor) in self.private else tensor
+                for tensor in self.traced.captured_inputs
             ]
         with trace.executor(self._inline):
-            return _tf.call_with_captures(self._traced, arguments, self._captures[lane])
+            return _tf.call_with_captures(self.traced, arguments, self._captures[lane])
 
 
 def _may_wait(node: Any) -> bool:

@@ -21,6 +21,14 @@ class CompactTable:
     starts: np.ndarray  # where each client's rows start, and the end
     local: list[Part]
     values: dict[int, np.ndarray]  # by the position of the weight
+    rows: np.ndarray  # their ids, without any for proxy rows
+
+    def of_client(self, number: int, first_batch: int, end_batch: int) -> CompactTable:
+        """Without the ids."""
+        start, end = self.starts[number : number + 2]
+        local = [part.of_batches(first_batch, end_batch) for part in self.local]
+        values = {i: own[start:end] for i, own in self.values.items()}
+        return CompactTable(np.array([0, end - start]), local, values, self.rows[:0])
 
 
 @dataclasses.dataclass(frozen=True)

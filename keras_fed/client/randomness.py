@@ -13,8 +13,9 @@ from keras_fed.analysis.graph import RANDOM, Graph, Node, Override
 
 def seed_states(model: keras.Model, others: Sequence[tf.Variable] = ()) -> list[tf.Variable]:
     """The state of the model's seed generators, in an order that is the same however the model is run."""
-    own = model.variables if compat.KERAS3 else []
-    return [compat.tf_variable(v) for v in compat.distinct([*own, *others]) if compat.is_seed_state(v)]
+    return [
+        compat.tf_variable(v) for v in compat.distinct([*compat.variables(model), *others]) if compat.is_seed_state(v)
+    ]
 
 
 def reseed(states: Sequence[tf.Variable], seed: Any) -> None:

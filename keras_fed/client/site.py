@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import keras
 
 from keras_fed import compat
-from keras_fed.analysis import optimizers, plan, trace
+from keras_fed.algorithms import FedAvg
+from keras_fed.analysis import guess, optimizers, plan, trace
 from keras_fed.analysis.plan import Plan
 from keras_fed.analysis.recipe import Recipe
 from keras_fed.client import misfit
@@ -40,7 +41,7 @@ class Site:
         self.intake = intake
         self._workers: list[Worker] = []
         self._seen: dict[bool, tuple[Signature, set[Any]]] = {}  # in this call, for training and for evaluation
-        self._settings = _Settings.of(model)
+        self._settings = Settings.of(model)
 
     def refresh(self) -> None:
         """Starts a call of the user's: the model may have been changed, and the data may be of another form."""
@@ -48,12 +49,12 @@ class Site:
         self._drop_stale_workers()
 
     def _drop_stale_workers(self) -> None:
-        if self._settings != _Settings.of(self.model):
+        if self._settings != Settings.of(self.model):
             self._workers.clear()
 
     def worker_of(self, made: Plan) -> Worker | None:
         """The worker of this plan, if a round would still go by it."""
-        current = self._settings == _Settings.of(self.model)
+        current = self._settings == Settings.of(self.model)
         return next((worker for worker in self._workers if worker.plan is made and current), None)
 
     def plan_without_data(self, signatures: Iterable[Signature]) -> Plan | None:
@@ -66,7 +67,7 @@ class Site:
                 return self._analyse(signature, True, why_plain)
         return None
 
-    def worker(self, schedules: Sequence[Schedule], task: Task, source: RowSource) -> Worker:
+    def worker(self, schedules: Sequence[Schedule], task: Task) -> Worker:
         """A worker for these clients, none of them empty, and for all that this call has seen before."""
         signature, keys = self._seen.get(task.training, (schedules[0].signatures()[0], set()))
         forms = [signature]
@@ -83,14 +84,12 @@ class Site:
             misfit.check_signatures(self.model, forms, task.training)
             worker = self._make_worker(signature, task, schedules)
             self._workers = [*self._workers[1 - _KEPT_WORKERS :], worker]
-            self._settings = _Settings.of(self.model)
-        if not worker.metrics_checked:
-            with contextlib.suppress(_AllFailed):  # the round itself will report them
-                _on_any(
-                    schedules,
-                    lambda schedule: worker.check_metrics(schedule, full_size(schedules, task.batching), source),
-                )
+            self._settings = Settings.of(self.model)
         return worker
+
+    def worker_for(self, signature: Signature, task: Task) -> Worker:
+        """For a server whose clients' data is elsewhere. It gives the plan and finalizes metrics, and runs no one."""
+        return self.worker([guess.schedule(signature)], task)
 
     def _make_worker(self, signature: Signature, task: Task, schedules: Sequence[Schedule]) -> Worker:
         misfit.check_algorithm(self.model, self.options.recipe)
@@ -126,8 +125,31 @@ class Site:
         return plan.from_step(self.model, signature, step, training, self.options.recipe, why_plain)
 
 
+class Sites:
+    """A model's two sites: reconstruction trains other weights, so it has plans of its own."""
+
+    def __init__(self, model: keras.Model, options: Options, intake: Intake) -> None:
+        self.model, self.intake, self.main = model, intake, Site(model, options, intake)
+        only_local = dataclasses.replace(options.recipe, algorithm=FedAvg(), only_local=True)
+        self._reconstruction = Site(model, Options(only_local, False, options.jit_compile), intake)
+
+    def of(self, task: Task) -> Site:
+        return self._reconstruction if task.reconstructing else self.main
+
+    def refresh(self) -> None:
+        compat.use_eager_classes(self.model)
+        self.main.refresh()
+        self._reconstruction.refresh()
+
+
+def check_metrics(worker: Worker, schedules: Sequence[Schedule], task: Task, source: RowSource) -> None:
+    if not worker.metrics_checked:
+        with contextlib.suppress(_AllFailed):  # the round itself will report them
+            _on_any(schedules, lambda own: worker.check_metrics(own, full_size(schedules, task.batching), source))
+
+
 @dataclasses.dataclass(frozen=True)
-class _Settings:
+class Settings:
     """What a trace of the model depends on."""
 
     identities: list[int]
@@ -135,7 +157,7 @@ class _Settings:
     kept: list[Any] = dataclasses.field(compare=False)  # so that no other object takes one of their identities
 
     @classmethod
-    def of(cls, model: keras.Model) -> _Settings:
+    def of(cls, model: keras.Model) -> Settings:
         weights = compat.weights(model)
         hooks = [getattr(weight, name, None) for weight in weights for name in ("regularizer", "constraint")]
         used = {id(o): o for o in (optimizers.stepping(model.optimizer, weight) for weight in weights) if o is not None}

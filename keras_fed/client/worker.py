@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _tf, compat
+from keras_fed import _tf
 from keras_fed.analysis.plan import Plan, Weight
 from keras_fed.analysis.tables import Table
 from keras_fed.client import clipping, shrinkage
@@ -37,6 +37,20 @@ class Demands:
 
     by_readers: Collection[int] = ()  # their rule needs to know who read which row
     clips: Sequence[tuple[Sequence[int], float]] = ()  # weights whose joint update is bounded, and the bound
+
+
+class TableReading(NamedTuple):
+    positions: list[int]  # of its weights
+    size: int  # its number of rows
+    rows: np.ndarray
+    readers: np.ndarray  # for each entry of `rows`, the number of the client
+
+
+class Reading(NamedTuple):
+    """The rows that the real examples of several clients read."""
+
+    examples: np.ndarray
+    tables: list[TableReading]
 
 
 class Worker:
@@ -115,10 +129,13 @@ class Worker:
             )
         return updates
 
-    def reads(self, schedules: Sequence[Schedule]) -> dict[Table, Reads]:
-        """For each table whose ids are known, the rows that these clients read."""
-        batches = Batches.pack(schedules, self.plan.signature, self.loop.columns)
-        return self._finder.find(batches, mark_padding=True) if self._finder else {}
+    def reading(self, schedules: Sequence[Schedule]) -> Reading:
+        """Of each table whose ids are known."""
+        batches, tables = Batches.pack(schedules, self.plan.signature, self.loop.columns), []
+        for table, own in (self._finder.find(batches, mark_padding=True) if self._finder else {}).items():
+            real: Any = slice(None) if own.real is None else own.real
+            tables.append(TableReading(self.plan.positions(table), table.rows, own.rows[real], own.owners()[real]))
+        return Reading(np.array([schedule.size for schedule in schedules]), tables)
 
     def _fetch(self, table: Table, reads: Reads, source: RowSource, local: LocalWeights) -> CompactTable:
         values = {}
@@ -132,11 +149,13 @@ class Worker:
                 if weight.local and id(variable) in table.needs_norm:
                     norm = local.squared_norms(variable, norm, functools.partial(source.rows, variable))
                 values[i] = shrinkage.with_proxy_rows(values[i], reads, norm)
-        return CompactTable(reads.starts + np.arange(len(reads.starts)) * table.has_proxy_row, reads.local, values)
+        return CompactTable(
+            reads.starts + np.arange(len(reads.starts)) * table.has_proxy_row, reads.local, values, reads.rows
+        )
 
     def _rows_of_whole_table(self, position: int, changes: np.ndarray, reads: Reads) -> RowChanges:
         weight = self.plan.weights[position]
-        before = _tf.view(tf.convert_to_tensor(compat.tf_variable(weight.variable)))
+        before = _tf.view(_tf.read(weight.variable))
         found = shrinkage.from_whole_table(before, changes, reads, weight.shrinks)
         if found is None:
             raise ModelError(

@@ -192,6 +192,12 @@ class Batches:
         """The first batch of each client, and the end."""
         return self.epoch_starts[:: len(self.schedules[0].epochs)]
 
+    def of_client(self, number: int) -> Batches:
+        epochs = len(self.schedules[0].epochs)
+        starts = self.epoch_starts[number * epochs : (number + 1) * epochs + 1]
+        parts = [part.of_batches(starts[0], starts[-1]) for part in self.parts]
+        return Batches([self.schedules[number]], parts, self.sizes[starts[0] : starts[-1]], starts - starts[0])
+
     def tensors(self, number: int) -> list[tf.Tensor]:
         """The parts of one batch."""
         tensors = []

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _arguments, _seeds
-from keras_fed.data import examples, pooled, splitting, survey, tables
+from keras_fed.data import examples, pooled, splitting, survey, tables, tff_reader
 from keras_fed.data.collation import Collation
 from keras_fed.data.lazy import Lazy, one_at_a_time
 from keras_fed.data.pooled import Partitioner
@@ -221,6 +221,27 @@ class Clients(Mapping[Any, Any]):
                 f"`ids` has {collections.Counter(listed).most_common(1)[0][0]!r} twice. List each id once."
             )
         return cls(Lazy(listed, one_at_a_time(load), prefetch))
+
+    @classmethod
+    def from_tff(
+        cls,
+        client_data: Any,
+        *,
+        label: str | None = None,
+        columns: Sequence[str] | None = None,
+        batched: bool | None = None,
+    ) -> Clients:
+        """The clients of a `tff.simulation.datasets.ClientData`, each read only when it is needed.
+
+        Args:
+            client_data: Its elements are `(x, y)`, dicts with just the keys `x` and `y`, or dicts of features.
+            label: For dicts of features, the one that is `y`.
+            columns: For dicts of features, those of `x`. By default, all.
+            batched: Whether the elements are batches, which are then kept. By default they are taken for batches if
+                every first dimension is unknown, as after `.batch(size)`.
+        """
+        reader = tff_reader.Reader(client_data, label, columns, batched)
+        return cls.from_function(client_data.client_ids, reader)
 
     def map(self, fn: Callable[[Any, Any], Any]) -> Clients:
         """Clients with `fn(client_id, data)` as their data. For `from_function`, it is applied at each load."""

@@ -49,6 +49,10 @@ class Part(NamedTuple):
     def starts(self) -> np.ndarray:
         return starts_of(self.shapes.prod(axis=1))
 
+    def of_batches(self, first: int, end: int) -> Part:
+        starts = self.starts()
+        return Part(self.values[starts[first] : starts[end]], self.shapes[first:end])
+
 
 @dataclasses.dataclass(slots=True)
 class Dense:

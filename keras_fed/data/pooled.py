@@ -74,6 +74,26 @@ def read(dataset: Any, client: Any, label: Any, wanted: Sequence[str] | None, ba
         raise ArgumentTypeError(f"`dataset` must be a tf.data.Dataset. Received: {type(dataset).__name__}.")
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise DataError("The dataset never ends. Take out its .repeat(), or end it with .take(count).")
+    dataset = labelled(dataset, client, label, wanted)
+    if batched is None and is_batched(dataset):
+        raise ArgumentError(
+            "The dataset's elements could be batches, or single examples of varying length. "
+            "Say which with `batched=True` or `batched=False`."
+        )
+    blocks = list((dataset.unbatch() if batched else dataset).ragged_batch(4096))
+    if not blocks:
+        raise DataError("The dataset is empty.")
+    joined = tf.nest.map_structure(_joined, *blocks)
+    return joined if isinstance(joined, tuple) else (joined,)
+
+
+def is_batched(dataset: tf.data.Dataset) -> bool:
+    """As far as shapes tell."""
+    return all(spec.shape.rank and spec.shape[0] is None for spec in tf.nest.flatten(dataset.element_spec))
+
+
+def labelled(dataset: tf.data.Dataset, client: Any, label: Any, wanted: Sequence[str] | None) -> tf.data.Dataset:
+    """With `(x, y)` in place of dicts of features."""
     if isinstance(dataset.element_spec, Mapping):
         available = _flat(dataset.element_spec)
         named = [name for name in (client, label, *(wanted or ())) if isinstance(name, str)]
@@ -88,17 +108,7 @@ def read(dataset: Any, client: Any, label: Any, wanted: Sequence[str] | None, ba
         raise ArgumentError(
             "`label` and `columns` name features, but the dataset's elements are no dicts. Leave them out."
         )
-    specs = tf.nest.flatten(dataset.element_spec)
-    if batched is None and all(spec.shape.rank and spec.shape[0] is None for spec in specs):
-        raise ArgumentError(
-            "The dataset's elements could be batches, or single examples of varying length. "
-            "Say which with `batched=True` or `batched=False`."
-        )
-    blocks = list((dataset.unbatch() if batched else dataset).ragged_batch(4096))
-    if not blocks:
-        raise DataError("The dataset is empty.")
-    joined = tf.nest.map_structure(_joined, *blocks)
-    return joined if isinstance(joined, tuple) else (joined,)
+    return dataset
 
 
 def _flat(features: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

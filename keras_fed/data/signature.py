@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,21 @@ class Signature:
 
     def __str__(self) -> str:
         return ", ".join(f"{name} is {spec}" for name, spec in self.specs.items())
+
+    def plain(self) -> dict[str, Any]:
+        specs = {
+            name: {**spec._asdict(), "dtype": "string" if spec.dtype == STRING else spec.dtype.name}
+            for name, spec in self.specs.items()
+        }
+        return {"structure": self.structure, "specs": specs}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Signature:
+        specs = {
+            name: Spec(**{**spec, "dtype": STRING if spec["dtype"] == "string" else np.dtype(spec["dtype"])})
+            for name, spec in plain["specs"].items()
+        }
+        return cls(plain["structure"], specs)
 
     def parts(self) -> list[tuple[str, tf.TensorSpec]]:
         """The dense tensors that make up a batch, each with the name of its column."""

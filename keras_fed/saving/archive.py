@@ -10,9 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from keras_fed import _atomic
+from keras_fed import _atomic, _values
 from keras_fed.errors import CheckpointError, MissingFileError, gist
-from keras_fed.saving import values
 
 VERSION = 1
 _MANIFEST, _NAME = "keras_fed.json", "keras_fed checkpoint"
@@ -30,7 +29,7 @@ class Foreign(CheckpointError):
 
 def write(path: pathlib.Path, state: dict[str, Any], secret: bool = False) -> None:
     arrays: list[np.ndarray] = []
-    manifest = {"format": _NAME, "version": VERSION, **values.encode(state, arrays)}
+    manifest = {"format": _NAME, "version": VERSION, **_values.encode(state, arrays)}
     with _atomic.file(path, secret) as stream:
         with zipfile.ZipFile(stream, "w") as archive:
             archive.comment = _MARK + b"0" * _DIGITS
@@ -88,7 +87,7 @@ def _read(stream: IO[bytes], subject: str) -> dict[str, Any]:
                 f"{subject} has been altered or damaged: its contents do not match its digest. Use an earlier one."
             )
         unread = {member.filename: member for member in members}  # so that no array can be asked for many times
-        return values.decode(manifest, lambda number: _array(archive, unread.pop(f"{number}.npy")))
+        return _values.decode(manifest, lambda number: _array(archive, unread.pop(f"{number}.npy")))
 
 
 def _array(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray:

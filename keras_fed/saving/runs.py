@@ -8,10 +8,12 @@ from typing import Any
 
 import keras
 
-from keras_fed import _interrupts, compat
+from keras_fed import _interrupts, _values, compat
 from keras_fed.client.intake import Intake
+from keras_fed.data.signature import Signature
+from keras_fed.engines.contract import Engine
 from keras_fed.errors import ArgumentError, CheckpointError, Error, ModelError, gist
-from keras_fed.saving import archive, clients, configs, models, setups, values
+from keras_fed.saving import archive, configs, local_weights, models, setups
 from keras_fed.server.optimizer import ServerOptimizer
 from keras_fed.server.server import Server
 from keras_fed.server.traffic import Traffic
@@ -33,22 +35,22 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         "model": models.capture(server.model),
         "setup": setups.capture(server),
         "optimizer": server.optimizer.state(weights),
-        "local": clients.pack(server.own, weights),
+        "local": local_weights.pack(server.own, weights),
         "noise": server.noise and server.noise.state(),
         "traffic": dict(vars(server.traffic)),
-        "signature": clients.describe(server.signature),
+        "signature": server.signature and server.signature.plain(),
         "intake": server.site.intake.state(),
         "fit": fit,
     }
     try:
         archive.write(path, state, secret=server.noise is not None)
-    except values.Unsupported as error:
+    except _values.Unsupported as error:
         raise ArgumentError(
             f"The run cannot be saved, since the id {error}. Use numbers, strings, dates, UUIDs or tuples as ids."
         ) from None
 
 
-def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, Any], engine: Any) -> Server:
+def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, Any], engine: Engine) -> Server:
     with _reading(state):
         made_here = model is None
         model = models.rebuild(state["model"], custom_objects) if model is None else model
@@ -56,7 +58,7 @@ def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, A
         settings = models.compile_settings(model, state["model"], custom_objects)
         if settings is not None and made_here:  # the user's own is left alone until it is known to fit
             model.compile(**settings)
-        with models.fitting(model, state["model"], clients.signature(state["signature"])):
+        with models.fitting(model, state["model"], _signature(state)):
             setup = setups.rebuild(state["setup"], model, custom_objects)
             optimizer = _optimizer(setup.optimizer, model, state)
         if settings is not None and not made_here:
@@ -70,7 +72,7 @@ def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, A
 def resume(server: Server, state: State, path: pathlib.Path) -> None:
     """Keeps the script's own objects, and gives them the stored state."""
     with _reading(state):
-        with models.fitting(server.model, state["model"], clients.signature(state["signature"])):
+        with models.fitting(server.model, state["model"], _signature(state)):
             if difference := setups.difference(server, state["setup"]):
                 raise CheckpointError(
                     f"The checkpoint {str(path)!r} is of another run: {difference}. Set the run up as before, or give "
@@ -78,6 +80,10 @@ def resume(server: Server, state: State, path: pathlib.Path) -> None:
                 )
             optimizer = _optimizer(server.setup.optimizer, server.model, state)
         _restore(server, state, optimizer)
+
+
+def _signature(state: State) -> Signature | None:
+    return state["signature"] and Signature.from_plain(state["signature"])
 
 
 @contextlib.contextmanager
@@ -109,8 +115,8 @@ def _optimizer(given: Any, model: keras.Model, state: State) -> ServerOptimizer:
 
 
 def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
-    own = clients.unpack(state["local"], compat.stored_weights(server.model))
-    traffic, signature = dataclasses.replace(Traffic(), **state["traffic"]), clients.signature(state["signature"])
+    own = local_weights.unpack(state["local"], compat.stored_weights(server.model))
+    traffic, signature = dataclasses.replace(Traffic(), **state["traffic"]), _signature(state)
     with _interrupts.deferred():
         models.restore(server.model, state["model"])
         setups.restore(server, state["setup"])

@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 
-from keras_fed import aggregation, algorithms, compat
+from keras_fed import _values, aggregation, algorithms, compat
 from keras_fed.aggregation.choice import find_layer
 from keras_fed.errors import CheckpointError
 from keras_fed.privacy import GaussianDP
-from keras_fed.saving import configs, values
+from keras_fed.saving import configs
 from keras_fed.server.server import Server, Setup
 
 State = Mapping[str, Any]
@@ -57,7 +57,7 @@ def _describe(rule: Any, rules: list[Any]) -> Any:
         return rule
     if isinstance(rule, aggregation.Clipped):
         return {"clipped": rules.index(rule.rule), "norm": rule.norm}
-    kept = {name: value for name, value in vars(rule).items() if values.survives(value)}
+    kept = {name: value for name, value in vars(rule).items() if _values.survives(value)}
     stock = type(rule) in _STOCK_RULES.values()
     return {"class": type(rule).__name__, "stock": stock, "state": kept, "left_out": sorted(vars(rule).keys() - kept)}
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
-from keras_fed.client.worker import Worker
-from keras_fed.data.batching import Schedule
+from keras_fed.client.worker import Reading
 
 
 @dataclasses.dataclass
@@ -19,16 +18,15 @@ class Heat:
     rows: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
-def count(population: Iterable[tuple[Worker, Sequence[Schedule]]], weightings: Iterable[str]) -> dict[str, Heat]:
+def count(population: Iterable[Reading], weightings: Iterable[str]) -> dict[str, Heat]:
     heats = {weighting: Heat() for weighting in weightings}
-    for worker, schedules in population:
-        reads = worker.reads(schedules)
+    for examples, tables in population:
         for weighting, heat in heats.items():
-            weights = np.array([schedule.size if weighting == "examples" else 1 for schedule in schedules], np.float64)
+            weights = examples.astype(np.float64) if weighting == "examples" else np.ones(len(examples))
             heat.everyone += weights.sum()
-            for table, own in reads.items():
-                first, *others = worker.plan.positions(table)
-                readers = heat.rows.setdefault(first, np.zeros(table.rows))
-                np.add.at(readers, own.rows, weights[own.owners()] * (True if own.real is None else own.real))
+            for table in tables:
+                first, *others = table.positions
+                readers = heat.rows.setdefault(first, np.zeros(table.size))
+                np.add.at(readers, table.rows, weights[table.readers])
                 heat.rows.update(dict.fromkeys(others, readers))
     return heats

@@ -15,18 +15,18 @@ from keras_fed import _interrupts, compat
 from keras_fed.aggregation.choice import Choice, Rules
 from keras_fed.aggregation.sums import HeatCorrected
 from keras_fed.aggregation.totals import Totals
-from keras_fed.algorithms import Algorithm, FedAvg
+from keras_fed.algorithms import Algorithm
 from keras_fed.analysis import guess
 from keras_fed.analysis.plan import Plan, owner
 from keras_fed.analysis.recipe import Recipe
 from keras_fed.client.intake import Intake, Task
 from keras_fed.client.own import Own
-from keras_fed.client.site import Options, Site
-from keras_fed.client.worker import Worker
-from keras_fed.data.batching import Batching, Schedule
+from keras_fed.client.site import Options, Sites
+from keras_fed.client.worker import Reading
+from keras_fed.data.batching import Batching
 from keras_fed.data.clients import Clients
 from keras_fed.data.signature import Signature
-from keras_fed.engines.local import WINDOW, LocalEngine
+from keras_fed.engines.contract import Engine, Federation, Runner
 from keras_fed.engines.outcome import Failure
 from keras_fed.errors import ArgumentError, DataError, ModelError, RoundError
 from keras_fed.privacy import GaussianDP
@@ -54,7 +54,7 @@ class Setup:
 
 
 class Server:
-    def __init__(self, model: keras.Model, setup: Setup, engine: Any = "local", intake: Intake | None = None) -> None:
+    def __init__(self, model: keras.Model, setup: Setup, engine: Engine, intake: Intake | None = None) -> None:
         self.model, self.setup, self.seed = model, setup, setup.seed
         self.round = 0
         self.optimizer = ServerOptimizer(setup.optimizer)
@@ -66,16 +66,15 @@ class Server:
             self.noise = Noise(setup.privacy, self._choice.asked(), bool(self.is_local))
             self._choice.clip_uniformly(setup.privacy.clip_norm)
         needs_tables = any(asked.rule._by_readers for asked in self._choice.asked()) or self.optimizer.is_lazy()
-        recipe = Recipe(setup.algorithm, self._choice.wants_dense, self.is_local)
-        self.site = Site(model, Options(recipe, needs_tables, setup.jit_compile), intake or Intake(model))
-        only_local = dataclasses.replace(recipe, algorithm=FedAvg(), only_local=True)
-        self._reconstruction = Site(model, Options(only_local, False, setup.jit_compile), self.site.intake)
+        recipe = Recipe(setup.algorithm, self._choice.wants_dense, self.is_local, bool(self.is_local))
+        self.sites = Sites(model, Options(recipe, needs_tables, setup.jit_compile), intake or Intake(model))
+        self.site = self.sites.main
         self.own: dict[Any, Own] = {}  # by client; the engine's clients hold these, and nothing here reads them
-        self._engine = LocalEngine(self.site, self._rules_with_heat, self.own)
         self.signature: Signature | None = None  # of the data that was last trained on
         self._plan: Plan | None = None
         self._rules = Rules()
         self._heat: tuple[Any, dict[str, heat.Heat]] = None, {}  # with the population that it was counted in
+        self.runner = engine._start(Federation(self.sites, self._rules_with_heat, self.own))
 
     def rules(self, plan: Plan) -> Rules:
         if not plan.training:
@@ -93,7 +92,7 @@ class Server:
         return dataclasses.replace(rules, of={**rules.of, **bound})
 
     def start_fit(self, clients: Clients, batching: Batching) -> None:
-        self.site.refresh()
+        self.sites.refresh()
         if batching.epochs > 1 and self.site.options.recipe.plain_sgd:
             raise ArgumentError(
                 "FedSGD takes one step on all of a client's data. Leave out `local_epochs`, or use FedAvg."
@@ -101,19 +100,13 @@ class Server:
         weightings = {asked.rule.weighting for asked in self._choice.asked() if isinstance(asked.rule, HeatCorrected)}
         if weightings and self._heat[0] is not clients._data:
             # A client that cannot be read adds no heat. The rounds that it is chosen for will name it.
-            self._heat = clients._data, heat.count(self._everyone(clients, batching.batch_size, []), weightings)
+            self._heat = clients._data, heat.count(self._readings(clients, batching.batch_size, []), weightings)
         if self.noise is not None:  # a private round needs the plan even if it has no clients
             self.build(clients, batching)
 
-    def _everyone(
-        self, clients: Clients, batch_size: int, failures: list[Failure]
-    ) -> Iterator[tuple[Worker, list[Schedule]]]:
+    def _readings(self, clients: Clients, batch_size: int, failures: list[Failure]) -> Iterator[Reading]:
         task = Task(True, self.round, self.seed, Batching(batch_size))
-        for start in range(0, len(clients), WINDOW):
-            if schedules := self._engine.schedules(
-                task, clients, clients._sorted_ids[start : start + WINDOW], failures
-            ):
-                yield self.site.worker(schedules, task, GlobalRows()), schedules
+        return self.runner.readings(task, clients, GlobalRows(), failures)
 
     def plan(self) -> Plan:
         """The plan for training the model as it is now, on data like the last that was seen."""
@@ -130,10 +123,10 @@ class Server:
         """Builds and analyses the model on the first client with examples, looking among `first` first."""
         task = Task(True, self.round, self.seed, batching)
         failures: list[Failure] = []
-        for client in itertools.chain(first, clients._sorted_ids):
-            if schedules := self._engine.schedules(task, clients, [client], failures):
-                self.rules(self.site.worker(schedules, task, GlobalRows()).plan)
-                return
+        ids = itertools.chain(first, clients._sorted_ids)
+        if (worker := self.runner.prepare(task, clients, ids, GlobalRows(), failures)) is not None:
+            self.rules(worker.plan)
+            return
         if failures:
             raise RoundError(f"No client could be read: {reports.describe(failures)}.") from failures[0].error
         raise DataError(f"None of the {len(clients)} clients has any examples, so the model cannot be built.")
@@ -143,7 +136,7 @@ class Server:
         self, clients: Clients, cohort: Sequence[Any], batching: Batching, min_clients: int, records: bool, guard: bool
     ) -> Iterator[Report]:
         """Trains and applies one round. With `guard`, an error in the body takes the round back."""
-        outcome = self._engine.run(Task(True, self.round, self.seed, batching), clients, cohort, GlobalRows(), records)
+        outcome = self.runner.run(Task(True, self.round, self.seed, batching), clients, cohort, GlobalRows(), records)
         if self.noise is None and len(outcome.finished) < min_clients:
             raise self._too_few(len(cohort), len(outcome.finished), outcome.failures, min_clients)
         worker = outcome.worker = outcome.worker or self.site.worker_of(self.plan())
@@ -185,18 +178,17 @@ class Server:
     def reconstruct(self, clients: Clients, batching: Batching) -> Report:
         if not self.is_local:
             raise ModelError("There are no weights to reconstruct. Name them with from_keras(local_weights=...).")
-        self._reconstruction.refresh()
-        engine = LocalEngine(self._reconstruction, lambda _: Rules(), {})
-        task = Task(True, self.round, self.seed, batching)
-        report = _of_everyone(engine, task, clients, "A reconstruction", records=False)
+        self.sites.refresh()
+        task = Task(True, self.round, self.seed, batching, reconstructing=True)
+        report = _of_everyone(self.runner, task, clients, "A reconstruction", records=False)
         self.own |= report.outcome.own
         return report
 
     def readers(self, clients: Clients) -> list[tuple[str, int, np.ndarray]]:
         """For each table: its layer, its number of rows, and the number of readers of each row that has any."""
-        self.site.refresh()
+        self.sites.refresh()
         failures: list[Failure] = []
-        counts = heat.count(self._everyone(clients, 32, failures), ["uniform"])["uniform"].rows
+        counts = heat.count(self._readings(clients, 32, failures), ["uniform"])["uniform"].rows
         if failures:
             raise RoundError(f"Reading failed for {reports.describe(failures)}.") from failures[0].error
         weights = compat.weights(self.model)
@@ -220,12 +212,12 @@ class Server:
 
     def evaluate(self, clients: Clients, batch_size: int, records: bool) -> Report:
         task = Task(False, self.round, self.seed, Batching(batch_size))
-        return _of_everyone(self._engine, task, clients, "An evaluation", records)
+        return _of_everyone(self.runner, task, clients, "An evaluation", records)
 
 
-def _of_everyone(engine: LocalEngine, task: Task, clients: Clients, what: str, records: bool) -> Report:
+def _of_everyone(runner: Runner, task: Task, clients: Clients, what: str, records: bool) -> Report:
     """Runs a task that drops nobody."""
-    outcome = engine.run(task, clients, clients._sorted_ids, GlobalRows(), records)
+    outcome = runner.run(task, clients, clients._sorted_ids, GlobalRows(), records)
     if outcome.failures:
         raise RoundError(
             f"{what} covers every client, but it failed for {reports.describe(outcome.failures)}. Mend or remove them."

@@ -50,7 +50,7 @@ def test_they_never_travel_and_take_memory_only_for_the_rows_read():
     fed = kf.FederatedModel.from_keras(lookup(10**6), local_weights="table")
     history = fed.fit({"a": pair([5, 7], [1, 1]), "b": pair([5], [3])}, verbose=0).history
     assert history["download_bytes"] == history["upload_bytes"] == [0] and fed.plan[0].rule == "local"
-    assert [table.values.size for client in "ab" for table in fed._server._own[client].values()] == [2, 1]
+    assert [table.values.size for client in "ab" for table in fed._server.own[client].values()] == [2, 1]
     assert not first_weight(fed.model).any()
 
 

@@ -14,6 +14,8 @@ from tests.models import (
     first_weight,
     id_clients,
     keras3_only,
+    lookup,
+    pair,
     pooled,
     scalar,
     sgd,
@@ -30,14 +32,25 @@ ROW_BY_ROW = {
     "rmsprop": lambda: optimizers.RMSprop(0.01, momentum=0.5, centered=True),
     "adadelta": lambda: optimizers.Adadelta(1.0),
     "adamax": lambda: optimizers.Adamax(0.01),
-    "nadam": lambda: optimizers.Nadam(0.01),
     "lion": lambda: optimizers.Lion(0.01),
 }
 
 
-@pytest.mark.parametrize("name", ROW_BY_ROW)
+@pytest.mark.parametrize("name", [*ROW_BY_ROW, pytest.param("nadam", marks=keras3_only)])
 def test_optimizers_equal_keras_on_sparse_tables(name):
-    assert equals_keras(pooled(), id_clients(), ROW_BY_ROW[name])[(30, 4)].sparse
+    assert equals_keras(pooled(), id_clients(), ROW_BY_ROW.get(name, lambda: optimizers.Nadam(0.01)))[(30, 4)].sparse
+
+
+def test_nadam_follows_its_formula():
+    """Keras 2 is no reference for it: in `model.fit`, its step depends on how often it was traced."""
+    fed = kf.FederatedModel.from_keras(lookup(), client_optimizer=optimizers.Nadam(0.1))
+    fed.fit([pair([3, 3, 3], [1, 1, 1])], batch_size=1, **QUIET)
+    w, m, v, product = 0, 0, 0, 1
+    for t in 1, 2, 3:
+        g, now, coming = 2 * (w - 1), *(0.9 * (1 - 0.5 * 0.96**step) for step in (t, t + 1))
+        m, v, product = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g, product * now
+        w -= 0.1 * (coming * m / (1 - product * coming) + (1 - now) * g / (1 - product)) / (v / (1 - 0.999**t)) ** 0.5
+    assert fed.plan[0].sparse and first_weight(fed.model)[3] == pytest.approx(w, abs=1e-5)
 
 
 @keras3_only

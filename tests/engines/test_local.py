@@ -1,11 +1,13 @@
 import keras
 import numpy as np
+import pytest
 
+import keras_fed as kf
 from keras_fed import _threads
 from keras_fed.analysis import trace
 from keras_fed.engines import local
 from keras_fed.server import tables
-from tests.models import equals_keras, id_clients, pooled, sgd
+from tests.models import equals_keras, id_clients, keras3_only, pooled, sgd
 
 
 def test_the_path_for_accelerators_equals_keras(monkeypatch):
@@ -13,6 +15,13 @@ def test_the_path_for_accelerators_equals_keras(monkeypatch):
     monkeypatch.setattr(trace, "has_accelerator", lambda: True)
     monkeypatch.setattr(tables, "_in_host_memory", lambda _: False)
     equals_keras(pooled(), id_clients(), lambda: sgd(weight_decay=0.2))
+
+
+@keras3_only
+def test_tff_says_how_to_get_its_environment():
+    for use in lambda: kf.FederatedModel.from_keras(pooled(), engine="tff"), kf.tff.sparse_mean_factory:
+        with pytest.raises(kf.errors.MissingExtraError, match=r"Keras 2.14.*--no-deps -r requirements/tff.txt"):
+            use()
 
 
 def test_many_lanes_small_calls_and_blocks_equal_keras(monkeypatch):

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed.data import columns
-
 # Types that client ids have, by their tags. Each is written with `str`.
 _TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
     "$float": (float, float),
@@ -50,7 +48,7 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
     for tag, sequence in _SEQUENCES.items():
         if isinstance(value, sequence):
             return {tag: [encode(item, arrays) for item in value]}
-    if columns.is_instance(value, "pandas", "Timestamp"):
+    if isinstance(value, datetime.datetime) and type(value).__module__.startswith("pandas"):
         return {"$timestamp": value.isoformat()}
     for tag, (kind, _) in _TEXT.items():
         if isinstance(value, kind):

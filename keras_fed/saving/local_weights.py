@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of clients: their local weights, and the form of their data."""
+"""Clients' local weights in a checkpoint."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_fed.client.own import Own, OwnRows
-from keras_fed.data.columns import STRING, Spec, starts_of
-from keras_fed.data.signature import Signature
+from keras_fed.data.columns import starts_of
 
 
 def pack(own: Mapping[Any, Own], weights: Sequence[Any]) -> list[dict[str, Any]]:
@@ -42,23 +41,3 @@ def unpack(packed: Sequence[Mapping[str, Any]], weights: Sequence[Any]) -> dict[
                 value = np.asarray(part["values"][i])
             own.setdefault(client, {})[id(weights[part["weight"]])] = value
     return own
-
-
-def describe(signature: Signature | None) -> dict[str, Any] | None:
-    if signature is None:
-        return None
-    specs = {
-        name: {**spec._asdict(), "dtype": "string" if spec.dtype == STRING else spec.dtype.name}
-        for name, spec in signature.specs.items()
-    }
-    return {"structure": signature.structure, "specs": specs}
-
-
-def signature(stored: Mapping[str, Any] | None) -> Signature | None:
-    if stored is None:
-        return None
-    specs = {
-        name: Spec(**{**spec, "dtype": STRING if spec["dtype"] == "string" else np.dtype(spec["dtype"])})
-        for name, spec in stored["specs"].items()
-    }
-    return Signature(stored["structure"], specs)

@@ -1,0 +1,22 @@
+"""The `engine` argument."""
+
+from collections.abc import Callable
+from typing import Any
+
+from keras_fed.engines.contract import Engine
+from keras_fed.engines.local import Local
+from keras_fed.engines.tff.engine import TFF
+from keras_fed.errors import ArgumentError, suggestion
+
+_BY_NAME: dict[str, Callable[[], Engine]] = {"local": Local, "tff": TFF}
+
+
+def resolve(engine: Any) -> Engine:
+    if isinstance(engine, Engine):
+        return engine
+    if not isinstance(engine, str) or engine not in _BY_NAME:
+        raise ArgumentError(
+            f"`engine` must be one of {list(_BY_NAME)}, or an object from kf.engines. Received: {engine!r}."
+            f"{suggestion(engine, _BY_NAME)}"
+        )
+    return _BY_NAME[engine]()

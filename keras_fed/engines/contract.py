@@ -1,0 +1,58 @@
+"""What every engine is given, and what it does."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from keras_fed.aggregation.choice import Rules
+from keras_fed.analysis.plan import Plan
+from keras_fed.client.intake import Task
+from keras_fed.client.own import Own
+from keras_fed.client.site import Sites
+from keras_fed.client.worker import Reading, RowSource, Worker
+from keras_fed.data.clients import Clients
+from keras_fed.engines.outcome import Failure, Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class Federation:
+    """The server as an engine sees it. The model in `sites` has the global weights."""
+
+    sites: Sites
+    rules: Callable[[Plan], Rules]
+    own: Mapping[Any, Own]  # local weights by client, as the last complete round left them
+
+    def rules_for(self, task: Task, plan: Plan) -> Rules:
+        return Rules() if task.reconstructing else self.rules(plan)
+
+    def own_of(self, task: Task, client: Any) -> Own:
+        return {} if task.reconstructing else self.own.get(client, {})
+
+
+class Runner(Protocol):
+    """An engine at work for one federation."""
+
+    loads_here: bool  # whether clients' data is loaded in this process
+
+    def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
+        """Runs the cohort and merges its results. With `records`, each client's metrics are kept as well."""
+
+    def prepare(
+        self, task: Task, clients: Clients, ids: Iterable[Any], source: RowSource, failures: list[Failure]
+    ) -> Worker | None:
+        """Builds and analyses the model for the first of these clients that has examples."""
+
+    def readings(self, task: Task, clients: Clients, source: RowSource, failures: list[Failure]) -> Iterator[Reading]:
+        """The rows that each of all the clients reads."""
+
+    def describe(self, worker: Worker) -> str:
+        """A sentence for the summary, on how clients run."""
+
+
+class Engine:
+    """Where clients run. The classes in `kf.engines` are engines."""
+
+    def _start(self, federation: Federation) -> Runner:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Runs each round as a computation of TensorFlow Federated."""

@@ -1,0 +1,89 @@
+"""Hands the clients of a call to a TFF computation, and takes their results from it."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import gc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_fed import _tf, _tff, _threads
+from keras_fed.aggregation.choice import Rules
+from keras_fed.aggregation.sums import Mean
+from keras_fed.analysis.plan import Plan
+from keras_fed.analysis.tables import Table
+from keras_fed.client.compiled import CompiledLoop
+from keras_fed.client.loop import CompactTable, Results
+from keras_fed.data.batching import Batches
+from keras_fed.engines.tff.computation import Round
+
+
+@functools.cache
+def _context() -> Any:
+    """TFF's local executor, with as many clients at a time as there are cores. Its default is all at once."""
+    native = _tff.library("This").backends.native
+    atexit.register(gc.collect)  # the executor is a process, which ends when the context is collected
+    atexit.register(_context.cache_clear)
+    return native.create_sync_local_cpp_execution_context(max_concurrent_computation_calls=_threads.cores())
+
+
+class TFFLoop:
+    threads = False
+
+    def __init__(self, plan: Plan, inner: CompiledLoop, rules: Rules) -> None:
+        self._plan, self._inner = plan, inner
+        self.columns, self.metrics, self.describe = inner.columns, inner.metrics, inner.describe
+        clipped = {i for positions, _ in rules.demands.clips for i in positions}
+        # Of these weights only the mean comes back. Any other rule needs each client's change.
+        self._averaged = {
+            i: rule.weighting
+            for i, rule in rules.of.items()
+            if type(rule) is Mean and not plan.weights[i].sparse and i not in clipped
+        }
+        self._rounds: dict[Any, Round] = {}
+
+    def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
+        self._inner.start_round(round_index, batch_size, metric_start)
+        function = self._inner.function(use_xla=False)
+        if function not in self._rounds:
+            self._rounds[function] = Round(self._plan, self._inner, function, self._averaged)
+        self._round = self._rounds[function]
+
+    def run(
+        self, batches: Batches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], lane: int
+    ) -> Results:
+        ids = {table: _ids(table, compact) for table, compact in tables.items()}
+        clients = []
+        for number, schedule in enumerate(batches.schedules):
+            span = batches.client_starts()[number : number + 2]
+            mine = {table: compact.of_client(number, *span) for table, compact in tables.items()}
+            given = self._inner.arguments(batches.of_client(number), mine, {}, use_xla=False)
+            asked = [ids[table][slice(*compact.starts[number : number + 2])] for table, compact in tables.items()]
+            data = [*given.batches, given.bounds, given.seeds, *given.spans]
+            clients.append((number, float(schedule.size), list(map(_tf.view, data)), asked))
+        shared = list(map(_tf.view, [*given.start, *given.metric_start, *self._round.captured()]))
+        held = [_distinct(ids[table], compact) for table, compact in tables.items()]
+        try:
+            joined, sums = _context().invoke(self._round.computation, self._round.pack(shared, held, clients))
+        except Exception as error:
+            if not hasattr(error, "details"):
+                raise
+            raise ValueError(error.details()) from None  # what TensorFlow said inside the executor
+        return self._round.results(list(joined), list(sums))
+
+
+def _ids(table: Table, compact: CompactTable) -> np.ndarray:
+    """Each client's proxy row, if there are any, counts as a row beyond the table."""
+    if not table.has_proxy_row:
+        return compact.rows
+    clients = np.arange(len(compact.starts) - 1)
+    return np.insert(compact.rows, compact.starts[1:] - clients - 1, table.rows + clients)
+
+
+def _distinct(ids: np.ndarray, compact: CompactTable) -> list[np.ndarray]:
+    """A table as the executor gets it: the rows that the cohort reads, so that its size costs nothing."""
+    rows, first = np.unique(ids, return_index=True)
+    return [rows, *(values[first] for values in compact.values.values())]
