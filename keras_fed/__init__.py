@@ -17,6 +17,7 @@ from keras_fed import (
     tff,
 )
 from keras_fed.data.clients import Clients
+from keras_fed.engines.pull.worker import run_worker
 from keras_fed.errors import Error
 from keras_fed.model import FederatedModel
 
@@ -28,11 +29,13 @@ __all__ = [
     "aggregation",
     "algorithms",
     "callbacks",
+    "engines",
     "errors",
     "optimizers",
     "partition",
     "plot",
     "privacy",
+    "run_worker",
     "samplers",
     "sparse",
     "tff",

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from keras_fed import compat
+from keras_fed.client import devices
 from keras_fed.client.misfit import no_loss
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, gist
 
@@ -30,7 +31,8 @@ def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
         if kept:
             kept |= {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
         try:
-            model.compile(**(kept | given))
+            with devices.scope(model):
+                model.compile(**(kept | given))
         except TypeError as error:
             raise ModelError(
                 f"The model's compile() does not take {list(kept | given)} ({gist(error)}). "

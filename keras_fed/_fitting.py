@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from keras_fed import compat
 from keras_fed.callbacks._history import History
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.callbacks._progress import Progress
@@ -37,7 +38,15 @@ class Fit:
         checkpoint = self.listeners.checkpoint
         if checkpoint is None:
             return self._run(fed, rounds, verbose)
-        with checkpoint._resuming(self.server, rounds, self.listeners.all, verbose) as left:
+        batching, loss = self.batching, compat.compile_arguments(self.server.model).get("loss")
+        settings: dict[str, Any] = {
+            "batch_size": batching.batch_size,
+            "local_epochs": batching.epochs,
+            "shuffle": batching.shuffle,
+        }
+        settings |= {"loss": loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)}
+        settings |= {} if self.clients._is_elsewhere else {"clients": len(self.clients)}
+        with checkpoint._resuming(self.server, rounds, settings, self.listeners.all, verbose) as left:
             return self._run(fed, left, verbose)
 
     def _run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
@@ -68,7 +77,7 @@ class Fit:
     @contextlib.contextmanager
     def _source(self, first: int, end: int) -> Iterator[Source]:
         if not (self.clients._prefetches and self.server.runner.loads_here and self.cohorts.known_ahead):
-            yield lambda index: (self.clients, self.cohorts(index))
+            yield self._as_it_comes
             return
         with contextlib.closing(ReadAhead(self.clients)) as loader:
             loaded = self.clients._like(Lazy(self.clients._ids, loader.load))
@@ -81,6 +90,11 @@ class Fit:
                 return loaded, cohort
 
             yield source
+
+    def _as_it_comes(self, index: int) -> tuple[Clients, Sequence[Any]]:
+        clients = self.cohorts.population()
+        self.server.count_heat(clients, self.batching)
+        return clients, self.cohorts(index)
 
     def _round(self, index: int, source: Source) -> dict[str, Any]:
         listeners = self.listeners

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context as _context
 from tensorflow.python.ops import control_flow_util_v2 as _control_flow
+from tensorflow.python.saved_model import save_context as _saving
 
 from keras_fed.compat import tf_variable
 
@@ -36,10 +37,10 @@ def tensor(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
     return tf.__internal__.EagerTensor(array, context.device_name, None if dtype is None else dtype.as_datatype_enum)
 
 
-def shareable(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that is aligned as TensorFlow needs to share it."""
+def shareable(shape: tuple[int, ...], dtype: np.dtype, make: Any = np.empty) -> np.ndarray:
+    """An array that is aligned as TensorFlow needs to share it."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
+    memory = make(size + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
@@ -59,8 +60,36 @@ def eagerly() -> contextlib.AbstractContextManager[Any]:
     return _context.eager_mode()
 
 
+def on_first_replicas() -> contextlib.AbstractContextManager[Any]:
+    """In this thread, a mirrored variable acts as its first replica alone, as it does while a SavedModel is traced."""
+    if _saving.in_save_context():
+        return contextlib.nullcontext()
+    return _saving.save_context(tf.saved_model.SaveOptions())
+
+
+@contextlib.contextmanager
+def outside_strategy() -> Iterator[None]:
+    """Leaves the scope of a distribution strategy for a while, in this thread."""
+    graph = tf.compat.v1.get_default_graph()
+    stacks = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
+
+
 def default_of(table: tf.lookup.StaticHashTable) -> tf.Tensor:
     return table._default_value
+
+
+def was_batched(dataset: tf.data.Dataset) -> bool | None:
+    """Whether the last step of its making that batches or unbatches does the first. None if there is none."""
+    kind = type(dataset).__name__
+    if "batch" in kind.lower():
+        return "Unbatch" not in kind
+    sources = dataset._inputs()
+    return was_batched(sources[0]) if sources and "FlatMap" not in kind else None
 
 
 def function_body(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> Any:

@@ -1,8 +1,11 @@
 """All that differs between Keras 2 and Keras 3, and every use of their private attributes. Not public."""
 
+import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import importlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -27,7 +30,18 @@ def require_tensorflow_backend() -> None:
 
 
 def tf_variable(variable: Any) -> tf.Variable:
-    """The `tf.Variable` that holds a Keras variable's value, without any automatic cast."""
+    """The `tf.Variable` that holds a Keras variable's value, without a cast. Of mirrored ones, the first."""
+    held = _held(variable)
+    return getattr(held, "_primary", held)
+
+
+def replicas(variable: Any) -> tuple[tf.Variable, ...]:
+    """One per device of the strategy that it was made under."""
+    held = _held(variable)
+    return held.values if hasattr(held, "_primary") else (held,)
+
+
+def _held(variable: Any) -> Any:
     return getattr(variable, "_value" if KERAS3 else "_variable", variable)
 
 
@@ -63,11 +77,12 @@ def metric_variables(model: keras.Model) -> list[Any]:
 
 
 def weights(model: keras.Model) -> list[Any]:
-    """The model's weights, less the metric state that Keras 2 counts among them."""
+    """The model's weights, less what Keras 2 counts among them: metric state, and tf-idf weights of open size."""
     state = {id(v) for v in metric_variables(model)}
     listed = model.weights if KERAS3 or model.built else [v for layer in model.layers for v in layer.weights]
     untracked = [v for v in held_variables(model) if isinstance(v, tf.Variable) and v.trainable] if KERAS3 else []
-    return [v for v in distinct([*listed, *untracked]) if id(v) not in state]
+    sized = (v for v in distinct([*listed, *untracked]) if v.trainable or None not in tuple(v.shape))
+    return [v for v in sized if id(v) not in state]
 
 
 def variables(model: keras.Model) -> list[Any]:
@@ -175,9 +190,14 @@ def resizable(row_counts: Sequence[int]) -> Iterator[dict[int, int]]:
 def use_eager_classes(model: keras.Model) -> None:
     """When TFF makes a layer in a graph, Keras 2 turns its whole class into that of TensorFlow 1, until the next."""
     if not KERAS3:
-        type(model).__new__(type(model))
-        for kind in {type(layer) for layer in layers(model)}:
-            kind.__new__(kind)
+        for layer in layers(model):
+            layer.__new__(type(layer))
+
+
+def strategy(made: Any) -> Any:
+    """The distribution strategy that a model or an optimizer was made under, or None."""
+    found = vars(made).get("_distribute_strategy") or vars(made).get("_distribution_strategy")
+    return None if type(found).__name__ == "_DefaultDistributionStrategy" else found
 
 
 def is_compiled(model: keras.Model) -> bool:
@@ -275,6 +295,76 @@ def attributes(holder: Any, **values: Any) -> Iterator[None]:
         for name in values.keys() - before.keys():
             del vars(holder)[name]
         vars(holder).update(before)
+
+
+# ---- Copies in another process -----------------------------------------------------------------
+
+
+def is_graph_part(value: Any) -> bool:
+    """Whether it is one of Keras's objects that refer to one another, whose whole state is in its attributes."""
+    if isinstance(value, type):
+        return False
+    if KERAS3:
+        kinds = keras.Operation, keras.metrics.Metric, keras.losses.Loss, keras.Variable, keras.KerasTensor
+        return isinstance(value, kinds) or is_optimizer(value) or _named(value) == "keras.src.ops.node.Node"
+    parts = ("keras.src.engine.node.Node", "keras.src.engine.keras_tensor.")
+    return isinstance(value, keras.layers.Layer) or is_optimizer(value) or _named(value).startswith(parts)
+
+
+def is_functional(value: Any) -> bool:
+    return any(kind.__name__ == "Functional" for kind in type(value).__mro__)
+
+
+def blank(kind: type, functional: bool) -> Any:
+    """An object without attributes. A subclass of Model turns functional only when it is first given inputs."""
+    if functional and not is_functional(object.__new__(kind)):
+        importlib.import_module(keras.Model.__module__).inject_functional_model_class(kind)
+    return object.__new__(kind)
+
+
+def _named(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}"
+
+
+def reduced(value: Any) -> Any:
+    """For pickle, how to make those of Keras's helpers that it gets wrong by itself. None for all else."""
+    name = _named(value)
+    plain = next((kind for kind in (list, dict, set, tuple) if isinstance(value, kind)), None)
+    if plain and name.startswith("keras.src.utils.tracking."):
+        return type(value), (plain(value),), vars(value)
+    if plain and name.endswith(("data_structures._DictWrapper", "data_structures._TupleWrapper")):
+        return type(value), (value.__wrapped__,)
+    if name.endswith(".AutoCastVariable"):
+        return type(value), (value._variable,)
+    return (type(value), ()) if name.endswith(".DynamicBackend") else None
+
+
+def attributes_of(part: Any) -> dict[str, Any]:
+    """Less what belongs to its process."""
+    left = ("train_function", "test_function", "predict_function", "train_tf_function", "history")
+    state = vars(part) | {name: None for name in left if name in vars(part)}
+    return {name: value for name, value in state.items() if name not in ("_thread_local", "_metrics_lock")}
+
+
+def settle_copies(parts: Mapping[int, Any]) -> None:
+    """`parts` are copies, by the `id`s of their originals, which Keras has noted in several places."""
+
+    def renewed(old: Any) -> Any:
+        return str(id(parts[int(old)])) if old is not None and int(old) in parts else old
+
+    for part in parts.values():
+        state = vars(part)
+        if KERAS3 and (tracker := state.get("_tracker")):
+            tracker.stored_ids = {name: set(map(id, store)) for name, (_, store) in tracker.config.items()}
+        if not KERAS3 and isinstance(part, keras.layers.Layer):
+            state |= {"_thread_local": threading.local(), "_metrics_lock": threading.Lock()}
+        if "_tensor_usage_count" in state:
+            state["_tensor_usage_count"] = collections.Counter(
+                {renewed(k): n for k, n in part._tensor_usage_count.items()}
+            )
+        if "flat_input_ids" in state:
+            state |= {name: list(map(renewed, state[name])) for name in ("flat_input_ids", "flat_output_ids")}
+            state["_keras_inputs_ids_and_indices"] = [(renewed(k), i) for k, i in part._keras_inputs_ids_and_indices]
 
 
 # ---- Optimizers --------------------------------------------------------------------------------
@@ -386,6 +476,14 @@ def share_rate(source: Any, target: Any) -> None:
         target._current_learning_rate = source._current_learning_rate
 
 
+def fix_rate(optimizer: Any, rate: float) -> None:
+    """For a copy of the user's optimizer, whose own schedule no longer counts."""
+    if is_variable(setting := rate_setting(optimizer)):
+        setting.assign(rate)
+    else:
+        vars(optimizer)["_learning_rate"] = tf.Variable(rate, False)
+
+
 def iterations(optimizer: Any) -> tf.Variable:
     return tf_variable(optimizer._iterations)
 
@@ -404,6 +502,14 @@ def decays(optimizer: Any, weight: Any) -> bool:
 def exempt_from_decay(optimizer: Any, variables: Sequence[Any]) -> None:
     if variables:
         optimizer.exclude_from_weight_decay(var_list=list(variables))
+
+
+def reset_exemptions(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Makes exactly these exempt from decay, even after the optimizer has been built."""
+    state = vars(optimizer)
+    state["_exclude_from_weight_decay"] = (set if KERAS3 else list)(map(optimizer._var_key, variables))
+    state |= {"_exclude_from_weight_decay_pattern": None, "_exclude_from_weight_decay_names": []}
+    state["_exclude_from_weight_decay_cache"] = {}
 
 
 def start_averages(optimizer: Any, variables: Sequence[Any]) -> None:

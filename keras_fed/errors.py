@@ -13,6 +13,7 @@ __all__ = [
     "ClientWarning",
     "DataError",
     "DensifiedWarning",
+    "EngineError",
     "Error",
     "MissingExtraError",
     "MissingFileError",
@@ -46,6 +47,10 @@ class RoundError(Error, RuntimeError):
     """Too few clients finished a round, or one failed during an evaluation."""
 
 
+class EngineError(Error, RuntimeError):
+    """A Ray cluster or a task store cannot be reached, or refuses."""
+
+
 class CheckpointError(Error, ValueError):
     """A checkpoint is damaged, too new, or of another model or run."""
 
@@ -67,7 +72,7 @@ class ClientWarning(UserWarning):
 
 
 class CheckpointWarning(UserWarning):
-    """A damaged checkpoint was passed over for an earlier one."""
+    """A run is resumed, but not quite as it was: a damaged checkpoint was passed over, or settings have changed."""
 
 
 class DensifiedWarning(UserWarning):

@@ -66,7 +66,8 @@ class FederatedModel:
             algorithm: One from `kf.algorithms`. The default is `FedAvg()`.
             local_weights: Layers, layer names or variables that stay with each client and never reach the server.
             privacy: A `kf.privacy.GaussianDP`.
-            engine: Where clients run: `"local"`, on threads of this process.
+            engine: Where clients run: `"local"` on threads of this process, `"ray"`, `"tff"`, or an object from
+                `kf.engines`.
             jit_compile: Whether XLA runs clients' steps. `"auto"` decides from the ops in the step.
             seed: Sampling, shuffling and dropout derive from it, the round and the client's id.
         """
@@ -271,7 +272,7 @@ class FederatedModel:
 
 
 def _clients(name: str, given: Any) -> Clients:
-    clients = as_clients(given)
+    clients = as_clients(given)._current()
     if not len(clients):
         raise DataError(f"`{name}` holds no clients. Pass a list, a dict or a kf.Clients with at least one.")
     return clients

@@ -1,5 +1,7 @@
 """The base class of rules."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +43,10 @@ class Rule:
         by `values[i]`, and has the weight `weight[i]`.
         """
         raise NotImplementedError
+
+    def _collector(self) -> Rule:
+        """A rule with the same `_start` and `_merge` and nothing else, for where clients run."""
+        return Rule(self.weighting)
 
     # A round goes through these three, whose partial results merge in any grouping.
 

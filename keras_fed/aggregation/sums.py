@@ -16,6 +16,9 @@ from keras_fed.aggregation.rule import Rule
 
 
 class _Summed(Rule):
+    def _collector(self) -> Rule:
+        return Mean(self.weighting)
+
     def _start(self, changes: Rows, real: np.ndarray | None, table_rows: int) -> Rows:
         counted = changes if real is None else changes._replace(weight=changes.weight * real)
         return sum_by_row(counted, changes.weight, table_rows)
@@ -52,6 +55,9 @@ class Sum(_Summed):
     """`sum(d_i[r])`, for rows that one client owns. `weighting` is that of the mean that other weights get."""
 
     name = "sum"
+
+    def _collector(self) -> Rule:
+        return Sum(self.weighting)
 
     def _start(self, changes: Rows, real: np.ndarray | None, table_rows: int) -> Rows:
         return sum_by_row(changes, None, table_rows)

@@ -78,6 +78,10 @@ class Totals:
             if sum(part.values.nbytes for part in waiting) >= max(_UNMERGED_BYTES, merged.values.nbytes):
                 self.parts[i] = [self.rules[i]._merge(self.parts[i])]
 
+    def merge(self) -> None:
+        """Leaves one part per weight, which is the least to send."""
+        self.parts = {i: [self.rules[i]._merge(parts)] for i, parts in self.parts.items()}
+
     def changes(self) -> dict[int, Change]:
         found: dict[int, Change] = {}
         for i, parts in self.parts.items():

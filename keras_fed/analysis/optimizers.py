@@ -111,6 +111,14 @@ def stepping(optimizer: Any, weight: Any) -> Any:
     return optimizer if choose is None else choose(weight)
 
 
+def all_stepping(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
+    """Each optimizer that moves any of these weights, once."""
+    inner = optimizer.inner_optimizer if compat.is_loss_scaled(optimizer) else optimizer
+    if compat.optimizer_map(inner) is None:
+        return [] if inner is None else [inner]
+    return list({id(own): own for own in (stepping(optimizer, weight) for weight in weights)}.values())
+
+
 def is_stock(optimizer: Any, *names: str) -> bool:
     return any(type(optimizer) is getattr(keras.optimizers, name, None) for name in names)
 

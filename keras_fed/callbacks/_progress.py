@@ -71,7 +71,7 @@ def shown(metrics: Mapping[str, Any]) -> str:
     return " - ".join(
         f"{name}: {value}" if isinstance(value, int) else f"{name}: {value:{'.4f' if abs(value) >= 1e-3 else '.4g'}}"
         for name, value in metrics.items()
-        if isinstance(value, int | float) and name not in _COUNTS and (name != "num_failed" or value)
+        if isinstance(value, int | float) and name not in _COUNTS and (not name.endswith("num_failed") or value)
     )
 
 

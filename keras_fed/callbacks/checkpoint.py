@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
+import pathlib
+import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-import keras
-
 from keras_fed import _arguments
+from keras_fed.callbacks import _memory
 from keras_fed.callbacks.callback import Callback
-from keras_fed.errors import ArgumentError, CheckpointError
-from keras_fed.saving import runs, series
+from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning
+from keras_fed.saving import archive, models, runs, series
 from keras_fed.server.server import Server
 
-# What Keras's own callbacks remember from one epoch to the next.
-_MEMORY = {
-    "EarlyStopping": ("best", "wait", "best_epoch", "best_weights", "stopped_epoch"),
-    "ReduceLROnPlateau": ("best", "wait", "cooldown_counter"),
-    "ModelCheckpoint": ("best",),
-}
-# A script can call `fit` several times, and each call is known by the round at which it began. Where a federation is
-# ahead of its script, this has the round at which the script's next call began, and the round that it is at.
-_AHEAD: weakref.WeakKeyDictionary[Server, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """Where the next call of `fit` stands in its script, if that is not the round that the federation is at.
+
+    A script can call `fit` several times, and each call is known by the round at which it began.
+    """
+
+    start: int
+    valid_for: tuple[Any, ...]  # the folder and the federation's round, and for an interrupted call its `rounds`
+    memory: tuple[Any, Any] | None = None  # of callbacks and of learning rates, after the last complete round
+
+
+_PLACES: weakref.WeakKeyDictionary[Server, _Place] = weakref.WeakKeyDictionary()
 
 
 class Checkpoint(Callback):
@@ -37,7 +44,8 @@ class Checkpoint(Callback):
         directory: The folder, which no other run may use.
         every_rounds: Save after every so many rounds. With neither this nor `every_seconds`, after each.
         every_seconds: Save after the first round that ends so long after the last save.
-        keep: How many of the newest checkpoints stay. The end of a `fit` is always saved.
+        keep: How many of the newest checkpoints stay. The end of a `fit` is always saved, and where a script calls
+            `fit` several times, so many of those ends stay as well.
     """
 
     def __init__(
@@ -58,74 +66,93 @@ class Checkpoint(Callback):
         self.keep = _arguments.whole_number("keep", keep)
 
     @contextlib.contextmanager
-    def _resuming(self, server: Server, rounds: int, callbacks: Sequence[Any], verbose: int) -> Iterator[int]:
+    def _resuming(
+        self, server: Server, rounds: int, settings: Mapping[str, Any], callbacks: Sequence[Any], verbose: int
+    ) -> Iterator[int]:
         """Around a call of `fit`. Gives the number of rounds that are left of it."""
         if self.directory.exists() and not self.directory.is_dir():
             raise ArgumentError(f"{str(self.directory)!r} is a file. Give Checkpoint a folder to save into.")
-        self._server, following = server, None
-        self._watched = [
-            (name, c) for c in callbacks for name in _MEMORY if isinstance(c, getattr(keras.callbacks, name))
-        ]
-        start, at = _AHEAD.get(server, (0, -1))
-        start = start if at == server.round else server.round
-        self._starts, self._memory = [start], []
-        path, state = series.newest(self.directory) or (self.directory, None)
-        if state is not None:
-            fit = state["fit"] or {"starts": [0], "callbacks": []}
-            starts = fit["starts"]
-            if start not in starts and start < state["round"]:
-                raise CheckpointError(
-                    f"The checkpoint {str(path)!r} is of another run: no fit of that began at round {start}, as this "
-                    "one does. Run the script as before, or give Checkpoint another directory."
-                )
-            self._starts = starts if start in starts else [*starts, start]
-            if start in starts[:-1]:  # this call ended long ago
-                rounds, following = 0, starts[starts.index(start) + 1]
-            if server.round < state["round"] + (start == starts[-1]):
-                runs.resume(server, state, path)
-                if verbose:
-                    print(f"Resumed from {path}, after {server.round} rounds", flush=True)
-            if start == starts[-1]:
-                self._memory = fit["callbacks"]
-                rounds *= not any(own.get("stopped_epoch") for _, own in self._memory)
-        self._saved_round = server.round
+        self._server, self._callbacks, self._verbose = server, callbacks, verbose
+        folder, place = self.directory.resolve(), _PLACES.get(server)
+        if place is None or place.valid_for not in ((folder, server.round), (folder, server.round, rounds)):
+            place = _Place(server.round, ())
+        self._fit: dict[str, Any] = {"earlier": [], "start": place.start, "rounds": rounds, "settings": settings}
+        self._memory: Any = []
+        ended = self._catch_up(*found) if (found := series.newest(self.directory)) else None
+        if place.memory is not None:
+            self._memory = place.memory[0]
+            models.set_rates(server.model, place.memory[1])
+        if server.round > place.start:
+            _memory.continue_logs(callbacks, max(server.round, found[1]["round"] if found else 0))
+        self._saved_round, self._rates = server.round, models.tuning(server.model)
+        over = ended is not None or _memory.stopped_early(self._memory)
         try:
-            yield max(0, start + rounds - server.round)
+            yield 0 if over else max(0, place.start + rounds - server.round)
         except BaseException:  # the same call, made again in this process, is to stop at the same round
-            _AHEAD[server] = start, server.round
+            _PLACES[server] = _Place(place.start, (folder, server.round, rounds), (self._memory, self._rates))
             raise
-        _AHEAD[server] = server.round if following is None else following, server.round
+        _PLACES[server] = _Place(server.round if ended is None else ended, (folder, server.round))
+
+    def _catch_up(self, path: pathlib.Path, state: Mapping[str, Any]) -> int | None:
+        """Goes as far as this call had come. If a later one has begun since, gives the round at which it ended."""
+        start, stored = self._fit["start"], state["fit"] or {**self._fit, "start": 0, "callbacks": []}
+        if start == stored["start"]:
+            if self._server.round <= state["round"]:
+                self._restore(path, state)
+            self._fit["earlier"], self._memory = stored["earlier"], stored["callbacks"]
+            if changed := {
+                name: was for name, was in stored["settings"].items() if self._fit["settings"].get(name) != was
+            }:
+                _warn(
+                    f"The run in {str(path)!r} goes on with other settings: it had {changed}. For a new run, use "
+                    "another folder."
+                )
+            return None
+        if start >= state["round"]:
+            self._fit["earlier"] = [*stored["earlier"], [stored["start"], stored["rounds"], state["round"]]]
+            return None
+        end = next((end for *call, end in stored["earlier"] if call == [start, self._fit["rounds"]]), None)
+        if end is None:
+            raise CheckpointError(
+                f"The checkpoint {str(path)!r} is of another run: it had no fit of {self._fit['rounds']} rounds from "
+                f"round {start}, as this one is. Run the script as before, or give Checkpoint another directory."
+            )
+        if (own := series.path(self.directory, end)).exists():
+            self._restore(own, archive.read(own))
+        elif self._server.round < state["round"]:
+            _warn(
+                f"The fit that ended at round {end} has no checkpoint any more, so what the script does before its "
+                f"next fit sees the weights of round {state['round']}. A higher `keep` would have kept it."
+            )
+            self._restore(path, state)
+        return end
+
+    def _restore(self, path: pathlib.Path, state: Mapping[str, Any]) -> None:
+        runs.resume(self._server, state, path)
+        if self._verbose:
+            print(f"Resumed from {path}, after {self._server.round} rounds", flush=True)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._saved_at, self._first = monotonic(), self._server.round
-        if [name for name, _ in self._memory] == [self._name(*own) for own in self._watched]:
-            for (_, callback), (_, memory) in zip(self._watched, self._memory, strict=True):
-                vars(callback).update(memory)
+        _memory.restore(self._callbacks, self._memory)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._memory, self._rates = _memory.capture(self._callbacks), models.tuning(self._server.model)
         by_count = self.every_rounds is not None and self._server.round % self.every_rounds == 0
         if by_count or (self.every_seconds is not None and monotonic() - self._saved_at >= self.every_seconds):
             self._save()
 
     def on_train_end(self, logs: Any = None) -> None:
-        server = self._server
-        rewound = any(getattr(callback, "restore_best_weights", False) for _, callback in self._watched)
-        if server.round != self._saved_round or (rewound and server.round != self._first):
+        rewound = any(getattr(callback, "restore_best_weights", False) for callback in self._callbacks)
+        if self._server.round != self._saved_round or (rewound and self._server.round != self._first):
             self._save()
 
     def _save(self) -> None:
-        memory = [
-            [
-                self._name(name, callback),
-                {key: getattr(callback, key) for key in _MEMORY[name] if key in vars(callback)},
-            ]
-            for name, callback in self._watched
-        ]
         at = self._server.round
-        runs.save(self._server, series.path(self.directory, at), {"starts": self._starts, "callbacks": memory})
-        series.prune(self.directory, at, self.keep)
+        runs.save(self._server, series.path(self.directory, at), {**self._fit, "callbacks": self._memory})
+        series.prune(self.directory, at, self.keep, [end for *_, end in self._fit["earlier"][-self.keep :]])
         self._saved_round, self._saved_at = at, monotonic()
 
-    @staticmethod
-    def _name(kind: str, callback: Any) -> str:
-        return f"{kind}({callback.monitor})"
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CheckpointWarning, stacklevel=2)

@@ -43,8 +43,16 @@ def restore(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> None:
             layer.set_vocabulary(words, own["idf"] and own["idf"][: len(words)])
 
 
+def copies(model: keras.Model, weight: Any) -> bool:
+    """Whether a layer computes with a copy of this weight, which `refresh` makes anew."""
+    if compat.path(weight).rpartition("/")[2] not in ("mean", "variance"):
+        return False
+    holders = [layer for layer in compat.layers(model) if isinstance(layer, keras.layers.Normalization)]
+    return any(own is weight for layer in holders for own in layer.weights)
+
+
 def refresh(model: keras.Model) -> None:
-    """After weights have been assigned: a Normalization layer computes with copies of its own."""
+    """To be called after weights have been assigned."""
     for layer in compat.layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()

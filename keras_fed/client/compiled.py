@@ -15,7 +15,7 @@ from keras_fed import _tf, compat
 from keras_fed.analysis import optimizers, xla
 from keras_fed.analysis.plan import Plan
 from keras_fed.analysis.tables import Table
-from keras_fed.client import blocks, feeds, lanes, metrics, randomness
+from keras_fed.client import blocks, devices, feeds, lanes, metrics, randomness
 from keras_fed.client.loop import CompactTable, Results, difference
 from keras_fed.client.step import LocalStep
 from keras_fed.data.batching import Batches
@@ -97,7 +97,10 @@ class CompiledLoop:
         self._functions: dict[tuple[int | None, bool], lanes.Function] = {}
         self._tracing = threading.Lock()
         self._batch_size = 1
+        self._placement = devices.of(plan.model), [weight.variable for weight in plan.weights]
         self._obstacle = "jit_compile is False" if jit_compile is False else None
+        if len(self._placement[0]) > 1:  # a compiled block cannot read the learning rate from another device
+            self._obstacle = self._obstacle or "clients are spread over several devices"
         self._obstacle = self._obstacle or xla.obstacle(plan, self._step.nodes(), forced=jit_compile is True)
 
     def describe(self) -> str:
@@ -126,11 +129,11 @@ class CompiledLoop:
 
     def function(self, use_xla: bool) -> lanes.Function:
         key = self._full_size, use_xla
-        with self._tracing:
+        with self._tracing, devices.apart(self._plan.model):
             if key not in self._functions:
                 clients = functools.partial(self._clients, use_xla)
                 try:
-                    self._functions[key] = lanes.Function(clients, self.specs.flat(), self._private)
+                    self._functions[key] = lanes.Function(clients, self.specs.flat(), self._private, *self._placement)
                 except Exception as error:  # all else has been traced before
                     raise ModelError(
                         f"The client optimizer cannot take a step on this model ({gist(error)}). "

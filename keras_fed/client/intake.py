@@ -69,7 +69,7 @@ class Intake:
             nests = examples.Nests(*(old if new is None else new for old, new in zip(known, found, strict=True)))
             self._inputs = self._inputs if nests == known else dataclasses.replace(self._inputs, nests=nests)
         for client, data in clients:
-            x = None if isinstance(data, tf.data.Dataset) else examples.unpack(client, data)[0]
+            x = None if isinstance(data, examples.DATASETS) else examples.unpack(client, data)[0]
             if not isinstance(x, examples.Table):
                 return
             self._table = examples.Table(client=x.client)
@@ -82,7 +82,7 @@ class Intake:
     def schedule(self, client: Any, data: Any, collation: Collation, task: Task) -> Schedule:
         seed, collate = _seeds.stable_hash(task.seed, task.round, client), collation.collate
         self._collation = collation
-        if isinstance(data, tf.data.Dataset):
+        if isinstance(data, examples.DATASETS):
             return task.batching.of_batches(client, self._read(client, data), seed)
         if collate is None:
             return task.batching.of_examples(client, self._match(client, data), seed)
@@ -93,7 +93,8 @@ class Intake:
         return self._collation.padded(client, self._inputs.match(client, data))
 
     def _read(self, client: Any, dataset: tf.data.Dataset) -> Iterator[Examples]:
-        examples.require_batches(client, dataset)
+        if isinstance(dataset, tf.data.Dataset):
+            examples.require_batches(client, dataset)
         for batch in dataset:
             try:
                 yield self._inputs.match(client, batch, from_dataset=True)

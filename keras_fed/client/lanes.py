@@ -1,11 +1,12 @@
 """One traced function, run by several threads at once, each on variables of its own."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_fed import _tf
+from keras_fed import _tf, compat
 from keras_fed.analysis import trace
 
 
@@ -14,6 +15,8 @@ class Function:
 
     Args:
         private: The variables that it writes to. No call touches them: each lane gets copies, which start unassigned.
+        devices: Those that lanes run on, in turn. By default TensorFlow chooses.
+        shared: Variables that it may read. Of a mirrored one, a lane reads the replica on its device.
     """
 
     def __init__(
@@ -21,21 +24,29 @@ class Function:
         function: Callable[[list[tf.Tensor]], list[tf.Tensor]],
         specs: Sequence[tf.TensorSpec],
         private: Sequence[tf.Variable] = (),
+        devices: Sequence[str] = (),
+        shared: Sequence[Any] = (),
     ) -> None:
         with trace.tracing():
             self.traced = tf.function(lambda *args: function(list(args)), autograph=False).get_concrete_function(*specs)
-        self._inline = not any(map(_may_wait, _tf.nodes_of(self.traced)))
+        self._devices = devices
+        self._replicas = {id(own[0].handle): own for own in map(compat.replicas, shared) if len(own) == len(devices)}
+        self._inline = not devices and not any(map(_may_wait, _tf.nodes_of(self.traced)))
         self.private = {id(variable.handle): variable for variable in private}
         self._captures: dict[int, list[tf.Tensor]] = {}
 
     def __call__(self, arguments: list[Any], lane: int = 0) -> list[tf.Tensor]:
-        if lane not in self._captures:
-            self._captures[lane] = [
-                _tf.empty_handle(self.private[id(tensor)]) if id(tensor) in self.private else tensor
-                for tensor in self.traced.captured_inputs
-            ]
-        with trace.executor(self._inline):
-            return _tf.call_with_captures(self.traced, arguments, self._captures[lane])
+        with tf.device(self._devices[lane % len(self._devices)]) if self._devices else contextlib.nullcontext():
+            if lane not in self._captures:
+                self._captures[lane] = [self._capture(tensor, lane) for tensor in self.traced.captured_inputs]
+            with trace.executor(self._inline):
+                return _tf.call_with_captures(self.traced, arguments, self._captures[lane])
+
+    def _capture(self, tensor: tf.Tensor, lane: int) -> tf.Tensor:
+        if id(tensor) in self.private:
+            return _tf.empty_handle(self.private[id(tensor)])
+        replicas = self._replicas.get(id(tensor))
+        return tensor if replicas is None else replicas[lane % len(replicas)].handle
 
 
 def _may_wait(node: Any) -> bool:

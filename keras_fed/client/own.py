@@ -34,9 +34,11 @@ class OwnRows:
 
 Own = dict[int, np.ndarray | OwnRows]  # one client's local weights, by the `id` of the model's variable
 
+HELD = 0  # in place of them, where a worker holds them: the name of their version
+
 
 def is_finite(own: Own) -> bool:
-    return all(np.isfinite(w.values if isinstance(w, OwnRows) else w).all() for w in own.values())
+    return all(np.isfinite(w.values if isinstance(w, OwnRows) else w).all() for key, w in own.items() if key != HELD)
 
 
 def as_rows(own: np.ndarray | OwnRows | None, like: np.ndarray) -> OwnRows:

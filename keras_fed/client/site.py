@@ -87,8 +87,17 @@ class Site:
             self._settings = Settings.of(self.model)
         return worker
 
-    def worker_for(self, signature: Signature, task: Task) -> Worker:
-        """For a server whose clients' data is elsewhere. It gives the plan and finalizes metrics, and runs no one."""
+    def signature(self, task: Task) -> Signature:
+        """That of all the data that this call has seen."""
+        return self._seen[task.training][0]
+
+    def worker_for(self, signature: Signature, task: Task, alone: bool = False) -> Worker:
+        """For a server whose clients' data is elsewhere. It gives the plan and finalizes metrics, and runs no one.
+
+        With `alone`, it need not also serve the data that this call has seen before.
+        """
+        if alone:
+            self._seen.pop(task.training, None)
         return self.worker([guess.schedule(signature)], task)
 
     def _make_worker(self, signature: Signature, task: Task, schedules: Sequence[Schedule]) -> Worker:
@@ -130,6 +139,7 @@ class Sites:
 
     def __init__(self, model: keras.Model, options: Options, intake: Intake) -> None:
         self.model, self.intake, self.main = model, intake, Site(model, options, intake)
+        self.calls = 0  # of `refresh`
         only_local = dataclasses.replace(options.recipe, algorithm=FedAvg(), only_local=True)
         self._reconstruction = Site(model, Options(only_local, False, options.jit_compile), intake)
 
@@ -138,6 +148,7 @@ class Sites:
 
     def refresh(self) -> None:
         compat.use_eager_classes(self.model)
+        self.calls += 1
         self.main.refresh()
         self._reconstruction.refresh()
 
@@ -160,10 +171,10 @@ class Settings:
     def of(cls, model: keras.Model) -> Settings:
         weights = compat.weights(model)
         hooks = [getattr(weight, name, None) for weight in weights for name in ("regularizer", "constraint")]
-        used = {id(o): o for o in (optimizers.stepping(model.optimizer, weight) for weight in weights) if o is not None}
+        used = optimizers.all_stepping(getattr(model, "optimizer", None), weights)
         objects = [*compat.compile_state(model), *weights, *hooks, *compat.baked_in(model)]
         flags = [runs_eagerly(model), *(item.trainable for item in (*compat.layers(model), *weights))]
-        return cls(list(map(id, objects)), [*flags, *map(optimizers.settings, used.values())], objects)
+        return cls(list(map(id, objects)), [*flags, *map(optimizers.settings, used)], objects)
 
 
 class _AllFailed(Exception):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -116,16 +116,18 @@ class Worker:
             for weights, value in zip(kept, after, strict=False):
                 weights[id(weight.variable)] = value
         clients, examples = [s.client for s in schedules], np.array([s.size for s in schedules])
-        updates = Updates(
-            clients, examples, dense, rows, results.metrics, *self._traffic(reads, len(own), demands), kept
-        )
+        traffic = self.traffic({table: np.diff(reads[table].starts) for table in tables}, len(own), demands)
+        return self.clipped(Updates(clients, examples, dense, rows, results.metrics, *traffic, kept), demands, source)
+
+    def clipped(self, updates: Updates, demands: Demands, source: RowSource) -> Updates:
+        weights = self.plan.weights
         for positions, norm in demands.clips:
             updates = clipping.clipped(
                 updates,
                 positions,
                 norm,
-                lambda i, at: source.rows(plan.weights[i].variable, at),
-                lambda i: source.squared_norm(plan.weights[i].variable),
+                lambda i, at: source.rows(weights[i].variable, at),
+                lambda i: source.squared_norm(weights[i].variable),
             )
         return updates
 
@@ -164,18 +166,20 @@ class Worker:
             )
         return found
 
-    def _traffic(
-        self, reads: dict[Table, Reads], count: int, demands: Demands
+    def traffic(
+        self, read: Mapping[Table, np.ndarray], count: int, demands: Demands, may_send_whole: bool = True
     ) -> tuple[np.ndarray, np.ndarray, dict[int, np.ndarray]]:
+        """As in `Updates`, from the number of rows that each of `count` clients reads of each table."""
         down, up = np.full((2, count), self._travelling_bytes)
         sent_whole = {}
         for table in self.plan.sparse_tables():
             weights = {i: self.plan.weights[i] for i in self.plan.positions(table) if not self.plan.weights[i].local}
             row_down = sum(weight.bytes for weight in weights.values()) // table.rows
             row_up = sum(weight.bytes for weight in weights.values() if weight.changes) // table.rows
-            rows, id_bytes = np.diff(reads[table].starts), (4 if table.rows < 2**31 else 8) * bool(weights)
+            rows, id_bytes = read[table], (4 if table.rows < 2**31 else 8) * bool(weights)
             whole = rows * (id_bytes + row_down + row_up) > table.rows * (row_down + row_up)
             whole &= weights.keys().isdisjoint(demands.by_readers)  # those rules need the ids in any case
+            whole &= may_send_whole
             down += np.where(whole, table.rows, rows) * row_down
             up += np.where(whole, table.rows * row_up, rows * (row_up + id_bytes))
             sent_whole.update(dict.fromkeys(weights, whole))

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_fed import _arguments, _seeds
 from keras_fed.data import examples, pooled, splitting, survey, tables, tff_reader
 from keras_fed.data.collation import Collation
-from keras_fed.data.lazy import Lazy, one_at_a_time
+from keras_fed.data.lazy import Lazy, OneAtATime
 from keras_fed.data.pooled import Partitioner
 from keras_fed.data.tables import Roles
 from keras_fed.errors import ArgumentError, ArgumentTypeError
@@ -55,6 +55,7 @@ class Clients(Mapping[Any, Any]):
             self._data = dict(enumerate(data))
         else:
             hint = "Clients.from_dataframe(frame, client=..., label=...)" if examples.is_frame(data) else "[(x, y)]"
+            hint = "Clients.from_tff(client_data)" if hasattr(data, "create_tf_dataset_for_client") else hint
             raise ArgumentTypeError(
                 "Clients must be a list, a dict or a kf.Clients, with one entry per client. "
                 f"Received the data itself, as a {type(data).__name__}. Pass {hint}."
@@ -220,7 +221,7 @@ class Clients(Mapping[Any, Any]):
             raise ArgumentError(
                 f"`ids` has {collections.Counter(listed).most_common(1)[0][0]!r} twice. List each id once."
             )
-        return cls(Lazy(listed, one_at_a_time(load), prefetch))
+        return cls(Lazy(listed, OneAtATime(load), prefetch))
 
     @classmethod
     def from_tff(
@@ -237,8 +238,8 @@ class Clients(Mapping[Any, Any]):
             client_data: Its elements are `(x, y)`, dicts with just the keys `x` and `y`, or dicts of features.
             label: For dicts of features, the one that is `y`.
             columns: For dicts of features, those of `x`. By default, all.
-            batched: Whether the elements are batches, which are then kept. By default they are taken for batches if
-                every first dimension is unknown, as after `.batch(size)`.
+            batched: Whether the elements are batches, which are then kept. By default they are taken for batches after
+                a `.batch(size)`, or if every first dimension is unknown.
         """
         reader = tff_reader.Reader(client_data, label, columns, batched)
         return cls.from_function(client_data.client_ids, reader)
@@ -292,12 +293,20 @@ class Clients(Mapping[Any, Any]):
         """How many clients, examples and classes there are, and how they spread. It reads each client once."""
         return survey.describe(self._surveys())
 
+    def _current(self) -> Clients:
+        """Other clients than these where, as at a store, more can join."""
+        return self
+
     def _surveys(self) -> Iterator[survey.Survey]:
         return (survey.Survey.of(client, self[client], self._collation) for client in self)
 
     @property
     def _is_lazy(self) -> bool:
         return isinstance(self._data, Lazy)
+
+    @property
+    def _is_elsewhere(self) -> bool:
+        return not self._is_lazy and isinstance(next(iter(self.values()), None), examples.Elsewhere)
 
     @property
     def _prefetches(self) -> bool:

@@ -1,5 +1,6 @@
 """A client's data in the forms that `model.fit` takes: unpacking, counting and selecting examples."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,33 @@ class Table(dict[str, Any]):
         self.client = client
 
 
+@dataclasses.dataclass(frozen=True)
+class ReadDataset:
+    """The batches of a `tf.data.Dataset`, which unlike it can be sent to another process."""
+
+    batches: list[Any]
+    element_spec: Any
+
+    @classmethod
+    def of(cls, client: Any, dataset: tf.data.Dataset) -> "ReadDataset":
+        require_batches(client, dataset)
+        return cls(list(dataset), dataset.element_spec)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches)
+
+
+@dataclasses.dataclass(frozen=True)
+class Elsewhere:
+    """Stands for the data of a client that keeps it."""
+
+    store: Any
+    validation: bool
+
+
+DATASETS = tf.data.Dataset, ReadDataset
+
+
 def folded(name: Any) -> Any:
     """A column's name, such that case and spaces round it make no difference."""
     return name.strip().casefold() if isinstance(name, str) else name
@@ -34,6 +62,11 @@ def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
             )
         x, y, weight = (*data, None, None)[:3]
         return x, y, weight
+    if isinstance(data, Elsewhere):
+        raise DataError(
+            f"Client {client!r} keeps its data on its worker, so only its store can run it: pass the store as "
+            "`engine=`."
+        )
     if data is None or isinstance(data, str | bytes | int | float | Iterator | keras.utils.Sequence):
         raise DataError(
             f"Client {client!r}: expected (x, y), (x, y, sample_weight) or a batched tf.data.Dataset, but got {data!r}."
@@ -117,7 +150,7 @@ def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> Nests:
     verdicts: list[bool | None] = [None, None]
     shapes: list[set[tuple[int, int | None]]] = [set(), set()]
     for client, data in population:
-        if isinstance(data, tf.data.Dataset):
+        if isinstance(data, DATASETS):
             return Nests()
         parts = unpack(client, data)
         counts = _possible_counts(parts)

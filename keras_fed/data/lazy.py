@@ -33,15 +33,18 @@ class Lazy(Mapping[Any, Any]):
         return len(self.ids)
 
 
-def one_at_a_time(load: Callable[[Any], Any]) -> Callable[[Any], Any]:
+class OneAtATime:
     """Validation may load a client while the next cohort is being loaded."""
-    lock = threading.RLock()
 
-    def locked(client: Any) -> Any:
-        with lock:
-            return load(client)
+    def __init__(self, load: Callable[[Any], Any]) -> None:
+        self._load, self._lock = load, threading.RLock()
 
-    return locked
+    def __call__(self, client: Any) -> Any:
+        with self._lock:
+            return self._load(client)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OneAtATime, (self._load,)
 
 
 class ReadAhead:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_fed import _tf
 from keras_fed.data import pooled
 from keras_fed.errors import ArgumentTypeError
 
@@ -31,8 +32,9 @@ class Reader:
         spec = dataset.element_spec
         if isinstance(spec, Mapping) and set(spec) == {"x", "y"} and self.label is None and self.columns is None:
             dataset = dataset.map(lambda element: (element["x"], element["y"]))  # as TFF's own models take it
+        batched = _tf.was_batched(dataset) if self.batched is None else self.batched
         dataset = pooled.labelled(dataset, None, self.label, self.columns)
-        if pooled.is_batched(dataset) if self.batched is None else self.batched:
+        if pooled.is_batched(dataset) if batched is None else batched:
             return dataset
         if dataset.cardinality() != tf.data.INFINITE_CARDINALITY and not list(dataset.take(1)):
             return tf.nest.map_structure(lambda _: np.zeros(0), dataset.element_spec)

@@ -5,10 +5,11 @@ from typing import Any
 
 from keras_fed.engines.contract import Engine
 from keras_fed.engines.local import Local
+from keras_fed.engines.ray.engine import Ray
 from keras_fed.engines.tff.engine import TFF
 from keras_fed.errors import ArgumentError, suggestion
 
-_BY_NAME: dict[str, Callable[[], Engine]] = {"local": Local, "tff": TFF}
+_BY_NAME: dict[str, Callable[[], Engine]] = {"local": Local, "ray": Ray, "tff": TFF}
 
 
 def resolve(engine: Any) -> Engine:

@@ -23,6 +23,7 @@ class Federation:
     sites: Sites
     rules: Callable[[Plan], Rules]
     own: Mapping[Any, Own]  # local weights by client, as the last complete round left them
+    saved: Iterable[Mapping[Any, Own]] = ()  # the same, as the last few checkpoints have it
 
     def rules_for(self, task: Task, plan: Plan) -> Rules:
         return Rules() if task.reconstructing else self.rules(plan)
@@ -35,6 +36,7 @@ class Runner(Protocol):
     """An engine at work for one federation."""
 
     loads_here: bool  # whether clients' data is loaded in this process
+    may_drop: bool  # whether clients can be out of reach, so that even an evaluation must go on without them
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
         """Runs the cohort and merges its results. With `records`, each client's metrics are kept as well."""

@@ -13,7 +13,7 @@ from typing import Any
 from keras_fed import _threads
 from keras_fed.aggregation.choice import Rules
 from keras_fed.analysis import trace
-from keras_fed.client import misfit
+from keras_fed.client import devices, misfit
 from keras_fed.client.intake import Task
 from keras_fed.client.site import check_metrics
 from keras_fed.client.worker import Reading, RowSource, Worker
@@ -37,11 +37,12 @@ class Local(Engine):
 class LocalRunner:
     """Other engines override `_worker`, `_executing` and `_divide`."""
 
-    loads_here = True
+    loads_here, may_drop = True, False
 
     def __init__(self, federation: Federation, threads: int | None = None) -> None:
         self._federation = federation
-        self._threads = 1 if trace.has_accelerator() else threads or _threads.cores()
+        self._devices = devices.of(federation.sites.model)
+        self._threads = len(self._devices) or (1 if trace.has_accelerator() else threads or _threads.cores())
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
         """Results are folded in an order that timing has no say in, so the same cohort gives the same bits."""
@@ -76,7 +77,8 @@ class LocalRunner:
             yield self._worker(schedules, task).reading(schedules)
 
     def describe(self, worker: Worker) -> str:
-        return worker.loop.describe()
+        spread = f" Clients run on {', '.join(self._devices)}." * bool(self._devices and worker.loop.threads)
+        return worker.loop.describe() + spread
 
     def schedules(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[Schedule]:
         """Those of the clients that have examples. The user's own code runs here, on the calling thread."""
@@ -104,7 +106,8 @@ class LocalRunner:
 
     def _divide(self, worker: Worker, schedules: Sequence[Schedule]) -> tuple[list[list[Schedule]], int]:
         """The calls, and the number of threads that make them."""
-        threads = max(1, min(self._threads, _LANE_BYTES // (worker.dense_bytes or 1))) if worker.loop.threads else 1
+        room = self._threads if self._devices else _LANE_BYTES // (worker.dense_bytes or 1)
+        threads = max(1, min(self._threads, room)) if worker.loop.threads else 1
         return _calls(schedules, threads, sum(map(worker.memory, schedules))), threads
 
 

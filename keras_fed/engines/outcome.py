@@ -32,6 +32,7 @@ class Outcome:
     worker: Worker | None = None  # None, like `totals`, until a client has finished
     totals: Totals | None = None
     finished: list[Any] = dataclasses.field(default_factory=list)
+    sizes: list[int] = dataclasses.field(default_factory=list)  # their numbers of examples
     failures: list[Failure] = dataclasses.field(default_factory=list)
     own: dict[Any, Own] = dataclasses.field(default_factory=dict)  # local weights after the round, by client
     records: dict[Any, Record] = dataclasses.field(default_factory=dict)  # by client, if they were asked for
@@ -48,6 +49,7 @@ class Outcome:
             updates = updates.select(good)
         if updates.clients:
             outcome.totals, outcome.finished = Totals.of(updates, rules.of, plan), updates.clients
+            outcome.sizes = updates.examples.tolist()
             outcome.own = {client: own for client, own in zip(updates.clients, updates.own, strict=True) if own}
         if records:
             each = map(Record, updates.examples.tolist(), updates.metrics)
@@ -60,6 +62,7 @@ class Outcome:
         elif part.totals is not None:
             self.totals.add(part.totals)
         self.finished += part.finished
+        self.sizes += part.sizes
         self.failures += part.failures
         self.records |= part.records
         self.own |= part.own

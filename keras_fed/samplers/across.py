@@ -121,7 +121,7 @@ class WeightedClients(_Counted):
     def _weights(self, population: Population) -> np.ndarray:
         given = self.weights
         if not isinstance(given, Mapping):
-            if population.clients is None or population.clients._is_lazy:
+            if population.clients is None or population.clients._is_lazy or population.clients._is_elsewhere:
                 raise ArgumentError(
                     "The clients' sizes are known only in `fit`, and only if they are in memory. "
                     "Pass them as `weights={client_id: size}`."

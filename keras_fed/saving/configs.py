@@ -1,6 +1,7 @@
 """Keras objects as their configs, and back in Keras's safe mode."""
 
 import contextlib
+import inspect
 import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,16 +29,30 @@ def describe(item: Any) -> dict[str, Any]:
             text = json.dumps(keras.saving.serialize_keras_object(item))
     except Exception as error:
         return {"missing": f"it has no config ({_short(error)})"}
+    for own in tf.nest.flatten(item):
+        if lost := _forgotten(own):
+            return {"missing": f"{type(own).__name__} has no get_config() that gives its arguments {lost}"}
     if any(sign in text for sign in _CODE):
         return {"missing": "it holds a lambda or other code, which a checkpoint does not store"}
     return {"config": json.loads(text)}
+
+
+def _forgotten(item: Any) -> list[str]:
+    """The arguments of a class of the user's that the config which it inherits from Keras leaves out."""
+    kind = type(item)
+    if not hasattr(item, "get_config") or not kind.get_config.__module__.startswith("keras."):
+        return []
+    named = inspect.getfullargspec(kind.__init__)
+    own = [] if kind.__init__.__module__.startswith("keras.") else named.args[1:] + named.kwonlyargs
+    return [name for name in own if name not in item.get_config()]
 
 
 def rebuild(stored: Mapping[str, Any], custom_objects: Mapping[str, Any], byte_limit: int = 0) -> Any:
     if "missing" in stored:
         raise NotRebuilt(stored["missing"])
     try:
-        with compat.sharing_objects(), _variables_within(byte_limit + _SPARE_BYTES):
+        with compat.sharing_objects(), _variables_within(byte_limit + _SPARE_BYTES), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* is unseeded and being called multiple times")  # once, to measure
             return keras.saving.deserialize_keras_object(stored["config"], dict(custom_objects), safe_mode=True)
     except Exception as error:
         cause: BaseException = error
@@ -72,11 +87,6 @@ def _variables_within(limit: int) -> Iterator[None]:
         yield
 
 
-def _stepping(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
-    found = (optimizers.stepping(optimizer, weight) for weight in weights)
-    return list({id(own): own for own in found if own is not None}.values())
-
-
 def tuning(optimizer: Any, weights: Sequence[Any]) -> list[dict[str, Any]]:
     """For each optimizer inside any wrappers, what a run can change or a config leaves out."""
     return [
@@ -85,17 +95,17 @@ def tuning(optimizer: Any, weights: Sequence[Any]) -> list[dict[str, Any]]:
             "rate": float(rate.numpy()) if compat.is_variable(rate := compat.rate_setting(own)) else None,
             "undecayed": [i for i, w in enumerate(weights) if own.weight_decay and not compat.decays(own, w)],
         }
-        for own in _stepping(optimizer, weights)
+        for own in optimizers.all_stepping(optimizer, weights)
     ]
 
 
 def set_rates(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
-    for own, saved in zip(_stepping(optimizer, weights), stored, strict=False):
+    for own, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
         if saved["rate"] is not None and compat.is_variable(rate := compat.rate_setting(own)):
             rate.assign(saved["rate"])
 
 
 def set_exemptions(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
-    for own, saved in zip(_stepping(optimizer, weights), stored, strict=False):
+    for own, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
         if not compat.is_built(own):
             compat.exempt_from_decay(own, [weights[i] for i in saved["undecayed"]])

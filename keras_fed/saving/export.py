@@ -8,13 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import _atomic, _interrupts, _tf, compat
-from keras_fed.client.own import as_whole
+from keras_fed.client.own import HELD, as_whole
 from keras_fed.data.clients import plain_id
 from keras_fed.errors import ArgumentError, suggestion
 from keras_fed.saving import litert
 from keras_fed.saving.serving import Serving
 from keras_fed.server.server import Server
 
+_OF_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 _FORMATS = ("tf_saved_model", "litert")
 
 
@@ -42,6 +43,8 @@ def write(
 
 @contextlib.contextmanager
 def _as_client(server: Server, client: Any) -> Iterator[None]:
+    if client is not None and HELD in server.own.get(plain_id(client), {}):
+        raise ArgumentError(f"The local weights of client {client!r} are on its worker. Leave out `client`.")
     if client is not None and not server.own.get(plain_id(client)):
         problem = (
             f"Client {client!r} has no local weights here.{suggestion(client, server.own)} Name one that took part in "
@@ -66,8 +69,14 @@ def _saved_model(serving: Serving, path: pathlib.Path) -> None:
     if path.suffix in (".tflite", ".keras", ".h5"):
         fix = 'Pass format="litert"' if path.suffix == ".tflite" else "Use model.save for a Keras file"
         raise ArgumentError(f"A SavedModel is a folder, but {str(path)!r} names a file of another format. {fix}.")
-    if path.exists() and not (path / "saved_model.pb").exists() and (path.is_file() or any(path.iterdir())):
-        raise ArgumentError(f"{str(path)!r} exists and is no SavedModel, so it is not replaced. Choose another path.")
+    strays = (
+        sorted({own.name for own in path.iterdir()} - _OF_SAVED_MODEL) if path.is_dir() else [path.name] * path.exists()
+    )
+    if strays:
+        raise ArgumentError(
+            f"{str(path)!r} is not replaced, since {strays[0]!r} is no part of an export and would be lost. Move it, "
+            "or choose another path."
+        )
     endpoints: dict[str, Any] = {
         "serve": (serving.call, [serving.input_spec()]),
         "serving_default": (serving.call_flat, serving.flat_specs()),

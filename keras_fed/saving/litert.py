@@ -7,7 +7,6 @@ import tempfile
 
 import tensorflow as tf
 
-from keras_fed import compat
 from keras_fed.analysis.graph import Graph
 from keras_fed.errors import ModelError, gist
 from keras_fed.saving import sparse_ops
@@ -31,7 +30,7 @@ def convert(serving: Serving, quantize: str | None) -> bytes:
 
 def _stage(serving: Serving, folder: str) -> None:
     """Writes a SavedModel in which the sparse ops are restated."""
-    traced = tf.function(serving.call_flat, autograph=compat.AUTOGRAPH).get_concrete_function(*serving.flat_specs())
+    traced = serving.traced()
     graph = Graph(traced.graph)
     overrides = sparse_ops.restated(graph)
 

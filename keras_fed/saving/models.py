@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_fed import _tf, compat
 from keras_fed.analysis import trace
-from keras_fed.client import adapted, misfit
+from keras_fed.client import adapted, devices, misfit
 from keras_fed.data.signature import Signature
 from keras_fed.errors import CheckpointError, gist
 from keras_fed.saving import configs
@@ -25,13 +25,28 @@ def capture(model: keras.Model) -> dict[str, Any]:
     return {
         "architecture": architecture,
         "compile": {name: configs.describe(value) for name, value in settings.items()},
-        "tuning": {name: configs.tuning(own, weights) for name, own in _optimizers(model).items()},
+        "tuning": tuning(model),
         "weights": [
             {"path": compat.path(w), "trainable": bool(w.trainable), "value": _tf.view(_tf.read(w))} for w in weights
         ],
         "trainable": [bool(layer.trainable) for layer in _weighted_layers(model)],
         "adapted": adapted.capture(model),
     }
+
+
+def tuning(model: keras.Model) -> dict[str, Any]:
+    return {name: configs.tuning(own, compat.stored_weights(model)) for name, own in _optimizers(model).items()}
+
+
+def set_rates(model: keras.Model, stored: State) -> None:
+    for name, optimizer in _optimizers(model).items():
+        configs.set_rates(optimizer, compat.stored_weights(model), stored.get(name, ()))
+
+
+def difference(model: keras.Model, state: State) -> str | None:
+    """A stored rate makes no sense for another kind of optimizer."""
+    ours, theirs = ([own["class"] for own in found["optimizer"]] for found in (tuning(model), state["tuning"]))
+    return None if ours == theirs else f"its `client_optimizer` is {theirs}, and here it is {ours}"
 
 
 def _optimizers(model: keras.Model) -> dict[str, Any]:
@@ -64,8 +79,8 @@ def compile_settings(model: keras.Model, state: State, custom_objects: Mapping[s
         except configs.NotRebuilt as why:
             if own.get(name) is None:
                 raise CheckpointError(
-                    f"The checkpoint cannot give the model's `{name}` by itself: {why}. Pass the class or function in "
-                    "`custom_objects`, or pass as `model=` a model that is compiled with it."
+                    f"The checkpoint cannot give the model's `{name}` by itself: {why}. Pass as `model=` a model "
+                    "that is compiled with it, or if it has a config, its class or function in `custom_objects`."
                 ) from why.__cause__
             settings[name] = model.optimizer if name == "optimizer" else own[name]
     return settings
@@ -140,6 +155,6 @@ def restore(model: keras.Model, state: State) -> None:
     for weight, saved in zip(weights, state["weights"], strict=True):
         compat.tf_variable(weight).assign(saved["value"])
         compat.set_trainable(weight, saved["trainable"])
+    devices.mirror(weights)
     adapted.refresh(model)
-    for name, optimizer in _optimizers(model).items():
-        configs.set_rates(optimizer, weights, state["tuning"].get(name, ()))
+    set_rates(model, state["tuning"])

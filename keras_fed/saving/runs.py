@@ -7,9 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_fed import _interrupts, _values, compat
+from keras_fed.client import devices
 from keras_fed.client.intake import Intake
+from keras_fed.client.own import HELD
 from keras_fed.data.signature import Signature
 from keras_fed.engines.contract import Engine
 from keras_fed.errors import ArgumentError, CheckpointError, Error, ModelError, gist
@@ -36,6 +39,7 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         "setup": setups.capture(server),
         "optimizer": server.optimizer.state(weights),
         "local": local_weights.pack(server.own, weights),
+        "held": {client: str(own[HELD]) for client, own in server.own.items() if HELD in own},
         "noise": server.noise and server.noise.state(),
         "traffic": dict(vars(server.traffic)),
         "signature": server.signature and server.signature.plain(),
@@ -48,6 +52,12 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         raise ArgumentError(
             f"The run cannot be saved, since the id {error}. Use numbers, strings, dates, UUIDs or tuples as ids."
         ) from None
+    _note_saved(server)
+
+
+def _note_saved(server: Server) -> None:
+    """Workers keep the versions of their local weights that a checkpoint names."""
+    server.saved.append({client: own for client, own in server.own.items() if HELD in own})
 
 
 def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, Any], engine: Engine) -> Server:
@@ -73,7 +83,9 @@ def resume(server: Server, state: State, path: pathlib.Path) -> None:
     """Keeps the script's own objects, and gives them the stored state."""
     with _reading(state):
         with models.fitting(server.model, state["model"], _signature(state)):
-            if difference := setups.difference(server, state["setup"]):
+            if difference := setups.difference(server, state["setup"]) or models.difference(
+                server.model, state["model"]
+            ):
                 raise CheckpointError(
                     f"The checkpoint {str(path)!r} is of another run: {difference}. Set the run up as before, or give "
                     "Checkpoint another directory."
@@ -106,7 +118,9 @@ def _reading(state: State) -> Iterator[None]:
 
 def _optimizer(given: Any, model: keras.Model, state: State) -> ServerOptimizer:
     optimizer = ServerOptimizer(given)
-    if not optimizer.prepare_for(state["optimizer"], compat.stored_weights(model)):
+    with devices.apart(model):
+        fits = optimizer.prepare_for(state["optimizer"], compat.stored_weights(model))
+    if not fits:
         raise CheckpointError(
             "The server's optimizer keeps other state than the one in the checkpoint. Give it the same settings, such "
             "as `momentum` or `amsgrad`, as before."
@@ -116,6 +130,8 @@ def _optimizer(given: Any, model: keras.Model, state: State) -> ServerOptimizer:
 
 def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
     own = local_weights.unpack(state["local"], compat.stored_weights(server.model))
+    for client, version in state.get("held", {}).items():
+        own.setdefault(client, {})[HELD] = np.array(version)
     traffic, signature = dataclasses.replace(Traffic(), **state["traffic"]), _signature(state)
     with _interrupts.deferred():
         models.restore(server.model, state["model"])
@@ -124,6 +140,7 @@ def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
         server.optimizer, server.round, server.traffic, server.signature = optimizer, state["round"], traffic, signature
         server.own.clear()
         server.own.update(own)
+        _note_saved(server)
         server.site.intake.restore(state["intake"])
         if server.noise is not None:
             server.noise.restore(state["noise"])

@@ -3,6 +3,7 @@
 import pathlib
 import re
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 from keras_fed import _atomic
@@ -38,8 +39,9 @@ def newest(directory: pathlib.Path) -> tuple[pathlib.Path, dict[str, Any]] | Non
     return None
 
 
-def prune(directory: pathlib.Path, round_index: int, keep: int) -> None:
+def prune(directory: pathlib.Path, round_index: int, keep: int, also: Collection[int]) -> None:
     """Files of later rounds are damaged ones, which must not push whole ones out."""
-    for own in [own for index, own in _newest_first(directory) if index <= round_index][keep:]:
-        own.unlink(missing_ok=True)
+    for index, own in [pair for pair in _newest_first(directory) if pair[0] <= round_index][keep:]:
+        if index not in also:
+            own.unlink(missing_ok=True)
     _atomic.remove_drafts(directory, "round-*.kfed")

@@ -11,10 +11,13 @@ import keras
 import tensorflow as tf
 
 from keras_fed import compat
+from keras_fed.analysis.graph import Graph
 from keras_fed.data.columns import STRING, Spec
 from keras_fed.data.inputs import Input
 from keras_fed.data.signature import Signature
 from keras_fed.errors import ModelError
+
+_MADE_UP = re.compile(r"((keras_tensor|input_layer|input)(_\d+)?)?")  # such names change with each making of a model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +48,34 @@ class Serving:
             if item is None:
                 return None
             keyed = any(isinstance(key, str) for key in path)
-            own = "_".join(map(str, path)) if keyed or not item.name else item.name
+            own = "_".join(map(str, path)) if keyed or _MADE_UP.fullmatch(item.name) else item.name
             own = re.sub(r"\W", "_", own if own[:1].isalpha() else f"inputs_{own}".rstrip("_"), flags=re.ASCII)
             while own in specs:
                 own += "_"
             specs[own] = item.spec
             return own
 
-        return cls(model, name(nest, ()), specs, batch_size)
+        serving = cls(model, name(nest, ()), specs, batch_size)
+        return serving._without_unread() if declared is None and isinstance(nest, Mapping) else serving
+
+    def _without_unread(self) -> Serving:
+        """Data from a table has all of its columns, whether the model reads them or not."""
+        inputs = iter(Graph(self.traced().graph).inputs)
+        read = {
+            name for name, spec in self.specs.items() if sum(len(next(inputs).users) for _ in _parts(name, spec, None))
+        }
+        structure = {key: own for key, own in self.structure.items() if read.intersection(tf.nest.flatten(own))}
+        fewer = Serving(
+            self.model, structure, {n: self.specs[n] for n in tf.nest.flatten(structure) if n}, self.batch_size
+        )
+        try:
+            fewer.traced()
+        except Exception:  # it looks at one that it does not compute with
+            return self
+        return fewer
+
+    def traced(self) -> Any:
+        return tf.function(self.call_flat, autograph=compat.AUTOGRAPH).get_concrete_function(*self.flat_specs())
 
     def input_spec(self) -> Any:
         return tf.nest.map_structure(

@@ -14,6 +14,7 @@ from keras_fed.aggregation.rows import Piece, sum_of_pieces
 from keras_fed.aggregation.totals import Change, TableChange
 from keras_fed.analysis import optimizers
 from keras_fed.analysis.plan import Plan
+from keras_fed.client import devices
 from keras_fed.optimizers import LazyAdam
 from keras_fed.server import tables
 from keras_fed.server.undo import Undo
@@ -68,6 +69,9 @@ class ServerOptimizer:
             _tf.assign(counter, np.asarray(_tf.view(_tf.read(counter)) + 1))
         for i, change in direct.items():
             _add(compat.tf_variable(plan.weights[i].variable), change)
+        if devices.of(plan.model)[1:]:
+            moved = {id(plan.weights[i].variable): rows for i, rows in _rows_alone(changes, stepped, by_rows).items()}
+            devices.mirror((plan.weights[i].variable for i in changes), moved)
 
     def state(self, weights: Sequence[Any]) -> dict[str, Any]:
         """For a checkpoint, in which weights go by their position among these."""
@@ -95,11 +99,7 @@ class ServerOptimizer:
     def _prepare(
         self, undo: Undo, plan: Plan, changes: Mapping[int, Change], stepped: Mapping[int, Change], by_rows: bool
     ) -> None:
-        rows = {
-            i: np.concatenate([piece.rows for piece in change.pieces])
-            for i, change in changes.items()
-            if isinstance(change, TableChange) and not change.shrink and (by_rows or i not in stepped)
-        }
+        rows = _rows_alone(changes, stepped, by_rows)
         whole = [plan.weights[i] for i in changes if i not in rows]
         if sum(weight.bytes for weight in whole if weight.sparse) > _UNDO_BYTES:
             undo.possible = False
@@ -121,7 +121,8 @@ class ServerOptimizer:
         if not missing:
             return
         everything = self._built_for + missing
-        if compat.is_built(self._working):  # Keras builds an optimizer once, and layers have been unfrozen since
+        # Keras builds an optimizer once, and layers may have been unfrozen since. A copy is also free of any strategy.
+        if compat.is_built(self._working) or compat.strategy(self._working):
             old, self._working = self._working, self._copy(everything)
             if self._built_for:
                 _carry_over(old, self._working)
@@ -149,6 +150,15 @@ class ServerOptimizer:
             specs = [[tf.TensorSpec([None, *t.shape[1:]][: t.shape.rank], t.dtype) for t in ts] for ts in arguments]
             self._steps[key] = tf.function(step, autograph=False).get_concrete_function(specs)
         self._steps[key](arguments)
+
+
+def _rows_alone(changes: Mapping[int, Change], stepped: Mapping[int, Change], by_rows: bool) -> dict[int, np.ndarray]:
+    """For each table of which only some rows move, those."""
+    return {
+        i: np.concatenate([piece.rows for piece in change.pieces])
+        for i, change in changes.items()
+        if isinstance(change, TableChange) and not change.shrink and (by_rows or i not in stepped)
+    }
 
 
 def _moved_rows(weight: Any, change: Change) -> TableChange:

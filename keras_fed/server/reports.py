@@ -56,6 +56,6 @@ def _names(clients: Sequence[Any]) -> str:
     return f"client{'s' * (len(clients) > 1)} {', '.join(map(repr, clients[:20]))}{more}"
 
 
-def warn(round_index: int, failures: Sequence[Failure]) -> None:
+def warn(what: str, failures: Sequence[Failure]) -> None:
     if failures:
-        warnings.warn(f"Round {round_index} left out {describe(failures)}.", ClientWarning, stacklevel=2)
+        warnings.warn(f"{what} left out {describe(failures)}.", ClientWarning, stacklevel=2)

@@ -30,9 +30,20 @@ class Cohorts:
             noise.sample_at(clients._ids, per_round, sampler, min_clients)
         sampler = UniformClients(1.0 if per_round is None else per_round) if sampler is None else sampler
         _arguments.function("client_sampler", sampler, "(round_index, client_ids) -> ids", arguments=2)
-        self._clients, self._sampler, self._draw = clients, sampler, None
+        self._sampler, self._seed, self._min_clients = sampler, seed, min_clients
+        self._prepare(clients)
+
+    def _prepare(self, clients: Clients) -> None:
+        sampler = self._sampler
+        self._clients, self._draw = clients, None
         if isinstance(sampler, ClientSampler) and type(sampler).__call__ is ClientSampler.__call__:
-            self._draw = sampler._prepare(Population(clients._sorted_ids, seed, min_clients, clients))
+            self._draw = sampler._prepare(Population(clients._sorted_ids, self._seed, self._min_clients, clients))
+
+    def population(self) -> Clients:
+        """Takes in those who have joined, unless the privacy accountant counts on a fixed population."""
+        if self._noise is None and (current := self._clients._current()) is not self._clients:
+            self._prepare(current)
+        return self._clients
 
     @property
     def known_ahead(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -13,12 +14,13 @@ import numpy as np
 
 from keras_fed import _interrupts, compat
 from keras_fed.aggregation.choice import Choice, Rules
-from keras_fed.aggregation.sums import HeatCorrected
+from keras_fed.aggregation.sums import HeatCorrected, Mean
 from keras_fed.aggregation.totals import Totals
 from keras_fed.algorithms import Algorithm
 from keras_fed.analysis import guess
 from keras_fed.analysis.plan import Plan, owner
 from keras_fed.analysis.recipe import Recipe
+from keras_fed.client import devices
 from keras_fed.client.intake import Intake, Task
 from keras_fed.client.own import Own
 from keras_fed.client.site import Options, Sites
@@ -26,7 +28,7 @@ from keras_fed.client.worker import Reading
 from keras_fed.data.batching import Batching
 from keras_fed.data.clients import Clients
 from keras_fed.data.signature import Signature
-from keras_fed.engines.contract import Engine, Federation, Runner
+from keras_fed.engines.contract import Engine, Federation
 from keras_fed.engines.outcome import Failure
 from keras_fed.errors import ArgumentError, DataError, ModelError, RoundError
 from keras_fed.privacy import GaussianDP
@@ -70,11 +72,12 @@ class Server:
         self.sites = Sites(model, Options(recipe, needs_tables, setup.jit_compile), intake or Intake(model))
         self.site = self.sites.main
         self.own: dict[Any, Own] = {}  # by client; the engine's clients hold these, and nothing here reads them
+        self.saved: collections.deque[Mapping[Any, Own]] = collections.deque(maxlen=4)  # `Federation.saved`
         self.signature: Signature | None = None  # of the data that was last trained on
         self._plan: Plan | None = None
         self._rules = Rules()
         self._heat: tuple[Any, dict[str, heat.Heat]] = None, {}  # with the population that it was counted in
-        self.runner = engine._start(Federation(self.sites, self._rules_with_heat, self.own))
+        self.runner = engine._start(Federation(self.sites, self._rules_with_heat, self.own, self.saved))
 
     def rules(self, plan: Plan) -> Rules:
         if not plan.training:
@@ -87,8 +90,11 @@ class Server:
 
     def _rules_with_heat(self, plan: Plan) -> Rules:
         rules = self.rules(plan)
-        heats = {i: (r, self._heat[1][r.weighting]) for i, r in rules.of.items() if isinstance(r, HeatCorrected)}
-        bound = {i: rule._with_heat(own.rows[i], own.everyone) for i, (rule, own) in heats.items()}
+        heats = {i: (r, self._heat[1].get(r.weighting)) for i, r in rules.of.items() if isinstance(r, HeatCorrected)}
+        bound = {  # there is none yet while it is being counted, or if no client could be read
+            i: rule._with_heat(own.rows[i], own.everyone) if own and i in own.rows else Mean(rule.weighting)
+            for i, (rule, own) in heats.items()
+        }
         return dataclasses.replace(rules, of={**rules.of, **bound})
 
     def start_fit(self, clients: Clients, batching: Batching) -> None:
@@ -97,22 +103,29 @@ class Server:
             raise ArgumentError(
                 "FedSGD takes one step on all of a client's data. Leave out `local_epochs`, or use FedAvg."
             )
-        weightings = {asked.rule.weighting for asked in self._choice.asked() if isinstance(asked.rule, HeatCorrected)}
-        if weightings and self._heat[0] is not clients._data:
-            # A client that cannot be read adds no heat. The rounds that it is chosen for will name it.
-            self._heat = clients._data, heat.count(self._readings(clients, batching.batch_size, []), weightings)
+        self.count_heat(clients, batching)
         if self.noise is not None:  # a private round needs the plan even if it has no clients
             self.build(clients, batching)
 
+    def count_heat(self, clients: Clients, batching: Batching) -> None:
+        weightings = {asked.rule.weighting for asked in self._choice.asked() if isinstance(asked.rule, HeatCorrected)}
+        if weightings and self._heat[0] is not clients._data:
+            failures: list[Failure] = []
+            self._heat = clients._data, heat.count(self._readings(clients, batching.batch_size, failures), weightings)
+            if self.runner.may_drop:  # elsewhere such a client fails again, and is named in each of its rounds
+                reports.warn("The count of heat", failures)
+
     def _readings(self, clients: Clients, batch_size: int, failures: list[Failure]) -> Iterator[Reading]:
         task = Task(True, self.round, self.seed, Batching(batch_size))
-        return self.runner.readings(task, clients, GlobalRows(), failures)
+        with devices.apart(self.model):
+            yield from self.runner.readings(task, clients, GlobalRows(), failures)
 
     def plan(self) -> Plan:
         """The plan for training the model as it is now, on data like the last that was seen."""
         if self._plan is None or self.site.worker_of(self._plan) is None:
             signatures = [self.signature] if self.signature else guess.signatures(self.model)
-            plan = self.site.plan_without_data(signatures)
+            with devices.apart(self.model):
+                plan = self.site.plan_without_data(signatures)
             if plan is None:
                 raise ModelError("The plan depends on the form of the data. Call fed.build(clients) or fed.fit first.")
             self.rules(plan)
@@ -124,7 +137,9 @@ class Server:
         task = Task(True, self.round, self.seed, batching)
         failures: list[Failure] = []
         ids = itertools.chain(first, clients._sorted_ids)
-        if (worker := self.runner.prepare(task, clients, ids, GlobalRows(), failures)) is not None:
+        with devices.apart(self.model):
+            worker = self.runner.prepare(task, clients, ids, GlobalRows(), failures)
+        if worker is not None:
             self.rules(worker.plan)
             return
         if failures:
@@ -136,12 +151,15 @@ class Server:
         self, clients: Clients, cohort: Sequence[Any], batching: Batching, min_clients: int, records: bool, guard: bool
     ) -> Iterator[Report]:
         """Trains and applies one round. With `guard`, an error in the body takes the round back."""
-        outcome = self.runner.run(Task(True, self.round, self.seed, batching), clients, cohort, GlobalRows(), records)
+        with devices.apart(self.model):
+            outcome = self.runner.run(
+                Task(True, self.round, self.seed, batching), clients, cohort, GlobalRows(), records
+            )
         if self.noise is None and len(outcome.finished) < min_clients:
             raise self._too_few(len(cohort), len(outcome.finished), outcome.failures, min_clients)
         worker = outcome.worker = outcome.worker or self.site.worker_of(self.plan())
         assert worker is not None
-        reports.warn(self.round, outcome.failures)
+        reports.warn(f"Round {self.round}", outcome.failures)
         totals = outcome.totals or Totals({})
         changes, traffic = totals.changes(), self.traffic.after(worker, outcome.finished, totals)
         counts: dict[str, float] = {
@@ -158,7 +176,7 @@ class Server:
         before = {client: self.own.get(client, {}) for client in outcome.own}
         applied = False
         try:
-            with _interrupts.deferred():
+            with _interrupts.deferred(), devices.apart(self.model):
                 self.optimizer.apply(worker.plan, changes, undo)
                 self.own |= outcome.own
                 self.round, applied = self.round + 1, True
@@ -167,6 +185,7 @@ class Server:
             if applied and undo is not None and undo.possible:
                 with _interrupts.deferred():
                     undo()
+                    devices.mirror(compat.weights(self.model))
                     self.own |= before
                     self.round, applied = self.round - 1, False
             raise
@@ -180,7 +199,7 @@ class Server:
             raise ModelError("There are no weights to reconstruct. Name them with from_keras(local_weights=...).")
         self.sites.refresh()
         task = Task(True, self.round, self.seed, batching, reconstructing=True)
-        report = _of_everyone(self.runner, task, clients, "A reconstruction", records=False)
+        report = self._of_everyone(task, clients, "A reconstruction", records=False)
         self.own |= report.outcome.own
         return report
 
@@ -212,19 +231,23 @@ class Server:
 
     def evaluate(self, clients: Clients, batch_size: int, records: bool) -> Report:
         task = Task(False, self.round, self.seed, Batching(batch_size))
-        return _of_everyone(self.runner, task, clients, "An evaluation", records)
+        return self._of_everyone(task, clients._current(), "An evaluation", records)
 
-
-def _of_everyone(runner: Runner, task: Task, clients: Clients, what: str, records: bool) -> Report:
-    """Runs a task that drops nobody."""
-    outcome = runner.run(task, clients, clients._sorted_ids, GlobalRows(), records)
-    if outcome.failures:
-        raise RoundError(
-            f"{what} covers every client, but it failed for {reports.describe(outcome.failures)}. Mend or remove them."
-        ) from outcome.failures[0].error
-    if outcome.totals is None:
-        raise DataError(f"{what} needs examples, but none of the {len(clients)} clients has any.")
-    return Report.of(outcome, num_examples=outcome.totals.examples)
+    def _of_everyone(self, task: Task, clients: Clients, what: str, records: bool) -> Report:
+        """Runs a task that drops nobody who can be reached."""
+        with devices.apart(self.model):
+            outcome = self.runner.run(task, clients, clients._sorted_ids, GlobalRows(), records)
+        if self.runner.may_drop and outcome.totals is not None:
+            reports.warn(what, outcome.failures)
+            return Report.of(outcome, num_examples=outcome.totals.examples, num_failed=len(outcome.failures))
+        if outcome.failures:
+            raise RoundError(
+                f"{what} covers every client, but it failed for {reports.describe(outcome.failures)}. Mend or remove "
+                "them."
+            ) from outcome.failures[0].error
+        if outcome.totals is None:
+            raise DataError(f"{what} needs examples, but none of the {len(clients)} clients has any.")
+        return Report.of(outcome, num_examples=outcome.totals.examples)
 
 
 class NoExamplesError(RoundError, DataError):

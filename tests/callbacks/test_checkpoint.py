@@ -78,11 +78,19 @@ def test_each_fit_of_a_script_stops_at_its_own_total(tmp_path):
     assert run() == [[], [3, 4], [5]] and run() == [[], [], []]
 
 
-def test_a_call_that_is_made_again_after_ctrl_c_stops_at_its_total(tmp_path):
-    fed, checkpoint = kf.FederatedModel.from_keras(scalar()), Checkpoint(tmp_path, every_rounds=2)
-    with pytest.raises(KeyboardInterrupt):
-        fed.fit([towards(1)], rounds=5, callbacks=[checkpoint, Crash(3)], **QUIET)
-    assert fed.fit([towards(1)], rounds=5, callbacks=[checkpoint], **QUIET).epoch == [3, 4]
+def test_a_call_that_is_made_again_after_ctrl_c_goes_on_as_if_nothing_had_happened(tmp_path):
+    def fit(fed, folder, *more, rounds=9):
+        halve = keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
+        stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=4)
+        callbacks = [Checkpoint(tmp_path / folder, every_rounds=2), halve, stop, *more]
+        return fed.fit([towards(1)], rounds=rounds, callbacks=callbacks, **QUIET).epoch
+
+    whole, again, other = (kf.FederatedModel.from_keras(scalar()) for _ in range(3))
+    for fed, folder in (again, "again"), (other, "other"):
+        with pytest.raises(KeyboardInterrupt):
+            fit(fed, folder, Crash(3))
+    assert fit(whole, "whole") == [0, 1, 2, 3, 4] and fit(again, "again") == [3, 4]
+    assert first_weight(again.model) == first_weight(whole.model) and fit(other, "new", rounds=2) == [3, 4]
 
 
 def test_stock_callbacks_remember_what_they_had_seen(tmp_path):
@@ -97,6 +105,40 @@ def test_stock_callbacks_remember_what_they_had_seen(tmp_path):
         run(tmp_path, Crash(2))
     assert run(tmp_path) == ([2, 3, 4], 32, pytest.approx(0.0025))
     assert run(tmp_path) == ([], 32, pytest.approx(0.0025))
+
+
+def test_code_between_fits_sees_the_weights_that_it_saw_before(tmp_path):
+    def run(counts=(3, 2, 2, 2)):
+        fed, seen = kf.FederatedModel.from_keras(scalar(sgd(0.25))), []
+        for rounds in counts:
+            fed.fit([towards(512)], rounds=rounds, callbacks=[Checkpoint(tmp_path, keep=2)], **QUIET)
+            seen.append(first_weight(fed.model)[0])
+        return seen
+
+    assert run((3, 2, 2)) == run((3, 2, 2)) == [448, 496, 508] and run() == [448, 496, 508, 511]
+    with pytest.warns(CheckpointWarning, match="ended at round 3 has no checkpoint any more.*weights of round 9"):
+        assert run() == [511, 496, 508, 511]
+    with pytest.raises(CheckpointError, match="no fit of 4 rounds from round 0"):
+        run((4, 2))
+
+
+def test_a_log_goes_on_without_gaps_or_repeats(tmp_path):
+    def run(*more):
+        script(tmp_path, keras.callbacks.CSVLogger(tmp_path / "log.csv"), *more, checkpoint={"every_rounds": 2})
+        return [row.split(",")[0] for row in (tmp_path / "log.csv").read_text().split()]
+
+    with pytest.raises(KeyboardInterrupt):
+        run(Crash(3))
+    assert run() == run() == ["epoch", *"012345"]
+
+
+def test_a_script_that_has_been_edited_is_told_so(tmp_path):
+    script(tmp_path, rounds=1)
+    fed = kf.FederatedModel.from_keras(scalar())
+    with pytest.warns(CheckpointWarning, match=r"other settings: it had \{'batch_size': 32, 'clients': 1\}"):
+        fed.fit([towards(1)] * 2, batch_size=4, callbacks=[Checkpoint(tmp_path)], **QUIET)
+    with pytest.raises(CheckpointError, match=r"`client_optimizer` is \['SGD'\]"):
+        script(tmp_path, client_optimizer="adam")
 
 
 def test_a_damaged_checkpoint_is_passed_over_but_never_all(tmp_path):

@@ -9,24 +9,30 @@ from tests import reference, zoo
 from tests.models import sgd
 
 
-def agrees(engine, make, *, fit=None, options=dict, tolerance=2e-5):
-    """`make` gives (model, clients), and `options` the arguments of from_keras. Returns the engine's federation."""
+def agrees(engine, make, *, fit=None, options=dict, clients=None, validation=None, tolerance=2e-5):
+    """Returns the engine's federation.
+
+    Args:
+        make: Gives (model, clients). `clients` and `validation` stand for those with the engine.
+        options: Gives the arguments of from_keras.
+    """
     results = []
     for own in "local", engine:
         keras.utils.set_random_seed(0)
-        model, clients = make()
+        model, data = make()
         fed = kf.FederatedModel.from_keras(model, engine=own, **options())
-        if not results:
-            fed.build(clients)
-            start = reference.weights(model)
-        elif not model.built or not all(layer.built for layer in model.layers):
-            fed.build(clients)
+        data = data if own == "local" else clients or data
+        if not model.built or not all(layer.built for layer in model.layers):
+            fed.build(data)
+        start = results[0][0] if results else reference.weights(model)
         reference.set_weights(model, start)
-        history = fed.fit(clients, **{"rounds": 2, "batch_size": 4, "verbose": 0, **(fit or {})}).history
-        results.append((reference.weights(model), history))
-    (expected, local), (weights, history) = results
+        checked = {"validation_data": data if own == "local" else validation} if validation else {}
+        history = fed.fit(data, **{"rounds": 2, "batch_size": 4, "verbose": 0, **checked, **(fit or {})}).history
+        results.append((start, reference.weights(model), history))
+    (_, expected, local), (_, weights, history) = results
     assert any((new != old).any() for new, old in zip(expected, start, strict=True))
     reference.assert_close(weights, expected, tolerance)
+    assert not any(history.pop("val_num_failed", ()))
     for (name, values), theirs in zip(history.items(), local.values(), strict=True):
         assert np.ravel(values) == pytest.approx(np.ravel(theirs), rel=5 * tolerance, abs=tolerance), name
     return fed

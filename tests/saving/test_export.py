@@ -12,7 +12,7 @@ import tensorflow as tf
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ModelError
 from tests import zoo
-from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled
+from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, scalar
 from tests.saving import runs
 
 # Entries are out of order, and the second and the last example are empty.
@@ -148,10 +148,22 @@ def test_local_weights_go_in_only_for_a_named_client(tmp_path):
 
 
 def test_a_folder_of_other_things_is_not_replaced(tmp_path):
+    fed = kf.FederatedModel.from_keras(lookup())
+    fed.export(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(ArgumentError, match="is no SavedModel"):
-        kf.FederatedModel.from_keras(lookup()).export(tmp_path)
-    assert os.listdir(tmp_path) == ["notes.txt"]
+    with pytest.raises(ArgumentError, match=r"'notes.txt' is no part of an export"):
+        fed.export(tmp_path)
+    assert {"notes.txt", "saved_model.pb"} < set(os.listdir(tmp_path))
+
+
+def test_inputs_have_steady_names_and_columns_that_the_model_ignores_are_left_out(tmp_path):
+    def names(fed):
+        fed.export(tmp_path)
+        return sorted(tf.saved_model.load(str(tmp_path)).signatures["serving_default"].structured_input_signature[1])
+
+    fed = kf.FederatedModel.from_keras(runs.Factors(2), loss="mse")
+    fed.build([({"user": np.zeros(2, int), "item": np.zeros(2, int), "shop": np.zeros(2)}, np.ones(2))])
+    assert names(fed) == ["item", "user"] and names(kf.FederatedModel.from_keras(scalar())) == ["inputs"]
 
 
 @keras3_only

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, CheckpointError, ModelError
@@ -153,6 +154,34 @@ def test_what_has_no_config_is_saved_all_the_same_and_asked_for_by_name(tmp_path
     again = kf.FederatedModel.load(path, model=loss(build()), custom_objects=objects)
     again.fit([towards(4)], **QUIET)
     assert first_weight(fed.model) == [-2] and first_weight(again.model) == [-5]
+
+
+def test_a_loss_whose_config_forgets_its_arguments_is_not_made_with_the_defaults(tmp_path):
+    class Scaled(keras.losses.Loss):
+        def __init__(self, factor=1, **settings):
+            super().__init__(**settings)
+            self.factor = factor
+
+        def call(self, y, predicted):
+            return self.factor * (y - predicted) ** 2
+
+    kf.FederatedModel.from_keras(scalar(loss=Scaled(3))).save(tmp_path / "a.kfed")
+    with pytest.raises(CheckpointError, match=r"Scaled has no get_config\(\) that gives its arguments \['factor'\]"):
+        kf.FederatedModel.load(tmp_path / "a.kfed", custom_objects={"Scaled": Scaled})
+    fed = kf.FederatedModel.load(tmp_path / "a.kfed", model=scalar(loss=Scaled(3)), custom_objects={"Scaled": Scaled})
+    assert fed.evaluate([towards(2)], verbose=0)["loss"] == 12
+
+
+def test_tf_idf_is_trained_and_kept(tmp_path):
+    texts = tf.constant([["a b"], ["b c b"], ["b"]])
+    vectors = keras.layers.TextVectorization(output_mode="tf_idf")
+    vectors.adapt(texts)
+    fed = kf.FederatedModel.from_keras(
+        compiled(keras.Sequential([keras.Input((1,), dtype="string"), vectors, keras.layers.Dense(1)]))
+    )
+    fed.fit([(texts, np.arange(3.0))], **QUIET)
+    fed.save(tmp_path / "a.kfed")
+    np.testing.assert_array_equal(kf.FederatedModel.load(tmp_path / "a.kfed").predict(texts), fed.predict(texts))
 
 
 @pytest.mark.parametrize(

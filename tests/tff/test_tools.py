@@ -93,7 +93,11 @@ def test_client_data_is_read_lazily_as_features_or_as_batches():
     assert first_weight(fed.model).tolist() == [0, 4, 6, 0] and read == ["a", "c"]
 
     def prepare(data):
-        return data.map(lambda e: collections.OrderedDict(x=tf.ones([1]), y=e["stars"])).batch(1)
+        return (
+            data.map(lambda e: collections.OrderedDict(x=tf.ones([1]), y=e["stars"]))
+            .batch(1, drop_remainder=True)
+            .prefetch(1)
+        )
 
     fed = kf.FederatedModel.from_keras(scalar())
     fed.fit(kf.Clients.from_tff(source.preprocess(prepare)), **QUIET)  # each ends at its last label

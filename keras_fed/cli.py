@@ -1,0 +1,36 @@
+"""The `keras-fed` command."""
+
+import argparse
+import pathlib
+import sys
+from collections.abc import Sequence
+
+from keras_fed import __version__
+from keras_fed.engines.pull import tokens
+from keras_fed.errors import Error
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    cli = argparse.ArgumentParser("keras-fed", description="Federated learning for any Keras model.")
+    cli.add_argument("--version", action="version", version=f"keras_fed {__version__}")
+    about = "Prints a new token for a client of a TaskStore, and stores its hash. The token cannot be shown again."
+    token = cli.add_subparsers(required=True, metavar="command").add_parser(
+        "token", help="make or revoke a client's token", description=about
+    )
+    token.add_argument("client", help="the client's id, such as site-a")
+    token.add_argument("--file", type=pathlib.Path, required=True, help="the file of hashes, which the store reads")
+    token.add_argument("--revoke", action="store_true", help="remove the client's token, also from a store that runs")
+    given = cli.parse_args(arguments)
+    try:
+        if given.revoke:
+            tokens.revoke(given.file, given.client)
+        else:
+            print(tokens.issue(given.file, given.client))
+    except Error as error:
+        print(f"keras-fed: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,125 @@
+"""Runs clients in another process than the server's, on a copy of the model that fetches what it needs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import _tf, compat
+from keras_fed.analysis import optimizers
+from keras_fed.client import adapted
+from keras_fed.client.intake import Task
+from keras_fed.client.worker import Worker
+from keras_fed.data.batching import Schedule
+from keras_fed.engines.contract import Federation
+from keras_fed.engines.local import LocalRunner
+
+Whole = dict[int, tuple[np.ndarray, str]]  # by position: a weight's value, and its version if that was asked for
+
+
+class Line(Protocol):
+    """The way to the server. Weights go by their position in the plan."""
+
+    def agree(self, worker: Worker) -> None:
+        """Raises if the server cannot use results of this worker's plan."""
+
+    def whole(self, held: Mapping[int, str | None]) -> Whole:
+        """Those of these weights of which the server has another version. With None, no version is wanted."""
+
+    def rows(self, position: int, rows: np.ndarray) -> np.ndarray: ...
+
+    def squared_norm(self, position: int) -> float: ...
+
+
+class Outpost(LocalRunner):
+    """It is also the source of its own rows.
+
+    Attributes:
+        line: To be set for each task.
+    """
+
+    line: Line
+
+    def __init__(self, federation: Federation, threads: int | None = None) -> None:
+        super().__init__(federation, threads)
+        self._positions: dict[int, int] = {}
+        self._versions: dict[int, str] = {}  # of the weights that this process holds and does not train
+
+    def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
+        values = _tf.shareable((len(rows), *variable.shape[1:]), _dtype(variable))
+        values[:] = self.line.rows(self._positions[id(variable)], rows)
+        return values
+
+    def squared_norm(self, variable: Any) -> float:
+        return self.line.squared_norm(self._positions[id(variable)])
+
+    def _worker(self, schedules: Sequence[Schedule], task: Task) -> Worker:
+        worker = super()._worker(schedules, task)
+        self.line.agree(worker)
+        weights = worker.plan.weights
+        self._positions = {id(weight.variable): i for i, weight in enumerate(weights)}
+        held = {i: None if w.returns else self._versions.get(i, "") for i, w in enumerate(weights) if not w.sparse}
+        fetched = self.line.whole(held) if held else {}
+        changed = False
+        for i, (value, version) in fetched.items():
+            variable = compat.tf_variable(weights[i].variable)
+            changed |= adapted.copies(worker.plan.model, weights[i].variable) and (variable.numpy() != value).any()
+            variable.assign(value.astype(_dtype(variable), copy=False))
+            self._versions[i] = version
+        if changed:  # the trace holds the old statistics by value
+            adapted.refresh(worker.plan.model)
+            self._federation.sites.refresh()
+            return self._worker(schedules, task)
+        return worker
+
+
+def _dtype(variable: Any) -> np.dtype:
+    return np.dtype(compat.tf_variable(variable).dtype.as_numpy_dtype)
+
+
+class Versions:
+    """The server's side of `Line.whole`, by which a weight that stays as it is travels once."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[tf.Tensor, str]] = {}
+
+    def serve(self, variables: Sequence[Any], held: Mapping[int, str | None]) -> Whole:
+        found = {}
+        for i, theirs in held.items():
+            tensor = _tf.read(variables[i])
+            ours = "" if theirs is None else self._version(i, tensor)
+            if ours != theirs:
+                found[i] = np.asarray(_tf.view(tensor)), ours
+        return found
+
+    def _version(self, position: int, tensor: tf.Tensor) -> str:
+        """While a read is held, a write moves the variable to other memory, so the same address has the same value."""
+        known, value = self._known.get(position), np.asarray(_tf.view(tensor))
+        if known is None or np.asarray(_tf.view(known[0])).ctypes.data != value.ctypes.data:
+            known = self._known[position] = tensor, hashlib.sha256(value.tobytes()).hexdigest()[:32]
+        return known[1]
+
+
+def layout(worker: Worker) -> dict[str, Any]:
+    """What must be the same wherever clients run, for their results to merge."""
+    weights = [{"sparse": w.sparse, "table": w.table is not None, "returns": w.returns} for w in worker.plan.weights]
+    return {"weights": weights, "metrics": worker.loop.metrics.size}
+
+
+def _stepping(model: keras.Model) -> list[Any]:
+    held = [model.optimizer, *compat.other_optimizers(model).values()]
+    return [own for optimizer in held for own in optimizers.all_stepping(optimizer, compat.weights(model))]
+
+
+def rates(model: keras.Model, round_index: int) -> list[float]:
+    return [optimizers.rate_in_round(own, round_index) for own in _stepping(model)]
+
+
+def set_rates(model: keras.Model, values: Sequence[float]) -> None:
+    for optimizer, value in zip(_stepping(model), values, strict=False):
+        compat.fix_rate(optimizer, value)

@@ -1,0 +1,62 @@
+"""What a worker says of itself when it joins: its model's description, and the form of its data."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_fed import _values
+from keras_fed.data.signature import Signature
+from keras_fed.engines.pull.wire import Message, malformed
+
+_DTYPES = {
+    "string",
+    "bool",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
+}
+_EXAMPLE_SIZE = 2**27  # elements of one dense example, of which the server makes one of zeros
+
+
+def describe(signature: Signature | None) -> Any:
+    return signature and _values.encode(signature.plain(), [])
+
+
+def joining(message: Message) -> tuple[Mapping[str, Any], dict[str, Signature | None]]:
+    model = Message(message.field("model", dict))
+    for name in "weights", "vocabularies":
+        model.field(name, list)
+    given = {
+        name: value for name, kind in (("layers", list), ("settings", dict)) if (value := model.field(name, kind, None))
+    }
+    forms = {name: _signature(message.field(name, dict, None)) for name in ("data", "validation_data")}
+    return {"weights": model.fields["weights"], "vocabularies": model.fields["vocabularies"], **given}, forms
+
+
+def _signature(described: Any) -> Signature | None:
+    if described is None:
+        return None
+    try:
+        plain = _values.decode(described, _no_array)
+        size = 0
+        for spec in plain["specs"].values():
+            shape = spec["shape"] = tuple(spec["shape"])
+            sizes = all(n is None or (type(n) is int and 0 <= n < 2**63) for n in shape) and len(shape) <= 16
+            ragged = spec["ragged_rank"] in (range(1, len(shape) + 1) if spec["kind"] == "ragged" else [0])
+            if not (sizes and ragged and spec["dtype"] in _DTYPES and spec["kind"] in ("dense", "sparse", "ragged")):
+                raise ValueError(f"{spec} is no type of data")
+            size += 1 if spec["kind"] == "sparse" else math.prod(n or 1 for n in shape)
+        x, y, weight = plain["structure"]
+        if size > _EXAMPLE_SIZE or set(filter(None, tf.nest.flatten([x, y, weight]))) != set(plain["specs"]):
+            raise ValueError("its examples are too large, or its structure names other columns than its specs")
+        return Signature.from_plain({**plain, "structure": (x, y, weight)})
+    except Exception as error:
+        raise malformed(f"the form of the data is not valid ({error!r:.200})") from None
+
+
+def _no_array(_: int) -> Any:
+    raise ValueError("it refers to an array")

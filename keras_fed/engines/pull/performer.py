@@ -1,0 +1,125 @@
+"""Carries out one task on a worker's model and data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fed.aggregation.choice import Rules
+from keras_fed.analysis.recipe import Recipe
+from keras_fed.client import misfit
+from keras_fed.client.intake import Intake, Task
+from keras_fed.client.site import Options, Sites, check_metrics
+from keras_fed.client.worker import Demands, Worker
+from keras_fed.data.batching import Batching, Sampler, Schedule, full_size
+from keras_fed.data.clients import Clients
+from keras_fed.engines import outpost
+from keras_fed.engines.contract import Federation
+from keras_fed.engines.outcome import Failure
+from keras_fed.engines.pull import description, forms, results, tasks
+from keras_fed.engines.pull.connection import Connection
+from keras_fed.engines.pull.keeping import Keeper
+from keras_fed.engines.pull.wire import Message
+from keras_fed.errors import EngineError
+
+
+class Performer:
+    def __init__(
+        self, model: keras.Model, data: Mapping[str, Clients | None], sampler: Sampler | None, keeper: Keeper
+    ) -> None:
+        """`data` has the worker's "data" and "validation_data", each as one client."""
+        self._model, self._data, self._sampler, self._keeper = model, data, sampler, keeper
+        self._intake, self._setup = Intake(model), None
+        self._set_up(Options(Recipe(), False, False))
+
+    def _set_up(self, options: Options) -> None:
+        self._sites = Sites(self._model, options, self._intake)
+        self._outpost = outpost.Outpost(Federation(self._sites, lambda _: Rules(), {}))
+
+    def introduction(self) -> Message:
+        """Builds the model on the data, which shows before any round whether the two fit."""
+        fields = {}
+        for name, training in ("data", True), ("validation_data", False):
+            task = Task(training, 0, 0, Batching())
+            schedule = self._schedule(name, "this worker", task)
+            fields[name] = schedule and forms.describe(self._sites.main.worker([schedule], task).plan.signature)
+        return Message({"model": description.of(self._model), **fields})
+
+    def perform(self, client: str, fields: Mapping[str, Any], connection: Connection) -> Message:
+        if fields["setup"] != self._setup:
+            self._set_up(tasks.adopt(fields["setup"], self._model))
+            self._setup = fields["setup"]
+        task, post = tasks.read(fields, self._sampler), self._outpost
+        post.line = _Line(connection, f"tasks/{fields['lease']}", fields["layout"])
+        self._sites.refresh()
+        outpost.set_rates(self._model, fields["rates"])
+        if (schedule := self._schedule(fields["data"], client, task)) is None:
+            return Message({"examples": 0})
+        worker = post._worker([schedule], task)
+        if fields["kind"] == "reads":
+            return results.of_reading(worker.reading([schedule]))
+        variables, local = [weight.variable for weight in worker.plan.weights], fields["local_weights"]
+        own = {id(variables[i]): value for i, value in self._keeper.get(local["start"]).items()}
+        check_metrics(worker, [schedule], task, post)
+        worker.start_round(task.round, full_size([schedule], task.batching))
+        try:
+            updates = worker.run([schedule], post, Demands(fields["by_readers"]), [own])
+        except Exception as error:
+            if misfit.is_misfit(error):
+                raise misfit.explain(schedule, error) from error
+            raise
+        if task.training and not updates.finite().all():
+            raise FloatingPointError("its update is not finite; look for NaN in its data, or lower the learning rate")
+        message = results.of_updates(updates)
+        if not (task.training and updates.own[0]):
+            return message
+        after = {
+            i: updates.own[0][id(variable)] for i, variable in enumerate(variables) if id(variable) in updates.own[0]
+        }
+        return dataclasses.replace(
+            message, fields={**message.fields, "local_version": self._keeper.put(after, local["keep"])}
+        )
+
+    def _schedule(self, name: str, client: str, task: Task) -> Schedule | None:
+        if (data := self._data[name]) is None:
+            return None
+        failures: list[Failure] = []
+        schedules = self._outpost.schedules(task, data._like({client: data[data._ids[0]]}), [client], failures)
+        for failure in failures:
+            raise failure.error
+        return schedules[0] if schedules else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Line:
+    connection: Connection
+    path: str
+    layout: Mapping[str, Any]
+
+    def agree(self, worker: Worker) -> None:
+        if (ours := outpost.layout(worker)) != self.layout:
+            pairs = zip(worker.plan.weights, ours["weights"], self.layout["weights"], strict=False)
+            what = next(
+                (f"weight {w.path!r} is {a} here and {b} there" for w, a, b in pairs if a != b), "metrics differ"
+            )
+            raise EngineError(
+                f"The worker's model trains otherwise than the server's: its {what}. Make and compile it as the "
+                "server's, and give its data the same form as other workers'."
+            )
+
+    def whole(self, held: Mapping[int, str | None]) -> outpost.Whole:
+        answer = self._ask("weights", Message({"held": {str(i): version for i, version in held.items()}}))
+        return {int(i): (answer.tensors[i], version) for i, version in answer.field("versions", dict).items()}
+
+    def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
+        return self._ask("rows", Message({"weight": position}, {"rows": rows.astype(np.int64)})).tensors["values"]
+
+    def squared_norm(self, position: int) -> float:
+        return float(self._ask("rows", Message({"weight": position, "norm": True})).tensors["squared_norm"])
+
+    def _ask(self, name: str, message: Message) -> Message:
+        return self.connection.call(f"{self.path}/{name}", message) or Message()

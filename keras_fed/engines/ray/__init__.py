@@ -1,0 +1,1 @@
+"""Runs clients on actors of a Ray cluster."""

@@ -1,0 +1,59 @@
+"""Joins a Ray that is running, or starts one that stays on this machine."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from keras_fed.errors import EngineError, gist, require
+
+_NO_CALLS_OUT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: without it Ray swaps 127.0.0.1 for a routable address
+}
+
+
+def library() -> Any:
+    return require("ray", "ray", "The Ray engine")
+
+
+def connect(address: str | None) -> Any:
+    ray = library()
+    if ray.is_initialized():
+        return ray
+    address = address or os.environ.get("RAY_ADDRESS")
+    if address != "local":
+        try:
+            ray.init(address=address or "auto", logging_level=logging.WARNING)
+            return ray
+        except ConnectionError as error:
+            if address:
+                raise EngineError(
+                    f"No Ray answers at {address!r} ({gist(error)}). Start it with `ray start --head`, or leave out "
+                    "the address to get one on this machine."
+                ) from error
+    with confined():
+        ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level=logging.WARNING)
+    return ray
+
+
+@contextlib.contextmanager
+def confined() -> Iterator[None]:
+    """A Ray that is started in here is on loopback and reports nothing.
+
+    Its API server, which nothing of ours needs, asks cloud metadata addresses even when statistics are off.
+    """
+    before = {name: os.environ[name] for name in _NO_CALLS_OUT if name in os.environ}
+    with (
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None),
+    ):
+        os.environ.update(_NO_CALLS_OUT)
+        try:
+            yield
+        finally:  # Ray sets variables of its own meanwhile, which must stay
+            for name in _NO_CALLS_OUT:
+                os.environ.pop(name, None)
+            os.environ.update(before)

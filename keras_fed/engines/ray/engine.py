@@ -1,0 +1,61 @@
+"""`kf.engines.Ray`: the settings of the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from keras_fed import _arguments
+from keras_fed.engines.contract import Engine, Federation, Runner
+from keras_fed.engines.ray import cluster
+from keras_fed.engines.ray.pool import Pool
+from keras_fed.engines.ray.runner import RayRunner
+from keras_fed.errors import ArgumentTypeError
+
+
+class Ray(Engine):
+    """Runs clients on long-lived actors of a Ray cluster. It needs the extra `ray`.
+
+    Actors start with the first round. They end with `close()`, at the end of a `with`, or with the engine.
+
+    Args:
+        address: That of a cluster. By default, the Ray that is running, or else a new one on this machine.
+        workers: The number of actors. By default, as many as the cluster has room for.
+        num_cpus: Cores for each actor.
+        num_gpus: GPUs for each actor, which may be a fraction.
+        resources: Ray's custom resources for each actor.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        workers: int | None = None,
+        num_cpus: float = 1,
+        num_gpus: float = 0,
+        resources: Mapping[str, float] | None = None,
+    ) -> None:
+        if not isinstance(address, str | None) or not isinstance(resources, Mapping | None):
+            raise ArgumentTypeError(
+                f'`address` must be text such as "10.0.0.1:6379", and `resources` a dict. Received: {address!r} and '
+                f"{resources!r}. The number of actors is `workers=`."
+            )
+        needs = {
+            "CPU": _arguments.number("num_cpus", num_cpus, 0),
+            "GPU": _arguments.number("num_gpus", num_gpus, 0, ends="[)"),
+            **{name: _arguments.number(f"resources[{name!r}]", n, 0) for name, n in (resources or {}).items()},
+        }
+        self._pool = Pool(address, None if workers is None else _arguments.whole_number("workers", workers), needs)
+        cluster.library()
+
+    def close(self) -> None:
+        """Ends the actors. A later round starts new ones."""
+        self._pool.close()
+
+    def __enter__(self) -> Ray:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, federation: Federation) -> Runner:
+        return RayRunner(federation, self._pool)

@@ -1,0 +1,82 @@
+"""The actors of one engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from keras_fed.engines.ray import cluster
+from keras_fed.engines.ray.actor import Actor
+from keras_fed.errors import EngineError
+
+PATIENCE = 300  # seconds that an actor may wait for a place, as while a cluster grows
+
+
+@dataclasses.dataclass
+class Member:
+    handle: Any
+    model: bytes | None = None  # the one that it has been sent
+
+
+class Pool:
+    def __init__(self, address: str | None, size: int | None, needs: Mapping[str, float]) -> None:
+        self._address, self._size, self._needs = address, size, {name: n for name, n in needs.items() if n}
+        self._members: list[Member] = []
+        self._job = None
+
+    def members(self) -> list[Member]:
+        ray = cluster.connect(self._address)
+        if not self._members or self._job != self._identity(ray):  # Ray may have been shut down and started again
+            self._members, self._job = [], self._identity(ray)
+            self._members = self._started(ray, self._count(ray))
+        return self._members
+
+    def replace(self, member: Member) -> None:
+        ray = cluster.library()
+        ray.kill(member.handle)
+        member.handle, member.model = self._started(ray, 1)[0].handle, None
+
+    def close(self) -> None:
+        ray = cluster.library()
+        for member in self._members if ray.is_initialized() and self._job == self._identity(ray) else ():
+            ray.kill(member.handle)
+        self._members = []
+
+    @staticmethod
+    def _identity(ray: Any) -> Any:
+        context = ray.get_runtime_context()
+        return context.get_job_id(), context.get_node_id()
+
+    def _count(self, ray: Any) -> int:
+        def room(resources: Mapping[str, float]) -> int:
+            return min(int(resources.get(name, 0) / n + 1e-9) for name, n in self._needs.items())
+
+        total = sum(room(node["Resources"]) for node in ray.nodes() if node["Alive"])
+        if total < (self._size or 1):
+            raise EngineError(
+                f"The Ray cluster has room for {total} actors with {self._needs} each, and {self._size or 1} are "
+                "needed. Lower `workers` or the resources of each, or add nodes."
+            )
+        return self._size or total
+
+    def _started(self, ray: Any, count: int) -> list[Member]:
+        resources = dict(self._needs)
+        cpus, gpus = resources.pop("CPU"), resources.pop("GPU", 0)
+        kind = ray.remote(num_cpus=cpus, num_gpus=gpus, resources=resources, scheduling_strategy="SPREAD")(Actor)
+        members = [Member(kind.remote(math.ceil(cpus))) for _ in range(count)]
+        checks = [member.handle.ready.remote() for member in members]
+        ready, late = ray.wait(checks, num_returns=count, timeout=PATIENCE)
+        try:
+            ray.get(ready)
+        except ray.exceptions.RayError as error:
+            raise EngineError(
+                f"An actor could not start. Every node needs keras_fed and the same Python packages. Ray said: {error}"
+            ) from error
+        if late:
+            raise EngineError(
+                f"{len(late)} of {count} actors found no place within {PATIENCE} s. Close other engines that hold the "
+                "cluster's resources, lower `workers`, or add nodes."
+            )
+        return members

@@ -1,0 +1,109 @@
+"""Copies a model into another process of the same cluster, object by object and without the values of its weights.
+
+Keras's own pickling needs a config, which many subclassed models lack, and would carry every table. These bytes go
+only from a driver to its own actors, as all of Ray's arguments do.
+"""
+
+from __future__ import annotations
+
+import collections
+import io
+import pickle
+import weakref
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import _tf, compat
+from keras_fed.analysis import optimizers
+from keras_fed.engines.ray import cluster
+from keras_fed.errors import ModelError, gist
+
+_SMALL = 2**10  # elements of other variables than weights, up to which their values are kept
+
+
+def dumps(model: keras.Model) -> bytes:
+    weights = {id(compat.tf_variable(weight)) for weight in compat.weights(model)}
+    waiting: collections.deque[Any] = collections.deque()
+
+    class Pickler(cluster.library().cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if compat.is_graph_part(value):  # filled in later, so that a deep model needs no deep recursion
+                waiting.append(value)
+                return compat.blank, (type(value), compat.is_functional(value))
+            return compat.reduced(value) or _reduced(value, weights) or super().reducer_override(value)
+
+    pickler = Pickler(stream := io.BytesIO())
+    try:
+        pickler.dump((model, keras.backend.floatx(), _exemptions(model)))
+        while waiting:
+            pickler.dump((value := waiting.popleft(), compat.attributes_of(value), id(value)))
+    except Exception as error:
+        raise ModelError(
+            f"The model cannot be copied to Ray's actors ({gist(error)}). Keep what cannot be pickled, such as open "
+            "files, locks and loaded SavedModels, out of its attributes, or use the local engine."
+        ) from error
+    return stream.getvalue()
+
+
+def loads(content: bytes) -> keras.Model:
+    tf.constant(0)  # starts TensorFlow, which `_tf.tensor` takes for granted
+    unpickler = pickle.Unpickler(stream := io.BytesIO(content))
+    model, floatx, exemptions = unpickler.load()
+    keras.backend.set_floatx(floatx)
+    parts = {}
+    while stream.tell() < len(content):
+        value, state, old_id = unpickler.load()
+        vars(value).update(state)
+        parts[old_id] = value
+    compat.settle_copies(parts)
+    for optimizer, variables in exemptions:
+        compat.reset_exemptions(optimizer, variables)
+    return model
+
+
+def _exemptions(model: keras.Model) -> list[tuple[Any, list[Any]]]:
+    weights = compat.weights(model)
+    decaying = [own for own in optimizers.all_stepping(model.optimizer, weights) if own.weight_decay]
+    return [(own, [weight for weight in weights if not compat.decays(own, weight)]) for own in decaying]
+
+
+def _reduced(value: Any, weights: set[int]) -> Any:
+    if isinstance(value, tf.Graph) or tf.is_symbolic_tensor(value):  # left over from a trace
+        return type(None), ()
+    if isinstance(value, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):
+        return type(value), (dict(value),)
+    if isinstance(value, weakref.ref) and value() is not None:
+        return weakref.ref, (value(),)
+    if isinstance(value, tf.distribute.Strategy):
+        return tf.distribute.get_strategy, ()
+    if isinstance(value, tf.lookup.StaticHashTable):
+        return _static_table, (*value.export(), _tf.default_of(value))
+    if isinstance(value, tf.lookup.experimental.MutableHashTable):
+        return _mutable_table, (*value.export(), _tf.default_of(value))
+    if not isinstance(value, tf.Variable):
+        return None
+    source = compat.tf_variable(value)
+    keep = id(source) not in weights and (source.shape.num_elements() or 0) <= _SMALL
+    settings = {name: getattr(source, name) for name in ("trainable", "synchronization", "aggregation", "constraint")}
+    name = source.name.removesuffix(":0")
+    return _variable, (source.numpy() if keep else None, source.shape, source.dtype, name, settings)
+
+
+def _variable(value: Any, shape: tf.TensorShape, dtype: tf.DType, name: str, settings: dict[str, Any]) -> tf.Variable:
+    """Zeros that nothing touches take no memory."""
+    if value is None:
+        value = _tf.tensor(_tf.shareable(tuple(shape), np.dtype(dtype.as_numpy_dtype), np.zeros))
+    return tf.Variable(value, dtype=dtype, name=name, **settings)
+
+
+def _static_table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
+
+
+def _mutable_table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
+    table = tf.lookup.experimental.MutableHashTable(keys.dtype, values.dtype, default)
+    table.insert(keys, values)
+    return table

@@ -1,0 +1,92 @@
+"""Stores, workers on threads, and a bare client of the protocol, for tests."""
+
+import concurrent.futures
+import contextlib
+import time
+
+import httpx
+import numpy as np
+
+import keras_fed as kf
+from keras_fed.engines.pull import tokens
+from keras_fed.engines.pull.wire import Message
+
+
+class Tokens(dict):
+    """Issues each token when it is first asked for."""
+
+    def __init__(self, folder):
+        self.path = folder / "tokens.json"
+        self["spare"]
+
+    def __missing__(self, client):
+        self[client] = tokens.issue(self.path, client)
+        return self[client]
+
+
+@contextlib.contextmanager
+def serving(folder, workers=(), **settings):
+    """`workers` has a (model, data, options) per client. Afterwards all must have returned."""
+    issued = Tokens(folder)
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        store = kf.engines.TaskStore(port=0, tokens=issued.path, **{"deadline": 60, **settings})
+        store.issued, running = issued, []
+
+        def start(client, model, data, **options):
+            options = {"token": issued[client], "verbose": 0, "patience": 5, **options}
+            future = pool.submit(kf.run_worker, store.url, model, data, **options)
+            while client not in store._joined() and not future.done():  # Keras builds one model at a time
+                time.sleep(0.01)
+            return future
+
+        store.start = start
+        try:
+            running += [
+                start(client, model, data, **options) for client, (model, data, options) in dict(workers).items()
+            ]
+            yield store
+        finally:
+            store.close()
+        for future in running:
+            future.result()
+
+
+class Bare:
+    """A worker for `models.lookup`, written from docs/protocol.md."""
+
+    def __init__(self, store, client):
+        self.http = httpx.Client(
+            base_url=f"{store.url}/v1/", headers={"Authorization": f"Bearer {store.issued[client]}"}, trust_env=False
+        )
+
+    def post(self, path, fields=None, tensors=None, content=None):
+        return self.http.post(
+            path, content=Message(fields or {}, tensors or {}).encode() if content is None else content
+        )
+
+    def join(self, rows=10):
+        specs = {
+            "input 'id'": {"kind": "dense", "dtype": "int32", "shape": [], "ragged_rank": 0},
+            "y": {"kind": "dense", "dtype": "float32", "shape": [1], "ragged_rank": 0},
+        }
+        self.introduction = {
+            "model": {"weights": [f"float32 of shape ({rows}, 1)"], "vocabularies": []},
+            "data": {"structure": ["input 'id'", "y", None], "specs": specs},
+        }
+        self.session = Message.decode(self.post("join", self.introduction).content).fields["session"]
+        return self
+
+    def poll(self):
+        while (response := self.post("poll", {"session": self.session})).status_code == 204:
+            pass
+        self.task = Message.decode(response.content).fields
+        return f"tasks/{self.task['lease']}"
+
+
+def update(row, change, examples=1):
+    """(fields, tensors) of a result that moves one row."""
+    return {"examples": examples}, {
+        "metrics": np.ones(2),
+        "0.rows": np.array([row]),
+        "0.values": np.float32([[change]]),
+    }

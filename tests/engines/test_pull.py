@@ -1,0 +1,224 @@
+"""Real workers on threads give what the local engine gives."""
+
+import stat
+
+import keras
+import numpy as np
+import pytest
+
+import keras_fed as kf
+from keras_fed import cli
+from keras_fed.engines.pull import tokens
+from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineError
+from tests import reference
+from tests.engines.agreement import agrees, of_zoo
+from tests.engines.stores import serving
+from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, sgd
+from tests.saving import runs
+
+
+def agrees_on_workers(folder, make, validation=False, worker=None, after=None, **settings):
+    def named():
+        model, clients = make()
+        return model, dict(zip("abcd", clients, strict=False))
+
+    workers = {}
+    for client, data in named()[1].items():
+        workers[client] = make()[0], data, {"validation_data": data if validation else None, **(worker or {})}
+    with serving(folder, workers) as store:
+        fed = agrees(
+            store,
+            named,
+            clients=store.clients(len(workers)),
+            validation=validation and store.clients(validation=True),
+            **settings,
+        )
+        return after(fed, store) if after else fed
+
+
+def two(make=pooled):
+    return lambda: (make(), id_clients((5, 9)))
+
+
+@pytest.mark.parametrize("name", ["sparse_dense", "subclassed", "embeddings_regularizer", "text_vectorization"])
+def test_models(tmp_path, name):
+    def make():
+        model, clients = of_zoo(name)()
+        return model, clients[1:3]
+
+    agrees_on_workers(tmp_path, make)
+
+
+def test_the_servers_settings_reach_the_workers(tmp_path):
+    def make():
+        model = pooled(
+            keras.layers.BatchNormalization(),
+            keras.layers.Dropout(0.3),
+            metrics=[keras.metrics.AUC(name="auc", from_logits=True)],
+        )
+        return model, [(x, np.float32(y > 0)) for x, y in id_clients((7, 9))]
+
+    def options():
+        optimizer = keras.optimizers.AdamW(runs.schedule(), weight_decay=0.3, epsilon=1e-2)
+        optimizer.exclude_from_weight_decay(var_names=["kernel"])
+        return {
+            "client_optimizer": optimizer,
+            "algorithm": kf.algorithms.FedProx(0.1),
+            "seed": 3,
+            "aggregation": {"table": "dense"},
+        }
+
+    class Worst(kf.callbacks.Callback):
+        def transform_metrics(self, metrics, context):
+            return {**metrics, "worst": context.clients["loss"].max()}
+
+    fit = {
+        "local_epochs": 2,
+        "class_weight": {0: 1, 1: 3},
+        "sampler": kf.samplers.Subset(slice(1, 7)),
+        "callbacks": [Worst()],
+    }
+    agrees_on_workers(tmp_path, make, validation=True, options=options, fit=fit)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"aggregation": kf.aggregation.Clipped("heat_corrected", 0.05), "algorithm": kf.algorithms.FedSGD()},
+        lambda: {"aggregation": runs.Momentum(0.5), "server_optimizer": sgd(0.5, momentum=0.5)},
+        lambda: {"privacy": kf.privacy.GaussianDP(0.05, 0.5, 1e-3, key=1)},
+    ],
+    ids=["clipped heat", "own rule", "privacy"],
+)
+def test_rules(tmp_path, options):
+    agrees_on_workers(tmp_path, two(), options=options)
+
+
+def test_the_plain_path_and_a_sampler_of_ones_own(tmp_path):
+    def backwards(examples, batch_size, rng):
+        return [np.arange(len(examples))[::-1][:batch_size]]
+
+    agrees_on_workers(
+        tmp_path, two(lambda: pooled(run_eagerly=True)), fit={"sampler": backwards}, worker={"sampler": backwards}
+    )
+
+
+def test_local_weights_reconstruction_and_freezing(tmp_path):
+    workers = {"a": (lookup(), pair([1], [4]), {}), "b": (lookup(), pair([1, 2], [8, 8]), {})}
+    with serving(tmp_path, workers) as store:
+        fed, clients = (
+            kf.FederatedModel.from_keras(lookup(), engine=store, local_weights="table", client_optimizer=sgd(0.25)),
+            store.clients(2),
+        )
+        fed.fit(clients, rounds=2, batch_size=1, **QUIET)  # each round halves the distance
+        assert fed.evaluate_clients(clients)["loss"].to_dict() == {"a": 1, "b": 4} and not first_weight(fed.model).any()
+        fed.reconstruct(clients, batch_size=1, verbose=0)
+        assert fed.evaluate(clients, verbose=0) == {"loss": 12, "num_examples": 3, "num_failed": 0}
+        with pytest.raises(DataError, match="keeps its data on its worker"):
+            kf.FederatedModel.from_keras(lookup()).fit(clients)
+        with pytest.raises(ArgumentError, match=r"Pass store.clients\(\)"):
+            fed.fit([pair([1], [1])])
+
+
+def test_frozen_weights_and_statistics_come_from_the_server_and_only_once(tmp_path, monkeypatch):
+    def build():
+        layers = [keras.Input((3,)), keras.layers.Normalization(), keras.layers.Dense(2), keras.layers.Dense(1)]
+        return compiled(keras.Sequential(layers))
+
+    data, model, sent = id_clients((6,)), build(), []
+    model.layers[0].adapt(data[0][0].astype("float32"))
+    model.layers[1].trainable = False
+    start, serve = reference.weights(model), kf.engines.outpost.Versions.serve
+    monkeypatch.setattr(kf.engines.outpost.Versions, "serve", lambda *args: sent.append(serve(*args)) or sent[-1])
+    with serving(tmp_path, {"a": (build(), data[0], {})}) as store:
+        kf.FederatedModel.from_keras(model, engine=store).fit(store.clients(), rounds=2, **QUIET)
+    assert [len(weights) for weights in (sent[0], sent[-1])] == [7, 2]
+    ours = reference.weights(model)
+    reference.set_weights(model, start)
+    reference.assert_close(ours, reference.fedavg(model, data, sgd, rounds=2))
+
+
+def words(*vocabulary, activation=None, loss="mse"):
+    layers = [
+        keras.layers.StringLookup(vocabulary=list(vocabulary)),
+        keras.layers.Embedding(4, 1),
+        keras.layers.Flatten(),
+    ]
+    return compiled(
+        keras.Sequential([keras.Input((1,), dtype="string"), *layers, keras.layers.Dense(1, activation)]), loss=loss
+    )
+
+
+def test_another_model_or_vocabulary_is_refused_before_anything_is_averaged(tmp_path):
+    data = np.array([["a"]]), np.ones(1)
+    with serving(tmp_path, {"right": (words(*"abc", loss="mean_squared_error"), data, {})}) as store:
+        early = store.start("early", words(*"bac"), data)
+        fed = kf.FederatedModel.from_keras(words(*"abc"), engine=store)
+        for future, message in [
+            (early, "vocabulary 0 has other words than the server's, or the same in another order"),
+            (
+                store.start("late", words(*"abc", activation="tanh"), data),
+                "activation' is 'tanh', and the server's is 'linear'",
+            ),
+            (store.start("late", words(*"abc", loss="mae"), data), "'loss.0' is 'meanabsoluteerror'"),
+            (
+                store.start("late", pooled(), id_clients()[0]),
+                "its layer 1 is Embedding, and the server's is StringLookup",
+            ),
+            (store.start("late", words(*"abc"), data, token="kf_wrong"), "token is wrong or has been revoked"),
+        ]:
+            with pytest.raises(EngineError, match=message):
+                future.result()
+        assert fed.fit(store.clients(), **QUIET).history["num_clients"] == [1]
+        with pytest.raises(EngineError, match=r"1 of 2 workers joined.*'early' was refused.*vocabulary"):
+            store.clients(2, timeout=0)
+
+
+def test_a_failing_worker_is_named_without_its_data_and_a_revoked_one_is_out(tmp_path):
+    with serving(tmp_path, {"good": (lookup(), pair([1], [4]), {})}) as store:
+        misfit, revoked = (
+            store.start("misfit", lookup(), pair([12345], [1])),
+            store.start("revoked", lookup(), pair([2], [1])),
+        )
+        fed, clients = kf.FederatedModel.from_keras(lookup(), engine=store), store.clients(3)
+        tokens.revoke(store.issued.path, "revoked")
+        with pytest.warns(ClientWarning, match=r"left out client 'misfit' \(WorkerFailed: DataError\)\.$"):
+            assert fed.fit(clients, **QUIET).history["num_failed"] == [1]
+        assert first_weight(fed.model)[1:3].tolist() == [4, 0]
+    with pytest.raises(DataError, match="has id 12345"):
+        misfit.result()
+    with pytest.raises(EngineError, match="revoked"):
+        revoked.result()
+
+
+@keras3_only  # the other stack has no trustme
+def test_beyond_loopback_it_takes_tls(tmp_path):
+    import trustme
+
+    with pytest.raises(ArgumentError, match=r"Use https, or pass `insecure=True`"):
+        kf.run_worker("http://store.invalid", lookup(), pair([1], [1]), token="kf_a")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "store.pem")
+    workers = {"a": (lookup(), pair([1], [4]), {"cafile": tmp_path / "ca.pem"})}
+    with serving(tmp_path, workers, certfile=tmp_path / "store.pem") as store:
+        with pytest.raises(EngineError, match=r"TLS to https://127.0.0.1.*`cafile=`"):
+            store.start("b", lookup(), pair([1], [1])).result()
+        assert kf.FederatedModel.from_keras(lookup(), engine=store).evaluate(store.clients(), verbose=0)["loss"] == 16
+        with pytest.raises(ArgumentError, match=r"other machines.*`certfile=`.*`insecure=True`"):
+            kf.engines.TaskStore(host="192.0.2.1", tokens=store.issued.path)
+        with pytest.raises(EngineError, match=r"cannot listen on 127.0.0.1"):
+            kf.engines.TaskStore(port=int(store.url.rpartition(":")[2]), tokens=store.issued.path)
+
+
+def test_the_command_prints_a_token_and_stores_its_hash(tmp_path, capsys):
+    path = tmp_path / "tokens.json"
+    command = ["token", "site-a", "--file", str(path)]
+    assert cli.main(command) == 0
+    token = capsys.readouterr().out.strip()
+    assert token not in path.read_text() and tokens.Tokens(path).client(token) == "site-a"
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert cli.main(command) == 1 and "revoke it first" in capsys.readouterr().err
+    assert cli.main([*command, "--revoke"]) == 0 and tokens.Tokens(path).client(token) is None
+    path.write_text("my notes")
+    assert cli.main(command) == 1 and path.read_text() == "my notes"
