@@ -479,7 +479,7 @@ def share_rate(source: Any, target: Any) -> None:
 def fix_rate(optimizer: Any, rate: float) -> None:
     """For a copy of the user's optimizer, whose own schedule no longer counts."""
     if is_variable(setting := rate_setting(optimizer)):
-        setting.assign(rate)
+        tf_variable(setting).assign(rate)
     else:
         vars(optimizer)["_learning_rate"] = tf.Variable(rate, False)
 

@@ -3,6 +3,8 @@
 import pathlib
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -56,6 +58,16 @@ def test_the_pretrained_base_travels_once(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     out = printed("pretrained.py", capsys)
     assert "595,460 bytes in its first round and 260 after it, and uploads 260" in out and float(out.split()[-1]) > 0.6
+
+
+def test_the_deployment_example_trains_across_four_workers():
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/deployment.py"], capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0 and "Round 10/10" in done.stdout and "num_failed" not in done.stdout, done.stderr[
+        -2000:
+    ]
+    assert float(done.stdout.split()[-1]) < 0.92
 
 
 def test_the_rules_are_compared_and_new_users_are_reconstructed(capsys, tmp_path, monkeypatch):

@@ -99,8 +99,6 @@ class CompiledLoop:
         self._batch_size = 1
         self._placement = devices.of(plan.model), [weight.variable for weight in plan.weights]
         self._obstacle = "jit_compile is False" if jit_compile is False else None
-        if len(self._placement[0]) > 1:  # a compiled block cannot read the learning rate from another device
-            self._obstacle = self._obstacle or "clients are spread over several devices"
         self._obstacle = self._obstacle or xla.obstacle(plan, self._step.nodes(), forced=jit_compile is True)
 
     def describe(self) -> str:

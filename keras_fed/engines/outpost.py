@@ -111,15 +111,16 @@ def layout(worker: Worker) -> dict[str, Any]:
     return {"weights": weights, "metrics": worker.loop.metrics.size}
 
 
-def _stepping(model: keras.Model) -> list[Any]:
-    held = [model.optimizer, *compat.other_optimizers(model).values()]
-    return [own for optimizer in held for own in optimizers.all_stepping(optimizer, compat.weights(model))]
+class Rates:
+    """The learning rates of a model's optimizers, which the server reads and the other side sets."""
 
+    def __init__(self, model: keras.Model) -> None:
+        held, weights = [model.optimizer, *compat.other_optimizers(model).values()], compat.weights(model)
+        self._stepping = [own for optimizer in held for own in optimizers.all_stepping(optimizer, weights)]
 
-def rates(model: keras.Model, round_index: int) -> list[float]:
-    return [optimizers.rate_in_round(own, round_index) for own in _stepping(model)]
+    def of_round(self, round_index: int) -> list[float]:
+        return [optimizers.rate_in_round(own, round_index) for own in self._stepping]
 
-
-def set_rates(model: keras.Model, values: Sequence[float]) -> None:
-    for optimizer, value in zip(_stepping(model), values, strict=False):
-        compat.fix_rate(optimizer, value)
+    def set(self, values: Sequence[float]) -> None:
+        for optimizer, value in zip(self._stepping, values, strict=False):
+            compat.fix_rate(optimizer, value)

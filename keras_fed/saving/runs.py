@@ -65,14 +65,16 @@ def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, A
         made_here = model is None
         model = models.rebuild(state["model"], custom_objects) if model is None else model
         intake = Intake(model)  # before the model is built, when a Sequential makes up an input
-        settings = models.compile_settings(model, state["model"], custom_objects)
+        with devices.scope(model):
+            settings = models.compile_settings(model, state["model"], custom_objects)
         if settings is not None and made_here:  # the user's own is left alone until it is known to fit
             model.compile(**settings)
         with models.fitting(model, state["model"], _signature(state)):
             setup = setups.rebuild(state["setup"], model, custom_objects)
             optimizer = _optimizer(setup.optimizer, model, state)
         if settings is not None and not made_here:
-            model.compile(**settings)
+            with devices.scope(model):
+                model.compile(**settings)
         configs.set_exemptions(model.optimizer, compat.stored_weights(model), state["model"]["tuning"]["optimizer"])
         server = Server(model, setup, engine, intake)
         _restore(server, state, optimizer)

@@ -56,7 +56,7 @@ class Performer:
         task, post = tasks.read(fields, self._sampler), self._outpost
         post.line = _Line(connection, f"tasks/{fields['lease']}", fields["layout"])
         self._sites.refresh()
-        outpost.set_rates(self._model, fields["rates"])
+        outpost.Rates(self._model).set(fields["rates"])
         if (schedule := self._schedule(fields["data"], client, task)) is None:
             return Message({"examples": 0})
         worker = post._worker([schedule], task)

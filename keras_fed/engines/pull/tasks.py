@@ -40,7 +40,7 @@ def write(kind: str, task: Task, worker: Worker, options: Options, rules: Rules)
         "shuffle": batching.shuffle,
         "sampler": _sampler(batching.sampler),
         "class_weight": None if batching.class_weight is None else list(batching.class_weight.items()),
-        "rates": outpost.rates(model, task.round),
+        "rates": outpost.Rates(model).of_round(task.round),
         "setup": {
             "algorithm": {"class": type(algorithm).__name__, **{k: float(v) for k, v in vars(algorithm).items()}},
             "optimizer": _optimizer(model),

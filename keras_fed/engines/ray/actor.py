@@ -36,6 +36,7 @@ class Job:
     rates: Sequence[float]
     intake: Mapping[str, Any] | None  # what other actors have settled from their data
     call: int  # goes up with each call of the user's
+    foreseen: Sequence[tuple[Question, Any]] = ()  # answers to what the actor asked last time, to save it the wait
 
 
 class Question(NamedTuple):
@@ -73,6 +74,9 @@ class Actor:
         return self._outgoing.get()
 
     def _ask(self, method: str, *arguments: Any) -> Any:
+        for question, answer in self._foreseen:
+            if question.method == method and question.arguments == arguments:
+                return answer
         with self._asking:
             self._outgoing.put(Question(method, arguments))
             answer = self._answers.get()
@@ -82,6 +86,7 @@ class Actor:
 
     def _work(self, job: Job, clients: Clients | int, model: tuple[bytes, Options] | None) -> None:
         failures: list[Failure] = []
+        self._foreseen = job.foreseen
         try:
             if model is not None:
                 self._install(*model)
@@ -102,7 +107,7 @@ class Actor:
         self._chosen: dict[int, tuple[bool, bool]] = {}
         self._sites = Sites(model, dataclasses.replace(options, recipe=recipe), Intake(model))
         self._outpost = outpost.Outpost(Federation(self._sites, lambda _: self._rules, self._own), self._threads)
-        self._outpost.line = self
+        self._outpost.line, self._rates = self, outpost.Rates(model)
 
     def _choices(self, weight: Any) -> tuple[bool, bool]:
         """Whether it was asked to be dense, and whether it is local. Only the driver knows, once its model is built."""
@@ -125,7 +130,7 @@ class Actor:
         if job.intake is not None:
             self._sites.intake.restore(job.intake)
         self._call, self._task, self._held = job.call, job.task, job.own
-        outpost.set_rates(self._sites.model, job.rates)
+        self._rates.set(job.rates)
         if job.kind == "prepare":
             return self._outpost.prepare(job.task, clients, job.ids, self._outpost, failures) is not None
         if job.kind == "readings":

@@ -9,25 +9,24 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_fed import compat
-from keras_fed.aggregation.choice import Rules
 from keras_fed.analysis.recipe import Recipe
 from keras_fed.client.intake import Task
+from keras_fed.client.own import Own
 from keras_fed.client.site import Settings
 from keras_fed.client.worker import Reading, RowSource, Worker
 from keras_fed.data import examples
 from keras_fed.data.clients import Clients
-from keras_fed.data.signature import Signature
 from keras_fed.engines import outpost
 from keras_fed.engines.contract import Federation
 from keras_fed.engines.outcome import Failure, Outcome
 from keras_fed.engines.ray import cluster, shipping
 from keras_fed.engines.ray.actor import Abandoned, Job, Question, Result
+from keras_fed.engines.ray.answers import Answers, not_portable
 from keras_fed.engines.ray.pool import Member, Pool
-from keras_fed.errors import DataError, EngineError, gist
+from keras_fed.errors import DataError, EngineError
 
 _ATTEMPTS = 3  # at one share of a round
 _NUMBERS = itertools.count()
@@ -40,7 +39,8 @@ class RayRunner:
         self._federation, self._pool = federation, pool
         self._versions = outpost.Versions()
         self._settings: Settings | None = None
-        self._model = b""
+        self._model, self._call = b"", -1
+        self._usual: dict[tuple[int, bool], dict[str, Question]] = {}  # by actor and kind of task
         self._intake: Mapping[str, Any] | None = None
         self._populations: list[tuple[Clients, int, dict[Any, int]]] = []  # lazy ones, with a number and known sizes
 
@@ -90,25 +90,44 @@ class RayRunner:
         """The driver's own worker for what the actors have seen, and their results in the order of their shares."""
         federation, model = self._federation, self._federation.sites.model
         members = self._pool.members()
-        if self._settings != Settings.of(model):
-            self._model = shipping.dumps(model)
-        job = Job(kind, task, (), {}, records, outpost.rates(model, task.round), self._intake, federation.sites.calls)
-        positions = {id(weight): i for i, weight in enumerate(compat.weights(model))}
+        if first := self._call != federation.sites.calls:
+            self._look_at_model()
+        job = Job(kind, task, (), {}, records, self._rates.of_round(task.round), self._intake, self._call)
+        answers = Answers(federation, task, clients, source, self._versions)
         calls = []
-        for share in self._shares(clients, ids, len(members)):
-            own = {
-                c: {positions[key]: v for key, v in federation.own_of(task, c).items() if key in positions}
-                for c in share
-            }
+        for member, share in zip(members, self._shares(clients, ids, len(members)), strict=False):
             data = self._known(clients)[0] if clients._is_lazy else _in_memory(clients, share, failures)
             share = share if isinstance(data, int) else [client for client in share if client in data]
-            calls.append((dataclasses.replace(job, ids=share, own={c: mine for c, mine in own.items() if mine}), data))
-        answers = Answers(federation, task, clients, source, self._versions)
-        results = self._converse(list(zip(members, calls, strict=False)), answers)
-        self._settings, self._intake = Settings.of(model), answers.intake or self._intake  # tracing may have built it
+            own = {c: self._by_position(mine) for c in share if (mine := federation.own_of(task, c))}
+            usual = self._usual.get((id(member), task.training), {}).values()
+            foreseen = [(question, answers.to(question)) for question in usual]
+            calls.append((member, (dataclasses.replace(job, ids=share, own=own, foreseen=foreseen), data)))
+        results = self._converse(calls, answers)
+        self._intake = answers.intake or self._intake
+        if first:  # its trace may have built the model, as it has built the actors' copies
+            self._settings = Settings.of(model)
         for result in results:
             failures += result.failures
         return answers.worker, [result.value for result in results]
+
+    def _look_at_model(self) -> None:
+        """Once per call of the user's, who may have changed it."""
+        sites = self._federation.sites
+        if self._settings != (settings := Settings.of(sites.model)):
+            self._model, self._settings = shipping.dumps(sites.model), settings
+        self._call, self._rates, self._usual = sites.calls, outpost.Rates(sites.model), {}
+        self._positions: dict[int, int] = {}
+
+    def _by_position(self, own: Own) -> Own:
+        if not self._positions.keys() >= own.keys():
+            self._positions = {id(weight): i for i, weight in enumerate(compat.weights(self._federation.sites.model))}
+        return {self._positions[key]: value for key, value in own.items() if key in self._positions}
+
+    def _note(self, member: Member, job: Job, question: Question, answer: Any) -> None:
+        """Every round begins with the same two questions, once an actor has the weights that do not change."""
+        if question.method == "agree" or (question.method == "whole" and not any(own for _, own in answer.values())):
+            usual = self._usual.setdefault((id(member), job.task.training), {})
+            usual[question.method] = question
 
     def _converse(self, calls: list[tuple[Member, tuple[Job, Any]]], answers: Answers) -> list[Result]:
         ray = cluster.library()
@@ -125,7 +144,7 @@ class RayRunner:
             try:
                 waiting[member.handle.start.remote(job, data, model)] = number
             except TypeError as cause:
-                raise _not_portable(cause) from cause
+                raise not_portable(cause) from cause
             member.model = self._model
 
         try:
@@ -151,7 +170,9 @@ class RayRunner:
                 else:
                     if isinstance(message, Question):
                         try:
-                            answer = Abandoned() if error else getattr(answers, message.method)(*message.arguments)
+                            answer = Abandoned() if error else answers.to(message)
+                            if not error:
+                                self._note(member, calls[number][1][0], message, answer)
                         except Exception as cause:
                             answer, error = Abandoned(), cause
                         waiting[member.handle.answer.remote(answer)] = number
@@ -162,7 +183,7 @@ class RayRunner:
             self._pool.close()
             raise
         if error is not None:
-            self._settings = None  # the actors start afresh
+            self._settings, self._call = None, -1  # the actors start afresh
             raise error
         return [results[number] for number in range(len(calls))]
 
@@ -184,54 +205,6 @@ class RayRunner:
         return [[ids[at] for at in sorted(members)] for _, _, members in sorted(shares, key=lambda share: share[1])]
 
 
-class Answers:
-    """What actors can ask of the driver during one task."""
-
-    def __init__(
-        self, federation: Federation, task: Task, clients: Clients, source: RowSource, versions: outpost.Versions
-    ) -> None:
-        self._federation, self._task, self._clients = federation, task, clients
-        self._source, self._versions = source, versions
-        self.worker: Worker | None = None
-        self.intake: Mapping[str, Any] | None = None
-
-    def population(self) -> bytes:
-        try:
-            return cluster.library().cloudpickle.dumps(self._clients)
-        except Exception as error:
-            raise _not_portable(error) from error
-
-    def choices(self, signature: Signature) -> list[tuple[bool, bool]]:
-        plan = self._federation.sites.of(self._task).worker_for(signature, self._task).plan
-        return [(plan.recipe.wants_dense(weight.variable), weight.local) for weight in plan.weights]
-
-    def agree(self, signature: Signature, layout: Mapping[str, Any], intake: Mapping[str, Any]) -> Rules:
-        sites = self._federation.sites
-        worker = sites.of(self._task).worker_for(signature, self._task)
-        if layout != outpost.layout(worker) or layout != outpost.layout(self.worker or worker):
-            raise DataError(
-                f"Client {signature.source!r}: where {signature}, other weights are sparse than for other clients. "
-                "Give every client's data the same form, sparse or dense."
-            )
-        sites.intake.restore(intake)
-        self.worker, self.intake = worker, intake
-        rules = self._federation.rules_for(self._task, worker.plan)
-        return dataclasses.replace(rules, of={i: rule._collector() for i, rule in rules.of.items()})
-
-    def whole(self, held: Mapping[int, str | None]) -> outpost.Whole:
-        return self._versions.serve(self._variables(), held)
-
-    def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
-        return self._source.rows(self._variables()[position], rows)
-
-    def squared_norm(self, position: int) -> float:
-        return self._source.squared_norm(self._variables()[position])
-
-    def _variables(self) -> list[Any]:
-        assert self.worker is not None
-        return [weight.variable for weight in self.worker.plan.weights]
-
-
 def _size(data: Any) -> int | None:
     """Roughly, since what a list means is settled only by the model."""
     part = data[min(len(data), 2) - 1] if isinstance(data, tuple) and data else data
@@ -250,10 +223,3 @@ def _in_memory(clients: Clients, ids: Sequence[Any], failures: list[Failure]) ->
         except Exception as error:
             failures.append(Failure(client, error))
     return clients._like(found)
-
-
-def _not_portable(error: Exception) -> DataError:
-    return DataError(
-        f"The clients, or the sampler, cannot be sent to Ray's actors ({gist(error)}). Open files, connections and "
-        "datasets inside the function that loads a client, not outside it."
-    )
