@@ -343,6 +343,10 @@ def attributes_of(part: Any) -> dict[str, Any]:
     """Less what belongs to its process."""
     left = ("train_function", "test_function", "predict_function", "train_tf_function", "history")
     state = vars(part) | {name: None for name in left if name in vars(part)}
+    if "_self_unconditional_dependency_names" in state:  # where TensorFlow holds the same functions again
+        kept = [own for own in state["_self_unconditional_checkpoint_dependencies"] if own.name not in left]
+        state["_self_unconditional_checkpoint_dependencies"] = kept
+        state["_self_unconditional_dependency_names"] = {own.name: own.ref for own in kept}
     return {name: value for name, value in state.items() if name not in ("_thread_local", "_metrics_lock")}
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from keras_fed import compat
 from keras_fed.analysis import tables
@@ -66,6 +68,26 @@ class Plan:
 
     def positions(self, table: Table) -> list[int]:
         return [i for i, weight in enumerate(self.weights) if weight.table is table]
+
+    @functools.cached_property
+    def variables(self) -> list[Any]:
+        """Those of the weights, then others that the step only reads, such as a factor that a callback anneals."""
+        held = [self.model.optimizer, *compat.other_optimizers(self.model).values()]
+        held += [self.step.optimizer.optimizer] if self.step and self.step.optimizer else []
+        own = [weight.variable for weight in self.weights]
+        apart = [
+            *own,
+            *(v for optimizer in held if optimizer is not None for v in compat.optimizer_variables(optimizer)),
+        ]
+        if self.step is None:
+            losses = tf.nest.flatten(compat.compile_arguments(self.model).get("loss"))
+            others = [
+                *compat.held_variables(self.model),
+                *(v for loss in losses for v in getattr(loss, "__dict__", {}).values()),
+            ]
+        else:
+            others = [v for v in self.step.variables.values() if not self.step.assigns(v)]
+        return own + compat.distinct([*apart, *others])[len(compat.distinct(apart)) :]
 
     def sparse_tables(self) -> list[Table]:
         return [table for table in self.tables if not table.why_dense]

@@ -35,6 +35,7 @@ class Intake:
         self._model, self._inputs = model, Inputs.of(model)
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
         self._collation = Collation()  # the last that was used, so that `predict` pads alike
+        self.columns: list[str] | None = None  # the order in which pull workers must have a table's columns
         self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
 
     @property
@@ -46,6 +47,7 @@ class Intake:
         """What has been settled from clients' data, for a checkpoint."""
         return {
             "single": self._inputs.single if self._tables_settled else None,
+            "columns": self.columns,
             "nests": list(self._inputs.nests),
             "padding": [self._collation.pad_value, self._collation.pad_side],
             "table": None if self._table is None else [self._table.client],
@@ -56,6 +58,7 @@ class Intake:
             single = self._inputs.single if state["single"] is None else state["single"]
             self._inputs = dataclasses.replace(self._inputs, single=single, nests=examples.Nests(*state["nests"]))
             self._tables_settled = state["single"] is not None
+        self.columns = state.get("columns")
         self._collation = Collation(None, *state["padding"])
         self._table = None if state["table"] is None else examples.Table(client=state["table"][0])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -105,8 +105,11 @@ class Worker:
         for i, change in results.changes.items():
             weight, after = plan.weights[i], []
             if weight.table is not None and weight.sparse:
-                rows[i], before = _row_changes(weight, change, tables[weight.table].values[i], reads[weight.table])
-                after = local.after_rows(weight.variable, before(), rows.pop(i)) if weight.local else []
+                before, read = tables[weight.table].values[i], reads[weight.table]
+                rows[i] = _row_changes(weight, change, before, read)
+                if weight.local:
+                    before = np.delete(before, shrinkage.proxy_rows(read), 0) if weight.table.has_proxy_row else before
+                    after = local.after_rows(weight.variable, before, rows.pop(i))
             elif weight.local:
                 after = local.after_whole(whole[i], change)
             elif weight.table is not None and i in demands.by_readers:
@@ -186,11 +189,7 @@ class Worker:
         return down, up, sent_whole
 
 
-def _row_changes(
-    weight: Weight, change: np.ndarray, before: np.ndarray, reads: Reads
-) -> tuple[RowChanges, Callable[[], np.ndarray]]:
-    """The changes of the rows that were read, and a way to get what those rows were."""
+def _row_changes(weight: Weight, change: np.ndarray, before: np.ndarray, reads: Reads) -> RowChanges:
     if weight.table is None or not weight.table.has_proxy_row:
-        return RowChanges(reads.rows, change, reads.starts, reads.real), lambda: before
-    changes = shrinkage.without_proxy_rows(before, change, reads, weight.shrinks)
-    return changes, lambda: np.delete(before, shrinkage.proxy_rows(reads), axis=0)
+        return RowChanges(reads.rows, change, reads.starts, reads.real)
+    return shrinkage.without_proxy_rows(before, change, reads, weight.shrinks)

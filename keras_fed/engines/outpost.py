@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_fed import _tf, compat
 from keras_fed.analysis import optimizers
+from keras_fed.analysis.plan import Plan
 from keras_fed.client import adapted
 from keras_fed.client.intake import Task
 from keras_fed.client.worker import Worker
@@ -48,7 +49,7 @@ class Outpost(LocalRunner):
     def __init__(self, federation: Federation, threads: int | None = None) -> None:
         super().__init__(federation, threads)
         self._positions: dict[int, int] = {}
-        self._versions: dict[int, str] = {}  # of the weights that this process holds and does not train
+        self._versions: dict[int, str] = {}  # by `id`, of the variables that are held here and not trained
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
         values = _tf.shareable((len(rows), *variable.shape[1:]), _dtype(variable))
@@ -61,21 +62,28 @@ class Outpost(LocalRunner):
     def _worker(self, schedules: Sequence[Schedule], task: Task) -> Worker:
         worker = super()._worker(schedules, task)
         self.line.agree(worker)
-        weights = worker.plan.weights
+        weights, variables = worker.plan.weights, worker.plan.variables
         self._positions = {id(weight.variable): i for i, weight in enumerate(weights)}
-        held = {i: None if w.returns else self._versions.get(i, "") for i, w in enumerate(weights) if not w.sparse}
-        fetched = self.line.whole(held) if held else {}
+        held = {
+            i: None if i < len(weights) and weights[i].returns else self._versions.get(id(variables[i]), "")
+            for i in whole_positions(worker.plan)
+        }
         changed = False
-        for i, (value, version) in fetched.items():
-            variable = compat.tf_variable(weights[i].variable)
-            changed |= adapted.copies(worker.plan.model, weights[i].variable) and (variable.numpy() != value).any()
+        for i, (value, version) in (self.line.whole(held) if held else {}).items():
+            variable = compat.tf_variable(variables[i])
+            changed |= adapted.copies(worker.plan.model, variables[i]) and (variable.numpy() != value).any()
             variable.assign(value.astype(_dtype(variable), copy=False))
-            self._versions[i] = version
+            self._versions[id(variables[i])] = version
         if changed:  # the trace holds the old statistics by value
             adapted.refresh(worker.plan.model)
             self._federation.sites.refresh()
             return self._worker(schedules, task)
         return worker
+
+
+def whole_positions(plan: Plan) -> list[int]:
+    """Those among `plan.variables` that are not fetched by rows."""
+    return [i for i in range(len(plan.variables)) if i >= len(plan.weights) or not plan.weights[i].sparse]
 
 
 def _dtype(variable: Any) -> np.dtype:
@@ -92,23 +100,24 @@ class Versions:
         found = {}
         for i, theirs in held.items():
             tensor = _tf.read(variables[i])
-            ours = "" if theirs is None else self._version(i, tensor)
+            ours = "" if theirs is None else self._version(id(variables[i]), tensor)
             if ours != theirs:
                 found[i] = np.asarray(_tf.view(tensor)), ours
         return found
 
-    def _version(self, position: int, tensor: tf.Tensor) -> str:
+    def _version(self, key: int, tensor: tf.Tensor) -> str:
         """While a read is held, a write moves the variable to other memory, so the same address has the same value."""
-        known, value = self._known.get(position), np.asarray(_tf.view(tensor))
+        known, value = self._known.get(key), np.asarray(_tf.view(tensor))
         if known is None or np.asarray(_tf.view(known[0])).ctypes.data != value.ctypes.data:
-            known = self._known[position] = tensor, hashlib.sha256(value.tobytes()).hexdigest()[:32]
+            known = self._known[key] = tensor, hashlib.sha256(value.tobytes()).hexdigest()[:32]
         return known[1]
 
 
 def layout(worker: Worker) -> dict[str, Any]:
     """What must be the same wherever clients run, for their results to merge."""
     weights = [{"sparse": w.sparse, "table": w.table is not None, "returns": w.returns} for w in worker.plan.weights]
-    return {"weights": weights, "metrics": worker.loop.metrics.size}
+    others = [list(variable.shape) for variable in worker.plan.variables[len(weights) :]]
+    return {"weights": weights, "others": others, "metrics": worker.loop.metrics.size}
 
 
 class Rates:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import pathlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from keras_fed.client.intake import Intake
 from keras_fed.client.own import HELD
 from keras_fed.data.signature import Signature
 from keras_fed.engines.contract import Engine
-from keras_fed.errors import ArgumentError, CheckpointError, Error, ModelError, gist
+from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning, Error, ModelError, gist
 from keras_fed.saving import archive, configs, local_weights, models, setups
 from keras_fed.server.optimizer import ServerOptimizer
 from keras_fed.server.server import Server
@@ -134,6 +135,13 @@ def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
     own = local_weights.unpack(state["local"], compat.stored_weights(server.model))
     for client, version in state.get("held", {}).items():
         own.setdefault(client, {})[HELD] = np.array(version)
+    if lost := {c for c, mine in own.items() if (HELD in mine) != server.runner.may_drop}:
+        warnings.warn(
+            f"The local weights of {len(lost)} clients start again from their initial values, since they do not pass "
+            "between workers and other engines. Use fed.reconstruct to fit them.",
+            CheckpointWarning,
+            stacklevel=2,
+        )
     traffic, signature = dataclasses.replace(Traffic(), **state["traffic"]), _signature(state)
     with _interrupts.deferred():
         models.restore(server.model, state["model"])

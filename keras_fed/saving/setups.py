@@ -28,7 +28,7 @@ def capture(server: Server) -> dict[str, Any]:
         "algorithm": {"class": type(setup.algorithm).__name__, "settings": dataclasses.asdict(setup.algorithm)},
         "aggregation": assignments,
         "rules": [_describe(rule, rules) for rule in rules],
-        "local_weights": [i for i, weight in enumerate(weights) if server.is_local(weight)],
+        "local_weights": server.is_local.positions(weights),
         "privacy": privacy,
         "server_optimizer": configs.describe(setup.optimizer),
         "server_tuning": configs.tuning(setup.optimizer, weights),

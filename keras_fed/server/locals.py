@@ -1,5 +1,6 @@
 """The `local_weights` argument: which weights stay on the clients."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -26,6 +27,10 @@ class LocalChoice:
 
     def __call__(self, variable: Any) -> bool:
         return id(compat.tf_variable(variable)) in self._variables()
+
+    def positions(self, weights: Sequence[Any]) -> list[int]:
+        local = self._variables()
+        return [i for i, weight in enumerate(weights) if id(compat.tf_variable(weight)) in local]
 
     def _variables(self) -> set[int]:
         found = set()

@@ -3,10 +3,11 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import keras_fed as kf
 from tests import reference, zoo
-from tests.models import sgd
+from tests.models import id_clients, pooled, sgd
 
 
 def agrees(engine, make, *, fit=None, options=dict, clients=None, validation=None, tolerance=2e-5):
@@ -45,3 +46,24 @@ def of_zoo(name):
         return case.model, case.clients
 
     return make
+
+
+class Scaled(keras.losses.Loss):
+    def __init__(self):
+        super().__init__()
+        self.factors = tf.Variable(tf.ones(2000), trainable=False)
+
+    def call(self, y, predicted):
+        return self.factors[-1] * (y - predicted) ** 2
+
+
+class Anneal(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        self.model.loss.factors.assign(self.model.loss.factors * (1 + epoch))
+
+
+def annealed():
+    """Its loss has a variable that is no weight, and it has been used."""
+    model, clients = pooled(loss=Scaled()), id_clients((5, 9))
+    model.predict(clients[0][0], verbose=0)
+    return model, clients

@@ -4,14 +4,15 @@ import stat
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 import keras_fed as kf
 from keras_fed import cli
-from keras_fed.engines.pull import tokens
+from keras_fed.engines.pull import description, tokens
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineError
 from tests import reference
-from tests.engines.agreement import agrees, of_zoo
+from tests.engines.agreement import Anneal, agrees, annealed, of_zoo
 from tests.engines.stores import serving
 from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, sgd
 from tests.saving import runs
@@ -169,9 +170,51 @@ def test_another_model_or_vocabulary_is_refused_before_anything_is_averaged(tmp_
         ]:
             with pytest.raises(EngineError, match=message):
                 future.result()
-        assert fed.fit(store.clients(), **QUIET).history["num_clients"] == [1]
+        with pytest.warns(ClientWarning, match="The store refused client '(early|late)'"):
+            assert fed.fit(store.clients(), **QUIET).history["num_clients"] == [1]
         with pytest.raises(EngineError, match=r"1 of 2 workers joined.*'early' was refused.*vocabulary"):
             store.clients(2, timeout=0)
+
+
+def two_outputs(loss=None, shape=(2, 3), swap=False, **settings):
+    x = keras.Input((6,))
+    hidden = keras.layers.Flatten()(keras.layers.Reshape(shape)(x))
+    outputs = [keras.layers.Dense(1, name=name, **settings)(hidden) for name in "pq"]
+    return compiled(
+        keras.Model(x, outputs[:: -1 if swap else 1]), loss=loss or {"p": "binary_crossentropy", "q": "mae"}
+    )
+
+
+def test_what_makes_two_models_differ():
+    def difference(**settings):
+        return description.difference(description.of(two_outputs()), description.of(two_outputs(**settings)))
+
+    entropy = keras.losses.BinaryCrossentropy
+    assert difference(loss={"q": keras.losses.MeanAbsoluteError(), "p": entropy()}, kernel_initializer="ones") is None
+    assert "from_logits' is True" in difference(loss={"p": entropy(from_logits=True), "q": "mae"})
+    assert "reduction' is 'sum'" in difference(loss={"p": entropy(reduction="sum"), "q": "mae"})
+    assert "'loss.layer" in difference(loss={"q": "binary_crossentropy", "p": "mae"})
+    assert "kernel_regularizer' is 'L2'" in difference(kernel_regularizer=keras.regularizers.L2())
+    assert "target_shape" in difference(shape=(3, 2)) and difference(swap=True)
+
+
+def test_columns_in_another_order_are_refused_and_an_empty_worker_is_not(tmp_path):
+    def build():
+        return compiled(keras.Sequential([keras.layers.Dense(1)]))
+
+    frame, y = pd.DataFrame({"u": [1.0], "v": [2.0]}), np.ones(1)
+    workers = {"a": (build(), (frame, y), {}), "empty": (build(), (frame[:0], y[:0]), {})}
+    with serving(tmp_path, workers) as store:
+        swapped = store.start("b", build(), (frame[["v", "u"]], y))
+        with pytest.warns(
+            ClientWarning, match=r"client 'b'.*columns are \['v', 'u'\], but this run's are \['u', 'v'\]"
+        ):
+            history = kf.FederatedModel.from_keras(build(), engine=store).fit(store.clients(3), **QUIET).history
+        assert history["num_clients"] == [1] and isinstance(swapped.exception(), EngineError)
+
+
+def test_a_variable_that_a_callback_sets_reaches_the_workers(tmp_path):
+    agrees_on_workers(tmp_path, annealed, fit={"callbacks": [Anneal()]})
 
 
 def test_a_failing_worker_is_named_without_its_data_and_a_revoked_one_is_out(tmp_path):
@@ -182,9 +225,9 @@ def test_a_failing_worker_is_named_without_its_data_and_a_revoked_one_is_out(tmp
         )
         fed, clients = kf.FederatedModel.from_keras(lookup(), engine=store), store.clients(3)
         tokens.revoke(store.issued.path, "revoked")
-        with pytest.warns(ClientWarning, match=r"left out client 'misfit' \(WorkerFailed: DataError\)\.$"):
+        with pytest.warns(ClientWarning, match=r"left out client 'misfit' \(WorkerLeft: DataError\)\.$"):
             assert fed.fit(clients, **QUIET).history["num_failed"] == [1]
-        assert first_weight(fed.model)[1:3].tolist() == [4, 0]
+        assert first_weight(fed.model)[1:3].tolist() == [4, 0] and list(store.clients()) == ["good"]
     with pytest.raises(DataError, match="has id 12345"):
         misfit.result()
     with pytest.raises(EngineError, match="revoked"):

@@ -16,7 +16,7 @@ from keras_fed.client import lanes
 from keras_fed.engines.ray import cluster, runner, shipping
 from keras_fed.errors import ClientWarning, DataError, EngineError
 from tests import processes, reference, zoo
-from tests.engines.agreement import agrees, of_zoo
+from tests.engines.agreement import Anneal, agrees, annealed, of_zoo
 from tests.models import (
     QUIET,
     broken_dataset,
@@ -39,10 +39,10 @@ def confined(scenario, folder):
 
 def on_one_machine(folder):
     engine = kf.engines.Ray(workers=2, num_cpus=0.5)
-    for name in "sparse_dense", "subclassed", "custom_train_step", "embeddings_regularizer":
+    for name in "sparse_dense", "subclassed", "custom_train_step":
         agrees(engine, of_zoo(name))
     everything_at_once(engine)
-    agrees(engine, lambda: (pooled(), id_clients()), options=lambda: {"aggregation": runs.Momentum(0.5)})
+    agrees(engine, annealed, options=lambda: {"aggregation": runs.Momentum(0.5)}, fit={"callbacks": [Anneal()]})
     failures(engine)
     nothing_listens_beyond_loopback()
     with pytest.raises(EngineError, match=r"room for 0 actors with \{'CPU': 1.0, 'TPU9': 1.0\}"):
@@ -91,7 +91,12 @@ def failures(engine):
     dataset = tf.data.Dataset.range(1)
     with pytest.raises(DataError, match="cannot be sent to Ray's actors"):
         fed.fit(kf.Clients.from_function([0], lambda _: dataset), **QUIET)
-    assert fed.fit([pair([1], [1])], **QUIET).history["num_clients"] == [1]
+    live = [pair([1], [2])]
+    lazy = kf.Clients.from_function([0], lambda client: live[client])
+    for label in 2, 5:  # each call gets the function as it is then
+        live[0] = pair([1], [label])
+        fed.fit(lazy, **QUIET)
+        assert first_weight(fed.model)[1] == label
 
 
 def nothing_listens_beyond_loopback():

@@ -17,6 +17,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from keras_fed.engines.pull import forms, wire
+from keras_fed.engines.pull.assignment import WorkerLeft
 from keras_fed.engines.pull.board import Board
 from keras_fed.engines.pull.limits import Limits
 from keras_fed.engines.pull.tokens import Tokens, Unreadable
@@ -132,7 +133,7 @@ class App:
         except Refusal as refusal:  # the round need not wait for a better one
             self.board.finish(client, lease, refusal.again())
             raise
-        self.board.finish(client, lease, result)
+        self.board.finish(client, lease, result, leaving=isinstance(result, WorkerLeft))
 
 
 def _response(refusal: Refusal) -> Response:

@@ -23,6 +23,10 @@ class WorkerFailed(Exception):
     """What a worker has reported in place of a result."""
 
 
+class WorkerLeft(WorkerFailed):
+    """And it has stopped."""
+
+
 class _Over:
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
         raise Refusal(409, "stale", "This task is over. Poll for the next.")
@@ -55,12 +59,12 @@ class OpenTask:
         return {**self.fields, "local_weights": self.local_state(client)}
 
     def weights(self, message: Message) -> Message:
-        weights, held = self.worker.plan.weights, message.field("held", dict)
-        whole = {str(i): i for i, weight in enumerate(weights) if not weight.sparse}
+        plan, held = self.worker.plan, message.field("held", dict)
+        whole = {str(i): i for i in outpost.whole_positions(plan)}
         if not all(key in whole and isinstance(version, str | None) for key, version in held.items()):
             raise malformed("'held' must map the positions of weights that are not sparse to versions or null")
         with self._lock:
-            found = self.versions.serve([w.variable for w in weights], {whole[key]: own for key, own in held.items()})
+            found = self.versions.serve(plan.variables, {whole[key]: own for key, own in held.items()})
         versions = {str(i): version for i, (_, version) in found.items()}
         return Message({"versions": versions}, {str(i): value for i, (value, _) in found.items()})
 
@@ -78,7 +82,8 @@ class OpenTask:
     def result(self, client: str, message: Message) -> Any:
         """`Updates`, a `Reading`, an exception, or None for a client without examples."""
         if (error := message.field("error", str, None)) is not None:
-            return WorkerFailed("".join(filter(str.isprintable, error[:500])))
+            kind = WorkerLeft if message.field("leaving", bool, None) else WorkerFailed
+            return kind("".join(filter(str.isprintable, error[:500])))
         if not results.examples(message, self.limits):
             return None
         if self.fields["kind"] == "reads":

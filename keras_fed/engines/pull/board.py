@@ -34,6 +34,7 @@ class Assignment(Protocol):
 class Member:
     model: Mapping[str, Any]
     forms: Mapping[str, Any]  # the signatures of its training and validation data
+    columns: list[str] | None  # those of a table that it makes one matrix of
     session: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
     heard: float = dataclasses.field(default_factory=time.monotonic)
     refusal: Refusal | None = None
@@ -61,12 +62,15 @@ class Board:
         with self.changed:
             return {client: member for client, member in self._members.items() if member.refusal is None}
 
+    def present(self) -> set[str]:
+        return {client for client, own in self.members().items() if time.monotonic() - own.heard < self.lease}
+
     def expect(self, model: Mapping[str, Any]) -> None:
-        """Refuses those whose model differs, now and when they join."""
+        """Refuses those whose model differs, now and when they join. One without data need not have built its own."""
         with self.changed:
             self._expected = model
             for client, member in self.members().items():
-                if difference := description.difference(model, member.model):
+                if any(member.forms.values()) and (difference := description.difference(model, member.model)):
                     self.refuse(client, _other_model(difference))
 
     def refuse(self, client: str, refusal: Refusal) -> None:
@@ -99,7 +103,7 @@ class Board:
                 if finished
                 else Refusal(503, "stopping", "The store is stopping.")
             )
-            present = [own for own in self.members().values() if time.monotonic() - own.heard < self.lease]
+            present = [self._members[client] for client in self.present()]
             for member in self._members.values():
                 member.wake()
             self.changed.wait_for(lambda: all(member.dismissed for member in present), patience * finished)
@@ -111,18 +115,18 @@ class Board:
 
     # For requests, whose client is known from their token.
 
-    def join(self, client: str, model: Mapping[str, Any], forms: Mapping[str, Any]) -> str:
+    def join(self, client: str, model: Mapping[str, Any], forms: Mapping[str, Any], columns: list[str] | None) -> str:
         """A worker that has been started again takes the place of the old one, and its task."""
         with self.changed:
             if self._ended is not None:
                 raise self._ended.again()
-            if self._expected is not None and (difference := description.difference(self._expected, model)):
+            if self._expected and any(forms.values()) and (difference := description.difference(self._expected, model)):
                 self.refused[client] = str(refusal := _other_model(difference))
                 raise refusal
             self.refused.pop(client, None)
             if client in self._members:
                 self._members[client].wake()
-            self._members[client] = Member(model, forms)
+            self._members[client] = Member(model, forms, columns)
             self.changed.notify_all()
             return self._members[client].session
 
@@ -147,11 +151,13 @@ class Board:
             member.heard = time.monotonic()
             return self._open[client]
 
-    def finish(self, client: str, lease: str, result: Any) -> None:
+    def finish(self, client: str, lease: str, result: Any, leaving: bool = False) -> None:
         """The one way for a result to count, which ends its lease."""
         with self.changed:
             self.leased(client, lease)
             self._end(client, result)
+            if leaving:
+                del self._members[client]
 
     def _member(self, client: str) -> Member:
         member = self._members.get(client)

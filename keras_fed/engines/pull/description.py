@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import inspect
 import json
 import warnings
 from collections.abc import Iterator, Mapping
@@ -70,19 +71,19 @@ def _settings(layer: Any, path: str, names: Mapping[str, str]) -> list[tuple[str
             if isinstance(layer, keras.Model) and "layers" in config:  # they are listed anyway, so just the wiring
                 numbers = {own["name"]: f"part {i}" for i, own in enumerate(config["layers"])}
                 parts = [[own["class_name"], own["inbound_nodes"]] for own in config["layers"]]
-                return list(_flat({"wiring": parts}, path, numbers))
+                return list(_flat({"wiring": parts, "outputs": config["output_layers"]}, path, numbers))
             return list(_flat(config, path, names))
     return []
 
 
 def _compiled(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
-    """A loss may be named in several ways, so each is looked up first."""
-    items = [] if value is None else list(value.values()) if isinstance(value, Mapping) else value
-    items = list(items) if isinstance(items, list | tuple) else [items]
-    yield f"{path}.count", len(items)
-    for i, item in enumerate(items):
+    """A loss may be given as a name, a function or an object, which is no difference."""
+    given = [] if value is None else value if isinstance(value, list | tuple | Mapping) else [value]
+    items = {names.get(k, k): v for k, v in given.items()} if isinstance(given, Mapping) else dict(enumerate(given))
+    yield f"{path}.keys", " ".join(sorted(map(str, items)))
+    for key, item in items.items():
         if isinstance(item, list | tuple | Mapping):
-            yield from _compiled(item, f"{path}.{i}", names)
+            yield from _compiled(item, f"{path}.{key}", names)
             continue
         with contextlib.suppress(Exception):
             item = (
@@ -91,27 +92,32 @@ def _compiled(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple
                 else item
             )
         kind = item if isinstance(item, str | int | float | None) else getattr(item, "__name__", type(item).__name__)
-        yield f"{path}.{i}", kind.replace("_", "").lower() if isinstance(kind, str) else kind
+        yield f"{path}.{key}", kind.replace("_", "").lower() if isinstance(kind, str) else kind
         if hasattr(item, "get_config"):
-            yield from _settings(item, f"{path}.{i}", names)
+            config = dict(_settings(item, f"{path}.{key}", names))
+            yield from ((at, "sum_over_batch_size" if own == "auto" else own) for at, own in config.items())
+        elif inspect.isfunction(item):
+            defaults = {name: own.default for name, own in inspect.signature(item).parameters.items()}
+            plain = {name: own for name, own in defaults.items() if isinstance(own, bool | int | float | str | None)}
+            yield from _flat({**plain, "reduction": "sum_over_batch_size"}, f"{path}.{key}", names)
 
 
 def _flat(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """Every path has a value of its own, so that an object on one side differs from None on the other."""
     if isinstance(value, Mapping):
+        if "class_name" in value:
+            yield path, value["class_name"]
         for key, item in value.items() if value.get("class_name") != "__lambda__" else ():
-            if key not in _IGNORED and not key.endswith(("initializer", "_shape")):
+            if key not in _IGNORED and not key.endswith(("initializer", "input_shape", "batch_shape")):
                 yield from _flat(item, f"{path}.{key}", names)
     elif isinstance(value, list | tuple):
-        if len(value) > 8 and not any(isinstance(item, Mapping | list | tuple) for item in value):
-            yield path, _digest(value)
-        else:
-            yield f"{path}.count", len(value)
-            yield from (pair for i, item in enumerate(value) for pair in _flat(item, f"{path}.{i}", names))
+        long = len(value) > 8 and not any(isinstance(item, Mapping | list | tuple) for item in value)
+        yield path, _digest(value) if long else f"{len(value)} items"
+        yield from (pair for i, item in enumerate(() if long else value) for pair in _flat(item, f"{path}.{i}", names))
+    elif isinstance(value, str):
+        yield path, names.get(value, value)
     else:
-        yield (
-            path,
-            names.get(value, value) if isinstance(value, str) else json.loads(json.dumps(value), parse_constant=str),
-        )
+        yield path, json.loads(json.dumps(value), parse_constant=str)
 
 
 def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import _values
+from keras_fed.data import examples
 from keras_fed.data.signature import Signature
 from keras_fed.engines.pull.wire import Message, malformed
 
@@ -26,7 +27,17 @@ def describe(signature: Signature | None) -> Any:
     return signature and _values.encode(signature.plain(), [])
 
 
-def joining(message: Message) -> tuple[Mapping[str, Any], dict[str, Signature | None]]:
+def matrix_columns(data: Any, signature: Signature | None) -> list[str] | None:
+    """The columns of a table, in their order, if the model takes them as one matrix."""
+    x = data[0] if isinstance(data, tuple | list) and data else data
+    if signature is None or not (isinstance(x, examples.Table) or examples.is_frame(x)):
+        return None
+    names = [str(examples.folded(name)) for name in x if name != (x.client if isinstance(x, examples.Table) else None)]
+    first, *others = tf.nest.flatten(signature.structure[0])
+    return names if not others and signature.specs[first].shape == (len(names),) and len(names) > 1 else None
+
+
+def joining(message: Message) -> tuple[Mapping[str, Any], dict[str, Signature | None], list[str] | None]:
     model = Message(message.field("model", dict))
     for name in "weights", "vocabularies":
         model.field(name, list)
@@ -34,7 +45,10 @@ def joining(message: Message) -> tuple[Mapping[str, Any], dict[str, Signature | 
         name: value for name, kind in (("layers", list), ("settings", dict)) if (value := model.field(name, kind, None))
     }
     forms = {name: _signature(message.field(name, dict, None)) for name in ("data", "validation_data")}
-    return {"weights": model.fields["weights"], "vocabularies": model.fields["vocabularies"], **given}, forms
+    columns = message.field("columns", list, None)
+    if not all(isinstance(name, str) for name in columns or ()):
+        raise malformed("'columns' must be names")
+    return {"weights": model.fields["weights"], "vocabularies": model.fields["vocabularies"], **given}, forms, columns
 
 
 def _signature(described: Any) -> Signature | None:

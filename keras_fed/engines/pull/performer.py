@@ -24,7 +24,7 @@ from keras_fed.engines.pull import description, forms, results, tasks
 from keras_fed.engines.pull.connection import Connection
 from keras_fed.engines.pull.keeping import Keeper
 from keras_fed.engines.pull.wire import Message
-from keras_fed.errors import EngineError
+from keras_fed.errors import DataError, EngineError
 
 
 class Performer:
@@ -42,14 +42,23 @@ class Performer:
 
     def introduction(self) -> Message:
         """Builds the model on the data, which shows before any round whether the two fit."""
-        fields = {}
+        fields, orders = {}, list[list[str]]()
         for name, training in ("data", True), ("validation_data", False):
             task = Task(training, 0, 0, Batching())
             schedule = self._schedule(name, "this worker", task)
-            fields[name] = schedule and forms.describe(self._sites.main.worker([schedule], task).plan.signature)
-        return Message({"model": description.of(self._model), **fields})
+            signature = self._sites.main.worker([schedule], task).plan.signature if schedule else None
+            fields[name] = forms.describe(signature)
+            orders += filter(None, (forms.matrix_columns(own, signature) for own in (self._data[name] or {}).values()))
+        if orders and orders[0] != orders[-1]:
+            raise DataError(
+                f"`data` has the columns {orders[0]}, and `validation_data` {orders[-1]}. Give both one order."
+            )
+        self._empty = not any(fields.values())
+        return Message({"model": description.of(self._model), "columns": orders[0] if orders else None, **fields})
 
     def perform(self, client: str, fields: Mapping[str, Any], connection: Connection) -> Message:
+        if self._empty:  # its model has not been checked
+            return Message({"examples": 0})
         if fields["setup"] != self._setup:
             self._set_up(tasks.adopt(fields["setup"], self._model))
             self._setup = fields["setup"]
@@ -104,7 +113,8 @@ class _Line:
         if (ours := outpost.layout(worker)) != self.layout:
             pairs = zip(worker.plan.weights, ours["weights"], self.layout["weights"], strict=False)
             what = next(
-                (f"weight {w.path!r} is {a} here and {b} there" for w, a, b in pairs if a != b), "metrics differ"
+                (f"weight {w.path!r} is {a} here and {b} there" for w, a, b in pairs if a != b),
+                "metrics or other variables differ",
             )
             raise EngineError(
                 f"The worker's model trains otherwise than the server's: its {what}. Make and compile it as the "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import queue
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from keras_fed.engines.pull.assignment import OpenTask
 from keras_fed.engines.pull.board import Board
 from keras_fed.engines.pull.limits import Limits
 from keras_fed.engines.pull.wire import Refusal
-from keras_fed.errors import ArgumentError, DataError, EngineError, gist
+from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineError, gist
 
 
 class PullRunner:
@@ -32,6 +33,7 @@ class PullRunner:
     def __init__(self, federation: Federation, board: Board, limits: Limits) -> None:
         self._federation, self._board, self._limits = federation, board, limits
         self._versions = outpost.Versions()
+        self._told: dict[str, str] = {}
         self._described: Settings | None = None
         if federation.sites.model.built:
             self._describe()
@@ -51,7 +53,9 @@ class PullRunner:
         self, task: Task, clients: Clients, ids: Iterable[Any], source: RowSource, failures: list[Failure]
     ) -> Worker | None:
         """Goes by the form of data that most workers have. Each checks that its own gives the same plan."""
-        key, members = self._data(clients), self._board.members()
+        key = self._data(clients)
+        self._settle_columns()
+        members = self._board.members()
         forms = {client: form for client, member in members.items() if (form := member.forms[key]) is not None}
         texts = {client: repr(form.plain()) for client, form in forms.items()}
         for text, _ in collections.Counter(texts.values()).most_common():
@@ -68,6 +72,7 @@ class PullRunner:
                     failures.append(Failure(client, refusal))
                 continue
             self._describe()
+            self._tell_refusals()
             failures.clear()  # the round itself reports those of its cohort
             return worker
         if members and not forms and key == "validation_data":
@@ -87,11 +92,28 @@ class PullRunner:
             self._board.expect(description.of(model))
             self._described = settings
 
+    def _settle_columns(self) -> None:
+        """The order that most workers have at first holds for the whole run."""
+        intake = self._federation.sites.intake
+        orders = {client: own.columns for client, own in sorted(self._board.members().items()) if own.columns}
+        if orders and intake.columns is None:
+            intake.columns = list(collections.Counter(map(tuple, orders.values())).most_common(1)[0][0])
+        for client, order in orders.items():
+            if order != intake.columns:
+                problem = f"The worker's columns are {order!r:.500}, but this run's are {intake.columns!r:.500}."
+                self._board.refuse(client, Refusal(409, "other_model", f"{problem} Give it the same, in that order."))
+
+    def _tell_refusals(self) -> None:
+        for client, why in (refused := dict(self._board.refused)).items() - self._told.items():
+            warnings.warn(f"The store refused client {client!r}. {why}", ClientWarning, stacklevel=2)
+        self._told = refused
+
     def _data(self, clients: Clients) -> str:
         marker = clients[clients._ids[0]]
         if not isinstance(marker, Elsewhere) or marker.store is not self._board:
             raise ArgumentError(
-                "With a store as the engine, the data is on the workers. Pass store.clients() as the clients."
+                "With a store as the engine, the data is on the workers. Pass store.clients() as the clients, "
+                "and store.clients(validation=True) as `validation_data`."
             )
         if not self._board.is_open:
             raise EngineError("The store has closed. Train inside its `with`, or load the run with another engine.")

@@ -120,7 +120,7 @@ class TaskStore(Engine):
             _arguments.number("timeout", timeout, 0, ends="[)"),
         )
         end = time.monotonic() + timeout
-        while len(joined := self._joined()) < wait_for:
+        while len(joined := sorted(self._board.present().intersection(self._joined()))) < wait_for:
             if time.monotonic() >= end or not self._board.is_open:
                 refused = "".join(
                     f" {client!r} was refused: {why}" for client, why in list(self._board.refused.items())[:3]
@@ -131,7 +131,7 @@ class TaskStore(Engine):
                 )
             with self._board.changed:
                 self._board.changed.wait(0.5)
-        return _Joined(self, joined, validation)
+        return _Joined(self, self._joined(), validation)
 
     def close(self) -> None:
         self._stop(finished=True)

@@ -117,7 +117,7 @@ def _answer(connection: Connection, performer: Performer, client: str, task: Map
         # An error's text can quote the data, so the server gets only that of errors which do not.
         told = gist(error) if type(error) in (EngineError, FloatingPointError) else type(error).__name__
         with contextlib.suppress(Refusal, Unreachable):
-            connection.once(path, Message({"error": told}).encode())
+            connection.once(path, Message({"error": told, "leaving": isinstance(error, Error)}).encode())
         if isinstance(error, Error):
             raise
         warnings.warn(f"Round {task['round']} failed here ({gist(error)}).", ClientWarning, stacklevel=2)

@@ -68,7 +68,7 @@ class Answers:
 
     def _variables(self) -> list[Any]:
         assert self.worker is not None
-        return [weight.variable for weight in self.worker.plan.weights]
+        return self.worker.plan.variables
 
 
 def not_portable(error: Exception) -> DataError:

@@ -116,6 +116,7 @@ class RayRunner:
         if self._settings != (settings := Settings.of(sites.model)):
             self._model, self._settings = shipping.dumps(sites.model), settings
         self._call, self._rates, self._usual = sites.calls, outpost.Rates(sites.model), {}
+        self._populations = [(clients, next(_NUMBERS), sizes) for clients, _, sizes in self._populations]  # sent again
         self._positions: dict[int, int] = {}
 
     def _by_position(self, own: Own) -> Own:

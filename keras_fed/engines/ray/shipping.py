@@ -21,11 +21,11 @@ from keras_fed.analysis import optimizers
 from keras_fed.engines.ray import cluster
 from keras_fed.errors import ModelError, gist
 
-_SMALL = 2**10  # elements of other variables than weights, up to which their values are kept
-
 
 def dumps(model: keras.Model) -> bytes:
-    weights = {id(compat.tf_variable(weight)) for weight in compat.weights(model)}
+    held = [own for own in (model.optimizer, *compat.other_optimizers(model).values()) if own is not None]
+    slots = [v for own in held for v in compat.optimizer_variables(own) if v.shape]
+    emptied = {id(compat.tf_variable(variable)) for variable in (*compat.weights(model), *slots)}
     waiting: collections.deque[Any] = collections.deque()
 
     class Pickler(cluster.library().cloudpickle.CloudPickler):  # type: ignore[misc]
@@ -33,7 +33,7 @@ def dumps(model: keras.Model) -> bytes:
             if compat.is_graph_part(value):  # filled in later, so that a deep model needs no deep recursion
                 waiting.append(value)
                 return compat.blank, (type(value), compat.is_functional(value))
-            return compat.reduced(value) or _reduced(value, weights) or super().reducer_override(value)
+            return compat.reduced(value) or _reduced(value, emptied) or super().reducer_override(value)
 
     pickler = Pickler(stream := io.BytesIO())
     try:
@@ -70,7 +70,7 @@ def _exemptions(model: keras.Model) -> list[tuple[Any, list[Any]]]:
     return [(own, [weight for weight in weights if not compat.decays(own, weight)]) for own in decaying]
 
 
-def _reduced(value: Any, weights: set[int]) -> Any:
+def _reduced(value: Any, emptied: set[int]) -> Any:
     if isinstance(value, tf.Graph) or tf.is_symbolic_tensor(value):  # left over from a trace
         return type(None), ()
     if isinstance(value, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):
@@ -86,7 +86,7 @@ def _reduced(value: Any, weights: set[int]) -> Any:
     if not isinstance(value, tf.Variable):
         return None
     source = compat.tf_variable(value)
-    keep = id(source) not in weights and (source.shape.num_elements() or 0) <= _SMALL
+    keep = id(source) not in emptied
     settings = {name: getattr(source, name) for name in ("trainable", "synchronization", "aggregation", "constraint")}
     name = source.name.removesuffix(":0")
     return _variable, (source.numpy() if keep else None, source.shape, source.dtype, name, settings)
