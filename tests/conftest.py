@@ -1,4 +1,8 @@
+import gc
 import os
+
+# Tracing makes millions of objects, and with the default threshold a sixth of the time goes into looking at them.
+gc.set_threshold(50_000, 20, 100)
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["NO_GCE_CHECK"] = "true"  # else TensorFlow asks a cloud metadata server for credentials
@@ -8,6 +12,7 @@ import hypothesis
 import keras
 import pytest
 
+gc.freeze()  # `clear_session` collects before each test, and need not go through the imports
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
 

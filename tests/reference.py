@@ -23,27 +23,32 @@ def count(client):
 
 def local_changes(model, clients, optimizer, **fit):
     """Each client's change to each weight, under a fresh `optimizer()`. The model ends as it began."""
-    start, changes = weights(model), []
-    settings = {**model._compile_config.config, "jit_compile": False}
-    model.compile(**{**settings, "optimizer": optimizer()})
-    fresh = None
-    for x, y, *weight in clients:
-        if fresh is None:
-            model.optimizer.build(model.trainable_variables)
-            fresh = [(v, v.numpy()) for v in model.optimizer.variables]
-        for variable, value in fresh:
-            variable.assign(value)
-        model.fit(x, y, sample_weight=weight[0] if weight else None, **{"shuffle": False, "verbose": 0, **fit})
-        changes.append([after.astype("float64") - before for after, before in zip(weights(model), start, strict=True)])
-        set_weights(model, start)
-    return changes
+    return _trainer(model, optimizer, fit)(clients)
+
+
+def _trainer(model, optimizer, fit):
+    model.compile(**{**model._compile_config.config, "jit_compile": False, "optimizer": optimizer()})
+    model.optimizer.build(model.trainable_variables)
+    fresh = [(v, v.numpy()) for v in model.optimizer.variables]
+
+    def train(clients):
+        start, changes = weights(model), []
+        for x, y, *weight in clients:
+            for variable, value in fresh:
+                variable.assign(value)
+            model.fit(x, y, sample_weight=weight[0] if weight else None, **{"shuffle": False, "verbose": 0, **fit})
+            changes.append([new.astype("float64") - old for new, old in zip(weights(model), start, strict=True)])
+            set_weights(model, start)
+        return changes
+
+    return train
 
 
 def fedavg(model, clients, optimizer, rounds=1, **fit):
     """Trains the model, which must be built, and returns its weights."""
-    sizes = [count(client) for client in clients]
+    sizes, train = [count(client) for client in clients], _trainer(model, optimizer, fit)
     for _ in range(rounds):
-        changes = local_changes(model, clients, optimizer, **fit)
+        changes = train(clients)
         mean = [np.average(same, axis=0, weights=sizes) for same in zip(*changes, strict=True)]
         set_weights(model, [(old + change).astype(old.dtype) for old, change in zip(weights(model), mean, strict=True)])
     return weights(model)

@@ -5,6 +5,7 @@ import resource
 import sys
 import traceback
 
+import tests.conftest  # noqa: F401, isort: skip
 import keras
 import numpy as np
 
