@@ -83,8 +83,16 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(tmp_path):
     assert processes.run(fill_the_disk, tmp_path, prefix=prefix) == "28 4 3 round-000002.kfed round-000003.kfed\n"
 
 
+@pytest.fixture
+def as_in_a_terminal():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("validating", [False, True])
-def test_ctrl_c_in_the_servers_step_leaves_a_complete_round(monkeypatch, validating):
+def test_ctrl_c_in_the_servers_step_leaves_a_complete_round(as_in_a_terminal, monkeypatch, validating):
     model, clients = pooled(), id_clients()
     fed, after, move = kf.FederatedModel.from_keras(model), {}, tables.move
     fed.fit(clients, **QUIET)
