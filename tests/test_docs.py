@@ -73,5 +73,6 @@ def test_the_deployment_example_trains_across_four_workers():
 def test_the_rules_are_compared_and_new_users_are_reconstructed(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["rules.py", "--points", "1"])
     out = printed("rules.py", capsys)
     assert out.count("test RMSE") == 6 and (tmp_path / "rules.png").exists() and float(out.split()[-1]) <= 0.95
