@@ -26,6 +26,15 @@ def local_changes(model, clients, optimizer, **fit):
     return _trainer(model, optimizer, fit)(clients)
 
 
+def _fit(model, x, y, weight=None, batch_size=32, **fit):
+    """Keras takes ten times as long to start on arrays, so those that it would not convert go in as a dataset."""
+    as_they_are = all(isinstance(a, np.ndarray) and a.dtype in ("f4", "i4", "i8") for a in tf.nest.flatten((x, y)))
+    if as_they_are and weight is None and not isinstance(x, list) and not isinstance(y, list) and not fit["shuffle"]:
+        model.fit(tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size), **fit)
+    else:
+        model.fit(x, y, sample_weight=weight, batch_size=batch_size, **fit)
+
+
 def _trainer(model, optimizer, fit):
     model.compile(**{**model._compile_config.config, "jit_compile": False, "optimizer": optimizer()})
     model.optimizer.build(model.trainable_variables)
@@ -33,10 +42,10 @@ def _trainer(model, optimizer, fit):
 
     def train(clients):
         start, changes = weights(model), []
-        for x, y, *weight in clients:
+        for client in clients:
             for variable, value in fresh:
                 variable.assign(value)
-            model.fit(x, y, sample_weight=weight[0] if weight else None, **{"shuffle": False, "verbose": 0, **fit})
+            _fit(model, *client, **{"shuffle": False, "verbose": 0, **fit})
             changes.append([new.astype("float64") - old for new, old in zip(weights(model), start, strict=True)])
             set_weights(model, start)
         return changes
