@@ -157,7 +157,7 @@ def store(crowd_size=500):
     work, spawn = cached("clicks"), multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder) / "tokens.json"
-        issued = [tokens.issue(path, f"site-{i}") for i in range(crowd_size)]
+        issued = tokens.issue(path, *(f"site-{i}" for i in range(crowd_size)))
         with kf.engines.TaskStore(port=0, tokens=path) as real:
             for i in range(2):
                 spawn.Process(target=real_worker, args=(real.url, issued[i], i)).start()

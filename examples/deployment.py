@@ -24,10 +24,9 @@ SITES = ["site-a", "site-b", "site-c", "site-d"]
 
 def build_model():
     user, movie = (keras.Input((), dtype="int32", name=name) for name in ("userId", "movieId"))
-    biases = keras.layers.Embedding(672, 1, name="users")(user) + keras.layers.Embedding(163_950, 1, name="movies")(
-        movie
-    )
-    model = keras.Model([user, movie], biases + 3.5, name="stars")
+    user_bias = keras.layers.Embedding(672, 1, name="users")(user)
+    movie_bias = keras.layers.Embedding(163_950, 1, name="movies")(movie)
+    model = keras.Model([user, movie], user_bias + movie_bias + 3.5, name="stars")
     model.compile(keras.optimizers.SGD(0.2), "mse")
     return model
 
@@ -54,12 +53,8 @@ def serve(store):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder) / "tokens.json"
-        command = [sys.executable, "-m", "keras_fed.cli", "token", "--file", path]  # or `keras-fed token`
-        issuing = [
-            subprocess.Popen([*command, site], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-            for site in SITES
-        ]
-        tokens = [process.communicate()[0].strip() for process in issuing]
+        command = [sys.executable, "-m", "keras_fed.cli", "token", *SITES, "--file", path]  # or `keras-fed token`
+        tokens = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
         with kf.engines.TaskStore(port=0, tokens=path) as store:
             spawn = multiprocessing.get_context("spawn")
             workers = [

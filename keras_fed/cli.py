@@ -13,19 +13,19 @@ from keras_fed.errors import Error
 def main(arguments: Sequence[str] | None = None) -> int:
     cli = argparse.ArgumentParser("keras-fed", description="Federated learning for any Keras model.")
     cli.add_argument("--version", action="version", version=f"keras_fed {__version__}")
-    about = "Prints a new token for a client of a TaskStore, and stores its hash. The token cannot be shown again."
+    about = "Prints a new token for each client, one to a line, and stores their hashes. They cannot be shown again."
     token = cli.add_subparsers(required=True, metavar="command").add_parser(
-        "token", help="make or revoke a client's token", description=about
+        "token", help="make or revoke the tokens of a TaskStore's clients", description=about
     )
-    token.add_argument("client", help="the client's id, such as site-a")
+    token.add_argument("clients", nargs="+", metavar="client", help="a client's id, such as site-a")
     token.add_argument("--file", type=pathlib.Path, required=True, help="the file of hashes, which the store reads")
-    token.add_argument("--revoke", action="store_true", help="remove the client's token, also from a store that runs")
+    token.add_argument("--revoke", action="store_true", help="remove their tokens, also from a store that runs")
     given = cli.parse_args(arguments)
     try:
         if given.revoke:
-            tokens.revoke(given.file, given.client)
+            tokens.revoke(given.file, *given.clients)
         else:
-            print(tokens.issue(given.file, given.client))
+            print(*tokens.issue(given.file, *given.clients), sep="\n")
     except Error as error:
         print(f"keras-fed: {error}", file=sys.stderr)
         return 1

@@ -20,7 +20,7 @@ class Tokens(dict):
         self["spare"]
 
     def __missing__(self, client):
-        self[client] = tokens.issue(self.path, client)
+        (self[client],) = tokens.issue(self.path, client)
         return self[client]
 
 

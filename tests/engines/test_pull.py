@@ -265,3 +265,16 @@ def test_the_command_prints_a_token_and_stores_its_hash(tmp_path, capsys):
     assert cli.main([*command, "--revoke"]) == 0 and tokens.Tokens(path).client(token) is None
     path.write_text("my notes")
     assert cli.main(command) == 1 and path.read_text() == "my notes"
+
+
+def test_the_command_serves_several_clients_or_none_of_them(tmp_path, capsys):
+    path = tmp_path / "tokens.json"
+    command = ["token", "--file", str(path)]
+    assert cli.main([*command, "b", "a", "c"]) == 0
+    assert list(map(tokens.Tokens(path).client, capsys.readouterr().out.splitlines())) == ["b", "a", "c"]
+    before = path.read_bytes()
+    for names, cause in (["d", "a"], "a token already"), (["d", "d"], "twice"), (["a", "d", "--revoke"], "none was"):
+        assert cli.main([*command, *names]) == 1 and path.read_bytes() == before
+        printed = capsys.readouterr()
+        assert cause in printed.err and not printed.out
+    assert cli.main([*command, "a", "b", "--revoke"]) == 0 and tokens.Tokens(path).clients() == {"c"}

@@ -41,24 +41,33 @@ def read(path: pathlib.Path) -> dict[str, str]:
     return hashes
 
 
-def issue(path: pathlib.Path, client: str) -> str:
-    if not client.isprintable() or not 0 < len(client) <= 200 or client != client.strip():
-        raise ArgumentError(
-            f"A client's name has 1 to 200 printable characters, and no space at either end: {client!r}."
-        )
-    token = f"kf_{secrets.token_urlsafe(32)}"
+def issue(path: pathlib.Path, *clients: str) -> list[str]:
+    """A token for each client, or for none of them."""
+    for client in clients:
+        if not client.isprintable() or not 0 < len(client) <= 200 or client != client.strip():
+            raise ArgumentError(
+                f"A client's name has 1 to 200 printable characters, and no space at either end: {client!r}."
+            )
+    issued: dict[str, str] = {}
     with _editing(path) as hashes:
-        if client in hashes:
-            raise ArgumentError(f"{client!r} has a token already. To replace it, revoke it first with --revoke.")
-        hashes[client] = _hash(token)
-    return token
+        for client in clients:
+            if client in issued:
+                raise ArgumentError(f"{client!r} is named twice. Give each client a name of its own.")
+            if client in hashes:
+                raise ArgumentError(f"{client!r} has a token already. To replace it, revoke it first with --revoke.")
+            issued[client] = f"kf_{secrets.token_urlsafe(32)}"
+            hashes[client] = _hash(issued[client])
+    return list(issued.values())
 
 
-def revoke(path: pathlib.Path, client: str) -> None:
+def revoke(path: pathlib.Path, *clients: str) -> None:
     read(path)
     with _editing(path) as hashes:
-        if hashes.pop(client, None) is None:
-            raise ArgumentError(f"{client!r} has no token in {str(path)!r}.{suggestion(client, hashes)}")
+        for client in dict.fromkeys(clients):
+            if hashes.pop(client, None) is None:
+                raise ArgumentError(
+                    f"{client!r} has no token in {str(path)!r}, so none was revoked.{suggestion(client, hashes)}"
+                )
 
 
 @contextlib.contextmanager
