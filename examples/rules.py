@@ -1,7 +1,5 @@
 """Compares the aggregation rules on MovieLens in one plot, rules.png. Then serves users who were never trained on."""
 
-import argparse
-
 import keras
 from movielens import load_ratings, recommender
 
@@ -14,7 +12,7 @@ RULES = {name: name for name in ("mean", "row_mean", "heat_corrected", "median",
 RULES["sum for users"] = {"user_factors": "sum", "user_bias": "sum"}
 
 
-def compare(ratings, users, rounds):
+def compare(ratings, users):
     train, test = users.split_examples(0.1)
     curves = {}
     for rule, aggregation in RULES.items():
@@ -22,7 +20,7 @@ def compare(ratings, users, rounds):
         # The heat correction makes up for all the clients that sit a round out, and needs a smaller step for it.
         server = keras.optimizers.SGD(0.1 if rule == "heat_corrected" else 1.0)
         fed = kf.FederatedModel.from_keras(recommender(ratings), aggregation=aggregation, server_optimizer=server)
-        history = fed.fit(train, rounds=rounds, validation_data=test, validation_freq=10, callbacks=[RMSE], **ROUND)
+        history = fed.fit(train, rounds=100, validation_data=test, validation_freq=10, callbacks=[RMSE], **ROUND)
         curves[rule] = history.history["val_rmse"]
         print(f"{rule:<15} test RMSE {curves[rule][-1]:.4f}", flush=True)
     return curves
@@ -33,7 +31,7 @@ def draw(curves):
 
     _, ax = plt.subplots(figsize=(6, 3.6), layout="constrained")
     for rule, values in curves.items():
-        ax.plot(range(10, 10 * len(values) + 1, 10), values, marker=".", label=rule)
+        ax.plot(range(10, 101, 10), values, marker=".", label=rule)
     ax.set(xlabel="rounds", ylabel="test RMSE", title="MovieLens, 50 users a round")
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     plt.savefig("rules.png", dpi=100)
@@ -55,12 +53,9 @@ def reconstruct(ratings, users):
 
 
 def main():
-    cli = argparse.ArgumentParser(description=__doc__)
-    cli.add_argument("--points", type=int, default=10, help="of each rule's curve, ten rounds apart")
-    points = max(cli.parse_args().points, 1)
     ratings = load_ratings()
     users = kf.Clients.from_dataframe(ratings, client="user", label="rating")
-    draw(compare(ratings, users, rounds=10 * points))
+    draw(compare(ratings, users))
     reconstruct(ratings, users)
 
 

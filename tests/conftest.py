@@ -1,6 +1,9 @@
 import gc
 import os
 
+import hypothesis
+import pytest
+
 # Tracing makes millions of objects, and with the default threshold a sixth of the time goes into looking at them.
 gc.set_threshold(50_000, 20, 100)
 
@@ -8,16 +11,17 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["NO_GCE_CHECK"] = "true"  # else TensorFlow asks a cloud metadata server for credentials
 os.environ["MPLBACKEND"] = "agg"
 
-import hypothesis
-import keras
-import pytest
-
-gc.freeze()  # `clear_session` collects before each test, and need not go through the imports
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # `clear_session` collects before each test, and need not go through the imports
+
+
 @pytest.fixture(autouse=True)
 def same_start():
+    import keras  # not at the top, where the process that only hands out tests would wait for it
+
     keras.backend.clear_session()
     keras.utils.set_random_seed(0)

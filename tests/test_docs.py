@@ -50,29 +50,31 @@ def test_the_sparse_input_example_learns(capsys):
     assert float(out.split()[-1]) > 0.65 and re.search(r"\(1048576, 16\) +sparse", out)
 
 
+@pytest.mark.slow
 def test_the_text_example_learns(capsys):
     assert float(printed("text.py", capsys).split()[-1]) > 0.75
 
 
+@pytest.mark.slow
 def test_the_pretrained_base_travels_once(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     out = printed("pretrained.py", capsys)
     assert "595,460 bytes in its first round and 260 after it, and uploads 260" in out and float(out.split()[-1]) > 0.6
 
 
+@pytest.mark.slow
 def test_the_deployment_example_trains_across_four_workers():
     done = subprocess.run(
         [sys.executable, ROOT / "examples/deployment.py"], capture_output=True, text=True, timeout=400
     )
-    assert done.returncode == 0 and "Round 10/10" in done.stdout and "num_failed" not in done.stdout, done.stderr[
-        -2000:
-    ]
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert "Round 10/10" in done.stdout and "num_failed" not in done.stdout
     assert float(done.stdout.split()[-1]) < 0.92
 
 
+@pytest.mark.slow
 def test_the_rules_are_compared_and_new_users_are_reconstructed(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr(sys, "argv", ["rules.py", "--points", "1"])
     out = printed("rules.py", capsys)
     assert out.count("test RMSE") == 6 and (tmp_path / "rules.png").exists() and float(out.split()[-1]) <= 0.95

@@ -1,5 +1,6 @@
 """Compares the named zoo models with plain Keras, and prints a line of JSON for each. Run by test_zoo.py."""
 
+import gc
 import json
 import resource
 import sys
@@ -40,6 +41,7 @@ def check_evaluation(case):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # as in conftest.py
     resource.setrlimit(resource.RLIMIT_DATA, (8 * 2**30, 8 * 2**30))
     for name in sys.argv[1:]:
         for label, optimizer in OPTIMIZERS.items():
