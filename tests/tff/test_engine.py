@@ -1,11 +1,15 @@
+import signal
+
 import keras
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.engines.tff import loop
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, ModelError
+from tests import processes
 from tests.engines.agreement import agrees, of_zoo
 from tests.models import QUIET, compiled, id_clients, pooled, scalar, sgd, towards
 
@@ -78,3 +82,14 @@ def test_what_it_cannot_do_is_refused_by_name():
         with pytest.raises(ModelError, match=message):
             fed.fit([towards(1)], **QUIET)
         assert fed.round == 0
+
+
+def as_a_background_job():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    kf.FederatedModel.from_keras(scalar(), engine="tff").fit([towards(1)], **QUIET)
+    print("executor", *(child.pid for child in psutil.Process().children()))
+
+
+def test_a_background_job_ends_and_takes_its_executor_along():
+    executor = int(processes.run(as_a_background_job, timeout=200).split()[-1])
+    assert not psutil.pid_exists(executor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
-import gc
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,9 +25,18 @@ from keras_fed.engines.tff.computation import Round
 def _context() -> Any:
     """TFF's local executor, with as many clients at a time as there are cores. Its default is all at once."""
     native = _tff.library("This").backends.native
-    atexit.register(gc.collect)  # the executor is a process, which ends when the context is collected
-    atexit.register(_context.cache_clear)
-    return native.create_sync_local_cpp_execution_context(max_concurrent_computation_calls=_threads.cores())
+    context = native.create_sync_local_cpp_execution_context(max_concurrent_computation_calls=_threads.cores())
+    atexit.register(_end_executor, context)
+    return context
+
+
+def _end_executor(context: Any) -> None:
+    """TFF would send its process SIGINT and wait, for ever in a shell's background job, which ignores that signal."""
+    manager = inspect.getclosurevars(context.executor_factory._executor_stack_fn).nonlocals["service_manager"]
+    process, manager._process = manager._process, None
+    if process is not None:
+        process.kill()
+        process.wait()
 
 
 class TFFLoop:
