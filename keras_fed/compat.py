@@ -347,6 +347,10 @@ def attributes_of(part: Any) -> dict[str, Any]:
         kept = [own for own in state["_self_unconditional_checkpoint_dependencies"] if own.name not in left]
         state["_self_unconditional_checkpoint_dependencies"] = kept
         state["_self_unconditional_dependency_names"] = {own.name: own.ref for own in kept}
+    if (counts := state.get("_obj_reference_counts_dict")) is not None:  # and where Keras 2 does
+        state["_obj_reference_counts_dict"] = others = type(counts)()
+        gone = {id(vars(part).get(name)) for name in left}
+        others.update((own, count) for own, count in counts.items() if id(own) not in gone)
     return {name: value for name, value in state.items() if name not in ("_thread_local", "_metrics_lock")}
 
 

@@ -188,10 +188,11 @@ def test_on_two_nodes(tmp_path):
 )
 def test_a_copy_of_a_model_predicts_the_same_once_it_has_the_weights(name):
     case = zoo.CASES[name]()
+    x = case.clients[0][0]
+    kf.FederatedModel.from_keras(case.model).predict(x)  # which leaves a traced function on the model
     copy = shipping.loads(shipping.dumps(case.model))
     assert not any(weight.any() for weight in reference.weights(copy))
     reference.set_weights(copy, reference.weights(case.model))
-    x = case.clients[0][0]
     np.testing.assert_array_equal(*(kf.FederatedModel.from_keras(model).predict(x) for model in (copy, case.model)))
 
 
