@@ -38,7 +38,9 @@ def _fit(model, x, y, weight=None, batch_size=32, **fit):
 def _trainer(model, optimizer, fit):
     model.compile(**{**model._compile_config.config, "jit_compile": False, "optimizer": optimizer()})
     model.optimizer.build(model.trainable_variables)
-    fresh = [(v, v.numpy()) for v in model.optimizer.variables]
+    scale = getattr(model.optimizer, "_loss_scale", None)  # Keras 2 keeps its state apart
+    apart = [scale.current_loss_scale, scale.counter] if hasattr(scale, "counter") else []
+    fresh = [(v, v.numpy()) for v in (*model.optimizer.variables, *apart)]
 
     def train(clients):
         start, changes = weights(model), []

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from tests.zoo import KERAS3
+
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
@@ -21,6 +23,8 @@ def run_page(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "tff.md"], ids=lambda page: page.name)
 def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    if page.name == "scaling.md" and not KERAS3:
+        pytest.skip("as the page says, Keras 2 refuses a table in host memory beside mirrored weights")
     monkeypatch.chdir(tmp_path)
     assert "kf" in run_page(page)
 
