@@ -24,8 +24,8 @@ import workloads
 from compare import CONFINED
 
 import keras_fed as kf
-from keras_fed.engines.pull import tokens
-from keras_fed.engines.pull.wire import Message
+from keras_fed.engines.http import tokens
+from keras_fed.engines.http.wire import Message
 from keras_fed.engines.ray import runner
 
 
@@ -177,7 +177,7 @@ def store(crowd_size=500):
                 dense / sent,
             )
             member = real._board.members()["site-0"]
-            introduction = {"model": member.model, "data": kf.engines.pull.forms.describe(member.forms["data"])}
+            introduction = {"model": member.model, "data": kf.engines.http.joining.describe(member.forms["data"])}
         with kf.engines.TaskStore(port=0, tokens=path) as large:
             spawn.Process(target=crowd, args=(large.url, issued, introduction)).start()
             fed, clients = kf.FederatedModel.from_keras(compiled(work), engine=large), large.clients(crowd_size)

@@ -17,7 +17,7 @@ from keras_fed import (
     tff,
 )
 from keras_fed.data.clients import Clients
-from keras_fed.engines.pull.worker import run_worker
+from keras_fed.engines.http.worker import run_worker
 from keras_fed.errors import Error
 from keras_fed.model import FederatedModel
 

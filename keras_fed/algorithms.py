@@ -5,7 +5,7 @@ FedAvgM, FedAdam, FedAdagrad and FedYogi are `FedAvg` with that optimizer as the
 
 import dataclasses
 
-from keras_fed import _arguments
+from keras_fed.core import checks
 
 __all__ = ["FedAvg", "FedProx", "FedSGD"]
 
@@ -25,7 +25,7 @@ class FedProx:
     mu: float
 
     def __post_init__(self) -> None:
-        _arguments.number("mu", self.mu, 0, ends="[)")
+        checks.number("mu", self.mu, 0, ends="[)")
 
 
 @dataclasses.dataclass(frozen=True)

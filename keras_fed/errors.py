@@ -19,6 +19,7 @@ __all__ = [
     "MissingFileError",
     "ModelError",
     "RoundError",
+    "SettingWarning",
     "WriteError",
 ]
 
@@ -73,6 +74,10 @@ class ClientWarning(UserWarning):
 
 class CheckpointWarning(UserWarning):
     """A run is resumed, but not quite as it was: a damaged checkpoint was passed over, or settings have changed."""
+
+
+class SettingWarning(UserWarning):
+    """A setting has no effect here, or another than its name suggests."""
 
 
 class DensifiedWarning(UserWarning):

@@ -8,19 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from keras_fed import _arguments, _compiling, _fitting, _summary
-from keras_fed._summary import PlanEntry
 from keras_fed.algorithms import Algorithm, FedAvg
-from keras_fed.callbacks import _progress
+from keras_fed.callbacks import _fit_loop, _progress
 from keras_fed.callbacks._listeners import Listeners
-from keras_fed.data.batching import Batching, Sampler
+from keras_fed.compiler import preparation
+from keras_fed.core import checks
+from keras_fed.core.task import Batching, Sampler
 from keras_fed.data.clients import Clients, as_clients
 from keras_fed.engines import choice
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_fed.privacy import GaussianDP
 from keras_fed.saving import archive, export, runs, series
+from keras_fed.server import summary
 from keras_fed.server.sampling import Cohorts
 from keras_fed.server.server import Server, Setup
+from keras_fed.server.summary import PlanEntry
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,9 +82,9 @@ class FederatedModel:
             )
         if not isinstance(privacy, GaussianDP | None):
             raise ArgumentTypeError(f"`privacy` must be a kf.privacy.GaussianDP(...). Received: {privacy!r}.")
-        seed = _arguments.whole_number("seed", seed, 0)
-        optimizer = _compiling.optimizer("server_optimizer", server_optimizer)
-        _compiling.prepare(model, loss, metrics, client_optimizer)
+        seed = checks.whole_number("seed", seed, 0)
+        optimizer = preparation.optimizer("server_optimizer", server_optimizer)
+        preparation.prepare(model, loss, metrics, client_optimizer)
         optimizer = optimizer or keras.optimizers.SGD(1.0, name="server")
         setup = Setup(optimizer, aggregation, algorithm or FedAvg(), local_weights, privacy, jit_compile, seed)
         return cls(Server(model, setup, engine))
@@ -105,8 +107,8 @@ class FederatedModel:
             custom_objects: Your own layers, losses, metrics, schedules and rules, by name.
             engine: As for `from_keras`. A checkpoint does not depend on the engine that it was trained with.
         """
-        engine, source = choice.resolve(engine), _arguments.path("path", path)
-        _compiling.check(model, optional=True)
+        engine, source = choice.resolve(engine), checks.path("path", path)
+        preparation.check(model, optional=True)
         if not isinstance(custom_objects, Mapping | None):
             raise ArgumentTypeError(f"`custom_objects` must be a dict by name. Received: {custom_objects!r}.")
         newest = series.newest(source) if source.is_dir() else None
@@ -114,7 +116,7 @@ class FederatedModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the whole run into one file, such as `"run.kfed"`. The path never holds a part of a save."""
-        runs.save(self._server, _arguments.path("path", path))
+        runs.save(self._server, checks.path("path", path))
 
     def export(
         self,
@@ -133,8 +135,8 @@ class FederatedModel:
             quantize: For LiteRT, `"int8"` or `"float16"` stores the weights in that type.
             batch_size: Fixes the size of batches, as browsers and recurrent layers under LiteRT need.
         """
-        batch_size = None if batch_size is None else _arguments.whole_number("batch_size", batch_size)
-        export.write(self._server, _arguments.path("path", path), format, client, quantize, batch_size)
+        batch_size = None if batch_size is None else checks.whole_number("batch_size", batch_size)
+        export.write(self._server, checks.path("path", path), format, client, quantize, batch_size)
 
     @property
     def model(self) -> keras.Model:
@@ -149,7 +151,7 @@ class FederatedModel:
     @property
     def plan(self) -> list[PlanEntry]:
         """How each weight is trained, in the order of `model.weights`."""
-        return _summary.entries(self._server, self._server.plan())
+        return summary.entries(self._server, self._server.plan())
 
     def build(self, clients: ClientsLike) -> None:
         """Builds the model and its plan from the first client that has examples, without training."""
@@ -158,7 +160,7 @@ class FederatedModel:
 
     def summary(self) -> None:
         """Prints each weight with its rule, what travels of it and why, and the traffic so far."""
-        print(_summary.text(self._server))
+        print(summary.text(self._server))
 
     def fit(
         self,
@@ -197,36 +199,36 @@ class FederatedModel:
             verbose: 0 for silence, 1 or `"auto"` for a progress bar, 2 for a line per round.
         """
         population = _clients("clients", clients)
-        min_clients = _arguments.whole_number("min_clients", min_clients)
+        min_clients = checks.whole_number("min_clients", min_clients)
         cohorts = Cohorts(
             population, clients_per_round, client_sampler, self._server.seed, min_clients, self._server.noise
         )
         if sampler is not None:
-            _arguments.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices", 3)
+            checks.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices", 3)
         batching = Batching(
-            _arguments.whole_number("batch_size", batch_size),
-            _arguments.whole_number("local_epochs", local_epochs),
+            checks.whole_number("batch_size", batch_size),
+            checks.whole_number("local_epochs", local_epochs),
             bool(shuffle),
             sampler,
             _class_weight(class_weight),
         )
         if not isinstance(validation_freq, Collection):
-            validation_freq = _arguments.whole_number("validation_freq", validation_freq)
+            validation_freq = checks.whole_number("validation_freq", validation_freq)
         validation = None if validation_data is None else _clients("validation_data", validation_data)
-        fit = _fitting.Fit(
+        fit = _fit_loop.Fit(
             self._server, Listeners(callbacks), population, cohorts, batching, min_clients, validation, validation_freq
         )
-        return fit.run(self, _arguments.whole_number("rounds", rounds, 0), _verbosity(verbose))
+        return fit.run(self, checks.whole_number("rounds", rounds, 0), _verbosity(verbose))
 
     def evaluate(
         self, clients: ClientsLike, *, batch_size: int = 32, callbacks: Any = None, verbose: int | str = "auto"
     ) -> dict[str, Any]:
         """The metrics of the global model on all clients' data taken together, and `num_examples`."""
         population, listeners, verbosity = _clients("clients", clients), Listeners(callbacks), _verbosity(verbose)
-        batch_size = _arguments.whole_number("batch_size", batch_size)
+        batch_size = checks.whole_number("batch_size", batch_size)
         self._server.sites.refresh()
         listeners.attach(self, verbose=verbosity, epochs=1, steps=1)
-        results = _fitting.evaluate(self._server, listeners, population, batch_size, self.round, "evaluate")
+        results = _fit_loop.evaluate(self._server, listeners, population, batch_size, self.round, "evaluate")
         if verbosity:
             print(_progress.result_line("Evaluated", len(population), results))
         return results
@@ -235,7 +237,7 @@ class FederatedModel:
         """The metrics and `num_examples` of each client, by id. A client without examples has NaN for its metrics."""
         population = _clients("clients", clients)
         self._server.sites.refresh()
-        report = self._server.evaluate(population, _arguments.whole_number("batch_size", batch_size), records=True)
+        report = self._server.evaluate(population, checks.whole_number("batch_size", batch_size), records=True)
         return report.per_client(population._ids)
 
     def reconstruct(
@@ -254,8 +256,8 @@ class FederatedModel:
         """
         population, verbosity = _clients("clients", clients), _verbosity(verbose)
         batching = Batching(
-            _arguments.whole_number("batch_size", batch_size),
-            _arguments.whole_number("local_epochs", local_epochs),
+            checks.whole_number("batch_size", batch_size),
+            checks.whole_number("local_epochs", local_epochs),
             bool(shuffle),
         )
         results = self._server.reconstruct(population, batching).metrics
@@ -265,7 +267,7 @@ class FederatedModel:
 
     def predict(self, x: Any, **kwargs: Any) -> Any:
         """`model.predict`, for `x` in any form that a client's may have."""
-        return self.model.predict(self._server.site.intake.prediction_inputs(x), **{"verbose": 0, **kwargs})
+        return self.model.predict(self._server.site.adapter.prediction_inputs(x), **{"verbose": 0, **kwargs})
 
     def __repr__(self) -> str:
         return f"<FederatedModel of {self.model.name!r} after {self.round} rounds>"

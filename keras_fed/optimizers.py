@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _backend
 
 __all__ = ["LazyAdam", "Yogi"]
 
@@ -27,20 +27,21 @@ class LazyAdam(keras.optimizers.Adam):
             return
         rows, positions = tf.unique(gradient.indices)
         values = tf.cast(tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows)), variable.dtype)
-        index = compat.slot_index(self, variable)
+        index = _backend.slot_index(self, variable)
 
         def update(slots: list[Any], rule: Any) -> tf.Tensor:
-            slot = compat.tf_variable(slots[index])
+            slot = _backend.tf_variable(slots[index])
             new = rule(slot.sparse_read(rows))
             slot.scatter_update(tf.IndexedSlices(new, rows))
             return new
 
-        momentum = update(self._momentums, lambda old: old + (values - old) * (1 - self.beta_1))
-        velocity = update(self._velocities, lambda old: old + (tf.square(values) - old) * (1 - self.beta_2))
+        momentums, velocities, largest = _backend.adam_slots(self)
+        momentum = update(momentums, lambda old: old + (values - old) * (1 - self.beta_1))
+        velocity = update(velocities, lambda old: old + (tf.square(values) - old) * (1 - self.beta_2))
         if self.amsgrad:
-            velocity = update(self._velocity_hats, lambda old: tf.maximum(old, velocity))
+            velocity = update(largest, lambda old: tf.maximum(old, velocity))
         change = _corrected_rate(self, learning_rate, variable.dtype) * momentum / (tf.sqrt(velocity) + self.epsilon)
-        compat.tf_variable(variable).scatter_sub(tf.IndexedSlices(change, rows))
+        _backend.tf_variable(variable).scatter_sub(tf.IndexedSlices(change, rows))
 
 
 @keras.saving.register_keras_serializable("keras_fed")
@@ -67,19 +68,19 @@ class Yogi(keras.optimizers.Adam):
         self.initial_accumulator_value = initial_accumulator_value
 
     def build(self, variables: Any) -> None:
-        if not compat.is_built(self):
+        if not _backend.is_built(self):
             super().build(variables)
             with tf.init_scope():
-                for slot in map(compat.tf_variable, self._velocities):
+                for slot in map(_backend.tf_variable, _backend.adam_slots(self)[1]):
                     slot.assign(tf.ones_like(slot) * self.initial_accumulator_value)
 
     def update_step(self, gradient: Any, variable: Any, *learning_rate: Any) -> None:
-        gradient, index = tf.cast(tf.convert_to_tensor(gradient), variable.dtype), compat.slot_index(self, variable)
-        momentum, velocity = (compat.tf_variable(slots[index]) for slots in (self._momentums, self._velocities))
+        gradient, index = tf.cast(tf.convert_to_tensor(gradient), variable.dtype), _backend.slot_index(self, variable)
+        momentum, velocity = (_backend.tf_variable(slots[index]) for slots in _backend.adam_slots(self)[:2])
         momentum.assign_add((gradient - momentum) * (1 - self.beta_1))
         velocity.assign_add((1 - self.beta_2) * tf.sign(tf.square(gradient) - velocity) * tf.square(gradient))
         rate = _corrected_rate(self, learning_rate, variable.dtype)
-        compat.tf_variable(variable).assign_sub(rate * momentum / (tf.sqrt(velocity) + self.epsilon))
+        _backend.tf_variable(variable).assign_sub(rate * momentum / (tf.sqrt(velocity) + self.epsilon))
 
     def get_config(self) -> dict[str, Any]:
         config = {name: value for name, value in super().get_config().items() if name != "amsgrad"}

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _arguments, _seeds, _sorting
-from keras_fed.data import examples, tables
+from keras_fed.core import checks, seeds, sorting
+from keras_fed.data import examples, grouping
 from keras_fed.data.info import class_numbers
 from keras_fed.errors import ArgumentError, DataError
 
@@ -26,11 +26,11 @@ class _Random:
     seed: int = dataclasses.field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
-        _arguments.whole_number("num_clients", self.num_clients)
-        _arguments.whole_number("seed", self.seed, 0)
+        checks.whole_number("num_clients", self.num_clients)
+        checks.whole_number("seed", self.seed, 0)
 
     def __call__(self, x: Any, y: Any = None) -> dict[int, np.ndarray]:
-        count, rng = examples.count_examples("(all examples)", (x, y)), _seeds.generator(self.seed, "partition")
+        count, rng = examples.count_examples("(all examples)", (x, y)), seeds.generator(self.seed, "partition")
         if count < self.num_clients * self._least():
             raise ArgumentError(
                 f"{self} needs at least {self.num_clients * self._least()} examples, but there are {count}. "
@@ -39,7 +39,7 @@ class _Random:
         shuffled = rng.permutation(count)
         owners = self._owners(shuffled, y, rng)
         cuts = np.bincount(owners, minlength=self.num_clients).cumsum()[:-1]
-        return dict(enumerate(np.split(shuffled[_sorting.sort_with_order(owners)[1]], cuts)))
+        return dict(enumerate(np.split(shuffled[sorting.sort_with_order(owners)[1]], cuts)))
 
     def _least(self) -> int:
         """The examples that each client needs."""
@@ -79,8 +79,8 @@ class Dirichlet(_Random):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _arguments.number("alpha", self.alpha, 0)
-        _arguments.whole_number("min_examples", self.min_examples, 0)
+        checks.number("alpha", self.alpha, 0)
+        checks.whole_number("min_examples", self.min_examples, 0)
 
     def _least(self) -> int:
         return self.min_examples
@@ -96,7 +96,7 @@ class Dirichlet(_Random):
             counts = rng.multinomial(sizes, rng.dirichlet(np.full(self.num_clients, self.alpha), len(sizes)))
             if counts.sum(axis=0).min() >= self.min_examples:
                 owners = np.empty(len(classes), np.int64)
-                owners[_sorting.sort_with_order(classes)[1]] = np.repeat(
+                owners[sorting.sort_with_order(classes)[1]] = np.repeat(
                     np.arange(counts.size) % self.num_clients, counts.ravel()
                 )
                 return owners
@@ -114,7 +114,7 @@ class Shards(_Random):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _arguments.whole_number("shards_per_client", self.shards_per_client)
+        checks.whole_number("shards_per_client", self.shards_per_client)
 
     def _least(self) -> int:
         return self.shards_per_client
@@ -122,7 +122,7 @@ class Shards(_Random):
     def _owners(self, shuffled: np.ndarray, y: Any, rng: np.random.Generator) -> np.ndarray:
         count, shards = len(shuffled), self.num_clients * self.shards_per_client
         owners = np.empty(count, np.int64)
-        by_label = _sorting.sort_with_order(self._classes(y)[shuffled])[1]
+        by_label = sorting.sort_with_order(self._classes(y)[shuffled])[1]
         owners[by_label] = (rng.permutation(shards) % self.num_clients)[np.arange(count) * shards // count]
         return owners
 
@@ -136,8 +136,8 @@ class SizeSkew(_Random):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _arguments.number("sigma", self.sigma, 0, ends="[)")
-        _arguments.whole_number("min_examples", self.min_examples, 0)
+        checks.number("sigma", self.sigma, 0, ends="[)")
+        checks.whole_number("min_examples", self.min_examples, 0)
 
     def _least(self) -> int:
         return self.min_examples
@@ -156,4 +156,4 @@ class ByColumn:
     column: str
 
     def __call__(self, x: Any, y: Any = None) -> dict[Any, np.ndarray]:
-        return tables.indices_by_id(tables.column_of(x, self.column, "column"))
+        return grouping.indices_by_id(grouping.column_of(x, self.column, "column"))

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_fed import _arguments, _seeds
-from keras_fed.data.batching import Batching, Sampler
+from keras_fed.core import checks, seeds
+from keras_fed.core.task import Batching, Sampler
+from keras_fed.data.batching import Batcher
 from keras_fed.data.clients import as_clients
 from keras_fed.errors import ArgumentError, DataError, require, suggestion
 
@@ -54,7 +55,7 @@ def client_sizes(clients: Any, *, ax: Axes | None = None) -> Axes:
 def labels(clients: Any, *, max_clients: int = 40, ax: Axes | None = None) -> Axes:
     """A bar for each of the first `max_clients` clients, stacked by class."""
     population = as_clients(clients)
-    shown = population._only(list(population._ids[: _arguments.whole_number("max_clients", max_clients)]))
+    shown = population._only(list(population._ids[: checks.whole_number("max_clients", max_clients)]))
     counts = [survey.class_counts() for survey in shown._surveys()]
     classes = sorted(set().union(*counts))
     if not 0 < len(classes) <= _MAX_CLASSES:
@@ -79,10 +80,10 @@ def labels(clients: Any, *, max_clients: int = 40, ax: Axes | None = None) -> Ax
 
 def padding(clients: Any, *, batch_size: int = 32, sampler: Sampler | None = None, ax: Axes | None = None) -> Axes:
     """Every example's length, and the length that it is padded to in one epoch under `sampler`, or shuffled."""
-    batching = Batching(_arguments.whole_number("batch_size", batch_size), shuffle=True, sampler=sampler)
+    batcher = Batcher(Batching(checks.whole_number("batch_size", batch_size), shuffle=True, sampler=sampler))
     real, padded = [], []
     for survey in filter(len, as_clients(clients)._surveys()):
-        for order, sizes in batching.epochs_of(survey.client, survey, _seeds.stable_hash(0, 0, survey.client)):
+        for order, sizes in batcher.epochs_of(survey.client, survey, seeds.stable_hash(0, 0, survey.client)):
             real.append(survey.lengths[order])
             padded += [np.full(len(batch), batch.max(initial=0)) for batch in np.split(real[-1], sizes.cumsum())]
     if not real:

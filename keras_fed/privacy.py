@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from keras_fed import _arguments
+from keras_fed.core import checks
 from keras_fed.errors import ArgumentError, require
 
 __all__ = ["GaussianDP", "noise_multiplier_for"]
@@ -31,9 +31,9 @@ class GaussianDP:
     key: bytes | str | int | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
-        _arguments.number("clip_norm", self.clip_norm, 0)
-        _arguments.number("noise_multiplier", self.noise_multiplier, 0, ends="[)")
-        _arguments.number("delta", self.delta, 0, 1)
+        checks.number("clip_norm", self.clip_norm, 0)
+        checks.number("noise_multiplier", self.noise_multiplier, 0, ends="[)")
+        checks.number("delta", self.delta, 0, 1)
         if not isinstance(self.key, bytes | str | int | None):
             raise ArgumentError(
                 f"`key` must be bytes, such as secrets.token_bytes(32). Received a {type(self.key).__name__}."
@@ -49,8 +49,8 @@ class GaussianDP:
 
 def noise_multiplier_for(epsilon: float, delta: float, *, rate: float, rounds: int) -> float:
     """The least noise multiplier that keeps within `epsilon` for so many rounds of the share `rate` of clients."""
-    epsilon, delta = _arguments.number("epsilon", epsilon, 0), _arguments.number("delta", delta, 0, 1)
-    rate, rounds = _arguments.number("rate", rate, 0, 1, ends="(]"), _arguments.whole_number("rounds", rounds)
+    epsilon, delta = checks.number("epsilon", epsilon, 0), checks.number("delta", delta, 0, 1)
+    rate, rounds = checks.number("rate", rate, 0, 1, ends="(]"), checks.whole_number("rounds", rounds)
     library = _library()
     return float(
         library.calibrate_dp_mechanism(library.rdp.RdpAccountant, lambda z: _event(z, rate, rounds), epsilon, delta)

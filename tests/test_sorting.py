@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from keras_fed import _sorting
+from keras_fed.core import sorting
 
 
 @pytest.mark.parametrize("count", [0, 1, 1000, 2**17 + 1])
@@ -9,8 +9,8 @@ from keras_fed import _sorting
 def test_the_order_is_that_of_a_stable_sort(count, largest):
     rng, dtype = np.random.default_rng(0), np.asarray(largest).dtype
     keys = rng.choice(np.append(rng.integers(0, largest, 200, dtype), largest), count)
-    ordered, order = _sorting.sort_with_order(keys)
+    ordered, order = sorting.sort_with_order(keys)
     np.testing.assert_array_equal(order, np.argsort(keys, kind="stable"))
     np.testing.assert_array_equal(ordered, np.sort(keys))
-    for ours, theirs in zip(_sorting.unique(keys), np.unique(keys, return_inverse=True), strict=True):
+    for ours, theirs in zip(sorting.unique(keys), np.unique(keys, return_inverse=True), strict=True):
         np.testing.assert_array_equal(ours, theirs)

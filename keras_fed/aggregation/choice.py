@@ -8,12 +8,12 @@ from typing import Any
 
 import keras
 
-from keras_fed import compat
+from keras_fed import _backend
 from keras_fed.aggregation.robust import Clipped, Median, TrimmedMean
 from keras_fed.aggregation.rule import Rule
 from keras_fed.aggregation.sums import HeatCorrected, Mean, RowMean, Sum
-from keras_fed.analysis.plan import Plan, Weight, owner
-from keras_fed.client.worker import Demands
+from keras_fed.client.trainer import Demands
+from keras_fed.compiler.analysis import Plan, Weight, owner
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, suggestion
 
 _RULES: dict[str, type[Rule]] = {
@@ -73,7 +73,7 @@ class Choice:
         for key in per_layer:
             if not isinstance(key, str | keras.layers.Layer):
                 raise ArgumentTypeError(f"The keys of `aggregation` must be layers or their names. Received: {key!r}.")
-        if all(layer.built for layer in compat.layers(model)):  # else it may yet make more layers
+        if all(layer.built for layer in _backend.layers(model)):  # else it may yet make more layers
             self._named()
 
     def asked(self) -> list[Asked]:
@@ -88,7 +88,7 @@ class Choice:
     def _named(self) -> dict[int, tuple[Any, Asked]]:
         """By the `id` of each weight in a named layer: that layer, and what was asked for it."""
         chosen = [(find_layer(self._model, key, "aggregation"), asked) for key, asked in self._per_layer.items()]
-        chosen.sort(key=lambda pair: -len(compat.layers(pair[0])))  # the innermost layer has the last word
+        chosen.sort(key=lambda pair: -len(_backend.layers(pair[0])))  # the innermost layer has the last word
         return {id(weight): (layer, asked) for layer, asked in chosen for weight in layer.weights}
 
     def wants_dense(self, variable: Any) -> bool:
@@ -116,7 +116,7 @@ class Choice:
 
 
 def find_layer(model: keras.Model, key: Any, argument: str) -> Any:
-    every = compat.layers(model)
+    every = _backend.layers(model)
     matches = [layer for layer in every if layer is key or layer.name == key]
     if len(matches) == 1:
         return matches[0]

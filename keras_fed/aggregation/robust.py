@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import _arguments
 from keras_fed.aggregation.rule import Rule
+from keras_fed.core import checks
 
 
 class _Ranked(Rule):
@@ -46,7 +46,7 @@ class TrimmedMean(_Ranked):
 
     def __init__(self, trim: float = 0.2) -> None:
         super().__init__()
-        self.trim = _arguments.number("trim", trim, 0, 0.5, ends="[)")
+        self.trim = checks.number("trim", trim, 0, 0.5, ends="[)")
 
     def _cut(self, readers: int) -> int:
         return int(self.trim * readers)
@@ -59,4 +59,4 @@ class Clipped:
     """
 
     def __init__(self, rule: Any, norm: float) -> None:
-        self.rule, self.norm = rule, _arguments.number("norm", norm, 0)
+        self.rule, self.norm = rule, checks.number("norm", norm, 0)

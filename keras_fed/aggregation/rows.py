@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_fed import _sorting
+from keras_fed.core import sorting
 
 _BUFFER_FROM = 1.0  # entries per row of the table; `benchmarks/scaling.py --only merging` shows the crossover
 
@@ -72,10 +72,10 @@ def sum_by_sorting(part: Rows, factors: np.ndarray | None) -> Rows:
     count, shape = len(part.rows), part.values.shape[1:]
     if not count:
         return part
-    rows, order = _sorting.sort_with_order(part.rows)
+    rows, order = sorting.sort_with_order(part.rows)
     entries = np.ones(count, part.values.dtype) if factors is None else factors[order].astype(part.values.dtype)
     values = part.values.reshape(count, math.prod(shape))
-    starts = np.flatnonzero(_sorting.is_first(rows))
+    starts = np.flatnonzero(sorting.is_first(rows))
     if len(starts) == 1:  # a dense weight
         sums = np.einsum("i,ij->j", entries, values)
     else:

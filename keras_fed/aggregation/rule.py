@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import _sorting
 from keras_fed.aggregation.rows import Piece, Rows
+from keras_fed.core import sorting
 from keras_fed.errors import ArgumentError
 
 
@@ -62,7 +62,7 @@ class Rule:
         merged = self._merge(parts)
         if not len(merged.rows):
             return [Piece(merged.rows, merged.values)]
-        rows, order = _sorting.sort_with_order(merged.rows)
+        rows, order = sorting.sort_with_order(merged.rows)
         return [self._checked(self.aggregate(rows, merged.values[order], merged.weight[order]), merged)]
 
     def _checked(self, result: Any, given: Rows) -> Piece:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_fed import _sorting
 from keras_fed.aggregation.rows import Piece, Rows, sum_by_row
 from keras_fed.aggregation.rule import Rule
+from keras_fed.core import sorting
 
 
 class _Summed(Rule):
@@ -44,7 +44,7 @@ class RowMean(_Summed):
     name = "row_mean"
 
     def _finish(self, parts: Sequence[Rows], cohort_weight: float) -> list[Piece]:
-        _, row = _sorting.unique(np.concatenate([part.rows for part in parts]))
+        _, row = sorting.unique(np.concatenate([part.rows for part in parts]))
         readers = np.bincount(row, np.concatenate([part.weight for part in parts]))
         readers[readers == 0] = cohort_weight  # a row that only padding moved gets the plain mean
         factors = np.split(1 / readers[row], np.cumsum([len(part.rows) for part in parts]))

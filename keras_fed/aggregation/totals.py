@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_fed.aggregation.rows import Piece, Rows, prefers_buffer
 from keras_fed.aggregation.rule import Rule
-from keras_fed.analysis.plan import Plan
 from keras_fed.client.updates import Updates
+from keras_fed.compiler.analysis import Plan
 
 _UNMERGED_BYTES = 2**25  # per weight; merging is cheaper when it is done seldom
 

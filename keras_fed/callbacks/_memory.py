@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_fed import _atomic
+from keras_fed.core import atomic
 
 _ATTRIBUTES = {
     "EarlyStopping": ("best", "wait", "best_epoch", "best_weights", "stopped_epoch"),
@@ -42,6 +42,6 @@ def continue_logs(callbacks: Sequence[Any], round_index: int) -> None:
     for own in callbacks:
         if isinstance(own, keras.callbacks.CSVLogger) and (path := pathlib.Path(own.filename)).is_file():
             rows = [(row, row.partition(own.sep.encode())[0]) for row in path.read_bytes().splitlines(keepends=True)]
-            with _atomic.file(path) as stream:
+            with atomic.file(path) as stream:
                 stream.writelines(row for row, first in rows if not first.isdigit() or int(first) < round_index)
             own.append = True

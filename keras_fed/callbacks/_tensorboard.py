@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _backend
 from keras_fed.errors import require
 
 
@@ -23,13 +23,13 @@ class Board:
             getattr(self._callback, hook)(*args[:-1], _scalars(args[-1]))
         if hook == "on_epoch_end":  # a round can take long, and a run can be killed
             for phase in ("train", "val")[: 1 + any(name.startswith("val_") for name in args[-1])]:
-                compat.board_writer(self._callback, phase).flush()
+                _backend.board_writer(self._callback, phase).flush()
 
     @contextlib.contextmanager
     def _counting(self, round_index: int) -> Iterator[None]:
         """The callback goes by the step count of the model's optimizer, of which only copies take steps."""
         optimizer = self._callback.model.optimizer
-        counter = compat.iterations(optimizer.inner_optimizer if compat.is_loss_scaled(optimizer) else optimizer)
+        counter = _backend.iterations(optimizer.inner_optimizer if _backend.is_loss_scaled(optimizer) else optimizer)
         before = counter.numpy()
         counter.assign(round_index)
         try:
@@ -38,7 +38,7 @@ class Board:
             counter.assign(before)
 
     def histograms(self, clients: Any, round_index: int, phase: str) -> None:
-        writer = compat.board_writer(self._callback, "train" if phase == "train" else "val")
+        writer = _backend.board_writer(self._callback, "train" if phase == "train" else "val")
         with writer.as_default(), tf.summary.record_if(True):
             for name, column in clients.drop(columns="round").select_dtypes("number").items():
                 values = column.to_numpy(np.float64)

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from keras_fed import _arguments
 from keras_fed.callbacks import _memory
 from keras_fed.callbacks.callback import Callback
+from keras_fed.core import checks
 from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning
 from keras_fed.saving import archive, models, runs, series
 from keras_fed.server.server import Server
@@ -57,13 +57,13 @@ class Checkpoint(Callback):
         keep: int = 3,
     ) -> None:
         super().__init__()
-        self.directory = _arguments.path("directory", directory)
+        self.directory = checks.path("directory", directory)
         if every_rounds is not None or every_seconds is None:
-            every_rounds = _arguments.whole_number("every_rounds", 1 if every_rounds is None else every_rounds)
+            every_rounds = checks.whole_number("every_rounds", 1 if every_rounds is None else every_rounds)
         if every_seconds is not None:
-            _arguments.number("every_seconds", every_seconds, 0, ends="[)")
+            checks.number("every_seconds", every_seconds, 0, ends="[)")
         self.every_rounds, self.every_seconds = every_rounds, every_seconds
-        self.keep = _arguments.whole_number("keep", keep)
+        self.keep = checks.whole_number("keep", keep)
 
     @contextlib.contextmanager
     def _resuming(

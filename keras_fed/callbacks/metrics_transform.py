@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from keras_fed import _arguments
 from keras_fed.callbacks.callback import Callback, Context
+from keras_fed.core import checks
 
 
 class MetricsTransform(Callback):
@@ -17,7 +17,7 @@ class MetricsTransform(Callback):
 
     def __init__(self, fn: Callable[[dict[str, Any]], dict[str, Any] | None]) -> None:
         super().__init__()
-        _arguments.function("fn", fn, "metrics -> metrics")
+        checks.function("fn", fn, "metrics -> metrics")
         self.fn = fn
 
     def transform_metrics(self, metrics: dict[str, Any], context: Context) -> dict[str, Any] | None:

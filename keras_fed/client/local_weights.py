@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import _tf
+from keras_fed import _backend
 from keras_fed.client import own as own_weights
 from keras_fed.client.own import Own
-from keras_fed.client.reads import Reads
 from keras_fed.client.updates import RowChanges
+from keras_fed.compiler.row_finder import Reads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class LocalWeights:
     before: Sequence[Own]
 
     def whole(self, variable: Any) -> np.ndarray:
-        initial = _tf.view(_tf.read(variable))
+        initial = _backend.view(_backend.read(variable))
         return np.stack([own_weights.as_whole(own.get(id(variable)), initial) for own in self.before])
 
     def overlay(self, variable: Any, reads: Reads, values: np.ndarray) -> None:

@@ -6,8 +6,8 @@ rows, so penalties and clipping come out as on the whole table, and it shrinks a
 
 import numpy as np
 
-from keras_fed.client.reads import Reads
 from keras_fed.client.updates import RowChanges
+from keras_fed.compiler.row_finder import Reads
 
 _SMALLEST = 2.0**-40  # too small to show in a norm, yet large enough to show the factor
 

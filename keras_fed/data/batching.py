@@ -5,21 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _tf
+from keras_fed import _backend
+from keras_fed.core.task import Batching
 from keras_fed.data import columns, inputs
 from keras_fed.data.columns import STRING, Column, Dense, Part, Sequences, starts_of
 from keras_fed.data.info import ExampleInfo, ListInfo, classes_of
 from keras_fed.data.inputs import Examples
 from keras_fed.data.signature import WEIGHT, Signature
 from keras_fed.errors import DataError
-
-Sampler = Callable[[Any, int, np.random.Generator], Iterable[Any]]
 
 
 class SamplerError(DataError):
@@ -35,7 +34,7 @@ class Run(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
+class ClientBatches:
     """The batches that one client works through in one round."""
 
     client: Any
@@ -57,59 +56,65 @@ class Schedule:
             total += len(run.sizes)
         return total
 
-    def first_batch(self) -> Schedule:
+    def first_batch(self) -> ClientBatches:
         run = self.epochs[-1][0]
         order = np.arange(run.sizes[0]) if run.order is None else run.order[: run.sizes[0]]
-        return Schedule(self.client, [[Run(run.examples, order, run.sizes[:1])]], len(order), self.seed)
+        return ClientBatches(self.client, [[Run(run.examples, order, run.sizes[:1])]], len(order), self.seed)
 
 
 @dataclasses.dataclass(frozen=True)
-class Batching:
-    batch_size: int = 32
-    epochs: int = 1
-    shuffle: bool = False
-    sampler: Sampler | None = None
-    class_weight: Mapping[int, float] | None = None
+class Batcher:
+    """Cuts one client's examples into batches, as the arguments of `fit` say."""
+
+    settings: Batching
 
     def epochs_of(self, client: Any, info: Any, seed: int) -> list[tuple[Any, np.ndarray]]:
         """For each epoch: the order of the examples, or None if they keep theirs, and the sizes of the batches."""
         count = len(info)
-        if self.sampler is None and not self.shuffle:
-            return [(None, even_sizes(count, self.batch_size))] * self.epochs
+        if self.settings.sampler is None and not self.settings.shuffle:
+            return [(None, even_sizes(count, self.settings.batch_size))] * self.settings.epochs
         rng = np.random.default_rng(seed)
-        if self.sampler is None:
-            return [(rng.permutation(count), even_sizes(count, self.batch_size)) for _ in range(self.epochs)]
+        if self.settings.sampler is None:
+            return [
+                (rng.permutation(count), even_sizes(count, self.settings.batch_size))
+                for _ in range(self.settings.epochs)
+            ]
         try:
-            return [_checked(client, count, self.sampler(info, self.batch_size, rng)) for _ in range(self.epochs)]
+            return [
+                _checked(client, count, self.settings.sampler(info, self.settings.batch_size, rng))
+                for _ in range(self.settings.epochs)
+            ]
         except SamplerError as error:
             raise DataError(f"Client {client!r}: {error}.") from None
 
-    def of_examples(self, client: Any, examples: Examples, seed: int) -> Schedule:
+    def of_examples(self, client: Any, examples: Examples, seed: int) -> ClientBatches:
         if not examples.size:
-            return Schedule(client, [[]], 0, seed)
+            return ClientBatches(client, [[]], 0, seed)
         examples = self._weighted(client, examples)
         epochs = self.epochs_of(client, ExampleInfo(examples), seed)
         runs = [[Run(examples, order, sizes)] if len(sizes) else [] for order, sizes in epochs]
-        return Schedule(client, runs, examples.size if self.sampler is None else len(epochs[-1][0]), seed)
+        return ClientBatches(client, runs, examples.size if self.settings.sampler is None else len(epochs[-1][0]), seed)
 
     def of_collated(
         self, client: Any, items: Sequence[Any], collate: Callable[[list[Any]], Examples], seed: int
-    ) -> Schedule:
+    ) -> ClientBatches:
         """For single examples, which `collate` puts together."""
         epochs = []
         for order, sizes in self.epochs_of(client, ListInfo(items), seed) if items else ():
             chosen = items if order is None else [items[i] for i in order]
             batches = (collate(list(chosen[start:end])) for start, end in itertools.pairwise(starts_of(sizes)))
             epochs.append(self.of_batches(client, batches, seed))
-        return Schedule(client, [epoch.epochs[0] for epoch in epochs] or [[]], epochs[-1].size if epochs else 0, seed)
+        return ClientBatches(
+            client, [epoch.epochs[0] for epoch in epochs] or [[]], epochs[-1].size if epochs else 0, seed
+        )
 
-    def of_batches(self, client: Any, batches: Iterable[Examples], seed: int) -> Schedule:
+    def of_batches(self, client: Any, batches: Iterable[Examples], seed: int) -> ClientBatches:
         """For data that comes in batches of its own."""
         runs = [Run(self._weighted(client, batch), None, np.array([batch.size])) for batch in batches if batch.size]
-        return Schedule(client, [runs] * self.epochs, sum(run.examples.size for run in runs), seed)
+        return ClientBatches(client, [runs] * self.settings.epochs, sum(run.examples.size for run in runs), seed)
 
     def _weighted(self, client: Any, examples: Examples) -> Examples:
-        if self.class_weight is None:
+        if self.settings.class_weight is None:
             return examples
         labels = examples.labels()
         if len(labels) != 1 or not isinstance(labels[0], Dense) or labels[0].values.dtype == STRING:
@@ -119,7 +124,7 @@ class Batching:
             )
         classes = classes_of(labels[0].values)
         weights = np.ones(classes.shape, columns.floatx())
-        for label, weight in self.class_weight.items():
+        for label, weight in self.settings.class_weight.items():
             weights[classes == label] = weight
         if WEIGHT in examples.columns:
             given = examples.columns[WEIGHT].values
@@ -129,9 +134,11 @@ class Batching:
         return Examples({**examples.columns, WEIGHT: column}, signature, examples.size)
 
 
-def full_size(schedules: Sequence[Schedule], batching: Batching) -> int:
+def full_size(group: Sequence[ClientBatches], batching: Batching) -> int:
     """The size of a full batch, which for a dataset is its own."""
-    for first, second, *_ in (schedule.epochs[-1] for schedule in schedules if len(schedule.epochs[-1]) > 1):
+    for first, second, *_ in (
+        client_batches.epochs[-1] for client_batches in group if len(client_batches.epochs[-1]) > 1
+    ):
         if first.sizes[0] == second.sizes[0]:
             return int(first.sizes[0])
     return batching.batch_size
@@ -161,20 +168,20 @@ def _checked(client: Any, count: int, batches: Any) -> tuple[np.ndarray, np.ndar
 
 
 @dataclasses.dataclass(frozen=True)
-class Batches:
+class PackedBatches:
     """The batches of several clients, one after the other."""
 
-    schedules: Sequence[Schedule]
+    group: Sequence[ClientBatches]
     parts: list[Part]
     sizes: np.ndarray  # examples in each batch
     epoch_starts: np.ndarray  # the first batch of each epoch of each client, and the end
 
     @classmethod
     def pack(
-        cls, schedules: Sequence[Schedule], signature: Signature, names: Collection[str], real_padding: bool = False
-    ) -> Batches:
+        cls, group: Sequence[ClientBatches], signature: Signature, names: Collection[str], real_padding: bool = False
+    ) -> PackedBatches:
         """Packs the named columns. With `real_padding`, sequences are padded with one of their client's own values."""
-        epochs = [epoch for schedule in schedules for epoch in schedule.epochs]
+        epochs = [epoch for client_batches in group for epoch in client_batches.epochs]
         runs = [run for epoch in epochs for run in epoch]
         sizes, parts = np.concatenate([run.sizes for run in runs]), []
         for name, spec in signature.specs.items():
@@ -182,21 +189,21 @@ class Batches:
                 continue
             taken = [_column(run, name, spec, real_padding) for run in runs]
             if spec.kind == "dense" and None not in spec.shape and all(type(column) is Dense for column in taken):
-                parts += Dense(_tf.joined([column.values for column in taken])).pack(sizes)
+                parts += Dense(_backend.joined([column.values for column in taken])).pack(sizes)
             else:
                 packed = [column.pack(run.sizes) for column, run in zip(taken, runs, strict=True)]
                 parts += [Part.join(list(same)) for same in zip(*packed, strict=True)]
-        return cls(schedules, parts, sizes, starts_of([sum(len(run.sizes) for run in epoch) for epoch in epochs]))
+        return cls(group, parts, sizes, starts_of([sum(len(run.sizes) for run in epoch) for epoch in epochs]))
 
     def client_starts(self) -> np.ndarray:
         """The first batch of each client, and the end."""
-        return self.epoch_starts[:: len(self.schedules[0].epochs)]
+        return self.epoch_starts[:: len(self.group[0].epochs)]
 
-    def of_client(self, number: int) -> Batches:
-        epochs = len(self.schedules[0].epochs)
+    def of_client(self, number: int) -> PackedBatches:
+        epochs = len(self.group[0].epochs)
         starts = self.epoch_starts[number * epochs : (number + 1) * epochs + 1]
         parts = [part.of_batches(starts[0], starts[-1]) for part in self.parts]
-        return Batches([self.schedules[number]], parts, self.sizes[starts[0] : starts[-1]], starts - starts[0])
+        return PackedBatches([self.group[number]], parts, self.sizes[starts[0] : starts[-1]], starts - starts[0])
 
     def tensors(self, number: int) -> list[tf.Tensor]:
         """The parts of one batch."""
@@ -208,7 +215,7 @@ class Batches:
         return tensors
 
     def is_padded(self) -> bool:
-        runs = (run for schedule in self.schedules for run in schedule.epochs[-1])
+        runs = (run for client_batches in self.group for run in client_batches.epochs[-1])
         return any(isinstance(column, Sequences) for run in runs for column in run.examples.columns.values())
 
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _arguments, _seeds
-from keras_fed.data import examples, pooled, splitting, survey, tables, tff_reader
+from keras_fed.core import checks, seeds
+from keras_fed.data import examples, grouping, pooled, splitting, survey, tff_reader
 from keras_fed.data.collation import Collation
+from keras_fed.data.grouping import Roles
 from keras_fed.data.lazy import Lazy, OneAtATime
 from keras_fed.data.pooled import Partitioner
-from keras_fed.data.tables import Roles
 from keras_fed.errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class Clients(Mapping[Any, Any]):
         `x` is a dict of the other columns, that of the client included. A model with named inputs takes the columns
         of those names. A model with a single input gets a matrix of the columns, without the client's.
         """
-        return cls(tables.group_frame(frame, Roles(client, label, sample_weight)))
+        return cls(grouping.group_frame(frame, Roles(client, label, sample_weight)))
 
     @classmethod
     def from_csv(
@@ -213,7 +213,7 @@ class Clients(Mapping[Any, Any]):
             prefetch: Whether `fit` loads the next cohort on another thread while this one trains. `load` is never
                 called twice at once. Turn this off if it must stay on one thread, as an SQLite connection must.
         """
-        _arguments.function("load", load, "client_id -> data")
+        checks.function("load", load, "client_id -> data")
         if isinstance(ids, str) or not isinstance(ids, Iterable):
             raise ArgumentTypeError(f"`ids` must be a list or range of client ids. Received: {ids!r}.")
         listed = ids if isinstance(ids, range) else tuple(map(plain_id, ids))
@@ -246,22 +246,22 @@ class Clients(Mapping[Any, Any]):
 
     def map(self, fn: Callable[[Any, Any], Any]) -> Clients:
         """Clients with `fn(client_id, data)` as their data. For `from_function`, it is applied at each load."""
-        _arguments.function("fn", fn, "(client_id, data) -> data", arguments=2)
+        checks.function("fn", fn, "(client_id, data) -> data", arguments=2)
         if self._is_lazy:
             return self._like(Lazy(self._ids, lambda client: fn(client, self[client]), self._prefetches))
         return self._like({client: fn(client, data) for client, data in self.items()})
 
     def filter(self, keep: Callable[[Any, Any], bool]) -> Clients:
         """The clients for which `keep(client_id, data)` holds. For `from_function`, this loads each one in turn."""
-        _arguments.function("keep", keep, "(client_id, data) -> bool", arguments=2)
+        checks.function("keep", keep, "(client_id, data) -> bool", arguments=2)
         return self._only([client for client in self if keep(client, self[client])])
 
     def split_clients(self, fraction: float, *, seed: int = 0) -> tuple[Clients, Clients]:
         """Holds whole clients out at random, and returns (the rest, the fraction held out). Neither is empty."""
-        count = round(_arguments.number("fraction", fraction, 0, 1) * len(self))
+        count = round(checks.number("fraction", fraction, 0, 1) * len(self))
         if len(self) < 2:
             raise ArgumentError(f"It takes two clients to hold one out, but there are {len(self)}. Use split_examples.")
-        chosen = _seeds.generator(seed, "held out").choice(len(self), min(max(count, 1), len(self) - 1), replace=False)
+        chosen = seeds.generator(seed, "held out").choice(len(self), min(max(count, 1), len(self) - 1), replace=False)
         held = {self._sorted_ids[i] for i in chosen.tolist()}
         return self._only([c for c in self if c not in held]), self._only([c for c in self if c in held])
 
@@ -273,7 +273,7 @@ class Clients(Mapping[Any, Any]):
         Args:
             last: Hold out each client's last examples, not random ones.
         """
-        fraction = _arguments.number("fraction", fraction, 0, 1)
+        fraction = checks.number("fraction", fraction, 0, 1)
         nests = examples.Nests()
         if self._collation.collate is None and not self._is_lazy:
             nests = examples.settled(examples.lists_are_nests(self.items()))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _arguments
+from keras_fed.core import checks
 from keras_fed.data import columns, examples
 from keras_fed.data.columns import STRING, Dense, Sequences
 from keras_fed.data.inputs import Examples
@@ -25,7 +25,7 @@ class Collation:
 
     def __post_init__(self) -> None:
         if self.collate is not None:
-            _arguments.function("collate", self.collate, "from a list of examples to a batch (x, y)")
+            checks.function("collate", self.collate, "from a list of examples to a batch (x, y)")
         if not np.isscalar(self.pad_value):
             raise ArgumentTypeError(f"`pad_value` must be one number or string. Received: {self.pad_value!r}.")
         if self.pad_side not in ("left", "right"):

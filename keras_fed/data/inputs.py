@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _backend
 from keras_fed.data import columns, examples
 from keras_fed.data.columns import STRING, Column, Dense, Ragged, Sequences, Sparse, Spec
 from keras_fed.data.examples import Nests, Table
@@ -35,8 +35,8 @@ class Input:
     def of(cls, tensor: Any) -> Input:
         dtype = tf.as_dtype(tensor.dtype)
         numpy_dtype = STRING if dtype == tf.string else np.dtype(dtype.as_numpy_dtype)
-        spec = Spec(compat.input_kind(tensor), numpy_dtype, tuple(tensor.shape[1:]))
-        return cls(tensor.name, spec, compat.is_optional(tensor))
+        spec = Spec(_backend.input_kind(tensor), numpy_dtype, tuple(tensor.shape[1:]))
+        return cls(tensor.name, spec, _backend.is_optional(tensor))
 
 
 class Examples(NamedTuple):
@@ -62,8 +62,8 @@ class Inputs:
 
     @classmethod
     def of(cls, model: keras.Model) -> Inputs:
-        own_step = any(compat.overrides(model, name) for name in ("train_step", "test_step", "compute_loss"))
-        tensors = None if model in _BUILT_HERE else compat.declared_inputs(model)
+        own_step = any(_backend.overrides(model, name) for name in ("train_step", "test_step", "compute_loss"))
+        tensors = None if model in _BUILT_HERE else _backend.declared_inputs(model)
         if tensors is None:
             single = isinstance(model, keras.Sequential)
             _BUILT_HERE.add(model)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _arguments
-from keras_fed.data import columns, examples, tables
+from keras_fed.core import checks
+from keras_fed.data import columns, examples, grouping
 from keras_fed.data.examples import Table
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, suggestion
 
@@ -22,18 +22,16 @@ def deal(data: tuple[Any, ...], client: Any, partitioner: Partitioner | None) ->
     count = examples.count_examples(_POOL, data, nests)
     x, y, _ = examples.unpack(_POOL, data)
     if partitioner is not None:
-        _arguments.function(
-            "partitioner", partitioner, "(x, y) -> {client id: indices}, such as kf.partition.IID(10)", 2
-        )
+        checks.function("partitioner", partitioner, "(x, y) -> {client id: indices}, such as kf.partition.IID(10)", 2)
         groups = _checked(partitioner(x, y), count)
         client = getattr(partitioner, "column", None)
     else:
-        ids = tables.column_of(x, client) if isinstance(client, str) else client
+        ids = grouping.column_of(x, client) if isinstance(client, str) else client
         if examples.length(ids) != count:
             raise DataError(
                 f"`client` must have one id for each of the {count} examples, but has {examples.length(ids)}."
             )
-        groups = tables.indices_by_id(ids)
+        groups = grouping.indices_by_id(ids)
     if isinstance(client, str):
         data = (Table(dict(x.items()), client), *data[1:])
     data = examples.map_data(_indexable, _POOL, data, nests)

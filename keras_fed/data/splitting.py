@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _seeds
+from keras_fed import _backend
+from keras_fed.core import seeds
 from keras_fed.data import examples
 from keras_fed.data.collation import Collation
 
@@ -26,7 +27,7 @@ def split(
     batches = list(data)  # once, since a dataset may shuffle anew at every pass
     counts = [examples.count_examples(client, batch) for batch in batches]
     masks = np.split(_held_out(client, sum(counts), fraction, seed), np.cumsum(counts))
-    spec = tf.nest.map_structure(lambda item: item._unbatch()._batch(None), data.element_spec)
+    spec = tf.nest.map_structure(_backend.with_any_batch_size, data.element_spec)
 
     def side(wanted: bool) -> tf.data.Dataset:
         chosen = (np.flatnonzero(mask == wanted) for mask in masks)
@@ -37,7 +38,7 @@ def split(
 
 
 def _held_out(client: Any, count: int, fraction: float, seed: int | None) -> np.ndarray:
-    order = np.arange(count)[::-1] if seed is None else _seeds.generator(seed, "split", client).permutation(count)
+    order = np.arange(count)[::-1] if seed is None else seeds.generator(seed, "split", client).permutation(count)
     held = np.zeros(count, bool)
     held[order[: min(int(count * fraction + 0.5), count - 1)]] = True
     return held

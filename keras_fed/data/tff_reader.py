@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _tf
+from keras_fed import _backend
 from keras_fed.data import pooled
 from keras_fed.errors import ArgumentTypeError
 
@@ -32,7 +32,7 @@ class Reader:
         spec = dataset.element_spec
         if isinstance(spec, Mapping) and set(spec) == {"x", "y"} and self.label is None and self.columns is None:
             dataset = dataset.map(lambda element: (element["x"], element["y"]))  # as TFF's own models take it
-        batched = _tf.was_batched(dataset) if self.batched is None else self.batched
+        batched = _backend.was_batched(dataset) if self.batched is None else self.batched
         dataset = pooled.labelled(dataset, None, self.label, self.columns)
         if pooled.is_batched(dataset) if batched is None else batched:
             return dataset

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from keras_fed.aggregation.choice import Rules
-from keras_fed.analysis.plan import Plan
-from keras_fed.client.intake import Task
 from keras_fed.client.own import Own
-from keras_fed.client.site import Sites
-from keras_fed.client.worker import Reading, RowSource, Worker
+from keras_fed.client.trainer import ClientTrainer, Reading, RowSource
+from keras_fed.client.trainer_cache import Sites
+from keras_fed.compiler.analysis import Plan
+from keras_fed.core.task import Task
 from keras_fed.data.clients import Clients
 from keras_fed.engines.outcome import Failure, Outcome
 
@@ -43,13 +43,13 @@ class Runner(Protocol):
 
     def prepare(
         self, task: Task, clients: Clients, ids: Iterable[Any], source: RowSource, failures: list[Failure]
-    ) -> Worker | None:
+    ) -> ClientTrainer | None:
         """Builds and analyses the model for the first of these clients that has examples."""
 
     def readings(self, task: Task, clients: Clients, source: RowSource, failures: list[Failure]) -> Iterator[Reading]:
         """The rows that each of all the clients reads."""
 
-    def describe(self, worker: Worker) -> str:
+    def describe(self, worker: ClientTrainer) -> str:
         """A sentence for the summary, on how clients run."""
 
 

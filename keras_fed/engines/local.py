@@ -10,14 +10,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from keras_fed import _threads
 from keras_fed.aggregation.choice import Rules
-from keras_fed.analysis import trace
-from keras_fed.client import devices, misfit
-from keras_fed.client.intake import Task
-from keras_fed.client.site import check_metrics
-from keras_fed.client.worker import Reading, RowSource, Worker
-from keras_fed.data.batching import Schedule, full_size
+from keras_fed.client.trainer import ClientTrainer, Reading, RowSource
+from keras_fed.client.trainer_cache import check_metrics
+from keras_fed.compiler import devices, diagnostics, trace
+from keras_fed.core import parallel
+from keras_fed.core.task import Task
+from keras_fed.data.batching import ClientBatches, full_size
 from keras_fed.data.clients import Clients
 from keras_fed.engines.contract import Engine, Federation, Runner
 from keras_fed.engines.outcome import Failure, Outcome
@@ -42,73 +41,73 @@ class LocalRunner:
     def __init__(self, federation: Federation, threads: int | None = None) -> None:
         self._federation = federation
         self._devices = devices.of(federation.sites.model)
-        self._threads = len(self._devices) or (1 if trace.has_accelerator() else threads or _threads.cores())
+        self._threads = len(self._devices) or (1 if trace.has_accelerator() else threads or parallel.cores())
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
         """Results are folded in an order that timing has no say in, so the same cohort gives the same bits."""
         outcome = Outcome()
-        for schedules in self._windows(task, clients, cohort, outcome.failures):
-            worker = outcome.worker = self._worker(schedules, task)
-            check_metrics(worker, schedules, task, source)
+        for group in self._windows(task, clients, cohort, outcome.failures):
+            worker = outcome.worker = self._worker(group, task)
+            check_metrics(worker, group, task, source)
             rules = self._federation.rules_for(task, worker.plan)
             job = _Job(self._executing(worker, rules), source, rules, self._federation, task, records)
-            job.worker.start_round(task.round, full_size(schedules, task.batching))
-            by_id = {schedule.client: schedule for schedule in schedules}
-            with contextlib.closing(_threads.in_parallel(job.run, *self._divide(worker, schedules))) as parts:
+            job.worker.start_round(task.round, full_size(group, task.batching))
+            by_id = {client_batches.client: client_batches for client_batches in group}
+            with contextlib.closing(parallel.in_parallel(job.run, *self._divide(worker, group))) as parts:
                 for part in parts:
                     for failure in part.failures:
-                        if misfit.is_misfit(failure.error):
-                            raise misfit.explain(by_id[failure.client], failure.error) from failure.error
+                        if diagnostics.is_misfit(failure.error):
+                            raise diagnostics.explain(by_id[failure.client], failure.error) from failure.error
                     outcome.add(part)
         return outcome
 
     def prepare(
         self, task: Task, clients: Clients, ids: Iterable[Any], source: RowSource, failures: list[Failure]
-    ) -> Worker | None:
+    ) -> ClientTrainer | None:
         for client in ids:
-            if schedules := self.schedules(task, clients, [client], failures):
-                worker = self._worker(schedules, task)
-                check_metrics(worker, schedules, task, source)
+            if group := self.group(task, clients, [client], failures):
+                worker = self._worker(group, task)
+                check_metrics(worker, group, task, source)
                 return worker
         return None
 
     def readings(self, task: Task, clients: Clients, source: RowSource, failures: list[Failure]) -> Iterator[Reading]:
-        for schedules in self._windows(task, clients, clients._sorted_ids, failures):
-            yield self._worker(schedules, task).reading(schedules)
+        for group in self._windows(task, clients, clients._sorted_ids, failures):
+            yield self._worker(group, task).reading(group)
 
-    def describe(self, worker: Worker) -> str:
+    def describe(self, worker: ClientTrainer) -> str:
         spread = f" Clients run on {', '.join(self._devices)}." * bool(self._devices and worker.loop.threads)
         return worker.loop.describe() + spread
 
-    def schedules(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[Schedule]:
+    def group(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[ClientBatches]:
         """Those of the clients that have examples. The user's own code runs here, on the calling thread."""
-        intake = self._federation.sites.intake
+        adapter = self._federation.sites.adapter
         loaded = _each(((client, None) for client in ids), lambda client, _: clients[client], failures)
         if clients._collation.collate is None:
-            intake.look_at(loaded, () if clients._is_lazy else itertools.islice(clients.items(), WINDOW))
+            adapter.look_at(loaded, () if clients._is_lazy else itertools.islice(clients.items(), WINDOW))
         scheduled = _each(
-            loaded, lambda client, data: intake.schedule(client, data, clients._collation, task), failures
+            loaded, lambda client, data: adapter.batches_of(client, data, clients._collation, task), failures
         )
-        return [schedule for _, schedule in scheduled if schedule.size]
+        return [client_batches for _, client_batches in scheduled if client_batches.size]
 
     def _windows(
         self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]
-    ) -> Iterator[list[Schedule]]:
+    ) -> Iterator[list[ClientBatches]]:
         for start in range(0, len(ids), WINDOW):
-            if schedules := self.schedules(task, clients, ids[start : start + WINDOW], failures):
-                yield schedules
+            if group := self.group(task, clients, ids[start : start + WINDOW], failures):
+                yield group
 
-    def _worker(self, schedules: Sequence[Schedule], task: Task) -> Worker:
-        return self._federation.sites.of(task).worker(schedules, task)
+    def _worker(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
+        return self._federation.sites.of(task).worker(group, task)
 
-    def _executing(self, worker: Worker, rules: Rules) -> Worker:
+    def _executing(self, worker: ClientTrainer, rules: Rules) -> ClientTrainer:
         return worker
 
-    def _divide(self, worker: Worker, schedules: Sequence[Schedule]) -> tuple[list[list[Schedule]], int]:
+    def _divide(self, worker: ClientTrainer, group: Sequence[ClientBatches]) -> tuple[list[list[ClientBatches]], int]:
         """The calls, and the number of threads that make them."""
         room = self._threads if self._devices else _LANE_BYTES // (worker.dense_bytes or 1)
         threads = max(1, min(self._threads, room)) if worker.loop.threads else 1
-        return _calls(schedules, threads, sum(map(worker.memory, schedules))), threads
+        return _calls(group, threads, sum(map(worker.memory, group))), threads
 
 
 def _each(items: Iterable[tuple[Any, Any]], function: Callable[[Any, Any], Any], failures: list[Failure]) -> list[Any]:
@@ -125,37 +124,37 @@ def _each(items: Iterable[tuple[Any, Any]], function: Callable[[Any, Any], Any],
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    worker: Worker
+    worker: ClientTrainer
     source: RowSource
     rules: Rules
     federation: Federation
     task: Task
     records: bool
 
-    def run(self, schedules: Sequence[Schedule], lane: int) -> Outcome:
+    def run(self, group: Sequence[ClientBatches], replica: int) -> Outcome:
         outcome = Outcome()
         try:
-            own = [self.federation.own_of(self.task, schedule.client) for schedule in schedules]
-            updates = self.worker.run(schedules, self.source, self.rules.demands, own, lane)
+            own = [self.federation.own_of(self.task, client_batches.client) for client_batches in group]
+            updates = self.worker.run(group, self.source, self.rules.demands, own, replica)
         except Error:
             raise
         except Exception as error:
-            if len(schedules) == 1:
-                return Outcome(failures=[Failure(schedules[0].client, error)])
-            for schedule in schedules:  # to learn whose failure it was
-                outcome.add(self.run([schedule], lane))
+            if len(group) == 1:
+                return Outcome(failures=[Failure(group[0].client, error)])
+            for client_batches in group:  # to learn whose failure it was
+                outcome.add(self.run([client_batches], replica))
             return outcome
         return Outcome.of(updates, self.worker.plan, self.rules, self.records)
 
 
-def _calls(schedules: Sequence[Schedule], threads: int, held: int) -> list[list[Schedule]]:
+def _calls(group: Sequence[ClientBatches], threads: int, held: int) -> list[list[ClientBatches]]:
     """Groups clients into calls of equal cost: as few as memory allows, or where work is long, a few per thread."""
-    costs = [schedule.cost() for schedule in schedules]
+    costs = [client_batches.cost() for client_batches in group]
     each = max(held / _CALL_BYTES / threads, min(sum(costs) / _CALL_COST / threads, 4), 1)
-    count = min(len(schedules), threads * math.ceil(each))
-    calls: list[tuple[int, int, list[Schedule]]] = [(0, i, []) for i in range(count)]
-    for cost, schedule in sorted(zip(costs, schedules, strict=True), key=lambda pair: -pair[0]):
+    count = min(len(group), threads * math.ceil(each))
+    calls: list[tuple[int, int, list[ClientBatches]]] = [(0, i, []) for i in range(count)]
+    for cost, client_batches in sorted(zip(costs, group, strict=True), key=lambda pair: -pair[0]):
         total, i, members = calls[0]
-        members.append(schedule)
+        members.append(client_batches)
         heapq.heapreplace(calls, (total + cost, i, members))
     return [members for _, _, members in sorted(calls, reverse=True)]

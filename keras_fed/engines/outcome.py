@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed import compat
+from keras_fed import _backend
 from keras_fed.aggregation.choice import Rules
 from keras_fed.aggregation.totals import Totals
-from keras_fed.analysis.plan import Plan
 from keras_fed.client.own import Own
+from keras_fed.client.trainer import ClientTrainer
 from keras_fed.client.updates import Updates
-from keras_fed.client.worker import Worker
+from keras_fed.compiler.analysis import Plan
 
 
 class Failure(NamedTuple):
@@ -29,7 +29,7 @@ class Record(NamedTuple):
 
 @dataclasses.dataclass
 class Outcome:
-    worker: Worker | None = None  # None, like `totals`, until a client has finished
+    worker: ClientTrainer | None = None  # None, like `totals`, until a client has finished
     totals: Totals | None = None
     finished: list[Any] = dataclasses.field(default_factory=list)
     sizes: list[int] = dataclasses.field(default_factory=list)  # their numbers of examples
@@ -41,7 +41,7 @@ class Outcome:
     def of(cls, updates: Updates, plan: Plan, rules: Rules, records: bool) -> Outcome:
         """Leaves out the clients whose updates are not finite."""
         outcome, good = cls(), updates.finite()
-        if plan.training and compat.is_loss_scaled(plan.model.optimizer):
+        if plan.training and _backend.is_loss_scaled(plan.model.optimizer):
             good &= ~np.isnan(updates.metrics).any(axis=1)  # loss scaling skips such steps, so the update looks fine
         if not good.all():
             cause = FloatingPointError("its update is not finite; look for NaN in its data, or lower the learning rate")

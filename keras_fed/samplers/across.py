@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import _arguments, _seeds
+from keras_fed.core import checks, seeds
 from keras_fed.data.clients import Clients, in_order
 from keras_fed.errors import ArgumentError
 
@@ -27,7 +27,7 @@ class Population:
     clients: Clients | None = None
 
     def generator(self, *names: Any) -> np.random.Generator:
-        return _seeds.generator(self.seed, *names, "cohort")
+        return seeds.generator(self.seed, *names, "cohort")
 
 
 class ClientSampler:
@@ -46,7 +46,7 @@ class _Counted(ClientSampler):
 
     def __post_init__(self) -> None:
         if isinstance(self.clients_per_round, numbers.Integral) or not isinstance(self.clients_per_round, numbers.Real):
-            _arguments.whole_number("clients_per_round", self.clients_per_round)
+            checks.whole_number("clients_per_round", self.clients_per_round)
         elif not 0 < float(self.clients_per_round) <= 1:
             raise ArgumentError(
                 "`clients_per_round` must be a whole count, or a fraction in (0, 1]. Received: "
@@ -158,7 +158,7 @@ class PoissonClients(ClientSampler):
     rate: float
 
     def __post_init__(self) -> None:
-        _arguments.number("rate", self.rate, 0, 1, ends="(]")
+        checks.number("rate", self.rate, 0, 1, ends="(]")
 
     def _prepare(self, population: Population) -> Draw:
         return functools.partial(self._draw, population)

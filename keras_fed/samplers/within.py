@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import _arguments
+from keras_fed.core import checks
 from keras_fed.data.batching import SamplerError
 from keras_fed.data.info import class_numbers
 from keras_fed.errors import ArgumentError
@@ -24,7 +24,7 @@ class _Capped:
 
     def __post_init__(self) -> None:
         if self.max_examples is not None:
-            _arguments.whole_number("max_examples", self.max_examples)
+            checks.whole_number("max_examples", self.max_examples)
 
     def _count(self, examples: Any) -> int:
         return min(len(examples), self.max_examples or len(examples))

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from keras_fed import _atomic, _values
+from keras_fed.core import atomic, serializer
 from keras_fed.errors import CheckpointError, MissingFileError, gist
 
 VERSION = 1
@@ -29,8 +29,8 @@ class Foreign(CheckpointError):
 
 def write(path: pathlib.Path, state: dict[str, Any], secret: bool = False) -> None:
     arrays: list[np.ndarray] = []
-    manifest = {"format": _NAME, "version": VERSION, **_values.encode(state, arrays)}
-    with _atomic.file(path, secret) as stream:
+    manifest = {"format": _NAME, "version": VERSION, **serializer.encode(state, arrays)}
+    with atomic.file(path, secret) as stream:
         with zipfile.ZipFile(stream, "w") as archive:
             archive.comment = _MARK + b"0" * _DIGITS
             archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest, allow_nan=False))
@@ -87,7 +87,7 @@ def _read(stream: IO[bytes], subject: str) -> dict[str, Any]:
                 f"{subject} has been altered or damaged: its contents do not match its digest. Use an earlier one."
             )
         unread = {member.filename: member for member in members}  # so that no array can be asked for many times
-        return _values.decode(manifest, lambda number: _array(archive, unread.pop(f"{number}.npy")))
+        return serializer.decode(manifest, lambda number: _array(archive, unread.pop(f"{number}.npy")))
 
 
 def _array(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray:

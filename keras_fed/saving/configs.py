@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fed import compat
-from keras_fed.analysis import optimizers
+from keras_fed import _backend
+from keras_fed.compiler import optimizers
 from keras_fed.errors import CheckpointError, gist
 
 _CODE = ('"__lambda__"', '_type": "lambda"', '"TorchModuleWrapper"')  # where Keras puts bytecode or a pickle
@@ -25,7 +25,7 @@ class NotRebuilt(Exception):
 def describe(item: Any) -> dict[str, Any]:
     """An object without a config does not stop a save: whoever loads it can pass the object."""
     try:
-        with warnings.catch_warnings(action="ignore"), compat.sharing_objects():
+        with warnings.catch_warnings(action="ignore"), _backend.sharing_objects():
             text = json.dumps(keras.saving.serialize_keras_object(item))
     except Exception as error:
         return {"missing": f"it has no config ({_short(error)})"}
@@ -51,7 +51,7 @@ def rebuild(stored: Mapping[str, Any], custom_objects: Mapping[str, Any], byte_l
     if "missing" in stored:
         raise NotRebuilt(stored["missing"])
     try:
-        with compat.sharing_objects(), _variables_within(byte_limit + _SPARE_BYTES), warnings.catch_warnings():
+        with _backend.sharing_objects(), _variables_within(byte_limit + _SPARE_BYTES), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* is unseeded and being called multiple times")  # once, to measure
             return keras.saving.deserialize_keras_object(stored["config"], dict(custom_objects), safe_mode=True)
     except Exception as error:
@@ -92,8 +92,8 @@ def tuning(optimizer: Any, weights: Sequence[Any]) -> list[dict[str, Any]]:
     return [
         {
             "class": type(own).__name__,
-            "rate": float(rate.numpy()) if compat.is_variable(rate := compat.rate_setting(own)) else None,
-            "undecayed": [i for i, w in enumerate(weights) if own.weight_decay and not compat.decays(own, w)],
+            "rate": float(rate.numpy()) if _backend.is_variable(rate := _backend.rate_setting(own)) else None,
+            "undecayed": [i for i, w in enumerate(weights) if own.weight_decay and not _backend.decays(own, w)],
         }
         for own in optimizers.all_stepping(optimizer, weights)
     ]
@@ -101,11 +101,11 @@ def tuning(optimizer: Any, weights: Sequence[Any]) -> list[dict[str, Any]]:
 
 def set_rates(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
     for own, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
-        if saved["rate"] is not None and compat.is_variable(rate := compat.rate_setting(own)):
+        if saved["rate"] is not None and _backend.is_variable(rate := _backend.rate_setting(own)):
             rate.assign(saved["rate"])
 
 
 def set_exemptions(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
     for own, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
-        if not compat.is_built(own):
-            compat.exempt_from_decay(own, [weights[i] for i in saved["undecayed"]])
+        if not _backend.is_built(own):
+            _backend.exempt_from_decay(own, [weights[i] for i in saved["undecayed"]])

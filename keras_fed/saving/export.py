@@ -7,8 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed import _atomic, _interrupts, _tf, compat
+from keras_fed import _backend
 from keras_fed.client.own import HELD, as_whole
+from keras_fed.core import atomic, interrupts
 from keras_fed.data.clients import plain_id
 from keras_fed.errors import ArgumentError, suggestion
 from keras_fed.saving import litert
@@ -31,11 +32,11 @@ def write(
             f'`quantize` must be one of {list(litert.QUANTIZATIONS)}, with format="litert". Received: {quantize!r}, '
             f"with {format!r}."
         )
-    serving = Serving.of(server.model, server.site.intake.declared, server.signature, batch_size)
+    serving = Serving.of(server.model, server.site.adapter.declared, server.signature, batch_size)
     with _as_client(server, client):
         if format == "litert":
             content = litert.convert(serving, quantize)
-            with _atomic.file(path) as stream:
+            with atomic.file(path) as stream:
                 stream.write(content)
         else:
             _saved_model(serving, path)
@@ -54,15 +55,15 @@ def _as_client(server: Server, client: Any) -> Iterator[None]:
         )
         raise ArgumentError(f"{problem}, or leave out `client`.")
     own = {} if client is None else server.own[plain_id(client)]
-    kept = [(weight, _tf.read(weight)) for weight in compat.weights(server.model) if id(weight) in own]
+    kept = [(weight, _backend.read(weight)) for weight in _backend.weights(server.model) if id(weight) in own]
     try:
         for weight, initial in kept:
-            compat.tf_variable(weight).assign(as_whole(own[id(weight)], _tf.view(initial)))
+            _backend.tf_variable(weight).assign(as_whole(own[id(weight)], _backend.view(initial)))
         yield
     finally:
-        with _interrupts.deferred():
+        with interrupts.deferred():
             for weight, initial in kept:
-                compat.tf_variable(weight).assign(initial)
+                _backend.tf_variable(weight).assign(initial)
 
 
 def _saved_model(serving: Serving, path: pathlib.Path) -> None:
@@ -81,7 +82,7 @@ def _saved_model(serving: Serving, path: pathlib.Path) -> None:
         "serve": (serving.call, [serving.input_spec()]),
         "serving_default": (serving.call_flat, serving.flat_specs()),
     }
-    with _atomic.folder(path) as draft:
+    with atomic.folder(path) as draft:
         try:
             serving.save(str(draft), **endpoints)
         except tf.errors.OpError as error:  # which is how TensorFlow reports a full disk

@@ -7,7 +7,7 @@ import tempfile
 
 import tensorflow as tf
 
-from keras_fed.analysis.graph import Graph
+from keras_fed.compiler.graph import Graph
 from keras_fed.errors import ModelError, gist
 from keras_fed.saving import sparse_ops
 from keras_fed.saving.serving import Serving

@@ -7,9 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import _tf, compat
-from keras_fed.analysis import trace
-from keras_fed.client import adapted, devices, misfit
+from keras_fed import _backend
+from keras_fed.compiler import adapted, devices, diagnostics, trace
 from keras_fed.data.signature import Signature
 from keras_fed.errors import CheckpointError, gist
 from keras_fed.saving import configs
@@ -18,16 +17,17 @@ State = Mapping[str, Any]
 
 
 def capture(model: keras.Model) -> dict[str, Any]:
-    settings = compat.compile_arguments(model) | {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
-    weights = compat.stored_weights(model)
-    with compat.attributes(model, get_compile_config=dict):  # which is stored piece by piece
+    settings = _backend.compile_arguments(model) | {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
+    weights = _backend.stored_weights(model)
+    with _backend.attributes(model, get_compile_config=dict):  # which is stored piece by piece
         architecture = configs.describe(model)
     return {
         "architecture": architecture,
         "compile": {name: configs.describe(value) for name, value in settings.items()},
         "tuning": tuning(model),
         "weights": [
-            {"path": compat.path(w), "trainable": bool(w.trainable), "value": _tf.view(_tf.read(w))} for w in weights
+            {"path": _backend.path(w), "trainable": bool(w.trainable), "value": _backend.view(_backend.read(w))}
+            for w in weights
         ],
         "trainable": [bool(layer.trainable) for layer in _weighted_layers(model)],
         "adapted": adapted.capture(model),
@@ -35,12 +35,12 @@ def capture(model: keras.Model) -> dict[str, Any]:
 
 
 def tuning(model: keras.Model) -> dict[str, Any]:
-    return {name: configs.tuning(own, compat.stored_weights(model)) for name, own in _optimizers(model).items()}
+    return {name: configs.tuning(own, _backend.stored_weights(model)) for name, own in _optimizers(model).items()}
 
 
 def set_rates(model: keras.Model, stored: State) -> None:
     for name, optimizer in _optimizers(model).items():
-        configs.set_rates(optimizer, compat.stored_weights(model), stored.get(name, ()))
+        configs.set_rates(optimizer, _backend.stored_weights(model), stored.get(name, ()))
 
 
 def difference(model: keras.Model, state: State) -> str | None:
@@ -50,11 +50,11 @@ def difference(model: keras.Model, state: State) -> str | None:
 
 
 def _optimizers(model: keras.Model) -> dict[str, Any]:
-    return {"optimizer": model.optimizer, **compat.other_optimizers(model)}
+    return {"optimizer": model.optimizer, **_backend.other_optimizers(model)}
 
 
 def _weighted_layers(model: keras.Model) -> list[Any]:
-    return [layer for layer in compat.layers(model) if layer is model or compat.weights_of(layer)]
+    return [layer for layer in _backend.layers(model) if layer is model or _backend.weights_of(layer)]
 
 
 def rebuild(state: State, custom_objects: Mapping[str, Any]) -> keras.Model:
@@ -70,9 +70,9 @@ def rebuild(state: State, custom_objects: Mapping[str, Any]) -> keras.Model:
 
 def compile_settings(model: keras.Model, state: State, custom_objects: Mapping[str, Any]) -> dict[str, Any] | None:
     """The arguments for `compile`, with the model's own where none could be stored. None: leave it as it is."""
-    if compat.is_compiled(model) and compat.overrides(model, "compile"):
+    if _backend.is_compiled(model) and _backend.overrides(model, "compile"):
         return None
-    own, settings = compat.compile_arguments(model), {}
+    own, settings = _backend.compile_arguments(model), {}
     for name, stored in state["compile"].items():
         try:
             settings[name] = configs.rebuild(stored, custom_objects)
@@ -94,7 +94,7 @@ def fitting(model: keras.Model, state: State, signature: Signature | None) -> It
         if early:
             _adapt(model, state, undo)
         _build(model, state, signature)
-        _check(compat.stored_weights(model), state["weights"])
+        _check(_backend.stored_weights(model), state["weights"])
         if not early:
             _adapt(model, state, undo)
         yield
@@ -117,11 +117,11 @@ def _adapt(model: keras.Model, state: State, undo: contextlib.ExitStack) -> None
 
 def _build(model: keras.Model, state: State, signature: Signature | None) -> None:
     def incomplete() -> bool:
-        return len(compat.stored_weights(model)) < len(state["weights"])
+        return len(_backend.stored_weights(model)) < len(state["weights"])
 
     if signature is not None and (incomplete() or not model.built):
-        misfit.accepts(model, signature)
-    if signature is not None and incomplete() and compat.is_compiled(model):  # the loss may have weights of its own
+        diagnostics.accepts(model, signature)
+    if signature is not None and incomplete() and _backend.is_compiled(model):  # the loss may have weights of its own
         with contextlib.suppress(Exception):
             trace.trace(model, signature, True, lambda _: True)
     if incomplete() and not model.built:
@@ -131,10 +131,10 @@ def _build(model: keras.Model, state: State, signature: Signature | None) -> Non
 def _check(weights: list[Any], stored: list[State]) -> None:
     fix = "Make the model as it was made for the run. Nothing has been changed."
     for weight, saved in zip(weights, stored, strict=False):
-        ours = tuple(weight.shape), np.dtype(compat.tf_variable(weight).dtype.as_numpy_dtype)
+        ours = tuple(weight.shape), np.dtype(_backend.tf_variable(weight).dtype.as_numpy_dtype)
         if ours != (saved["value"].shape, saved["value"].dtype):
             raise CheckpointError(
-                f"The model has other shapes than the checkpoint: its weight {compat.path(weight)!r} is {ours[1]} of "
+                f"The model has other shapes than the checkpoint: its weight {_backend.path(weight)!r} is {ours[1]} of "
                 f"shape {ours[0]}, but the stored {saved['path']!r} is {saved['value'].dtype} of shape "
                 f"{saved['value'].shape}. {fix}"
             )
@@ -147,14 +147,14 @@ def _check(weights: list[Any], stored: list[State]) -> None:
 
 def restore(model: keras.Model, state: State) -> None:
     """For a model that `fitting` has passed."""
-    weights, layers = compat.stored_weights(model), _weighted_layers(model)
+    weights, layers = _backend.stored_weights(model), _weighted_layers(model)
     flags = state["trainable"] if len(layers) == len(state["trainable"]) else ()
     for layer, trainable in zip(layers, flags, strict=False):
         if layer.trainable != trainable:  # outer layers come first, since they set all inside them
             layer.trainable = trainable
     for weight, saved in zip(weights, state["weights"], strict=True):
-        compat.tf_variable(weight).assign(saved["value"])
-        compat.set_trainable(weight, saved["trainable"])
+        _backend.tf_variable(weight).assign(saved["value"])
+        _backend.set_trainable(weight, saved["trainable"])
     devices.mirror(weights)
     adapted.refresh(model)
     set_rates(model, state["tuning"])

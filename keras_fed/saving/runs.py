@@ -10,10 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import _interrupts, _values, compat
-from keras_fed.client import devices
-from keras_fed.client.intake import Intake
+from keras_fed import _backend
+from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.own import HELD
+from keras_fed.compiler import devices
+from keras_fed.core import interrupts, serializer
 from keras_fed.data.signature import Signature
 from keras_fed.engines.contract import Engine
 from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning, Error, ModelError, gist
@@ -32,7 +33,7 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         raise ArgumentError(f"{str(path)!r} {problem}. A run is saved as one file, such as 'run.kfed'.")
     if not server.model.built and server.signature is None:
         raise ModelError("The model has no weights to save yet. Call fed.build(clients) or fed.fit first.")
-    weights = compat.stored_weights(server.model)
+    weights = _backend.stored_weights(server.model)
     state = {
         "keras": keras.__version__,
         "round": server.round,
@@ -44,12 +45,12 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         "noise": server.noise and server.noise.state(),
         "traffic": dict(vars(server.traffic)),
         "signature": server.signature and server.signature.plain(),
-        "intake": server.site.intake.state(),
+        "intake": server.site.adapter.state(),
         "fit": fit,
     }
     try:
         archive.write(path, state, secret=server.noise is not None)
-    except _values.Unsupported as error:
+    except serializer.Unsupported as error:
         raise ArgumentError(
             f"The run cannot be saved, since the id {error}. Use numbers, strings, dates, UUIDs or tuples as ids."
         ) from None
@@ -65,7 +66,7 @@ def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, A
     with _reading(state):
         made_here = model is None
         model = models.rebuild(state["model"], custom_objects) if model is None else model
-        intake = Intake(model)  # before the model is built, when a Sequential makes up an input
+        adapter = DataAdapter(model)  # before the model is built, when a Sequential makes up an input
         with devices.scope(model):
             settings = models.compile_settings(model, state["model"], custom_objects)
         if settings is not None and made_here:  # the user's own is left alone until it is known to fit
@@ -76,8 +77,8 @@ def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, A
         if settings is not None and not made_here:
             with devices.scope(model):
                 model.compile(**settings)
-        configs.set_exemptions(model.optimizer, compat.stored_weights(model), state["model"]["tuning"]["optimizer"])
-        server = Server(model, setup, engine, intake)
+        configs.set_exemptions(model.optimizer, _backend.stored_weights(model), state["model"]["tuning"]["optimizer"])
+        server = Server(model, setup, engine, adapter)
         _restore(server, state, optimizer)
         return server
 
@@ -122,7 +123,7 @@ def _reading(state: State) -> Iterator[None]:
 def _optimizer(given: Any, model: keras.Model, state: State) -> ServerOptimizer:
     optimizer = ServerOptimizer(given)
     with devices.apart(model):
-        fits = optimizer.prepare_for(state["optimizer"], compat.stored_weights(model))
+        fits = optimizer.prepare_for(state["optimizer"], _backend.stored_weights(model))
     if not fits:
         raise CheckpointError(
             "The server's optimizer keeps other state than the one in the checkpoint. Give it the same settings, such "
@@ -132,7 +133,7 @@ def _optimizer(given: Any, model: keras.Model, state: State) -> ServerOptimizer:
 
 
 def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
-    own = local_weights.unpack(state["local"], compat.stored_weights(server.model))
+    own = local_weights.unpack(state["local"], _backend.stored_weights(server.model))
     for client, version in state.get("held", {}).items():
         own.setdefault(client, {})[HELD] = np.array(version)
     if lost := {c for c, mine in own.items() if (HELD in mine) != server.runner.may_drop}:
@@ -143,7 +144,7 @@ def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
             stacklevel=2,
         )
     traffic, signature = dataclasses.replace(Traffic(), **state["traffic"]), _signature(state)
-    with _interrupts.deferred():
+    with interrupts.deferred():
         models.restore(server.model, state["model"])
         setups.restore(server, state["setup"])
         optimizer.restore(state["optimizer"])
@@ -151,6 +152,6 @@ def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
         server.own.clear()
         server.own.update(own)
         _note_saved(server)
-        server.site.intake.restore(state["intake"])
+        server.site.adapter.restore(state["intake"])
         if server.noise is not None:
             server.noise.restore(state["noise"])

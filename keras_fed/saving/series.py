@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-from keras_fed import _atomic
+from keras_fed.core import atomic
 from keras_fed.errors import CheckpointError, CheckpointWarning
 from keras_fed.saving import archive
 
@@ -44,4 +44,4 @@ def prune(directory: pathlib.Path, round_index: int, keep: int, also: Collection
     for index, own in [pair for pair in _newest_first(directory) if pair[0] <= round_index][keep:]:
         if index not in also:
             own.unlink(missing_ok=True)
-    _atomic.remove_drafts(directory, "round-*.kfed")
+    atomic.remove_drafts(directory, "round-*.kfed")

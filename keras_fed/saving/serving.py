@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fed import compat
-from keras_fed.analysis.graph import Graph
+from keras_fed import _backend
+from keras_fed.compiler.graph import Graph
 from keras_fed.data.columns import STRING, Spec
 from keras_fed.data.inputs import Input
 from keras_fed.data.signature import Signature
@@ -75,7 +75,7 @@ class Serving:
         return fewer
 
     def traced(self) -> Any:
-        return tf.function(self.call_flat, autograph=compat.AUTOGRAPH).get_concrete_function(*self.flat_specs())
+        return tf.function(self.call_flat, autograph=_backend.AUTOGRAPH).get_concrete_function(*self.flat_specs())
 
     def input_spec(self) -> Any:
         return tf.nest.map_structure(
@@ -104,14 +104,14 @@ class Serving:
 
         Keras's `ExportArchive` also traces the model on dense inputs, which a model for sparse ones need not take.
         """
-        root, signatures = tf.__internal__.tracking.AutoTrackable(), {}
+        root, signatures = _backend.trackable(), {}
         for name, (function, specs) in endpoints.items():
-            setattr(root, name, tf.function(function, autograph=compat.AUTOGRAPH))
+            setattr(root, name, tf.function(function, autograph=_backend.AUTOGRAPH))
             signatures[name] = getattr(root, name).get_concrete_function(*specs)
         root.variables = list({id(v): v for traced in signatures.values() for v in traced.variables}.values())
         root.trainable_variables = [v for v in root.variables if v.trainable]
         root.non_trainable_variables = [v for v in root.variables if not v.trainable]
-        root.resources = compat.resources(self.model)
+        root.resources = _backend.model_resources(self.model)
         tf.saved_model.save(root, folder, signatures)
 
 

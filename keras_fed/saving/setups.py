@@ -6,8 +6,9 @@ from typing import Any
 
 import keras
 
-from keras_fed import _values, aggregation, algorithms, compat
+from keras_fed import _backend, aggregation, algorithms
 from keras_fed.aggregation.choice import find_layer
+from keras_fed.core import serializer
 from keras_fed.errors import CheckpointError
 from keras_fed.privacy import GaussianDP
 from keras_fed.saving import configs
@@ -19,7 +20,7 @@ _ALGORITHMS = {name: getattr(algorithms, name) for name in algorithms.__all__}
 
 
 def capture(server: Server) -> dict[str, Any]:
-    setup, weights = server.setup, compat.stored_weights(server.model)
+    setup, weights = server.setup, _backend.stored_weights(server.model)
     assignments, rules = _rules(server)
     privacy = setup.privacy and {name: float(v) for name, v in vars(setup.privacy).items() if name != "key"}
     return {
@@ -48,8 +49,8 @@ def _rules(server: Server) -> tuple[list[dict[str, Any]], list[Any]]:
 
 
 def _positions(model: keras.Model, layer: Any) -> list[int]:
-    own = set(map(id, compat.weights_of(layer)))
-    return [i for i, weight in enumerate(compat.stored_weights(model)) if id(weight) in own]
+    own = set(map(id, _backend.weights_of(layer)))
+    return [i for i, weight in enumerate(_backend.stored_weights(model)) if id(weight) in own]
 
 
 def _describe(rule: Any, rules: list[Any]) -> Any:
@@ -57,13 +58,13 @@ def _describe(rule: Any, rules: list[Any]) -> Any:
         return rule
     if isinstance(rule, aggregation.Clipped):
         return {"clipped": rules.index(rule.rule), "norm": rule.norm}
-    kept = {name: value for name, value in vars(rule).items() if _values.survives(value)}
+    kept = {name: value for name, value in vars(rule).items() if serializer.survives(value)}
     stock = type(rule) in _STOCK_RULES.values()
     return {"class": type(rule).__name__, "stock": stock, "state": kept, "left_out": sorted(vars(rule).keys() - kept)}
 
 
 def rebuild(state: State, model: keras.Model, custom_objects: Mapping[str, Any]) -> Setup:
-    weights = compat.stored_weights(model)
+    weights = _backend.stored_weights(model)
     rules: list[Any] = []
     for stored in state["rules"]:
         rules.append(_rebuild_rule(stored, rules, custom_objects))
@@ -82,7 +83,7 @@ def rebuild(state: State, model: keras.Model, custom_objects: Mapping[str, Any])
 def _layer(model: keras.Model, positions: list[int] | None) -> Any:
     if positions is None:
         return None
-    holders = [own for own in compat.layers(model) if len(compat.weights_of(own)) == len(positions)]
+    holders = [own for own in _backend.layers(model) if len(_backend.weights_of(own)) == len(positions)]
     for layer in reversed(holders):
         if _positions(model, layer) == positions:
             return layer
@@ -150,4 +151,4 @@ def restore(server: Server, state: State) -> None:
     for rule, stored in zip(_rules(server)[1], state["rules"], strict=True):
         if _is_custom(stored):
             vars(rule).update(stored["state"])
-    configs.set_rates(server.setup.optimizer, compat.stored_weights(server.model), state["server_tuning"])
+    configs.set_rates(server.setup.optimizer, _backend.stored_weights(server.model), state["server_tuning"])

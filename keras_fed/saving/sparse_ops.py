@@ -6,16 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed.analysis import rows
-from keras_fed.analysis.graph import Graph, Node, Override
+from keras_fed.compiler import row_analysis
+from keras_fed.compiler.graph import Graph, Node, Override
 
 
 def restated(graph: Graph) -> dict[Node, Override]:
     forms: dict[str, Callable[..., Any]] = {
         "SparseFillEmptyRows": _fill_empty_rows,
         "SparseReshape": _to_matrix,
-        rows.SPARSE_MATMUL: _matmul,
-        **dict.fromkeys(rows.SEGMENT_READS, _segment_read),
+        row_analysis.SPARSE_MATMUL: _matmul,
+        **dict.fromkeys(row_analysis.SEGMENT_READS, _segment_read),
     }
     return {
         node: Override(node.inputs, functools.partial(forms[node.type], node))

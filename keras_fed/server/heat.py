@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from keras_fed.client.worker import Reading
+from keras_fed.client.trainer import Reading
 
 
 @dataclasses.dataclass

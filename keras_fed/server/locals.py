@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_fed import compat
+from keras_fed import _backend
 from keras_fed.aggregation.choice import find_layer
 from keras_fed.errors import ArgumentError, ArgumentTypeError
 
@@ -15,32 +15,34 @@ class LocalChoice:
         self._model = model
         self._items = [] if given is None else list(given) if isinstance(given, list | tuple | set) else [given]
         for item in self._items:
-            if not (isinstance(item, str | keras.layers.Layer) or compat.is_variable(item)):
+            if not (isinstance(item, str | keras.layers.Layer) or _backend.is_variable(item)):
                 raise ArgumentTypeError(
                     f"`local_weights` must hold layers, their names or variables. Received: {item!r}."
                 )
-        if all(layer.built for layer in compat.layers(model)):
+        if all(layer.built for layer in _backend.layers(model)):
             self._variables()
 
     def __bool__(self) -> bool:
         return bool(self._items)
 
     def __call__(self, variable: Any) -> bool:
-        return id(compat.tf_variable(variable)) in self._variables()
+        return id(_backend.tf_variable(variable)) in self._variables()
 
     def positions(self, weights: Sequence[Any]) -> list[int]:
         local = self._variables()
-        return [i for i, weight in enumerate(weights) if id(compat.tf_variable(weight)) in local]
+        return [i for i, weight in enumerate(weights) if id(_backend.tf_variable(weight)) in local]
 
     def _variables(self) -> set[int]:
         found = set()
         for item in self._items:
-            if not compat.is_variable(item):
-                found |= {id(compat.tf_variable(v)) for v in find_layer(self._model, item, "local_weights").weights}
-            elif any(compat.tf_variable(item) is compat.tf_variable(weight) for weight in compat.weights(self._model)):
-                found.add(id(compat.tf_variable(item)))
+            if not _backend.is_variable(item):
+                found |= {id(_backend.tf_variable(v)) for v in find_layer(self._model, item, "local_weights").weights}
+            elif any(
+                _backend.tf_variable(item) is _backend.tf_variable(weight) for weight in _backend.weights(self._model)
+            ):
+                found.add(id(_backend.tf_variable(item)))
             else:
                 raise ArgumentError(
-                    f"`local_weights` holds {compat.path(item)!r}, which is none of this model's weights."
+                    f"`local_weights` holds {_backend.path(item)!r}, which is none of this model's weights."
                 )
         return found

@@ -13,11 +13,11 @@ import numpy as np
 from keras_fed.aggregation.choice import Asked
 from keras_fed.aggregation.sums import Mean
 from keras_fed.aggregation.totals import Change, TableChange
-from keras_fed.analysis.plan import Plan
+from keras_fed.compiler.analysis import Plan
 from keras_fed.errors import ArgumentError, ModelError
 from keras_fed.privacy import GaussianDP
 from keras_fed.samplers.across import PoissonClients, Population, UniformClients
-from keras_fed.server import tables
+from keras_fed.server import weight_store
 
 
 class Noise:
@@ -78,7 +78,7 @@ class Noise:
                 mean = means.get(i)
                 if mean is not None:
                     total += clients * (
-                        tables.as_dense(weight.variable, *mean) if isinstance(mean, TableChange) else mean
+                        weight_store.as_dense(weight.variable, *mean) if isinstance(mean, TableChange) else mean
                     )
                 noisy[i] = np.asarray(total / self._expected)
         self._released[self._rate] += 1  # even if the round is taken back, callbacks have seen its weights

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _tf, compat
+from keras_fed import _backend
 from keras_fed.aggregation.rows import Piece, sum_of_pieces
 from keras_fed.aggregation.totals import Change, TableChange
-from keras_fed.analysis import optimizers
-from keras_fed.analysis.plan import Plan
-from keras_fed.client import devices
+from keras_fed.compiler import devices, optimizers
+from keras_fed.compiler.analysis import Plan
 from keras_fed.optimizers import LazyAdam
-from keras_fed.server import tables
+from keras_fed.server import weight_store
 from keras_fed.server.undo import Undo
 
 _UNDO_BYTES = 2**26  # of tables that move as a whole and may be copied, to be able to take a round back
@@ -34,9 +33,9 @@ class ServerOptimizer:
 
     def is_average(self) -> bool:
         """Whether this is plain FedAvg, which needs no optimizer."""
-        rate = compat.rate_setting(self.given)
+        rate = _backend.rate_setting(self.given)
         plain = optimizers.is_stock(self.given, "SGD") and not self._uses(*_SPREADING, "clipnorm", "global_clipnorm")
-        return plain and compat.is_variable(rate) and float(_tf.read(rate)) == 1
+        return plain and _backend.is_variable(rate) and float(_backend.read(rate)) == 1
 
     def is_lazy(self) -> bool:
         return isinstance(self.given, LazyAdam)
@@ -65,10 +64,10 @@ class ServerOptimizer:
         if stepped:  # first, since this is what can fail
             self._step(variables, list(stepped.values()), by_rows or self.is_lazy())
         else:
-            counter = compat.iterations(self._working)
-            _tf.assign(counter, np.asarray(_tf.view(_tf.read(counter)) + 1))
+            counter = _backend.iterations(self._working)
+            _backend.assign(counter, np.asarray(_backend.view(_backend.read(counter)) + 1))
         for i, change in direct.items():
-            _add(compat.tf_variable(plan.weights[i].variable), change)
+            _add(_backend.tf_variable(plan.weights[i].variable), change)
         if devices.of(plan.model)[1:]:
             moved = {id(plan.weights[i].variable): rows for i, rows in _rows_alone(changes, stepped, by_rows).items()}
             devices.mirror((plan.weights[i].variable for i in changes), moved)
@@ -78,8 +77,8 @@ class ServerOptimizer:
         positions = {id(weight): i for i, weight in enumerate(weights)}
         return {
             "weights": [positions[id(variable)] for variable in self._built_for],
-            "iterations": int(compat.iterations(self._working).numpy()),
-            "slots": [_tf.view(_tf.read(slot)) for slot in self._slots()],
+            "iterations": int(_backend.iterations(self._working).numpy()),
+            "slots": [_backend.view(_backend.read(slot)) for slot in self._slots()],
         }
 
     def prepare_for(self, state: Mapping[str, Any], weights: Sequence[Any]) -> bool:
@@ -88,13 +87,13 @@ class ServerOptimizer:
         return [tuple(slot.shape) for slot in self._slots()] == [value.shape for value in state["slots"]]
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        compat.iterations(self._working).assign(state["iterations"])
+        _backend.iterations(self._working).assign(state["iterations"])
         for slot, value in zip(self._slots(), state["slots"], strict=True):
             slot.assign(value)
 
     def _slots(self) -> list[tf.Variable]:
-        every = map(compat.tf_variable, compat.optimizer_variables(self._working) if self._built_for else ())
-        return [v for v in every if v is not compat.iterations(self._working) and not _RATE.search(v.name)]
+        every = map(_backend.tf_variable, _backend.optimizer_variables(self._working) if self._built_for else ())
+        return [v for v in every if v is not _backend.iterations(self._working) and not _RATE.search(v.name)]
 
     def _prepare(
         self, undo: Undo, plan: Plan, changes: Mapping[int, Change], stepped: Mapping[int, Change], by_rows: bool
@@ -105,10 +104,10 @@ class ServerOptimizer:
             undo.possible = False
             return
         for weight in whole:
-            undo.keep(compat.tf_variable(weight.variable))
+            undo.keep(_backend.tf_variable(weight.variable))
         for i, moved in rows.items():
-            undo.keep_rows(compat.tf_variable(plan.weights[i].variable), moved)
-        for slot in map(compat.tf_variable, compat.optimizer_variables(self._working)):
+            undo.keep_rows(_backend.tf_variable(plan.weights[i].variable), moved)
+        for slot in map(_backend.tf_variable, _backend.optimizer_variables(self._working)):
             alike = [i for i in changes if plan.weights[i].shape == slot.shape]
             if alike and all(i in rows for i in alike):
                 undo.keep_rows(slot, np.concatenate([rows[i] for i in alike]))
@@ -122,19 +121,19 @@ class ServerOptimizer:
             return
         everything = self._built_for + missing
         # Keras builds an optimizer once, and layers may have been unfrozen since. A copy is also free of any strategy.
-        if compat.is_built(self._working) or compat.strategy(self._working):
+        if _backend.is_built(self._working) or _backend.strategy(self._working):
             old, self._working = self._working, self._copy(everything)
             if self._built_for:
-                _carry_over(old, self._working)
+                _backend.carry_over(old, self._working)
         else:
-            compat.build_optimizer(self._working, everything)
+            _backend.build_optimizer(self._working, everything)
         self._built_for, self._steps = everything, {}
 
     def _copy(self, variables: Sequence[Any]) -> Any:
         fresh = optimizers.FreshOptimizer(self.given, [(variable, variable) for variable in variables])
         fresh.build(variables)
         for original, copy in fresh.pairs:
-            compat.share_rate(original, copy)
+            _backend.share_rate(original, copy)
         return fresh.optimizer
 
     def _step(self, variables: list[Any], changes: list[Change], by_rows: bool) -> None:
@@ -142,7 +141,7 @@ class ServerOptimizer:
         sliced = [by_rows and isinstance(change, TableChange) and not change.shrink for change in changes]
 
         def step(arguments: list[list[tf.Tensor]]) -> None:
-            gradients = map(_gradient, map(compat.tf_variable, variables), sliced, arguments)
+            gradients = map(_gradient, map(_backend.tf_variable, variables), sliced, arguments)
             self._working.apply_gradients(list(zip(gradients, variables, strict=True)))
 
         key = tuple(zip(map(id, variables), sliced, map(len, arguments), strict=True))
@@ -166,7 +165,7 @@ def _moved_rows(weight: Any, change: Change) -> TableChange:
     if isinstance(change, TableChange) and not change.shrink:
         rows, values, _ = sum_of_pieces(change.pieces)
     else:
-        values = tables.as_dense(weight, *change) if isinstance(change, TableChange) else change
+        values = weight_store.as_dense(weight, *change) if isinstance(change, TableChange) else change
         rows = np.arange(len(values))
     moved = values.any(axis=tuple(range(1, values.ndim)))
     return TableChange([Piece(rows[moved], values[moved])])
@@ -191,22 +190,10 @@ def _gradient(variable: tf.Variable, sliced: bool, arrays: list[tf.Tensor]) -> A
 
 def _add(variable: tf.Variable, change: Change) -> None:
     if isinstance(change, TableChange):
-        tables.move(variable, change.shrink, change.pieces)
+        weight_store.move(variable, change.shrink, change.pieces)
     elif variable.dtype.is_floating:
         tf.raw_ops.AssignAddVariableOp(
-            resource=variable.handle, value=_tf.tensor(change.astype(variable.dtype.as_numpy_dtype))
+            resource=variable.handle, value=_backend.tensor(change.astype(variable.dtype.as_numpy_dtype))
         )
     else:  # such as a counter
         variable.assign(np.rint(variable.numpy() + change).astype(variable.dtype.as_numpy_dtype))
-
-
-def _carry_over(old: Any, new: Any) -> None:
-    """`new` was built for the weights of `old` and some more, so each of its lists of slots starts with those."""
-    for name, value in vars(old).items():
-        ours = vars(new).get(name)
-        pairs = (
-            zip(value, ours, strict=False) if isinstance(value, list) and isinstance(ours, list) else [(value, ours)]
-        )
-        for source, target in () if name in ("_variables", "_trainable_variables") else pairs:
-            if compat.is_variable(source) and source is not target:
-                target.assign(source)

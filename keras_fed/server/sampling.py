@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import _arguments
+from keras_fed.core import checks
 from keras_fed.data.clients import Clients, in_order, plain_id
 from keras_fed.errors import ArgumentError, ArgumentTypeError
 from keras_fed.samplers.across import ClientSampler, Population, UniformClients
@@ -29,7 +29,7 @@ class Cohorts:
         if noise is not None:
             noise.sample_at(clients._ids, per_round, sampler, min_clients)
         sampler = UniformClients(1.0 if per_round is None else per_round) if sampler is None else sampler
-        _arguments.function("client_sampler", sampler, "(round_index, client_ids) -> ids", arguments=2)
+        checks.function("client_sampler", sampler, "(round_index, client_ids) -> ids", arguments=2)
         self._sampler, self._seed, self._min_clients = sampler, seed, min_clients
         self._prepare(clients)
 

@@ -12,20 +12,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import _interrupts, compat
+from keras_fed import _backend
 from keras_fed.aggregation.choice import Choice, Rules
 from keras_fed.aggregation.sums import HeatCorrected, Mean
 from keras_fed.aggregation.totals import Totals
 from keras_fed.algorithms import Algorithm
-from keras_fed.analysis import guess
-from keras_fed.analysis.plan import Plan, owner
-from keras_fed.analysis.recipe import Recipe
-from keras_fed.client import devices
-from keras_fed.client.intake import Intake, Task
+from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.own import Own
-from keras_fed.client.site import Options, Sites
-from keras_fed.client.worker import Reading
-from keras_fed.data.batching import Batching
+from keras_fed.client.trainer import Reading
+from keras_fed.client.trainer_cache import Options, Sites
+from keras_fed.compiler import devices, guess
+from keras_fed.compiler.analysis import Plan, owner
+from keras_fed.compiler.config import Recipe
+from keras_fed.core import interrupts
+from keras_fed.core.task import Batching, Task
 from keras_fed.data.clients import Clients
 from keras_fed.data.signature import Signature
 from keras_fed.engines.contract import Engine, Federation
@@ -37,9 +37,9 @@ from keras_fed.server.locals import LocalChoice
 from keras_fed.server.noise import Noise
 from keras_fed.server.optimizer import ServerOptimizer
 from keras_fed.server.reports import Report
-from keras_fed.server.tables import GlobalRows
 from keras_fed.server.traffic import Traffic
 from keras_fed.server.undo import Undo
+from keras_fed.server.weight_store import GlobalRows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Setup:
 
 
 class Server:
-    def __init__(self, model: keras.Model, setup: Setup, engine: Engine, intake: Intake | None = None) -> None:
+    def __init__(self, model: keras.Model, setup: Setup, engine: Engine, adapter: DataAdapter | None = None) -> None:
         self.model, self.setup, self.seed = model, setup, setup.seed
         self.round = 0
         self.optimizer = ServerOptimizer(setup.optimizer)
@@ -69,7 +69,7 @@ class Server:
             self._choice.clip_uniformly(setup.privacy.clip_norm)
         needs_tables = any(asked.rule._by_readers for asked in self._choice.asked()) or self.optimizer.is_lazy()
         recipe = Recipe(setup.algorithm, self._choice.wants_dense, self.is_local, bool(self.is_local))
-        self.sites = Sites(model, Options(recipe, needs_tables, setup.jit_compile), intake or Intake(model))
+        self.sites = Sites(model, Options(recipe, needs_tables, setup.jit_compile), adapter or DataAdapter(model))
         self.site = self.sites.main
         self.own: dict[Any, Own] = {}  # by client; the engine's clients hold these, and nothing here reads them
         self.saved: collections.deque[Mapping[Any, Own]] = collections.deque(maxlen=4)  # `Federation.saved`
@@ -176,16 +176,16 @@ class Server:
         before = {client: self.own.get(client, {}) for client in outcome.own}
         applied = False
         try:
-            with _interrupts.deferred(), devices.apart(self.model):
+            with interrupts.deferred(), devices.apart(self.model):
                 self.optimizer.apply(worker.plan, changes, undo)
                 self.own |= outcome.own
                 self.round, applied = self.round + 1, True
             yield report
         except BaseException:
             if applied and undo is not None and undo.possible:
-                with _interrupts.deferred():
+                with interrupts.deferred():
                     undo()
-                    devices.mirror(compat.weights(self.model))
+                    devices.mirror(_backend.weights(self.model))
                     self.own |= before
                     self.round, applied = self.round - 1, False
             raise
@@ -210,7 +210,7 @@ class Server:
         counts = heat.count(self._readings(clients, 32, failures), ["uniform"])["uniform"].rows
         if failures:
             raise RoundError(f"Reading failed for {reports.describe(failures)}.") from failures[0].error
-        weights = compat.weights(self.model)
+        weights = _backend.weights(self.model)
         owners = {i: owner(self.model, weights[i]) for i in counts}
         return list({id(own): (owners[i], len(own), own[own > 0]) for i, own in counts.items()}.values())
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_fed.aggregation.totals import Totals
-from keras_fed.client.worker import Worker
+from keras_fed.client.trainer import ClientTrainer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Traffic:
     dense_bytes: int = 0
     served: set[Any] = dataclasses.field(default_factory=set)  # clients that hold the frozen dense weights
 
-    def after(self, worker: Worker, clients: Sequence[Any], totals: Totals) -> Traffic:
+    def after(self, worker: ClientTrainer, clients: Sequence[Any], totals: Totals) -> Traffic:
         frozen = worker.frozen_bytes * sum(client not in self.served for client in clients)
         whole = sum(w.bytes * (1 + w.changes) for w in worker.plan.weights if (w.changes or w.sparse) and not w.local)
         return Traffic(
@@ -27,6 +27,6 @@ class Traffic:
             self.served,
         )
 
-    def note_served(self, worker: Worker, clients: Sequence[Any]) -> None:
+    def note_served(self, worker: ClientTrainer, clients: Sequence[Any]) -> None:
         if worker.frozen_bytes:
             self.served.update(clients)

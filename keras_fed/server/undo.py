@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _tf
-from keras_fed.server import tables
+from keras_fed import _backend
+from keras_fed.server import weight_store
 
 
 class Undo:
@@ -17,10 +17,10 @@ class Undo:
         self._actions: list[Callable[[], Any]] = []
 
     def keep(self, variable: tf.Variable) -> None:
-        self._actions.append(functools.partial(variable.assign, _tf.read(variable)))
+        self._actions.append(functools.partial(variable.assign, _backend.read(variable)))
 
     def keep_rows(self, variable: tf.Variable, rows: np.ndarray) -> None:
-        old = tables.GlobalRows().rows(variable, rows)
+        old = weight_store.GlobalRows().rows(variable, rows)
         self._actions.append(lambda: variable.scatter_update(tf.IndexedSlices(tf.constant(old), tf.constant(rows))))
 
     def __call__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed import _tff
+from keras_fed._backend import tff as tff_backend
 from keras_fed.errors import ArgumentError
 from keras_fed.tff._sums import sparse_mean, sparse_row_mean
 
@@ -23,7 +23,7 @@ def sparse_mean_factory(rule: str = "mean", *, tables: Sequence[int] | None = No
             changed it.
         tables: The positions of the tables among the trainable weights. By default, with `"mean"`, all matrices.
     """
-    tff = _tff.library("sparse_mean_factory")
+    tff = tff_backend.library("sparse_mean_factory")
     if rule not in _RULES:
         raise ArgumentError(f"`rule` must be one of {list(_RULES)}. Received: {rule!r}.")
     if rule != "mean" and tables is None:

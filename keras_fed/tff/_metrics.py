@@ -4,7 +4,8 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from keras_fed import _arguments, _tff
+from keras_fed._backend import tff as tff_backend
+from keras_fed.core import checks
 from keras_fed.errors import ArgumentTypeError
 
 
@@ -16,12 +17,12 @@ def with_metrics_transform(aggregator: Callable[..., Any], fn: Callable[[dict[st
         fn: Runs on the server as TensorFlow code. It returns the dict that replaces the metrics, or None after
             changing them in place.
     """
-    tff = _tff.library("with_metrics_transform")
+    tff = tff_backend.library("with_metrics_transform")
     if not callable(aggregator):
         raise ArgumentTypeError(
             f"`aggregator` must be a function such as tff.learning.metrics.sum_then_finalize. Received: {aggregator!r}."
         )
-    _arguments.function("fn", fn, "metrics -> metrics")
+    checks.function("fn", fn, "metrics -> metrics")
 
     def transform(metrics: Any) -> Any:
         metrics = collections.OrderedDict(metrics)

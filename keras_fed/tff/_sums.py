@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed import _tff, sparse
+from keras_fed import sparse
+from keras_fed._backend import tff as tff_backend
 from keras_fed.errors import ArgumentTypeError
 
 
@@ -35,10 +36,10 @@ def sparse_row_mean(value: Any, weight: Any = None, *, dense_shape: Sequence[int
 
 
 def _aggregate(how: str, value: Any, weight: Any, dense_shape: Sequence[int] | None) -> Any:
-    tff = _tff.library(f"sparse_{how}")
+    tff = tff_backend.library(f"sparse_{how}")
     value = _checked(tff, how, value)
     indices, values, *shape = (
-        _tff.spec_of(part, any_length=i < 2) for i, part in enumerate(value.type_signature.member)
+        tff_backend.spec_of(part, any_length=i < 2) for i, part in enumerate(value.type_signature.member)
     )
     dtype = values.dtype
 
@@ -71,7 +72,7 @@ def _aggregate(how: str, value: Any, weight: Any, dense_shape: Sequence[int] | N
         tf.TensorSpec([None], dtype),
     ]
     started = tff.federated_map(tff.tensorflow.computation(start), (value, weight))
-    total = _tff.folded(started, [*specs, *shape], merge)
+    total = tff_backend.folded(started, [*specs, *shape], merge)
     return tff.federated_map(tff.tensorflow.computation(finish, total.type_signature.member), total)
 
 

@@ -38,10 +38,10 @@ def test_clients_of_many_blocks_and_several_capacities_equal_keras():
 
 
 def test_compilations_are_bounded_whatever_the_sizes():
-    from keras_fed.client import blocks
+    from keras_fed.compiler import xla_blocks
 
     table = type("Table", (), {"rows": 10**6})()
-    (room,) = blocks.capacities({table: np.arange(1, 10**6, 7)}, {table: 2.0})
+    (room,) = xla_blocks.capacities({table: np.arange(1, 10**6, 7)}, {table: 2.0})
     assert (room >= np.arange(1, 10**6, 7)).all() and len(set(room)) == 8
 
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.client.worker import Worker
+from keras_fed.client.trainer import ClientTrainer
 from tests import reference
 from tests.models import compiled, id_clients, lookup, pair, pooled
 
@@ -27,13 +27,13 @@ def trained(clients, calls=(3,), **options):
 def test_same_seed_gives_the_same_bits_in_whatever_order_clients_finish_or_are_listed(monkeypatch):
     clients = dict(zip("abcdefg", id_clients((3, 8, 9, 5, 12, 4, 7)), strict=True))
     first = trained(clients)
-    run = Worker.run
+    run = ClientTrainer.run
 
     def slow_on_one_lane(self, schedules, source, demands, own, lane=0):
         time.sleep(0.05 * (lane == 0))
         return run(self, schedules, source, demands, own, lane)
 
-    monkeypatch.setattr(Worker, "run", slow_on_one_lane)
+    monkeypatch.setattr(ClientTrainer, "run", slow_on_one_lane)
     reference.assert_same_bits(trained(dict(reversed(clients.items())), calls=(1, 2)), first)
     assert (trained(clients, seed=1)[0] != first[0]).any()
 

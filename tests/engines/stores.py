@@ -8,8 +8,8 @@ import httpx
 import numpy as np
 
 import keras_fed as kf
-from keras_fed.engines.pull import tokens
-from keras_fed.engines.pull.wire import Message
+from keras_fed.engines.http import tokens
+from keras_fed.engines.http.wire import Message
 
 
 class Tokens(dict):

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed import _tf, compat
+from keras_fed import _backend
 from tests import processes, reference
 from tests.models import QUIET, id_clients, pooled, sgd
 
@@ -17,7 +17,7 @@ def scenario(folder):
     tf.config.set_visible_devices([], "GPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     strategy, clients = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), id_clients((3, 8, 9, 6))
-    used, call = collections.Counter(), _tf.call_with_captures
+    used, call = collections.Counter(), _backend.call_with_captures
 
     def noting(function, arguments, captures):
         results = call(function, arguments, captures)
@@ -25,7 +25,7 @@ def scenario(folder):
             used[results[0].backing_device[-5:]] += 1
         return results
 
-    _tf.call_with_captures = noting
+    _backend.call_with_captures = noting
 
     def run(scope, host_table, inside, server):
         keras.utils.set_random_seed(0)
@@ -52,7 +52,10 @@ def scenario(folder):
             ).history
         return fed, [reference.weights(model), list(history.values()), [fed.predict(clients[0][0])]]
 
-    for case in (False, False, lambda: None), (compat.KERAS3, True, lambda: keras.optimizers.Adam(0.01, epsilon=1e-3)):
+    for case in (
+        (False, False, lambda: None),
+        (_backend.KERAS3, True, lambda: keras.optimizers.Adam(0.01, epsilon=1e-3)),
+    ):
         expected, (fed, results) = run(contextlib.nullcontext, *case)[1], run(strategy.scope, *case)
         for ours, theirs in zip(results, expected, strict=True):
             reference.assert_close(ours, theirs)
@@ -62,7 +65,7 @@ def scenario(folder):
         fed.fit(clients, **QUIET)
         kf.FederatedModel.load(f"{folder}/a.kfed", model=fed.model)
         for weight, saved in zip(fed.model.weights, results[0], strict=True):
-            replicas = compat.replicas(weight)
+            replicas = _backend.replicas(weight)
             assert len(replicas) == 2 - (case[0] and weight is fed.model.weights[0])
             reference.assert_same_bits([own.numpy() for own in replicas], [saved] * len(replicas))
 

@@ -76,7 +76,7 @@ def server(folder, port):
 
 
 def worker(folder, url, name, token):
-    folder, post = pathlib.Path(folder), kf.engines.pull.connection.Connection.call
+    folder, post = pathlib.Path(folder), kf.engines.http.connection.Connection.call
 
     def call(connection, path, message=None):
         """In the middle of a task: it has trained, and not yet sent its result."""
@@ -86,7 +86,7 @@ def worker(folder, url, name, token):
             os.kill(os.getpid(), signal.SIGKILL if name == "killed" else signal.SIGSTOP)
         return post(connection, path, message)
 
-    kf.engines.pull.connection.Connection.call = call
+    kf.engines.http.connection.Connection.call = call
     if name == "late":
         until((folder / "wake").exists)
     data = np.array([NAMES.index(name)]), np.zeros(1)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import keras_fed as kf
-from keras_fed.engines.pull import forms
-from keras_fed.engines.pull.wire import Message, Refusal
+from keras_fed.engines.http import joining
+from keras_fed.engines.http.wire import Message, Refusal
 from keras_fed.errors import ClientWarning, RoundError
 from tests.engines.stores import Bare, serving, update
 from tests.models import QUIET, first_weight, lookup
@@ -25,7 +25,7 @@ def rounds(folder, clients="ab", count=1, options=None, **settings):
         fed = kf.FederatedModel.from_keras(lookup(), engine=store, **options or {})
         bare = [Bare(store, client).join() for client in clients]
         yield fed, bare, pool.submit(lambda: fed.fit(store.clients(len(bare)), rounds=count, **QUIET).history)
-        store._board.lease = 0  # these clients do not wait to be sent home
+        store._task_queue.lease = 0  # these clients do not wait to be sent home
 
 
 def refused(response):
@@ -168,9 +168,9 @@ def test_fuzzed_messages_are_refused_or_valid_and_never_break_the_store(tmp_path
     rng, seen = random.Random(0), set()
     with rounds(tmp_path, "a", lease=60) as (fed, (a,), history):
         lease = a.poll()
-        task = fed._server.runner._board.leased("a", a.task["lease"])
+        task = fed._server.runner._task_queue.leased("a", a.task["lease"])
         readers = [
-            (lambda m: fed._server.runner._board.join("z", *forms.joining(m)), (a.introduction, {})),
+            (lambda m: fed._server.runner._task_queue.join("z", *joining.joining(m)), (a.introduction, {})),
             (task.weights, ({"held": {"0": None}}, {})),
             (lambda m: task.rows("a", m), ({"weight": 0, "norm": False}, {"rows": np.array([1, 2])})),
             (lambda m: task.result("a", m), ({"examples": 1, "local_version": "ab", "error": None}, update(1, 1)[1])),

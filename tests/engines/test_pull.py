@@ -9,7 +9,7 @@ import pytest
 
 import keras_fed as kf
 from keras_fed import cli
-from keras_fed.engines.pull import description, tokens
+from keras_fed.engines.http import description, tokens
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineError
 from tests import reference
 from tests.engines.agreement import Anneal, agrees, annealed, of_zoo
@@ -129,8 +129,8 @@ def test_frozen_weights_and_statistics_come_from_the_server_and_only_once(tmp_pa
     data, model, sent = id_clients((6,)), build(), []
     model.layers[0].adapt(data[0][0].astype("float32"))
     model.layers[1].trainable = False
-    start, serve = reference.weights(model), kf.engines.outpost.Versions.serve
-    monkeypatch.setattr(kf.engines.outpost.Versions, "serve", lambda *args: sent.append(serve(*args)) or sent[-1])
+    start, serve = reference.weights(model), kf.engines.remote.Versions.serve
+    monkeypatch.setattr(kf.engines.remote.Versions, "serve", lambda *args: sent.append(serve(*args)) or sent[-1])
     with serving(tmp_path, {"a": (build(), data[0], {})}) as store:
         kf.FederatedModel.from_keras(model, engine=store).fit(store.clients(), rounds=2, **QUIET)
     assert [len(weights) for weights in (sent[0], sent[-1])] == [7, 2]

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.client import lanes
+from keras_fed.compiler import replicas
 from keras_fed.engines.ray import cluster, runner, shipping
 from keras_fed.errors import ClientWarning, DataError, EngineError
 from tests import processes, reference, zoo
@@ -145,7 +145,7 @@ def lazy_clients_and_a_killed_actor(folder, engine):
                     client,
                     os.getpid(),
                     ray.get_runtime_context().get_node_id(),
-                    sum(type(own) is lanes.Function for own in gc.get_objects()),
+                    sum(type(own) is replicas.Function for own in gc.get_objects()),
                     file=log,
                 )
         loaded.append(client)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from keras_fed.data import tables
+from keras_fed.data import grouping
 from keras_fed.data.files import sheets, text, values
 from keras_fed.data.files.sheets import Pile, Request, Sheet
 from keras_fed.errors import ArgumentError, DataError
@@ -44,7 +44,7 @@ def read_csv(
     mark = decimal or values.decimal_mark(numeric, read[0][1])
     arrays = {name: column.convert(dtypes[name], mark) for name, column in columns.items()}
     if roles.client is None:
-        return tables.group(arrays, *pile.clients_by_file(), roles)
+        return grouping.group(arrays, *pile.clients_by_file(), roles)
     codes, ids = columns[roles.client].codes, columns[roles.client].values.to_pylist()
     if ids[codes[-1]].lower() in ("total", "totals", "grand total") and np.count_nonzero(codes == codes[-1]) == 1:
         raise pile.error(
@@ -52,7 +52,7 @@ def read_csv(
             roles.client,
             f"the last row looks like a total, not like client {ids[codes[-1]]!r}. Delete it, or move it up.",
         )
-    return tables.group(arrays, codes, ids, roles)
+    return grouping.group(arrays, codes, ids, roles)
 
 
 def read_parquet(path: Any, request: Request) -> dict[Any, Any]:
@@ -67,9 +67,9 @@ def read_parquet(path: Any, request: Request) -> dict[Any, Any]:
         for name, column in columns.items()
     }
     if roles.client is None:
-        return tables.group(arrays, *pile.clients_by_file(), roles)
+        return grouping.group(arrays, *pile.clients_by_file(), roles)
     ids = columns[roles.client].dictionary_encode()
-    return tables.group(arrays, ids.indices.to_numpy(), ids.dictionary.to_pylist(), roles)
+    return grouping.group(arrays, ids.indices.to_numpy(), ids.dictionary.to_pylist(), roles)
 
 
 def _parquet_sheet(path: Any, request: Request) -> Sheet:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from keras_fed.data.examples import folded
-from keras_fed.data.tables import Roles
+from keras_fed.data.grouping import Roles
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, suggestion
 
 MAX_COLUMNS = 50_000

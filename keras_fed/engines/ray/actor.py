@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import compat
+from keras_fed import _backend
 from keras_fed.aggregation.choice import Rules
-from keras_fed.client.intake import Intake, Task
+from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.own import Own
-from keras_fed.client.site import Options, Sites
-from keras_fed.client.worker import Worker
+from keras_fed.client.trainer import ClientTrainer
+from keras_fed.client.trainer_cache import Options, Sites
+from keras_fed.core.task import Task
 from keras_fed.data.clients import Clients
-from keras_fed.engines import outpost
+from keras_fed.engines import remote
 from keras_fed.engines.contract import Federation
 from keras_fed.engines.outcome import Failure
 from keras_fed.engines.ray import cluster, shipping
@@ -34,7 +35,7 @@ class Job:
     own: Mapping[Any, Own]  # here weights go by their position
     records: bool
     rates: Sequence[float]
-    intake: Mapping[str, Any] | None  # what other actors have settled from their data
+    adapter: Mapping[str, Any] | None  # what other actors have settled from their data
     call: int  # goes up with each call of the user's
     foreseen: Sequence[tuple[Question, Any]] = ()  # answers to what the actor asked last time, to save it the wait
 
@@ -105,16 +106,16 @@ class Actor:
             is_local=lambda weight: self._choices(weight)[1],
         )
         self._chosen: dict[int, tuple[bool, bool]] = {}
-        self._sites = Sites(model, dataclasses.replace(options, recipe=recipe), Intake(model))
-        self._outpost = outpost.Outpost(Federation(self._sites, lambda _: self._rules, self._own), self._threads)
-        self._outpost.line, self._rates = self, outpost.Rates(model)
+        self._sites = Sites(model, dataclasses.replace(options, recipe=recipe), DataAdapter(model))
+        self._outpost = remote.RemoteExecutor(Federation(self._sites, lambda _: self._rules, self._own), self._threads)
+        self._outpost.line, self._rates = self, remote.Rates(model)
 
     def _choices(self, weight: Any) -> tuple[bool, bool]:
         """Whether it was asked to be dense, and whether it is local. Only the driver knows, once its model is built."""
         if id(weight) not in self._chosen:
             signature = self._sites.of(self._task).signature(self._task)
             self._chosen = dict(
-                zip(map(id, compat.weights(self._sites.model)), self._ask("choices", signature), strict=False)
+                zip(map(id, _backend.weights(self._sites.model)), self._ask("choices", signature), strict=False)
             )
         return self._chosen.get(id(weight), (False, False))
 
@@ -127,8 +128,8 @@ class Actor:
     def _do(self, job: Job, clients: Clients, failures: list[Failure]) -> Any:
         if job.call != self._call:
             self._sites.refresh()
-        if job.intake is not None:
-            self._sites.intake.restore(job.intake)
+        if job.adapter is not None:
+            self._sites.adapter.restore(job.adapter)
         self._call, self._task, self._held = job.call, job.task, job.own
         self._rates.set(job.rates)
         if job.kind == "prepare":
@@ -146,13 +147,13 @@ class Actor:
 
     # The outpost's line.
 
-    def agree(self, worker: Worker) -> None:
-        self._rules = self._ask("agree", worker.plan.signature, outpost.layout(worker), self._sites.intake.state())
+    def agree(self, worker: ClientTrainer) -> None:
+        self._rules = self._ask("agree", worker.plan.signature, remote.layout(worker), self._sites.adapter.state())
         weights = worker.plan.weights
         self._own.clear()
         self._own |= {c: {id(weights[i].variable): value for i, value in own.items()} for c, own in self._held.items()}
 
-    def whole(self, held: Mapping[int, str | None]) -> outpost.Whole:
+    def whole(self, held: Mapping[int, str | None]) -> remote.Whole:
         return self._ask("whole", held)
 
     def rows(self, position: int, rows: np.ndarray) -> np.ndarray:

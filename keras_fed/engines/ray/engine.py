@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from keras_fed import _arguments
+from keras_fed.core import checks
 from keras_fed.engines.contract import Engine, Federation, Runner
 from keras_fed.engines.ray import cluster
 from keras_fed.engines.ray.pool import Pool
@@ -40,11 +40,11 @@ class Ray(Engine):
                 f"{resources!r}. The number of actors is `workers=`."
             )
         needs = {
-            "CPU": _arguments.number("num_cpus", num_cpus, 0),
-            "GPU": _arguments.number("num_gpus", num_gpus, 0, ends="[)"),
-            **{name: _arguments.number(f"resources[{name!r}]", n, 0) for name, n in (resources or {}).items()},
+            "CPU": checks.number("num_cpus", num_cpus, 0),
+            "GPU": checks.number("num_gpus", num_gpus, 0, ends="[)"),
+            **{name: checks.number(f"resources[{name!r}]", n, 0) for name, n in (resources or {}).items()},
         }
-        self._pool = Pool(address, None if workers is None else _arguments.whole_number("workers", workers), needs)
+        self._pool = Pool(address, None if workers is None else checks.whole_number("workers", workers), needs)
         cluster.library()
 
     def close(self) -> None:

@@ -11,15 +11,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed import compat
-from keras_fed.analysis.recipe import Recipe
-from keras_fed.client.intake import Task
+from keras_fed import _backend
 from keras_fed.client.own import Own
-from keras_fed.client.site import Settings
-from keras_fed.client.worker import Reading, RowSource, Worker
+from keras_fed.client.trainer import ClientTrainer, Reading, RowSource
+from keras_fed.compiler.config import Recipe
+from keras_fed.compiler.trace_key import TraceKey
+from keras_fed.core.task import Task
 from keras_fed.data import examples
 from keras_fed.data.clients import Clients
-from keras_fed.engines import outpost
+from keras_fed.engines import remote
 from keras_fed.engines.contract import Federation
 from keras_fed.engines.outcome import Failure, Outcome
 from keras_fed.engines.ray import cluster, shipping
@@ -37,11 +37,11 @@ class RayRunner:
 
     def __init__(self, federation: Federation, pool: Pool) -> None:
         self._federation, self._pool = federation, pool
-        self._versions = outpost.Versions()
-        self._settings: Settings | None = None
+        self._versions = remote.Versions()
+        self._settings: TraceKey | None = None
         self._model, self._call = b"", -1
         self._usual: dict[tuple[int, bool], dict[str, Question]] = {}  # by actor and kind of task
-        self._intake: Mapping[str, Any] | None = None
+        self._adapter: Mapping[str, Any] | None = None
         self._populations: list[tuple[Clients, int, dict[Any, int]]] = []  # lazy ones, with a number and known sizes
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
@@ -60,7 +60,7 @@ class RayRunner:
 
     def prepare(
         self, task: Task, clients: Clients, ids: Iterable[Any], source: RowSource, failures: list[Failure]
-    ) -> Worker | None:
+    ) -> ClientTrainer | None:
         for client in ids:
             if (worker := self._work("prepare", task, clients, [client], source, failures)[0]) is not None:
                 return worker
@@ -74,7 +74,7 @@ class RayRunner:
                 *self._work("readings", task, clients, ids[start : start + step], source, failures)[1]
             )
 
-    def describe(self, worker: Worker) -> str:
+    def describe(self, worker: ClientTrainer) -> str:
         return "Clients run on Ray's actors."
 
     def _work(
@@ -86,13 +86,13 @@ class RayRunner:
         source: RowSource,
         failures: list[Failure],
         records: bool = False,
-    ) -> tuple[Worker | None, list[Any]]:
+    ) -> tuple[ClientTrainer | None, list[Any]]:
         """The driver's own worker for what the actors have seen, and their results in the order of their shares."""
         federation, model = self._federation, self._federation.sites.model
         members = self._pool.members()
         if first := self._call != federation.sites.calls:
             self._look_at_model()
-        job = Job(kind, task, (), {}, records, self._rates.of_round(task.round), self._intake, self._call)
+        job = Job(kind, task, (), {}, records, self._rates.of_round(task.round), self._adapter, self._call)
         answers = Answers(federation, task, clients, source, self._versions)
         calls = []
         for member, share in zip(members, self._shares(clients, ids, len(members)), strict=False):
@@ -103,9 +103,9 @@ class RayRunner:
             foreseen = [(question, answers.to(question)) for question in usual]
             calls.append((member, (dataclasses.replace(job, ids=share, own=own, foreseen=foreseen), data)))
         results = self._converse(calls, answers)
-        self._intake = answers.intake or self._intake
+        self._adapter = answers.adapter or self._adapter
         if first:  # its trace may have built the model, as it has built the actors' copies
-            self._settings = Settings.of(model)
+            self._settings = TraceKey.of(model)
         for result in results:
             failures += result.failures
         return answers.worker, [result.value for result in results]
@@ -113,15 +113,15 @@ class RayRunner:
     def _look_at_model(self) -> None:
         """Once per call of the user's, who may have changed it."""
         sites = self._federation.sites
-        if self._settings != (settings := Settings.of(sites.model)):
+        if self._settings != (settings := TraceKey.of(sites.model)):
             self._model, self._settings = shipping.dumps(sites.model), settings
-        self._call, self._rates, self._usual = sites.calls, outpost.Rates(sites.model), {}
+        self._call, self._rates, self._usual = sites.calls, remote.Rates(sites.model), {}
         self._populations = [(clients, next(_NUMBERS), sizes) for clients, _, sizes in self._populations]  # sent again
         self._positions: dict[int, int] = {}
 
     def _by_position(self, own: Own) -> Own:
         if not self._positions.keys() >= own.keys():
-            self._positions = {id(weight): i for i, weight in enumerate(compat.weights(self._federation.sites.model))}
+            self._positions = {id(weight): i for i, weight in enumerate(_backend.weights(self._federation.sites.model))}
         return {self._positions[key]: value for key, value in own.items() if key in self._positions}
 
     def _note(self, member: Member, job: Job, question: Question, answer: Any) -> None:

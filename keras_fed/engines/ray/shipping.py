@@ -16,30 +16,30 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _tf, compat
-from keras_fed.analysis import optimizers
+from keras_fed import _backend
+from keras_fed.compiler import optimizers
 from keras_fed.engines.ray import cluster
 from keras_fed.errors import ModelError, gist
 
 
 def dumps(model: keras.Model) -> bytes:
-    held = [own for own in (model.optimizer, *compat.other_optimizers(model).values()) if own is not None]
-    slots = [v for own in held for v in compat.optimizer_variables(own) if v.shape]
-    emptied = {id(compat.tf_variable(variable)) for variable in (*compat.weights(model), *slots)}
+    held = [own for own in (model.optimizer, *_backend.other_optimizers(model).values()) if own is not None]
+    slots = [v for own in held for v in _backend.optimizer_variables(own) if v.shape]
+    emptied = {id(_backend.tf_variable(variable)) for variable in (*_backend.weights(model), *slots)}
     waiting: collections.deque[Any] = collections.deque()
 
     class Pickler(cluster.library().cloudpickle.CloudPickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            if compat.is_graph_part(value):  # filled in later, so that a deep model needs no deep recursion
+            if _backend.is_graph_part(value):  # filled in later, so that a deep model needs no deep recursion
                 waiting.append(value)
-                return compat.blank, (type(value), compat.is_functional(value))
-            return compat.reduced(value) or _reduced(value, emptied) or super().reducer_override(value)
+                return _backend.blank, (type(value), _backend.is_functional(value))
+            return _backend.reduced(value) or _reduced(value, emptied) or super().reducer_override(value)
 
     pickler = Pickler(stream := io.BytesIO())
     try:
         pickler.dump((model, keras.backend.floatx(), _exemptions(model)))
         while waiting:
-            pickler.dump((value := waiting.popleft(), compat.attributes_of(value), id(value)))
+            pickler.dump((value := waiting.popleft(), _backend.attributes_of(value), id(value)))
     except Exception as error:
         raise ModelError(
             f"The model cannot be copied to Ray's actors ({gist(error)}). Keep what cannot be pickled, such as open "
@@ -49,7 +49,7 @@ def dumps(model: keras.Model) -> bytes:
 
 
 def loads(content: bytes) -> keras.Model:
-    tf.constant(0)  # starts TensorFlow, which `_tf.tensor` takes for granted
+    tf.constant(0)  # starts TensorFlow, which `_backend.tensor` takes for granted
     unpickler = pickle.Unpickler(stream := io.BytesIO(content))
     model, floatx, exemptions = unpickler.load()
     keras.backend.set_floatx(floatx)
@@ -58,16 +58,16 @@ def loads(content: bytes) -> keras.Model:
         value, state, old_id = unpickler.load()
         vars(value).update(state)
         parts[old_id] = value
-    compat.settle_copies(parts)
+    _backend.settle_copies(parts)
     for optimizer, variables in exemptions:
-        compat.reset_exemptions(optimizer, variables)
+        _backend.reset_exemptions(optimizer, variables)
     return model
 
 
 def _exemptions(model: keras.Model) -> list[tuple[Any, list[Any]]]:
-    weights = compat.weights(model)
+    weights = _backend.weights(model)
     decaying = [own for own in optimizers.all_stepping(model.optimizer, weights) if own.weight_decay]
-    return [(own, [weight for weight in weights if not compat.decays(own, weight)]) for own in decaying]
+    return [(own, [weight for weight in weights if not _backend.decays(own, weight)]) for own in decaying]
 
 
 def _reduced(value: Any, emptied: set[int]) -> Any:
@@ -80,12 +80,12 @@ def _reduced(value: Any, emptied: set[int]) -> Any:
     if isinstance(value, tf.distribute.Strategy):
         return tf.distribute.get_strategy, ()
     if isinstance(value, tf.lookup.StaticHashTable):
-        return _static_table, (*value.export(), _tf.default_of(value))
+        return _static_table, (*value.export(), _backend.default_of(value))
     if isinstance(value, tf.lookup.experimental.MutableHashTable):
-        return _mutable_table, (*value.export(), _tf.default_of(value))
+        return _mutable_table, (*value.export(), _backend.default_of(value))
     if not isinstance(value, tf.Variable):
         return None
-    source = compat.tf_variable(value)
+    source = _backend.tf_variable(value)
     keep = id(source) not in emptied
     settings = {name: getattr(source, name) for name in ("trainable", "synchronization", "aggregation", "constraint")}
     name = source.name.removesuffix(":0")
@@ -95,7 +95,7 @@ def _reduced(value: Any, emptied: set[int]) -> Any:
 def _variable(value: Any, shape: tf.TensorShape, dtype: tf.DType, name: str, settings: dict[str, Any]) -> tf.Variable:
     """Zeros that nothing touches take no memory."""
     if value is None:
-        value = _tf.tensor(_tf.shareable(tuple(shape), np.dtype(dtype.as_numpy_dtype), np.zeros))
+        value = _backend.tensor(_backend.shareable(tuple(shape), np.dtype(dtype.as_numpy_dtype), np.zeros))
     return tf.Variable(value, dtype=dtype, name=name, **settings)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _tff, compat
-from keras_fed.analysis.plan import Plan
-from keras_fed.client import lanes
-from keras_fed.client.compiled import CompiledLoop
-from keras_fed.client.loop import Results
+from keras_fed import _backend
+from keras_fed._backend import tff as tff_backend
+from keras_fed.compiler import replicas
+from keras_fed.compiler.analysis import Plan
+from keras_fed.compiler.compiled_loop import CompiledLoop
+from keras_fed.compiler.loop import Results
 from keras_fed.engines.tff.transplant import Transplant
 
 _IDS = tf.TensorSpec([None], tf.int64)
@@ -24,9 +25,11 @@ class Round:
     averaged: By position, the dense weights that are averaged inside the computation, with their weighting.
     """
 
-    def __init__(self, plan: Plan, loop: CompiledLoop, function: lanes.Function, averaged: Mapping[int, str]) -> None:
+    def __init__(
+        self, plan: Plan, loop: CompiledLoop, function: replicas.Function, averaged: Mapping[int, str]
+    ) -> None:
         self._plan, self._loop, self._averaged = plan, loop, averaged
-        self._tff, self._steps = _tff.library("This"), Transplant(plan.model, function)
+        self._tff, self._steps = tff_backend.library("This"), Transplant(plan.model, function)
         self._tables = [plan.positions(table) for table in plan.sparse_tables()]
         self.captured = self._steps.captured
         self.computation = self._build()
@@ -94,7 +97,7 @@ class Round:
         *after, metrics = self._steps(arguments.flat(), list(shared))
         changes = dict(zip(self._loop.returned, map(_difference, after, self._loop.before(arguments)), strict=True))
         checks = [tf.reduce_all(tf.math.is_finite(change)) for change in changes.values()]
-        if self._plan.training and compat.is_loss_scaled(self._plan.model.optimizer):
+        if self._plan.training and _backend.is_loss_scaled(self._plan.model.optimizer):
             checks.append(~tf.reduce_any(tf.math.is_nan(metrics)))
         good = tf.reduce_all([True, *checks])
         weights = {"examples": examples * tf.cast(good, tf.float64), "uniform": tf.cast(good, tf.float64)}
@@ -128,8 +131,10 @@ class Round:
 
 
 def _joined(value: Any) -> Any:
-    specs = [_tff.spec_of(part, any_length=True) for part in value.type_signature.member]
-    return _tff.folded(value, specs, lambda one, other: [tf.concat(pair, 0) for pair in zip(one, other, strict=True)])
+    specs = [tff_backend.spec_of(part, any_length=True) for part in value.type_signature.member]
+    return tff_backend.folded(
+        value, specs, lambda one, other: [tf.concat(pair, 0) for pair in zip(one, other, strict=True)]
+    )
 
 
 def _difference(after: tf.Tensor, before: tf.Tensor) -> tf.Tensor:

@@ -6,11 +6,11 @@ import copy
 import weakref
 from collections.abc import Sequence
 
-from keras_fed import _tff
+from keras_fed._backend import tff as tff_backend
 from keras_fed.aggregation.choice import Rules
-from keras_fed.client.compiled import CompiledLoop
-from keras_fed.client.worker import Worker
-from keras_fed.data.batching import Schedule
+from keras_fed.client.trainer import ClientTrainer
+from keras_fed.compiler.compiled_loop import CompiledLoop
+from keras_fed.data.batching import ClientBatches
 from keras_fed.engines.contract import Engine, Federation, Runner
 from keras_fed.engines.local import LocalRunner
 from keras_fed.engines.tff.loop import TFFLoop
@@ -19,7 +19,7 @@ from keras_fed.errors import ArgumentError, ModelError
 
 class TFF(Engine):
     def __init__(self) -> None:
-        _tff.library('engine="tff"')
+        tff_backend.library('engine="tff"')
 
     def _start(self, federation: Federation) -> Runner:
         options = federation.sites.main.options
@@ -37,9 +37,9 @@ class TFF(Engine):
 class _TFFRunner(LocalRunner):
     def __init__(self, federation: Federation) -> None:
         super().__init__(federation)
-        self._loops: weakref.WeakKeyDictionary[Worker, TFFLoop] = weakref.WeakKeyDictionary()
+        self._loops: weakref.WeakKeyDictionary[ClientTrainer, TFFLoop] = weakref.WeakKeyDictionary()
 
-    def _executing(self, worker: Worker, rules: Rules) -> Worker:
+    def _executing(self, worker: ClientTrainer, rules: Rules) -> ClientTrainer:
         if not isinstance(worker.loop, CompiledLoop):
             raise ModelError(f'engine="tff" needs the step as one graph, but {worker.plan.why_plain}. Use "local".')
         if worker not in self._loops:
@@ -48,8 +48,8 @@ class _TFFRunner(LocalRunner):
         through_tff.loop = self._loops[worker]
         return through_tff
 
-    def _divide(self, worker: Worker, schedules: Sequence[Schedule]) -> tuple[list[list[Schedule]], int]:
-        return [list(schedules)], 1
+    def _divide(self, worker: ClientTrainer, group: Sequence[ClientBatches]) -> tuple[list[list[ClientBatches]], int]:
+        return [list(group)], 1
 
-    def describe(self, worker: Worker) -> str:
+    def describe(self, worker: ClientTrainer) -> str:
         return "Each round is a computation on the executor of TensorFlow Federated."

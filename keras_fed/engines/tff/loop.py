@@ -2,41 +2,22 @@
 
 from __future__ import annotations
 
-import atexit
-import functools
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_fed import _tf, _tff, _threads
+from keras_fed import _backend
+from keras_fed._backend import tff as tff_backend
 from keras_fed.aggregation.choice import Rules
 from keras_fed.aggregation.sums import Mean
-from keras_fed.analysis.plan import Plan
-from keras_fed.analysis.tables import Table
-from keras_fed.client.compiled import CompiledLoop
-from keras_fed.client.loop import CompactTable, Results
-from keras_fed.data.batching import Batches
+from keras_fed.compiler.analysis import Plan
+from keras_fed.compiler.compiled_loop import CompiledLoop
+from keras_fed.compiler.loop import CompactTable, Results
+from keras_fed.compiler.table_analysis import Table
+from keras_fed.core import parallel
+from keras_fed.data.batching import PackedBatches
 from keras_fed.engines.tff.computation import Round
-
-
-@functools.cache
-def _context() -> Any:
-    """TFF's local executor, with as many clients at a time as there are cores. Its default is all at once."""
-    native = _tff.library("This").backends.native
-    context = native.create_sync_local_cpp_execution_context(max_concurrent_computation_calls=_threads.cores())
-    atexit.register(_end_executor, context)
-    return context
-
-
-def _end_executor(context: Any) -> None:
-    """TFF would send its process SIGINT and wait, for ever in a shell's background job, which ignores that signal."""
-    manager = inspect.getclosurevars(context.executor_factory._executor_stack_fn).nonlocals["service_manager"]
-    process, manager._process = manager._process, None
-    if process is not None:
-        process.kill()
-        process.wait()
 
 
 class TFFLoop:
@@ -62,21 +43,23 @@ class TFFLoop:
         self._round = self._rounds[function]
 
     def run(
-        self, batches: Batches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], lane: int
+        self, batches: PackedBatches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], replica: int
     ) -> Results:
         ids = {table: _ids(table, compact) for table, compact in tables.items()}
         clients = []
-        for number, schedule in enumerate(batches.schedules):
+        for number, client_batches in enumerate(batches.group):
             span = batches.client_starts()[number : number + 2]
             mine = {table: compact.of_client(number, *span) for table, compact in tables.items()}
             given = self._inner.arguments(batches.of_client(number), mine, {}, use_xla=False)
             asked = [ids[table][slice(*compact.starts[number : number + 2])] for table, compact in tables.items()]
             data = [*given.batches, given.bounds, given.seeds, *given.spans]
-            clients.append((number, float(schedule.size), list(map(_tf.view, data)), asked))
-        shared = list(map(_tf.view, [*given.start, *given.metric_start, *self._round.captured()]))
+            clients.append((number, float(client_batches.size), list(map(_backend.view, data)), asked))
+        shared = list(map(_backend.view, [*given.start, *given.metric_start, *self._round.captured()]))
         held = [_distinct(ids[table], compact) for table, compact in tables.items()]
         try:
-            joined, sums = _context().invoke(self._round.computation, self._round.pack(shared, held, clients))
+            joined, sums = tff_backend.local_context(parallel.cores()).invoke(
+                self._round.computation, self._round.pack(shared, held, clients)
+            )
         except Exception as error:
             if not hasattr(error, "details"):
                 raise

@@ -1,0 +1,75 @@
+"""Single ops and functions of a TensorFlow graph."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context as _context
+from tensorflow.python.ops import control_flow_util_v2 as _control_flow
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Even inside a `tf.Graph`, which `tf.init_scope` does not leave."""
+    return _context.eager_mode()
+
+
+def function_body(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> Any:
+    """The graph of a function that `op` calls on `inputs`."""
+    return _control_flow.get_func_graph(op, [tensor.shape for tensor in inputs], name)
+
+
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Makes the same op in the current graph, on other inputs."""
+    graph = tf.compat.v1.get_default_graph()
+    attrs = {key: value for key, value in op.node_def.attr.items() if key not in ("_class", "_output_shapes")}
+    for name in functions_of(op.node_def):
+        graph._add_function_recursive(_find_function(op.graph, name))
+    dtypes = [output.dtype for output in op.outputs]
+    return list(graph._create_op_internal(op.type, list(inputs), dtypes, name=op.name, attrs=attrs).outputs)
+
+
+def _find_function(graph: Any, name: str) -> Any:
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name)
+
+
+def call_with_captures(function: Any, arguments: list[tf.Tensor], captures: list[tf.Tensor]) -> Any:
+    """Calls a concrete function with other tensors in place of those that it captured."""
+    return function._call_flat(arguments, captured_inputs=captures)
+
+
+def op_types_inside(op: tf.Operation) -> set[str]:
+    """The types of the ops in the bodies of a loop or branch, at any depth."""
+    types: set[str] = set()
+    waiting = [op.node_def]
+    while waiting:
+        for name in functions_of(waiting.pop()):
+            nodes = _find_function(op.graph, name).cached_definition.node_def
+            types.update(node.op for node in nodes)
+            waiting.extend(nodes)
+    return types
+
+
+def nodes_of(function: Any) -> list[Any]:
+    """The `NodeDef`s of a concrete function, and of every function that it calls."""
+    graph = function.graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+
+
+def functions_of(node_def: Any) -> list[str]:
+    return [f.name for value in node_def.attr.values() for f in (value.func, *value.list.func) if f.name]
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return bool(op._is_stateful)
+
+
+def read_only_inputs(op: tf.Operation) -> Sequence[int]:
+    """The positions of the resources that a call or a loop does not write to."""
+    return op.node_def.attr["_read_only_resource_inputs"].list.i
+
+
+def is_xla_call(node_def: Any) -> bool:
+    return "_XlaMustCompile" in node_def.attr and bool(node_def.attr["_XlaMustCompile"].b)

@@ -1,0 +1,185 @@
+"""What a Keras model holds, how it was compiled, and its step."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_fed._backend.optimizers import is_optimizer
+from keras_fed._backend.variables import attributes, distinct
+from keras_fed._backend.version import KERAS3
+
+
+def layers(model: Any) -> list[Any]:
+    """The model and every layer in it, at any depth."""
+    return list(model._flatten_layers())
+
+
+def metrics(model: keras.Model) -> list[Any]:
+    """The model's metrics, with those that Keras 3 bundles at `compile` taken out of their bundle."""
+    bundle: Any = getattr(model, "_compile_metrics", None)
+    return [inner for metric in model.metrics for inner in (metric.metrics if metric is bundle else [metric])]
+
+
+def state_of(metric: Any) -> list[Any]:
+    """Keras 3 does not track the plain `tf.Variable`s of a metric."""
+    return distinct([*metric.variables, *vars(metric).values()])
+
+
+def metric_variables(model: keras.Model) -> list[Any]:
+    return distinct([v for metric in metrics(model) for v in state_of(metric)])
+
+
+def weights(model: keras.Model) -> list[Any]:
+    """The model's weights, less what Keras 2 counts among them: metric state, and tf-idf weights of open size."""
+    state = {id(v) for v in metric_variables(model)}
+    listed = model.weights if KERAS3 or model.built else [v for layer in model.layers for v in layer.weights]
+    untracked = [v for v in held_variables(model) if isinstance(v, tf.Variable) and v.trainable] if KERAS3 else []
+    sized = (v for v in distinct([*listed, *untracked]) if v.trainable or None not in tuple(v.shape))
+    return [v for v in sized if id(v) not in state]
+
+
+def model_variables(model: keras.Model) -> list[Any]:
+    """In Keras 3 these include the state of seed generators. Keras 2 has none there, and raises if it is unbuilt."""
+    return model.variables if KERAS3 else []
+
+
+def weights_of(layer: Any) -> list[Any]:
+    """Those of a layer and of all inside it, which need not be built."""
+    names = (
+        ("_trainable_variables", "_non_trainable_variables")
+        if KERAS3
+        else ("_trainable_weights", "_non_trainable_weights")
+    )
+    return distinct([v for own in layers(layer) for name in names for v in vars(own).get(name, ())])
+
+
+def stored_weights(model: keras.Model) -> list[Any]:
+    """The model's weights, in an order that freezing layers does not change."""
+    listed = weights(model)
+    known = set(map(id, listed))
+    return distinct([*(weight for weight in weights_of(model) if id(weight) in known), *listed])
+
+
+def held_variables(model: keras.Model) -> list[Any]:
+    """Those in its layers' attributes. Some are no weights: an RNN's states, and in Keras 3 any `tf.Variable`."""
+    values = [value for layer in layers(model) for value in vars(layer).values()]
+    return distinct([item for value in values for item in (value if isinstance(value, list) else [value])])
+
+
+def baked_in(model: keras.Model) -> list[Any]:
+    """What a trace holds by value though the model can replace it: normalization statistics and vocabularies."""
+    kinds = (tf.__internal__.EagerTensor, tf.lookup.StaticHashTable)
+    return [value for layer in layers(model) for value in vars(layer).values() if isinstance(value, kinds)]
+
+
+def model_resources(model: keras.Model) -> list[Any]:
+    """What a SavedModel must hold beside variables: hash tables, their files, and SavedModels that layers wrap."""
+    held = [item for layer in layers(model) for value in vars(layer).values() for item in _items(value)]
+    kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)
+    return [item for item in held if isinstance(item, kinds) or hasattr(item, "tensorflow_git_version")]
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, dict | list | tuple):
+        return [item for own in (value.values() if isinstance(value, dict) else value) for item in _items(own)]
+    return [value]
+
+
+def other_optimizers(model: keras.Model) -> dict[str, Any]:
+    """Those that a custom step keeps in attributes of its own."""
+    return {name: value for name, value in vars(model).items() if is_optimizer(value) and name != "optimizer"}
+
+
+def use_eager_classes(model: keras.Model) -> None:
+    """When TFF makes a layer in a graph, Keras 2 turns its whole class into that of TensorFlow 1, until the next."""
+    if not KERAS3:
+        for layer in layers(model):
+            layer.__new__(type(layer))
+
+
+def is_compiled(model: keras.Model) -> bool:
+    return bool(model.compiled if KERAS3 else model._is_compiled)
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    return dict(model._compile_config.config) if is_compiled(model) else {}
+
+
+def compile_state(model: keras.Model) -> tuple[Any, ...]:
+    """Objects that `compile` replaces."""
+    return getattr(model, "optimizer", None), getattr(model, "_compile_config", None)
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def declared_inputs(model: keras.Model) -> Any:
+    """The nest of `keras.Input`s that the user gave the model, or None if they gave none."""
+    if not KERAS3:
+        declared = model._is_graph_network and getattr(model, "_has_explicit_input_shape", True)
+        return model._nested_inputs if declared else None
+    if not isinstance(model, keras.Sequential):
+        return getattr(model, "_inputs_struct", None)
+    inputs = getattr(model._functional, "_inputs_struct", None)
+    # A Sequential that was built by a call makes up an Input with the shape of that very batch.
+    return None if inputs is None or any(i.shape[0] is not None for i in tf.nest.flatten(inputs)) else inputs
+
+
+def outputs(model: keras.Model) -> Any:
+    """The nest of symbolic outputs of a functional or built Sequential model."""
+    return getattr(model, "_functional", model).output
+
+
+def input_kind(tensor: Any) -> str:
+    if KERAS3:
+        return "sparse" if tensor.sparse else "ragged" if getattr(tensor, "ragged", False) else "dense"
+    return {tf.SparseTensorSpec: "sparse", tf.RaggedTensorSpec: "ragged"}.get(type(tensor.type_spec), "dense")
+
+
+def is_optional(tensor: Any) -> bool:
+    return KERAS3 and bool(getattr(tensor._keras_history.operation, "optional", False))
+
+
+def sharing_objects() -> contextlib.AbstractContextManager[Any]:
+    """Makes a layer that nested models share one object again when a config is read."""
+    from keras.src.saving.serialization_lib import ObjectSharingScope
+
+    return ObjectSharingScope()
+
+
+def board_writer(callback: keras.callbacks.TensorBoard, phase: str) -> Any:
+    return getattr(callback, f"_{phase}_writer")
+
+
+def run_step(model: keras.Model, training: bool, batch: Any) -> Any:
+    """The model's own step.
+
+    Keras 3 weighs the loss of each of several outputs by the static size of the batch, and where a trace has none it
+    counts a short batch like a full one. Here it gets the real size.
+    """
+    step, losses = model.train_step if training else model.test_step, getattr(model, "_compile_loss", None)
+    if losses is None:
+        return step(batch)
+
+    def weigh(update: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
+        first = next(part for part in tf.nest.flatten(batch) if part is not None)
+        return update(value, sample_weight=tf.shape(first)[0] if sample_weight is None else sample_weight)
+
+    def build(*args: Any) -> None:
+        own_build(*args)
+        patch()
+
+    def patch() -> None:
+        for tracker in losses.metrics:
+            patches.enter_context(attributes(tracker, update_state=functools.partial(weigh, tracker.update_state)))
+
+    own_build = losses.build
+    with contextlib.ExitStack() as patches:
+        patch()
+        patches.enter_context(attributes(losses, build=build))
+        return step(batch)

@@ -1,0 +1,214 @@
+"""The state and settings of Keras optimizers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed._backend.variables import attributes, distinct, is_variable, tf_variable
+from keras_fed._backend.version import KERAS3
+
+APPLY = "apply" if KERAS3 else "apply_gradients"  # the method that every way to take a step ends in
+
+
+def is_optimizer(value: Any) -> bool:
+    return isinstance(value, keras.optimizers.Optimizer) or is_loss_scaled(value)
+
+
+def get_optimizer(identifier: Any) -> Any:
+    return keras.optimizers.get(identifier, **({} if KERAS3 else {"use_legacy_optimizer": False}))
+
+
+def is_loss_scaled(optimizer: Any) -> bool:
+    return isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
+
+
+def loss_scale_variable(optimizer: Any) -> tf.Variable | None:
+    """What holds the present scale of a built `LossScaleOptimizer`, unless that is fixed."""
+    if not is_loss_scaled(optimizer):
+        return None
+    held = optimizer.dynamic_scale if KERAS3 else getattr(optimizer._loss_scale, "current_loss_scale", None)
+    return None if held is None else tf_variable(held)
+
+
+def scales_once_built(optimizer: Any) -> bool:
+    """Until it is built, Keras 3's loss scaling goes by a constant."""
+    return KERAS3 and is_loss_scaled(optimizer)
+
+
+def optimizer_map(optimizer: Any) -> Callable[[Any], Any] | None:
+    """For a `MultiOptimizer`, the function that gives each variable its optimizer."""
+    return getattr(optimizer, "_optimizer_map", None)
+
+
+def wrap_loss_scale(like: Any, inner: Any) -> Any:
+    config = {key: value for key, value in like.get_config().items() if key != "inner_optimizer"}
+    return keras.mixed_precision.LossScaleOptimizer(inner, **config)
+
+
+def applied_pairs(*args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
+    """The (gradient, variable) pairs in the arguments of a call of the `APPLY` method."""
+    if not KERAS3:
+        return list(args[0] if args else kwargs["grads_and_vars"])
+    given = dict(zip(("grads", "trainable_variables"), args, strict=False), **kwargs)
+    return list(zip(given["grads"], given["trainable_variables"], strict=True))
+
+
+def apply_pairs(method: Callable[..., Any], pairs: list[tuple[Any, Any]]) -> None:
+    """Calls an optimizer's `APPLY` method."""
+    method(*(map(list, zip(*pairs, strict=True)) if KERAS3 else [pairs]))
+
+
+def scaled_like_gradients(optimizer: Any, value: tf.Tensor) -> tf.Tensor:
+    """Keras 3 hands an optimizer gradients that still have the loss scale in them."""
+    return optimizer.scale_loss(value) if KERAS3 else value
+
+
+def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+    (optimizer.inner_optimizer if is_loss_scaled(optimizer) and not KERAS3 else optimizer).build(list(variables))
+    for own in optimizer, getattr(optimizer, "inner_optimizer", None):
+        if isinstance(getattr(own, "_u_product_counter", None), int):
+            counter = tf.Variable(1, False, dtype=tf.int64)
+            vars(own).update(_u_product_count=counter, _u_product_counter=_Counter(counter))
+
+
+class _Counter:
+    """Keras 2's Nadam counts steps in a Python number, which in a graph counts how often it was traced."""
+
+    def __init__(self, variable: tf.Variable) -> None:
+        self._variable = variable
+
+    def __eq__(self, other: Any) -> Any:
+        return tf.equal(self._variable, other)
+
+    def __iadd__(self, steps: int) -> "_Counter":
+        self._variable.assign_add(steps)
+        return self
+
+
+def is_built(optimizer: Any) -> bool:
+    return bool(optimizer.built if KERAS3 else getattr(optimizer, "_built", False))
+
+
+def plain_attributes(optimizer: Any) -> dict[str, Any]:
+    """The numbers, flags and text among an optimizer's attributes, less Keras's own bookkeeping."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, bool | int | float | str | None | np.number)
+        and name.lstrip("_") not in ("built", "name")
+        and not name.startswith(("_self_", "_lock"))
+    }
+
+
+def config_without_rate(optimizer: Any) -> dict[str, Any]:
+    """The optimizer's config with a placeholder for its rate, since a schedule of the user's may have no config."""
+    with attributes(optimizer, _learning_rate=0.01):
+        config = optimizer.get_config()
+    return {**config, **({"learning_rate": 0.01} if "learning_rate" in config else {})}
+
+
+def scalar_state(optimizer: Any) -> dict[str, Any]:
+    """An optimizer's own counters and rates, by attribute, and those of the optimizer that it wraps."""
+    holders = {"": optimizer, "scale.": vars(optimizer).get("_loss_scale")}
+    found = {
+        prefix + name: value
+        for prefix, holder in holders.items()
+        for name, value in getattr(holder, "__dict__", {}).items()
+        if is_variable(value)
+    }
+    if is_loss_scaled(optimizer):
+        found.update({f"inner.{name}": value for name, value in scalar_state(optimizer.inner_optimizer).items()})
+    return found
+
+
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    return distinct([*optimizer.variables, *scalar_state(optimizer).values()])
+
+
+def carry_over(old: Any, new: Any) -> None:
+    """`new` was built for the weights of `old` and some more, so each of its lists of slots starts with those."""
+    for name, value in vars(old).items():
+        ours = vars(new).get(name)
+        pairs = (
+            zip(value, ours, strict=False) if isinstance(value, list) and isinstance(ours, list) else [(value, ours)]
+        )
+        for source, target in () if name in ("_variables", "_trainable_variables") else pairs:
+            if is_variable(source) and source is not target:
+                target.assign(source)
+
+
+def rate_setting(optimizer: Any) -> Any:
+    """The learning rate as the user gave it: a variable, a schedule or a function."""
+    return optimizer._learning_rate
+
+
+def slot_index(optimizer: Any, variable: Any) -> int:
+    return optimizer._get_variable_index(variable) if KERAS3 else optimizer._index_dict[optimizer._var_key(variable)]
+
+
+def adam_slots(optimizer: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """For each weight of a built Adam: its first moment, its second, and with `amsgrad` the largest second so far."""
+    return optimizer._momentums, optimizer._velocities, getattr(optimizer, "_velocity_hats", [])
+
+
+def share_rate(source: Any, target: Any) -> None:
+    vars(target)["_learning_rate"] = source._learning_rate
+    if hasattr(source, "_current_learning_rate"):
+        target._current_learning_rate = source._current_learning_rate
+
+
+def fix_rate(optimizer: Any, rate: float) -> None:
+    """For a copy of the user's optimizer, whose own schedule no longer counts."""
+    if is_variable(setting := rate_setting(optimizer)):
+        tf_variable(setting).assign(rate)
+    else:
+        vars(optimizer)["_learning_rate"] = tf.Variable(rate, False)
+
+
+def iterations(optimizer: Any) -> tf.Variable:
+    return tf_variable(optimizer._iterations)
+
+
+def decays(optimizer: Any, weight: Any) -> bool:
+    """Whether the optimizer's weight decay reaches this weight."""
+    if not optimizer.weight_decay:
+        return False
+    if not KERAS3:
+        return bool(optimizer._use_weight_decay(weight))
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    excluded = optimizer._var_key(weight) in getattr(optimizer, "_exclude_from_weight_decay", ())
+    return not excluded and not (pattern and pattern.search(weight.name))
+
+
+def exempt_from_decay(optimizer: Any, variables: Sequence[Any]) -> None:
+    if variables:
+        optimizer.exclude_from_weight_decay(var_list=list(variables))
+
+
+def reset_exemptions(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Makes exactly these exempt from decay, even after the optimizer has been built."""
+    state = vars(optimizer)
+    state["_exclude_from_weight_decay"] = (set if KERAS3 else list)(map(optimizer._var_key, variables))
+    state |= {"_exclude_from_weight_decay_pattern": None, "_exclude_from_weight_decay_names": []}
+    state["_exclude_from_weight_decay_cache"] = {}
+
+
+def start_averages(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Keras 2 starts the averages of `use_ema` at the weights, where Keras 3 starts them at zero."""
+    if not KERAS3 and optimizer.use_ema:
+        for average, variable in zip(optimizer._model_variables_moving_average, variables, strict=True):
+            average.assign(tf_variable(variable))
+
+
+def clear_accumulators_by_value(optimizer: Any) -> None:
+    """Keras clears accumulated gradients by their declared shape, which a resizable variable does not keep."""
+    if getattr(optimizer, "gradient_accumulation_steps", None):
+
+        def clear() -> None:
+            for total in map(tf_variable, optimizer._accumulated_gradients):
+                total.assign(tf.zeros_like(total))
+
+        optimizer._backend_reset_gradient_accumulators = clear

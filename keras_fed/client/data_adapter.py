@@ -1,0 +1,120 @@
+"""Takes in clients' data for one model, and turns it into the batches of a round."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_fed.compiler import diagnostics
+from keras_fed.core import seeds
+from keras_fed.core.task import Batching, Task
+from keras_fed.data import examples
+from keras_fed.data.batching import Batcher, ClientBatches, PackedBatches
+from keras_fed.data.collation import Collation
+from keras_fed.data.inputs import Examples, Inputs
+from keras_fed.errors import DataError
+
+
+class DataAdapter:
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._inputs = model, Inputs.of(model)
+        self._tables_settled = self._inputs.declared is not None or self._inputs.single
+        self._collation = Collation()  # the last that was used, so that `predict` pads alike
+        self.columns: list[str] | None = None  # the order in which pull workers must have a table's columns
+        self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
+
+    @property
+    def declared(self) -> Any:
+        """The nest of inputs that the user gave the model, or None."""
+        return self._inputs.declared
+
+    def state(self) -> dict[str, Any]:
+        """What has been settled from clients' data, for a checkpoint."""
+        return {
+            "single": self._inputs.single if self._tables_settled else None,
+            "columns": self.columns,
+            "nests": list(self._inputs.nests),
+            "padding": [self._collation.pad_value, self._collation.pad_side],
+            "table": None if self._table is None else [self._table.client],
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self._inputs.declared is None:
+            single = self._inputs.single if state["single"] is None else state["single"]
+            self._inputs = dataclasses.replace(self._inputs, single=single, nests=examples.Nests(*state["nests"]))
+            self._tables_settled = state["single"] is not None
+        self.columns = state.get("columns")
+        self._collation = Collation(None, *state["padding"])
+        self._table = None if state["table"] is None else examples.Table(client=state["table"][0])
+
+    def look_at(self, clients: Sequence[tuple[Any, Any]], others: Iterable[tuple[Any, Any]]) -> None:
+        """Settles from some (id, data) pairs what a model without declared inputs takes lists and tables for.
+
+        `others` are looked at only if `clients` leave a doubt.
+        """
+        if self._inputs.declared is None and not isinstance(self._model, keras.Sequential):
+            found, known = examples.lists_are_nests(itertools.chain(clients, others)), self._inputs.nests
+            nests = examples.Nests(*(old if new is None else new for old, new in zip(known, found, strict=True)))
+            self._inputs = self._inputs if nests == known else dataclasses.replace(self._inputs, nests=nests)
+        for client, data in clients:
+            x = None if isinstance(data, examples.DATASETS) else examples.unpack(client, data)[0]
+            if not isinstance(x, examples.Table):
+                return
+            self._table = examples.Table(client=x.client)
+            if not self._tables_settled and (matched := self._inputs.match(client, data)).size:
+                single = not diagnostics.accepts(self._model, matched.signature)
+                self._inputs, self._tables_settled = dataclasses.replace(self._inputs, single=single), True
+            if self._tables_settled:
+                return
+
+    def batches_of(self, client: Any, data: Any, collation: Collation, task: Task) -> ClientBatches:
+        seed, collate = seeds.stable_hash(task.seed, task.round, client), collation.collate
+        self._collation = collation
+        if isinstance(data, examples.DATASETS):
+            return Batcher(task.batching).of_batches(client, self._read(client, data), seed)
+        if collate is None:
+            return Batcher(task.batching).of_examples(client, self._match(client, data), seed)
+        items = collation.single_examples(client, data)
+        return Batcher(task.batching).of_collated(
+            client, items, lambda chosen: self._match(client, collate(chosen)), seed
+        )
+
+    def _match(self, client: Any, data: Any) -> Examples:
+        return self._collation.padded(client, self._inputs.match(client, data))
+
+    def _read(self, client: Any, dataset: tf.data.Dataset) -> Iterator[Examples]:
+        if isinstance(dataset, tf.data.Dataset):
+            examples.require_batches(client, dataset)
+        for batch in dataset:
+            try:
+                yield self._inputs.match(client, batch, from_dataset=True)
+            except DataError as error:
+                if any(
+                    getattr(spec, "shape", None) and spec.shape[0] is None
+                    for spec in tf.nest.flatten(dataset.element_spec)
+                ):
+                    raise
+                raise DataError(f"{error} A tf.data.Dataset must be batched: call .batch(size) if it is not.") from None
+
+    def prediction_inputs(self, x: Any) -> Any:
+        """`x` in a form that `model.predict` takes, where it is one that only clients' data may have."""
+        if isinstance(x, tf.data.Dataset | Iterator | keras.utils.Sequence):
+            return x
+        if examples.is_frame(x) and self._table is not None:
+            x = examples.Table(dict(x.items()), self._table.client)
+        try:
+            matched = self._match("x", (x,))
+        except DataError as error:
+            raise DataError(str(error).replace("Client 'x':", "In predict,")) from None
+        if not matched.size:
+            return x
+        client_batches = Batcher(Batching(matched.size)).of_examples("x", matched, 0)
+        batch = matched.signature.assemble(
+            PackedBatches.pack([client_batches], matched.signature, matched.columns).tensors(0)
+        )
+        return keras.utils.unpack_x_y_sample_weight(batch)[0]

@@ -1,0 +1,62 @@
+"""What the two ways of running clients' steps, compiled and plain, have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from keras_fed.compiler.metrics import MetricState
+from keras_fed.compiler.table_analysis import Table
+from keras_fed.data.batching import PackedBatches
+from keras_fed.data.columns import Part
+
+
+@dataclasses.dataclass(frozen=True)
+class CompactTable:
+    """The rows of one table as several clients received them."""
+
+    starts: np.ndarray  # where each client's rows start, and the end
+    local: list[Part]
+    values: dict[int, np.ndarray]  # by the position of the weight
+    rows: np.ndarray  # their ids, without any for proxy rows
+
+    def of_client(self, number: int, first_batch: int, end_batch: int) -> CompactTable:
+        """Without the ids."""
+        start, end = self.starts[number : number + 2]
+        local = [part.of_batches(first_batch, end_batch) for part in self.local]
+        values = {i: own[start:end] for i, own in self.values.items()}
+        return CompactTable(np.array([0, end - start]), local, values, self.rows[:0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    changes: dict[int, np.ndarray]  # by weight: one entry per client, or for a compact table one per row
+    metrics: np.ndarray  # one vector of `MetricState` per client
+
+
+class Loop(Protocol):
+    columns: list[str]  # those that the step uses
+    metrics: MetricState
+    threads: bool  # whether several lanes may run at once
+
+    def describe(self) -> str:
+        """A sentence on how the last round ran, or the next will."""
+
+    def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
+        """Takes note of the global weights and the round's learning rate."""
+
+    def run(
+        self, batches: PackedBatches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], replica: int
+    ) -> Results:
+        """Runs each client in turn, from a fresh optimizer, the global weights and its `own` dense ones."""
+
+
+def difference(after: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """A weight's change, in a type that can be averaged. It may take the memory of `after`."""
+    if after.dtype in (np.float32, np.float64):
+        return np.subtract(after, before, out=after if after.flags.writeable else None)
+    dtype = np.float64 if after.dtype.kind in "iub" else np.float32
+    return after.astype(dtype) - before.astype(dtype)

@@ -1,0 +1,120 @@
+"""Fresh copies of a Keras optimizer, and what is known about the rows that one moves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fed import _backend
+from keras_fed.errors import ModelError, gist
+
+# From a fresh state, each of these leaves a row without gradient as it is, and treats the others one by one.
+_ROW_BY_ROW = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Adamax", "Nadam", "Adadelta", "Lion")
+
+
+class FreshOptimizer:
+    """An optimizer with all the settings of the user's, none of its state, and rates that are set from outside.
+
+    Args:
+        original: The user's optimizer.
+        stand_ins: Each variable that the copy will train, paired with the model's weight that it stands for.
+        plain_sgd: Keep only the rates and the scaling of the loss.
+    """
+
+    def __init__(self, original: Any, stand_ins: Sequence[tuple[Any, Any]] = (), plain_sgd: bool = False) -> None:
+        self._stand_ins, self._plain_sgd = stand_ins, plain_sgd
+        self.pairs: list[tuple[Any, Any]] = []  # (original, copy) of each optimizer that takes steps
+        self.optimizer = self._copy(original)
+
+    def build(self, variables: Sequence[Any]) -> None:
+        _backend.build_optimizer(self.optimizer, variables)
+        for _, copy in self.pairs:
+            _backend.clear_accumulators_by_value(copy)
+
+    def start(self, variables: Sequence[Any]) -> None:
+        """To be called before a client's first step, once the variables hold the global weights."""
+        for _, copy in self.pairs:
+            _backend.start_averages(copy, variables)
+
+    def set_rates(self, rate: Callable[[Any], float]) -> None:
+        for original, copy in self.pairs:
+            variable = _backend.tf_variable(_backend.rate_setting(copy))
+            _backend.assign(variable, np.asarray(rate(original), variable.dtype.as_numpy_dtype))
+
+    def _copy(self, original: Any) -> Any:
+        if _backend.is_loss_scaled(original):
+            return _backend.wrap_loss_scale(original, self._copy(original.inner_optimizer))
+        choose = _backend.optimizer_map(original)
+        if choose is not None:
+            weights = {id(variable): weight for variable, weight in self._stand_ins}
+            return type(original)(
+                lambda variable: self._copy(choose(weights.get(id(variable), variable))),
+                loss_scale_factor=original.loss_scale_factor,
+                name=original.name,
+            )
+        known = next((copy for source, copy in self.pairs if source is original), None)
+        if known is None:
+            known = plain_sgd_like(original) if self._plain_sgd else _from_settings(original)
+            if known.weight_decay:
+                exempt = [variable for variable, weight in self._stand_ins if not _backend.decays(original, weight)]
+                _backend.exempt_from_decay(known, exempt)
+            self.pairs.append((original, known))
+        return known
+
+
+def plain_sgd_like(original: Any) -> Any:
+    scale = getattr(original, "loss_scale_factor", None)
+    return keras.optimizers.SGD(0.01, name=original.name, **({"loss_scale_factor": scale} if scale else {}))
+
+
+def _from_settings(original: Any) -> Any:
+    try:
+        copy = type(original).from_config(_backend.config_without_rate(original))
+    except Exception as error:
+        raise ModelError(
+            f"Each client needs a fresh copy of the optimizer {type(original).__name__}, but making one from its "
+            f"config failed ({gist(error)}). Give it a get_config() that returns the arguments of its constructor."
+        ) from error
+    # A config can be incomplete, and attributes can have been set since.
+    vars(copy).update(
+        {name: value for name, value in _backend.plain_attributes(original).items() if name in vars(copy)}
+    )
+    return copy
+
+
+def rate_in_round(optimizer: Any, round_index: int) -> float:
+    """The learning rate, where a schedule counts rounds."""
+    rate = _backend.rate_setting(optimizer)
+    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return float(rate(np.int64(round_index)))
+    return float(_backend.read(rate) if _backend.is_variable(rate) else rate() if callable(rate) else rate)
+
+
+def stepping(optimizer: Any, weight: Any) -> Any:
+    """The optimizer that moves this weight, inside any wrappers."""
+    if _backend.is_loss_scaled(optimizer):
+        optimizer = optimizer.inner_optimizer
+    choose = _backend.optimizer_map(optimizer)
+    return optimizer if choose is None else choose(weight)
+
+
+def all_stepping(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
+    """Each optimizer that moves any of these weights, once."""
+    inner = optimizer.inner_optimizer if _backend.is_loss_scaled(optimizer) else optimizer
+    if _backend.optimizer_map(inner) is None:
+        return [] if inner is None else [inner]
+    return list({id(own): own for own in (stepping(optimizer, weight) for weight in weights)}.values())
+
+
+def is_stock(optimizer: Any, *names: str) -> bool:
+    return any(type(optimizer) is getattr(keras.optimizers, name, None) for name in names)
+
+
+def acts_row_by_row(optimizer: Any) -> bool:
+    return is_stock(optimizer, *_ROW_BY_ROW) or "_acts_row_by_row" in vars(type(optimizer))
+
+
+def is_linear(optimizer: Any) -> bool:
+    """Whether gradients that are a common multiple of the rows shrink them all by a common factor."""
+    return is_stock(optimizer, "SGD") and not optimizer.clipvalue

@@ -1,0 +1,55 @@
+"""Checks the model that is being wrapped, and compiles it with what `from_keras` was given."""
+
+from typing import Any
+
+import keras
+
+from keras_fed import _backend
+from keras_fed.compiler import devices
+from keras_fed.compiler.diagnostics import no_loss
+from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, gist
+
+
+def check(model: Any, optional: bool = False) -> None:
+    _backend.require_tensorflow_backend()
+    if not isinstance(model, keras.Model) and not (optional and model is None):
+        hint = " Call it, and pass the model that it returns." * (callable(model) and not hasattr(model, "weights"))
+        raise ArgumentTypeError(f"`model` must be a keras.Model. Received: {model!r}.{hint}")
+    if model is not None:
+        _backend.use_eager_classes(model)
+
+
+def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
+    check(model)
+    given = {"loss": loss, "metrics": metrics, "optimizer": optimizer("client_optimizer", client_optimizer)}
+    given = {name: value for name, value in given.items() if value is not None}
+    own_loss = _backend.overrides(model, "compute_loss") or _backend.overrides(model, "train_step")
+    if not _backend.is_compiled(model) and loss is None and not own_loss and client_optimizer is None:
+        raise no_loss()
+    if given or not _backend.is_compiled(model):
+        kept = _backend.compile_arguments(model)
+        if kept:
+            kept |= {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
+        try:
+            with devices.scope(model):
+                model.compile(**(kept | given))
+        except TypeError as error:
+            raise ModelError(
+                f"The model's compile() does not take {list(kept | given)} ({gist(error)}). "
+                "Compile it yourself, and pass no `loss`, `metrics` or `client_optimizer`."
+            ) from error
+
+
+def optimizer(name: str, identifier: Any) -> Any:
+    if identifier is None:
+        return None
+    wanted = f'`{name}` must be a Keras optimizer, or a name such as "sgd" or "adam". Received: {identifier!r}'
+    try:
+        found = _backend.get_optimizer(identifier)
+    except (ValueError, TypeError) as error:
+        raise (ArgumentError if isinstance(identifier, str) else ArgumentTypeError)(
+            f"{wanted} ({gist(error)})."
+        ) from None
+    if not _backend.is_optimizer(found):
+        raise ArgumentTypeError(f"{wanted}.")
+    return found

@@ -1,0 +1,85 @@
+"""One traced function, run by several threads at once, each on variables of its own."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_fed import _backend
+from keras_fed.compiler import trace
+
+
+class Function:
+    """A function from a list of tensors to a list of tensors.
+
+    Args:
+        private: The variables that it writes to. No call touches them: each lane gets copies, which start unassigned.
+        devices: Those that lanes run on, in turn. By default TensorFlow chooses.
+        shared: Variables that it may read. Of a mirrored one, a lane reads the replica on its device.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[list[tf.Tensor]], list[tf.Tensor]],
+        specs: Sequence[tf.TensorSpec],
+        private: Sequence[tf.Variable] = (),
+        devices: Sequence[str] = (),
+        shared: Sequence[Any] = (),
+    ) -> None:
+        with trace.tracing():
+            self.traced = tf.function(lambda *args: function(list(args)), autograph=False).get_concrete_function(*specs)
+        self._devices = devices
+        self._replicas = {
+            id(own[0].handle): own for own in map(_backend.mirrored_copies, shared) if len(own) == len(devices)
+        }
+        self._inline = not devices and not any(map(_may_wait, _backend.nodes_of(self.traced)))
+        self.private = {id(variable.handle): variable for variable in private}
+        self._captures: dict[int, list[tf.Tensor]] = {}
+
+    def __call__(self, arguments: list[Any], replica: int = 0) -> list[tf.Tensor]:
+        with tf.device(self._devices[replica % len(self._devices)]) if self._devices else contextlib.nullcontext():
+            if replica not in self._captures:
+                self._captures[replica] = [self._capture(tensor, replica) for tensor in self.traced.captured_inputs]
+            with trace.executor(self._inline):
+                return _backend.call_with_captures(self.traced, arguments, self._captures[replica])
+
+    def _capture(self, tensor: tf.Tensor, replica: int) -> tf.Tensor:
+        if id(tensor) in self.private:
+            return _backend.empty_handle(self.private[id(tensor)])
+        replicas = self._replicas.get(id(tensor))
+        return tensor if replicas is None else replicas[replica % len(replicas)].handle
+
+
+def _may_wait(node: Any) -> bool:
+    """Whether an op waits for another thread of TensorFlow's pool.
+
+    The single-threaded executor holds one of those threads per lane, so with such an op it can wait forever.
+    """
+    if node.op in ("While", "StatelessWhile") or _backend.is_xla_call(node):
+        return False
+    return bool(_backend.functions_of(node)) or any(
+        word in node.op for word in ("PyFunc", "Iterator", "Dataset", "Mutex")
+    )
+
+
+def repeat(
+    start: Any, stop: Any, body: Callable[[tf.Tensor, list[Any]], list[Any]], state: Sequence[Any] = ()
+) -> list[Any]:
+    """`for i in range(start, stop): state = body(i, state)`, in a traced function."""
+    loop = tf.while_loop(
+        lambda i, _: i < stop,
+        lambda i, state: (i + 1, body(i, state)),
+        (tf.cast(start, tf.int64), list(state)),
+        parallel_iterations=1,
+    )
+    return loop[1]
+
+
+def collector(dtype: tf.DType, count: tf.Tensor, shape: Sequence[int | None]) -> tf.TensorArray:
+    return tf.TensorArray(dtype, tf.cast(count, tf.int32), infer_shape=False, element_shape=shape)
+
+
+def collect(collectors: Sequence[tf.TensorArray], i: tf.Tensor, values: Sequence[tf.Tensor]) -> list[tf.TensorArray]:
+    position = tf.cast(i, tf.int32)
+    return [array.write(position, value) for array, value in zip(collectors, values, strict=True)]

@@ -1,0 +1,161 @@
+"""Traces the model's own `train_step` or `test_step`, with a marker where the optimizer would act."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from keras_fed import _backend
+from keras_fed.compiler.graph import MARKER, Graph, Node, Value
+from keras_fed.compiler.optimizers import FreshOptimizer
+from keras_fed.data.signature import Signature
+
+
+class Gradient(NamedTuple):
+    weight: Any
+    values: Value
+    indices: Value | None  # where it is `tf.IndexedSlices`
+
+
+@dataclasses.dataclass
+class Step:
+    """One step on one batch, as a graph."""
+
+    graph: Graph
+    batch: dict[Value, str]  # the parts of the batch, with the name of the column of each
+    captured: dict[Value, tf.Tensor]
+    variables: dict[Value, tf.Variable]  # by handle
+    updates: dict[Node, list[Gradient]]  # by marker
+    logs: dict[str, Value]
+    optimizer: FreshOptimizer | None  # what the step saw as `model.optimizer`
+
+    def handle(self, variable: Any) -> Value | None:
+        return self._handles.get(id(_backend.tf_variable(variable)))
+
+    def __post_init__(self) -> None:
+        self._handles = {id(variable): handle for handle, variable in self.variables.items()}
+        self._gradients: dict[int, list[Gradient]] = {}
+        for update in self.updates.values():
+            for gradient in update:
+                self._gradients.setdefault(id(_backend.tf_variable(gradient.weight)), []).append(gradient)
+
+    def gradients(self, variable: Any) -> list[Gradient]:
+        return self._gradients.get(id(_backend.tf_variable(variable)), [])
+
+    def assigns(self, variable: Any) -> bool:
+        """Whether the step writes to the variable other than through the optimizer."""
+        handle = self.handle(variable)
+        return handle is not None and any(node.writes(handle) for node in handle.users)
+
+    def changes(self, variable: Any) -> bool:
+        counters = _backend.scalar_state(self.optimizer.optimizer).values() if self.optimizer else ()
+        counted = any(_backend.tf_variable(counter) is _backend.tf_variable(variable) for counter in counters)
+        return counted or bool(self.gradients(variable)) or self.assigns(variable)
+
+    def columns(self, nodes: list[Node]) -> list[str]:
+        """The columns of the batch among these nodes."""
+        return list(
+            dict.fromkeys(self.batch[n.outputs[0]] for n in nodes if n.type == "Input" and n.outputs[0] in self.batch)
+        )
+
+
+class HiddenUpdate(Exception):
+    """The optimizer is called inside a branch, a loop or a nested function, where it cannot be replaced."""
+
+
+def trace(model: keras.Model, signature: Signature, training: bool, trains: Callable[[Any], bool]) -> Step:
+    """Builds whatever is unbuilt, and runs nothing."""
+    fresh = FreshOptimizer(model.optimizer) if training and model.optimizer is not None else None
+    recorded: list[tuple[str, list[tuple[Any, bool]]]] = []
+    names: list[str] = []
+    graphs: list[tf.Graph] = []
+
+    def record(*args: Any, **kwargs: Any) -> None:
+        if tf.compat.v1.get_default_graph() is not graphs[-1]:
+            raise HiddenUpdate("its optimizer is called inside a branch, a loop or a nested tf.function")
+        pairs = [(g, v) for g, v in _backend.applied_pairs(*args, **kwargs) if g is not None]
+        if not pairs:
+            raise ValueError("No gradients provided for any variable")
+        pairs = [(g, v) for g, v in pairs if trains(v)]
+        if not pairs:
+            return
+        parts = [[g.values, g.indices] if isinstance(g, tf.IndexedSlices) else [g] for g, _ in pairs]
+        marker = tf.identity_n([tensor for part in parts for tensor in part], name=MARKER)[0].op
+        recorded.append((marker.name, [(v, isinstance(g, tf.IndexedSlices)) for g, v in pairs]))
+
+    def step(*parts: tf.Tensor) -> list[tf.Tensor]:
+        graphs.append(tf.compat.v1.get_default_graph())
+        recorded.clear()  # a function that makes variables is traced twice
+        logs = flat_logs(_backend.run_step(model, training, signature.assemble(parts)))
+        names[:] = logs
+        return [tf.convert_to_tensor(value) for value in logs.values()]
+
+    swapped = {}
+    if fresh is not None:
+        if _backend.scales_once_built(fresh.optimizer):
+            fresh.optimizer.build(
+                [_backend.stand_in(weight, 1) for weight in model.trainable_weights[:1] if weight.shape]
+            )
+        vars(fresh.optimizer)[_backend.APPLY] = record
+        swapped["optimizer"] = fresh.optimizer
+    with _backend.attributes(model, **swapped), tracing():
+        traced = tf.function(step, autograph=_backend.AUTOGRAPH).get_concrete_function(
+            *(p for _, p in signature.parts())
+        )
+
+    graph = Graph(traced.graph)
+    count = len(signature.parts())
+    captured = dict(zip(graph.inputs[count:], traced.captured_inputs, strict=True))
+    known = [*_backend.weights(model), *_backend.metric_variables(model)]
+    by_handle = {id(v.handle): v for v in map(_backend.tf_variable, _backend.distinct([*known, *traced.variables]))}
+    markers = {node.name: node for node in graph.nodes if node.type == MARKER}
+    return Step(
+        graph=graph,
+        batch={value: name for value, (name, _) in zip(graph.inputs, signature.parts(), strict=False)},
+        captured=captured,
+        variables={value: by_handle[id(tensor)] for value, tensor in captured.items() if id(tensor) in by_handle},
+        updates={markers[name]: _gradients(markers[name], layout) for name, layout in recorded},
+        logs=dict(zip(names, graph.outputs, strict=True)),
+        optimizer=fresh,
+    )
+
+
+def _gradients(marker: Node, layout: list[tuple[Any, bool]]) -> list[Gradient]:
+    values = iter(marker.inputs)
+    return [Gradient(weight, next(values), next(values) if sliced else None) for weight, sliced in layout]
+
+
+def flat_logs(logs: Any) -> dict[str, Any]:
+    """What a step returned, with nested dicts merged into one as Keras does."""
+    flat = {}
+    for name, value in logs.items() if isinstance(logs, Mapping) else ():
+        if isinstance(value, Mapping):
+            flat.update(flat_logs(value))
+        elif value is not None:
+            flat[name] = value
+    return flat
+
+
+def has_accelerator() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def executor(inline: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Small ops cost far less when one thread runs them one after the other, which only a CPU allows."""
+    return tf.experimental.function_executor_type(
+        "SINGLE_THREADED_EXECUTOR" if inline and not has_accelerator() else None
+    )
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Loops that are traced for the single-threaded executor run on either."""
+    with executor(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Converting sparse IndexedSlices")  # about the full table, which never runs
+        yield

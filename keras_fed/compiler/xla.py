@@ -1,0 +1,44 @@
+"""Decides from the ops of a step whether XLA runs it, so that the choice never depends on timing."""
+
+from keras_fed.compiler import conv_rewrite
+from keras_fed.compiler.analysis import Plan
+from keras_fed.compiler.graph import MARKER, Node
+
+_MAX_NODES = 1500  # beyond this, compiling takes longer than a short run would gain
+_SUITED = {
+    *("Input", "Const", MARKER, "ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
+    *("Shape", "ShapeOfRows", "Size", "Rank", "Reshape", "ExpandDims", "Squeeze", "Transpose", "BroadcastTo", "Tile"),
+    *("Pack", "Unpack", "ConcatV2", "ConcatOffset", "Split", "SplitV", "Slice", "StridedSlice", "StridedSliceGrad"),
+    *("Pad", "Fill", "Range", "ZerosLike", "OnesLike", "BroadcastGradientArgs", "DynamicStitch", "InvertPermutation"),
+    *("Cast", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "DivNoNan", "MulNoNan", "FloorDiv", "FloorMod", "Neg", "Abs"),
+    *("Sign", "Square", "SquaredDifference", "Sqrt", "Rsqrt", "Reciprocal", "Exp", "Expm1", "Log", "Log1p", "Pow"),
+    *("Erf", "Erfc", "Floor", "Ceil", "Round", "Maximum", "Minimum", "ClipByValue", "Select", "SelectV2", "IsFinite"),
+    *("Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual", "LogicalAnd", "LogicalOr", "LogicalNot"),
+    *("Sum", "Mean", "Prod", "Max", "Min", "All", "Any", "ArgMax", "Cumsum", "L2Loss", "OneHot", "UnsortedSegmentSum"),
+    *("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Softmax", "LogSoftmax"),
+    *("ReluGrad", "Relu6Grad", "LeakyReluGrad", "EluGrad", "SeluGrad", "SigmoidGrad", "TanhGrad", "SoftplusGrad"),
+    *("SqrtGrad", "RsqrtGrad", "MatMul", "BatchMatMulV2", "Einsum", "BiasAdd", "BiasAddGrad", "GatherV2"),
+    *("ResourceGather", "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"),
+}
+
+
+def obstacle(plan: Plan, nodes: list[Node], forced: bool) -> str | None:
+    """Why XLA should not run these nodes of the plan's step. With `forced`, only what would change a result."""
+    assert plan.step is not None
+    checked = {node for table in plan.tables if not table.hidden_ids for node in table.space.lookups}
+    for node in nodes:
+        if node.type in ("GatherV2", "ResourceGather") and node not in checked and _depends_on_data(plan, node):
+            return f"it would not notice an id out of range in {node.name!r}"
+        if any(value.dtype.name == "string" for value in node.outputs):
+            return "the step works on strings"
+        if node.type == "Assert" or node.type.endswith(("While", "If")):
+            return f"the step has a loop, a branch or an assertion ({node.name!r})"
+        if not forced and node.type not in _SUITED and not conv_rewrite.restated(node):
+            return f"it is not known to be faster on {node.type} ops"
+    return "the step is large" if len(nodes) > _MAX_NODES and not forced else None
+
+
+def _depends_on_data(plan: Plan, gather: Node) -> bool:
+    """Gradients gather from shapes, by constants."""
+    assert plan.step is not None
+    return any(node.type == "Input" for node in plan.step.graph.ancestors(gather.inputs[1:2]))

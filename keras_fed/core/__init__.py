@@ -1,0 +1,1 @@
+"""Plain data and small tools that all other packages share. Not public."""

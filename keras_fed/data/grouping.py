@@ -1,0 +1,110 @@
+"""Groups the rows of a table into clients."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_fed.core import sorting
+from keras_fed.data import examples
+from keras_fed.data.columns import starts_of
+from keras_fed.data.examples import Table
+from keras_fed.errors import ArgumentTypeError, DataError, suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """Which column of a table is what."""
+
+    client: str | None
+    label: Any  # a name, a list of names, or None
+    sample_weight: str | None
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self.label) if isinstance(self.label, list | tuple) else [] if self.label is None else [self.label]
+
+    def required(self) -> dict[str, str]:
+        """The role of each column that must have a value in every row."""
+        pairs = [
+            (self.client, "client"),
+            *((name, "label") for name in self.labels),
+            (self.sample_weight, "sample_weight"),
+        ]
+        return {name: role for name, role in pairs if name is not None}
+
+
+def group(arrays: Mapping[str, np.ndarray], codes: np.ndarray, ids: Sequence[Any], roles: Roles) -> dict[Any, Any]:
+    """Each client's `(x, y)` or `(x, y, sample_weight)`. Row `i` is of `ids[codes[i]]`, and keeps its order."""
+    order, starts = sorting.sort_with_order(codes)[1], starts_of(np.bincount(codes, minlength=len(ids))).tolist()
+    arrays = {name: array[order] for name, array in arrays.items()}
+    features = {name: array for name, array in arrays.items() if name not in (*roles.labels, roles.sample_weight)}
+    several = isinstance(roles.label, list | tuple)
+    y = np.column_stack([arrays[name] for name in roles.labels]) if several else arrays.get(roles.label)
+    rest = [y, arrays[roles.sample_weight]] if roles.sample_weight is not None else [y] if roles.labels else []
+
+    def rows(at: slice) -> tuple[Any, ...]:
+        x = Table({name: array[at] for name, array in features.items()}, roles.client)
+        return (x, *(None if array is None else array[at] for array in rest))
+
+    return {key: rows(slice(starts[i], starts[i + 1])) for i, key in enumerate(ids)}
+
+
+def group_frame(frame: Any, roles: Roles) -> dict[Any, Any]:
+    import pandas as pd
+
+    if not examples.is_frame(frame):
+        raise ArgumentTypeError(f"`frame` must be a pandas DataFrame. Received: {type(frame).__name__}.")
+    for name in frame.columns[frame.columns.duplicated()]:
+        raise DataError(f"The table has two columns named {name!r}. Rename one.")
+    for name, role in roles.required().items():
+        missing = column_of(frame, name, role).isna().to_numpy()
+        if missing.any():
+            raise DataError(
+                f"Column {name!r}, the `{role}`, has no value in {missing.sum()} rows, first in row "
+                f"{frame.index[missing][:1].tolist()[0]!r}. Fill them in, or drop them with "
+                f"frame.dropna(subset=[{name!r}])."
+            )
+    codes, ids = pd.factorize(column_of(frame, roles.client))
+    return group({name: array_of(frame[name]) for name in frame.columns}, codes, ids.tolist(), roles)
+
+
+def column_of(table: Any, name: Any, role: str = "client") -> Any:
+    if not (isinstance(table, Mapping) or examples.is_frame(table)):
+        raise DataError(
+            f"`{role}` names the column {name!r}, but x has no named columns. Give x as a dict or DataFrame."
+        )
+    if name not in table:
+        raise DataError(
+            f"The table has no column {name!r} to use as `{role}`; it has {list(table)}.{suggestion(name, table)}"
+        )
+    return table[name]
+
+
+def indices_by_id(ids: Any) -> dict[Any, np.ndarray]:
+    """The examples of each id, in order of first appearance. Byte strings, as TensorFlow has them, become text."""
+    import pandas as pd
+
+    array = np.asarray(ids, object if isinstance(ids, list) else None)
+    if array.size != len(array):
+        raise DataError(f"Each example needs one client id, but the ids have shape {array.shape}. Is the data batched?")
+    codes, keys = pd.factorize(array.reshape(-1))
+    if (codes < 0).any():
+        raise DataError(f"Example {codes.argmin()} has no client id. Fill it in, or drop the example.")
+    groups = np.split(sorting.sort_with_order(codes)[1], np.bincount(codes).cumsum())
+    names = (key.decode(errors="backslashreplace") if isinstance(key, bytes) else key for key in keys.tolist())
+    return dict(zip(names, groups, strict=False))
+
+
+def array_of(series: Any) -> np.ndarray:
+    """The column's values. What is missing becomes NaN among numbers and "" among text."""
+    plain = getattr(series.dtype, "numpy_dtype", None)
+    if plain is not None and plain.kind in "iufb":
+        return series.to_numpy("float64", na_value=np.nan) if series.hasnans else series.to_numpy(plain)
+    values = series.to_numpy()
+    if values.dtype == object and series.hasnans and isinstance(next(iter(series.dropna()), ""), str):
+        return np.where(series.isna(), "", values)
+    return values

@@ -1,0 +1,154 @@
+"""The store's HTTP side: tokens, limits and routes. It needs Starlette, so only a store imports it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from keras_fed.engines.http import joining, wire
+from keras_fed.engines.http.limits import Limits
+from keras_fed.engines.http.open_task import WorkerLeft
+from keras_fed.engines.http.task_queue import TaskQueue
+from keras_fed.engines.http.tokens import Tokens, Unreadable
+from keras_fed.engines.http.wire import Message, Refusal
+
+Handler = Callable[[str, Request], Awaitable[Message | None]]
+
+
+@dataclasses.dataclass
+class App:
+    task_queue: TaskQueue
+    tokens: Tokens
+    limits: Limits
+    _allowance: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)  # requests left, and when
+
+    def starlette(self) -> Starlette:
+        handlers = {"join": self._join, "poll": self._poll}
+        handlers |= {
+            f"tasks/{{lease}}/{name}": getattr(self, f"_{name}") for name in ("renew", "weights", "rows", "result")
+        }
+        routes = [
+            Route(f"/v{wire.VERSION}/{path}", functools.partial(self._serve, handler), methods=["POST"])
+            for path, handler in handlers.items()
+        ]
+        return Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
+
+    async def _serve(self, handler: Handler, request: Request) -> Response:
+        try:
+            answer = await handler(self._admit(request), request)
+        except Refusal as refusal:
+            return _response(refusal)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        if answer is None:
+            return Response(status_code=204)
+        content = await run_in_threadpool(answer.encode) if answer.tensors else answer.encode()
+        return Response(content, media_type="application/octet-stream")
+
+    def _admit(self, request: Request) -> str:
+        client, rate, now = self._client(request), self.limits.requests_per_second, time.monotonic()
+        left, then = self._allowance.get(client, (rate, now))
+        left = min(rate, left + (now - then) * rate)
+        self._allowance[client] = left - (left >= 1), now
+        if left < 1:
+            raise Refusal(429, "too_many", f"A client may make {rate:g} requests a second (`max_requests_per_second`).")
+        return client
+
+    def _client(self, request: Request) -> str:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        try:
+            client = self.tokens.client(token) if scheme.lower() == "bearer" else None
+        except Unreadable:
+            raise Refusal(503, "no_tokens", "The store cannot read its file of tokens just now.") from None
+        if client is None:
+            raise Refusal(401, "bad_token", "The token is wrong or has been revoked. Ask for a new one.")
+        return client
+
+    async def _body(self, request: Request, limit: int) -> bytes:
+        limit, declared = min(limit, self.limits.body_bytes), request.headers.get("content-length", "0")
+        too_large = Refusal(413, "too_large", f"This request may have at most {limit:,} bytes (`max_body_bytes`).")
+        if int(declared) > limit:
+            raise too_large
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(self.limits.deadline):
+                async for chunk in request.stream():
+                    if (size := size + len(chunk)) > limit:
+                        raise too_large
+                    chunks.append(chunk)
+        except TimeoutError:
+            raise Refusal(408, "too_slow", f"The body did not arrive within {self.limits.deadline:g} s.") from None
+        return b"".join(chunks)
+
+    async def _join(self, client: str, request: Request) -> Message:
+        body = await self._body(request, wire.FIELD_BYTES)
+        session = await run_in_threadpool(lambda: self.task_queue.join(client, *joining.joining(Message.decode(body))))
+        return Message({"client": client, "session": session, "lease_seconds": self.task_queue.lease})
+
+    async def _poll(self, client: str, request: Request) -> Message | None:
+        session = Message.decode(await self._body(request, 2**12)).field("session", str)
+        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                loop.call_soon_threadsafe(woken.set)
+
+        if (task := self.task_queue.poll(client, session, wake)) is None:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(woken.wait(), min(20, self.task_queue.lease / 3))
+            if woken.is_set() and not await request.is_disconnected():
+                task = self.task_queue.poll(self._client(request), session, wake)
+        return None if task is None else Message(task)
+
+    async def _renew(self, client: str, request: Request) -> None:
+        self.task_queue.leased(client, request.path_params["lease"])
+
+    async def _weights(self, client: str, request: Request) -> Message:
+        assignment = self.task_queue.leased(client, request.path_params["lease"])
+        body = await self._body(request, wire.FIELD_BYTES)
+        return await run_in_threadpool(lambda: assignment.weights(Message.decode(body)))
+
+    async def _rows(self, client: str, request: Request) -> Message:
+        assignment = self.task_queue.leased(client, request.path_params["lease"])
+        body = await self._body(request, 8 * self.limits.rows + 2**12)
+        return await run_in_threadpool(lambda: assignment.rows(client, Message.decode(body)))
+
+    async def _result(self, client: str, request: Request) -> None:
+        lease = request.path_params["lease"]
+        assignment = self.task_queue.leased(client, lease)
+        try:
+            body = await self._body(request, assignment.result_bytes)
+            result: Any = await run_in_threadpool(lambda: assignment.result(client, Message.decode(body)))
+        except Refusal as refusal:  # the round need not wait for a better one
+            self.task_queue.finish(client, lease, refusal.again())
+            raise
+        self.task_queue.finish(client, lease, result, leaving=isinstance(result, WorkerLeft))
+
+
+def _response(refusal: Refusal) -> Response:
+    headers = (
+        {"Retry-After": "1"}
+        if refusal.status == 429
+        else {"WWW-Authenticate": "Bearer"}
+        if refusal.status == 401
+        else {}
+    )
+    return JSONResponse(
+        {"code": refusal.code, "message": str(refusal).encode(errors="replace").decode()}, refusal.status, headers
+    )
+
+
+async def _no_route(request: Request, _: Exception) -> Response:
+    message = f"This store speaks version {wire.VERSION} of the keras_fed protocol, by POST under /v{wire.VERSION}/."
+    return _response(Refusal(404, "no_route", message))

@@ -1,0 +1,102 @@
+"""A worker's calls to the store, which are made again while the store is out of reach."""
+
+from __future__ import annotations
+
+import os
+import random
+import ssl
+import time
+import urllib.parse
+from collections.abc import Callable
+from typing import Any
+
+from keras_fed.engines.http import wire
+from keras_fed.engines.http.store import is_loopback
+from keras_fed.engines.http.wire import Message, Refusal
+from keras_fed.errors import ArgumentError, EngineError, gist, require
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4.0  # the store waits 5 s for its workers when it closes
+
+
+class Connection:
+    def __init__(
+        self, url: str, token: str, cafile: Any, insecure: bool, patience: float, say: Callable[[str], None]
+    ) -> None:
+        self._httpx, _ = (require(name, "deploy", "A worker") for name in ("httpx", "safetensors"))
+        parts = urllib.parse.urlsplit(url) if isinstance(url, str) else None
+        if parts is None or parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ArgumentError(
+                f'`url` must be that of the store, such as "https://example.org:8470". Received: {url!r}.'
+            )
+        local = is_loopback(parts.hostname)
+        if parts.scheme == "http" and not (local or insecure):
+            raise ArgumentError(
+                f"Without TLS, the token and updates can be read on the way to {url}. Use https, or pass "
+                "`insecure=True`."
+            )
+        if not isinstance(token, str) or not (token := token.strip()).isascii() or not token.isprintable() or not token:
+            raise ArgumentError("`token` must be the text that `keras-fed token` printed for this client.")
+        try:
+            verify = True if cafile is None else ssl.create_default_context(cafile=os.fspath(cafile))
+        except (OSError, TypeError) as error:
+            raise ArgumentError(f"`cafile` must be a file of certificates in PEM ({gist(error)}).") from error
+        self._url, self._patience, self._say = url, patience, say
+        self.ended: Refusal | None = None  # once the store has said that it closes, and so will not answer again
+        self._client = self._httpx.Client(
+            base_url=f"{url.rstrip('/')}/v{wire.VERSION}/",
+            headers={"Authorization": f"Bearer {token}", "Content-Type": "application/octet-stream"},
+            verify=verify,
+            timeout=60,
+            trust_env=not local,  # a proxy is for other machines
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def call(self, path: str, message: Message | None = None) -> Message | None:
+        """Raises the store's `Refusal`. Every request may be repeated, since a result counts only under its lease."""
+        content, pause, since = (message or Message()).encode(), _FIRST_PAUSE, None
+        while True:
+            try:
+                return self.once(path, content)
+            except Unreachable as trouble:
+                if since is None:
+                    since = time.monotonic()
+                    self._say(f"Waiting for the store at {self._url} ({trouble})")
+                if time.monotonic() - since >= self._patience:
+                    raise EngineError(
+                        f"The store at {self._url} has been out of reach for {self._patience:g} s ({trouble}). Check "
+                        "the address and that the server runs, or raise `patience`."
+                    ) from trouble.__cause__
+            time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def once(self, path: str, content: bytes = b"") -> Message | None:
+        if self.ended is not None:
+            raise self.ended.again()
+        try:
+            response = self._client.post(path, content=content)
+        except self._httpx.TransportError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error) or "WRONG_VERSION_NUMBER" in str(error):
+                raise EngineError(
+                    f"TLS to {self._url} failed ({gist(error)}). Check that the store has a certificate for this name, "
+                    "and pass its authority as `cafile=`."
+                ) from error
+            raise Unreachable(gist(error)) from error
+        if response.status_code in (200, 204):
+            return Message.decode(response.content) if response.status_code == 200 else None
+        try:
+            refusal = Refusal(response.status_code, response.json()["code"], response.json()["message"])
+        except (ValueError, LookupError, TypeError):
+            refusal = Refusal(
+                response.status_code,
+                "foreign",
+                f"Something other than a store answered, with status {response.status_code}.",
+            )
+        if response.status_code >= 500 or response.status_code in (408, 429):
+            raise Unreachable(str(refusal))
+        raise refusal
+
+
+class Unreachable(Exception):
+    """A trouble that may pass."""

@@ -1,0 +1,137 @@
+"""A model in plain values, by which the store tells whether a worker has the same one. Nothing is built from it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import inspect
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+from keras_fed import _backend
+from keras_fed.compiler import adapted
+
+# These differ between two makings of one model, come from the server, or are code.
+_IGNORED = {
+    "name",
+    "trainable",
+    "seed",
+    "module",
+    "registered_name",
+    "shared_object_id",
+    "build_config",
+    "function",
+    "code",
+}
+_IGNORED |= {
+    "vocabulary",
+    "vocabulary_size",
+    "idf_weights",
+    "bin_boundaries",
+    "defaults",
+    "closure",
+    "output_shape",
+    "shape",
+}
+
+
+def of(model: keras.Model) -> dict[str, Any]:
+    layers = [layer for layer in _backend.layers(model) if not isinstance(layer, keras.layers.InputLayer)]
+    names = {layer.name: f"layer {i}" for i, layer in enumerate(layers)}
+    names |= {layer.name: "input" for layer in _backend.layers(model) if layer.name not in names}
+    compiled = _backend.compile_arguments(model)
+    return {
+        "weights": [f"{_backend.tf_variable(w).dtype.name} of shape {tuple(w.shape)}" for w in _backend.weights(model)],
+        "vocabularies": [_digest(own) for own in adapted.capture(model)],
+        "layers": [type(layer).__name__ for layer in layers],
+        "settings": {
+            **{k: v for i, layer in enumerate(layers) for k, v in _settings(layer, f"layer {i}", names)},
+            **{
+                k: v
+                for key in ("loss", "loss_weights", "metrics", "weighted_metrics")
+                for k, v in _compiled(compiled.get(key), key, names)
+            },
+        },
+    }
+
+
+def _digest(value: Any) -> str:
+    text = json.dumps(value, separators=(",", ":"), sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _settings(layer: Any, path: str, names: Mapping[str, str]) -> list[tuple[str, Any]]:
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # a config is not required
+        if not isinstance(layer, keras.Sequential):
+            config = keras.saving.serialize_keras_object(layer.get_config())
+            if isinstance(layer, keras.Model) and "layers" in config:  # they are listed anyway, so just the wiring
+                numbers = {own["name"]: f"part {i}" for i, own in enumerate(config["layers"])}
+                parts = [[own["class_name"], own["inbound_nodes"]] for own in config["layers"]]
+                return list(_flat({"wiring": parts, "outputs": config["output_layers"]}, path, numbers))
+            return list(_flat(config, path, names))
+    return []
+
+
+def _compiled(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """A loss may be given as a name, a function or an object, which is no difference."""
+    given = [] if value is None else value if isinstance(value, list | tuple | Mapping) else [value]
+    items = {names.get(k, k): v for k, v in given.items()} if isinstance(given, Mapping) else dict(enumerate(given))
+    yield f"{path}.keys", " ".join(sorted(map(str, items)))
+    for key, item in items.items():
+        if isinstance(item, list | tuple | Mapping):
+            yield from _compiled(item, f"{path}.{key}", names)
+            continue
+        with contextlib.suppress(Exception):
+            item = (
+                (keras.losses if path.startswith("loss") else keras.metrics).get(item)
+                if isinstance(item, str)
+                else item
+            )
+        kind = item if isinstance(item, str | int | float | None) else getattr(item, "__name__", type(item).__name__)
+        yield f"{path}.{key}", kind.replace("_", "").lower() if isinstance(kind, str) else kind
+        if hasattr(item, "get_config"):
+            config = dict(_settings(item, f"{path}.{key}", names))
+            yield from ((at, "sum_over_batch_size" if own == "auto" else own) for at, own in config.items())
+        elif inspect.isfunction(item):
+            defaults = {name: own.default for name, own in inspect.signature(item).parameters.items()}
+            plain = {name: own for name, own in defaults.items() if isinstance(own, bool | int | float | str | None)}
+            yield from _flat({**plain, "reduction": "sum_over_batch_size"}, f"{path}.{key}", names)
+
+
+def _flat(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """Every path has a value of its own, so that an object on one side differs from None on the other."""
+    if isinstance(value, Mapping):
+        if "class_name" in value:
+            yield path, value["class_name"]
+        for key, item in value.items() if value.get("class_name") != "__lambda__" else ():
+            if key not in _IGNORED and not key.endswith(("initializer", "input_shape", "batch_shape")):
+                yield from _flat(item, f"{path}.{key}", names)
+    elif isinstance(value, list | tuple):
+        long = len(value) > 8 and not any(isinstance(item, Mapping | list | tuple) for item in value)
+        yield path, _digest(value) if long else f"{len(value)} items"
+        yield from (pair for i, item in enumerate(() if long else value) for pair in _flat(item, f"{path}.{i}", names))
+    elif isinstance(value, str):
+        yield path, names.get(value, value)
+    else:
+        yield path, json.loads(json.dumps(value), parse_constant=str)
+
+
+def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+    """The first, in words. A setting that only one side has is none, since versions of Keras add settings."""
+    for key, one in ("layers", "layer"), ("weights", "weight"), ("vocabularies", "vocabulary"):
+        own, other = ours[key], theirs.get(key, ours[key] if key == "layers" else [])
+        for i, (a, b) in enumerate(zip(own, other, strict=False)):
+            if a != b and key == "vocabularies":
+                return f"its vocabulary {i} has other words than the server's, or the same in another order"
+            if a != b:
+                return f"its {one} {i} is {b!s:.100}, and the server's is {a}"
+        if len(own) != len(other):
+            return f"it has {len(other)} {key}, and the server's has {len(own)}"
+    for path, value in ours["settings"].items():
+        if (other := theirs.get("settings", {}).get(path, value)) != value:
+            return f"its setting {path!r} is {other!r:.100}, and the server's is {value!r}"
+    return None

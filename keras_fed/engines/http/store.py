@@ -1,0 +1,194 @@
+"""`kf.engines.TaskStore`: the engine whose clients are real, and dial in."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+import threading
+import time
+from typing import Any
+
+from keras_fed.core import checks
+from keras_fed.data.clients import Clients
+from keras_fed.data.examples import Elsewhere
+from keras_fed.engines.contract import Engine, Federation, Runner
+from keras_fed.engines.http.limits import Limits
+from keras_fed.engines.http.runner import PullRunner
+from keras_fed.engines.http.task_queue import TaskQueue
+from keras_fed.engines.http.tokens import Tokens, Unreadable
+from keras_fed.errors import ArgumentError, EngineError, gist, require
+
+Path = str | os.PathLike[str]
+
+
+class TaskStore(Engine):
+    """Serves tasks to workers that `kf.run_worker` runs, from when it is made until it is closed.
+
+    It needs the extra `deploy`. Closing it, or leaving its `with`, sends the workers home. If an exception ends the
+    `with`, they wait for a store to come back.
+
+    Args:
+        tokens: The file that `keras-fed token` writes. Changes to it take effect at once.
+        host: The address to listen on. Beyond loopback it takes `certfile`, or `insecure=True`.
+        port: With 0, any that is free. `url` has the result.
+        certfile: A certificate for TLS, in PEM.
+        keyfile: Its key, unless that is in `certfile`.
+        insecure: Allow plain HTTP beyond loopback, as behind a proxy that does the TLS.
+        lease: Seconds after which a worker that has not been heard from is left out.
+        deadline: Seconds after which a round goes on without the clients that have not finished.
+        max_body_bytes: Of a request.
+        max_rows: Of one table, in a request or an update.
+        max_examples: That a client may claim.
+        max_requests_per_second: Of each client.
+    """
+
+    def __init__(
+        self,
+        *,
+        tokens: Path,
+        host: str = "127.0.0.1",
+        port: int = 8470,
+        certfile: Path | None = None,
+        keyfile: Path | None = None,
+        insecure: bool = False,
+        lease: float = 60,
+        deadline: float = 600,
+        max_body_bytes: int = 2**30,
+        max_rows: int = 10**7,
+        max_examples: int = 10**8,
+        max_requests_per_second: float = 1000,
+    ) -> None:
+        uvicorn, _, _ = (require(name, "deploy", "A TaskStore") for name in ("uvicorn", "starlette", "safetensors"))
+        from keras_fed.engines.http.app import App
+
+        self._limits = Limits(
+            checks.number("deadline", deadline, 0),
+            checks.whole_number("max_body_bytes", max_body_bytes),
+            checks.whole_number("max_rows", max_rows),
+            checks.whole_number("max_examples", max_examples),
+            checks.number("max_requests_per_second", max_requests_per_second, 1, ends="[)"),
+        )
+        self._task_queue, self._tokens = (
+            TaskQueue(checks.number("lease", lease, 0)),
+            Tokens(checks.path("tokens", tokens)),
+        )
+        if not (is_loopback(host) or certfile or insecure):
+            raise ArgumentError(
+                f"On {host!r} the store can be reached from other machines, and without TLS its tokens and updates can "
+                "be read and changed on the way. Pass `certfile=` and `keyfile=`, or `insecure=True` to go without."
+            )
+        config = uvicorn.Config(
+            App(self._task_queue, self._tokens, self._limits).starlette(),
+            ssl_certfile=certfile,
+            ssl_keyfile=keyfile,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=2,
+        )
+        try:
+            config.load()
+        except (OSError, AssertionError) as error:
+            raise ArgumentError(
+                f"`certfile` and `keyfile` must be a certificate and its key, in PEM ({gist(error)})."
+            ) from error
+        listener = _listen(host, checks.whole_number("port", port, 0))
+        self._url = f"http{'s' * bool(certfile)}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(
+            target=self._server.run, args=([listener],), name="keras_fed_store", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def url(self) -> str:
+        return self._url
+
+    def clients(self, wait_for: int = 1, *, timeout: float = 600, validation: bool = False) -> Clients:
+        """The clients whose workers have joined, for `fit` and `evaluate`. Later ones take part once they join.
+
+        Args:
+            wait_for: How many must have joined before this returns.
+            timeout: Seconds to wait for them.
+            validation: Stand for the workers' `validation_data`, in place of their `data`.
+        """
+        wait_for, timeout = (
+            checks.whole_number("wait_for", wait_for),
+            checks.number("timeout", timeout, 0, ends="[)"),
+        )
+        end = time.monotonic() + timeout
+        while len(joined := sorted(self._task_queue.present().intersection(self._joined()))) < wait_for:
+            if time.monotonic() >= end or not self._task_queue.is_open:
+                refused = "".join(
+                    f" {client!r} was refused: {why}" for client, why in list(self._task_queue.refused.items())[:3]
+                )
+                raise EngineError(
+                    f"{len(joined)} of {wait_for} workers joined {self.url} within {timeout:g} s"
+                    f"{f': {joined}' * bool(joined):.300}.{refused} Start the others, or raise `timeout`."
+                )
+            with self._task_queue.changed:
+                self._task_queue.changed.wait(0.5)
+        return _Joined(self, self._joined(), validation)
+
+    def close(self) -> None:
+        self._stop(finished=True)
+
+    def __enter__(self) -> TaskStore:
+        return self
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        self._stop(finished=kind is None)
+
+    def __repr__(self) -> str:
+        return f"<TaskStore at {self.url}>"
+
+    def _stop(self, finished: bool) -> None:
+        if self._task_queue.is_open:
+            self._task_queue.close(finished, patience=min(5, self._task_queue.lease))
+            self._server.should_exit = True
+            self._thread.join(10)
+
+    def _joined(self) -> list[str]:
+        members = self._task_queue.members().keys()
+        try:
+            return sorted(members & self._tokens.clients())
+        except Unreadable:
+            return sorted(members)
+
+    def _start(self, federation: Federation) -> Runner:
+        return PullRunner(federation, self._task_queue, self._limits)
+
+
+class _Joined(Clients):
+    def __init__(self, store: TaskStore, ids: list[str], validation: bool) -> None:
+        super().__init__(dict.fromkeys(ids, Elsewhere(store._task_queue, validation)))
+        self._store, self._validation, self._latest = store, validation, self
+
+    def _current(self) -> Clients:
+        ids = self._store._joined()
+        if ids and ids != list(self._latest):
+            self._latest = _Joined(self._store, ids, self._validation)
+        return self._latest
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, OverflowError) as error:
+        raise EngineError(
+            f"The store cannot listen on {host}:{port} ({gist(error)}). Choose another `port` or `host`."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else each small answer waits 40 ms
+    return listener

@@ -1,0 +1,134 @@
+"""Runs clients in another process than the server's, on a copy of the model that fetches what it needs."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import _backend
+from keras_fed.client.trainer import ClientTrainer
+from keras_fed.compiler import adapted, optimizers
+from keras_fed.compiler.analysis import Plan
+from keras_fed.core.task import Task
+from keras_fed.data.batching import ClientBatches
+from keras_fed.engines.contract import Federation
+from keras_fed.engines.local import LocalRunner
+
+Whole = dict[int, tuple[np.ndarray, str]]  # by position: a weight's value, and its version if that was asked for
+
+
+class WeightSource(Protocol):
+    """The way to the server. Weights go by their position in the plan."""
+
+    def agree(self, worker: ClientTrainer) -> None:
+        """Raises if the server cannot use results of this worker's plan."""
+
+    def whole(self, held: Mapping[int, str | None]) -> Whole:
+        """Those of these weights of which the server has another version. With None, no version is wanted."""
+
+    def rows(self, position: int, rows: np.ndarray) -> np.ndarray: ...
+
+    def squared_norm(self, position: int) -> float: ...
+
+
+class RemoteExecutor(LocalRunner):
+    """It is also the source of its own rows.
+
+    Attributes:
+        line: To be set for each task.
+    """
+
+    line: WeightSource
+
+    def __init__(self, federation: Federation, threads: int | None = None) -> None:
+        super().__init__(federation, threads)
+        self._positions: dict[int, int] = {}
+        self._versions: dict[int, str] = {}  # by `id`, of the variables that are held here and not trained
+
+    def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
+        values = _backend.shareable((len(rows), *variable.shape[1:]), _dtype(variable))
+        values[:] = self.line.rows(self._positions[id(variable)], rows)
+        return values
+
+    def squared_norm(self, variable: Any) -> float:
+        return self.line.squared_norm(self._positions[id(variable)])
+
+    def _worker(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
+        worker = super()._worker(group, task)
+        self.line.agree(worker)
+        weights, variables = worker.plan.weights, worker.plan.variables
+        self._positions = {id(weight.variable): i for i, weight in enumerate(weights)}
+        held = {
+            i: None if i < len(weights) and weights[i].returns else self._versions.get(id(variables[i]), "")
+            for i in whole_positions(worker.plan)
+        }
+        changed = False
+        for i, (value, version) in (self.line.whole(held) if held else {}).items():
+            variable = _backend.tf_variable(variables[i])
+            changed |= adapted.copies(worker.plan.model, variables[i]) and (variable.numpy() != value).any()
+            variable.assign(value.astype(_dtype(variable), copy=False))
+            self._versions[id(variables[i])] = version
+        if changed:  # the trace holds the old statistics by value
+            adapted.refresh(worker.plan.model)
+            self._federation.sites.refresh()
+            return self._worker(group, task)
+        return worker
+
+
+def whole_positions(plan: Plan) -> list[int]:
+    """Those among `plan.variables` that are not fetched by rows."""
+    return [i for i in range(len(plan.variables)) if i >= len(plan.weights) or not plan.weights[i].sparse]
+
+
+def _dtype(variable: Any) -> np.dtype:
+    return np.dtype(_backend.tf_variable(variable).dtype.as_numpy_dtype)
+
+
+class Versions:
+    """The server's side of `Line.whole`, by which a weight that stays as it is travels once."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[tf.Tensor, str]] = {}
+
+    def serve(self, variables: Sequence[Any], held: Mapping[int, str | None]) -> Whole:
+        found = {}
+        for i, theirs in held.items():
+            tensor = _backend.read(variables[i])
+            ours = "" if theirs is None else self._version(id(variables[i]), tensor)
+            if ours != theirs:
+                found[i] = np.asarray(_backend.view(tensor)), ours
+        return found
+
+    def _version(self, key: int, tensor: tf.Tensor) -> str:
+        """While a read is held, a write moves the variable to other memory, so the same address has the same value."""
+        known, value = self._known.get(key), np.asarray(_backend.view(tensor))
+        if known is None or np.asarray(_backend.view(known[0])).ctypes.data != value.ctypes.data:
+            known = self._known[key] = tensor, hashlib.sha256(value.tobytes()).hexdigest()[:32]
+        return known[1]
+
+
+def layout(worker: ClientTrainer) -> dict[str, Any]:
+    """What must be the same wherever clients run, for their results to merge."""
+    weights = [{"sparse": w.sparse, "table": w.table is not None, "returns": w.returns} for w in worker.plan.weights]
+    others = [list(variable.shape) for variable in worker.plan.variables[len(weights) :]]
+    return {"weights": weights, "others": others, "metrics": worker.loop.metrics.size}
+
+
+class Rates:
+    """The learning rates of a model's optimizers, which the server reads and the other side sets."""
+
+    def __init__(self, model: keras.Model) -> None:
+        held, weights = [model.optimizer, *_backend.other_optimizers(model).values()], _backend.weights(model)
+        self._stepping = [own for optimizer in held for own in optimizers.all_stepping(optimizer, weights)]
+
+    def of_round(self, round_index: int) -> list[float]:
+        return [optimizers.rate_in_round(own, round_index) for own in self._stepping]
+
+    def set(self, values: Sequence[float]) -> None:
+        for optimizer, value in zip(self._stepping, values, strict=False):
+            _backend.fix_rate(optimizer, value)
