@@ -13,6 +13,7 @@ from keras_fed import _backend
 from keras_fed.callbacks._history import History
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.callbacks._progress import Progress
+from keras_fed.compiler import option_checks
 from keras_fed.core.task import Batching
 from keras_fed.data.clients import Clients
 from keras_fed.data.lazy import Lazy, ReadAhead
@@ -51,6 +52,8 @@ class Fit:
 
     def _run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
         server, listeners = self.server, self.listeners
+        option_checks.check_client_optimizer(server.model)
+        server.optimizer.begin_fit()
         server.start_fit(self.clients, self.batching)
         history = next((c for c in listeners.all if isinstance(c, keras.callbacks.History)), None)
         if history is None:
@@ -71,6 +74,7 @@ class Fit:
                 logs = self._round(server.round, source)
                 if server.model.stop_training:
                     break
+        server.optimizer.end_fit()
         listeners.tell("on_train_end", logs)
         return history
 

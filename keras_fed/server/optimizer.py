@@ -30,6 +30,19 @@ class ServerOptimizer:
         self._working = optimizer  # differs from `given` once that was built for other weights
         self._built_for: list[Any] = []
         self._steps: dict[Any, Any] = {}
+        self._traced_with = _backend.plain_attributes(optimizer)
+
+    def begin_fit(self) -> None:
+        """Takes up settings that were changed since the last fit. A traced step holds them as constants."""
+        settings = _backend.plain_attributes(self.given)
+        if settings != self._traced_with:
+            vars(self._working).update(settings)
+            self._traced_with, self._steps = settings, {}
+
+    def end_fit(self) -> None:
+        """With `use_ema`, the averages become the weights, as at the end of Keras's `fit`."""
+        if self._built_for and self._uses("use_ema"):
+            self._working.finalize_variable_values(self._built_for)
 
     def is_average(self) -> bool:
         """Whether this is plain FedAvg, which needs no optimizer."""
