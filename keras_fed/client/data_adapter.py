@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_fed.compiler import diagnostics
 from keras_fed.core import seeds
 from keras_fed.core.task import Batching, Task
-from keras_fed.data import examples
+from keras_fed.data import examples, names
 from keras_fed.data.batching import Batcher, ClientBatches, PackedBatches
 from keras_fed.data.collation import Collation
 from keras_fed.data.inputs import Examples, Inputs
@@ -21,11 +21,12 @@ from keras_fed.errors import DataError
 
 
 class DataAdapter:
+    """Turns clients' data into batches for one model, and remembers what the first data has settled."""
+
     def __init__(self, model: keras.Model) -> None:
         self._model, self._inputs = model, Inputs.of(model)
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
         self._collation = Collation()  # the last that was used, so that `predict` pads alike
-        self.columns: list[str] | None = None  # the order in which pull workers must have a table's columns
         self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
 
     @property
@@ -33,11 +34,34 @@ class DataAdapter:
         """The nest of inputs that the user gave the model, or None."""
         return self._inputs.declared
 
+    @property
+    def names(self) -> dict[str, list[str]]:
+        """All that the first data has fixed, as plain data. Later data is reordered to it, or refused.
+
+        The columns of each matrix are under its place, such as "x", "x['numbers']" or "y", and the classes of datasets
+        under "class_names".
+        """
+        return {place: list(fixed) for place, fixed in self._inputs.fixed.items()}
+
+    @names.setter
+    def names(self, fixed: Mapping[str, Sequence[str]]) -> None:
+        self._inputs = dataclasses.replace(self._inputs, fixed={place: tuple(fixed[place]) for place in fixed})
+
+    @property
+    def columns(self) -> list[str] | None:
+        """The part of `names` for a model's only input, if that is a matrix made of a table."""
+        return self.names.get("x")
+
+    @columns.setter
+    def columns(self, columns: Sequence[str] | None) -> None:
+        others = {place: fixed for place, fixed in self.names.items() if place != "x"}
+        self.names = {"x": columns, **others} if columns else others
+
     def state(self) -> dict[str, Any]:
         """What has been settled from clients' data, for a checkpoint."""
         return {
             "single": self._inputs.single if self._tables_settled else None,
-            "columns": self.columns,
+            "names": self.names,
             "nests": list(self._inputs.nests),
             "padding": [self._collation.pad_value, self._collation.pad_side],
             "table": None if self._table is None else [self._table.client],
@@ -48,7 +72,9 @@ class DataAdapter:
             single = self._inputs.single if state["single"] is None else state["single"]
             self._inputs = dataclasses.replace(self._inputs, single=single, nests=examples.Nests(*state["nests"]))
             self._tables_settled = state["single"] is not None
-        self.columns = state.get("columns")
+        self.names = state.get("names", {})
+        if "columns" in state:  # older checkpoints have no other names
+            self.columns = state["columns"]
         self._collation = Collation(None, *state["padding"])
         self._table = None if state["table"] is None else examples.Table(client=state["table"][0])
 
@@ -85,14 +111,31 @@ class DataAdapter:
         )
 
     def _match(self, client: Any, data: Any) -> Examples:
-        return self._collation.padded(client, self._inputs.match(client, data))
+        matched = self._inputs.match(client, data)
+        self._fix_columns(matched)
+        return self._collation.padded(client, matched)
+
+    def _fix_columns(self, matched: Examples) -> None:
+        for place, columns, _ in matched.matrices.values() if matched.size else ():
+            if len(columns) == 1 and not place.startswith("x"):  # a lone label may have any name, as a Series may
+                continue
+            keys = names.keys_of(columns)
+            if names.replace(self._inputs.fixed.get(place), keys):
+                self.names = {**self.names, place: keys}
+
+    def _fix_classes(self, client: Any, classes: tuple[str, ...]) -> None:
+        if names.CLASSES in self._inputs.fixed:
+            names.check_classes(client, classes, self._inputs.fixed[names.CLASSES])
+        else:
+            self.names = {**self.names, names.CLASSES: classes}
 
     def _read(self, client: Any, dataset: tf.data.Dataset) -> Iterator[Examples]:
         if isinstance(dataset, tf.data.Dataset):
             examples.require_batches(client, dataset)
+        classes = examples.class_names(dataset)
         for batch in dataset:
             try:
-                yield self._inputs.match(client, batch, from_dataset=True)
+                matched = self._inputs.match(client, batch, from_dataset=True)
             except DataError as error:
                 if any(
                     getattr(spec, "shape", None) and spec.shape[0] is None
@@ -100,6 +143,11 @@ class DataAdapter:
                 ):
                     raise
                 raise DataError(f"{error} A tf.data.Dataset must be batched: call .batch(size) if it is not.") from None
+            if classes and matched.labels():
+                self._fix_classes(client, classes)
+                classes = ()
+            self._fix_columns(matched)
+            yield matched
 
     def prediction_inputs(self, x: Any) -> Any:
         """`x` in a form that `model.predict` takes, where it is one that only clients' data may have."""

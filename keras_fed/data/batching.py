@@ -131,7 +131,7 @@ class Batcher:
             weights = (weights.T * (given[..., 0] if given.ndim > weights.ndim else given).T).T
         column, old = Dense(weights), examples.signature
         signature = Signature((*old.structure[:2], WEIGHT), {**old.specs, WEIGHT: column.spec()}, client)
-        return Examples({**examples.columns, WEIGHT: column}, signature, examples.size)
+        return examples._replace(columns={**examples.columns, WEIGHT: column}, signature=signature)
 
 
 def full_size(group: Sequence[ClientBatches], batching: Batching) -> int:

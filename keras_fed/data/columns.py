@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -179,6 +180,41 @@ class Ragged(_Uneven):
 
 
 Column = Dense | Sequences | Sparse | Ragged
+
+
+class NamedArray(np.ndarray):
+    """Labels that know which columns of a table they were. A choice of rows keeps the names, and nothing else does."""
+
+    names: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, array: np.ndarray, names: Sequence[Any]) -> np.ndarray:
+        """Leaves one column of numbers as it is: it has no order to keep, and plain arrays are matched faster."""
+        if array.shape[1:] != (len(names),) and (len(names) > 1 or array.dtype != STRING):
+            return array
+        named = array.view(cls)
+        named.names = tuple(names)
+        return named
+
+    def by_name(self) -> dict[Any, np.ndarray]:
+        array = np.asarray(self)
+        return dict(zip(self.names, array.T if array.ndim > 1 else [array], strict=True))
+
+    def __getitem__(self, key: Any) -> Any:
+        part = np.asarray(self)[key]
+        whole_rows = not isinstance(key, tuple) and isinstance(part, np.ndarray) and part.ndim == self.ndim
+        return NamedArray.of(part, self.names) if self.names and whole_rows else part
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """The results of arithmetic are plain arrays and numbers."""
+        return np.asarray(array)[()]
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        array = np.array(self)
+        return NamedArray.of(array, self.names) if self.names else array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (NamedArray.of, (np.asarray(self), self.names)) if self.names else (np.asarray, (np.asarray(self),))
 
 
 def starts_of(lengths: Any) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.data import columns
+from keras_fed.data.names import folded as folded
 from keras_fed.errors import DataError
 
 
@@ -26,11 +27,12 @@ class ReadDataset:
 
     batches: list[Any]
     element_spec: Any
+    class_names: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, client: Any, dataset: tf.data.Dataset) -> "ReadDataset":
         require_batches(client, dataset)
-        return cls(list(dataset), dataset.element_spec)
+        return cls(list(dataset), dataset.element_spec, class_names(dataset))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.batches)
@@ -47,9 +49,12 @@ class Elsewhere:
 DATASETS = tf.data.Dataset, ReadDataset
 
 
-def folded(name: Any) -> Any:
-    """A column's name, such that case and spaces round it make no difference."""
-    return name.strip().casefold() if isinstance(name, str) else name
+def class_names(dataset: Any) -> tuple[str, ...]:
+    """The classes that Keras's loaders note on a dataset, in the order of their numbers."""
+    found = getattr(dataset, "class_names", None)
+    if found is None and isinstance(numbers := getattr(dataset, "class_indices", None), Mapping):
+        found = sorted(numbers, key=numbers.__getitem__)
+    return () if found is None else tuple(map(str, found))
 
 
 def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
@@ -135,7 +140,7 @@ def _possible_counts(parts: tuple[Any, Any, Any]) -> list[int | None]:
     first = leaves[0]
     counts = dict.fromkeys([len(first), *(length(_leaves(item)[0]) for item in first[:1])])
     fitting = [
-        n for n in counts if n is not None and all(len(own) == n or set(map(length, own)) == {n} for own in leaves)
+        n for n in counts if n is not None and all(len(leaf) == n or set(map(length, leaf)) == {n} for leaf in leaves)
     ]
     return [*fitting] or [len(first)]
 
@@ -177,16 +182,21 @@ def settled(nests: Nests) -> Nests:
     return nests
 
 
-def map_arrays(function: Callable[[Any, str], Any], value: Any, name: str, count: int | None, nests: bool) -> Any:
-    """Applies `function(array, its name)` throughout a nest. `nests` settles a list that could be either."""
+def map_arrays(
+    function: Callable[[Any, str], Any], value: Any, name: str, count: int | None, nests: bool, tables: bool = False
+) -> Any:
+    """Applies `function(array, its name)` throughout a nest.
+
+    `nests` settles a list that could be either. With `tables`, a table is one array, and not a dict of them.
+    """
     if value is None:
         return None
-    if isinstance(value, Mapping):
-        mapped = {key: map_arrays(function, item, f"{name}[{key!r}]", count, nests) for key, item in value.items()}
-        return Table(mapped, value.client) if isinstance(value, Table) else mapped
+    if isinstance(value, Mapping) and not (tables and isinstance(value, Table)):
+        mapped = {k: map_arrays(function, item, f"{name}[{k!r}]", count, nests, tables) for k, item in value.items()}
+        return type(value)(mapped, value.client) if isinstance(value, Table) else mapped
     verdict = list_is_nest(value, count) if isinstance(value, list) else isinstance(value, tuple)
     if verdict or (verdict is None and nests):
-        items = [map_arrays(function, item, f"{name}[{i}]", count, nests) for i, item in enumerate(value)]
+        items = [map_arrays(function, item, f"{name}[{i}]", count, nests, tables) for i, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return function(value, name)
 

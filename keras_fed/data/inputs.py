@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import types
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,10 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.data import columns, examples
+from keras_fed.data import columns, examples, names, tables
 from keras_fed.data.columns import STRING, Column, Dense, Ragged, Sequences, Sparse, Spec
 from keras_fed.data.examples import Nests, Table
+from keras_fed.data.names import Names
 from keras_fed.data.signature import WEIGHT, Signature
+from keras_fed.data.tables import Matrix
 from keras_fed.errors import DataError, suggestion
 
 _AS_IN_KERAS = Nests(True, True)
@@ -45,6 +48,7 @@ class Examples(NamedTuple):
     columns: dict[str, Column]
     signature: Signature
     size: int
+    matrices: Mapping[str, Matrix] = types.MappingProxyType({})  # for the columns that were made of tables
 
     def labels(self) -> list[Column]:
         return [self.columns[name] for name in tf.nest.flatten(self.signature.structure[1]) if name]
@@ -58,6 +62,7 @@ class Inputs:
     single: bool  # it takes one tensor
     nests: Nests = _AS_IN_KERAS
     own_step: bool = False  # the model has a step or loss of its own, which may use the data in any way
+    fixed: Names = dataclasses.field(default_factory=dict)  # what later data is reordered to
     _as_they_are: dict[Any, Signature] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     @classmethod
@@ -82,25 +87,25 @@ class Inputs:
         matched = self._match(client, data, from_dataset)
         used = [column.values if isinstance(column, Dense) else None for column in matched.columns.values()]
         unchanged = list(map(id, used)) == list(dict.fromkeys(map(id, arrays))) and len(used) == len(arrays)
-        if matched.size and unchanged and len(self._as_they_are) < 100:
+        if matched.size and unchanged and not matched.matrices and len(self._as_they_are) < 100:
             self._as_they_are[form] = matched.signature
         return matched
 
     def _match(self, client: Any, data: Any, from_dataset: bool) -> Examples:
         x, y, weight = examples.unpack(client, data)
-        found = _Found(client, keep_floats=from_dataset)  # as Keras converts arrays to floatx, and not datasets
+        # Keras converts arrays to floatx, and not datasets.
+        found = _Found(client, self.fixed, keep_floats=from_dataset)
         if self.declared is None or (self.own_step and self._differs_in_form(x)):
             x = self._undeclared(x, examples.likely_count((x, y, weight), self.nests), found)
         else:
-            x = self._declared(self.declared, x, None, found)
-        count = len(next(iter(found.columns.values()), ()))
-        y = examples.map_arrays(found.add, y, "y", count, bool(self.nests.y))
-        weight = examples.map_arrays(
-            found.add if self.own_step else found.add_weight, weight, WEIGHT, count, bool(self.nests.y)
-        )
+            x = self._declared(self.declared, x, None, "x", found)
+        count, nests = len(next(iter(found.columns.values()), ())), bool(self.nests.y)
+        one_output = self.single if self.declared is None else not nests
+        y = examples.map_arrays(found.add, y, "y", count, nests, tables=one_output or not isinstance(y, Table))
+        weight = examples.map_arrays(found.add if self.own_step else found.add_weight, weight, WEIGHT, count, nests)
         size = examples.common_length(client, {name: len(column) for name, column in found.columns.items()})
         specs = {name: column.spec() for name, column in found.columns.items()}
-        return Examples(found.columns, Signature((x, y, weight), specs, client), size)
+        return Examples(found.columns, Signature((x, y, weight), specs, client), size, found.matrices)
 
     def _differs_in_form(self, x: Any) -> bool:
         if isinstance(x, Table | list) or examples.is_frame(x):
@@ -110,14 +115,14 @@ class Inputs:
     def _undeclared(self, x: Any, count: int | None, found: _Found) -> Any:
         if self.single and isinstance(x, Table | list):
             return found.add(x, "input x")
-        if isinstance(x, Table):  # dates cannot be tensors, and need not be where the model ignores them
-            keys = [key for key in x if getattr(getattr(x[key], "dtype", None), "kind", "") not in ("m", "M")]
-            return {key: found.add(x[key], f"input {key!r}") for key in keys}
+        if isinstance(x, Table):
+            return {key: found.add(x[key], f"input {key!r}") for key in x if not tables.holds_dates(x[key])}
         if x is None:
             raise DataError(f"Client {found.client!r}: x is None. Give the client's inputs as the first item.")
         return examples.map_arrays(found.add, x, "input x", count, bool(self.nests.x))
 
-    def _declared(self, wanted: Any, x: Any, key: Any, found: _Found) -> Any:
+    def _declared(self, wanted: Any, x: Any, key: Any, place: str, found: _Found) -> Any:
+        """`place` names the input by its position, since Keras makes up other names for each copy of a model."""
         if isinstance(wanted, Input):
             named = isinstance(x, Mapping) or examples.is_frame(x)
             if named and (wanted.name in x or not (isinstance(x, Table) or examples.is_frame(x))):
@@ -127,23 +132,26 @@ class Inputs:
             name = f"input {wanted.name if key is None else key!r}"
             if x is None and not wanted.optional:
                 raise DataError(f"Client {found.client!r}: {name} is None, but the model needs it.")
-            return None if x is None else found.add(x, name, wanted.spec)
+            return None if x is None else found.add(x, name, wanted.spec, place)
         items = dict(wanted) if isinstance(wanted, Mapping) else dict(enumerate(wanted))
-        names = {k: k if isinstance(wanted, Mapping) else getattr(item, "name", k) for k, item in items.items()}
+        titles = {k: k if isinstance(wanted, Mapping) else getattr(item, "name", k) for k, item in items.items()}
         named = isinstance(x, Mapping) or examples.is_frame(x)
-        if len(items) == 1 and not (isinstance(x, Mapping) and set(names.values()) <= set(x)):
+        if len(items) == 1 and not (isinstance(x, Mapping) and set(titles.values()) <= set(x)):
             given = dict.fromkeys(items, x)
         elif named:
-            given = {k: _pick(found.client, x, names[k], items[k]) for k in items}
+            given = {k: _pick(found.client, x, titles[k], items[k]) for k in items}
         elif isinstance(x, tuple | list) and len(x) == len(items) and list(items) == sorted(items):
             given = dict(zip(items, x, strict=True))
         else:
             got = f"a {type(x).__name__} of {len(x)}" if isinstance(x, tuple | list) else f"one {type(x).__name__}"
             raise DataError(
-                f"Client {found.client!r}: the model takes the {len(items)} inputs {list(names.values())}, "
+                f"Client {found.client!r}: the model takes the {len(items)} inputs {list(titles.values())}, "
                 f"but x is {got}. Pass a dict with these keys."
             )
-        matched = {k: self._declared(items[k], given[k], names[k], found) for k in items}
+        matched = {
+            k: self._declared(items[k], given[k], titles[k], place if len(items) == 1 else f"{place}[{k!r}]", found)
+            for k in items
+        }
         return matched if isinstance(wanted, Mapping) else type(wanted)(matched.values())
 
 
@@ -167,7 +175,7 @@ def _rank(value: Any) -> int:
 
 def _pick(client: Any, x: Any, key: Any, wanted: Any, only: bool = False) -> Any:
     if isinstance(x, Table):
-        alike = [name for name in x if examples.folded(name) == examples.folded(key)]
+        alike = [key] if key in x else [name for name in x if names.folded(name) == names.folded(key)]
         key = alike[0] if len(alike) == 1 else key
         numeric = isinstance(wanted, Input) and wanted.spec.dtype != STRING
         # From a text file, the client's id is a string. It is a number to the model only if no other id spells it.
@@ -193,18 +201,20 @@ def _pick(client: Any, x: Any, key: Any, wanted: Any, only: bool = False) -> Any
 class _Found:
     """Collects one client's columns under their names."""
 
-    def __init__(self, client: Any, keep_floats: bool) -> None:
-        self.client, self._keep_floats = client, keep_floats
+    def __init__(self, client: Any, fixed: Names, keep_floats: bool) -> None:
+        self.client, self._fixed, self._keep_floats = client, fixed, keep_floats
         self.columns: dict[str, Column] = {}
+        self.matrices: dict[str, Matrix] = {}
+        self._orders: dict[tuple[Any, ...], tuple[str, ...]] = {}  # what each list of columns has been reordered to
 
-    def add(self, value: Any, name: str, declared: Spec | None = None) -> str:
+    def add(self, value: Any, name: str, declared: Spec | None = None, place: str | None = None) -> str:
         while name in self.columns:
             name += "'"
         try:
             if type(value) is np.ndarray and value.ndim and value.dtype.kind in "fiub":
                 column: Column = Dense(value)
-            elif isinstance(value, Table) or examples.is_frame(value):
-                column = _matrix(value)
+            elif tables.has_names(value):
+                column = self._join(value, name, declared, place or name.removeprefix("input "))
             else:
                 column = columns.to_column(value)
                 if isinstance(column, Dense) and columns.is_instance(value, "pandas", "Series"):
@@ -218,6 +228,14 @@ class _Found:
         self.columns[name] = column
         return name
 
+    def _join(self, value: Any, name: str, declared: Spec | None, place: str) -> Column:
+        table = tables.features(value, declared)
+        given = tuple(table)
+        fixed = self._fixed.get(place) or self._orders.get(given)  # an autoencoder's label follows its input
+        column, self.matrices[name] = tables.join(place, table, fixed)
+        self._orders[given] = names.keys_of(self.matrices[name].names)
+        return columns.to_column(value) if isinstance(value, columns.NamedArray) and value.ndim == 1 else column
+
     def add_weight(self, value: Any, name: str) -> str:
         name = self.add(value, name)
         try:
@@ -225,30 +243,6 @@ class _Found:
         except ValueError as error:
             raise DataError(f"Client {self.client!r}: {name} {error}.") from None
         return name
-
-
-def _matrix(table: Any) -> Column:
-    """The columns side by side, less the client's id."""
-    names = [name for name in table if name != getattr(table, "client", None)]
-    found = {}
-    for name in names:
-        try:
-            found[name] = columns.to_column(table[name])
-        except ValueError as error:
-            raise ValueError(f"is made of the table's columns, and column {name!r} {error}") from None
-    if not found:
-        raise ValueError("is made of the table's columns, but there is none besides the client's id and the label")
-    if len(found) == 1 and not isinstance(found[names[0]], Dense):
-        return found[names[0]]
-    for name, column in found.items():
-        text = column.values.dtype == STRING and any(c.values.dtype != STRING for c in found.values())
-        if text or not isinstance(column, Dense) or len(column) != len(found[names[0]]):
-            raise ValueError(
-                f"is made of the columns {names}, but column {name!r} is {column.spec()}, which does not fit into "
-                "one matrix with the others. Drop or convert that column, or give the model a named input for it"
-            )
-    arrays = [column.values for column in found.values()]
-    return Dense(arrays[0] if len(arrays) == 1 and arrays[0].ndim > 1 else np.column_stack(arrays))
 
 
 def _conform(column: Column, declared: Spec) -> Column:

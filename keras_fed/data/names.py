@@ -1,0 +1,82 @@
+"""The names that the first data fixes: the columns of each matrix in their order, and the classes.
+
+They are kept as a dict of lists. A matrix is under its place in the data, such as "x", "x['numbers']" or "y".
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from keras_fed.errors import DataError
+
+Names = Mapping[str, tuple[str, ...]]
+CLASSES = "class_names"
+_LISTED = 12  # names in one message
+
+
+def folded(name: Any) -> Any:
+    """A column's name, such that case and spaces round it make no difference."""
+    return name.strip().casefold() if isinstance(name, str) else name
+
+
+@functools.lru_cache(maxsize=64)
+def keys_of(columns: tuple[Any, ...]) -> tuple[str, ...]:
+    """What columns are known by: their folded names, unless that would make two of them one."""
+    keys = [folded(str(name)) for name in columns]
+    counts = collections.Counter(keys)
+    return tuple(key if counts[key] == 1 else str(name) for key, name in zip(keys, columns, strict=True))
+
+
+@functools.lru_cache(maxsize=64)
+def in_order(columns: tuple[Any, ...], fixed: tuple[str, ...] | None) -> tuple[Any, ...]:
+    """The columns in the fixed order. Raises a ValueError, worded to follow the matrix's name, if they are others."""
+    keys = keys_of(columns)
+    if fixed is None or fixed == tuple(map(folded, keys)):
+        return columns
+    if sorted(keys) == sorted(fixed):
+        by_key = dict(zip(keys, columns, strict=True))
+        return tuple(by_key[key] for key in fixed)
+    if are_positions(keys) or are_positions(fixed):
+        return columns
+    raise ValueError(
+        f"has other columns than the model's first data: {_difference(keys, fixed)}. Columns go by name, so rename, "
+        f"add or drop some until they are {_listed(fixed)}, in any order"
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def are_positions(keys: tuple[str, ...]) -> bool:
+    """Whether these are just the numbers that pandas gives to the columns of an array."""
+    return keys == tuple(map(str, range(len(keys))))
+
+
+def replace(fixed: tuple[str, ...] | None, keys: tuple[str, ...]) -> bool:
+    """Whether columns that were accepted under these keys fix the names from now on."""
+    return fixed is None or (keys != fixed and are_positions(fixed) and not are_positions(keys))
+
+
+def check_classes(client: Any, classes: Sequence[str], fixed: Sequence[str]) -> None:
+    if tuple(classes) != tuple(fixed):
+        raise DataError(
+            f"Client {client!r}: its dataset has the class_names {_listed(classes)}, but the model's first data had "
+            f"{_listed(fixed)}: {_difference(classes, fixed)}. Labels are positions in that list, so make every "
+            "dataset with the same `class_names=`, and with an empty folder for each class that it lacks."
+        )
+
+
+def _difference(given: Sequence[str], fixed: Sequence[str]) -> str:
+    lacking, extra = sorted(set(fixed) - set(given)), sorted(set(given) - set(fixed))
+    parts = []
+    if lacking:
+        parts.append(f"it lacks {_listed(lacking)}")
+    if extra:
+        parts.append(f"it adds {_listed(extra)}")
+    return ", and ".join(parts) or "their order differs"
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return f"{list(names[:_LISTED])}{more}"

@@ -1,0 +1,153 @@
+"""Columns and classes go by name: the first data fixes them, and later data is reordered or refused."""
+
+import copy
+import json
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import keras_fed as kf
+from keras_fed.client.data_adapter import DataAdapter
+from keras_fed.core.task import Batching, Task
+from keras_fed.data import examples
+from keras_fed.data.collation import Collation
+from keras_fed.data.columns import NamedArray
+from keras_fed.errors import DataError
+
+AB = pd.DataFrame({"a": [1.0], "b": [2.0]})
+BA = AB[["b", "a"]]
+Y = np.ones(1)
+
+
+def linear(width=2):
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((width,)), dense])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    return model
+
+
+def taken(adapter, data):
+    """The first example of each array that the model would get."""
+    batches = adapter.batches_of("c", data, Collation(), Task(True, 0, 0, Batching()))
+    return [column.values[0].tolist() for column in batches.epochs[0][0].examples.columns.values()]
+
+
+def test_clients_validation_predict_and_a_loaded_run_follow_the_first_order(tmp_path):
+    """One step of 0.1 from zero moves the weights by 0.2 * (1, 2), after which the prediction is exact."""
+    fed = kf.FederatedModel.from_keras(linear(), jit_compile=False)
+    history = fed.fit([(AB, Y), (BA, Y)], validation_data=[(BA, Y)], verbose=0).history
+    np.testing.assert_allclose(fed.model.get_weights()[0], [[0.2], [0.4]], rtol=1e-6)
+    assert history["val_loss"] == pytest.approx([0], abs=1e-9)
+    fed.save(tmp_path / "run.kfed")
+    loaded = kf.FederatedModel.load(tmp_path / "run.kfed")
+    np.testing.assert_allclose(loaded.predict(BA), [[1]], rtol=1e-6)
+    with pytest.raises(DataError, match=r"In predict, .* it lacks \['b'\], and it adds \['c'\]"):
+        loaded.predict(AB.rename(columns={"b": "c"}))
+
+
+def test_names_are_plain_data_that_another_adapter_can_be_given():
+    first, second = DataAdapter(linear()), DataAdapter(linear())
+    assert first.names == {} and first.columns is None
+    taken(first, (BA.rename(columns={"b": " B"}), AB))
+    assert first.names == {"x": ["b", "a"], "y": ["a", "b"]} and first.columns == ["b", "a"]
+    second.names = json.loads(json.dumps(first.names))
+    assert taken(second, (AB, BA)) == [[2, 1], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    "old, expected", [({}, [1, 2]), ({"columns": None}, [1, 2]), ({"columns": ["b", "a"]}, [2, 1])]
+)
+def test_the_state_of_older_checkpoints_is_restored(old, expected):
+    adapter = DataAdapter(linear())
+    adapter.restore({"single": True, "nests": [False, False], "padding": [0, "right"], "table": None, **old})
+    assert taken(adapter, (AB, AB)) == [expected, expected]
+
+
+def test_each_nested_table_has_its_own_order_whatever_keras_calls_the_inputs():
+    def adapter():
+        inputs = [keras.Input((2,)), keras.Input((2,))]
+        return DataAdapter(keras.Model(inputs, keras.layers.Add()(inputs)))
+
+    first, second = adapter(), adapter()
+    taken(first, ((AB, BA), Y))
+    second.restore(first.state())
+    table = examples.Table({"a": np.ones(1), "id": np.zeros(1), "b": np.full(1, 2.0)}, "id")
+    assert taken(second, ((BA, table), Y)) == [[1, 2], [2, 1], 1]
+
+
+def test_a_model_without_declared_inputs_gets_nested_frames_by_name():
+    class Model(keras.Model):
+        def call(self, x):
+            return x["numbers"]
+
+    adapter = DataAdapter(Model())
+    taken(adapter, ({"numbers": AB}, {"out": BA}))
+    assert taken(adapter, ({"numbers": BA}, {"out": AB})) == [[1, 2], [2, 1]]
+
+
+def test_data_that_is_refused_or_empty_fixes_nothing():
+    adapter = DataAdapter(linear())
+    with pytest.raises(DataError, match="has shape"):
+        taken(adapter, (AB.assign(c=3.0), Y))
+    adapter.batches_of("c", (BA[:0], Y[:0]), Collation(), Task(True, 0, 0, Batching()))
+    assert adapter.names == {}
+
+
+def test_arrays_and_frames_without_names_go_by_position():
+    adapter = DataAdapter(linear())
+    unnamed = pd.DataFrame(BA.to_numpy())
+    given = [unnamed, unnamed[[1, 0]], AB, unnamed, BA.to_numpy(), BA]
+    assert [taken(adapter, (x, Y))[0] for x in given] == [[2, 1], [2, 1], [1, 2], [2, 1], [2, 1], [1, 2]]
+
+
+@pytest.mark.parametrize("names", [["t", "T"], ["client", "b"], [10, 20]])
+def test_awkward_names_are_told_apart(names):
+    adapter, frame = DataAdapter(linear()), AB.set_axis(names, axis=1)
+    assert taken(adapter, (frame, Y))[0] == taken(adapter, (frame[names[::-1]], Y))[0] == [1, 2]
+
+
+def test_a_lone_feature_must_keep_its_name_and_a_lone_label_need_not():
+    adapter = DataAdapter(linear(1))
+    taken(adapter, (AB[["a"]], AB[["a"]]))
+    assert taken(adapter, (AB[["a"]], AB[["b"]])) == [[1], [2]]
+    with pytest.raises(DataError, match=r"Client 'c': input .* lacks \['a'\]"):
+        taken(adapter, (AB[["b"]], Y))
+
+
+def test_named_labels_keep_their_names_only_while_their_columns_stay():
+    adapter = DataAdapter(linear())
+    taken(adapter, (AB, AB))
+    y = NamedArray.of(np.array([[4.0, 3.0], [2.0, 1.0]]), ["b", "a"])
+    assert taken(adapter, (AB, y[np.array([1])]))[1] == [1, 2]
+    assert taken(adapter, (AB, y[1:, ::-1]))[1] == [1, 2]
+    assert taken(adapter, (AB, copy.deepcopy(y[1:])))[1] == [1, 2]
+    rebuild, arguments = y[1:].__reduce__()
+    assert rebuild(*arguments).names == ("b", "a")
+    assert type(y * 2) is np.ndarray and isinstance(y.sum(), float)
+
+
+@pytest.mark.xfail(strict=True, reason="grouping does not name the labels yet")
+def test_several_label_columns_go_by_name():
+    frame, adapter = AB.assign(site="s", p=3.0, q=4.0), DataAdapter(linear())
+    for label in ["p", "q"], ["q", "p"]:
+        clients = kf.Clients.from_dataframe(frame, client="site", label=label)
+        assert taken(adapter, clients.split_examples(0.1)[0]["s"])[1] == [3, 4]
+
+
+@pytest.mark.parametrize("send", [lambda data: data, lambda data: examples.ReadDataset.of("c", data)])
+@pytest.mark.parametrize("classes, difference", [(["dog"], r"it lacks \['cat'\]"), (["dog", "cat"], "order differs")])
+def test_datasets_must_agree_on_their_classes(send, classes, difference):
+    def dataset(class_names):
+        made = tf.data.Dataset.from_tensors((AB.to_numpy(), Y))
+        made.class_names = class_names
+        return send(made)
+
+    adapter = DataAdapter(linear())
+    for _ in range(2):
+        taken(adapter, dataset(["cat", "dog"]))
+    assert adapter.names == {"class_names": ["cat", "dog"]}
+    with pytest.raises(DataError, match=f"Client 'c'.*{difference}.*`class_names=`"):
+        taken(adapter, dataset(classes))
