@@ -13,9 +13,10 @@ import tensorflow as tf
 from keras_fed.compiler import diagnostics
 from keras_fed.core import seeds
 from keras_fed.core.task import Batching, Task
-from keras_fed.data import examples, names
+from keras_fed.data import datasets, examples, grouping, names
 from keras_fed.data.batching import Batcher, ClientBatches, PackedBatches
 from keras_fed.data.collation import Collation
+from keras_fed.data.columns import is_instance
 from keras_fed.data.inputs import Examples, Inputs
 from keras_fed.errors import DataError
 
@@ -28,6 +29,7 @@ class DataAdapter:
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
         self._collation = Collation()  # the last that was used, so that `predict` pads alike
         self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
+        self._takes_series = True  # whether its columns were Series, which unlike arrays get an axis of size 1
 
     @property
     def declared(self) -> Any:
@@ -65,6 +67,7 @@ class DataAdapter:
             "nests": list(self._inputs.nests),
             "padding": [self._collation.pad_value, self._collation.pad_side],
             "table": None if self._table is None else [self._table.client],
+            "series": self._takes_series,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -77,6 +80,7 @@ class DataAdapter:
             self.columns = state["columns"]
         self._collation = Collation(None, *state["padding"])
         self._table = None if state["table"] is None else examples.Table(client=state["table"][0])
+        self._takes_series = state.get("series", True)
 
     def look_at(self, clients: Sequence[tuple[Any, Any]], others: Iterable[tuple[Any, Any]]) -> None:
         """Settles from some (id, data) pairs what a model without declared inputs takes lists and tables for.
@@ -84,14 +88,17 @@ class DataAdapter:
         `others` are looked at only if `clients` leave a doubt.
         """
         if self._inputs.declared is None and not isinstance(self._model, keras.Sequential):
-            found, known = examples.lists_are_nests(itertools.chain(clients, others)), self._inputs.nests
+            population = ((client, self._labelled(data)) for client, data in itertools.chain(clients, others))
+            found, known = examples.lists_are_nests(population), self._inputs.nests
             nests = examples.Nests(*(old if new is None else new for old, new in zip(known, found, strict=True)))
             self._inputs = self._inputs if nests == known else dataclasses.replace(self._inputs, nests=nests)
         for client, data in clients:
-            x = None if isinstance(data, examples.DATASETS) else examples.unpack(client, data)[0]
+            data = self._labelled(data)
+            x = None if isinstance(data, datasets.DATASETS) else examples.unpack(client, data)[0]
             if not isinstance(x, examples.Table):
                 return
             self._table = examples.Table(client=x.client)
+            self._takes_series = is_instance(next(iter(x.values()), None), "pandas", "Series")
             if not self._tables_settled and (matched := self._inputs.match(client, data)).size:
                 single = not diagnostics.accepts(self._model, matched.signature)
                 self._inputs, self._tables_settled = dataclasses.replace(self._inputs, single=single), True
@@ -100,15 +107,24 @@ class DataAdapter:
 
     def batches_of(self, client: Any, data: Any, collation: Collation, task: Task) -> ClientBatches:
         seed, collate = seeds.stable_hash(task.seed, task.round, client), collation.collate
-        self._collation = collation
-        if isinstance(data, examples.DATASETS):
-            return Batcher(task.batching).of_batches(client, self._read(client, data), seed)
-        if collate is None:
-            return Batcher(task.batching).of_examples(client, self._match(client, data), seed)
-        items = collation.single_examples(client, data)
-        return Batcher(task.batching).of_collated(
-            client, items, lambda chosen: self._match(client, collate(chosen)), seed
-        )
+        self._collation, batcher = collation, Batcher(task.batching)
+        if isinstance(data, datasets.DATASETS):
+            shuffle = task.batching.shuffle and isinstance(data, datasets.PyDataset)  # as in Keras
+            batches = batcher.of_batches(client, self._read(client, data), seed, shuffle)
+        elif collate is None:
+            batches = batcher.of_examples(client, self._match(client, self._labelled(data)), seed)
+        else:
+            items = collation.single_examples(client, data)
+            batches = batcher.of_collated(
+                client, items, lambda chosen: self._match(client, self._labelled(collate(chosen))), seed
+            )
+        if task.batching.class_weight is not None:
+            diagnostics.check_class_weight(self._model, batches)
+        return batches
+
+    def _labelled(self, data: Any) -> Any:
+        labelled = examples.with_labels(data)
+        return labelled if labelled is not data and self._inputs.takes_y_as_label(self._model) else data
 
     def _match(self, client: Any, data: Any) -> Examples:
         matched = self._inputs.match(client, data)
@@ -117,7 +133,7 @@ class DataAdapter:
 
     def _fix_columns(self, matched: Examples) -> None:
         for place, columns, _ in matched.matrices.values() if matched.size else ():
-            if len(columns) == 1 and not place.startswith("x"):  # a lone label may have any name, as a Series may
+            if place is None or (len(columns) == 1 and not place.startswith("x")):  # a lone label may have any name
                 continue
             keys = names.keys_of(columns)
             if names.replace(self._inputs.fixed.get(place), keys):
@@ -129,32 +145,47 @@ class DataAdapter:
         else:
             self.names = {**self.names, names.CLASSES: classes}
 
-    def _read(self, client: Any, dataset: tf.data.Dataset) -> Iterator[Examples]:
-        if isinstance(dataset, tf.data.Dataset):
-            examples.require_batches(client, dataset)
-        classes = examples.class_names(dataset)
-        for batch in dataset:
+    def _read(self, client: Any, dataset: Any) -> Iterator[Examples]:
+        classes = datasets.class_names(dataset)
+        for batch in datasets.batches(client, dataset):
             try:
-                matched = self._inputs.match(client, batch, from_dataset=True)
+                matched = self._inputs.match(client, self._labelled(batch), from_dataset=True)
             except DataError as error:
-                if any(
-                    getattr(spec, "shape", None) and spec.shape[0] is None
-                    for spec in tf.nest.flatten(dataset.element_spec)
-                ):
+                if not datasets.may_be_unbatched(dataset):
                     raise
                 raise DataError(f"{error} A tf.data.Dataset must be batched: call .batch(size) if it is not.") from None
             if classes and matched.labels():
                 self._fix_classes(client, classes)
                 classes = ()
             self._fix_columns(matched)
-            yield matched
+            yield self._collation.padded(client, matched)
 
     def prediction_inputs(self, x: Any) -> Any:
         """`x` in a form that `model.predict` takes, where it is one that only clients' data may have."""
-        if isinstance(x, tf.data.Dataset | Iterator | keras.utils.Sequence):
-            return x
+        if isinstance(x, tf.data.Dataset):
+            keyed = self._labelled(x.element_spec) is not x.element_spec
+            return x.map(lambda batch: (batch["x"],)) if keyed else x
+        if isinstance(x, datasets.PyDataset):
+            is_plain = (first := x[0]) is self._prediction_batch(first)
+            if is_plain:  # Keras can then load it on its workers
+                return x
+            return datasets.ReadPyDataset([self._prediction_batch(batch) for batch in datasets.batches("x", x)], ())
+        if isinstance(x, Iterator):
+            return (self._prediction_batch(batch) for batch in x)
+        return self._prediction_arrays(x)
+
+    def _prediction_batch(self, batch: Any) -> Any:
+        """Keras takes arrays as they are, but would take tables by position."""
+        labelled = self._labelled(batch)
+        x = keras.utils.unpack_x_y_sample_weight(labelled)[0]
+        if isinstance(x, examples.Table) or any(map(examples.is_frame, tf.nest.flatten(x))):
+            return (self._prediction_arrays(x),)
+        return labelled
+
+    def _prediction_arrays(self, x: Any) -> Any:
         if examples.is_frame(x) and self._table is not None:
-            x = examples.Table(dict(x.items()), self._table.client)
+            given = {name: series if self._takes_series else grouping.array_of(series) for name, series in x.items()}
+            x = examples.Table(given, self._table.client)
         try:
             matched = self._match("x", (x,))
         except DataError as error:

@@ -3,24 +3,26 @@
 import math
 import re
 import warnings
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.compiler import table_analysis
 from keras_fed.compiler.analysis import Plan
 from keras_fed.compiler.config import Recipe
+from keras_fed.compiler.misfits import is_misfit as is_misfit
 from keras_fed.compiler.plain_loop import runs_eagerly
+from keras_fed.data import names
 from keras_fed.data.batching import ClientBatches
+from keras_fed.data.columns import STRING, Sparse
+from keras_fed.data.inputs import Examples
 from keras_fed.data.signature import Signature
 from keras_fed.errors import DataError, DensifiedWarning, Error, ModelError, gist
 
-# What TensorFlow's kernels say of data that does not fit a model, as opposed to a client that breaks down.
-_MISFIT = re.compile(
-    r"is not in \[|out of range|valid range|must be in the range|out of bounds|Incompatible shapes|size-incompatible"
-    r"|Input to reshape|logits and labels must|Dimension.* must be equal|must be broadcastable|is incompatible with"
-)
+_NOT_FINITE = "its update is not finite"
 
 
 def accepts(model: keras.Model, signature: Signature) -> bool:
@@ -44,8 +46,9 @@ def accepts(model: keras.Model, signature: Signature) -> bool:
 def check_signatures(model: keras.Model, signatures: list[Signature], training: bool) -> None:
     """A trace that covers several forms of data would hide that the model cannot take one of them."""
     first = signatures[0]
-    own = any(_backend.overrides(model, name) for name in ("compute_loss", "train_step" if training else "test_step"))
-    if first.structure[1] is None and getattr(model, "loss", None) is not None and not own:
+    step = "train_step" if training else "test_step"
+    has_custom_loss = _backend.overrides(model, "compute_loss") or _backend.overrides(model, step)
+    if first.structure[1] is None and getattr(model, "loss", None) is not None and not has_custom_loss:
         raise DataError(
             f"Client {first.source!r} has no labels, but the model's loss needs them. "
             "Give each client's data as (x, y), or name a column with `label=`."
@@ -69,13 +72,68 @@ def check_algorithm(model: keras.Model, recipe: Recipe) -> None:
         )
 
 
-def is_misfit(error: BaseException) -> bool:
-    return isinstance(error, tf.errors.InvalidArgumentError | ValueError) and bool(_MISFIT.search(gist(error)))
+def check_class_weight(model: keras.Model, client_batches: ClientBatches) -> None:
+    """Keras takes the last axis of labels for one-hot classes, also where it has a class number for each step."""
+    for run in client_batches.epochs[-1]:
+        labels = run.examples.labels()[0].values
+        if labels.ndim < 2 or labels.shape[-1] < 2:
+            continue
+        loss = getattr(model, "loss", None)
+        loss_name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+        outputs = getattr(model, "outputs", None)
+        lacks_class_axis = bool(outputs) and len(model.outputs[0].shape) > labels.ndim
+        if lacks_class_axis or loss_name.lower().startswith("sparse") or (labels > 1).any():
+            raise DataError(
+                f"Client {client_batches.client!r}: `class_weight` would take the last axis of y for one-hot classes, "
+                f"but y, of shape {(None, *labels.shape[1:])}, has a label for each step. Leave `class_weight` out, "
+                "and give each step its weight in the data: (x, y, np.take(weights, y))."
+            )
+
+
+def not_finite(client_batches: ClientBatches) -> FloatingPointError:
+    """Why a client's update is not finite. It quotes no values, since a worker sends it to the server."""
+    found: dict[str, dict[Any, None]] = {}
+    every = {id(run.examples): run.examples for epoch in client_batches.epochs for run in epoch}
+    for examples in every.values():
+        for name, column in examples.columns.items():
+            if column.values.dtype.kind == "f" and (bad := ~np.isfinite(column.values)).any():
+                found.setdefault(name, {}).update(dict.fromkeys(_table_columns(examples, name, bad)))
+    if not found:
+        return FloatingPointError(f"{_NOT_FINITE}; look for NaN in its data, or lower the learning rate")
+    places = " and ".join(_described(name, list(columns)) for name, columns in list(found.items())[:12])
+    return FloatingPointError(
+        f"{_NOT_FINITE}, and there is NaN or infinity in {places}; fill in those values, or drop those examples"
+    )
+
+
+def _table_columns(examples: Examples, name: str, marked: np.ndarray) -> list[Any]:
+    """Those of the user's columns that the marked values came from, if they came from a table."""
+    matrix = examples.matrices.get(name)
+    if matrix is None or len(matrix.names) == 1:
+        return [] if matrix is None else list(matrix.names)
+    sources = np.repeat(np.arange(len(matrix.names)), matrix.widths)
+    column = examples.columns[name]
+    positions = column.coordinates[marked, 0] if isinstance(column, Sparse) else np.nonzero(marked)[1]
+    return [matrix.names[source] for source in np.unique(sources[positions])]
+
+
+def _described(name: str, columns: list[Any]) -> str:
+    return f"the column{'s' * (len(columns) > 1)} {names.listed(columns)} of {name}" if columns else name
 
 
 def explain(client_batches: ClientBatches, error: BaseException) -> Error:
     if re.search("No loss (to compute|found)", str(error)):
         return no_loss()
+    examples = next(run.examples for epoch in client_batches.epochs for run in epoch)
+    for name in filter(None, tf.nest.flatten(examples.signature.structure[1])):
+        if examples.columns[name].values.dtype == STRING:
+            columns = list(examples.matrices[name].names) if name in examples.matrices else []
+            return DataError(
+                f"Client {client_batches.client!r}: the model cannot take its data ({gist(error)}). The labels, "
+                f"{_described(name, columns)}, are text, and Keras's losses and metrics need numbers. Number the "
+                "classes from 0, in the same way for every client, as with keras.layers.StringLookup(vocabulary=..., "
+                "num_oov_indices=0) in clients.map."
+            )
     return DataError(
         f"Client {client_batches.client!r}: the model cannot take its data, where {client_batches.signatures()[0]}. "
         f"{gist(error)}. Check the shapes and dtypes of inputs and labels, and the range of ids and classes, against "

@@ -108,10 +108,14 @@ class Batcher:
             client, [epoch.epochs[0] for epoch in epochs] or [[]], epochs[-1].size if epochs else 0, seed
         )
 
-    def of_batches(self, client: Any, batches: Iterable[Examples], seed: int) -> ClientBatches:
-        """For data that comes in batches of its own."""
+    def of_batches(self, client: Any, batches: Iterable[Examples], seed: int, shuffle: bool = False) -> ClientBatches:
+        """For data that comes in batches of its own. With `shuffle`, each epoch takes them in another order."""
         runs = [Run(self._weighted(client, batch), None, np.array([batch.size])) for batch in batches if batch.size]
-        return ClientBatches(client, [runs] * self.settings.epochs, sum(run.examples.size for run in runs), seed)
+        epochs = [runs] * self.settings.epochs
+        if shuffle:
+            rng = np.random.default_rng(seed)
+            epochs = [[runs[i] for i in rng.permutation(len(runs))] for _ in epochs]
+        return ClientBatches(client, epochs, sum(run.examples.size for run in runs), seed)
 
     def _weighted(self, client: Any, examples: Examples) -> Examples:
         if self.settings.class_weight is None:
@@ -120,7 +124,7 @@ class Batcher:
         if len(labels) != 1 or not isinstance(labels[0], Dense) or labels[0].values.dtype == STRING:
             raise DataError(
                 f"Client {client!r}: `class_weight` needs one dense array of numeric labels. "
-                "For several outputs, give sample weights instead."
+                "For several outputs, or a label for each step of a sequence, give sample weights instead."
             )
         classes = classes_of(labels[0].values)
         weights = np.ones(classes.shape, columns.floatx())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -289,6 +290,8 @@ def _elements(array: np.ndarray) -> np.ndarray:
         return array
     if not any(text) and (numbers := np.array(items)).dtype != STRING and numbers.size == array.size:
         return numbers.reshape(array.shape)
+    if isinstance(items[0], datetime.date | datetime.time | datetime.timedelta):
+        raise ValueError("holds dates or times; convert them to numbers")
     odd = items[text.index(False)] if any(text) else next(i for i in items if not isinstance(i, int | float))
     raise ValueError(f"must hold only numbers or only text, but holds {odd!r}; fill in or drop missing values")
 

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed.data import columns
+from keras_fed.data import columns, datasets
+from keras_fed.data.datasets import DATASETS as DATASETS
+from keras_fed.data.datasets import ReadDataset as ReadDataset
 from keras_fed.data.names import folded as folded
 from keras_fed.errors import DataError
 
@@ -21,21 +22,8 @@ class Table(dict[str, Any]):
         self.client = client
 
 
-@dataclasses.dataclass(frozen=True)
-class ReadDataset:
-    """The batches of a `tf.data.Dataset`, which unlike it can be sent to another process."""
-
-    batches: list[Any]
-    element_spec: Any
-    class_names: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, client: Any, dataset: tf.data.Dataset) -> "ReadDataset":
-        require_batches(client, dataset)
-        return cls(list(dataset), dataset.element_spec, class_names(dataset))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.batches)
+class KeyedTable(Table):
+    """A dict with the keys `x` and `y` that also has a column of client ids."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,15 +34,20 @@ class Elsewhere:
     validation: bool
 
 
-DATASETS = tf.data.Dataset, ReadDataset
+def is_keyed(data: Any, client: str | None = None) -> bool:
+    """Whether this is `{"x": ..., "y": ...}`, as in TFF and LEAF. It may also have weights and the `client` column."""
+    if not isinstance(data, Mapping) or type(data) is Table:  # a table's columns may have these names by chance
+        return False
+    client = data.client if isinstance(data, Table) else client
+    return data.keys() - {client, "sample_weight"} == {"x", "y"}
 
 
-def class_names(dataset: Any) -> tuple[str, ...]:
-    """The classes that Keras's loaders note on a dataset, in the order of their numbers."""
-    found = getattr(dataset, "class_names", None)
-    if found is None and isinstance(numbers := getattr(dataset, "class_indices", None), Mapping):
-        found = sorted(numbers, key=numbers.__getitem__)
-    return () if found is None else tuple(map(str, found))
+def with_labels(data: Any) -> Any:
+    """`(x, y)` or `(x, y, sample_weight)` for a dict with these keys. Any other data stays as it is."""
+    keyed = data[0] if isinstance(data, tuple) and len(data) == 1 else data
+    if not is_keyed(keyed):
+        return data
+    return tuple(keyed[key] for key in ("x", "y", "sample_weight") if key in keyed)
 
 
 def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
@@ -72,20 +65,12 @@ def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
             f"Client {client!r} keeps its data on its worker, so only its store can run it: pass the store as "
             "`engine=`."
         )
-    if data is None or isinstance(data, str | bytes | int | float | Iterator | keras.utils.Sequence):
+    if data is None or isinstance(data, str | bytes | int | float | Iterator | datasets.PyDataset):
         raise DataError(
-            f"Client {client!r}: expected (x, y), (x, y, sample_weight) or a batched tf.data.Dataset, but got {data!r}."
+            f"Client {client!r}: expected (x, y), (x, y, sample_weight), a batched tf.data.Dataset or a PyDataset, "
+            f"but got {data!r}."
         )
     return data, None, None
-
-
-def require_batches(client: Any, dataset: tf.data.Dataset) -> None:
-    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise DataError(
-            f"Client {client!r}: its tf.data.Dataset never ends. Take out .repeat(), and use `local_epochs`."
-        )
-    if any(isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 for spec in tf.nest.flatten(dataset.element_spec)):
-        raise DataError(f"Client {client!r}: its tf.data.Dataset yields single examples. Call .batch(size) on it.")
 
 
 def is_frame(value: Any) -> bool:
@@ -156,7 +141,7 @@ def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> Nests:
     shapes: list[set[tuple[int, int | None]]] = [set(), set()]
     for client, data in population:
         if isinstance(data, DATASETS):
-            return Nests()
+            return Nests(True, True) if isinstance(data, datasets.PyDataset) else Nests()
         parts = unpack(client, data)
         counts = _possible_counts(parts)
         for side, value in enumerate((parts[0], parts[1:])):
@@ -204,6 +189,8 @@ def map_arrays(
 def count_examples(client: Any, data: Any, nests: Nests = _NO_NESTS) -> int:
     if isinstance(data, tf.data.Dataset):
         return sum(count_examples(client, batch) for batch in data)
+    if isinstance(data, DATASETS):
+        return sum(count_examples(client, batch, Nests(True, True)) for batch in datasets.batches(client, data))
     lengths: dict[str, int | None] = {}
     map_data(lambda array, at: lengths.setdefault(at, length(array)), client, data, nests)
     return common_length(client, lengths)

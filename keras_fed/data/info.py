@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from keras_fed.data.columns import Dense, Sparse
+from keras_fed.data.examples import with_labels
 from keras_fed.data.inputs import Examples
 
 
 class ExampleInfo:
+    """The examples of one client, as a sampler sees them."""
+
     def __init__(self, examples: Examples) -> None:
         self._examples = examples
 
@@ -46,13 +49,15 @@ class ListInfo(ExampleInfo):
 
     @functools.cached_property
     def labels(self) -> np.ndarray | None:
-        labels = [_first(item[1]) for item in self._items if isinstance(item, tuple) and len(item) > 1]
+        labels = [
+            _first(item[1]) for item in map(with_labels, self._items) if isinstance(item, tuple) and len(item) > 1
+        ]
         alike = len(labels) == len(self) and len(set(map(np.shape, labels))) == 1
         return _squeezed(np.array(labels)) if alike else None
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        inputs = map(_first, self._items)
+        inputs = map(_first, map(with_labels, self._items))
         return np.array([len(x) if isinstance(x, Sequence) or np.ndim(x) else 1 for x in inputs], np.int64)
 
 

@@ -77,6 +77,14 @@ class Inputs:
         several = len(tf.nest.flatten(declared)) > 1
         return cls(declared, not several, Nests(several, len(model.outputs) > 1), own_step)
 
+    def takes_y_as_label(self, model: keras.Model) -> bool:
+        """Whether the `y` of `{"x": ..., "y": ...}` is a label, and not an input or a matter for the model's step."""
+        if self.own_step or getattr(model, "loss", None) is None:
+            return False
+        if isinstance(self.declared, Mapping):
+            return "y" not in self.declared
+        return all(item is None or item.name != "y" for item in tf.nest.flatten(self.declared))
+
     def match(self, client: Any, data: Any, from_dataset: bool = False) -> Examples:
         """Checks in-memory data, or one batch of a dataset, and converts it to columns."""
         arrays, form = _plain_arrays(data)
@@ -116,7 +124,9 @@ class Inputs:
         if self.single and isinstance(x, Table | list):
             return found.add(x, "input x")
         if isinstance(x, Table):
-            return {key: found.add(x[key], f"input {key!r}") for key in x if not tables.holds_dates(x[key])}
+            return found.add_each(x)
+        if isinstance(x, Mapping):
+            x = {key: value for key, value in x.items() if not tables.holds_dates(value)}
         if x is None:
             raise DataError(f"Client {found.client!r}: x is None. Give the client's inputs as the first item.")
         return examples.map_arrays(found.add, x, "input x", count, bool(self.nests.x))
@@ -219,6 +229,8 @@ class _Found:
                 column = columns.to_column(value)
                 if isinstance(column, Dense) and columns.is_instance(value, "pandas", "Series"):
                     column = Dense(column.values[:, None])  # as Keras does
+                    if value.name is not None:
+                        self.matrices[name] = Matrix(None, (value.name,), (1,))
             if declared is not None:
                 column = _conform(column, declared) if len(column) else column
             elif column.values.dtype.kind == "f" and not self._keep_floats:
@@ -227,6 +239,15 @@ class _Found:
             raise DataError(f"Client {self.client!r}: {name} {error}.") from None
         self.columns[name] = column
         return name
+
+    def add_each(self, table: Table) -> dict[Any, str]:
+        """For a model that takes a dict. Dates cannot be tensors, and need not be where the model ignores them."""
+        keys = tuple(key for key in table if not tables.holds_dates(table[key]))
+        if names.KEYS in self._fixed:
+            keys = names.known_first(keys, self._fixed[names.KEYS])
+        else:
+            self.matrices[names.KEYS] = Matrix(names.KEYS, keys, ())
+        return {key: self.add(table[key], f"input {key!r}") for key in keys}
 
     def _join(self, value: Any, name: str, declared: Spec | None, place: str) -> Column:
         table = tables.features(value, declared)

@@ -14,6 +14,7 @@ from keras_fed.errors import DataError
 
 Names = Mapping[str, tuple[str, ...]]
 CLASSES = "class_names"
+KEYS = "x.keys()"  # for a model that takes a table as a dict, and may go through it in order
 _LISTED = 12  # names in one message
 
 
@@ -43,7 +44,7 @@ def in_order(columns: tuple[Any, ...], fixed: tuple[str, ...] | None) -> tuple[A
         return columns
     raise ValueError(
         f"has other columns than the model's first data: {_difference(keys, fixed)}. Columns go by name, so rename, "
-        f"add or drop some until they are {_listed(fixed)}, in any order"
+        f"add or drop some until they are {listed(fixed)}, in any order"
     )
 
 
@@ -58,11 +59,19 @@ def replace(fixed: tuple[str, ...] | None, keys: tuple[str, ...]) -> bool:
     return fixed is None or (keys != fixed and are_positions(fixed) and not are_positions(keys))
 
 
+@functools.lru_cache(maxsize=64)
+def known_first(columns: tuple[Any, ...], fixed: tuple[str, ...]) -> tuple[Any, ...]:
+    """The columns in the fixed order, and after them any others, which a model that takes a dict may ignore."""
+    positions = {key: position for position, key in enumerate(fixed)}
+    keys = dict(zip(columns, keys_of(columns), strict=True))
+    return tuple(sorted(columns, key=lambda name: positions.get(keys[name], len(fixed))))
+
+
 def check_classes(client: Any, classes: Sequence[str], fixed: Sequence[str]) -> None:
     if tuple(classes) != tuple(fixed):
         raise DataError(
-            f"Client {client!r}: its dataset has the class_names {_listed(classes)}, but the model's first data had "
-            f"{_listed(fixed)}: {_difference(classes, fixed)}. Labels are positions in that list, so make every "
+            f"Client {client!r}: its dataset has the class_names {listed(classes)}, but the model's first data had "
+            f"{listed(fixed)}: {_difference(classes, fixed)}. Labels are positions in that list, so make every "
             "dataset with the same `class_names=`, and with an empty folder for each class that it lacks."
         )
 
@@ -71,12 +80,12 @@ def _difference(given: Sequence[str], fixed: Sequence[str]) -> str:
     lacking, extra = sorted(set(fixed) - set(given)), sorted(set(given) - set(fixed))
     parts = []
     if lacking:
-        parts.append(f"it lacks {_listed(lacking)}")
+        parts.append(f"it lacks {listed(lacking)}")
     if extra:
-        parts.append(f"it adds {_listed(extra)}")
+        parts.append(f"it adds {listed(extra)}")
     return ", and ".join(parts) or "their order differs"
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
     return f"{list(names[:_LISTED])}{more}"

@@ -1,5 +1,6 @@
 """Deals pooled examples, in arrays or in a `tf.data.Dataset`, out to clients."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ import tensorflow as tf
 
 from keras_fed.core import checks
 from keras_fed.data import columns, examples, grouping
-from keras_fed.data.examples import Table
-from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, suggestion
+from keras_fed.data.examples import KeyedTable, Table
+from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, MissingExtraError, gist, suggestion
 
 Partitioner = Callable[[Any, Any], Any]
 _POOL = "(all examples)"
@@ -20,9 +21,10 @@ def deal(data: tuple[Any, ...], client: Any, partitioner: Partitioner | None) ->
     require_one_way(client, partitioner)
     nests = examples.settled(examples.lists_are_nests([(_POOL, data)]))
     count = examples.count_examples(_POOL, data, nests)
-    x, y, _ = examples.unpack(_POOL, data)
+    x = examples.unpack(_POOL, data)[0]
     if partitioner is not None:
         checks.function("partitioner", partitioner, "(x, y) -> {client id: indices}, such as kf.partition.IID(10)", 2)
+        y = examples.unpack(_POOL, examples.with_labels(data))[1]
         groups = _checked(partitioner(x, y), count)
         client = getattr(partitioner, "column", None)
     else:
@@ -33,7 +35,8 @@ def deal(data: tuple[Any, ...], client: Any, partitioner: Partitioner | None) ->
             )
         groups = grouping.indices_by_id(ids)
     if isinstance(client, str):
-        data = (Table(dict(x.items()), client), *data[1:])
+        table = KeyedTable if len(data) == 1 and examples.is_keyed(x, client) else Table
+        data = (table(dict(x.items()), client), *data[1:])
     data = examples.map_data(_indexable, _POOL, data, nests)
     return {key: examples.take(key, data, indices, nests) for key, indices in groups.items()}
 
@@ -92,6 +95,8 @@ def is_batched(dataset: tf.data.Dataset) -> bool:
 
 def labelled(dataset: tf.data.Dataset, client: Any, label: Any, wanted: Sequence[str] | None) -> tf.data.Dataset:
     """With `(x, y)` in place of dicts of features."""
+    if label is None and wanted is None and examples.is_keyed(dataset.element_spec, client):
+        return dataset.map(lambda element: (dict(element),))  # only the model can tell whether `y` is an input
     if isinstance(dataset.element_spec, Mapping):
         available = _flat(dataset.element_spec)
         named = [name for name in (client, label, *(wanted or ())) if isinstance(name, str)]
@@ -131,10 +136,24 @@ def _joined(*blocks: Any) -> Any:
     return sequences
 
 
+def _import_tfds() -> Any:
+    try:
+        import tensorflow_datasets as tfds
+
+        importlib.import_module("tensorflow_datasets.public_api")  # the package itself only logs why this fails
+    except Exception as error:
+        raise MissingExtraError(
+            f"from_tfds needs tensorflow-datasets, which cannot be imported beside TensorFlow {tf.__version__} "
+            f"({gist(error)}). If it is missing, run: pip install tensorflow-datasets importlib_resources. Otherwise "
+            "the usual cause is a tensorflow-metadata that needs a newer protobuf than this TensorFlow allows: "
+            'upgrade TensorFlow, or run: pip install "tensorflow-metadata<1.17"'
+        ) from error
+    return tfds
+
+
 def load_tfds(name: str, split: str, label: Any, wanted: Any, options: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     """The dataset, its label and its inputs."""
-    import tensorflow_datasets as tfds
-
+    tfds = _import_tfds()
     if not isinstance(split, str):
         raise ArgumentTypeError(f'`split` must name one split, such as "train" or "train[:10%]". Received: {split!r}.')
     try:

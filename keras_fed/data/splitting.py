@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.core import seeds
-from keras_fed.data import examples
+from keras_fed.data import datasets, examples
 from keras_fed.data.collation import Collation
 
 
@@ -18,21 +18,26 @@ def split(
     if collation.is_list_of_examples(data):
         held = _held_out(client, len(data), fraction, seed)
         return [data[i] for i in np.flatnonzero(~held)], [data[i] for i in np.flatnonzero(held)]
-    if not isinstance(data, tf.data.Dataset):
+    if not isinstance(data, datasets.DATASETS):
         held = _held_out(client, examples.count_examples(client, data, nests), fraction, seed)
         return examples.take(client, data, np.flatnonzero(~held), nests), examples.take(
             client, data, np.flatnonzero(held), nests
         )
-    examples.require_batches(client, data)
-    batches = list(data)  # once, since a dataset may shuffle anew at every pass
-    counts = [examples.count_examples(client, batch) for batch in batches]
+    batches = list(datasets.batches(client, data))  # once, since a dataset may shuffle anew at every pass
+    nests = examples.lists_are_nests([(client, data)])
+    counts = [examples.count_examples(client, batch, nests) for batch in batches]
     masks = np.split(_held_out(client, sum(counts), fraction, seed), np.cumsum(counts))
-    spec = tf.nest.map_structure(_backend.with_any_batch_size, data.element_spec)
 
-    def side(wanted: bool) -> tf.data.Dataset:
+    def side(wanted: bool) -> Any:
         chosen = (np.flatnonzero(mask == wanted) for mask in masks)
-        taken = [examples.take(client, batch, at) for batch, at in zip(batches, chosen, strict=False) if len(at)]
-        return tf.data.Dataset.from_generator(lambda: iter(taken), output_signature=spec)
+        taken = [examples.take(client, batch, at, nests) for batch, at in zip(batches, chosen, strict=False) if len(at)]
+        if isinstance(data, datasets.PyDataset):
+            return datasets.ReadPyDataset(taken, datasets.class_names(data))
+        spec = tf.nest.map_structure(_backend.with_any_batch_size, data.element_spec)
+        dataset = tf.data.Dataset.from_generator(lambda: iter(taken), output_signature=spec)
+        if classes := datasets.class_names(data):
+            dataset.class_names = list(classes)
+        return dataset
 
     return side(False), side(True)
 

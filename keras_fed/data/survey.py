@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from keras_fed.data import examples
+from keras_fed.data import datasets, examples
 from keras_fed.data.collation import Collation
 from keras_fed.data.info import ExampleInfo, ListInfo, class_numbers
 from keras_fed.data.inputs import Inputs
@@ -31,15 +30,13 @@ class Survey:
     @classmethod
     def of(cls, client: Any, data: Any, collation: Collation) -> Survey:
         infos: list[ExampleInfo]
-        if isinstance(data, tf.data.Dataset):
-            examples.require_batches(client, data)
-            infos = [ExampleInfo(Inputs(None, False).match(client, batch)) for batch in data]
+        if isinstance(data, datasets.DATASETS):
+            nests = examples.lists_are_nests([(client, data)])
+            infos = [_info(client, batch, nests) for batch in datasets.batches(client, data)]
         elif collation.collate is not None:
             infos = [ListInfo(collation.single_examples(client, data))]
         else:
-            x, y, _ = examples.unpack(client, data)
-            x = examples.Table(dict(x.items())) if examples.is_frame(x) else x
-            infos = [ExampleInfo(Inputs(None, False, examples.Nests()).match(client, (x, y)))]
+            infos = [_info(client, data, examples.Nests())]
         infos = [info for info in infos if len(info)]
         labels = [info.labels for info in infos if info.labels is not None]
         joined = np.concatenate(labels) if len({array.shape[1:] for array in labels}) == 1 else None
@@ -52,21 +49,28 @@ class Survey:
         return dict(zip(classes.tolist(), np.bincount(numbers).tolist(), strict=True))
 
 
+def _info(client: Any, data: Any, nests: examples.Nests) -> ExampleInfo:
+    x, y, _ = examples.unpack(client, examples.with_labels(data))
+    x = examples.Table(dict(x.items())) if examples.is_frame(x) else x
+    y = None if isinstance(y, examples.Table) else y  # an autoencoder's, which has no classes
+    return ExampleInfo(Inputs(None, False, nests).match(client, (x, y)))
+
+
 def describe(surveys: Iterable[Survey]) -> Any:
     import pandas as pd
 
-    sizes, longest, cells, classes, own_classes = [], 0, 0, set[Any](), []
+    sizes, longest, cells, classes, classes_per_client = [], 0, 0, set[Any](), []
     for survey in surveys:
         sizes.append(len(survey))
         longest, cells = max(longest, int(survey.lengths.max(initial=0))), cells + int(survey.lengths.sum())
         if len(survey) and len(classes) <= MAX_CLASSES:
-            own_classes.append(len(counts := survey.class_counts()))
+            classes_per_client.append(len(counts := survey.class_counts()))
             classes.update(counts)
     facts: dict[str, Any] = {"clients": len(sizes), "empty clients": sizes.count(0), "examples": sum(sizes)}
     if sizes:
         facts |= {"smallest client": min(sizes), "median client": float(np.median(sizes)), "largest client": max(sizes)}
     if 0 < len(classes) <= min(MAX_CLASSES, sum(sizes) - 1):
-        facts |= {"classes": len(classes), "median classes per client": float(np.median(own_classes))}
+        facts |= {"classes": len(classes), "median classes per client": float(np.median(classes_per_client))}
     if cells != longest * sum(sizes):
         facts |= {"mean length": round(cells / sum(sizes), 1), "longest example": longest}
     return pd.Series(facts, dtype=object)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import keyword
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,6 +23,8 @@ _MADE_UP = re.compile(r"((keras_tensor|input_layer|input)(_\d+)?)?")  # such nam
 
 @dataclasses.dataclass(frozen=True)
 class Serving:
+    """A model with a name and a type for each input, from which the functions of an export are made."""
+
     model: keras.Model
     structure: Any  # the model's input, as a nest of names
     specs: dict[str, Spec]  # by those names
@@ -39,6 +42,7 @@ class Serving:
                 "The model declares no inputs, so their form must come from data. Call fed.build(clients)."
             )
         specs: dict[str, Spec] = {}
+        taken: set[str] = set()
 
         def name(item: Any, path: tuple[Any, ...]) -> Any:
             if isinstance(item, Mapping):
@@ -48,12 +52,12 @@ class Serving:
             if item is None:
                 return None
             keyed = any(isinstance(key, str) for key in path)
-            own = "_".join(map(str, path)) if keyed or _MADE_UP.fullmatch(item.name) else item.name
-            own = re.sub(r"\W", "_", own if own[:1].isalpha() else f"inputs_{own}".rstrip("_"), flags=re.ASCII)
-            while own in specs:
-                own += "_"
-            specs[own] = item.spec
-            return own
+            served = _identifier("_".join(map(str, path)) if keyed or _MADE_UP.fullmatch(item.name) else item.name)
+            while taken.intersection(_claims(served, item.spec)):
+                served += "_"
+            taken.update(_claims(served, item.spec))
+            specs[served] = item.spec
+            return served
 
         serving = cls(model, name(nest, ()), specs, batch_size)
         return serving._without_unread() if declared is None and isinstance(nest, Mapping) else serving
@@ -64,7 +68,7 @@ class Serving:
         read = {
             name for name, spec in self.specs.items() if sum(len(next(inputs).users) for _ in _parts(name, spec, None))
         }
-        structure = {key: own for key, own in self.structure.items() if read.intersection(tf.nest.flatten(own))}
+        structure = {key: item for key, item in self.structure.items() if read.intersection(tf.nest.flatten(item))}
         fewer = Serving(
             self.model, structure, {n: self.specs[n] for n in tf.nest.flatten(structure) if n}, self.batch_size
         )
@@ -115,6 +119,19 @@ class Serving:
         tf.saved_model.save(root, folder, signatures)
 
 
+def _identifier(name: str) -> str:
+    """The name as an argument of a signature, which must be valid both in Python and for an op."""
+    if name[:1].isalpha() and not name[0].isascii():  # with underscores, names in other scripts would all look alike
+        name = "".join(letter if letter.isascii() else f"u{ord(letter):04x}" for letter in name)
+    name = re.sub(r"\W", "_", name if name[:1].isalpha() else f"inputs_{name}".rstrip("_"), flags=re.ASCII)
+    return f"{name}_" if keyword.iskeyword(name) or name == "self" else name
+
+
+def _claims(name: str, spec: Spec) -> set[str]:
+    """The names that an input takes up. TensorFlow does not tell them apart by case."""
+    return {name.lower(), *(part.name.lower() for part in _parts(name, spec, None))}
+
+
 def _dtype(spec: Spec) -> tf.DType:
     return tf.string if spec.dtype == STRING else tf.as_dtype(spec.dtype)
 
@@ -146,6 +163,13 @@ def _parts(name: str, spec: Spec, batch_size: int | None) -> list[tf.TensorSpec]
 def _assemble(spec: Spec, parts: list[tf.Tensor]) -> Any:
     if spec.kind == "sparse":
         indices, values, shape = parts
+        # JSON's `[]` has lost its rank. A shape of [-1, rank] would be optimized away, as the one that is declared.
+        indices = tf.reshape(indices, [tf.size(values), 1 + len(spec.shape)])
         sizes = [shape[i] if n is None else tf.constant(n, tf.int64) for i, n in enumerate((None, *spec.shape))]
         return tf.SparseTensor(indices, values, tf.stack(sizes))
-    return tf.RaggedTensor.from_nested_row_lengths(parts[-1], parts[:-1]) if spec.kind == "ragged" else parts[0]
+    if spec.kind != "ragged":
+        return parts[0]
+    *lengths, values = parts
+    if values.shape.rank > 1 and values.shape[1:].is_fully_defined():
+        values = tf.reshape(values, [tf.cast(tf.reduce_sum(lengths[-1]), tf.int32), *values.shape[1:]])
+    return tf.RaggedTensor.from_nested_row_lengths(values, lengths)
