@@ -160,14 +160,14 @@ def memory_of_cohort(_):
 
 def bucketing(_):
     work, sampler = workloads.speeches(), kf.samplers.BucketByLength()
-    plain, bucketed = (Run(work, fit={"sampler": own}) for own in (None, sampler))
+    plain, bucketed = (Run(work, fit={"sampler": choice}) for choice in (None, sampler))
     report(
         "`speeches`: padded per batch / `BucketByLength`", *medians(plain, bucketed, turns=8, average=statistics.mean)
     )
     cells, rng = [], np.random.default_rng(0)
     infos = [Lengths(np.array([len(speech) for speech in x])) for x, _ in work.clients]
-    for own in kf.samplers.Random(), sampler:
-        batches = [info.lengths[at] for info in infos for at in own(info, work.batch_size, rng)]
+    for batches_of in kf.samplers.Random(), sampler:
+        batches = [info.lengths[at] for info in infos for at in batches_of(info, work.batch_size, rng)]
         cells.append(sum(len(batch) * batch.max() for batch in batches) / sum(map(sum, batches)))
     print(
         f"| `speeches`: cells per real token, likewise | {cells[0]:.2f} / {cells[1]:.2f} | {cells[0] / cells[1]:.2f} |"
@@ -231,6 +231,17 @@ def csv_rows(_):
     print(f"| `from_csv`: memory added, likewise | {large_mb:.0f} MB / {small_mb:.0f} MB | {large_mb / small_mb:.2f} |")
 
 
+def csv_columns(_):
+    seconds = []
+    with tempfile.TemporaryDirectory() as folder:
+        for count in 4000, 500:
+            path = pathlib.Path(folder, f"{count}.csv")
+            path.write_text("shop,sold," + ",".join(f"c{i}" for i in range(count)) + "\na,1" + ",1" * count + "\n")
+            read = functools.partial(kf.Clients.from_csv, path, client="shop", label="sold")
+            seconds.append(min(timeit.repeat(read, number=1, repeat=3)))
+    report("`from_csv`: 4,000 columns / 500", *seconds)
+
+
 def in_new_process(function, argument):
     """So that its memory is its own."""
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -246,7 +257,7 @@ def memory_over_time(_):
 
 
 MEASURES = [table_size, cohort, client_adam, validation, memory_of_table, memory_of_cohort, memory_over_time]
-MEASURES += [bucketing, lazy_population, csv_rows, rules, merging]
+MEASURES += [bucketing, lazy_population, csv_rows, csv_columns, rules, merging]
 
 
 def main():

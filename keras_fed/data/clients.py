@@ -107,20 +107,26 @@ class Clients(Mapping[Any, Any]):
         delimiter: str | None = None,
         decimal: str | None = None,
         encoding: str | None = None,
+        names: Sequence[str] | None = None,
+        na_values: Any = None,
     ) -> Clients:
         """As `from_dataframe`, for delimited text. Client ids are strings.
 
         Args:
             path: A file, a glob or a folder. Files may be gzipped.
-            client: The column of client ids. Without it, each file of a glob or folder is a client, named as the file.
+            client: The column of client ids. Without it, each file is a client, named as the file.
             columns: The columns of `x`, in order. By default, all.
             dtypes: Types by column, such as `{"zip": str, "age": "int32"}`. Others are found from their values.
-            delimiter: Found from the header by default, as `decimal` and `encoding` are from the contents.
+            delimiter: What stands between the values, such as `";"` or `"::"`. It is found from the contents by
+                default, as `decimal` and `encoding` are.
+            names: For files without a header, the name of each column. A first line that repeats them is skipped.
+            na_values: What marks a gap besides an empty cell and `NA`: a list such as `["?", -999]`, or a dict of
+                such lists by column.
         """
-        from keras_fed.data.files import readers, sheets
+        from keras_fed.data.files import options, readers, sheets
 
         request = sheets.Request(Roles(client, label, sample_weight), columns, dtypes or {})
-        return cls(readers.read_csv(path, request, delimiter, decimal, encoding))
+        return cls(readers.read_csv(path, request, options.Format(delimiter, decimal, encoding, names, na_values)))
 
     @classmethod
     def from_parquet(
@@ -133,7 +139,10 @@ class Clients(Mapping[Any, Any]):
         columns: Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
     ) -> Clients:
-        """As `from_csv`, for Parquet. Ids from a column keep their type, and columns of lists become sequences."""
+        """As `from_csv`, for Parquet. Ids from a column keep their type, and columns of lists become sequences.
+
+        A folder may be partitioned into folders such as `site=north`, which then count as columns. UUIDs become text.
+        """
         from keras_fed.data.files import readers, sheets
 
         return cls(
@@ -294,7 +303,7 @@ class Clients(Mapping[Any, Any]):
         return survey.describe(self._surveys())
 
     def _current(self) -> Clients:
-        """Other clients than these where, as at a store, more can join."""
+        """Returns the current population. With a task store it can grow between rounds."""
         return self
 
     def _surveys(self) -> Iterator[survey.Survey]:

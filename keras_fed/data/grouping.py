@@ -41,7 +41,8 @@ def group(arrays: Mapping[str, np.ndarray], codes: np.ndarray, ids: Sequence[Any
     """Each client's `(x, y)` or `(x, y, sample_weight)`. Row `i` is of `ids[codes[i]]`, and keeps its order."""
     order, starts = sorting.sort_with_order(codes)[1], starts_of(np.bincount(codes, minlength=len(ids))).tolist()
     arrays = {name: array[order] for name, array in arrays.items()}
-    features = {name: array for name, array in arrays.items() if name not in (*roles.labels, roles.sample_weight)}
+    not_features = {*roles.labels, roles.sample_weight}
+    features = {name: array for name, array in arrays.items() if name not in not_features}
     several = isinstance(roles.label, list | tuple)
     y = np.column_stack([arrays[name] for name in roles.labels]) if several else arrays.get(roles.label)
     rest = [y, arrays[roles.sample_weight]] if roles.sample_weight is not None else [y] if roles.labels else []
@@ -100,11 +101,16 @@ def indices_by_id(ids: Any) -> dict[Any, np.ndarray]:
 
 
 def array_of(series: Any) -> np.ndarray:
-    """The column's values. What is missing becomes NaN among numbers and "" among text."""
+    """The column's values. What is missing becomes NaN among numbers and booleans, and "" among text."""
     plain = getattr(series.dtype, "numpy_dtype", None)
     if plain is not None and plain.kind in "iufb":
         return series.to_numpy("float64", na_value=np.nan) if series.hasnans else series.to_numpy(plain)
     values = series.to_numpy()
-    if values.dtype == object and series.hasnans and isinstance(next(iter(series.dropna()), ""), str):
+    if values.dtype != object or not series.hasnans:
+        return values
+    present = series.dropna()
+    if isinstance(next(iter(present), ""), str):
         return np.where(series.isna(), "", values)
+    if all(isinstance(value, bool | np.bool_) for value in present):
+        return np.where(series.isna(), np.nan, values).astype("float64")
     return values

@@ -1,6 +1,10 @@
 """Files in, clients' data out."""
 
 import functools
+import pathlib
+import uuid
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,28 +13,32 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from keras_fed.data import grouping
-from keras_fed.data.files import sheets, text, values
+from keras_fed.data.examples import folded
+from keras_fed.data.files import partitions, sheets, text, values
+from keras_fed.data.files.options import Format
 from keras_fed.data.files.sheets import Pile, Request, Sheet
-from keras_fed.errors import ArgumentError, DataError
+from keras_fed.errors import ArgumentError, DataError, SettingWarning, suggestion
+
+_TOTALS = ("total", "totals", "grand total")
 
 
-def read_csv(
-    path: Any, request: Request, delimiter: str | None, decimal: str | None, encoding: str | None
-) -> dict[Any, Any]:
-    if decimal not in (None, ".", ",") or not (
-        delimiter is None or (isinstance(delimiter, str) and len(delimiter) == 1)
-    ):
-        raise ArgumentError(
-            f'`decimal` must be "." or ",", and `delimiter` one character. Received: {decimal!r} and {delimiter!r}.'
-        )
+def read_csv(path: Any, request: Request, format: Format) -> dict[Any, Any]:
     roles = request.roles
-    read = [text.read(file, request, delimiter, encoding) for file in sheets.find(path, (".csv", ".tsv"), roles)]
-    pile = Pile([sheet for sheet, _ in read])
+    files = [text.TextFile(file, request, format) for file in sheets.find(path, (".csv", ".tsv"))]
+    pile = Pile([file.sheet() for file in files])
+    if isinstance(format.na_values, Mapping):
+        for name in format.na_values.keys() - set(pile.names):
+            raise ArgumentError(
+                f"`na_values` names the column {name!r}, but those that are read are {pile.names[:30]}."
+                f"{suggestion(name, pile.names)}"
+            )
 
     def strings(name: str) -> values.Strings:
         chunks = [chunk for piece in pile.pieces(name) for chunk in piece.chunks]
         return values.Strings(
-            pa.chunked_array(chunks, pa.large_string()), lambda row, problem: pile.error(row, name, problem)
+            pa.chunked_array(chunks, pa.large_string()),
+            lambda row, problem: pile.error(row, name, problem),
+            format.na_values_of(name),
         )
 
     columns = {name: strings(name) for name in pile.names}
@@ -41,12 +49,13 @@ def read_csv(
         if (row := columns[name].first_row(columns[name].missing(dtypes[name]))) is not None:
             raise pile.missing(row, name, role)
     numeric = (column for name, column in columns.items() if dtypes[name] != np.dtype(object) or dtypes[name] is None)
-    mark = decimal or values.decimal_mark(numeric, read[0][1])
+    mark = format.decimal or values.decimal_mark(numeric, files[0].delimiter)
     arrays = {name: column.convert(dtypes[name], mark) for name, column in columns.items()}
     if roles.client is None:
+        _warn_of_totals(pile)
         return grouping.group(arrays, *pile.clients_by_file(), roles)
     codes, ids = columns[roles.client].codes, columns[roles.client].values.to_pylist()
-    if ids[codes[-1]].lower() in ("total", "totals", "grand total") and np.count_nonzero(codes == codes[-1]) == 1:
+    if ids[codes[-1]].lower() in _TOTALS and np.count_nonzero(codes == codes[-1]) == 1:
         raise pile.error(
             len(codes) - 1,
             roles.client,
@@ -55,9 +64,35 @@ def read_csv(
     return grouping.group(arrays, codes, ids, roles)
 
 
+def _warn_of_totals(pile: Pile) -> None:
+    """A spreadsheet's last row of sums would be trained on as one more example."""
+    for sheet in pile.sheets:
+        if sheet.table.num_rows:
+            first = sheet.table.column(0)
+            if first[-1].as_py().lower() in _TOTALS and pc.index(first, first[-1]).as_py() == len(first) - 1:
+                warnings.warn(
+                    f"{sheet.path}, {sheet.place(len(first) - 1)}: the last row looks like a total, but is read as an "
+                    "example. Delete it, or move it up.",
+                    SettingWarning,
+                    stacklevel=4,
+                )
+
+
 def read_parquet(path: Any, request: Request) -> dict[Any, Any]:
     roles = request.roles
-    pile = Pile([_parquet_sheet(file, request) for file in sheets.find(path, (".parquet", ".pq"), roles)])
+    files = sheets.find(path, (".parquet", ".pq"), partitioned=True)
+    root = pathlib.Path(path).expanduser()
+    in_partitions = root.is_dir() and files[0].parent != root
+    folders = partitions.values_of(files, root if in_partitions else None)
+    if in_partitions and roles.client is None:
+        raise ArgumentError(
+            f"{root} is partitioned by {list(folders[0])}, so the names of its files are not those of clients. Name "
+            f"the column of client ids, as in client={next(iter(folders[0]))!r}."
+        )
+    if not in_partitions:  # the folders on the way to a file are columns only where the user asks for them
+        wanted = set(map(folded, request.names()))
+        folders = [{name: value for name, value in found.items() if folded(name) in wanted} for found in folders]
+    pile = Pile([_parquet_sheet(file, request, found) for file, found in zip(files, folders, strict=True)])
     columns = {name: _joined(pile, name) for name in pile.names}
     for name, role in roles.required().items():
         for row in np.flatnonzero(columns[name].is_null(nan_is_null=True).to_numpy(zero_copy_only=False))[:1]:
@@ -72,18 +107,22 @@ def read_parquet(path: Any, request: Request) -> dict[Any, Any]:
     return grouping.group(arrays, ids.indices.to_numpy(), ids.dictionary.to_pylist(), roles)
 
 
-def _parquet_sheet(path: Any, request: Request) -> Sheet:
+def _parquet_sheet(path: Any, request: Request, of_folders: Mapping[str, pa.Scalar]) -> Sheet:
+    """`of_folders` has the columns that the file's folders stand for. One in the file itself comes before them."""
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            stored = file.schema_arrow.names
-            header = ["" if name.startswith("__index_level_") else name for name in stored]  # pandas's row numbers
+            stored, rows = file.schema_arrow.names, file.metadata.num_rows
+            taken = set(map(folded, stored))
+            added = {name: pa.repeat(value, rows) for name, value in of_folders.items() if folded(name) not in taken}
+            names = [*stored, *added]
+            header = ["" if name.startswith("__index_level_") else name for name in names]  # pandas's row numbers
             positions = request.positions(header, str(path))
-            table = file.read([stored[at] for at in positions.values()], use_pandas_metadata=False)
+            table = file.read([stored[at] for at in positions.values() if at < len(stored)], use_pandas_metadata=False)
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path} cannot be read as Parquet ({str(error)[:200]}). For text, use from_csv.") from None
-    return Sheet(
-        path, pa.table({name: table[stored[at]] for name, at in positions.items()}), lambda row: f"row {row + 1}"
-    )
+    columns = dict(zip(table.column_names, table.columns, strict=True)) | added
+    chosen = pa.table({name: columns[names[at]] for name, at in positions.items()})
+    return Sheet(path, chosen, lambda row: f"row {row + 1}")
 
 
 def _joined(pile: Pile, name: str) -> pa.Array:
@@ -94,7 +133,14 @@ def _joined(pile: Pile, name: str) -> pa.Array:
         types = {str(piece.type): sheet.path for piece, sheet in zip(pieces, pile.sheets, strict=True)}
         found = " and ".join(f"{kind} in {path}" for kind, path in types.items())
         raise DataError(f"Column {name!r} is {found}. Give it the same type in all files.") from None
-    return joined[name].combine_chunks()
+    column = joined[name].combine_chunks()
+    return _uuids_as_text(column) if getattr(column.type, "extension_name", None) == "arrow.uuid" else column
+
+
+def _uuids_as_text(column: pa.Array) -> pa.Array:
+    encoded = column.storage.dictionary_encode()
+    texts = [str(uuid.UUID(bytes=value)) for value in encoded.dictionary.to_pylist()]
+    return pa.array(texts, pa.large_string()).take(encoded.indices)
 
 
 def _array(column: pa.Array, dtype: np.dtype | None, error: Any) -> np.ndarray:
@@ -111,8 +157,10 @@ def _array(column: pa.Array, dtype: np.dtype | None, error: Any) -> np.ndarray:
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         encoded = column.fill_null("").dictionary_encode()
         return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
-    if pa.types.is_decimal(column.type):
+    if pa.types.is_decimal(column.type) or (pa.types.is_boolean(column.type) and column.null_count):
         column = column.cast(pa.float64())
+    if pa.types.is_time64(column.type):  # Python's times of day have no nanoseconds
+        column = column.cast(pa.time64("us"), safe=False)
     if column.null_count and pa.types.is_integer(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= 2**53:
         row = pc.index(column.is_null(), True).as_py()
         raise error(row, problem="a value is missing among whole numbers that would lose digits as floats. Fill it in.")

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import glob
 import os
 import pathlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from keras_fed.data.examples import folded
+from keras_fed.data.files import partitions
 from keras_fed.data.grouping import Roles
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, suggestion
 
@@ -21,6 +23,8 @@ MAX_COLUMNS = 50_000
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """The columns that the user wants of a file, with their roles and types."""
+
     roles: Roles
     columns: Sequence[str] | None
     dtypes: Mapping[str, Any]
@@ -47,16 +51,20 @@ class Request:
             )
         return dtype
 
-    def positions(self, header: Sequence[str], where: str) -> dict[str, int]:
+    def positions(self, header: Sequence[str], where: str, hint: str = "") -> dict[str, int]:
         """The columns to read, under the names that they get. Case and spaces around a name do not matter."""
         if len(header) > MAX_COLUMNS:
             raise DataError(
                 f"{where}: there are {len(header):,} columns, and the limit is {MAX_COLUMNS:,}. Use sparse data."
             )
         header = [name.strip() for name in header]
-        found = {name: _position(name, header, where) for name in self.names()}
+        alike = collections.defaultdict(list)
+        for at, name in enumerate(header):
+            alike[folded(name)].append(at)
+        found = {name: _position(name, alike[folded(name)], header, where, hint) for name in self.names()}
         if self.columns is not None:
-            return {name: at for name, at in found.items() if name in (*self.columns, *self.roles.required())}
+            chosen = {*self.columns, *self.roles.required()}
+            return {name: at for name, at in found.items() if name in chosen}
         # A header that has the user's lower-case names in another case has all its names so.
         recased = any(name != header[at] for name, at in found.items()) and all(n == n.lower() for n in found)
         names = {at: name.lower() if recased else name for at, name in enumerate(header) if name}
@@ -68,13 +76,13 @@ class Request:
         return positions
 
 
-def _position(name: str, header: list[str], where: str) -> int:
-    matches = [at for at, own in enumerate(header) if own == name]
-    matches = matches or [at for at, own in enumerate(header) if folded(own) == folded(name)]
+def _position(name: str, alike: list[int], header: list[str], where: str, hint: str) -> int:
+    """Of the columns whose names are alike, the one that is spelled just so, or else the only one."""
+    matches = [at for at in alike if header[at] == name] or alike
     if not matches:
         raise DataError(
             f"{where}: there is no column {name!r}; the header has {header[:30]}.{suggestion(name, header)} "
-            "Name one of these, or add the column."
+            f"Name one of these, or add the column.{hint}"
         )
     if len(matches) > 1:
         raise DataError(f"{where}: two columns are named {name!r}. Rename one.")
@@ -106,13 +114,11 @@ class Pile:
                 )
         if not sum(self.sizes):
             raise DataError(f"{sheets[0].path}: there are no rows of data.")
+        self._columns = [_by_name(sheet.table) for sheet in sheets]
 
     def pieces(self, name: str) -> list[pa.ChunkedArray]:
         """The column in each file."""
-        tables = (sheet.table for sheet in self.sheets)
-        return [
-            t[name if name in t.column_names else list(map(folded, t.column_names)).index(folded(name))] for t in tables
-        ]
+        return [columns[name if name in columns else folded(name)] for columns in self._columns]
 
     def error(self, row: int, name: str, problem: str) -> DataError:
         file = int(np.searchsorted(np.cumsum(self.sizes), row, side="right"))
@@ -133,23 +139,37 @@ class Pile:
         return np.repeat(np.arange(len(ids)), self.sizes), ids
 
 
-def find(path: Any, endings: tuple[str, ...], roles: Roles) -> list[pathlib.Path]:
-    """A file, those that match a glob, or those in a folder."""
+def _by_name(table: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """Each column under its name, and under its folded name unless an earlier column has that."""
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    for name, column in list(columns.items()):
+        columns.setdefault(folded(name), column)
+    return columns
+
+
+def find(path: Any, endings: tuple[str, ...], partitioned: bool = False) -> list[pathlib.Path]:
+    """A file, those that match a glob, or those in a folder. One that has none may be `partitioned` into folders."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"`path` must be a file, a glob or a folder. Received: {path!r}.")
     place = pathlib.Path(path).expanduser()
     if place.is_file():
-        if roles.client is None:
-            raise ArgumentError(
-                "Name the column of client ids with `client=`. Only a folder or glob can go by file names."
-            )
         return [place]
     if place.is_dir():
-        files = [file for file in place.iterdir() if file.name.lower().removesuffix(".gz").endswith(endings)]
+        files = _visible(_ending_in(endings, place.iterdir()))
+        if partitioned and not files:
+            files = _visible(_ending_in(endings, partitions.files_in(place)))
     else:
-        files = [pathlib.Path(name) for name in glob.glob(str(place), recursive=True)]
-    files = sorted(file for file in files if file.is_file() and not file.name.startswith((".", "~$")))
+        files = _visible(map(pathlib.Path, glob.glob(str(place), recursive=True)))
     if not files:
         problem = f"holds no file that ends in {', '.join(endings)}" if place.is_dir() else "matches no file"
         raise MissingFileError(f"{place} {problem}. Check the path; the working directory is {pathlib.Path.cwd()}.")
     return files
+
+
+def _ending_in(endings: tuple[str, ...], files: Iterable[pathlib.Path]) -> list[pathlib.Path]:
+    return [file for file in files if file.name.lower().removesuffix(".gz").endswith(endings)]
+
+
+def _visible(files: Iterable[pathlib.Path]) -> list[pathlib.Path]:
+    """In order, less hidden files and the lock files of Excel."""
+    return sorted(file for file in files if file.is_file() and not file.name.startswith((".", "~$")))

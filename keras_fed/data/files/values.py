@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,45 @@ import pyarrow.compute as pc
 from keras_fed.errors import DataError
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|nan|null|none|<na>)$"
+_TRUE, _FALSE = "(?i)^true$", "(?i)^false$"
 _WHOLE = r"^[+-]?\d+$"
-_GROUPED = r"^[+-]?[$€£]?\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+([.,]\d+)?$|^[+-−]?[$€£]?\d+([.,]\d+)? ?[%€]?$"  # noqa: RUF001
+_GROUPED = r"^[+-]?[$€£]?\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+([.,]\d+)?$|^[-+−]?[$€£]?\d+([.,]\d+)? ?[%€]?$"  # noqa: RUF001
 
 
 def _number(mark: str) -> str:
     return rf"(?i)^[+-]?((\d+[{mark}]?\d*|[{mark}]\d+)(e[+-]?\d+)?|inf|infinity)$"
 
 
+def is_number(text: str) -> bool:
+    return bool(re.match(_number(".,"), text))
+
+
+def is_gap(text: str) -> bool:
+    return bool(re.match(_MISSING, text))
+
+
 class Strings:
     """A column as its distinct values, which is all that the patterns need to see."""
 
-    def __init__(self, column: pa.ChunkedArray, error: Callable[[int, str], DataError]) -> None:
+    def __init__(
+        self, column: pa.ChunkedArray, error: Callable[[int, str], DataError], na_values: Collection[str] = ()
+    ) -> None:
         encoded = column.combine_chunks().dictionary_encode()
         self.values, self.codes = encoded.dictionary, encoded.indices.to_numpy()
         self._error = error
+        self._has_na_values = False
+        if na_values:
+            self._blank(na_values)
         self.matches = functools.cache(self._matches)
+
+    def _blank(self, na_values: Collection[str]) -> None:
+        """Makes gaps of these values. A number also stands for itself with decimals, as -9 does for -9.0."""
+        marked = pc.is_in(self.values, pa.array(list(na_values), self.values.type)).to_numpy(zero_copy_only=False)
+        for text in na_values:
+            if number := re.fullmatch(r"(-?\d+)(?:[.,](\d*?)0*)?", text):
+                whole, decimals = number.groups()
+                marked = marked | self._matches(f"^{whole}[.,]{decimals}0*$" if decimals else f"^{whole}([.,]0*)?$")
+        self.values, self._has_na_values = pc.if_else(marked, "", self.values), bool(marked.any())
 
     def _matches(self, pattern: str) -> np.ndarray:
         return pc.match_substring_regex(self.values, pattern).to_numpy(zero_copy_only=False)
@@ -48,26 +72,38 @@ class Strings:
         numeric = counts[self.matches(_number(".,")) | self.matches(_GROUPED)].sum()
         return bool(numeric) and 2 * numeric >= counts[~self.matches(_MISSING)].sum()
 
+    def _is_boolean(self) -> bool:
+        """All the values that are there say true or false."""
+        spelled = self.matches(_TRUE) | self.matches(_FALSE)
+        return bool(spelled.any() and (spelled | self.matches(_MISSING)).all())
+
+    def _is_text(self, dtype: np.dtype | None) -> bool:
+        if dtype is not None:
+            return dtype.kind == "O"
+        is_unmeasured = self._has_na_values and self.matches(_MISSING).all()
+        return not (self.is_numeric() or is_unmeasured or self._is_boolean())
+
     def missing(self, dtype: np.dtype | None) -> np.ndarray:
         """Among text, "NA" is a value like any other."""
-        text = not self.is_numeric() if dtype is None else dtype.kind == "O"
-        return self.matches("^$" if text else _MISSING)
+        return self.matches("^$" if self._is_text(dtype) else _MISSING)
 
     def text(self) -> np.ndarray:
         return self.values.to_numpy(zero_copy_only=False)[self.codes]
 
     def convert(self, dtype: np.dtype | None, mark: str) -> np.ndarray:
-        if (dtype is None or dtype.kind == "b") and self.matches("(?i)^(true|false)$").all():
-            return self.matches("(?i)^true$")[self.codes]
-        if not self.is_numeric() if dtype is None else dtype.kind == "O":
+        if self._is_text(dtype):
             return self.text()
         missing = self.matches(_MISSING)
-        self.refuse(
-            ~(missing | self.matches(_number(mark))),
-            f"is no number{' with a decimal comma' * (mark == ',')}, in a column of numbers. Correct it, or to read "
-            "the column as text, give it the type str in `dtypes`.",
-        )
-        numbers = self._numbers(missing, mark, dtype)
+        is_number = missing | self.matches(_number(mark))
+        if not is_number.all() and self._is_boolean():
+            numbers = np.where(missing, np.nan, self.matches(_TRUE)) if missing.any() else self.matches(_TRUE)
+        else:
+            self.refuse(
+                ~is_number,
+                f"is no number{' with a decimal comma' * (mark == ',')}, in a column of numbers. Correct it, list it "
+                "in `na_values` if it marks a gap, or to read the column as text, give it the type str in `dtypes`.",
+            )
+            numbers = self._numbers(missing, mark, dtype)
         if dtype is not None:
             with np.errstate(invalid="ignore", over="ignore"):
                 typed = numbers.astype(dtype)

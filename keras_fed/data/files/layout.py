@@ -1,0 +1,161 @@
+"""Finds a text file's delimiter, the names of its columns, and the line at which its rows begin."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import itertools
+import pathlib
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+
+from keras_fed.data.examples import folded
+from keras_fed.data.files import values
+from keras_fed.data.files.options import Format
+from keras_fed.data.files.sheets import MAX_COLUMNS, Request
+from keras_fed.errors import DataError, SettingWarning
+
+UNIT_SEPARATOR = "\x1f"  # stands in for a delimiter that is too long for the parsers
+_DELIMITERS = (",", ";", "\t", "|")
+_LINES_ABOVE_HEADER = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How one file is laid out."""
+
+    delimiter: str
+    names: list[str]
+    lines_above: list[str]  # all that comes before the rows, with the header as the last line if there is one
+
+
+def find(path: pathlib.Path, all_lines: Iterable[str], request: Request, format: Format) -> Layout:
+    lines = list(itertools.islice(all_lines, _LINES_ABOVE_HEADER))
+    filled = [number for number, line in enumerate(lines) if line.strip("".join(_DELIMITERS) + ' "\r\n')]
+    if not filled and format.names is None:
+        raise DataError(f"{path} is empty. It needs a header with the names of its columns, and then rows.")
+    delimiters = _delimiters(path, [lines[number] for number in filled], format.delimiter)
+    if format.names is not None:
+        layout = _with_given_names(path, lines, filled, delimiters, list(format.names))
+    else:
+        layout = _with_header(path, lines, filled, delimiters, request)
+        _check_header(path, layout, request, format)
+    rows = [_fields(lines[number], layout.delimiter) for number in filled if number >= len(layout.lines_above)]
+    if rows and all(len(row) == len(layout.names) + 1 and not row[-1].strip() for row in rows):
+        return dataclasses.replace(layout, names=[*layout.names, ""])  # every row ends in a delimiter
+    return layout
+
+
+def _delimiters(path: pathlib.Path, lines: list[str], given: str | None) -> Sequence[str]:
+    """Those to try."""
+    if given is None:
+        return (*_DELIMITERS, "::") if lines and all("::" in line for line in lines) else _DELIMITERS
+    if len(given) > 1 and lines and not any(given in line for line in lines):
+        raise DataError(
+            f"{path} does not hold the delimiter {given!r}. Pass the very characters that stand between the values, "
+            "not a pattern, or leave `delimiter` out."
+        )
+    return [given]
+
+
+def _with_header(
+    path: pathlib.Path, lines: list[str], filled: list[int], delimiters: Sequence[str], request: Request
+) -> Layout:
+    """The header is the line with the most of the wanted names, so that titles and comments above it are skipped."""
+    wanted = set(map(folded, request.names()))
+    candidates: dict[tuple[int, ...], Layout] = {}
+    for number, following in itertools.zip_longest(filled, filled[1:]):
+        for delimiter in delimiters:
+            if lines[number].count(delimiter) >= MAX_COLUMNS:
+                request.positions(lines[number].split(delimiter), f"{path}, line {number + 1}")
+            fields = _fields(lines[number], delimiter)
+            found = len(wanted.intersection(map(folded, fields)))
+            has_several = sum(map(bool, fields)) > 1
+            fits = following is None or len(fields) in _widths(lines[following:], delimiter)
+            rank = found, has_several, fits, -number, len(fields)
+            candidates.setdefault(rank, Layout(delimiter, fields, lines[: number + 1]))
+        if max(candidates)[:3] == (len(wanted), True, True):
+            break
+    best = candidates[max(candidates)]
+    # The true header ranks low if the row below it is short or long.
+    if not wanted and any(map(values.is_number, best.names)):
+        return _rival_above(best) or best
+    return best
+
+
+def _widths(lines: list[str], delimiter: str) -> set[int]:
+    """The number of values in the first line, and in the first row, which a quoted line break makes longer."""
+    return {len(_fields(lines[0], delimiter)), len(_fields(lines[0], delimiter, lines[1:]))}
+
+
+def _rival_above(layout: Layout) -> Layout | None:
+    """The layout whose header is an earlier line that has as many names, if there is one."""
+    for number, line in enumerate(layout.lines_above[:-1]):
+        fields = _fields(line, layout.delimiter)
+        if sum(map(bool, fields)) == sum(map(bool, layout.names)) > 1:
+            return Layout(layout.delimiter, fields, layout.lines_above[: number + 1])
+    return None
+
+
+def _check_header(path: pathlib.Path, layout: Layout, request: Request, format: Format) -> None:
+    """Objects to a row of data in the place of the header, where it would be lost."""
+    where, line = f"{path}, line {len(layout.lines_above)}", layout.lines_above[-1].strip()
+    names = [name.strip() for name in layout.names if name.strip()]
+    wanted = set(map(folded, request.names()))
+    is_named = bool(wanted) and wanted <= set(map(folded, names))
+    # A row of numbers may have been split at its decimal commas, or not at all, so try every delimiter at once.
+    words = set(re.split(r'[\s,;|:"]+', line.replace(layout.delimiter, " "))) - {"?"} - format.all_na_values()
+    words = {word for word in words if not values.is_gap(word)}
+    if words and all(map(values.is_number, words)):
+        if not _are_numbered_columns(names, is_named):
+            raise DataError(
+                f"{where} holds only numbers ({line!r:.80}), so it is no header. Add a header, or name the columns "
+                "with `names=[...]`. If these numbers are the names, pass them as `names`."
+            )
+    elif wanted or not (any(map(values.is_number, names)) or _rival_above(layout)):
+        return
+    warnings.warn(
+        f"{where} is taken for the header, but may be a row of data ({line!r:.80}). If it is the header, make it the "
+        "first line and repeat it in `names=[...]`. If the file has none, name its columns there.",
+        SettingWarning,
+        stacklevel=2,
+    )
+
+
+def _are_numbered_columns(names: list[str], is_named: bool) -> bool:
+    """Whether these are 0, 1, 2, as pandas names the columns of an array, or rise as years do and were asked for."""
+    if len(names) < 2 or not all(map(values.is_number, names)):
+        return False
+    numbers = [float(name.replace(",", ".")) for name in names]
+    rising = all(a < b for a, b in itertools.pairwise(numbers))
+    return names == [str(at) for at in range(len(names))] or (is_named and rising)
+
+
+def _with_given_names(
+    path: pathlib.Path, lines: list[str], filled: list[int], delimiters: Sequence[str], names: list[str]
+) -> Layout:
+    """The delimiter is the one that splits the most lines into as many values as there are names."""
+    if not filled:
+        return Layout(delimiters[0], names, [])
+    rows = [lines[number] for number in filled]
+    widths = {each: [len(_fields(row, each)) for row in rows] for each in delimiters}
+    delimiter = max(widths, key=lambda each: (len(names) > 1 and widths[each].count(len(names)), sum(widths[each])))
+    rivals = [each for each in widths if set(widths[each]) == {len(names)}]
+    if len(names) > 1 and len(rivals) > 1:
+        raise DataError(
+            f"{path}: both {rivals[0]!r} and {rivals[1]!r} split its lines into {len(names)} values. Say which is "
+            "meant with `delimiter=`."
+        )
+    repeats_names = list(map(folded, _fields(lines[filled[0]], delimiter))) == list(map(folded, names))
+    return Layout(delimiter, names, lines[: filled[0] + repeats_names])
+
+
+def _fields(line: str, delimiter: str, lines_below: Iterable[str] = ()) -> list[str]:
+    separator = delimiter if len(delimiter) == 1 else UNIT_SEPARATOR
+    lines = (each.replace(delimiter, separator) for each in itertools.chain([line], lines_below))
+    try:
+        fields = next(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    except csv.Error:  # a field of more than 128 kB, which is no name
+        return line.split(delimiter)
+    return [field.replace(separator, delimiter) for field in fields]
