@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import random
 import ssl
@@ -16,9 +17,12 @@ from keras_fed.engines.http.wire import Message, Refusal
 from keras_fed.errors import ArgumentError, EngineError, gist, require
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4.0  # the store waits 5 s for its workers when it closes
+_TIMEOUT = 60.0  # seconds for each read or write, not for a whole request
 
 
 class Connection:
+    """A worker's HTTP client for one store."""
+
     def __init__(
         self, url: str, token: str, cafile: Any, insecure: bool, patience: float, say: Callable[[str], None]
     ) -> None:
@@ -46,7 +50,7 @@ class Connection:
             base_url=f"{url.rstrip('/')}/v{wire.VERSION}/",
             headers={"Authorization": f"Bearer {token}", "Content-Type": "application/octet-stream"},
             verify=verify,
-            timeout=60,
+            timeout=_TIMEOUT,
             trust_env=not local,  # a proxy is for other machines
         )
 
@@ -75,7 +79,8 @@ class Connection:
         if self.ended is not None:
             raise self.ended.again()
         try:
-            response = self._client.post(path, content=content)
+            # Over TLS, bytes go out in one write, under one timeout. A file goes in pieces, and keeps Content-Length.
+            response = self._client.post(path, content=io.BytesIO(content))
         except self._httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error) or "WRONG_VERSION_NUMBER" in str(error):
                 raise EngineError(
@@ -85,17 +90,38 @@ class Connection:
             raise Unreachable(gist(error)) from error
         if response.status_code in (200, 204):
             return Message.decode(response.content) if response.status_code == 200 else None
-        try:
-            refusal = Refusal(response.status_code, response.json()["code"], response.json()["message"])
-        except (ValueError, LookupError, TypeError):
-            refusal = Refusal(
-                response.status_code,
-                "foreign",
-                f"Something other than a store answered, with status {response.status_code}.",
-            )
+        refusal = _refusal_of_store(response) or Refusal(
+            response.status_code, "foreign", self._explain_foreign(response.status_code, len(content))
+        )
         if response.status_code >= 500 or response.status_code in (408, 429):
             raise Unreachable(str(refusal))
         raise refusal
+
+    def _explain_foreign(self, status: int, sent: int) -> str:
+        """For an answer that is not the store's, and so most likely a proxy's."""
+        said = f"Something other than a store answered, with status {status}."
+        if status == 413:
+            return (
+                f"{said} A proxy in front of the store finds a request of {sent:,} bytes too large. Raise its limit "
+                "on request bodies (`client_max_body_size` in nginx) to the store's `max_body_bytes`."
+            )
+        if status in (404, 405):
+            return (
+                f"{said} Check the host, port and path in `url`. A proxy must pass POST requests under "
+                f"{self._client.base_url} on to /v{wire.VERSION}/ of the store."
+            )
+        if 300 <= status < 400:
+            return f"{said} That is a redirect, which a worker does not follow. Pass the final address as `url`."
+        return said
+
+
+def _refusal_of_store(response: Any) -> Refusal | None:
+    try:
+        code, message = response.json()["code"], response.json()["message"]
+    except (ValueError, LookupError, TypeError):
+        return None
+    # Gateways use these two names as well, but with a number for the code.
+    return Refusal(response.status_code, code, message) if isinstance(code, str) else None
 
 
 class Unreachable(Exception):
