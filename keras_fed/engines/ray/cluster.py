@@ -39,6 +39,15 @@ def connect(address: str | None) -> Any:
     return ray
 
 
+def may_grow() -> bool:
+    """Whether nodes can still come, which they do not to a Ray that this process has started for itself.
+
+    Of any other cluster it cannot be known: only some of Ray's autoscalers report their limits.
+    """
+    node = library()._private.worker._global_node
+    return node is None or not node.is_head()
+
+
 @contextlib.contextmanager
 def confined() -> Iterator[None]:
     """A Ray that is started in here is on loopback and reports nothing.

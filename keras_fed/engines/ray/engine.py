@@ -19,9 +19,10 @@ class Ray(Engine):
 
     Args:
         address: That of a cluster. By default, the Ray that is running, or else a new one on this machine.
-        workers: The number of actors. By default, as many as the cluster has room for.
+        workers: The number of actors. By default, as many as the cluster has room for. With more than that, the
+            first round waits five minutes for the cluster to grow.
         num_cpus: Cores for each actor.
-        num_gpus: GPUs for each actor, which may be a fraction.
+        num_gpus: GPUs for each actor, which may be a fraction. With 0, an actor sees none.
         resources: Ray's custom resources for each actor.
     """
 

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from keras_fed.engines.ray import cluster
+from keras_fed.engines.ray import cluster, devices
 from keras_fed.engines.ray.actor import Actor
-from keras_fed.errors import EngineError
+from keras_fed.errors import EngineError, SettingWarning
 
 PATIENCE = 300  # seconds that an actor may wait for a place, as while a cluster grows
 
 
 @dataclasses.dataclass
 class Member:
+    """One actor of a pool."""
+
     handle: Any
     model: bytes | None = None  # the one that it has been sent
 
 
 class Pool:
+    """Actors that are started when they are first needed, and kept from round to round."""
+
     def __init__(self, address: str | None, size: int | None, needs: Mapping[str, float]) -> None:
         self._address, self._size, self._needs = address, size, {name: n for name, n in needs.items() if n}
         self._members: list[Member] = []
@@ -54,17 +59,30 @@ class Pool:
             return min(int(resources.get(name, 0) / n + 1e-9) for name, n in self._needs.items())
 
         total = sum(room(node["Resources"]) for node in ray.nodes() if node["Alive"])
-        if total < (self._size or 1):
-            raise EngineError(
-                f"The Ray cluster has room for {total} actors with {self._needs} each, and {self._size or 1} are "
-                "needed. Lower `workers` or the resources of each, or add nodes."
+        count = self._size or total or 1
+        if total < count:
+            shortage = f"The Ray cluster has room for {total} actors with {self._needs} each, and {count} are needed."
+            if not cluster.may_grow():
+                raise EngineError(f"{shortage} Lower `workers` or the resources of each, or add nodes.")
+            # Actors that wait for a place are what makes an autoscaler add nodes.
+            warnings.warn(
+                f"{shortage} Waiting up to {PATIENCE} s for it to grow. If it has no autoscaler, lower `workers` or "
+                "the resources of each, or add nodes.",
+                SettingWarning,
+                stacklevel=2,
             )
-        return self._size or total
+        return count
 
     def _started(self, ray: Any, count: int) -> list[Member]:
         resources = dict(self._needs)
         cpus, gpus = resources.pop("CPU"), resources.pop("GPU", 0)
-        kind = ray.remote(num_cpus=cpus, num_gpus=gpus, resources=resources, scheduling_strategy="SPREAD")(Actor)
+        kind = ray.remote(
+            num_cpus=cpus,
+            num_gpus=gpus,
+            resources=resources,
+            scheduling_strategy="SPREAD",
+            runtime_env={"env_vars": devices.environment(gpus)},
+        )(Actor)
         members = [Member(kind.remote(math.ceil(cpus))) for _ in range(count)]
         checks = [member.handle.ready.remote() for member in members]
         ready, late = ray.wait(checks, num_returns=count, timeout=PATIENCE)
@@ -75,6 +93,8 @@ class Pool:
                 f"An actor could not start. Every node needs keras_fed and the same Python packages. Ray said: {error}"
             ) from error
         if late:
+            for member in members:  # or they would hold their places, and keep an autoscaler adding nodes
+                ray.kill(member.handle)
             raise EngineError(
                 f"{len(late)} of {count} actors found no place within {PATIENCE} s. Close other engines that hold the "
                 "cluster's resources, lower `workers`, or add nodes."

@@ -1,0 +1,59 @@
+"""Where actors are placed and what they see, on a real Ray that has nothing but loopback."""
+
+import os
+import warnings
+
+import pytest
+
+from keras_fed.engines.ray import cluster, pool
+from keras_fed.errors import EngineError, SettingWarning
+from tests import processes
+
+
+def on_a_cluster_that_grows():
+    import ray.cluster_utils
+
+    class Probe:
+        """Stands in for the actor, which would take seconds to import TensorFlow."""
+
+        def __init__(self, *_):
+            self._seen = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")
+
+        def ready(self):
+            return self._seen
+
+    def seen_by(actors):
+        return ray.get([member.handle.ready.remote() for member in actors.members()])
+
+    def add_node(**resources):
+        nodes.add_node(node_ip_address="127.0.0.1", include_dashboard=False, object_store_memory=2**27, **resources)
+
+    pool.Actor = Probe
+    for name in "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH":
+        os.environ.pop(name, None)
+    with cluster.confined():
+        nodes = ray.cluster_utils.Cluster()
+        try:
+            add_node(num_cpus=0, num_gpus=0)
+            with warnings.catch_warnings():  # the warning of a shortage brings a node, as an autoscaler would
+                warnings.simplefilter("ignore")
+                warnings.simplefilter("always", SettingWarning)
+                warnings.showwarning = lambda *_: add_node(num_cpus=3, num_gpus=1)
+                sharing = pool.Pool(nodes.address, 2, {"CPU": 1, "GPU": 0.5})
+                assert seen_by(sharing) == [("0", "true")] * 2
+            ((visible, _),) = seen_by(pool.Pool(nodes.address, 1, {"CPU": 1, "GPU": 0}))
+            assert visible in ("-1", "")  # an older Ray writes the second itself
+            pool.PATIENCE = 0.1
+            with (
+                pytest.warns(SettingWarning, match="room for 0 actors.*Waiting"),
+                pytest.raises(EngineError, match="1 of 1 actors found no place"),
+            ):
+                pool.Pool(nodes.address, None, {"CPU": 9}).members()
+        finally:
+            ray.shutdown()
+            nodes.shutdown()
+    print("done")
+
+
+def test_actors_wait_for_a_cluster_to_grow_and_see_only_their_gpus():
+    assert "done" in processes.run(on_a_cluster_that_grows, prefix=processes.require(processes.LOOPBACK_ONLY))
