@@ -191,7 +191,8 @@ class NamedArray(np.ndarray):
     @classmethod
     def of(cls, array: np.ndarray, names: Sequence[Any]) -> np.ndarray:
         """Leaves one column of numbers as it is: it has no order to keep, and plain arrays are matched faster."""
-        if array.shape[1:] != (len(names),) and (len(names) > 1 or array.dtype != STRING):
+        is_text_column = array.ndim == len(names) == 1 and array.dtype == STRING
+        if array.shape[1:] != (len(names),) and not is_text_column:
             return array
         named = array.view(cls)
         named.names = tuple(names)
