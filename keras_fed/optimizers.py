@@ -1,5 +1,6 @@
 """Keras optimizers for the server that Keras does not have."""
 
+from collections.abc import Collection
 from typing import Any
 
 import keras
@@ -20,14 +21,19 @@ class LazyAdam(keras.optimizers.Adam):
     """
 
     _acts_row_by_row = True
+    _tables: Collection[int] = ()  # the slot indices of the weights that the server knows to be tables
 
     def update_step(self, gradient: Any, variable: Any, *learning_rate: Any) -> None:
+        index = _backend.slot_index(self, variable)
+        if index in self._tables and not isinstance(gradient, tf.IndexedSlices):
+            # Keras makes a gradient dense where it clips or accumulates it.
+            moved = tf.where(tf.reduce_any(gradient != 0, list(range(1, len(variable.shape)))))[:, 0]
+            gradient = tf.IndexedSlices(tf.gather(gradient, moved), moved)
         if not isinstance(gradient, tf.IndexedSlices):
             super().update_step(gradient, variable, *learning_rate)
             return
         rows, positions = tf.unique(gradient.indices)
         values = tf.cast(tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows)), variable.dtype)
-        index = _backend.slot_index(self, variable)
 
         def update(slots: list[Any], rule: Any) -> tf.Tensor:
             slot = _backend.tf_variable(slots[index])

@@ -14,7 +14,9 @@ from keras_fed._backend.graphs import (
     read_only_inputs,
 )
 from keras_fed._backend.models import (
+    SAVE_COUNTERS,
     baked_in,
+    batch_counters,
     board_writer,
     compile_arguments,
     compile_state,
@@ -44,7 +46,9 @@ from keras_fed._backend.optimizers import (
     adam_slots,
     applied_pairs,
     apply_pairs,
+    apply_unscaled,
     build_optimizer,
+    called_rate,
     carry_over,
     clear_accumulators_by_value,
     config_without_rate,
@@ -57,9 +61,11 @@ from keras_fed._backend.optimizers import (
     is_optimizer,
     iterations,
     loss_scale_variable,
+    moving_average,
     optimizer_map,
     optimizer_variables,
     plain_attributes,
+    prepare_rate,
     rate_setting,
     reset_exemptions,
     scalar_state,
@@ -67,7 +73,7 @@ from keras_fed._backend.optimizers import (
     scales_once_built,
     share_rate,
     slot_index,
-    start_averages,
+    start_copies,
     wrap_loss_scale,
 )
 from keras_fed._backend.resources import default_of, trackable, was_batched, with_any_batch_size

@@ -12,6 +12,8 @@ from keras_fed._backend.optimizers import is_optimizer
 from keras_fed._backend.variables import attributes, distinct
 from keras_fed._backend.version import KERAS3
 
+SAVE_COUNTERS = ("_batches_seen_since_last_saving",)  # what a ModelCheckpoint with a number as `save_freq` goes by
+
 
 def layers(model: Any) -> list[Any]:
     """The model and every layer in it, at any depth."""
@@ -150,6 +152,11 @@ def sharing_objects() -> contextlib.AbstractContextManager[Any]:
     from keras.src.saving.serialization_lib import ObjectSharingScope
 
     return ObjectSharingScope()
+
+
+def batch_counters(model: keras.Model) -> list[tf.Variable]:
+    """Keras 2's TensorBoard callback takes the step of a batch's metrics from the model."""
+    return [] if KERAS3 else [model._train_counter]
 
 
 def board_writer(callback: keras.callbacks.TensorBoard, phase: str) -> Any:

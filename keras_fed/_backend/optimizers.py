@@ -68,10 +68,10 @@ def scaled_like_gradients(optimizer: Any, value: tf.Tensor) -> tf.Tensor:
 
 def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
     (optimizer.inner_optimizer if is_loss_scaled(optimizer) and not KERAS3 else optimizer).build(list(variables))
-    for own in optimizer, getattr(optimizer, "inner_optimizer", None):
-        if isinstance(getattr(own, "_u_product_counter", None), int):
+    for held in optimizer, getattr(optimizer, "inner_optimizer", None):
+        if isinstance(getattr(held, "_u_product_counter", None), int):
             counter = tf.Variable(1, False, dtype=tf.int64)
-            vars(own).update(_u_product_count=counter, _u_product_counter=_Counter(counter))
+            vars(held).update(_u_product_count=counter, _u_product_counter=_Counter(counter))
 
 
 class _Counter:
@@ -129,20 +129,43 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
 
 
 def carry_over(old: Any, new: Any) -> None:
-    """`new` was built for the weights of `old` and some more, so each of its lists of slots starts with those."""
+    """Copies the state that both have. `new` was built for the weights of `old` and perhaps some more, so each of
+    its lists of slots starts with those."""
     for name, value in vars(old).items():
         ours = vars(new).get(name)
-        pairs = (
-            zip(value, ours, strict=False) if isinstance(value, list) and isinstance(ours, list) else [(value, ours)]
-        )
-        for source, target in () if name in ("_variables", "_trainable_variables") else pairs:
-            if is_variable(source) and source is not target:
+        pairs = [(value, ours)]
+        if isinstance(value, list) and isinstance(ours, list):
+            pairs = list(zip(value, ours, strict=False))
+        elif isinstance(value, dict) and isinstance(ours, dict):
+            pairs = [(held, ours.get(key)) for key, held in value.items()]
+        for source, target in () if name in ("_variables", "_trainable_variables", "_learning_rate") else pairs:
+            if is_variable(source) and is_variable(target) and source is not target:
                 target.assign(source)
 
 
 def rate_setting(optimizer: Any) -> Any:
     """The learning rate as the user gave it: a variable, a schedule or a function."""
     return optimizer._learning_rate
+
+
+def called_rate(optimizer: Any) -> float | None:
+    """The rate if it comes from a function without arguments, which a trace would call only once."""
+    rate = rate_setting(optimizer)
+    is_function = callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+    return float(rate()) if is_function else None
+
+
+def apply_unscaled(optimizer: Any, pairs: list[tuple[Any, Any]], rate: tf.Tensor | None) -> None:
+    """A step by gradients that have no loss scale in them, which moves no other variables than those in the pairs."""
+    changed: dict[str, Any] = {} if rate is None else {"_learning_rate": lambda: rate}
+    if KERAS3:
+        changed["loss_scale_factor"] = None
+    if KERAS3 and optimizer.use_ema:  # it would average, and overwrite, all that it was built for
+        averages = optimizer._model_variables_moving_average
+        changed["_model_variables_moving_average"] = [averages[slot_index(optimizer, v)] for _, v in pairs]
+        changed["_trainable_variables"] = [variable for _, variable in pairs]
+    with attributes(optimizer, **changed):
+        optimizer.apply_gradients(pairs)
 
 
 def slot_index(optimizer: Any, variable: Any) -> int:
@@ -160,6 +183,12 @@ def share_rate(source: Any, target: Any) -> None:
         target._current_learning_rate = source._current_learning_rate
 
 
+def prepare_rate(optimizer: Any) -> None:
+    """Keras 2 makes a variable for a schedule that was set later in the next step, where a trace cannot."""
+    if not KERAS3:
+        optimizer._compute_current_learning_rate()
+
+
 def fix_rate(optimizer: Any, rate: float) -> None:
     """For a copy of the user's optimizer, whose own schedule no longer counts."""
     if is_variable(setting := rate_setting(optimizer)):
@@ -169,7 +198,10 @@ def fix_rate(optimizer: Any, rate: float) -> None:
 
 
 def iterations(optimizer: Any) -> tf.Variable:
-    return tf_variable(optimizer._iterations)
+    """Keras 2's loss scaling has no count of its own."""
+    return tf_variable(
+        (optimizer.inner_optimizer if is_loss_scaled(optimizer) and not KERAS3 else optimizer)._iterations
+    )
 
 
 def decays(optimizer: Any, weight: Any) -> bool:
@@ -196,11 +228,30 @@ def reset_exemptions(optimizer: Any, variables: Sequence[Any]) -> None:
     state["_exclude_from_weight_decay_cache"] = {}
 
 
-def start_averages(optimizer: Any, variables: Sequence[Any]) -> None:
-    """Keras 2 starts the averages of `use_ema` at the weights, where Keras 3 starts them at zero."""
-    if not KERAS3 and optimizer.use_ema:
-        for average, variable in zip(optimizer._model_variables_moving_average, variables, strict=True):
-            average.assign(tf_variable(variable))
+def moving_average(optimizer: Any, variable: Any) -> tf.Variable | None:
+    """Where an optimizer that was built with `use_ema` keeps the average of this variable."""
+    return _slot(optimizer, "_model_variables_moving_average", variable)
+
+
+def start_copies(optimizer: Any, variable: Any) -> None:
+    """Sets the slots that begin as a copy of the variable: its moving average, and the schedule-free iterate."""
+    slots = [moving_average(optimizer, variable)]
+    if isinstance(optimizer, getattr(keras.optimizers, "ScheduleFreeAdamW", ())):
+        slots.append(_slot(optimizer, "_momentums", variable))
+    for slot in slots:
+        if slot is not None:
+            slot.assign(tf_variable(variable), read_value=False)
+
+
+def _slot(optimizer: Any, name: str, variable: Any) -> tf.Variable | None:
+    """None if the optimizer has no such slots, or was not built for this variable."""
+    slots = getattr(optimizer, name, None)
+    if not slots:
+        return None
+    try:
+        return tf_variable(slots[slot_index(optimizer, variable)])
+    except KeyError:
+        return None
 
 
 def clear_accumulators_by_value(optimizer: Any) -> None:

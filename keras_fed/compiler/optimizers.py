@@ -35,7 +35,8 @@ class FreshOptimizer:
     def start(self, variables: Sequence[Any]) -> None:
         """To be called before a client's first step, once the variables hold the global weights."""
         for _, copy in self.pairs:
-            _backend.start_averages(copy, variables)
+            for variable in variables:
+                _backend.start_copies(copy, variable)
 
     def set_rates(self, rate: Callable[[Any], float]) -> None:
         for original, copy in self.pairs:
@@ -104,7 +105,20 @@ def all_stepping(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
     inner = optimizer.inner_optimizer if _backend.is_loss_scaled(optimizer) else optimizer
     if _backend.optimizer_map(inner) is None:
         return [] if inner is None else [inner]
-    return list({id(own): own for own in (stepping(optimizer, weight) for weight in weights)}.values())
+    return list(dict.fromkeys(stepping(optimizer, weight) for weight in weights))
+
+
+def inside(optimizer: Any) -> list[Any]:
+    """Like `all_stepping` before the weights are known. It misses those that a function chooses, until built."""
+    inner = optimizer.inner_optimizer if _backend.is_loss_scaled(optimizer) else optimizer
+    return [inner] if _backend.optimizer_map(inner) is None else list(inner.optimizers) or [inner]
+
+
+def settings(optimizer: Any) -> tuple[Any, ...]:
+    """What a traced step holds as constants, to tell whether any has changed. A rate in a variable is none of them."""
+    rate = _backend.rate_setting(optimizer)
+    is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+    return _backend.plain_attributes(optimizer), id(rate), type(rate), repr(vars(rate)) if is_schedule else None
 
 
 def is_stock(optimizer: Any, *names: str) -> bool:

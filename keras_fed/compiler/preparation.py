@@ -5,13 +5,19 @@ from typing import Any
 import keras
 
 from keras_fed import _backend
-from keras_fed.compiler import devices
+from keras_fed.compiler import devices, option_checks
 from keras_fed.compiler.diagnostics import no_loss
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, gist
 
 
 def check(model: Any, optional: bool = False) -> None:
     _backend.require_tensorflow_backend()
+    if any(kind.__module__.startswith("tf_keras.") for kind in type(model).__mro__):
+        raise ArgumentTypeError(
+            f"`model` was made with the package tf_keras, but keras_fed works with the package keras, which here is "
+            f"version {keras.__version__}. Make the model after `import keras`, or with tf.keras once the environment "
+            "variable TF_USE_LEGACY_KERAS is unset. To keep its weights, call new.set_weights(old.get_weights())."
+        )
     if not isinstance(model, keras.Model) and not (optional and model is None):
         hint = " Call it, and pass the model that it returns." * (callable(model) and not hasattr(model, "weights"))
         raise ArgumentTypeError(f"`model` must be a keras.Model. Received: {model!r}.{hint}")
@@ -23,8 +29,8 @@ def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
     check(model)
     given = {"loss": loss, "metrics": metrics, "optimizer": optimizer("client_optimizer", client_optimizer)}
     given = {name: value for name, value in given.items() if value is not None}
-    own_loss = _backend.overrides(model, "compute_loss") or _backend.overrides(model, "train_step")
-    if not _backend.is_compiled(model) and loss is None and not own_loss and client_optimizer is None:
+    has_custom_loss = _backend.overrides(model, "compute_loss") or _backend.overrides(model, "train_step")
+    if not _backend.is_compiled(model) and loss is None and not has_custom_loss and client_optimizer is None:
         raise no_loss()
     if given or not _backend.is_compiled(model):
         kept = _backend.compile_arguments(model)
@@ -52,4 +58,6 @@ def optimizer(name: str, identifier: Any) -> Any:
         ) from None
     if not _backend.is_optimizer(found):
         raise ArgumentTypeError(f"{wanted}.")
+    if name == "server_optimizer":
+        option_checks.check_server_optimizer(found, by_name=isinstance(identifier, str))
     return found

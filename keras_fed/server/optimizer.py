@@ -2,175 +2,298 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.aggregation.rows import Piece, sum_of_pieces
 from keras_fed.aggregation.totals import Change, TableChange
-from keras_fed.compiler import devices, optimizers
+from keras_fed.compiler import devices, optimizers, option_checks
 from keras_fed.compiler.analysis import Plan
+from keras_fed.core import interrupts
 from keras_fed.optimizers import LazyAdam
-from keras_fed.server import weight_store
+from keras_fed.server import overflow, weight_store
+from keras_fed.server.moving_average import AverageSwap
 from keras_fed.server.undo import Undo
 
 _UNDO_BYTES = 2**26  # of tables that move as a whole and may be copied, to be able to take a round back
 _RATE = re.compile(r"learning_rate(_\d+)?:0$")
 # With these settings, an optimizer goes over all rows of a table.
-_SPREADING = ("momentum", "weight_decay", "use_ema", "gradient_accumulation_steps", "clipvalue", "loss_scale_factor")
+_SPREADING = ("momentum", "weight_decay", "use_ema", "gradient_accumulation_steps", "clipvalue")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Built:
+    """The optimizer that holds the state, built for some weights and settings. It is replaced when those change.
+
+    Attributes:
+        optimizer: The user's own at first. Keras builds an optimizer only once, so later it is a copy.
+        movers: By `id` of each weight, the optimizer inside any wrappers that moves it.
+        settings: Those of the user's optimizer, which slots and traced steps depend on.
+        steps: The traced steps.
+    """
+
+    optimizer: Any
+    weights: list[Any] = dataclasses.field(default_factory=list)
+    movers: dict[int, Any] = dataclasses.field(default_factory=dict)
+    settings: list[Any] = dataclasses.field(default_factory=list)
+    steps: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 class ServerOptimizer:
+    """The user's `server_optimizer`, which takes a round's aggregated change as a negative gradient."""
+
     def __init__(self, optimizer: Any) -> None:
         self.given = optimizer
-        self._working = optimizer  # differs from `given` once that was built for other weights
-        self._built_for: list[Any] = []
-        self._steps: dict[Any, Any] = {}
-        self._traced_with = _backend.plain_attributes(optimizer)
+        self._built = _Built(optimizer)
+        self._has_counted = False  # whether the step count is of this run, even though nothing has been built
+        self._holds_large_values = False  # which momentum, say, can carry into a later step
+        self._swap = AverageSwap()
+        self._frozen: Collection[int] = ()
 
-    def begin_fit(self) -> None:
-        """Takes up settings that were changed since the last fit. A traced step holds them as constants."""
-        settings = _backend.plain_attributes(self.given)
-        if settings != self._traced_with:
-            vars(self._working).update(settings)
-            self._traced_with, self._steps = settings, {}
+    def begin_fit(self, model: keras.Model | None = None) -> None:
+        """Only the `model` can tell which of its weights are frozen under Keras 2."""
+        self._follow_settings()
+        trainable = self._built.weights if model is None or not model.built else model.trainable_weights
+        self._frozen = set(map(id, self._built.weights)) - {id(weight) for weight in trainable if weight.trainable}
+        with interrupts.deferred():
+            self._swap.to_training(self._averages(), self._frozen)
 
     def end_fit(self) -> None:
-        """With `use_ema`, the averages become the weights, as at the end of Keras's `fit`."""
-        if self._built_for and self._uses("use_ema"):
-            self._working.finalize_variable_values(self._built_for)
+        """With `use_ema`, the model gets the averages of the weights, as at the end of Keras's `fit`."""
+        with interrupts.deferred():
+            self._swap.to_averages(self._averages(), self._frozen)
+
+    def model_holds_averages(self) -> bool:
+        return bool(self._swap.set_aside)
+
+    def _averages(self) -> list[tuple[Any, tf.Variable]]:
+        pairs = ((w, _backend.moving_average(self._built.movers[id(w)], w)) for w in self._built.weights)
+        return [(weight, average) for weight, average in pairs if average is not None]
 
     def is_average(self) -> bool:
         """Whether this is plain FedAvg, which needs no optimizer."""
+        if not optimizers.is_stock(self.given, "SGD") or _uses(self.given, *_SPREADING, "clipnorm", "global_clipnorm"):
+            return False
         rate = _backend.rate_setting(self.given)
-        plain = optimizers.is_stock(self.given, "SGD") and not self._uses(*_SPREADING, "clipnorm", "global_clipnorm")
-        return plain and _backend.is_variable(rate) and float(_backend.read(rate)) == 1
+        return _backend.is_variable(rate) and float(_backend.read(rate)) == 1
 
     def is_lazy(self) -> bool:
-        return isinstance(self.given, LazyAdam)
+        return any(isinstance(inner, LazyAdam) for inner in optimizers.inside(self.given))
 
     def moves_only_changed_rows(self) -> bool:
-        return (self.is_lazy() or optimizers.is_stock(self.given, "SGD", "Adagrad")) and not self._uses(*_SPREADING)
-
-    def _uses(self, *settings: str) -> bool:
-        return any(getattr(self.given, name, None) for name in settings)
+        return all(map(_moves_only_changed_rows, optimizers.inside(self.given)))
 
     def apply(self, plan: Plan, changes: Mapping[int, Change], undo: Undo | None) -> None:
+        """If it raises, neither the weights nor the optimizer have changed."""
         average = self.is_average()
         direct = {i: change for i, change in changes.items() if average or not plan.weights[i].trained}
         stepped = {i: change for i, change in changes.items() if i not in direct}
-        if self.is_lazy():
-            stepped |= {
-                i: _moved_rows(plan.weights[i].variable, c) for i, c in stepped.items() if plan.weights[i].table
-            }
-            changes = direct | stepped
-        variables = [plan.weights[i].variable for i in stepped]
-        if stepped:
-            self._build(variables)
-        by_rows = self.moves_only_changed_rows()
-        if undo is not None:
-            self._prepare(undo, plan, changes, stepped, by_rows)
-        if stepped:  # first, since this is what can fail
-            self._step(variables, list(stepped.values()), by_rows or self.is_lazy())
-        else:
-            counter = _backend.iterations(self._working)
-            _backend.assign(counter, np.asarray(_backend.view(_backend.read(counter)) + 1))
+        for i, change in direct.items():
+            overflow.check_sum(plan.weights[i].variable, change)
+        by_rows = {i: change for i, change in direct.items() if _is_by_rows(change)}  # tables that move in part
+
+        put_back = functools.partial(self._put_back, self._built, self._has_counted, self._holds_large_values)
+        try:
+            if stepped:
+                self._build([plan.weights[i].variable for i in stepped], new_run=not self._built.weights)
+            for i in stepped:
+                weight = plan.weights[i]
+                mover = self._built.movers[id(weight.variable)]
+                if weight.table and isinstance(mover, LazyAdam):
+                    stepped[i] = _moved_rows(weight.variable, stepped[i])
+                if _is_by_rows(stepped[i]) and _moves_only_changed_rows(mover):
+                    by_rows[i] = stepped[i]
+            if undo is not None:
+                whole = [plan.weights[i] for i in changes if i not in by_rows]
+                undo.possible &= sum(weight.bytes for weight in whole if weight.sparse) <= _UNDO_BYTES
+            if undo is not None and undo.possible:
+                self._keep(undo, plan, changes, by_rows)
+                undo.add(put_back)
+            if stepped:  # first, since this is what can fail
+                self._step_safely(plan, stepped, by_rows)
+            else:
+                counter = _backend.iterations(self._built.optimizer)
+                _backend.assign(counter, np.asarray(_backend.view(_backend.read(counter)) + 1))
+        except BaseException:
+            put_back()
+            raise
+        self._has_counted = True
+
         for i, change in direct.items():
             _add(_backend.tf_variable(plan.weights[i].variable), change)
         if devices.of(plan.model)[1:]:
-            moved = {id(plan.weights[i].variable): rows for i, rows in _rows_alone(changes, stepped, by_rows).items()}
+            moved = {id(plan.weights[i].variable): _rows(change) for i, change in by_rows.items()}
             devices.mirror((plan.weights[i].variable for i in changes), moved)
+
+    def _put_back(self, built: _Built, has_counted: bool, holds_large_values: bool) -> None:
+        self._built, self._has_counted, self._holds_large_values = built, has_counted, holds_large_values
 
     def state(self, weights: Sequence[Any]) -> dict[str, Any]:
         """For a checkpoint, in which weights go by their position among these."""
+        self._follow_settings()  # the slots must be those of the config that is stored with them
         positions = {id(weight): i for i, weight in enumerate(weights)}
-        return {
-            "weights": [positions[id(variable)] for variable in self._built_for],
-            "iterations": int(_backend.iterations(self._working).numpy()),
+        state = {
+            "weights": [positions[id(variable)] for variable in self._built.weights],
+            "iterations": int(_backend.iterations(self._built.optimizer).numpy()),
             "slots": [_backend.view(_backend.read(slot)) for slot in self._slots()],
         }
+        if self.model_holds_averages():
+            set_aside = [self._swap.set_aside.get(id(variable)) for variable in self._built.weights]
+            state["unaveraged"] = [None if value is None else _backend.view(value) for value in set_aside]
+        return state
 
     def prepare_for(self, state: Mapping[str, Any], weights: Sequence[Any]) -> bool:
         """Makes room for a stored state, and says whether it fits."""
         self._build([weights[i] for i in state["weights"]])
+        unaveraged = zip(self._built.weights, state.get("unaveraged", ()), strict=False)
+        if any(value is not None and value.shape != tuple(weight.shape) for weight, value in unaveraged):
+            return False
         return [tuple(slot.shape) for slot in self._slots()] == [value.shape for value in state["slots"]]
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        _backend.iterations(self._working).assign(state["iterations"])
+        _backend.iterations(self._built.optimizer).assign(state["iterations"])
         for slot, value in zip(self._slots(), state["slots"], strict=True):
             slot.assign(value)
+        unaveraged = zip(self._built.weights, state.get("unaveraged", ()), strict=False)
+        self._swap.set_aside = {id(weight): tf.constant(value) for weight, value in unaveraged if value is not None}
+        self._has_counted = True
+        self._holds_large_values = not all(map(overflow.holds_moderate_values, state["slots"]))
 
     def _slots(self) -> list[tf.Variable]:
-        every = map(_backend.tf_variable, _backend.optimizer_variables(self._working) if self._built_for else ())
-        return [v for v in every if v is not _backend.iterations(self._working) and not _RATE.search(v.name)]
+        optimizer = self._built.optimizer
+        every = map(_backend.tf_variable, _backend.optimizer_variables(optimizer) if self._built.weights else ())
+        return [v for v in every if v is not _backend.iterations(optimizer) and not _RATE.search(v.name)]
 
-    def _prepare(
-        self, undo: Undo, plan: Plan, changes: Mapping[int, Change], stepped: Mapping[int, Change], by_rows: bool
-    ) -> None:
-        rows = _rows_alone(changes, stepped, by_rows)
-        whole = [plan.weights[i] for i in changes if i not in rows]
-        if sum(weight.bytes for weight in whole if weight.sparse) > _UNDO_BYTES:
-            undo.possible = False
-            return
-        for weight in whole:
-            undo.keep(_backend.tf_variable(weight.variable))
-        for i, moved in rows.items():
-            undo.keep_rows(_backend.tf_variable(plan.weights[i].variable), moved)
-        for slot in map(_backend.tf_variable, _backend.optimizer_variables(self._working)):
-            alike = [i for i in changes if plan.weights[i].shape == slot.shape]
-            if alike and all(i in rows for i in alike):
-                undo.keep_rows(slot, np.concatenate([rows[i] for i in alike]))
+    def _keep(self, undo: Undo, plan: Plan, moving: Collection[int], by_rows: Mapping[int, Change]) -> None:
+        """Notes the values of these weights and of the optimizer: of a table in `by_rows`, just the changed rows."""
+        for i in moving:
+            variable = _backend.tf_variable(plan.weights[i].variable)
+            if i in by_rows:
+                undo.keep_rows(variable, _rows(by_rows[i]))
+            else:
+                undo.keep(variable)
+        for slot in map(_backend.tf_variable, _backend.optimizer_variables(self._built.optimizer)):
+            alike = [i for i in moving if plan.weights[i].shape == slot.shape]
+            if alike and all(i in by_rows for i in alike):
+                undo.keep_rows(slot, np.concatenate([_rows(by_rows[i]) for i in alike]))
             else:
                 undo.keep(slot)
 
-    def _build(self, variables: list[Any]) -> None:
-        known = {id(variable) for variable in self._built_for}
-        missing = [variable for variable in variables if id(variable) not in known]
-        if not missing:
-            return
-        everything = self._built_for + missing
-        # Keras builds an optimizer once, and layers may have been unfrozen since. A copy is also free of any strategy.
-        if _backend.is_built(self._working) or _backend.strategy(self._working):
-            old, self._working = self._working, self._copy(everything)
-            if self._built_for:
-                _backend.carry_over(old, self._working)
-        else:
-            _backend.build_optimizer(self._working, everything)
-        self._built_for, self._steps = everything, {}
+    def _follow_settings(self) -> None:
+        self._build([])
 
-    def _copy(self, variables: Sequence[Any]) -> Any:
-        fresh = optimizers.FreshOptimizer(self.given, [(variable, variable) for variable in variables])
-        fresh.build(variables)
+    def _build(self, variables: Sequence[Any], new_run: bool = False) -> None:
+        """Builds again if layers have been unfrozen or settings have changed, and keeps all state that still counts."""
+        old = self._built
+        weights = old.weights + [variable for variable in variables if id(variable) not in old.movers]
+        if not weights or (len(weights) == len(old.weights) and self._settings(weights) == old.settings):
+            return
+        if new_run:
+            option_checks.check_first_server_step(self.given, weights)
+        with _backend.outside_strategy(), _backend.on_first_replicas():
+            optimizer = self._built_anew(weights)
+            movers = {id(weight): optimizers.stepping(optimizer, weight) for weight in weights}
+            for weight in weights:
+                _backend.start_copies(movers[id(weight)], weight)
+            for mover in set(movers.values()):
+                _backend.prepare_rate(mover)
+            if self._has_counted:
+                _backend.iterations(optimizer).assign(_backend.iterations(old.optimizer))
+            for source, target in {(old.movers[id(weight)], movers[id(weight)]) for weight in old.weights}:
+                _backend.carry_over(source, target)
+        self._built = _Built(optimizer, weights, movers, self._settings(weights))
+
+    def _settings(self, weights: Sequence[Any]) -> list[Any]:
+        return [optimizers.settings(inner) for inner in optimizers.all_stepping(self.given, weights)]
+
+    def _built_anew(self, weights: Sequence[Any]) -> Any:
+        inner = optimizers.all_stepping(self.given, weights)
+        if not any(map(_backend.is_built, inner)) and not _backend.strategy(self.given):  # a copy is free of that
+            _backend.build_optimizer(self.given, weights)
+            return self.given
+        fresh = optimizers.FreshOptimizer(self.given, [(weight, weight) for weight in weights])
+        fresh.build(weights)
         for original, copy in fresh.pairs:
             _backend.share_rate(original, copy)
         return fresh.optimizer
 
-    def _step(self, variables: list[Any], changes: list[Change], by_rows: bool) -> None:
+    def _step_safely(self, plan: Plan, changes: Mapping[int, Change], by_rows: Mapping[int, Change]) -> None:
+        variables = [plan.weights[i].variable for i in changes]
+        movers = list(dict.fromkeys(self._built.movers[id(variable)] for variable in variables))
+        called_rates = {mover: _backend.called_rate(mover) for mover in movers}
+        largest_rate = max(abs(called_rates[mover] or _fixed_rate(mover)) for mover in movers)
+        safe = not self._holds_large_values and all(overflow.is_tame(mover, largest_rate) for mover in movers)
+        safe = safe and all(
+            overflow.is_moderate(_backend.tf_variable(variable), change, largest_rate)
+            for variable, change in zip(variables, changes.values(), strict=True)
+        )
+        kept = Undo()
+        if not safe:
+            self._keep(kept, plan, changes, by_rows)
+        self._step(variables, list(changes.values()), [i in by_rows for i in changes], called_rates)
+        self._holds_large_values = not overflow.check_step(kept, self.given)
+
+    def _step(
+        self, variables: list[Any], changes: list[Change], by_rows: list[bool], rates: Mapping[Any, float | None]
+    ) -> None:
+        """`rates` has each optimizer that moves a variable, with its rate if that comes from a Python function."""
+        built = self._built
         arguments = [list(map(tf.constant, _arrays(change))) for change in changes]
-        sliced = [by_rows and isinstance(change, TableChange) and not change.shrink for change in changes]
+        fed_rates = [tf.constant(rate, keras.backend.floatx()) for rate in rates.values() if rate is not None]
 
-        def step(arguments: list[list[tf.Tensor]]) -> None:
-            gradients = map(_gradient, map(_backend.tf_variable, variables), sliced, arguments)
-            self._working.apply_gradients(list(zip(gradients, variables, strict=True)))
+        def step(arguments: list[list[tf.Tensor]], fed_rates: list[tf.Tensor]) -> None:
+            pairs: dict[Any, list[tuple[Any, Any]]] = {mover: [] for mover in rates}
+            for variable, only_rows, arrays in zip(variables, by_rows, arguments, strict=True):
+                mover = built.movers[id(variable)]
+                sliced = only_rows or (isinstance(mover, LazyAdam) and len(arrays) > 1)
+                pairs[mover].append((_gradient(_backend.tf_variable(variable), sliced, arrays), variable))
+            # Wrappers are passed by: there is no loss to scale, and a MultiOptimizer would allow no frozen layer.
+            fed = iter(fed_rates)
+            for mover, rate in rates.items():
+                tables = [_backend.slot_index(mover, v) for g, v in pairs[mover] if isinstance(g, tf.IndexedSlices)]
+                with _backend.attributes(mover, **({"_tables": tables} if isinstance(mover, LazyAdam) else {})):
+                    _backend.apply_unscaled(mover, pairs[mover], None if rate is None else next(fed))
+            counter = _backend.iterations(built.optimizer)
+            if not any(counter is _backend.iterations(mover) for mover in rates):
+                counter.assign_add(1)
 
-        key = tuple(zip(map(id, variables), sliced, map(len, arguments), strict=True))
-        if key not in self._steps:
+        key = tuple(zip(map(id, variables), by_rows, map(len, arguments), strict=True))
+        if key not in built.steps:
             specs = [[tf.TensorSpec([None, *t.shape[1:]][: t.shape.rank], t.dtype) for t in ts] for ts in arguments]
-            self._steps[key] = tf.function(step, autograph=False).get_concrete_function(specs)
-        self._steps[key](arguments)
+            built.steps[key] = tf.function(step, autograph=False).get_concrete_function(specs, fed_rates)
+        built.steps[key](arguments, fed_rates)
 
 
-def _rows_alone(changes: Mapping[int, Change], stepped: Mapping[int, Change], by_rows: bool) -> dict[int, np.ndarray]:
-    """For each table of which only some rows move, those."""
-    return {
-        i: np.concatenate([piece.rows for piece in change.pieces])
-        for i, change in changes.items()
-        if isinstance(change, TableChange) and not change.shrink and (by_rows or i not in stepped)
-    }
+def _uses(optimizer: Any, *settings: str) -> bool:
+    return any(getattr(optimizer, name, None) for name in settings)
+
+
+def _moves_only_changed_rows(optimizer: Any) -> bool:
+    known = isinstance(optimizer, LazyAdam) or optimizers.is_stock(optimizer, "SGD", "Adagrad")
+    return known and not _uses(optimizer, *_SPREADING)
+
+
+def _fixed_rate(optimizer: Any) -> float:
+    """A schedule takes too long to evaluate, and counts as a rate of 1."""
+    rate = _backend.rate_setting(optimizer)
+    return float(_backend.read(rate)) if _backend.is_variable(rate) else 1.0
+
+
+def _is_by_rows(change: Change) -> bool:
+    return isinstance(change, TableChange) and not change.shrink
+
+
+def _rows(change: Change) -> np.ndarray:
+    assert isinstance(change, TableChange)
+    return np.concatenate([piece.rows for piece in change.pieces])
 
 
 def _moved_rows(weight: Any, change: Change) -> TableChange:

@@ -1,7 +1,6 @@
 """Keeps what a server step will overwrite, so that a round that goes wrong afterwards can be taken back."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,39 @@ from keras_fed.server import weight_store
 
 
 class Undo:
+    """The earlier values of some variables. Calling it puts them back.
+
+    Attributes:
+        possible: False if the step was too large to keep what it overwrote.
+    """
+
     def __init__(self) -> None:
         self.possible = True
+        self._whole: list[tuple[tf.Variable, tf.Tensor]] = []
+        self._by_rows: list[tuple[tf.Variable, np.ndarray, np.ndarray]] = []  # with the rows and their values
         self._actions: list[Callable[[], Any]] = []
 
     def keep(self, variable: tf.Variable) -> None:
-        self._actions.append(functools.partial(variable.assign, _backend.read(variable)))
+        self._whole.append((variable, _backend.read(variable)))
 
     def keep_rows(self, variable: tf.Variable, rows: np.ndarray) -> None:
-        old = weight_store.GlobalRows().rows(variable, rows)
-        self._actions.append(lambda: variable.scatter_update(tf.IndexedSlices(tf.constant(old), tf.constant(rows))))
+        self._by_rows.append((variable, rows, weight_store.GlobalRows().rows(variable, rows)))
+
+    def add(self, action: Callable[[], Any]) -> None:
+        """For state that is not in variables. The action runs once the variables are back."""
+        self._actions.append(action)
+
+    def before_and_after(self) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
+        """Each variable with what was kept of it, and what stands in that place now."""
+        for variable, old in self._whole:
+            yield variable, _backend.view(old), _backend.view(_backend.read(variable))
+        for variable, rows, old in self._by_rows:
+            yield variable, old, weight_store.GlobalRows().rows(variable, rows)
 
     def __call__(self) -> None:
-        for action in self._actions:
+        for variable, old in self._whole:
+            variable.assign(old)
+        for variable, rows, old in self._by_rows:
+            variable.scatter_update(tf.IndexedSlices(tf.constant(old), tf.constant(rows)))
+        for action in reversed(self._actions):
             action()

@@ -98,7 +98,7 @@ def test_row_mean_is_refused_where_it_cannot_be_exact(name, reason):
 
 
 def test_row_mean_is_refused_once_an_optimizer_moves_unread_rows():
-    with pytest.raises(ModelError, match=r"does not read.*Ftrl"):
+    with pytest.warns(kf.errors.SettingWarning), pytest.raises(ModelError, match=r"does not read.*Ftrl"):
         after_round(pooled(), id_clients(), aggregation="row_mean", client_optimizer="ftrl")
 
 

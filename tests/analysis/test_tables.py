@@ -122,12 +122,17 @@ def test_reported_loss_includes_the_penalty_on_unread_rows():
         (keras.regularizers.L1(0.01), sgd, "other than L2"),
         (keras.regularizers.L2(0.1), lambda: keras.optimizers.Adam(0.01), "plain SGD"),
         (keras.regularizers.L2(0.5), lambda: sgd(clipvalue=0.01), "clipvalue"),
-        (None, lambda: keras.optimizers.Ftrl(0.1), "Ftrl"),
     ],
 )
 def test_unread_rows_that_move_otherwise_make_a_table_dense(regularizer, optimizer, reason):
     entry = equals_keras(regularized(regularizer), id_clients(), optimizer, jit_compile=False)[TABLE]
     assert not entry.sparse and reason in entry.reason
+
+
+def test_ftrl_makes_a_table_dense():
+    with pytest.warns(kf.errors.SettingWarning, match="Ftrl.*discards the global weights"):
+        plan = equals_keras(regularized(None), id_clients(), lambda: keras.optimizers.Ftrl(0.1), jit_compile=False)
+    assert not plan[TABLE].sparse and "Ftrl" in plan[TABLE].reason
 
 
 def test_a_frozen_table_of_ids_feeds_a_sparse_one():

@@ -58,12 +58,17 @@ def test_nadam_follows_its_formula():
     "optimizer",
     [
         lambda: sgd(use_ema=True, ema_momentum=0.5),
-        lambda: sgd(gradient_accumulation_steps=2),
         lambda: optimizers.LossScaleOptimizer(optimizers.Adam(0.01), dynamic_growth_steps=2),
     ],
 )
 def test_wrapping_settings_equal_keras_on_sparse_tables(optimizer):
     assert equals_keras(pooled(), id_clients(), optimizer)[(30, 4)].sparse
+
+
+@keras3_only
+def test_accumulating_gradients_equals_keras_but_warns_of_small_clients():
+    with pytest.warns(kf.errors.SettingWarning, match="fewer than 2 batches never takes a step"):
+        assert equals_keras(pooled(), id_clients(), lambda: sgd(gradient_accumulation_steps=2))[(30, 4)].sparse
 
 
 @pytest.mark.skipif(not hasattr(optimizers, "MultiOptimizer"), reason="this Keras has none")
