@@ -6,6 +6,8 @@ import keras
 
 
 class History(keras.callbacks.History):
+    """The metrics of each round of a `fit`, which it returns."""
+
     def __init__(self) -> None:
         super().__init__()
         self._rounds: dict[str, list[int]] = {}

@@ -1,5 +1,6 @@
 """The callbacks of one call, and the order in which they hear of things."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,14 +8,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_fed.callbacks import _csv_log
 from keras_fed.callbacks._tensorboard import Board
 from keras_fed.callbacks.callback import Callback, Context
 from keras_fed.callbacks.checkpoint import Checkpoint
-from keras_fed.errors import ArgumentError, ArgumentTypeError
+from keras_fed.errors import ArgumentError, ArgumentTypeError, SettingWarning
 from keras_fed.server.reports import Report
 
 
 class Listeners:
+    """The callbacks of one call of `fit` or `evaluate`."""
+
     def __init__(self, callbacks: Any) -> None:
         given = getattr(callbacks, "callbacks", callbacks)  # a CallbackList
         self.all = [] if given is None else tf.nest.flatten(given)
@@ -27,6 +31,16 @@ class Listeners:
                     "BackupAndRestore saves the model alone, and would lose the round and the server's optimizer. "
                     "Use kf.callbacks.Checkpoint(directory), which saves and resumes the whole run."
                 )
+        usable = [c for c in self.all if not isinstance(c, getattr(keras.callbacks, "SwapEMAWeights", ()))]
+        if len(usable) < len(self.all):
+            warnings.warn(
+                "SwapEMAWeights is left out: it swaps in the averages of the model's optimizer, but only clients' "
+                "copies of that ever take a step. To end a fit on averaged weights, pass "
+                "server_optimizer=keras.optimizers.SGD(1.0, use_ema=True, ema_momentum=0.9), and evaluate afterwards.",
+                SettingWarning,
+                stacklevel=3,
+            )
+            self.all = usable
         checkpoints = [callback for callback in self.all if isinstance(callback, Checkpoint)]
         if len(checkpoints) > 1:
             raise ArgumentError("`callbacks` has two Checkpoints, but a run can resume from only one. Drop one.")
@@ -61,8 +75,10 @@ class Listeners:
         for callback in self.all:
             if id(callback) in self._boards:
                 self._boards[id(callback)].tell(hook, self.round, *args)
-            else:
-                getattr(callback, hook)(*args)
+                continue
+            if hook == "on_epoch_end" and isinstance(callback, keras.callbacks.CSVLogger):
+                _csv_log.match_columns(callback, args[-1])
+            getattr(callback, hook)(*args)
 
     def transform(self, report: Report, round_index: int, phase: str) -> dict[str, Any]:
         metrics, context = dict(report.metrics), Context(round_index, phase, report.per_client)

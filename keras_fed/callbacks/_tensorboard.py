@@ -10,32 +10,42 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
+from keras_fed.compiler import optimizers
 from keras_fed.errors import require
+
+_COUNTING_HOOKS = ("on_epoch_begin", "on_train_batch_end", "on_epoch_end", "on_test_end")
 
 
 class Board:
+    """The stand-in for one TensorBoard callback."""
+
     def __init__(self, callback: keras.callbacks.TensorBoard) -> None:
         require("tensorboard", "tensorboard", "The TensorBoard callback")
         self._callback = callback
 
     def tell(self, hook: str, round_index: int, *args: Any) -> None:
-        with self._counting(round_index) if hook in ("on_epoch_end", "on_test_end") else contextlib.nullcontext():
+        # At its end a round reads as its own number, by which schedules go. To count as a step, it begins one lower.
+        step = round_index - 1 if hook == "on_epoch_begin" else round_index
+        with self._counting(step) if hook in _COUNTING_HOOKS else contextlib.nullcontext():
             getattr(self._callback, hook)(*args[:-1], _scalars(args[-1]))
         if hook == "on_epoch_end":  # a round can take long, and a run can be killed
             for phase in ("train", "val")[: 1 + any(name.startswith("val_") for name in args[-1])]:
                 _backend.board_writer(self._callback, phase).flush()
 
     @contextlib.contextmanager
-    def _counting(self, round_index: int) -> Iterator[None]:
+    def _counting(self, step: int) -> Iterator[None]:
         """The callback goes by the step count of the model's optimizer, of which only copies take steps."""
-        optimizer = self._callback.model.optimizer
-        counter = _backend.iterations(optimizer.inner_optimizer if _backend.is_loss_scaled(optimizer) else optimizer)
-        before = counter.numpy()
-        counter.assign(round_index)
+        model = self._callback.model
+        counted = [model.optimizer, *optimizers.inside(model.optimizer)]
+        counters = _backend.distinct([*map(_backend.iterations, counted), *_backend.batch_counters(model)])
+        before = [counter.numpy() for counter in counters]
+        for counter in counters:
+            counter.assign(step)
         try:
             yield
         finally:
-            counter.assign(before)
+            for counter, value in zip(counters, before, strict=True):
+                counter.assign(value)
 
     def histograms(self, clients: Any, round_index: int, phase: str) -> None:
         writer = _backend.board_writer(self._callback, "train" if phase == "train" else "val")
@@ -52,5 +62,5 @@ def _scalars(logs: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, numbers.Real):
             found[name] = value
         elif isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
-            found |= {f"{name}/{i}": own for i, own in enumerate(value.ravel().tolist())}
+            found |= {f"{name}/{i}": entry for i, entry in enumerate(value.ravel().tolist())}
     return found

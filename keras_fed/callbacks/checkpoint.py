@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from keras_fed.callbacks import _memory
+from keras_fed.callbacks import _csv_log, _memory
 from keras_fed.callbacks.callback import Callback
 from keras_fed.core import checks
-from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning
+from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning, MissingFileError
 from keras_fed.saving import archive, models, runs, series
 from keras_fed.server.server import Server
 
@@ -82,12 +82,14 @@ class Checkpoint(Callback):
         if place.memory is not None:
             self._memory = place.memory[0]
             models.set_rates(server.model, place.memory[1])
+        logs: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if server.round > place.start:
-            _memory.continue_logs(callbacks, max(server.round, found[1]["round"] if found else 0))
+            logs = _csv_log.continued(callbacks, max(server.round, found[1]["round"] if found else 0))
         self._saved_round, self._rates = server.round, models.tuning(server.model)
         over = ended is not None or _memory.stopped_early(self._memory)
         try:
-            yield 0 if over else max(0, place.start + rounds - server.round)
+            with logs:
+                yield 0 if over else max(0, place.start + rounds - server.round)
         except BaseException:  # the same call, made again in this process, is to stop at the same round
             _PLACES[server] = _Place(place.start, (folder, server.round, rounds), (self._memory, self._rates))
             raise
@@ -117,13 +119,18 @@ class Checkpoint(Callback):
                 f"The checkpoint {str(path)!r} is of another run: it had no fit of {self._fit['rounds']} rounds from "
                 f"round {start}, as this one is. Run the script as before, or give Checkpoint another directory."
             )
-        if (own := series.path(self.directory, end)).exists():
-            self._restore(own, archive.read(own))
-        elif self._server.round < state["round"]:
-            _warn(
-                f"The fit that ended at round {end} has no checkpoint any more, so what the script does before its "
-                f"next fit sees the weights of round {state['round']}. A higher `keep` would have kept it."
-            )
+        end_path = series.path(self.directory, end)
+        try:
+            end_state = archive.read(end_path)
+        except MissingFileError:
+            problem = f"The fit that ended at round {end} has no checkpoint any more. A higher `keep` would keep it."
+        except (archive.Damaged, archive.Foreign) as error:
+            problem = f"The fit that ended at round {end} has no whole checkpoint. {error}"
+        else:
+            self._restore(end_path, end_state)
+            return end
+        if self._server.round < state["round"]:
+            _warn(f"{problem} What the script does before its next fit sees the weights of round {state['round']}.")
             self._restore(path, state)
         return end
 
@@ -144,7 +151,8 @@ class Checkpoint(Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         rewound = any(getattr(callback, "restore_best_weights", False) for callback in self._callbacks)
-        if self._server.round != self._saved_round or (rewound and self._server.round != self._first):
+        changed_at_end = rewound or self._server.optimizer.model_holds_averages()
+        if self._server.round != self._saved_round or (changed_at_end and self._server.round != self._first):
             self._save()
 
     def _save(self) -> None:

@@ -31,16 +31,49 @@ def capture(model: keras.Model) -> list[dict[str, Any]]:
 
 def fits(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> bool:
     ours = [isinstance(layer, keras.layers.Discretization) for layer in _layers(model)]
-    return ours == ["boundaries" in own for own in stored]
+    return ours == ["boundaries" in learnt for learnt in stored]
 
 
 def restore(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> None:
-    for layer, own in zip(_layers(model), stored, strict=False):
-        if "boundaries" in own:
-            layer.bin_boundaries = own["boundaries"]
-        elif own["vocabulary"] is not None and own != _of(layer):
-            words = own["vocabulary"]
-            layer.set_vocabulary(words, own["idf"] and own["idf"][: len(words)])
+    for layer, learnt in zip(_layers(model), stored, strict=False):
+        if "boundaries" in learnt:
+            layer.bin_boundaries = learnt["boundaries"]
+        elif learnt["vocabulary"] is not None and learnt != _of(layer):
+            words = learnt["vocabulary"]
+            layer.set_vocabulary(words, learnt["idf"] and learnt["idf"][: len(words)])
+
+
+def for_resuming(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> tuple[list[Mapping[str, Any]], list[str]]:
+    """What to restore so that a vocabulary which extends the stored one stays, and what that overrules, in words."""
+    chosen: list[Mapping[str, Any]] = []
+    overruled = []
+    for layer, theirs in zip(_layers(model), stored, strict=True):
+        ours = _of(layer)
+        if not any(theirs.values()) or _extends(layer, ours, theirs):
+            chosen.append(ours)
+            continue
+        chosen.append(theirs)
+        if any(ours.values()) and ours != theirs:
+            overruled.append(f"layer {layer.name!r} has {_difference(ours, theirs)}")
+    return chosen, overruled
+
+
+def _extends(layer: Any, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """Whether every stored word keeps its id and its idf weight."""
+    words = theirs.get("vocabulary")
+    if not words or (ours["vocabulary"] or [])[: len(words)] != words:
+        return False
+    known = slice(layer.num_oov_indices, len(words))  # unknown words get the mean weight of the others
+    return (ours["idf"] or [])[known] == (theirs["idf"] or [])[known]
+
+
+def _difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
+    key = next(key for key in ours if ours[key] != theirs[key])
+    what = {"vocabulary": "word", "idf": "idf weight", "boundaries": "bin boundary"}[key]
+    for index, (our, their) in enumerate(zip(ours[key] or (), theirs[key] or (), strict=False)):
+        if our != their:
+            return f"the {what} {our!r} at position {index}, where the checkpoint has {their!r}"
+    return f"{len(ours[key] or ())} entries in its {key}, where the checkpoint has {len(theirs[key] or ())}"
 
 
 def copies(model: keras.Model, weight: Any) -> bool:
@@ -48,7 +81,7 @@ def copies(model: keras.Model, weight: Any) -> bool:
     if _backend.path(weight).rpartition("/")[2] not in ("mean", "variance"):
         return False
     holders = [layer for layer in _backend.layers(model) if isinstance(layer, keras.layers.Normalization)]
-    return any(own is weight for layer in holders for own in layer.weights)
+    return any(held is weight for layer in holders for held in layer.weights)
 
 
 def refresh(model: keras.Model) -> None:

@@ -29,9 +29,9 @@ def describe(item: Any) -> dict[str, Any]:
             text = json.dumps(keras.saving.serialize_keras_object(item))
     except Exception as error:
         return {"missing": f"it has no config ({_short(error)})"}
-    for own in tf.nest.flatten(item):
-        if lost := _forgotten(own):
-            return {"missing": f"{type(own).__name__} has no get_config() that gives its arguments {lost}"}
+    for part in tf.nest.flatten(item):
+        if lost := _forgotten(part):
+            return {"missing": f"{type(part).__name__} has no get_config() that gives its arguments {lost}"}
     if any(sign in text for sign in _CODE):
         return {"missing": "it holds a lambda or other code, which a checkpoint does not store"}
     return {"config": json.loads(text)}
@@ -43,8 +43,8 @@ def _forgotten(item: Any) -> list[str]:
     if not hasattr(item, "get_config") or not kind.get_config.__module__.startswith("keras."):
         return []
     named = inspect.getfullargspec(kind.__init__)
-    own = [] if kind.__init__.__module__.startswith("keras.") else named.args[1:] + named.kwonlyargs
-    return [name for name in own if name not in item.get_config()]
+    arguments = [] if kind.__init__.__module__.startswith("keras.") else named.args[1:] + named.kwonlyargs
+    return [name for name in arguments if name not in item.get_config()]
 
 
 def rebuild(stored: Mapping[str, Any], custom_objects: Mapping[str, Any], byte_limit: int = 0) -> Any:
@@ -91,21 +91,21 @@ def tuning(optimizer: Any, weights: Sequence[Any]) -> list[dict[str, Any]]:
     """For each optimizer inside any wrappers, what a run can change or a config leaves out."""
     return [
         {
-            "class": type(own).__name__,
-            "rate": float(rate.numpy()) if _backend.is_variable(rate := _backend.rate_setting(own)) else None,
-            "undecayed": [i for i, w in enumerate(weights) if own.weight_decay and not _backend.decays(own, w)],
+            "class": type(inner).__name__,
+            "rate": float(rate.numpy()) if _backend.is_variable(rate := _backend.rate_setting(inner)) else None,
+            "undecayed": [i for i, w in enumerate(weights) if inner.weight_decay and not _backend.decays(inner, w)],
         }
-        for own in optimizers.all_stepping(optimizer, weights)
+        for inner in optimizers.all_stepping(optimizer, weights)
     ]
 
 
 def set_rates(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
-    for own, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
-        if saved["rate"] is not None and _backend.is_variable(rate := _backend.rate_setting(own)):
+    for inner, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
+        if saved["rate"] is not None and _backend.is_variable(rate := _backend.rate_setting(inner)):
             rate.assign(saved["rate"])
 
 
 def set_exemptions(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
-    for own, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
-        if not _backend.is_built(own):
-            _backend.exempt_from_decay(own, [weights[i] for i in saved["undecayed"]])
+    for inner, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
+        if not _backend.is_built(inner):
+            _backend.exempt_from_decay(inner, [weights[i] for i in saved["undecayed"]])

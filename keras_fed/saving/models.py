@@ -1,6 +1,7 @@
 """The Keras model in a checkpoint: its config, compile settings, weights and what its layers have learnt from data."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from keras_fed import _backend
 from keras_fed.compiler import adapted, devices, diagnostics, trace
 from keras_fed.data.signature import Signature
-from keras_fed.errors import CheckpointError, gist
+from keras_fed.errors import CheckpointError, CheckpointWarning, gist
 from keras_fed.saving import configs
 
 State = Mapping[str, Any]
@@ -35,7 +36,8 @@ def capture(model: keras.Model) -> dict[str, Any]:
 
 
 def tuning(model: keras.Model) -> dict[str, Any]:
-    return {name: configs.tuning(own, _backend.stored_weights(model)) for name, own in _optimizers(model).items()}
+    weights = _backend.stored_weights(model)
+    return {name: configs.tuning(optimizer, weights) for name, optimizer in _optimizers(model).items()}
 
 
 def set_rates(model: keras.Model, stored: State) -> None:
@@ -45,7 +47,7 @@ def set_rates(model: keras.Model, stored: State) -> None:
 
 def difference(model: keras.Model, state: State) -> str | None:
     """A stored rate makes no sense for another kind of optimizer."""
-    ours, theirs = ([own["class"] for own in found["optimizer"]] for found in (tuning(model), state["tuning"]))
+    ours, theirs = ([inner["class"] for inner in found["optimizer"]] for found in (tuning(model), state["tuning"]))
     return None if ours == theirs else f"its `client_optimizer` is {theirs}, and here it is {ours}"
 
 
@@ -72,47 +74,61 @@ def compile_settings(model: keras.Model, state: State, custom_objects: Mapping[s
     """The arguments for `compile`, with the model's own where none could be stored. None: leave it as it is."""
     if _backend.is_compiled(model) and _backend.overrides(model, "compile"):
         return None
-    own, settings = _backend.compile_arguments(model), {}
+    compiled_with, settings = _backend.compile_arguments(model), {}
     for name, stored in state["compile"].items():
         try:
             settings[name] = configs.rebuild(stored, custom_objects)
         except configs.NotRebuilt as why:
-            if own.get(name) is None:
+            if compiled_with.get(name) is None:
                 raise CheckpointError(
                     f"The checkpoint cannot give the model's `{name}` by itself: {why}. Pass as `model=` a model "
                     "that is compiled with it, or if it has a config, its class or function in `custom_objects`."
                 ) from why.__cause__
-            settings[name] = model.optimizer if name == "optimizer" else own[name]
+            settings[name] = model.optimizer if name == "optimizer" else compiled_with[name]
     return settings
 
 
 @contextlib.contextmanager
-def fitting(model: keras.Model, state: State, signature: Signature | None) -> Iterator[None]:
-    """Builds the model, gives it the stored vocabularies and checks its weights. An error gives it its own back."""
+def fitting(model: keras.Model, state: State, signature: Signature | None, resuming: bool = False) -> Iterator[None]:
+    """Builds the model, gives it the stored vocabularies and checks its weights. An error gives it its own back.
+
+    When `resuming`, a vocabulary that extends the stored one stays, and any other difference gets a warning.
+    """
     with contextlib.ExitStack() as undo:
         early = adapted.fits(model, state["adapted"])  # a layer cannot be built without its vocabulary
         if early:
-            _adapt(model, state, undo)
+            overruled = _adapt(model, state, undo, resuming)
         _build(model, state, signature)
         _check(_backend.stored_weights(model), state["weights"])
         if not early:
-            _adapt(model, state, undo)
+            overruled = _adapt(model, state, undo, resuming)
         yield
+        if overruled:
+            warnings.warn(
+                f"In this script, {'; '.join(overruled)}. The stored weights were trained with the checkpoint's, so "
+                "the run goes on with those. To add words, put them at the end of the vocabulary. For a new run, use "
+                "another folder.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
         undo.pop_all()
 
 
-def _adapt(model: keras.Model, state: State, undo: contextlib.ExitStack) -> None:
+def _adapt(model: keras.Model, state: State, undo: contextlib.ExitStack, resuming: bool) -> list[str]:
+    """Gives what it has overruled of the script that is resuming."""
     if not adapted.fits(model, state["adapted"]):
         raise CheckpointError(
             "The model has other lookup or discretization layers than the one in the checkpoint. Make it as before."
         )
     undo.callback(adapted.restore, model, adapted.capture(model))
+    chosen, overruled = adapted.for_resuming(model, state["adapted"]) if resuming else (state["adapted"], [])
     try:
-        adapted.restore(model, state["adapted"])
+        adapted.restore(model, chosen)
     except (ValueError, RuntimeError) as error:
         raise CheckpointError(
             f"The model cannot take a vocabulary of the checkpoint ({gist(error)}). Make it as before."
         ) from error
+    return overruled
 
 
 def _build(model: keras.Model, state: State, signature: Signature | None) -> None:

@@ -16,22 +16,22 @@ def path(directory: pathlib.Path, round_index: int) -> pathlib.Path:
 
 
 def _newest_first(directory: pathlib.Path) -> list[tuple[int, pathlib.Path]]:
-    matches = ((re.fullmatch(r"round-(\d+)\.kfed", own.name), own) for own in directory.glob("round-*.kfed"))
-    return sorted(((int(match[1]), own) for match, own in matches if match), reverse=True)
+    matches = ((re.fullmatch(r"round-(\d+)\.kfed", file.name), file) for file in directory.glob("round-*.kfed"))
+    return sorted(((int(match[1]), file) for match, file in matches if match), reverse=True)
 
 
 def newest(directory: pathlib.Path) -> tuple[pathlib.Path, dict[str, Any]] | None:
     """The newest whole checkpoint, or None if the folder has none at all."""
     damage = []
-    for _, own in _newest_first(directory):
+    for _, file in _newest_first(directory):
         try:
-            state = archive.read(own)
+            state = archive.read(file)
         except (archive.Damaged, archive.Foreign) as error:
             damage.append(error)
             continue
         for problem in damage:
-            warnings.warn(f"{problem} Going on from {own.name}.", CheckpointWarning, stacklevel=2)
-        return own, state
+            warnings.warn(f"{problem} Going on from {file.name}.", CheckpointWarning, stacklevel=2)
+        return file, state
     if damage:
         raise CheckpointError(
             f"No checkpoint in {str(directory)!r} is whole. {damage[0]} To start again, move them away."
@@ -41,7 +41,7 @@ def newest(directory: pathlib.Path) -> tuple[pathlib.Path, dict[str, Any]] | Non
 
 def prune(directory: pathlib.Path, round_index: int, keep: int, also: Collection[int]) -> None:
     """Files of later rounds are damaged ones, which must not push whole ones out."""
-    for index, own in [pair for pair in _newest_first(directory) if pair[0] <= round_index][keep:]:
+    for index, file in [pair for pair in _newest_first(directory) if pair[0] <= round_index][keep:]:
         if index not in also:
-            own.unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
     atomic.remove_drafts(directory, "round-*.kfed")

@@ -1,3 +1,6 @@
+import sys
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -32,3 +35,14 @@ def test_rounds_transforms_traffic_and_clients_are_logged(tmp_path):
     buckets = train["clients/loss"][0]  # the two clients had the losses 1 and 49
     assert (buckets[0, 0], buckets[-1, 1], *buckets[[0, -1], 2], buckets[:, 2].sum()) == (1, 49, 1, 1, 2)
     assert list(validation["clients/num_examples"]) == [0, 1, 2]
+
+
+def test_batch_metrics_and_speed_count_a_round_as_a_step(tmp_path, monkeypatch):
+    clock = [0]
+    tick = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: clock.insert(0, clock[0] + 4))
+    board = keras.callbacks.TensorBoard(str(tmp_path), update_freq="batch", write_steps_per_second=True)
+    monkeypatch.setattr(sys.modules[type(board).__module__], "time", types.SimpleNamespace(time=lambda: clock[0]))
+    kf.FederatedModel.from_keras(scalar(sgd(0.25))).fit([towards(4)], rounds=3, callbacks=[board, tick], **QUIET)
+    train = read(tmp_path / "train")
+    assert list(train["batch_loss"].values()) == [16, 4, 1]
+    assert train["epoch_steps_per_second"] == {0: 0.25, 1: 0.25, 2: 0.25}
