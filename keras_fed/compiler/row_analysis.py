@@ -38,6 +38,8 @@ class Form(enum.Enum):
 
 
 class Unread(NamedTuple):
+    """The form of a tensor's unread rows."""
+
     form: Form
     weight: int | None = None  # the `id` of the weight that a LINEAR or SQUARE form is of
 
@@ -63,6 +65,29 @@ class RowSpace:
 
     def ids(self) -> list[Ids]:
         return list(dict.fromkeys(self.lookups.values()))
+
+    def may_not_be_finite(self) -> list[Value]:
+        """The members in which a row that is no row of the table can turn infinite or NaN, and pass that on.
+
+        A compact table has rows of zeros as padding, and may have one as large as all unread rows together. The
+        search takes zero times anything for zero, which holds for finite numbers only.
+        """
+        return [
+            value
+            for value in self.members
+            if self._can_overflow(value) and not (value.users and all(node in self.lookups for node in value.users))
+        ]
+
+    def _can_overflow(self, value: Value) -> bool:
+        node, form = value.node, self.members[value].form
+        rows = [v for v in node.inputs if v in self.members and self.members[v].form is not Form.UNIFORM]
+        if node.type == "RealDiv":
+            return node.inputs[1] in rows
+        if form is not Form.OTHER or not value.dtype.is_floating:
+            return False
+        if node.type == "Mul":
+            return len(rows) == 2
+        return node.type in ("Exp", "Sqrt", "Square") or (node.type == "Cast" and value.dtype.name == "float16")
 
     def is_read(self, ids: Ids) -> bool:
         """Whether every one of these ids is also looked up."""
@@ -91,6 +116,8 @@ def explore(step: Step, weight: Any, weights: list[Any]) -> RowSpace:
 
 
 class _Search:
+    """One search, which spreads from a weight both with and against the flow of the graph."""
+
     def __init__(self, step: Step, weights: list[Any], rows: int) -> None:
         self.step, self.rows = step, rows
         self.weights = {step.handle(weight): weight for weight in weights}

@@ -40,9 +40,13 @@ class CompactRows:
             if value.node.type in row_analysis.FILLS:
                 number = value.node.inputs[value.node.type == "Fill"]
                 found[value.node] = Override.call(functools.partial(self._fill, value), number)
+        for value in space.may_not_be_finite():
+            found[value.node] = Override.call(self._zero_unread, Override.of(value.node, {}))
         for node in space.totals:
             if node.type == "Mean":
-                found[node] = Override.call(functools.partial(_mean_of_all, node), node.inputs[0])
+                found[node] = Override.call(
+                    functools.partial(_mean_of_all, node, space.weights[0].shape[0]), node.inputs[0]
+                )
         for handle, weight in handles.items():
             for node in handle.users:
                 if node.type == "VariableShape":
@@ -85,6 +89,13 @@ class CompactRows:
         shape = Override.call(lambda old: tf.stack([old[0], self._count()]), node.inputs[2])
         return Override.of(node, {0: indices, 2: shape})
 
+    def _zero_unread(self, outputs: list[tf.Tensor]) -> tf.Tensor:
+        """In a sparse table no result depends on these rows, as long as they are finite."""
+        (rows,) = outputs
+        ids = tf.concat([tf.cast(tf.reshape(self._local(ids), [-1]), tf.int64) for ids in self._space.ids()], 0)
+        reads = tf.math.unsorted_segment_sum(tf.ones_like(ids), ids, self._count())
+        return tf.where(tf.reshape(reads > 0, [-1, *[1] * (rows.shape.rank - 1)]), rows, tf.zeros((), rows.dtype))
+
     def _fill(self, value: Value, number: tf.Tensor) -> tf.Tensor:
         return tf.fill(self.shape_like(value.shape), tf.reshape(number, []))
 
@@ -100,7 +111,6 @@ def _gather(dtype: tf.DType, handle: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.ResourceGather(resource=handle, indices=ids, dtype=dtype)
 
 
-def _mean_of_all(node: Node, compact: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(
-        tf.reduce_sum(compact) / math.prod(filter(None, node.inputs[0].shape or ())), node.outputs[0].shape
-    )
+def _mean_of_all(node: Node, rows: int, compact: tf.Tensor) -> tf.Tensor:
+    row = filter(None, (node.inputs[0].shape or ())[1:])
+    return tf.reshape(tf.reduce_sum(compact) / (rows * math.prod(row)), node.outputs[0].shape)
