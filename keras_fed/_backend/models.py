@@ -9,10 +9,28 @@ import keras
 import tensorflow as tf
 
 from keras_fed._backend.optimizers import is_optimizer
-from keras_fed._backend.variables import attributes, distinct
+from keras_fed._backend.variables import attributes, distinct, is_variable
 from keras_fed._backend.version import KERAS3
 
 SAVE_COUNTERS = ("_batches_seen_since_last_saving",)  # what a ModelCheckpoint with a number as `save_freq` goes by
+_TRACES = ("train_function", "test_function", "predict_function", "train_tf_function")
+_BOOKKEEPING = {
+    *_TRACES,
+    # What a call notes.
+    *("built", "_built", "_called", "_losses", "_loss_ids", "_losses_override", "_thread_local", "_build_shapes_dict"),
+    *("_build_input_shape", "_saved_model_inputs_spec", "_saved_model_arg_spec", "_parent_path", "_path"),
+    # What `fit`, `evaluate` and `predict` note.
+    *("stop_training", "stop_evaluating", "stop_predicting", "_eval_epoch_iterator", "_eval_data_handler"),
+    *("_call_result", "_allow_sum_over_batch_size", "_weight_decay_by_var_key"),
+    # What is made of the arguments of `compile` at the first step.
+    *("_compile_config", "_compile_loss", "_compile_metrics", "compiled_loss", "compiled_metrics", "_num_labels"),
+    # Indexes of what other attributes hold, and the wiring of a functional model, which is fixed.
+    *("_tracker", "_obj_reference_counts_dict", "_inbound_nodes", "_outbound_nodes", "_inbound_nodes_value"),
+    *("_outbound_nodes_value", "_nodes", "_nodes_by_depth", "_operations_by_depth", "_network_nodes", "_auto_config"),
+    *("_call_signature", "_call_spec", "_layer_call_argspecs", "_tensor_usage_count", "_auto_get_config"),
+    # An optimizer's indexes, and its rate, which no trace holds by value.
+    *("_trainable_variables_indices", "_index_dict", "_exclude_from_weight_decay_cache", "_learning_rate"),
+}
 
 
 def layers(model: Any) -> list[Any]:
@@ -56,7 +74,7 @@ def weights_of(layer: Any) -> list[Any]:
         if KERAS3
         else ("_trainable_weights", "_non_trainable_weights")
     )
-    return distinct([v for own in layers(layer) for name in names for v in vars(own).get(name, ())])
+    return distinct([v for inner in layers(layer) for name in names for v in vars(inner).get(name, ())])
 
 
 def stored_weights(model: keras.Model) -> list[Any]:
@@ -72,10 +90,29 @@ def held_variables(model: keras.Model) -> list[Any]:
     return distinct([item for value in values for item in (value if isinstance(value, list) else [value])])
 
 
-def baked_in(model: keras.Model) -> list[Any]:
-    """What a trace holds by value though the model can replace it: normalization statistics and vocabularies."""
-    kinds = (tf.__internal__.EagerTensor, tf.lookup.StaticHashTable)
-    return [value for layer in layers(model) for value in vars(layer).values() if isinstance(value, kinds)]
+def settings_of(holder: Any) -> dict[str, Any]:
+    """The attributes of a layer, weight, loss, metric, optimizer or other object, less Keras's bookkeeping."""
+    if is_variable(holder):
+        return {name: getattr(holder, name, None) for name in ("trainable", "regularizer", "constraint")}
+    return {
+        name: value
+        for name, value in getattr(holder, "__dict__", {}).items()
+        if name not in _BOOKKEEPING and not name.startswith("_self_") and not isinstance(value, keras.callbacks.History)
+    }
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether it is a tensor of a graph or of the functional API, which has no value."""
+    if isinstance(value, tf.__internal__.CompositeTensor):
+        return any(map(tf.is_symbolic_tensor, tf.nest.flatten(value, expand_composites=True)))
+    return tf.is_symbolic_tensor(value) or type(value).__name__.endswith("KerasTensor")
+
+
+def forget_traces(model: keras.Model) -> None:
+    """Makes the model's own `predict`, `evaluate` and `fit` trace it again."""
+    for name in _TRACES:
+        if getattr(model, name, None) is not None:
+            setattr(model, name, None)
 
 
 def model_resources(model: keras.Model) -> list[Any]:
@@ -87,7 +124,7 @@ def model_resources(model: keras.Model) -> list[Any]:
 
 def _items(value: Any) -> list[Any]:
     if isinstance(value, dict | list | tuple):
-        return [item for own in (value.values() if isinstance(value, dict) else value) for item in _items(own)]
+        return [item for held in (value.values() if isinstance(value, dict) else value) for item in _items(held)]
     return [value]
 
 
@@ -178,14 +215,14 @@ def run_step(model: keras.Model, training: bool, batch: Any) -> Any:
         return update(value, sample_weight=tf.shape(first)[0] if sample_weight is None else sample_weight)
 
     def build(*args: Any) -> None:
-        own_build(*args)
+        keras_build(*args)
         patch()
 
     def patch() -> None:
         for tracker in losses.metrics:
             patches.enter_context(attributes(tracker, update_state=functools.partial(weigh, tracker.update_state)))
 
-    own_build = losses.build
+    keras_build = losses.build
     with contextlib.ExitStack() as patches:
         patch()
         patches.enter_context(attributes(losses, build=build))

@@ -1,5 +1,6 @@
 """The state and settings of Keras optimizers."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -166,6 +167,18 @@ def apply_unscaled(optimizer: Any, pairs: list[tuple[Any, Any]], rate: tf.Tensor
         changed["_trainable_variables"] = [variable for _, variable in pairs]
     with attributes(optimizer, **changed):
         optimizer.apply_gradients(pairs)
+
+
+def rate_of(source: Any, lent_to: Any) -> contextlib.AbstractContextManager[None]:
+    """For a while, `lent_to.learning_rate` is that of `source`."""
+    return attributes(lent_to, _learning_rate=source._learning_rate)
+
+
+def count_and_rate(original: Any, copy: Any) -> list[tuple[tf.Variable, tf.Variable]]:
+    """The variables in which an optimizer shows its step count and its rate, each with the copy's."""
+    rate = vars(original).get("_current_learning_rate", original._learning_rate)  # Keras 2's, for a schedule
+    pairs = [(original._iterations, copy._iterations), (rate, copy._learning_rate)]
+    return [(tf_variable(held), tf_variable(other)) for held, other in pairs if is_variable(held)]
 
 
 def slot_index(optimizer: Any, variable: Any) -> int:

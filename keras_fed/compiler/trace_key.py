@@ -1,30 +1,151 @@
-"""Tells whether a model has changed since it was traced."""
+"""Tells whether a model has changed since it was traced.
+
+A trace holds by value whatever Python read while it ran: a dropout rate, an activation, a loss's threshold, a hash
+table. So the key is a snapshot of every attribute of the model's layers, losses, metrics and optimizers, and of what
+those attributes hold. Only Keras's own bookkeeping is left out. Something noted in vain costs one more trace, where
+something missed would give a stale result.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.compiler import optimizers
 from keras_fed.compiler.plain_loop import runs_eagerly
 
+# A larger value, such as a vocabulary, counts as changed when it is replaced or resized, and is not read through.
+_MAX_ITEMS = 1024  # per attribute
+_MAX_ARRAY_BYTES = 2**16
+_MAX_DEPTH = 12
+
+_PLAIN = (bool, int, float, complex, str, bytes, np.generic)
+_PARTS = (keras.layers.Layer, keras.losses.Loss, keras.metrics.Metric)
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+# The objects of these packages hold caches, locks and data rather than settings.
+_OPAQUE_PACKAGES = {"tensorflow", "numpy", "scipy", "pandas", "pyarrow", "keras_fed", *sys.stdlib_module_names}
+_OPAQUE_PACKAGES -= {"types", "argparse", "abc"}  # namespaces, and classes that are made on the fly
+
 
 @dataclasses.dataclass(frozen=True)
 class TraceKey:
-    """What a trace of the model depends on."""
+    """What a trace of the model depends on. While two keys are equal, a trace made under one holds under the other."""
 
-    identities: list[int]
     values: list[Any]
-    kept: list[Any] = dataclasses.field(compare=False)  # so that no other object takes one of their identities
+    kept: list[Any] = dataclasses.field(compare=False, repr=False)  # so that no other object takes one of their `id`s
 
     @classmethod
     def of(cls, model: keras.Model) -> TraceKey:
+        snapshot = _Snapshot()
         weights = _backend.weights(model)
-        hooks = [getattr(weight, name, None) for weight in weights for name in ("regularizer", "constraint")]
-        used = optimizers.all_stepping(getattr(model, "optimizer", None), weights)
-        objects = [*_backend.compile_state(model), *weights, *hooks, *_backend.baked_in(model)]
-        flags = [runs_eagerly(model), *(item.trainable for item in (*_backend.layers(model), *weights))]
-        return cls(list(map(id, objects)), [*flags, *map(_backend.plain_attributes, used)], objects)
+        stepping = optimizers.all_stepping(getattr(model, "optimizer", None), weights)
+        values: list[Any] = [runs_eagerly(model), *map(snapshot.identity, _backend.compile_state(model))]
+        for part in (*_backend.layers(model), *weights, *stepping):
+            values.append(snapshot.part(part))
+        values.append(snapshot.attributes(_backend.compile_arguments(model).items()))
+        values += snapshot.settings_of_parts()
+        return cls(values, snapshot.kept)
+
+
+class _Snapshot:
+    """Turns objects into nested tuples that can be compared later, whatever happens to the objects meanwhile.
+
+    The *parts* of a model are its layers, weights, losses, metrics and optimizers. Each is read once, however many
+    others hold it. `None` stands for nothing to note, so an attribute that is unset equals one that is empty.
+    """
+
+    def __init__(self) -> None:
+        self.kept: list[Any] = []
+        self._parts: list[Any] = []
+        self._known_parts: set[int] = set()
+        self._items_left = 0  # of the attribute that is being read
+        self._entered: set[int] = set()  # the objects in that attribute, which may refer to one another
+        self._notes_variables = True
+
+    def identity(self, value: Any) -> tuple[str, int]:
+        self.kept.append(value)
+        return "id", id(value)
+
+    def part(self, part: Any) -> tuple[str, int]:
+        if id(part) not in self._known_parts:
+            self._known_parts.add(id(part))
+            self._parts.append(part)
+        return self.identity(part)
+
+    def settings_of_parts(self) -> list[Any]:
+        found = []
+        for part in self._parts:  # which grows as parts lead to others
+            # Metrics and optimizers make their variables when they are first used.
+            self._notes_variables = not isinstance(part, keras.metrics.Metric) and not _backend.is_optimizer(part)
+            found.append(self.attributes(_backend.settings_of(part).items()))
+        return found
+
+    def attributes(self, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        found = {}
+        for name, value in named:
+            self._items_left = _MAX_ITEMS
+            self._entered.clear()
+            if (noted := self._value(value, 0)) is not None:
+                found[name] = noted
+        return found
+
+    def _value(self, value: Any, depth: int) -> Any:
+        if value is None or isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, _CONTAINERS):
+            return self._contents(value, depth)
+        if _backend.is_variable(value):
+            return self.identity(value) if self._notes_variables else None
+        if isinstance(value, _PARTS) or _backend.is_optimizer(value):
+            return self.part(value)
+        if isinstance(value, np.ndarray) and value.nbytes <= _MAX_ARRAY_BYTES and not value.dtype.hasobject:
+            return value.shape, value.dtype.str, value.tobytes()
+        if isinstance(value, tf.TensorShape):
+            return str(value)
+        if _backend.is_symbolic(value):  # left behind by a trace
+            return None
+        held = () if id(value) in self._entered else _held_by(value)
+        self._entered.add(id(value))
+        return self.identity(value), self._contents(held, depth) if self._has_room(held, depth) else None
+
+    def _has_room(self, container: Collection[Any], depth: int) -> bool:
+        return len(container) <= self._items_left and depth < _MAX_DEPTH
+
+    def _contents(self, container: Collection[Any], depth: int) -> Any:
+        if not container:
+            return None
+        if not self._has_room(container, depth):
+            return len(container), self.identity(container)
+        self._items_left -= len(container)
+        found = []
+        for key, item in container.items() if isinstance(container, Mapping) else enumerate(container):
+            if (noted := self._value(item, depth + 1)) is not None:
+                found.append((self._value(key, depth + 1), noted))
+        return tuple(found) or None
+
+
+def _held_by(value: Any) -> Collection[Any]:
+    """What a function closes over, or an object's attributes."""
+    if isinstance(value, types.FunctionType):
+        return value.__defaults__, value.__kwdefaults__, value.__closure__
+    if isinstance(value, types.CellType):
+        try:
+            return (value.cell_contents,)
+        except ValueError:  # the variable is not assigned yet
+            return ()
+    if isinstance(value, types.MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, type) or type(value).__module__.partition(".")[0] in _OPAQUE_PACKAGES:
+        return ()
+    return _backend.settings_of(value)
