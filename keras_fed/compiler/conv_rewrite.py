@@ -37,6 +37,8 @@ def restated(node: Node) -> Override | None:
 
 
 class _Window:
+    """Where a kernel lies on an image, at each of its positions."""
+
     def __init__(self, image: Sequence[Any], kernel: Sequence[Any], strides: Sequence[int], same: bool) -> None:
         self.image, self.kernel, self.strides = image, list(kernel), strides
         sides = list(zip(image, kernel, strides, strict=False))

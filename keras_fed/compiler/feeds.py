@@ -30,6 +30,8 @@ def argument_specs(specs: Sequence[tf.TensorSpec]) -> list[tf.TensorSpec]:
 
 
 class Parts(Protocol):
+    """The tensors of one batch, each made only when it is asked for."""
+
     def part(self, position: int) -> tf.Tensor:
         """One tensor of a batch."""
 

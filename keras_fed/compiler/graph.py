@@ -15,7 +15,7 @@ MARKER = "keras_fed_apply"  # the name of the op that stands for an optimizer st
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 LOOKUPS = {"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"}
-RANDOM = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}
+_PLAIN_DRAWS = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}  # dropped if unused
 _COPIES = {"Identity", "IdentityN", "Snapshot", "StopGradient", "PreventGradient"}
 _KEEP_SHAPE = {"Cast", "Neg", "Relu", "Tanh", "Sigmoid", "BiasAdd", "Square"}
 _BROADCAST = {"Mul", "RealDiv", "AddV2", "Sub"}
@@ -25,6 +25,8 @@ Shape = tuple[int | None, ...] | None
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Value:
+    """One output of a node."""
+
     node: Node
     index: int
     dtype: tf.DType
@@ -37,9 +39,16 @@ class Value:
     def is_static(self) -> bool:
         return self.shape is not None and None not in self.shape
 
+    def pass_users_to(self, other: Value) -> None:
+        for node in self.users:
+            node.inputs = [other if value is self else value for value in node.inputs]
+        other.users, self.users = list(dict.fromkeys([*other.users, *self.users])), []
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
+    """An op of the trace, or something simpler that stands for one."""
+
     type: str
     inputs: list[Value]
     op: tf.Operation | None = None
@@ -62,7 +71,7 @@ class Node:
 
     @property
     def has_effect(self) -> bool:
-        return self.stateful and self.type not in READS | LOOKUPS | RANDOM
+        return self.stateful and self.type not in READS | LOOKUPS | _PLAIN_DRAWS
 
     def writes(self, handle: Value) -> bool:
         if not self.has_effect:

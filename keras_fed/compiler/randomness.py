@@ -1,6 +1,7 @@
 """Makes what a model draws depend on the client's seed alone."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import keras
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.compiler.graph import RANDOM, Graph, Node, Override
+from keras_fed.compiler import control_flow, stateless_ops
+from keras_fed.compiler.graph import Graph, Node, Override
+from keras_fed.errors import SettingWarning
 
 
 def seed_states(model: keras.Model, others: Sequence[tf.Variable] = ()) -> list[tf.Variable]:
@@ -29,16 +32,50 @@ def reseed(states: Sequence[tf.Variable], seed: Any) -> None:
 
 def stateless_draws(graph: Graph, seed: tf.Tensor, batch: tf.Tensor) -> dict[Node, Override]:
     """Replaces `tf.random` ops, whose hidden state would depend on the order in which clients run."""
-    nodes = [node for node in graph.nodes if node.type in RANDOM]
-    return {
-        node: Override.call(functools.partial(_draw, node, seed, batch * len(nodes) + i), *node.inputs)
-        for i, node in enumerate(nodes)
-    }
+    nodes = [node for node in graph.nodes if _draws(node)]
+    streams: dict[Any, int] = {}
+    overrides = {}
+    for i, node in enumerate(nodes):
+        stream = streams.setdefault(_stream(node), i)
+        overrides[node] = Override(node.inputs, functools.partial(_draw, node, seed, batch * len(nodes) + stream))
+    return overrides
 
 
-def _draw(node: Node, seed: tf.Tensor, number: tf.Tensor, shape: tf.Tensor, *bounds: tf.Tensor) -> tf.Tensor:
+def warn_if_unseeded(graph: Graph) -> None:
+    found = {kind for node in graph.nodes for kind in _types_in(node)} & stateless_ops.WITHOUT_FORM
+    if found:
+        warnings.warn(
+            f"The model's {min(found)} op keeps a hidden state that passes from one client to the next, so its draws "
+            "do not follow `seed` and runs may differ. The uniform, log-uniform and fixed-unigram candidate samplers "
+            "do follow it, as do the other ops of tf.random.",
+            SettingWarning,
+            stacklevel=2,
+        )
+
+
+def _draws(node: Node) -> bool:
+    return not stateless_ops.FORMS.keys().isdisjoint(_types_in(node))
+
+
+def _types_in(node: Node) -> set[str]:
+    if node.type in control_flow.TYPES:
+        return _backend.op_types_inside(node.op)
+    return {node.type}
+
+
+def _stream(node: Node) -> Any:
+    """Ops that were given the same `seed` draw the same, which is how two tensors are shuffled or flipped alike."""
+    if node.op is None or node.type in control_flow.TYPES or not (node.attr("seed") or node.attr("seed2")):
+        return node
+    return node.op.graph, node.type, node.attr("seed"), node.attr("seed2")
+
+
+def _draw(node: Node, seed: tf.Tensor, number: tf.Tensor, *inputs: tf.Tensor) -> Any:
     key = tf.stack([seed, -1 - number])  # `reseed` counts upwards
-    if bounds:
-        return tf.raw_ops.StatelessRandomUniformInt(shape=shape, seed=key, minval=bounds[0], maxval=bounds[1])
-    op = getattr(tf.raw_ops, "Stateless" + node.type.replace("Standard", ""))
-    return op(shape=shape, seed=key, dtype=node.outputs[0].dtype)
+    if node.type not in control_flow.TYPES:
+        return stateless_ops.FORMS[node.type](node, key, *inputs)
+
+    def in_body(body: Graph, run: Any) -> dict[Node, Override]:
+        return stateless_draws(body, *tf.unstack(stateless_ops.subkey(key, run)))
+
+    return control_flow.emit(node, in_body, *inputs)

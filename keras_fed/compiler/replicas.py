@@ -31,7 +31,9 @@ class Function:
             self.traced = tf.function(lambda *args: function(list(args)), autograph=False).get_concrete_function(*specs)
         self._devices = devices
         self._replicas = {
-            id(own[0].handle): own for own in map(_backend.mirrored_copies, shared) if len(own) == len(devices)
+            id(copies[0].handle): copies
+            for copies in map(_backend.mirrored_copies, shared)
+            if len(copies) == len(devices)
         }
         self._inline = not devices and not any(map(_may_wait, _backend.nodes_of(self.traced)))
         self.private = {id(variable.handle): variable for variable in private}

@@ -12,12 +12,15 @@ import keras
 import tensorflow as tf
 
 from keras_fed import _backend
+from keras_fed.compiler import control_flow, held_optimizer, optimizers, randomness
 from keras_fed.compiler.graph import MARKER, Graph, Node, Value
 from keras_fed.compiler.optimizers import FreshOptimizer
 from keras_fed.data.signature import Signature
 
 
 class Gradient(NamedTuple):
+    """What a step hands its optimizer for one weight."""
+
     weight: Any
     values: Value
     indices: Value | None  # where it is `tf.IndexedSlices`
@@ -45,6 +48,17 @@ class Step:
             for gradient in update:
                 self._gradients.setdefault(id(_backend.tf_variable(gradient.weight)), []).append(gradient)
 
+    def substitute(self, old: tf.Variable, new: tf.Variable) -> None:
+        """Makes the step read `new` wherever it read `old`."""
+        handle = self._handles.pop(id(old), None)
+        if handle is None:
+            return
+        if id(new) in self._handles:
+            handle.pass_users_to(self._handles[id(new)])
+            del self.variables[handle]
+        else:
+            self._handles[id(new)], self.variables[handle], self.captured[handle] = handle, new, new.handle
+
     def gradients(self, variable: Any) -> list[Gradient]:
         return self._gradients.get(id(_backend.tf_variable(variable)), [])
 
@@ -66,7 +80,7 @@ class Step:
 
 
 class HiddenUpdate(Exception):
-    """The optimizer is called inside a branch, a loop or a nested function, where it cannot be replaced."""
+    """The step uses its optimizer where that cannot be replaced, such as in a branch, a loop or a nested function."""
 
 
 def trace(model: keras.Model, signature: Signature, training: bool, trains: Callable[[Any], bool]) -> Step:
@@ -104,18 +118,19 @@ def trace(model: keras.Model, signature: Signature, training: bool, trains: Call
             )
         vars(fresh.optimizer)[_backend.APPLY] = record
         swapped["optimizer"] = fresh.optimizer
-    with _backend.attributes(model, **swapped), tracing():
+    with _backend.attributes(model, **swapped), held_optimizer.rates_of_copies(fresh.pairs if fresh else ()), tracing():
         traced = tf.function(step, autograph=_backend.AUTOGRAPH).get_concrete_function(
             *(p for _, p in signature.parts())
         )
 
-    graph = Graph(traced.graph)
+    graph = control_flow.runnable_graph(traced.graph)
     count = len(signature.parts())
     captured = dict(zip(graph.inputs[count:], traced.captured_inputs, strict=True))
     known = [*_backend.weights(model), *_backend.metric_variables(model)]
     by_handle = {id(v.handle): v for v in map(_backend.tf_variable, _backend.distinct([*known, *traced.variables]))}
     markers = {node.name: node for node in graph.nodes if node.type == MARKER}
-    return Step(
+    randomness.warn_if_unseeded(graph)
+    result = Step(
         graph=graph,
         batch={value: name for value, (name, _) in zip(graph.inputs, signature.parts(), strict=False)},
         captured=captured,
@@ -124,6 +139,25 @@ def trace(model: keras.Model, signature: Signature, training: bool, trains: Call
         logs=dict(zip(names, graph.outputs, strict=True)),
         optimizer=fresh,
     )
+    if fresh is not None:
+        _read_client_optimizer(result, fresh, model)
+    return result
+
+
+def _read_client_optimizer(step: Step, fresh: FreshOptimizer, model: keras.Model) -> None:
+    """Where the step reads the step count or the rate of the user's optimizer, makes it read the client's."""
+    stepping = optimizers.all_stepping(model.optimizer, _backend.weights(model))
+    for original in stepping:
+        count = _backend.iterations(original)
+        copy = next((copy for source, copy in fresh.pairs if source is original), None)
+        if step.assigns(count):  # it steps the original itself, which then starts afresh like any variable
+            if not _backend.is_variable(_backend.rate_setting(original)):
+                raise HiddenUpdate("it applies gradients under a schedule, other than through model.optimizer")
+        elif copy is not None:
+            for held, client in _backend.count_and_rate(original, copy):
+                step.substitute(held, client)
+        elif step.handle(count) is not None:
+            raise HiddenUpdate("it reads the step count of one of several optimizers")
 
 
 def _gradients(marker: Node, layout: list[tuple[Any, bool]]) -> list[Gradient]:
