@@ -12,6 +12,7 @@ from keras_fed.callbacks import _csv_log
 from keras_fed.callbacks._tensorboard import Board
 from keras_fed.callbacks.callback import Callback, Context
 from keras_fed.callbacks.checkpoint import Checkpoint
+from keras_fed.compiler import option_checks
 from keras_fed.errors import ArgumentError, ArgumentTypeError, SettingWarning
 from keras_fed.server.reports import Report
 
@@ -68,6 +69,8 @@ class Listeners:
         for callback in self.all:
             if isinstance(callback, Callback):
                 callback.fed = fed
+            if isinstance(callback, keras.callbacks.LearningRateScheduler | keras.callbacks.ReduceLROnPlateau):
+                option_checks.check_rate_can_be_set(fed.model, type(callback).__name__)
             callback.set_params(params)
             callback.set_model(fed.model)
 

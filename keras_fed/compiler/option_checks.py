@@ -47,6 +47,17 @@ def _harm_of_starting_afresh(optimizer: Any) -> Iterator[str]:
         )
 
 
+def check_rate_can_be_set(model: keras.Model, callback: str) -> None:
+    """With a schedule, such a callback does nothing under Keras 2, and under Keras 3 raises once it acts."""
+    held = getattr(model, "optimizer", None)
+    inner = optimizers.inside(held) if _backend.is_optimizer(held) else ()
+    if not all(_backend.is_variable(_backend.rate_setting(optimizer)) for optimizer in inner):
+        _warn(
+            f"{callback} cannot set the clients' learning rate, which comes from a schedule or a function. Give the "
+            "client optimizer a number as its rate, or leave out the callback."
+        )
+
+
 def check_server_optimizer(given: Any, by_name: bool) -> None:
     if by_name and optimizers.is_stock(given, "SGD"):
         _warn(

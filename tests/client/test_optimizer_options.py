@@ -29,6 +29,12 @@ def test_what_a_fresh_optimizer_makes_harmful_gets_a_warning(optimizer, words):
         fed.fit([towards(1)], rounds=0, **QUIET)
 
 
+def test_a_callback_that_cannot_set_a_scheduled_rate_is_named():
+    fed = kf.FederatedModel.from_keras(scalar(sgd(optimizers.schedules.CosineDecay(0.1, 3))), jit_compile=False)
+    with pytest.warns(SettingWarning, match="ReduceLROnPlateau cannot set the clients' learning rate"):
+        fed.fit([towards(1)], rounds=0, callbacks=[keras.callbacks.ReduceLROnPlateau("loss")], **QUIET)
+
+
 def with_hidden_update(optimizer):
     """Like `scalar`, but on the plain path."""
 
