@@ -65,7 +65,7 @@ def scenario(folder):
         fed.fit(clients, **QUIET)
         kf.FederatedModel.load(f"{folder}/a.kfed", model=fed.model)
         for weight, saved in zip(fed.model.weights, results[0], strict=True):
-            replicas = _backend.replicas(weight)
+            replicas = _backend.mirrored_copies(weight)
             assert len(replicas) == 2 - (case[0] and weight is fed.model.weights[0])
             reference.assert_same_bits([own.numpy() for own in replicas], [saved] * len(replicas))
 
