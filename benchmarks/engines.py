@@ -176,7 +176,7 @@ def store(crowd_size=500):
                 f"{dense / 1e6:.0f} MB / {sent / 1e3:.0f} kB",
                 dense / sent,
             )
-            member = real._board.members()["site-0"]
+            member = real._task_queue.members()["site-0"].introduction
             introduction = {"model": member.model, "data": kf.engines.http.joining.describe(member.forms["data"])}
         with kf.engines.TaskStore(port=0, tokens=path) as large:
             spawn.Process(target=crowd, args=(large.url, issued, introduction)).start()

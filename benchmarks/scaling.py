@@ -26,7 +26,7 @@ import pyarrow.csv
 import workloads
 
 import keras_fed as kf
-from keras_fed.aggregation.rows import Rows, sum_by_sorting, sum_in_buffer
+from keras_fed.core.rows import Entries, sum_by_sorting, sum_in_buffer
 
 
 class Run:
@@ -195,7 +195,7 @@ def merging(_):
     rng, rows = np.random.default_rng(0), 50_000
     for share in 0.1, 0.5, 1, 2, 4:
         ids = np.concatenate([np.sort(rng.choice(rows, int(share * rows / 50), replace=False)) for _ in range(50)])
-        part = Rows(ids, rng.random((len(ids), 16), "float32"), np.ones(len(ids)))
+        part = Entries(ids, rng.random((len(ids), 16), "float32"), np.ones(len(ids)))
         ways = (
             functools.partial(sum_in_buffer, part, part.weight, rows),
             functools.partial(sum_by_sorting, part, part.weight),

@@ -7,6 +7,7 @@ from keras_fed import (
     aggregation,
     algorithms,
     callbacks,
+    engines,
     errors,
     optimizers,
     partition,
@@ -15,6 +16,7 @@ from keras_fed import (
     samplers,
     sparse,
     tff,
+    updates,
 )
 from keras_fed.data.clients import Clients
 from keras_fed.engines.http.worker import run_worker
@@ -39,4 +41,5 @@ __all__ = [
     "samplers",
     "sparse",
     "tff",
+    "updates",
 ]

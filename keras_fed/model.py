@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
 
+from keras_fed import _backend
 from keras_fed.algorithms import Algorithm, FedAvg
 from keras_fed.callbacks import _fit_loop, _progress
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.compiler import preparation
+from keras_fed.compiler.config import Config
+from keras_fed.compiler.trace_key import TraceKey
 from keras_fed.core import checks
-from keras_fed.core.task import Batching, Sampler
-from keras_fed.data.clients import Clients, as_clients
+from keras_fed.core.task import Batching, Sampler, Sampling
+from keras_fed.data.clients import Clients, as_clients, is_one_client
+from keras_fed.data.examples import DATASETS
 from keras_fed.engines import choice
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_fed.privacy import GaussianDP
 from keras_fed.saving import archive, export, runs, series
-from keras_fed.server import summary
+from keras_fed.server import evaluation, summary
+from keras_fed.server.list_ids import ListIds
+from keras_fed.server.local_choice import LocalChoice
 from keras_fed.server.sampling import Cohorts
-from keras_fed.server.server import Server, Setup
+from keras_fed.server.server import Server
 from keras_fed.server.summary import PlanEntry
+from keras_fed.updates.transform import checked_transforms
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +44,8 @@ class FederatedModel:
     def __init__(self, _server: Server) -> None:
         if not isinstance(_server, Server):
             raise ArgumentTypeError("Wrap a model with FederatedModel.from_keras(model).")
-        self._server = _server
+        self._server, self._list_ids = _server, ListIds()
+        self._predicts_with: TraceKey | None = None
 
     @classmethod
     def from_keras(
@@ -49,6 +58,7 @@ class FederatedModel:
         server_optimizer: Any = None,
         aggregation: Any = "auto",
         algorithm: Algorithm | None = None,
+        update_transforms: Sequence[Any] = (),
         local_weights: Any = None,
         privacy: GaussianDP | None = None,
         engine: Any = "local",
@@ -65,7 +75,9 @@ class FederatedModel:
             client_optimizer: A Keras optimizer or its name. Each client gets a fresh copy in every round.
             server_optimizer: Gets the aggregated change as a negative gradient. The default, `SGD(1.0)`, is FedAvg.
             aggregation: A rule, by name or from `kf.aggregation`, or a dict from layers or their names to rules.
-            algorithm: One from `kf.algorithms`. The default is `FedAvg()`.
+            algorithm: One from `kf.algorithms`, or your own. The default is `FedAvg()`.
+            update_transforms: Applied in order to each client's update, on the client: objects from `kf.updates`, or
+                functions `(update, context) -> update`.
             local_weights: Layers, layer names or variables that stay with each client and never reach the server.
             privacy: A `kf.privacy.GaussianDP`.
             engine: Where clients run: `"local"` on threads of this process, `"ray"`, `"tff"`, or an object from
@@ -82,12 +94,20 @@ class FederatedModel:
             )
         if not isinstance(privacy, GaussianDP | None):
             raise ArgumentTypeError(f"`privacy` must be a kf.privacy.GaussianDP(...). Received: {privacy!r}.")
-        seed = checks.whole_number("seed", seed, 0)
+        seed, transforms = checks.whole_number("seed", seed, 0), checked_transforms(update_transforms)
         optimizer = preparation.optimizer("server_optimizer", server_optimizer)
         preparation.prepare(model, loss, metrics, client_optimizer)
-        optimizer = optimizer or keras.optimizers.SGD(1.0, name="server")
-        setup = Setup(optimizer, aggregation, algorithm or FedAvg(), local_weights, privacy, jit_compile, seed)
-        return cls(Server(model, setup, engine))
+        config = Config(
+            algorithm=algorithm or FedAvg(),
+            local=LocalChoice(model, local_weights),
+            jit_compile=jit_compile,
+            seed=seed,
+            update_transforms=transforms,
+            server_optimizer=optimizer or keras.optimizers.SGD(1.0, name="server"),
+            aggregation=aggregation,
+            privacy=privacy,
+        )
+        return cls(Server(model, config, engine))
 
     @classmethod
     def load(
@@ -104,19 +124,22 @@ class FederatedModel:
             path: The file, or the folder of a `Checkpoint` callback for its newest whole checkpoint.
             model: The model made as before, built or not, where its config is not enough to make it. It gets the
                 stored weights, vocabularies and compile settings.
-            custom_objects: Your own layers, losses, metrics, schedules and rules, by name.
+            custom_objects: Your own layers, losses, metrics, schedules, rules, algorithms and transforms, by name.
             engine: As for `from_keras`. A checkpoint does not depend on the engine that it was trained with.
         """
         engine, source = choice.resolve(engine), checks.path("path", path)
         preparation.check(model, optional=True)
-        if not isinstance(custom_objects, Mapping | None):
-            raise ArgumentTypeError(f"`custom_objects` must be a dict by name. Received: {custom_objects!r}.")
+        custom_objects = checks.custom_objects(custom_objects)
         newest = series.newest(source) if source.is_dir() else None
-        return cls(runs.load(newest[1] if newest else archive.read(source), model, custom_objects or {}, engine))
+        server = runs.load(newest[1] if newest else archive.read(source), model, custom_objects, engine)
+        if newest or series.is_member(source):  # its run may have released private rounds after this checkpoint
+            server.ledger.merge_file(source if newest else source.parent)
+        return cls(server)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the whole run into one file, such as `"run.kfed"`. The path never holds a part of a save."""
-        runs.save(self._server, checks.path("path", path))
+        with self._server.turn:
+            runs.save(self._server, checks.path("path", path))
 
     def export(
         self,
@@ -136,7 +159,8 @@ class FederatedModel:
             batch_size: Fixes the size of batches, as browsers and recurrent layers under LiteRT need.
         """
         batch_size = None if batch_size is None else checks.whole_number("batch_size", batch_size)
-        export.write(self._server, checks.path("path", path), format, client, quantize, batch_size)
+        with self._server.turn:
+            export.write(self._server, checks.path("path", path), format, client, quantize, batch_size)
 
     @property
     def model(self) -> keras.Model:
@@ -155,8 +179,8 @@ class FederatedModel:
 
     def build(self, clients: ClientsLike) -> None:
         """Builds the model and its plan from the first client that has examples, without training."""
-        self._server.sites.refresh()
-        self._server.build(_clients("clients", clients), Batching())
+        with self._call():
+            self._server.build(_clients("clients", clients), Batching())
 
     def summary(self) -> None:
         """Prints each weight with its rule, what travels of it and why, and the traffic so far."""
@@ -174,7 +198,7 @@ class FederatedModel:
         sampler: Sampler | None = None,
         client_sampler: Callable[[int, Sequence[Any]], Any] | None = None,
         class_weight: Mapping[int, float] | None = None,
-        validation_data: ClientsLike | None = None,
+        validation_data: Any = None,
         validation_freq: int | Collection[int] = 1,
         min_clients: int = 1,
         callbacks: Any = None,
@@ -192,17 +216,18 @@ class FederatedModel:
             sampler: `(examples, batch_size, rng) -> batches of indices`, in place of `shuffle`.
             client_sampler: `(round_index, client_ids) -> ids`, in place of `clients_per_round`.
             class_weight: As for `model.fit`.
-            validation_data: Clients that are all evaluated after a round; their metrics get the prefix `val_`.
+            validation_data: Clients that are all evaluated after a round, or one `(x, y)` or dataset. The metrics get
+                the prefix `val_`.
             validation_freq: Validate after every so many rounds, or after the listed numbers of rounds.
             min_clients: A round in which fewer clients finish raises an error.
             callbacks: Keras callbacks, to which a round is an epoch of one batch.
             verbose: 0 for silence, 1 or `"auto"` for a progress bar, 2 for a line per round.
         """
-        population = _clients("clients", clients)
+        population = self._clients("clients", clients, training=True)
+        if client_sampler is not None and clients_per_round is not None:
+            raise ArgumentError("`client_sampler` replaces `clients_per_round`. Pass only one of them.")
         min_clients = checks.whole_number("min_clients", min_clients)
-        cohorts = Cohorts(
-            population, clients_per_round, client_sampler, self._server.seed, min_clients, self._server.noise
-        )
+        sampling = Sampling(population._sorted_ids, clients_per_round, client_sampler, min_clients)
         if sampler is not None:
             checks.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices", 3)
         batching = Batching(
@@ -214,31 +239,34 @@ class FederatedModel:
         )
         if not isinstance(validation_freq, Collection):
             validation_freq = checks.whole_number("validation_freq", validation_freq)
-        validation = None if validation_data is None else _clients("validation_data", validation_data)
-        fit = _fit_loop.Fit(
-            self._server, Listeners(callbacks), population, cohorts, batching, min_clients, validation, validation_freq
-        )
-        return fit.run(self, checks.whole_number("rounds", rounds, 0), _verbosity(verbose))
+        if isinstance(validation_data, DATASETS) or is_one_client(validation_data):
+            validation_data = {"validation_data": validation_data}
+        validation = None if validation_data is None else self._clients("validation_data", validation_data)
+        server, listeners = self._server, Listeners(callbacks)
+        with server.turn:
+            cohorts = Cohorts(population, server.aggregation.sampling(sampling), server.config.seed)
+            fit = _fit_loop.Fit(server, listeners, population, cohorts, batching, validation, validation_freq)
+            return fit.run(self, checks.whole_number("rounds", rounds, 0), _verbosity(verbose))
 
     def evaluate(
         self, clients: ClientsLike, *, batch_size: int = 32, callbacks: Any = None, verbose: int | str = "auto"
     ) -> dict[str, Any]:
         """The metrics of the global model on all clients' data taken together, and `num_examples`."""
-        population, listeners, verbosity = _clients("clients", clients), Listeners(callbacks), _verbosity(verbose)
+        population, listeners, verbosity = self._clients("clients", clients), Listeners(callbacks), _verbosity(verbose)
         batch_size = checks.whole_number("batch_size", batch_size)
-        self._server.sites.refresh()
-        listeners.attach(self, verbose=verbosity, epochs=1, steps=1)
-        results = _fit_loop.evaluate(self._server, listeners, population, batch_size, self.round, "evaluate")
+        with self._call():
+            listeners.attach(self, verbose=verbosity, epochs=1, steps=1)
+            results = _fit_loop.evaluate(self._server, listeners, population, batch_size, self.round, "evaluate")
         if verbosity:
             print(_progress.result_line("Evaluated", len(population), results))
         return results
 
     def evaluate_clients(self, clients: ClientsLike, *, batch_size: int = 32) -> pd.DataFrame:
         """The metrics and `num_examples` of each client, by id. A client without examples has NaN for its metrics."""
-        population = _clients("clients", clients)
-        self._server.sites.refresh()
-        report = self._server.evaluate(population, checks.whole_number("batch_size", batch_size), records=True)
-        return report.per_client(population._ids)
+        population = self._clients("clients", clients)
+        with self._call():
+            report = evaluation.evaluate(self._server, population, checks.whole_number("batch_size", batch_size), True)
+            return report.per_client(population._ids)
 
     def reconstruct(
         self,
@@ -254,23 +282,41 @@ class FederatedModel:
         This is Federated Reconstruction (Singhal et al., 2021), for clients that took no part in training. `evaluate`
         and `fit` then use the result. Returns the metrics of the last epoch.
         """
-        population, verbosity = _clients("clients", clients), _verbosity(verbose)
+        population, verbosity = self._clients("clients", clients), _verbosity(verbose)
         batching = Batching(
             checks.whole_number("batch_size", batch_size),
             checks.whole_number("local_epochs", local_epochs),
             bool(shuffle),
         )
-        results = self._server.reconstruct(population, batching).metrics
+        with self._call():
+            results = evaluation.reconstruct(self._server, population, batching).metrics
         if verbosity:
             print(_progress.result_line("Reconstructed", len(population), results))
         return results
 
     def predict(self, x: Any, **kwargs: Any) -> Any:
         """`model.predict`, for `x` in any form that a client's may have."""
-        return self.model.predict(self._server.site.adapter.prediction_inputs(x), **{"verbose": 0, **kwargs})
+        if self._predicts_with != TraceKey.of(self.model):  # Keras would go on with the function that it has traced
+            _backend.forget_traces(self.model)
+        predictions = self.model.predict(self._server.cache.adapter.prediction_inputs(x), **{"verbose": 0, **kwargs})
+        self._predicts_with = TraceKey.of(self.model)
+        return predictions
 
     def __repr__(self) -> str:
         return f"<FederatedModel of {self.model.name!r} after {self.round} rounds>"
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[None]:
+        with self._server.turn:
+            self._server.start_call()
+            yield
+
+    def _clients(self, name: str, given: Any, training: bool = False) -> Clients:
+        """For a call that gives clients what they have kept."""
+        clients = _clients(name, given)
+        if isinstance(given, list | tuple):
+            self._list_ids.note(name, given, self._server.config, training)
+        return clients
 
 
 def _clients(name: str, given: Any) -> Clients:

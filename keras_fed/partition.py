@@ -22,6 +22,8 @@ _DRAWS = 100
 
 @dataclasses.dataclass(frozen=True)
 class _Random:
+    """A partitioner that deals examples out to so many clients at random."""
+
     num_clients: int
     seed: int = dataclasses.field(default=0, kw_only=True)
 

@@ -12,6 +12,7 @@ from keras_fed.core.task import Batching, Sampler
 from keras_fed.data.batching import Batcher
 from keras_fed.data.clients import as_clients
 from keras_fed.errors import ArgumentError, DataError, require, suggestion
+from keras_fed.server import evaluation
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -107,7 +108,7 @@ def padding(clients: Any, *, batch_size: int = 32, sampler: Sampler | None = Non
 
 def row_readers(fed: FederatedModel, clients: Any, layer: Any = None, *, ax: Axes | None = None) -> Axes:
     """How many clients read each row, for every table of the model or those of one layer or layer name."""
-    tables = fed._server.readers(as_clients(clients))
+    tables = evaluation.readers(fed._server, as_clients(clients))
     name = getattr(layer, "name", layer)
     if not tables:
         raise ArgumentError("The model has no table whose readers can be found. See fed.summary() for why.")

@@ -40,6 +40,9 @@ def _trainer(model, optimizer, fit):
     model.optimizer.build(model.trainable_variables)
     scale = getattr(model.optimizer, "_loss_scale", None)  # Keras 2 keeps its state apart
     apart = [scale.current_loss_scale, scale.counter] if hasattr(scale, "counter") else []
+    for variable in [getattr(model.optimizer, "dynamic_scale", None), *apart[:1]]:
+        if variable is not None:
+            variable.assign(2.0**12)  # from Keras's 2**15, small clients would skip most of their steps
     fresh = [(v, v.numpy()) for v in (*model.optimizer.variables, *apart)]
 
     def train(clients):

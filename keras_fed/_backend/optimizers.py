@@ -30,7 +30,11 @@ def loss_scale_variable(optimizer: Any) -> tf.Variable | None:
     """What holds the present scale of a built `LossScaleOptimizer`, unless that is fixed."""
     if not is_loss_scaled(optimizer):
         return None
-    held = optimizer.dynamic_scale if KERAS3 else getattr(optimizer._loss_scale, "current_loss_scale", None)
+    held = (
+        getattr(optimizer, "dynamic_scale", None)
+        if KERAS3
+        else getattr(optimizer._loss_scale, "current_loss_scale", None)
+    )
     return None if held is None else tf_variable(held)
 
 

@@ -1,19 +1,42 @@
-"""The base class of rules."""
+"""The base class of rules, which aggregate one weight at a time."""
 
 from __future__ import annotations
 
+import contextvars
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_fed.aggregation.rows import Piece, Rows
-from keras_fed.core import sorting
+from keras_fed.core import checks, sorting
+from keras_fed.core.rows import Entries, Rows
 from keras_fed.errors import ArgumentError
+
+
+@dataclasses.dataclass(frozen=True)
+class RuleContext:
+    """What a rule knows about a round beside the changes of one weight. Clients count by the rule's weighting.
+
+    Attributes:
+        cohort: The weight of all clients that counted, whether they read a row or not.
+        heat: For a table under a rule with `uses_heat`: the weight of each row's readers in the whole population.
+        population: With `heat`, the weight of the whole population.
+    """
+
+    cohort: float
+    heat: np.ndarray | None = None
+    population: float = 0.0
+
+
+CURRENT: contextvars.ContextVar[RuleContext] = contextvars.ContextVar("the context of the running `aggregate`")
 
 
 class Rule:
     """Subclass this and write `aggregate` for a rule of your own. All of a round's changes are kept for it.
+
+    Attributes that are numbers, text, arrays or plain containers of those are its state: they are saved with the run,
+    and put back if a round is taken back.
 
     Args:
         weighting: A client's weight is its number of `"examples"`, or with `"uniform"` it is 1.
@@ -21,16 +44,24 @@ class Rule:
     Attributes:
         tables_only: Whether, named for the whole model, the rule leaves weights that are no tables to the mean.
             Otherwise it gets each of them as a table of one row, which every client reads.
+        by_readers: Whether the result depends on which clients read a row, and not only on their changes.
+        uses_heat: Whether `finish_partials` is to get `context.heat`.
     """
 
     tables_only = True
     weighting = "examples"
-    _by_readers = True  # whether it matters which clients read a row
+    by_readers = True
+    uses_heat = False
 
     def __init__(self, weighting: str = "examples") -> None:
-        if weighting not in ("examples", "uniform"):
-            raise ArgumentError(f'`weighting` must be "examples" or "uniform". Received: {weighting!r}.')
-        self.weighting = weighting
+        self.weighting = checks.weighting(weighting)
+
+    def __init_subclass__(cls) -> None:
+        """A subclass's own `aggregate` must run, even where its parent gets by with running sums."""
+        if "aggregate" in vars(cls) and "finish_partials" not in vars(cls):
+            for name in "start_partial", "merge_partials", "finish_partials", "by_readers":
+                setattr(cls, name, vars(cls).get(name, vars(Rule)[name]))
+            cls.name = vars(cls).get("name", cls.__name__)  # type: ignore[method-assign]
 
     @property
     def name(self) -> str:
@@ -44,28 +75,28 @@ class Rule:
         """
         raise NotImplementedError
 
-    def _collector(self) -> Rule:
-        """A rule with the same `_start` and `_merge` and nothing else, for where clients run."""
-        return Rule(self.weighting)
+    # A round goes through these three. A rule that can do with running sums writes them in place of `aggregate`.
 
-    # A round goes through these three, whose partial results merge in any grouping.
+    def start_partial(self, entries: Entries, real: np.ndarray | None, num_rows: int) -> Entries:
+        """What is kept of the entries of some clients. `real` is False where only padding read the row."""
+        return entries if real is None else Entries(*(array[real] for array in entries))
 
-    def _start(self, changes: Rows, real: np.ndarray | None, table_rows: int) -> Rows:
-        """`real` is False where only padding made the client read the row."""
-        return changes if real is None else Rows(*(array[real] for array in changes))
+    def merge_partials(self, partials: list[Entries]) -> list[Entries]:
+        """The same in less memory, if that can be."""
+        return partials
 
-    def _merge(self, parts: Sequence[Rows]) -> Rows:
-        return Rows.join(parts)
+    def finish_partials(self, partials: Sequence[Entries], context: RuleContext) -> Rows:
+        """The change of the weight."""
+        entries = _sorted_by_row(partials)
+        if not len(entries.rows):
+            return Rows(entries.rows, entries.values)
+        token = CURRENT.set(context)
+        try:
+            return self._checked(self.aggregate(*entries), entries)
+        finally:
+            CURRENT.reset(token)
 
-    def _finish(self, parts: Sequence[Rows], cohort_weight: float) -> list[Piece]:
-        """The change, as pieces that add up to it."""
-        merged = self._merge(parts)
-        if not len(merged.rows):
-            return [Piece(merged.rows, merged.values)]
-        rows, order = sorting.sort_with_order(merged.rows)
-        return [self._checked(self.aggregate(rows, merged.values[order], merged.weight[order]), merged)]
-
-    def _checked(self, result: Any, given: Rows) -> Piece:
+    def _checked(self, result: Any, given: Entries) -> Rows:
         said = f"The rule {self.name} must return (rows, values): rows that it was given, each once, and their changes"
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError(f"{said}. It returned {result!r:.80}.")
@@ -79,4 +110,15 @@ class Rule:
         if not np.isfinite(values).all():
             raise ArgumentError(f"{said}. It returned changes that are not finite.")
         order = np.argsort(rows)
-        return Piece(rows[order].astype(np.int64), values[order])
+        return Rows(rows[order].astype(np.int64), values[order])
+
+
+def _sorted_by_row(partials: Sequence[Entries]) -> Entries:
+    """Each value is copied once, straight to its place."""
+    rows, order = sorting.sort_with_order(np.concatenate([part.rows for part in partials]))
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    values = np.empty((len(rows), *partials[0].values.shape[1:]), partials[0].values.dtype)
+    for part, at in zip(partials, np.split(places, np.cumsum([len(part.rows) for part in partials])), strict=False):
+        values[at] = part.values
+    return Entries(rows, values, np.concatenate([part.weight for part in partials])[order])

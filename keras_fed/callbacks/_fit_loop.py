@@ -13,25 +13,27 @@ from keras_fed import _backend
 from keras_fed.callbacks._history import History
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.callbacks._progress import Progress
-from keras_fed.compiler import option_checks
+from keras_fed.core import interrupts
 from keras_fed.core.task import Batching
 from keras_fed.data.clients import Clients
 from keras_fed.data.lazy import Lazy, ReadAhead
 from keras_fed.engines.local import WINDOW
+from keras_fed.server import evaluation
+from keras_fed.server.round import RoundSettings
 from keras_fed.server.sampling import Cohorts
 from keras_fed.server.server import Server
-
-Source = Callable[[int], tuple[Clients, Sequence[Any]]]  # for a round: where to get clients' data, and its cohort
+from keras_fed.server.transaction import Transaction
 
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
+    """One call of `fit`."""
+
     server: Server
     listeners: Listeners
     clients: Clients
     cohorts: Cohorts
     batching: Batching
-    min_clients: int
     validation: Clients | None
     validation_freq: int | Collection[int]
 
@@ -48,30 +50,29 @@ class Fit:
         settings |= {"loss": loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)}
         settings |= {} if self.clients._is_elsewhere else {"clients": len(self.clients)}
         with checkpoint._resuming(self.server, rounds, settings, self.listeners.all, verbose) as left:
+            self.server.ledger.keep_in(checkpoint.directory)
             return self._run(fed, left, verbose)
 
     def _run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
         server, listeners = self.server, self.listeners
-        option_checks.check_client_optimizer(server.model)
-        server.optimizer.begin_fit()
-        server.start_fit(self.clients, self.batching)
+        server.start_fit(self.clients, self.batching, self.cohorts.min_clients)
+        server.optimizer.begin_fit(server.model)
         history = next((c for c in listeners.all if isinstance(c, keras.callbacks.History)), None)
         if history is None:
             history = History()
             listeners.all.append(history)
         if verbose:
             listeners.all.append(Progress())
-        if (
-            rounds and not server.model.built and self.cohorts.known_ahead
-        ):  # callbacks may look at the weights from the start
+        if rounds and not server.model.built and self.cohorts.known_ahead:  # callbacks may look at the weights at once
             server.build(self.clients, self.batching, self.cohorts(server.round))
         listeners.attach(fed, verbose=verbose, epochs=server.round + rounds, steps=1, rounds=rounds)
         server.model.stop_training = False
         logs: dict[str, Any] = {}
         listeners.tell("on_train_begin", {})
-        with self._source(server.round, server.round + rounds) as source:
+        with self._sampler(server.round, server.round + rounds) as sample:
+            settings = RoundSettings(sample, self.batching, self.cohorts.min_clients, listeners.details)
             for _ in range(rounds):
-                logs = self._round(server.round, source)
+                logs = self._round(server.round, settings)
                 if server.model.stop_training:
                     break
         server.optimizer.end_fit()
@@ -79,46 +80,61 @@ class Fit:
         return history
 
     @contextlib.contextmanager
-    def _source(self, first: int, end: int) -> Iterator[Source]:
+    def _sampler(self, first: int, end: int) -> Iterator[Callable[[int], tuple[Clients, Sequence[Any]]]]:
+        """Gives `RoundSettings.sample`. Where it can, that loads the next cohort while this one trains."""
         if not (self.clients._prefetches and self.server.runner.loads_here and self.cohorts.known_ahead):
-            yield self._as_it_comes
+            yield self._sample_now
             return
         with contextlib.closing(ReadAhead(self.clients)) as loader:
             loaded = self.clients._like(Lazy(self.clients._ids, loader.load))
 
-            def source(index: int) -> tuple[Clients, Sequence[Any]]:
+            def sample(index: int) -> tuple[Clients, Sequence[Any]]:
                 cohort = self.cohorts(index)
                 if len(cohort) <= WINDOW:  # a larger one is loaded in parts, to keep memory flat
                     for coming in range(index if index == first else index + 1, min(index + 2, end)):
                         loader.expect(ahead if len(ahead := self.cohorts(coming)) <= WINDOW else [])
                 return loaded, cohort
 
-            yield source
+            yield sample
 
-    def _as_it_comes(self, index: int) -> tuple[Clients, Sequence[Any]]:
+    def _sample_now(self, index: int) -> tuple[Clients, Sequence[Any]]:
         clients = self.cohorts.population()
         self.server.count_heat(clients, self.batching)
         return clients, self.cohorts(index)
 
-    def _round(self, index: int, source: Source) -> dict[str, Any]:
+    def _round(self, index: int, settings: RoundSettings) -> dict[str, Any]:
         listeners = self.listeners
         listeners.round = index
         listeners.tell("on_epoch_begin", index, {})
         listeners.tell("on_train_batch_begin", 0, {})
+        self._look_at_model()
         frequency = self.validation_freq
         due = (index + 1) % frequency == 0 if isinstance(frequency, int) else index + 1 in frequency
         validation = self.validation if due else None
-        guard = listeners.transforming or validation is not None
-        with self.server.training_round(
-            *source(index), self.batching, self.min_clients, listeners.need_clients, guard
-        ) as report:
-            logs = listeners.transform(report, index, "train")
-            listeners.tell("on_train_batch_end", 0, dict(logs))
-            if validation is not None:
-                results = evaluate(self.server, listeners, validation, self.batching.batch_size, index, "val")
-                logs |= {f"val_{name}": value for name, value in results.items()}
-        listeners.tell("on_epoch_end", index, logs)
+        transaction = Transaction(self.server, undoable=listeners.transforming or validation is not None)
+        logs: dict[str, Any] | None = None
+        try:
+            with transaction:
+                logs = listeners.transform(transaction.run(settings), index, "train")
+                listeners.tell("on_train_batch_end", 0, dict(logs))
+                if validation is not None:
+                    self._look_at_model()
+                    results = evaluate(self.server, listeners, validation, self.batching.batch_size, index, "val")
+                    logs |= {f"val_{name}": value for name, value in results.items()}
+        except KeyboardInterrupt:
+            if transaction.report is not None:  # the round stands, so logs and checkpoints must not miss it
+                self._end_round(index, logs or listeners.transform(transaction.report, index, "train"))
+            raise
+        self._end_round(index, logs)
         return logs
+
+    def _end_round(self, index: int, logs: dict[str, Any]) -> None:
+        with interrupts.deferred(insistent=True):
+            self.listeners.tell("on_epoch_end", index, logs)
+
+    def _look_at_model(self) -> None:
+        if self.listeners.may_change_model:
+            self.server.look_at_model()
 
 
 def evaluate(
@@ -127,7 +143,8 @@ def evaluate(
     listeners.round = index
     listeners.tell("on_test_begin", {})
     listeners.tell("on_test_batch_begin", 0, {})
-    logs = listeners.transform(server.evaluate(clients, batch_size, listeners.need_clients), index, phase)
+    report = evaluation.evaluate(server, clients, batch_size, listeners.details.metrics)
+    logs = listeners.transform(report, index, phase)
     listeners.tell("on_test_batch_end", 0, dict(logs))
     listeners.tell("on_test_end", dict(logs))
     return logs

@@ -1,5 +1,6 @@
 """The callbacks of one call, and the order in which they hear of things."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +13,13 @@ from keras_fed.callbacks import _csv_log
 from keras_fed.callbacks._tensorboard import Board
 from keras_fed.callbacks.callback import Callback, Context
 from keras_fed.callbacks.checkpoint import Checkpoint
+from keras_fed.callbacks.metrics_transform import MetricsTransform
 from keras_fed.compiler import option_checks
+from keras_fed.engines.round_result import Details
 from keras_fed.errors import ArgumentError, ArgumentTypeError, SettingWarning
 from keras_fed.server.reports import Report
+
+_KEPT_UPDATE_BYTES = 2**28
 
 
 class Listeners:
@@ -49,6 +54,7 @@ class Listeners:
         self.all.sort(key=lambda callback: callback is self.checkpoint)  # it saves what the others have done
         self._boards = {id(c): Board(c) for c in self.all if isinstance(c, keras.callbacks.TensorBoard)}
         self.round = 0
+        self.may_change_model = any(type(callback) not in (Checkpoint, MetricsTransform) for callback in self.all)
         self._transforms = [
             callback
             for callback in self.all
@@ -61,9 +67,11 @@ class Listeners:
         return bool(self._transforms)
 
     @property
-    def need_clients(self) -> bool:
-        """Whether any may ask for per-client metrics."""
-        return bool(self._transforms or self._boards)
+    def details(self) -> Details:
+        """What they may ask of single clients."""
+        needs = [getattr(callback, "needs_updates", None) for callback in self._transforms]
+        update_bytes = math.inf if any(needs) else _KEPT_UPDATE_BYTES if None in needs else 0
+        return Details(metrics=bool(self._transforms or self._boards), update_bytes=update_bytes)
 
     def attach(self, fed: Any, **params: Any) -> None:
         for callback in self.all:
@@ -84,7 +92,7 @@ class Listeners:
             getattr(callback, hook)(*args)
 
     def transform(self, report: Report, round_index: int, phase: str) -> dict[str, Any]:
-        metrics, context = dict(report.metrics), Context(round_index, phase, report.per_client)
+        metrics, context = dict(report.metrics), Context(round_index, phase, report)
         for callback in self._transforms:
             result = callback.transform_metrics(metrics, context)
             if result is not None and not (isinstance(result, Mapping) and all(isinstance(k, str) for k in result)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -12,6 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from keras_fed.model import FederatedModel
+    from keras_fed.server.reports import Report
 
 
 class Context:
@@ -22,26 +22,34 @@ class Context:
         phase: `"train"`, `"val"` or `"evaluate"`.
     """
 
-    def __init__(self, round: int, phase: str, clients: Callable[[], pd.DataFrame]) -> None:
-        self.round, self.phase, self._clients = round, phase, clients
+    def __init__(self, round: int, phase: str, report: Report) -> None:
+        self.round, self.phase, self._report = round, phase, report
 
     @functools.cached_property
     def clients(self) -> pd.DataFrame:
         """The metrics, `num_examples` and `round` of each client that counted, by id. Computed when first asked for."""
-        return self._clients().assign(round=self.round)
+        return self._report.per_client().assign(round=self.round)
+
+    @functools.cached_property
+    def updates(self) -> pd.DataFrame:
+        """In training: each client's update `norm` and `cosine` to the aggregate. Computed when first asked for."""
+        return self._report.updates()
 
     def __repr__(self) -> str:
         return f"Context(round={self.round}, phase={self.phase!r})"
 
 
 class Callback(keras.callbacks.Callback):
-    """A Keras callback with two additions.
+    """A Keras callback that can transform metrics, and knows its `FederatedModel`.
 
     Attributes:
         fed: The `FederatedModel` that is running. `model` is the Keras model in it.
+        needs_updates: Whether `transform_metrics` reads `context.updates`, for which a round's updates must be kept in
+            memory. By default they are kept as long as they take at most 256 MB.
     """
 
     fed: FederatedModel
+    needs_updates: bool | None = None
 
     def transform_metrics(self, metrics: dict[str, Any], context: Context) -> dict[str, Any] | None:
         """Changes the aggregated metrics before any other callback, the progress bar or History sees them.

@@ -15,6 +15,8 @@ class MetricsTransform(Callback):
             `lambda m: {**m, "rmse": m["loss"] ** 0.5}`.
     """
 
+    needs_updates = False
+
     def __init__(self, fn: Callable[[dict[str, Any]], dict[str, Any] | None]) -> None:
         super().__init__()
         checks.function("fn", fn, "metrics -> metrics")

@@ -1,52 +1,50 @@
-"""Puts clients' own weights into a call, and takes them out of its results, so that they never reach the server."""
+"""Puts clients' local weights into a call, and takes them out of its results, so that they never reach the server."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from keras_fed import _backend
-from keras_fed.client import own as own_weights
-from keras_fed.client.own import Own
-from keras_fed.client.updates import RowChanges
+from keras_fed.client.state import ClientState, LocalRows, as_rows, as_whole
 from keras_fed.compiler.row_finder import Reads
+from keras_fed.core.update import RowBatch
 
 
 @dataclasses.dataclass(frozen=True)
 class LocalWeights:
-    """Those of the clients of one call, in their order."""
+    """The local weights of the clients of one call, in their order. Weights go by their position."""
 
-    before: Sequence[Own]
+    states: Sequence[ClientState]
 
-    def whole(self, variable: Any) -> np.ndarray:
-        initial = _backend.view(_backend.read(variable))
-        return np.stack([own_weights.as_whole(own.get(id(variable)), initial) for own in self.before])
+    def whole(self, position: int, initial: np.ndarray) -> np.ndarray:
+        return np.stack([as_whole(state.weights.get(position), initial) for state in self.states])
 
-    def overlay(self, variable: Any, reads: Reads, values: np.ndarray) -> None:
-        for own, start, end in zip(self.before, reads.starts, reads.starts[1:], strict=False):
-            if id(variable) in own:
-                own_weights.as_rows(own[id(variable)], values).overlay(reads.rows[start:end], values[start:end])
+    def overlay(self, position: int, reads: Reads, values: np.ndarray) -> None:
+        """Turns the model's `values` of the rows that were read into each client's own."""
+        for state, start, end in zip(self.states, reads.starts, reads.starts[1:], strict=False):
+            if position in state.weights:
+                as_rows(state.weights[position], values).overlay(reads.rows[start:end], values[start:end])
 
     def squared_norms(
-        self, variable: Any, initial_norm: float, initial_rows: Callable[[np.ndarray], np.ndarray]
+        self, position: int, initial_norm: float, initial_rows: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
-        norms, none = [], initial_rows(np.zeros(0, np.int64))
-        for table in (own_weights.as_rows(own.get(id(variable)), none) for own in self.before):
+        norms, no_rows = [], initial_rows(np.zeros(0, np.int64))
+        for table in (as_rows(state.weights.get(position), no_rows) for state in self.states):
             rest = initial_norm - np.square(initial_rows(table.rows), dtype=np.float64).sum()
             norms.append(table.scale**2 * rest + np.square(table.values, dtype=np.float64).sum())
         return np.array(norms)
 
-    def after_rows(self, variable: Any, before: np.ndarray, changes: RowChanges) -> list[Any]:
-        results = []
-        for i, own in enumerate(self.before):
-            at = slice(*changes.starts[i : i + 2])
-            shrink = 0.0 if changes.shrink is None else float(changes.shrink[i])
+    def after_rows(
+        self, position: int, before: np.ndarray, changes: RowBatch, shrinks: np.ndarray | None
+    ) -> list[LocalRows]:
+        tables = []
+        for number, state in enumerate(self.states):
+            at, shrink = changes.span(number), 0.0 if shrinks is None else float(shrinks[number, 0])
             values = (before[at] * (1 + shrink) + changes.values[at]).astype(before.dtype)
-            results.append(own_weights.as_rows(own.get(id(variable)), before).updated(changes.rows[at], values, shrink))
-        return results
+            tables.append(as_rows(state.weights.get(position), before).updated(changes.rows[at], values, shrink))
+        return tables
 
-    def after_whole(self, before: np.ndarray, changes: np.ndarray) -> list[Any]:
+    def after_whole(self, before: np.ndarray, changes: np.ndarray) -> list[np.ndarray]:
         return [np.array(old + change).astype(before.dtype) for old, change in zip(before, changes, strict=True)]

@@ -6,8 +6,11 @@ rows, so penalties and clipping come out as on the whole table, and it shrinks a
 
 import numpy as np
 
-from keras_fed.client.updates import RowChanges
 from keras_fed.compiler.row_finder import Reads
+from keras_fed.core.update import RowBatch
+
+# The rows that were read, less their shrinkage, and for each client the fraction of itself by which every row changed.
+RowsAndShrink = tuple[RowBatch, np.ndarray | None]
 
 _SMALLEST = 2.0**-40  # too small to show in a norm, yet large enough to show the factor
 
@@ -30,16 +33,17 @@ def proxy_rows(reads: Reads) -> np.ndarray:
     return reads.starts[1:] + np.arange(len(reads.starts) - 1)
 
 
-def without_proxy_rows(before: np.ndarray, change: np.ndarray, reads: Reads, shrinks: bool) -> RowChanges:
+def without_proxy_rows(before: np.ndarray, change: np.ndarray, reads: Reads, shrinks: bool) -> RowsAndShrink:
     proxies = proxy_rows(reads)
     shrink = None
     if shrinks:
         shrink = change.reshape(len(change), -1)[proxies, 0] / before.reshape(len(change), -1)[proxies, 0]
         change = change - (before.T * np.repeat(shrink, np.diff(reads.starts) + 1)).T
-    return RowChanges(reads.rows, np.delete(change, proxies, axis=0), reads.starts, reads.real, shrink)
+    rows = RowBatch(reads.rows, np.delete(change, proxies, axis=0), reads.starts, reads.real)
+    return rows, None if shrink is None else shrink.astype(np.float64)[:, None]
 
 
-def from_whole_table(before: np.ndarray, changes: np.ndarray, reads: Reads, shrinks: bool) -> RowChanges | None:
+def from_whole_table(before: np.ndarray, changes: np.ndarray, reads: Reads, shrinks: bool) -> RowsAndShrink | None:
     """The same from changes of the whole table. None if unread rows have moved other than by one factor."""
     values, factors = [], []
     for change, start, end in zip(changes, reads.starts, reads.starts[1:], strict=False):
@@ -52,6 +56,5 @@ def from_whole_table(before: np.ndarray, changes: np.ndarray, reads: Reads, shri
             return None
         values.append((change[rows] - factor * before[rows]).astype(change.dtype))
         factors.append(factor)
-    return RowChanges(
-        reads.rows, np.concatenate(values), reads.starts, reads.real, np.array(factors) if shrinks else None
-    )
+    changed = RowBatch(reads.rows, np.concatenate(values), reads.starts, reads.real)
+    return changed, np.array(factors, np.float64)[:, None] if shrinks else None

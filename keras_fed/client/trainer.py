@@ -1,4 +1,4 @@
-"""The exchange of a client, for several at a time: ids out, rows in, update out."""
+"""The one way to run clients, several at a time: ids out, rows in, local steps, transforms, update out."""
 
 from __future__ import annotations
 
@@ -11,15 +11,20 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.client import clipping, shrinkage
+from keras_fed.client import shrinkage, traffic, validation
 from keras_fed.client.local_weights import LocalWeights
-from keras_fed.client.own import Own
-from keras_fed.client.updates import RowChanges, Updates
-from keras_fed.compiler.analysis import Plan, Weight
+from keras_fed.client.results import ClientResults, Failure
+from keras_fed.client.state import NO_STATE, ClientState
+from keras_fed.client.transforms import TransformChain
+from keras_fed.compiler import diagnostics
+from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.loop import CompactTable, Loop
+from keras_fed.compiler.program import AllFailed, Program, on_any
 from keras_fed.compiler.row_finder import Reads, RowFinder
 from keras_fed.compiler.table_analysis import Table
-from keras_fed.data.batching import ClientBatches, PackedBatches
+from keras_fed.core.task import Task
+from keras_fed.core.update import SHRINK, Key, RowBatch, UpdateBatch
+from keras_fed.data.batching import ClientBatches, PackedBatches, full_size
 from keras_fed.errors import ModelError
 
 
@@ -32,14 +37,22 @@ class RowSource(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Demands:
-    """What the rules ask of clients. Weights go by their position."""
+class TablesByPosition:
+    """A `RowSource` as the `GlobalTables` of one plan."""
 
-    by_readers: Collection[int] = ()  # their rule needs to know who read which row
-    clips: Sequence[tuple[Sequence[int], float]] = ()  # weights whose joint update is bounded, and the bound
+    plan: TracedPlan
+    source: RowSource
+
+    def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
+        return self.source.rows(self.plan.weights[position].variable, rows)
+
+    def squared_norm(self, position: int) -> float:
+        return self.source.squared_norm(self.plan.weights[position].variable)
 
 
 class TableReading(NamedTuple):
+    """Which of several clients read which rows of one table."""
+
     positions: list[int]  # of its weights
     size: int  # its number of rows
     rows: np.ndarray
@@ -53,94 +66,126 @@ class Reading(NamedTuple):
     tables: list[TableReading]
 
 
-class ClientTrainer:
-    """Runs clients under one plan, for training or for evaluation."""
+def returned_by_rows(plan: TracedPlan, task: Task, for_aggregator: Collection[int]) -> set[int]:
+    """Transforms get a table by rows whenever it could be sparse, so that how it travels has no say in the result."""
+    could = (table for table in plan.tables if table.could_be_sparse and task.transforms)
+    return {*for_aggregator, *(i for table in could for i in plan.positions(table))}
 
-    def __init__(self, plan: Plan, loop: Loop) -> None:
-        self.plan, self.loop = plan, loop
-        self._finder = RowFinder(plan, loop.columns) if plan.step else None
-        self.metrics_checked = False
-        dense = [weight for weight in plan.weights if not weight.sparse]
-        self.dense_bytes = sum(weight.bytes for weight in dense if weight.changes or weight.local)
-        self._travelling_bytes = sum(weight.bytes for weight in dense if weight.returns)
+
+class ClientTrainer:
+    """Runs clients under one program, for training or for evaluation."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.plan = program, program.plan
+        self.loop: Loop = program.loop
+        self._finder = RowFinder(self.plan, self.loop.columns) if self.plan.step else None
+        self._metrics_checked = False
+        dense = sum(
+            weight.bytes for weight in self.plan.weights if not weight.sparse and (weight.changes or weight.local)
+        )
+        self.dense_bytes = dense + self.plan.payload_bytes("up") + 2 * self.plan.payload_bytes("client")
         self._row_bytes: dict[str, int] = {}  # that an id in a column fetches
-        for weight in plan.weights:
-            for name in plan.id_columns(weight.table) if weight.sparse and weight.table else ():
+        for weight in self.plan.weights:
+            for name in self.plan.id_columns(weight.table) if weight.sparse and weight.table else ():
                 self._row_bytes[name] = self._row_bytes.get(name, 0) + weight.bytes // weight.shape[0]
-        self.frozen_bytes = sum(weight.bytes for weight in dense if not weight.changes and not weight.local)
 
     def memory(self, client_batches: ClientBatches) -> int:
         """About how many bytes a client takes in a call, if each value of its inputs is the id of another row."""
-        held = self.dense_bytes
+        held, epochs = self.dense_bytes, len(client_batches.epochs)
         for run in client_batches.epochs[-1]:
             for name, column in run.examples.columns.items():
-                held += column.values.size * (
-                    column.values.itemsize * len(client_batches.epochs) + self._row_bytes.get(name, 0)
-                )
+                held += column.values.size * (column.values.itemsize * epochs + self._row_bytes.get(name, 0))
         return held
 
-    def start_round(self, round_index: int, batch_size: int) -> None:
-        self.loop.start_round(round_index, batch_size, self.loop.metrics.initial)
+    def start_round(self, task: Task, group: Sequence[ClientBatches]) -> None:
+        self.loop.start_round(task, full_size(group, task.batching), self.program.metrics.initial)
 
-    def check_metrics(self, client_batches: ClientBatches, batch_size: int, source: RowSource) -> None:
-        def probe(start: Sequence[tf.Tensor]) -> np.ndarray:
-            self.loop.start_round(0, batch_size, start)
-            return self.run([client_batches.first_batch()], source, Demands(), [{}]).metrics[0]
+    def check_metrics(self, task: Task, group: Sequence[ClientBatches], source: RowSource) -> None:
+        """Raises, the first time, if the state of a metric of the user's does not add up."""
 
-        self.loop.metrics.check_adds_up(probe)
-        self.metrics_checked = True
+        def probe(client_batches: ClientBatches, start: Sequence[tf.Tensor]) -> np.ndarray:
+            self.loop.start_round(dataclasses.replace(task, round=0), full_size(group, task.batching), start)
+            return self._train([client_batches.first_batch()], source, [NO_STATE], (), 0)[0].metrics[0]
+
+        try:
+            if not self._metrics_checked:
+                on_any(group, lambda client: self.program.metrics.check_adds_up(functools.partial(probe, client)))
+            self._metrics_checked = True
+        except AllFailed:  # the round itself will report them
+            pass
 
     def run(
-        self, group: Sequence[ClientBatches], source: RowSource, demands: Demands, own: Sequence[Own], replica: int = 0
-    ) -> Updates:
-        """`own` has each client's local weights."""
-        plan, local = self.plan, LocalWeights(own)
-        batches = PackedBatches.pack(group, plan.signature, self.loop.columns)
-        reads = self._finder.find(batches, mark_padding=bool(demands.by_readers)) if self._finder else {}
-        tables = {table: self._fetch(table, reads[table], source, local) for table in plan.sparse_tables()}
-        whole = {i: local.whole(w.variable) for i, w in enumerate(plan.weights) if w.local and not w.sparse}
-        results = self.loop.run(batches, tables, whole, replica)
+        self,
+        task: Task,
+        group: Sequence[ClientBatches],
+        source: RowSource,
+        states: Sequence[ClientState],
+        needs_rows: Collection[int],
+        replica: int,
+    ) -> tuple[ClientResults, list[Failure]]:
+        """The results of the clients that count, and the others.
 
-        dense, rows, kept = {}, {}, [dict(before) for before in own]
-        for i, change in results.changes.items():
-            weight, after = plan.weights[i], []
-            if weight.table is not None and weight.sparse:
-                before, read = tables[weight.table].values[i], reads[weight.table]
-                rows[i] = _row_changes(weight, change, before, read)
-                if weight.local:
-                    before = np.delete(before, shrinkage.proxy_rows(read), 0) if weight.table.has_proxy_row else before
-                    after = local.after_rows(weight.variable, before, rows.pop(i))
-            elif weight.local:
-                after = local.after_whole(whole[i], change)
-            elif weight.table is not None and i in demands.by_readers:
-                rows[i] = self._rows_of_whole_table(i, change, reads[weight.table])
-            else:
-                dense[i] = change
-            for weights, value in zip(kept, after, strict=False):
-                weights[id(weight.variable)] = value
-        clients, examples = [s.client for s in group], np.array([s.size for s in group])
-        traffic = self.traffic({table: np.diff(reads[table].starts) for table in tables}, len(own), demands)
-        return self.clipped(Updates(clients, examples, dense, rows, results.metrics, *traffic, kept), demands, source)
-
-    def clipped(self, updates: Updates, demands: Demands, source: RowSource) -> Updates:
-        weights = self.plan.weights
-        for positions, norm in demands.clips:
-            updates = clipping.clipped(
-                updates,
-                positions,
-                norm,
-                lambda i, at: source.rows(weights[i].variable, at),
-                lambda i: source.squared_norm(weights[i].variable),
-            )
-        return updates
+        Args:
+            needs_rows: The tables that the aggregator needs by rows, with their readers.
+            replica: Calls that run at once each need a number of their own.
+        """
+        as_rows, failures = returned_by_rows(self.plan, task, needs_rows), list[Failure]()
+        results, reads = self._train(group, source, states, as_rows, replica)
+        results, kept = self._screened(results, group, failures)
+        if task.transforms and kept:
+            results = dataclasses.replace(results, states=results.states or [states[number] for number in kept])
+            expected = validation.expected_update(self.plan, as_rows)
+            chain = TransformChain(self.plan, task, expected, TablesByPosition(self.plan, source))
+            results = chain.apply(results, [self._asked_for(reads, number) for number in kept])
+            results, _ = self._screened(results, [group[number] for number in kept], failures)
+        return results, failures
 
     def reading(self, group: Sequence[ClientBatches]) -> Reading:
         """Of each table whose ids are known."""
         batches, tables = PackedBatches.pack(group, self.plan.signature, self.loop.columns), []
-        for table, own in (self._finder.find(batches, mark_padding=True) if self._finder else {}).items():
-            real: Any = slice(None) if own.real is None else own.real
-            tables.append(TableReading(self.plan.positions(table), table.rows, own.rows[real], own.owners()[real]))
+        for table, reads in (self._finder.find(batches, mark_padding=True) if self._finder else {}).items():
+            real: Any = slice(None) if reads.real is None else reads.real
+            tables.append(TableReading(self.plan.positions(table), table.rows, reads.rows[real], reads.owners()[real]))
         return Reading(np.array([client_batches.size for client_batches in group]), tables)
+
+    def _train(
+        self,
+        group: Sequence[ClientBatches],
+        source: RowSource,
+        states: Sequence[ClientState],
+        as_rows: Collection[int],
+        replica: int,
+    ) -> tuple[ClientResults, dict[Table, Reads]]:
+        plan, local = self.plan, LocalWeights(states)
+        batches = PackedBatches.pack(group, plan.signature, self.loop.columns)
+        reads = self._finder.find(batches, mark_padding=bool(as_rows)) if self._finder else {}
+        tables = {table: self._fetch(table, reads[table], source, local) for table in plan.sparse_tables()}
+        stacked = self._stacked(states, local)
+        stepped = self.loop.run(batches, tables, stacked, replica)
+
+        changes: dict[Key, np.ndarray | RowBatch] = {}
+        local_weights: dict[int, Sequence[Any]] = {}
+        for i, change in stepped.changes.items():
+            weight = plan.weights[i]
+            if weight.table is None or not (weight.sparse or (i in as_rows and not weight.local)):
+                if weight.local:
+                    local_weights[i] = local.after_whole(stacked[i], change)
+                else:
+                    changes[i] = change
+                continue
+            before, read = tables[weight.table].values[i] if weight.sparse else None, reads[weight.table]
+            rows, shrink = self._by_rows(i, change, before, read)
+            if weight.local and before is not None:
+                before = np.delete(before, shrinkage.proxy_rows(read), 0) if weight.table.has_proxy_row else before
+                local_weights[i] = local.after_rows(i, before, rows, shrink)
+            else:
+                changes |= {i: rows} if shrink is None else {i: rows, (SHRINK, i): shrink}
+
+        updates = UpdateBatch([c.client for c in group], np.array([c.size for c in group]), changes)
+        down, up = traffic.down_and_up(plan, {table: np.diff(reads[table].starts) for table in tables}, len(group))
+        payloads = {key: stepped.payloads[key] for key in plan.payloads_by("up")}
+        after = self._states_after(states, local_weights, stepped.payloads)
+        return ClientResults(updates, stepped.metrics, payloads, down, up, after), reads
 
     def _fetch(self, table: Table, reads: Reads, source: RowSource, local: LocalWeights) -> CompactTable:
         values = {}
@@ -148,20 +193,38 @@ class ClientTrainer:
             weight, variable = self.plan.weights[i], self.plan.weights[i].variable
             values[i] = source.rows(variable, reads.rows)
             if weight.local:
-                local.overlay(variable, reads, values[i])
+                local.overlay(i, reads, values[i])
             if table.has_proxy_row:
                 norm: Any = source.squared_norm(variable) if id(variable) in table.needs_norm else 0.0
                 if weight.local and id(variable) in table.needs_norm:
-                    norm = local.squared_norms(variable, norm, functools.partial(source.rows, variable))
+                    norm = local.squared_norms(i, norm, functools.partial(source.rows, variable))
                 values[i] = shrinkage.with_proxy_rows(values[i], reads, norm)
-        return CompactTable(
-            reads.starts + np.arange(len(reads.starts)) * table.has_proxy_row, reads.local, values, reads.rows
-        )
+        starts = reads.starts + np.arange(len(reads.starts)) * table.has_proxy_row
+        return CompactTable(starts, reads.local, values, reads.rows)
 
-    def _rows_of_whole_table(self, position: int, changes: np.ndarray, reads: Reads) -> RowChanges:
+    def _stacked(self, states: Sequence[ClientState], local: LocalWeights) -> dict[Key, np.ndarray]:
+        """The clients' dense local weights and payloads, with an entry per client."""
+        stacked: dict[Key, np.ndarray] = {
+            i: local.whole(i, _backend.view(_backend.read(weight.variable)))
+            for i, weight in enumerate(self.plan.weights)
+            if weight.local and not weight.sparse
+        }
+        for key, spec in self.plan.payloads_by("client").items():
+            stacked[key] = _backend.joined(
+                [(s.payloads[key] if key in s.payloads else spec.zeros())[None] for s in states]
+            )
+        return stacked
+
+    def _by_rows(
+        self, position: int, change: np.ndarray, before: np.ndarray | None, reads: Reads
+    ) -> tuple[RowBatch, np.ndarray | None]:
+        """A table's change as rows and shrinkage. `before` is the compact table, or None if it travelled whole."""
         weight = self.plan.weights[position]
-        before = _backend.view(_backend.read(weight.variable))
-        found = shrinkage.from_whole_table(before, changes, reads, weight.shrinks)
+        if before is not None:
+            if weight.table is not None and weight.table.has_proxy_row:
+                return shrinkage.without_proxy_rows(before, change, reads, weight.shrinks)
+            return RowBatch(reads.rows, change, reads.starts, reads.real), None
+        found = shrinkage.from_whole_table(_backend.view(_backend.read(weight.variable)), change, reads, weight.shrinks)
         if found is None:
             raise ModelError(
                 f"The rule for {weight.path!r} goes by the readers of each row, but training also moves rows that a "
@@ -169,27 +232,35 @@ class ClientTrainer:
             )
         return found
 
-    def traffic(
-        self, read: Mapping[Table, np.ndarray], count: int, demands: Demands, may_send_whole: bool = True
-    ) -> tuple[np.ndarray, np.ndarray, dict[int, np.ndarray]]:
-        """As in `Updates`, from the number of rows that each of `count` clients reads of each table."""
-        down, up = np.full((2, count), self._travelling_bytes)
-        sent_whole = {}
-        for table in self.plan.sparse_tables():
-            weights = {i: self.plan.weights[i] for i in self.plan.positions(table) if not self.plan.weights[i].local}
-            row_down = sum(weight.bytes for weight in weights.values()) // table.rows
-            row_up = sum(weight.bytes for weight in weights.values() if weight.changes) // table.rows
-            rows, id_bytes = read[table], (4 if table.rows < 2**31 else 8) * bool(weights)
-            whole = rows * (id_bytes + row_down + row_up) > table.rows * (row_down + row_up)
-            whole &= weights.keys().isdisjoint(demands.by_readers)  # those rules need the ids in any case
-            whole &= may_send_whole
-            down += np.where(whole, table.rows, rows) * row_down
-            up += np.where(whole, table.rows * row_up, rows * (row_up + id_bytes))
-            sent_whole.update(dict.fromkeys(weights, whole))
-        return down, up, sent_whole
+    def _states_after(
+        self, before: Sequence[ClientState], weights: Mapping[int, Sequence[Any]], payloads: Mapping[Key, np.ndarray]
+    ) -> Sequence[ClientState]:
+        kept = self.plan.payloads_by("client")
+        if not (weights or kept):
+            return ()
+        return [
+            dataclasses.replace(
+                state,
+                weights={**state.weights, **{i: values[number] for i, values in weights.items()}},
+                payloads={**state.payloads, **{key: np.array(payloads[key][number]) for key in kept}},
+            )
+            for number, state in enumerate(before)
+        ]
 
+    def _asked_for(self, reads: Mapping[Table, Reads], number: int) -> dict[int, np.ndarray]:
+        """By sparse weight, the rows that one client has asked the server for."""
+        return {
+            i: reads[table].rows[slice(*reads[table].starts[number : number + 2])]
+            for table in self.plan.sparse_tables()
+            for i in self.plan.positions(table)
+        }
 
-def _row_changes(weight: Weight, change: np.ndarray, before: np.ndarray, reads: Reads) -> RowChanges:
-    if weight.table is None or not weight.table.has_proxy_row:
-        return RowChanges(reads.rows, change, reads.starts, reads.real)
-    return shrinkage.without_proxy_rows(before, change, reads, weight.shrinks)
+    def _screened(
+        self, results: ClientResults, group: Sequence[ClientBatches], failures: list[Failure]
+    ) -> tuple[ClientResults, list[int]]:
+        """Without the clients whose updates are not finite, and the numbers of those that remain."""
+        keep = np.ones(len(group), bool)
+        for number in sorted(validation.faults(results, self.program)):
+            failures.append(Failure(group[number].client, diagnostics.not_finite(group[number])))
+            keep[number] = False
+        return results if keep.all() else results.select(keep), np.flatnonzero(keep).tolist()

@@ -1,186 +1,117 @@
-"""A model where clients run it: keeps workers that fit the model as it is now, and the data that it has seen."""
+"""Keeps programs and trainers that fit a model as it is now, and the kinds of data that it has seen."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 
 from keras_fed import _backend
-from keras_fed.algorithms import FedAvg
 from keras_fed.client.data_adapter import DataAdapter
-from keras_fed.client.trainer import ClientTrainer, RowSource
-from keras_fed.compiler import analysis, diagnostics, guess, trace
-from keras_fed.compiler.analysis import Plan
-from keras_fed.compiler.compiled_loop import CompiledLoop
-from keras_fed.compiler.config import Recipe
-from keras_fed.compiler.plain_loop import PlainLoop, PlainStep, runs_eagerly
+from keras_fed.client.trainer import ClientTrainer
+from keras_fed.compiler import diagnostics, guess
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.config import Config
+from keras_fed.compiler.program import Program, compile_program
 from keras_fed.compiler.trace_key import TraceKey
+from keras_fed.core import serializer, settings
 from keras_fed.core.task import Task
-from keras_fed.data.batching import ClientBatches, PackedBatches, full_size
+from keras_fed.data.batching import ClientBatches
 from keras_fed.data.signature import Signature
-from keras_fed.errors import DataError, Error, gist
+from keras_fed.errors import DataError
 
-T = TypeVar("T")
-_KEPT_WORKERS = 4
-_EAGER = "run_eagerly is on, which runs the step on whole weights"
+_KEPT_PROGRAMS = 6
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    recipe: Recipe
-    needs_tables: bool  # whether the result depends on knowing the tables, so that even an eager step is analysed
-    jit_compile: bool | str
+class TrainerCache:
+    """Compiles a model once for each kind of task and of batch, and again whenever the model has changed.
 
+    Attributes:
+        calls: Goes up with each call of the user's.
+        key: What the programs were compiled from. It is replaced whenever the model is found to have changed.
+    """
 
-class Site:
-    def __init__(self, model: keras.Model, options: Options, adapter: DataAdapter) -> None:
-        self.model, self.options = model, options
-        self.adapter = adapter
-        self._workers: list[ClientTrainer] = []
-        self._seen: dict[bool, tuple[Signature, set[Any]]] = {}  # in this call, for training and for evaluation
-        self._settings = TraceKey.of(model)
+    def __init__(self, model: keras.Model, config: Config, adapter: DataAdapter | None = None) -> None:
+        self.model, self.config, self.adapter = model, config, adapter or DataAdapter(model)
+        self.calls = 0
+        self._programs: dict[Program, ClientTrainer | None] = {}
+        self._seen: dict[tuple[bool, bool], tuple[Signature, set[Any]]] = {}  # in this call, by kind of task
+        self.key = self._current_key()
 
-    def refresh(self) -> None:
-        """Starts a call of the user's: the model may have been changed, and the data may be of another form."""
-        self._seen.clear()
-        self._drop_stale_workers()
-
-    def _drop_stale_workers(self) -> None:
-        if self._settings != TraceKey.of(self.model):
-            self._workers.clear()
-
-    def worker_of(self, made: Plan) -> ClientTrainer | None:
-        """The worker of this plan, if a round would still go by it."""
-        current = self._settings == TraceKey.of(self.model)
-        return next((worker for worker in self._workers if worker.plan is made and current), None)
-
-    def plan_without_data(self, signatures: Iterable[Signature]) -> Plan | None:
-        """The plan for training on the first of these kinds of batch that the model takes."""
-        why_plain = _EAGER if runs_eagerly(self.model) else None
-        for signature in signatures:
-            if why_plain and not self.options.needs_tables:
-                return analysis.without_step(self.model, signature, True, self.options.recipe, why_plain)
-            with contextlib.suppress(Exception):
-                return self._analyse(signature, True, why_plain)
-        return None
-
-    def worker(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
-        """A worker for these clients, none of them empty, and for all that this call has seen before."""
-        signature, keys = self._seen.get(task.training, (group[0].signatures()[0], set()))
-        forms = [signature]
-        for own in (own for client_batches in group for own in client_batches.signatures()):
-            key = tuple(own.specs.items())
-            if key not in keys and (wider := signature.covering(own)) is not signature:
-                forms.append(own)
-                signature = wider
-            keys.add(key)
-        self._seen[task.training] = signature, keys
-        worker = next((known for known in self._workers if _serves(known.plan, signature, task.training)), None)
-        if worker is None:
-            self._drop_stale_workers()
-            diagnostics.check_signatures(self.model, forms, task.training)
-            worker = self._make_worker(signature, task, group)
-            self._workers = [*self._workers[1 - _KEPT_WORKERS :], worker]
-            self._settings = TraceKey.of(self.model)
-        return worker
-
-    def signature(self, task: Task) -> Signature:
-        """That of all the data that this call has seen."""
-        return self._seen[task.training][0]
-
-    def worker_for(self, signature: Signature, task: Task, alone: bool = False) -> ClientTrainer:
-        """For a server whose clients' data is elsewhere. It gives the plan and finalizes metrics, and runs no one.
-
-        With `alone`, it need not also serve the data that this call has seen before.
-        """
-        if alone:
-            self._seen.pop(task.training, None)
-        return self.worker([guess.client_batches(signature)], task)
-
-    def _make_worker(self, signature: Signature, task: Task, group: Sequence[ClientBatches]) -> ClientTrainer:
-        diagnostics.check_algorithm(self.model, self.options.recipe)
-        why_plain = _EAGER if runs_eagerly(self.model) else None
-        analysed = None
-        if not why_plain or self.options.needs_tables:
-            try:
-                analysed = self._analyse(signature, task.training, why_plain)
-            except Error:
-                raise
-            except Exception as error:
-                why_plain = why_plain or f"the step could not be traced for batches of any size ({gist(error)})"
-        if analysed is not None and not analysed.why_plain:
-            diagnostics.warn_if_densified(analysed, task.batching.batch_size)
-            return ClientTrainer(analysed, CompiledLoop(analysed, self.options.jit_compile))
-        step = PlainStep(self.model, signature, task.training, self.options.recipe)
-        try:
-            logs = _on_any(
-                group[:8], lambda s: step.try_out(PackedBatches.pack([s.first_batch()], signature, signature.specs))
-            )
-        except _AllFailed as failed:
-            raise diagnostics.explain(group[0], failed.first) from failed.first
-        analysed = analysed or analysis.without_step(
-            self.model, signature, task.training, self.options.recipe, str(why_plain)
-        )
-        return ClientTrainer(analysed, PlainLoop(analysed, step, logs))
-
-    def _analyse(self, signature: Signature, training: bool, why_plain: str | None) -> Plan:
-        step = trace.trace(self.model, signature, training, self.options.recipe.trains)
-        for name, optimizer in _backend.other_optimizers(self.model).items():
-            if any(map(step.assigns, _backend.optimizer_variables(optimizer))):
-                why_plain = why_plain or f"the step uses the optimizer {name!r} and not model.optimizer"
-        return analysis.from_step(self.model, signature, step, training, self.options.recipe, why_plain)
-
-
-class Sites:
-    """A model's two sites: reconstruction trains other weights, so it has plans of its own."""
-
-    def __init__(self, model: keras.Model, options: Options, adapter: DataAdapter) -> None:
-        self.model, self.adapter, self.main = model, adapter, Site(model, options, adapter)
-        self.calls = 0  # of `refresh`
-        only_local = dataclasses.replace(options.recipe, algorithm=FedAvg(), only_local=True)
-        self._reconstruction = Site(model, Options(only_local, False, options.jit_compile), adapter)
-
-    def of(self, task: Task) -> Site:
-        return self._reconstruction if task.reconstructing else self.main
-
-    def refresh(self) -> None:
+    def start_call(self) -> None:
+        """The model may have been changed since the user's last call, and the data may be of another form."""
         _backend.use_eager_classes(self.model)
         self.calls += 1
-        self.main.refresh()
-        self._reconstruction.refresh()
+        self._seen.clear()
+        self.drop_stale()
+
+    def drop_stale(self) -> None:
+        if self.key != (key := self._current_key()):
+            self._programs.clear()
+            self.key = key
+
+    def seen(self, task: Task) -> Signature | None:
+        """The form that covers all data of this call so far."""
+        return self._seen[_kind(task)][0] if _kind(task) in self._seen else None
+
+    def assume(self, signature: Signature, task: Task) -> None:
+        """Has programs serve data of this form too, which another process has seen."""
+        self._seen[_kind(task)] = signature.covering(self.seen(task) or signature), set()
+
+    def program_of(self, plan: TracedPlan) -> Program | None:
+        """The program of this plan, if a round would still go by it."""
+        self.drop_stale()
+        return next((program for program in self._programs if program.plan is plan), None)
+
+    def trainer(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
+        """For these clients, none of them empty, and for all that this call has seen before."""
+        program = self._program(group, task)
+        if (trainer := self._programs[program]) is None:
+            trainer = self._programs[program] = ClientTrainer(program)
+        return trainer
+
+    def program_for(self, signature: Signature, task: Task, alone: bool = False) -> Program:
+        """For data that is elsewhere. With `alone`, it need not also serve the data that this call has seen before."""
+        if alone:
+            self._seen.pop(_kind(task), None)
+        return self._program([guess.client_batches(signature)], task)
+
+    def _program(self, group: Sequence[ClientBatches], task: Task) -> Program:
+        signature, known = self._seen.get(_kind(task), (group[0].signatures()[0], set()))
+        forms = [signature]
+        for form in (form for client_batches in group for form in client_batches.signatures()):
+            specs = tuple(form.specs.items())
+            if specs not in known and (wider := signature.covering(form)) is not signature:
+                forms.append(form)
+                signature = wider
+            known.add(specs)
+        self._seen[_kind(task)] = signature, known
+        program = next((program for program in self._programs if _serves(program.plan, signature, task)), None)
+        if program is None:
+            self.drop_stale()
+            diagnostics.check_signatures(self.model, forms, task.training)
+            config = self.config.for_reconstruction() if task.reconstructing else self.config
+            program = compile_program(self.model, config, signature, task.training, group)
+            if program.plan.step is not None and not program.plan.why_plain:
+                diagnostics.warn_if_densified(program.plan, task.batching.batch_size)
+            self._programs = dict(list(self._programs.items())[1 - _KEPT_PROGRAMS :]) | {program: None}
+            self.key = self._current_key()  # tracing may have built the model
+        return program
+
+    def _current_key(self) -> tuple[Any, ...]:
+        arrays: list[Any] = []
+        algorithm = serializer.encode(settings.attributes(self.config.algorithm), arrays)
+        return TraceKey.of(self.model), algorithm, [array.tobytes() for array in arrays]
 
 
-def check_metrics(worker: ClientTrainer, group: Sequence[ClientBatches], task: Task, source: RowSource) -> None:
-    if not worker.metrics_checked:
-        with contextlib.suppress(_AllFailed):  # the round itself will report them
-            _on_any(group, lambda own: worker.check_metrics(own, full_size(group, task.batching), source))
+def _kind(task: Task) -> tuple[bool, bool]:
+    return task.training, task.reconstructing
 
 
-class _AllFailed(Exception):
-    def __init__(self, first: Exception) -> None:
-        self.first = first
-
-
-def _on_any(group: Sequence[ClientBatches], function: Callable[[ClientBatches], T]) -> T:
-    """The result for the first client that does not break down."""
-    errors = []
-    for client_batches in group:
-        try:
-            return function(client_batches)
-        except Error:
-            raise
-        except Exception as error:
-            errors.append(error)
-    raise _AllFailed(errors[0])
-
-
-def _serves(made: Plan, signature: Signature, training: bool) -> bool:
-    ours = made.signature
-    if made.training != training or ours.structure != signature.structure:
+def _serves(plan: TracedPlan, signature: Signature, task: Task) -> bool:
+    ours = plan.signature
+    if (plan.training, plan.config.only_local) != _kind(task) or ours.structure != signature.structure:
         return False
     try:
         alike = all(spec.kind == ours.specs[name].kind for name, spec in signature.specs.items())

@@ -4,40 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
+from keras_fed.algorithms import payloads
+from keras_fed.algorithms.algorithm import HOOKS, Algorithm, overrides
 from keras_fed.compiler import table_analysis
-from keras_fed.compiler.config import Recipe
+from keras_fed.compiler.config import Config
 from keras_fed.compiler.table_analysis import Table
 from keras_fed.compiler.trace import Step
+from keras_fed.core.plan import Plan, Weight
 from keras_fed.data.signature import Signature
 
 
-@dataclasses.dataclass(eq=False)
-class Weight:
+@dataclasses.dataclass(eq=False, repr=False)
+class TracedWeight(Weight):
+    """A weight with its variable, and with what the analysis found out about it."""
+
     variable: Any
-    changes: bool  # on a client
-    trained: bool  # by an optimizer, as opposed to moving statistics
-    table: Table | None
-    why_dense: str | None
-    local: bool
-
-    @property
-    def returns(self) -> bool:
-        """Whether its change travels back to the server."""
-        return self.changes and not self.local
-
-    @property
-    def path(self) -> str:
-        return _backend.path(self.variable)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.variable.shape)
+    table: Table | None = None
+    why_dense: str | None = None
+    in_algorithm: bool = False  # whether the algorithm's methods get it
 
     @property
     def sparse(self) -> bool:
@@ -47,37 +39,41 @@ class Weight:
     def shrinks(self) -> bool:
         return self.table is not None and id(self.variable) in self.table.shrinks
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         variable = _backend.tf_variable(self.variable)
         return variable.shape.num_elements() * variable.dtype.size
 
 
 @dataclasses.dataclass(eq=False)
-class Plan:
-    """Weights are known everywhere by their position in `weights`."""
+class TracedPlan(Plan):
+    """The plan of one model for one kind of batch, with the trace that it was made from."""
 
+    weights: Sequence[TracedWeight]
     model: keras.Model
     signature: Signature
     training: bool
-    recipe: Recipe
-    weights: list[Weight]
+    config: Config
     step: Step | None = None
     tables: list[Table] = dataclasses.field(default_factory=list)
     why_plain: str | None = None  # why clients run the step on the model itself, batch by batch
 
     def positions(self, table: Table) -> list[int]:
-        return [i for i, weight in enumerate(self.weights) if weight.table is table]
+        return self._positions[table]
+
+    @functools.cached_property
+    def _positions(self) -> dict[Table, list[int]]:
+        return {table: [i for i, weight in enumerate(self.weights) if weight.table is table] for table in self.tables}
 
     @functools.cached_property
     def variables(self) -> list[Any]:
         """Those of the weights, then others that the step only reads, such as a factor that a callback anneals."""
-        held = [self.model.optimizer, *_backend.other_optimizers(self.model).values()]
-        held += [self.step.optimizer.optimizer] if self.step and self.step.optimizer else []
-        own = [weight.variable for weight in self.weights]
+        optimizers = [self.model.optimizer, *_backend.other_optimizers(self.model).values()]
+        optimizers += [self.step.optimizer.optimizer] if self.step and self.step.optimizer else []
+        weights = [weight.variable for weight in self.weights]
         apart = [
-            *own,
-            *(v for optimizer in held if optimizer is not None for v in _backend.optimizer_variables(optimizer)),
+            *weights,
+            *(v for optimizer in optimizers if optimizer is not None for v in _backend.optimizer_variables(optimizer)),
         ]
         if self.step is None:
             losses = tf.nest.flatten(_backend.compile_arguments(self.model).get("loss"))
@@ -87,7 +83,7 @@ class Plan:
             ]
         else:
             others = [v for v in self.step.variables.values() if not self.step.assigns(v)]
-        return own + _backend.distinct([*apart, *others])[len(_backend.distinct(apart)) :]
+        return weights + _backend.distinct([*apart, *others])[len(_backend.distinct(apart)) :]
 
     def sparse_tables(self) -> list[Table]:
         return [table for table in self.tables if not table.why_dense]
@@ -105,55 +101,72 @@ def owner(model: keras.Model, variable: Any) -> str:
 
 
 def from_step(
-    model: keras.Model,
-    signature: Signature,
-    step: Step,
-    training: bool,
-    recipe: Recipe,
-    why_plain: str | None = None,
-) -> Plan:
+    model: keras.Model, signature: Signature, step: Step, training: bool, config: Config, why_plain: str | None = None
+) -> TracedPlan:
     trained = [gradient.weight for update in step.updates.values() for gradient in update]
-    known = {id(_backend.tf_variable(variable)) for variable in _backend.weights(model)}
-    variables = _backend.weights(model) + _backend.distinct(
-        [v for v in trained if id(_backend.tf_variable(v)) not in known]
+    variables = _backend.distinct([*_backend.weights(model), *trained])
+    local, dense = config.local(model), config.dense(model)
+    weights = {
+        id(v): _weight(v, bool(step.gradients(v)) or v.trainable, training and step.changes(v), i in local)
+        for i, v in enumerate(variables)
+    }
+
+    def in_algorithm(variable: Any, is_table: bool) -> bool:
+        weight = dataclasses.replace(weights[id(variable)], is_table=is_table)
+        return bool(step.gradients(variable)) and _applies(config.algorithm, weight)
+
+    training_facts = table_analysis.Training(
+        model.optimizer,
+        config.algorithm,
+        functools.partial(in_algorithm, is_table=True),
+        {id(_backend.tf_variable(variables[i])) for i in local},
     )
-    found, reasons = table_analysis.find_tables(step, variables, model.optimizer, recipe)
-    for table in found:
-        if why_plain:
-            table.dense = why_plain
-        elif any(map(recipe.wants_dense, table.weights)):
-            table.dense = 'aggregation="dense" asks for it'
-    table_of = {id(variable): table for table in found for variable in table.weights}
-    weights = []
-    for variable in variables:
-        own = table_of.get(id(variable))
-        optimized = bool(step.gradients(variable)) or variable.trainable
-        reason = reasons[id(variable)] if own is None else own.why_dense
-        optimized = optimized and _has_gradient(variable)
-        weights.append(
-            Weight(variable, training and step.changes(variable), optimized, own, reason, recipe.is_local(variable))
-        )
-    return Plan(model, signature, training, recipe, weights, step, found, why_plain)
+    tables, reasons = table_analysis.find_tables(step, variables, training_facts)
+    asked_dense = {id(variables[i]) for i in dense}
+    for table in tables:
+        if why_plain or not asked_dense.isdisjoint(map(id, table.weights)):
+            table.could_be_sparse = not table.why_dense
+            table.dense = why_plain or 'aggregation="dense" asks for it'
+        for weight in (weights[id(variable)] for variable in table.weights):
+            weight.table, weight.is_table, weight.why_dense = table, True, table.why_dense
+    for key, weight in weights.items():
+        weight.why_dense = reasons.get(key) if weight.table is None else weight.why_dense
+        weight.in_algorithm = in_algorithm(weight.variable, weight.is_table)
+    return _plan(list(weights.values()), model, signature, training, config, step, tables, why_plain)
 
 
-def without_step(model: keras.Model, signature: Signature, training: bool, recipe: Recipe, why_plain: str) -> Plan:
+def without_step(
+    model: keras.Model, signature: Signature, training: bool, config: Config, why_plain: str
+) -> TracedPlan:
     """For a step that cannot be seen into: whatever a trainable layer holds may change."""
     frozen = {id(v) for layer in _backend.layers(model) if not layer.trainable for v in layer.non_trainable_weights}
     trainable = {id(v) for v in [*model.trainable_weights, *_backend.held_variables(model)] if v.trainable}
+    local = config.local(model)
     weights = [
-        Weight(
-            v,
-            training and id(v) not in frozen,
-            id(v) in trainable and _has_gradient(v),
-            None,
-            why_plain,
-            recipe.is_local(v),
-        )
-        for v in _backend.weights(model)
+        _weight(v, id(v) in trainable, training and id(v) not in frozen, i in local)
+        for i, v in enumerate(_backend.weights(model))
     ]
-    return Plan(model, signature, training, recipe, weights, why_plain=why_plain)
+    for weight in weights:
+        weight.why_dense, weight.in_algorithm = why_plain, _applies(config.algorithm, weight)
+    return _plan(weights, model, signature, training, config, None, [], why_plain)
 
 
-def _has_gradient(variable: Any) -> bool:
-    """Float8 training passes new values of its scales in place of their gradients."""
-    return not getattr(variable, "overwrite_with_gradient", False)
+def _plan(
+    weights: list[TracedWeight], model: keras.Model, signature: Signature, training: bool, config: Config, *rest: Any
+) -> TracedPlan:
+    given = {i: weight for i, weight in enumerate(weights) if weight.in_algorithm}
+    specs = payloads.specs(config.algorithm, given) if given else {}
+    return TracedPlan(weights, specs, model, signature, training, config, *rest)
+
+
+def _weight(variable: Any, optimized: bool, changes: bool, local: bool) -> TracedWeight:
+    dtype = _backend.tf_variable(variable).dtype
+    # Float8 training passes new values of its scales in place of their gradients.
+    trained = optimized and not getattr(variable, "overwrite_with_gradient", False)
+    of_changes = np.dtype(np.float32 if dtype.is_floating and dtype.size <= 4 else np.float64)
+    shape = tuple(variable.shape)
+    return TracedWeight(_backend.path(variable), shape, of_changes, False, trained, changes, local, variable)
+
+
+def _applies(algorithm: Algorithm, weight: Weight) -> bool:
+    return weight.trained and weight.changes and overrides(algorithm, *HOOKS) and bool(algorithm.applies_to(weight))

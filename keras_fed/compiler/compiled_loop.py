@@ -5,20 +5,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.compiler import devices, feeds, metrics, optimizers, randomness, replicas, xla, xla_blocks
-from keras_fed.compiler.analysis import Plan
+from keras_fed.compiler import devices, feeds, loss_scale, optimizers, randomness, replicas, xla, xla_blocks
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.graph import Value
 from keras_fed.compiler.loop import CompactTable, Results, difference
+from keras_fed.compiler.metrics import MetricState
 from keras_fed.compiler.step import LocalStep
 from keras_fed.compiler.table_analysis import Table
+from keras_fed.core.task import Task
+from keras_fed.core.update import Key
 from keras_fed.data.batching import PackedBatches
-from keras_fed.errors import ModelError, gist
+from keras_fed.errors import Error, ModelError, gist
 
 
 @dataclasses.dataclass
@@ -31,33 +35,27 @@ class Arguments:
     spans: list[Any]  # per table and client: where its rows start and end, and how many it has room for
     rows: list[Any]  # per sparse weight
     start: list[Any]  # per variable that every client gets afresh
-    own: list[Any]  # per dense local weight
+    down: list[Any]  # per payload that the server sends
+    states: list[Any]  # per dense local weight, then per payload that stays on the client; with an entry per client
     metric_start: list[Any]
 
     def flat(self) -> list[Any]:
-        return [
-            *self.batches,
-            self.bounds,
-            self.seeds,
-            *self.spans,
-            *self.rows,
-            *self.start,
-            *self.own,
-            *self.metric_start,
-        ]
+        return [item for field in vars(self).values() for item in (field if isinstance(field, list) else [field])]
 
     def like(self, flat: list[Any]) -> Arguments:
         return Arguments(*tf.nest.pack_sequence_as(list(vars(self).values()), flat))
 
 
 class CompiledLoop:
+    """The `Loop` that runs a rewritten trace of the model's step. `plain_numbers` are its logs that are no metrics."""
+
     threads = True
 
-    def __init__(self, plan: Plan, jit_compile: bool | str) -> None:
-        step = plan.step
+    def __init__(self, plan: TracedPlan, metrics: MetricState, plain_numbers: Sequence[Value]) -> None:
+        step, jit_compile = plan.step, plan.config.jit_compile
         assert step is not None
         self._plan = plan
-        self.metrics, self._plain = metrics.of_step(plan.model, step)
+        self.metrics, self._plain = metrics, plain_numbers
         self._step = LocalStep(plan, self._plain)
         self.columns, self.compact = self._step.columns, list(self._step.compact)
 
@@ -65,11 +63,15 @@ class CompiledLoop:
         self._seed_states = randomness.seed_states(plan.model, used)
         apart = {id(v) for v in (*self.metrics.variables, *self._seed_states)}
         apart |= {id(_backend.tf_variable(plan.weights[i].variable)) for i in self._step.compact}
-        self._own = [i for i, weight in enumerate(plan.weights) if weight.local and not weight.sparse]
-        apart |= {id(self._variable(i)) for i in self._own}
+        self._local = [i for i, weight in enumerate(plan.weights) if weight.local and not weight.sparse]
+        apart |= {id(self._variable(i)) for i in self._local}
         written = [v for v in used if step.gradients(v) or step.assigns(v)]
         self._fresh = [v for v in written if id(v) not in apart] + self._step.optimizer_state
         self.returned = [i for i, weight in enumerate(plan.weights) if weight.changes]
+        self._down, self._kept = plan.payloads_by("down"), plan.payloads_by("client")
+        self._ending = list(plan.payloads_by("up", "client"))
+        self._optimizer: Any = self._step.optimizer and self._step.optimizer.optimizer
+        self._step.transform.build(self._optimizer)
         self._slot_values = [np.asarray(variable).reshape(-1)[0] for variable, _ in self._step.slots]
 
         self.specs = Arguments(
@@ -79,7 +81,11 @@ class CompiledLoop:
             spans=[tf.TensorSpec((None, 3), tf.int64) for _ in self._step.tables],
             rows=[tf.TensorSpec(v.shape, v.dtype) for v in self._step.compact.values()],
             start=[tf.TensorSpec(v.shape, v.dtype) for v in self._fresh],
-            own=[tf.TensorSpec((None, *v.shape), v.dtype) for v in map(self._variable, self._own)],
+            down=[tf.TensorSpec(spec.shape, spec.dtype) for spec in self._down.values()],
+            states=[
+                tf.TensorSpec((None, *like.shape), like.dtype)
+                for like in (*map(self._variable, self._local), *self._kept.values())
+            ],
             metric_start=[tf.TensorSpec(v.shape, v.dtype) for v in self.metrics.variables],
         )
         slots = [variable for variable, _ in self._step.slots]
@@ -87,8 +93,8 @@ class CompiledLoop:
             *self._fresh,
             *self._step.compact.values(),
             *slots,
-            *self._step.descent.state,
-            *map(self._variable, self._own),
+            *self._step.transform.carry,
+            *map(self._variable, self._local),
             *self._seed_states,
             *self.metrics.variables,
         ]
@@ -109,7 +115,7 @@ class CompiledLoop:
     def _why_not_xla(self, batch_size: int) -> str | None:
         return self._obstacle or (None if self._fixed_specs(batch_size) else "the shapes of its batches vary")
 
-    def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
+    def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
         # Knowing the size of full batches spares their steps all arithmetic on shapes.
         self._full_size = batch_size if self._fixed_specs(batch_size) else None
         self._batch_size = batch_size
@@ -120,7 +126,12 @@ class CompiledLoop:
             self._full_size, self._xla = None, False
             self.function(self._xla)
         if self._step.optimizer:
-            self._step.optimizer.set_rates(lambda original: optimizers.rate_in_round(original, round_index))
+            self._step.optimizer.set_rates(lambda original: optimizers.rate_in_round(original, task.round))
+        self._step.transform.set_round(task.round)
+        self._payloads = [
+            _backend.tensor(task.payloads[key] if key in task.payloads else spec.zeros())
+            for key, spec in self._down.items()
+        ]
         self._start = [tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype) for v in self._fresh]
         self._metric_start = list(metric_start)
 
@@ -133,6 +144,8 @@ class CompiledLoop:
                     self._functions[key] = replicas.Function(
                         clients, self.specs.flat(), self._private, *self._placement
                     )
+                except Error:
+                    raise
                 except Exception as error:  # all else has been traced before
                     raise ModelError(
                         f"The client optimizer cannot take a step on this model ({gist(error)}). "
@@ -141,40 +154,52 @@ class CompiledLoop:
         return self._functions[key]
 
     def run(
-        self, batches: PackedBatches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], replica: int
+        self,
+        batches: PackedBatches,
+        tables: Mapping[Table, CompactTable],
+        states: Mapping[Key, np.ndarray],
+        replica: int,
     ) -> Results:
         if not self._xla:
-            return self._run(batches, tables, own, replica, use_xla=False)
+            return self._run(batches, tables, states, replica, use_xla=False)
         try:
-            results = self._run(batches, tables, own, replica, use_xla=True)
+            results = self._run(batches, tables, states, replica, use_xla=True)
         except tf.errors.OpError as error:
-            results = self._run(batches, tables, own, replica, use_xla=False)  # raises if a client is at fault
+            results = self._run(batches, tables, states, replica, use_xla=False)  # raises if a client is at fault
             self._obstacle = f"it could not compile the step ({gist(error)})"
         if np.isnan(results.metrics).any():  # XLA answers a label out of range with NaN, where TensorFlow raises
-            self._run(batches, tables, own, replica, use_xla=False)
+            self._run(batches, tables, states, replica, use_xla=False)
         return results
 
     def _run(
         self,
         batches: PackedBatches,
         tables: Mapping[Table, CompactTable],
-        own: Mapping[int, np.ndarray],
+        states: Mapping[Key, np.ndarray],
         replica: int,
         use_xla: bool,
     ) -> Results:
-        arguments = self.arguments(batches, tables, own, use_xla)
-        *after, state = map(_backend.view, self.function(use_xla)(arguments.flat(), replica))
-        changes = map(difference, after, map(_backend.view, self.before(arguments)))
-        return Results(dict(zip(self.returned, changes, strict=True)), state)
+        arguments = self.arguments(batches, tables, states, use_xla)
+        *outputs, state = map(_backend.view, self.function(use_xla)(arguments.flat(), replica))
+        changes = {
+            i: after if start is None else difference(after, _backend.view(start))
+            for i, after, start in zip(self.returned, outputs, self.before(arguments), strict=False)
+        }
+        return Results(changes, state, dict(zip(self._ending, outputs[len(self.returned) :], strict=True)))
 
-    def before(self, given: Arguments) -> list[tf.Tensor]:
-        """What each of the `returned` weights starts from."""
+    def before(self, given: Arguments) -> list[tf.Tensor | None]:
+        """What each of the `returned` weights starts from. None where the traced function gives the change itself."""
         start = dict(zip(map(id, self._fresh), given.start, strict=True))
-        values = dict(zip([*self.compact, *self._own], [*given.rows, *given.own], strict=True))
+        values = dict(zip([*self.compact, *self._local], [*given.rows, *given.states], strict=False))
+        values |= dict.fromkeys(self._step.transform.ending)
         return [values[i] if i in values else start[id(self._variable(i))] for i in self.returned]
 
     def arguments(
-        self, batches: PackedBatches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], use_xla: bool
+        self,
+        batches: PackedBatches,
+        tables: Mapping[Table, CompactTable],
+        states: Mapping[Key, np.ndarray],
+        use_xla: bool,
     ) -> Arguments:
         step = self._step
         compact = [tables[table] for table in step.tables]
@@ -195,7 +220,8 @@ class CompiledLoop:
             ],
             rows=[_backend.tensor(values[i]) for i in step.compact],
             start=self._start,
-            own=[_backend.tensor(own[i]) for i in self._own],
+            down=self._payloads,
+            states=[_backend.tensor(states[key]) for key in (*self._local, *self._kept)],
             metric_start=self._metric_start,
         )
 
@@ -212,10 +238,14 @@ class CompiledLoop:
     def _clients(self, use_xla: bool, flat: list[tf.Tensor]) -> list[tf.Tensor]:
         given = self.specs.like(flat)
         count = tf.size(given.seeds, tf.int64)
-        empty = [
-            replicas.collector(v.dtype, count, v.shape if i in self._step.compact else (1, *v.shape))
-            for i, v in zip(self.returned, map(self._variable, self.returned), strict=True)
-        ]
+        empty = []
+        for i in self.returned:
+            variable = self._variable(i)
+            dtype = tf.as_dtype(self._plan.weights[i].dtype) if i in self._step.transform.ending else variable.dtype
+            shape = variable.shape if i in self._step.compact else (1, *variable.shape)
+            empty.append(replicas.collector(dtype, count, shape))
+        for spec in map(self._plan.payloads.__getitem__, self._ending):
+            empty.append(replicas.collector(tf.as_dtype(spec.dtype), count, (1, *spec.shape)))
         empty.append(replicas.collector(tf.float64, count, (1, self.metrics.size)))
         filled = replicas.repeat(
             0, count, lambda i, out: replicas.collect(out, i, self._client(use_xla, given, i)), empty
@@ -223,11 +253,49 @@ class CompiledLoop:
         return [array.concat() for array in filled]
 
     def _client(self, use_xla: bool, given: Arguments, client: tf.Tensor) -> list[tf.Tensor]:
-        """The weights that the client ends with, and its metrics."""
+        """The weights that the client ends with, its payloads and its metrics."""
         step = self._step
         seed, bounds = tf.gather(given.seeds, client), tf.gather(given.bounds, client)
         spans = {table: tf.unstack(tf.gather(s, client)) for table, s in zip(step.tables, given.spans, strict=True)}
-        self._start_client(given, client, spans, seed)
+        states = dict(zip([*self._local, *self._kept], (tf.gather(s, client) for s in given.states), strict=True))
+        payloads = dict(zip(self._down, given.down, strict=True)) | {key: states[key] for key in self._kept}
+
+        def start() -> None:
+            self._start_client(given, states, spans, seed)
+            step.transform.start(self._optimizer, payloads)
+
+        start()
+        weights_at_start = step.transform.weights() if step.transform.ending else {}
+        train = functools.partial(self._epochs, use_xla, given, bounds, seed)
+        sums = self._until_scaled(start, train) if loss_scale.is_dynamic(self._optimizer) else train()
+        changes, payloads = step.transform.end(self._optimizer, weights_at_start, payloads)
+
+        results = []
+        for i in self.returned:
+            value = changes[i] if i in changes else tf.convert_to_tensor(self._variable(i))
+            table = self._plan.weights[i].table
+            results.append(value[: spans[table][1] - spans[table][0]] if table in spans else value[None])
+        results += [payloads[key][None] for key in self._ending]
+        return [*results, self.metrics.vector(given.metric_start, sums)[None]]
+
+    def _until_scaled(self, start: Callable[[], None], train: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+        """Runs a client again, from a lower loss scale, for as long as it skips too many steps."""
+
+        def attempt(again: tf.Tensor, scale: tf.Tensor, sums: list[tf.Tensor]) -> tuple[Any, ...]:
+            start()
+            loss_scale.start_from(self._optimizer, scale)
+            sums = train()
+            return *loss_scale.retry(self._optimizer, scale), sums
+
+        first = tf.constant(True), loss_scale.current(self._optimizer), self._no_sums()
+        return tf.while_loop(lambda again, *_: again, attempt, first, parallel_iterations=1)[2]
+
+    def _no_sums(self) -> list[tf.Tensor]:
+        return [tf.zeros(value.shape, tf.float64) for value in self._plain]
+
+    def _epochs(self, use_xla: bool, given: Arguments, bounds: tf.Tensor, seed: tf.Tensor) -> list[tf.Tensor]:
+        """Takes all of a client's steps. Gives the last epoch's sums of the plain numbers, times their examples."""
+        step = self._step
         first_batch = bounds[0, 0]
         fixed = self._fixed_specs(self._full_size) if self._full_size else None
 
@@ -255,20 +323,14 @@ class CompiledLoop:
                 sums = replicas.repeat(first, middle, functools.partial(step_in_graph, fixed), sums)
             return replicas.repeat(middle, end, functools.partial(step_in_graph, step.specs), sums)
 
-        zeros = [tf.zeros(value.shape, tf.float64) for value in self._plain]
-        sums = replicas.repeat(0, tf.shape(bounds, tf.int64)[0], epoch, zeros)
-        if step.optimizer:
-            step.descent.finish(step.optimizer.optimizer.apply_gradients)
-            step.optimizer.optimizer.finalize_variable_values(step.trained)
-
-        results = []
-        for i in self.returned:
-            value, table = tf.convert_to_tensor(self._variable(i)), self._plan.weights[i].table
-            results.append(value[: spans[table][1] - spans[table][0]] if table in spans else value[None])
-        return [*results, self.metrics.vector(given.metric_start, sums)[None]]
+        sums = replicas.repeat(0, tf.shape(bounds, tf.int64)[0], epoch, self._no_sums())
+        if self._optimizer is not None:
+            step.transform.last_step(self._optimizer, self._optimizer.apply_gradients)
+            self._optimizer.finalize_variable_values(step.trained)
+        return sums
 
     def _start_client(
-        self, given: Arguments, client: tf.Tensor, spans: Mapping[Any, list[tf.Tensor]], seed: tf.Tensor
+        self, given: Arguments, states: Mapping[Key, tf.Tensor], spans: Mapping[Any, list[tf.Tensor]], seed: tf.Tensor
     ) -> None:
         step = self._step
         for variable, value in zip(self._fresh, given.start, strict=True):
@@ -277,13 +339,12 @@ class CompiledLoop:
             table = self._plan.weights[i].table
             start, end, room = spans[table]
             # The next client's rows are padding that costs no copy, but only zeros leave a sum over the table as it is.
-            own = values[start : end if table and table.needs_norm else start + room]
-            variable.assign(xla_blocks.padded(own, room), read_value=False)
+            rows = values[start : end if table and table.needs_norm else start + room]
+            variable.assign(xla_blocks.padded(rows, room), read_value=False)
         for (variable, table), value in zip(step.slots, self._slot_values, strict=True):
             variable.assign(tf.fill([spans[table][2], *variable.shape[1:]], value), read_value=False)
-        for i, values in zip(self._own, given.own, strict=True):
-            self._variable(i).assign(tf.gather(values, client), read_value=False)
-        step.descent.start()
+        for i in self._local:
+            self._variable(i).assign(states[i], read_value=False)
         randomness.reseed(self._seed_states, seed)
         if step.optimizer:
             step.optimizer.start(step.trained)

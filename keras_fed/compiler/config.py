@@ -1,33 +1,65 @@
-"""What the user has asked of clients' training, as far as it bears on the plan."""
+"""The arguments of `from_keras`."""
+
+from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Protocol
 
-from keras_fed.algorithms import Algorithm, FedAvg, FedProx, FedSGD
+import keras
+
+from keras_fed import _backend
+from keras_fed.algorithms import Algorithm, FedAvg
+from keras_fed.privacy import GaussianDP
+
+
+class Selection(Protocol):
+    """Gives positions in `model.weights`. It is a function because a model has no weights until it is built."""
+
+    def __call__(self, model: keras.Model) -> Collection[int]: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Positions:
+    """A `Selection` that is known already."""
+
+    positions: frozenset[int] = frozenset()
+
+    def __call__(self, model: keras.Model) -> Collection[int]:
+        return self.positions
+
+    def __bool__(self) -> bool:
+        return bool(self.positions)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """How a model is federated."""
+
     algorithm: Algorithm = dataclasses.field(default_factory=FedAvg)
-    wants_dense: Callable[[Any], bool] = lambda _: False
-    is_local: Callable[[Any], bool] = lambda _: False
-    has_local: bool = False
+    local: Selection = dataclasses.field(default_factory=Positions)  # the weights that stay with each client
+    dense: Selection = dataclasses.field(default_factory=Positions)  # those that are asked to travel whole
+    needs_tables: bool = False  # the result depends on knowing the tables, so that even an eager step is analysed
+    jit_compile: bool | str = "auto"
     only_local: bool = False  # the global weights are frozen
 
-    def trains(self, weight: Any) -> bool:
-        return not self.only_local or self.is_local(weight)
+    # Only the server needs these.
+    seed: int = 0
+    update_transforms: tuple[Any, ...] = ()
+    server_optimizer: Any = None
+    aggregation: Any = "auto"
+    privacy: GaussianDP | None = None
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether a client just does what `model.fit` would."""
-        return isinstance(self.algorithm, FedAvg) and not self.only_local
+    def for_clients(self, model: keras.Model) -> Config:
+        """For clients in another process: without what only the server needs, and with no reference to the model."""
+        local, dense = (Positions(frozenset(pick(model) if model.built else ())) for pick in (self.local, self.dense))
+        return Config(self.algorithm, local, dense, self.needs_tables, self.jit_compile)
 
-    @property
-    def plain_sgd(self) -> bool:
-        """Whether only the rate of the client optimizer counts."""
-        return isinstance(self.algorithm, FedSGD)
+    def for_reconstruction(self) -> Config:
+        return Config(local=self.local, dense=self.dense, jit_compile=self.jit_compile, only_local=True)
 
-    @property
-    def pulls_back(self) -> bool:
-        return isinstance(self.algorithm, FedProx) and self.algorithm.mu > 0
+    def trains(self, model: keras.Model, variable: Any) -> bool:
+        if not self.only_local:
+            return True
+        weights = _backend.weights(model)
+        return any(_backend.tf_variable(weights[i]) is _backend.tf_variable(variable) for i in self.local(model))

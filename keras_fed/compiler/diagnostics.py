@@ -11,8 +11,7 @@ import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.compiler import table_analysis
-from keras_fed.compiler.analysis import Plan
-from keras_fed.compiler.config import Recipe
+from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.misfits import is_misfit as is_misfit
 from keras_fed.compiler.plain_loop import runs_eagerly
 from keras_fed.data import names
@@ -61,15 +60,6 @@ def check_signatures(model: keras.Model, signatures: list[Signature], training: 
                 f"Client {bad.source!r}: the model cannot take its data, where {bad}. For client {good.source!r}, "
                 f"{good}. Give the inputs that shape and type."
             )
-
-
-def check_algorithm(model: keras.Model, recipe: Recipe) -> None:
-    others = list(_backend.other_optimizers(model))
-    if others and not recipe.is_plain:
-        raise ModelError(
-            f"FedProx, FedSGD and reconstruct act through model.optimizer, but the model also keeps the optimizers "
-            f"{others}. Train with model.optimizer alone, or use FedAvg."
-        )
 
 
 def check_class_weight(model: keras.Model, client_batches: ClientBatches) -> None:
@@ -147,7 +137,7 @@ def no_loss() -> ModelError:
     )
 
 
-def warn_if_densified(plan: Plan, batch_size: int) -> None:
+def warn_if_densified(plan: TracedPlan, batch_size: int) -> None:
     assert plan.step is not None
     specs = plan.signature.specs
     for name in table_analysis.densified_inputs(

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from keras_fed.compiler.metrics import MetricState
 from keras_fed.compiler.table_analysis import Table
+from keras_fed.core.task import Task
+from keras_fed.core.update import Key
 from keras_fed.data.batching import PackedBatches
 from keras_fed.data.columns import Part
 
@@ -27,31 +28,42 @@ class CompactTable:
         """Without the ids."""
         start, end = self.starts[number : number + 2]
         local = [part.of_batches(first_batch, end_batch) for part in self.local]
-        values = {i: own[start:end] for i, own in self.values.items()}
+        values = {i: rows[start:end] for i, rows in self.values.items()}
         return CompactTable(np.array([0, end - start]), local, values, self.rows[:0])
 
 
 @dataclasses.dataclass(frozen=True)
 class Results:
+    """What the steps of several clients have given."""
+
     changes: dict[int, np.ndarray]  # by weight: one entry per client, or for a compact table one per row
     metrics: np.ndarray  # one vector of `MetricState` per client
+    payloads: dict[Key, np.ndarray] = dataclasses.field(default_factory=dict)  # that go up or stay; one per client
 
 
 class Loop(Protocol):
+    """Runs the local steps of several clients."""
+
     columns: list[str]  # those that the step uses
-    metrics: MetricState
-    threads: bool  # whether several lanes may run at once
+    threads: bool  # whether several replicas may run at once
 
     def describe(self) -> str:
         """A sentence on how the last round ran, or the next will."""
 
-    def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
+    def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
         """Takes note of the global weights and the round's learning rate."""
 
     def run(
-        self, batches: PackedBatches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], replica: int
+        self,
+        batches: PackedBatches,
+        tables: Mapping[Table, CompactTable],
+        states: Mapping[Key, np.ndarray],
+        replica: int,
     ) -> Results:
-        """Runs each client in turn, from a fresh optimizer, the global weights and its `own` dense ones."""
+        """Runs each client in turn, from a fresh optimizer and the global weights.
+
+        `states` has an entry per client for each dense local weight, and for each payload that stays on the client.
+        """
 
 
 def difference(after: np.ndarray, before: np.ndarray) -> np.ndarray:

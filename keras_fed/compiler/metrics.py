@@ -11,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.compiler import replicas
+from keras_fed.compiler import replicas, trace
 from keras_fed.compiler.graph import Value
 from keras_fed.compiler.trace import Step
 from keras_fed.errors import ModelError
+
+_COUNTS = ("count", "num_samples", "total_cm", "true_positives", "true_negatives", "false_positives", "false_negatives")
 
 
 class MetricState:
@@ -44,6 +46,16 @@ class MetricState:
         shapes = [value.shape for value in self._initial] + [shape for shape in logs.values() if shape is not None]
         self._cuts = np.cumsum([0, *map(math.prod, shapes)])
         self._shapes = shapes
+
+    def counts(self, weighted: bool) -> np.ndarray:
+        """Which entries of the vector are counts, and so never negative. Sample weights can make most of them so."""
+        mask, mine = np.zeros(self.size, bool), {id(v): i for i, v in enumerate(self.variables)}
+        for metric in _backend.metrics(self._model):
+            if type(metric).__module__.split(".")[0] == "keras" and (metric.name == "loss" or not weighted):
+                held = (_backend.tf_variable(vars(metric)[name]) for name in _COUNTS if name in vars(metric))
+                for i in (mine[id(variable)] for variable in held if id(variable) in mine):
+                    mask[self._cuts[i] : self._cuts[i + 1]] = True
+        return mask
 
     @property
     def size(self) -> int:
@@ -107,6 +119,21 @@ def _not_additive(metric: Any) -> ModelError:
         "up, as counts and sums do. Keep only sums in its variables and do the rest in result(), or compute it from "
         "the per-client metrics in a transform (context.clients)."
     )
+
+
+def of_model(model: keras.Model, logs: Mapping[str, tuple[int, ...] | None]) -> MetricState:
+    """For a step that runs on the model's own variables."""
+    variables = [_backend.tf_variable(variable) for variable in _backend.metric_variables(model)]
+
+    def finalize(state: list[tf.Tensor]) -> dict[str, Any]:
+        try:
+            for variable, value in zip(variables, state, strict=True):
+                variable.assign(value)
+            return {name: np.array(value) for name, value in trace.flat_logs(model.get_metrics_result()).items()}
+        finally:
+            model.reset_metrics()  # a saved model can hold their state, which tells of clients' data
+
+    return MetricState(model, variables, logs, finalize)
 
 
 def of_step(model: keras.Model, step: Step) -> tuple[MetricState, list[Value]]:

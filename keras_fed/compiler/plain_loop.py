@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,15 +13,18 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.compiler import optimizers, randomness, trace
-from keras_fed.compiler.analysis import Plan
-from keras_fed.compiler.config import Recipe
-from keras_fed.compiler.gradient_transform import Descent
+from keras_fed.algorithms.algorithm import HOOKS, overrides
+from keras_fed.compiler import held_optimizer, loss_scale, optimizers, randomness, trace
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.config import Config
+from keras_fed.compiler.gradient_transform import GradientTransform
 from keras_fed.compiler.loop import CompactTable, Results, difference
 from keras_fed.compiler.metrics import MetricState
 from keras_fed.compiler.optimizers import FreshOptimizer
 from keras_fed.compiler.table_analysis import Table
 from keras_fed.core import interrupts
+from keras_fed.core.task import Task
+from keras_fed.core.update import Key
 from keras_fed.data.batching import PackedBatches
 from keras_fed.data.signature import Signature
 
@@ -32,45 +36,63 @@ def runs_eagerly(model: keras.Model) -> bool:
 class PlainStep:
     """The model's step with fresh optimizers. Whatever it changes is put back after each client."""
 
-    def __init__(self, model: keras.Model, signature: Signature, training: bool, recipe: Recipe) -> None:
-        self._model, self._signature, self._training, self._recipe = model, signature, training, recipe
+    def __init__(self, model: keras.Model, signature: Signature, training: bool, config: Config) -> None:
+        self._model, self._signature, self._training, self._config = model, signature, training, config
         self._examples = tf.Variable(0, trainable=False)  # in the current batch
-        self._descent: Descent | None = None
+        self.transform: GradientTransform | None = None
         self._eager = runs_eagerly(model)
-        self._function = tf.function(self._step, autograph=_backend.AUTOGRAPH, reduce_retracing=False)
-        self._traces: dict[Any, Any] = {}
+        self._forget_traces()
         self._optimizers = self._fresh_optimizers()
         self._saved: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
+
+    def _forget_traces(self) -> None:
+        self._function = tf.function(self._step, autograph=_backend.AUTOGRAPH, reduce_retracing=False)
+        self._traces: dict[Any, Any] = {}
+
+    def use_algorithm(self, plan: TracedPlan) -> None:
+        """The plan can be made only once the step has been tried out, which it is without the algorithm."""
+        if given := {i: weight.variable for i, weight in enumerate(plan.weights) if weight.in_algorithm}:
+            self.transform = GradientTransform(plan, given)
+            self._forget_traces()
+
+    @property
+    def optimizer(self) -> Any:
+        fresh = self._optimizers.get("optimizer")
+        return fresh and fresh.optimizer
 
     def _fresh_optimizers(self) -> dict[str, FreshOptimizer]:
         """A custom step may use optimizers that it keeps in attributes of its own."""
         held = {name: value for name, value in vars(self._model).items() if _backend.is_optimizer(value)}
         pairs = [(weight, weight) for weight in _backend.weights(self._model)]
         fresh = {
-            name: FreshOptimizer(value, pairs, self._recipe.plain_sgd) for name, value in held.items() if self._training
+            name: FreshOptimizer(value, pairs, self._config.algorithm.plain_sgd)
+            for name, value in held.items()
+            if self._training
         }
-        if "optimizer" in fresh and not self._recipe.is_plain:
-            self._put_descent_before(fresh["optimizer"].optimizer)
+        if "optimizer" in fresh and (self._config.only_local or overrides(self._config.algorithm, *HOOKS)):
+            self._intercept(fresh["optimizer"].optimizer)
         return fresh
 
-    def _put_descent_before(self, optimizer: Any) -> None:
+    def _intercept(self, optimizer: Any) -> None:
         self._apply = functools.partial(_backend.apply_pairs, getattr(optimizer, _backend.APPLY))
 
         def step(*args: Any, **kwargs: Any) -> None:
-            assert self._descent is not None
-            pairs = [
-                (g, v) for g, v in _backend.applied_pairs(*args, **kwargs) if g is not None and self._recipe.trains(v)
-            ]
-            self._descent.step(optimizer, self._apply, pairs, self._examples)
+            applied = _backend.applied_pairs(*args, **kwargs)
+            pairs = [(g, v) for g, v in applied if g is not None and self._config.trains(self._model, v)]
+            if self.transform is not None:
+                self.transform.step(optimizer, self._apply, pairs, self._examples)
+            elif pairs:
+                self._apply(pairs)
 
         vars(optimizer)[_backend.APPLY] = step
 
     def _step(self, *parts: tf.Tensor) -> dict[str, Any]:
-        return trace.flat_logs(_backend.run_step(self._model, self._training, self._signature.assemble(parts)))
+        with held_optimizer.state_of_copies(pair for fresh in self._optimizers.values() for pair in fresh.pairs):
+            return trace.flat_logs(_backend.run_step(self._model, self._training, self._signature.assemble(parts)))
 
     @contextlib.contextmanager
-    def client(self, round_index: int, seed: int, own: Sequence[tuple[Any, np.ndarray]] = ()) -> Iterator[None]:
-        """`own` has the client's local weights."""
+    def client(self, round_index: int, seed: int, local: Sequence[tuple[Any, np.ndarray]] = ()) -> Iterator[None]:
+        """`local` has the client's local weights."""
         # An eager step builds its optimizer and changes it in one go, so there is no fresh state to return to.
         if self._eager:
             self._optimizers = self._fresh_optimizers()
@@ -80,12 +102,10 @@ class PlainStep:
             self.save([*_backend.weights(self._model), *_backend.held_variables(self._model), *states])
             randomness.reseed(states, seed >> 1)
             self._set_rates()
-            for variable, value in own:
+            for variable, value in local:
                 variable.assign(value)
-            if self._optimizers and not self._recipe.is_plain:
-                trained = [(weight, weight) for weight in self._model.trainable_weights if self._recipe.trains(weight)]
-                self._descent = self._descent or Descent(self._recipe, trained)
-                self._descent.start()
+            for fresh in self._optimizers.values():
+                fresh.start(_backend.weights(self._model))
             with _backend.attributes(self._model, **{name: f.optimizer for name, f in self._optimizers.items()}):
                 yield
         finally:
@@ -93,6 +113,7 @@ class PlainStep:
                 for variable, value in self._saved.values():
                     variable.assign(value)
                 self._saved.clear()
+                self._model.reset_metrics()  # a saved model can hold their state, which tells of a client's data
 
     def _set_rates(self) -> None:
         for fresh in self._optimizers.values():
@@ -123,9 +144,22 @@ class PlainStep:
         self.save(self._traces[specs].variables)
         return self._traces[specs](*parts)
 
+    def start_loss_scale(self, scale: tf.Tensor | None) -> tf.Tensor | None:
+        """Starts a client from this loss scale, or from the usual one. Gives it, unless there is no dynamic scale."""
+        if not _backend.is_loss_scaled(self.optimizer):
+            return None
+        if not _backend.is_built(self.optimizer) and _backend.scales_once_built(self.optimizer):
+            self._optimizers["optimizer"].build(self._model.trainable_weights)
+        if not loss_scale.is_dynamic(self.optimizer):
+            return None
+        self.save(_backend.optimizer_variables(self.optimizer))
+        if scale is not None:
+            loss_scale.start_from(self.optimizer, scale)
+        return loss_scale.current(self.optimizer)
+
     def finish(self) -> None:
-        if self._descent is not None:
-            self._descent.finish(self._apply)
+        if self.transform is not None:
+            self.transform.last_step(self.optimizer, self._apply)
         fresh = self._optimizers.get("optimizer")
         if fresh is not None and any(copy.use_ema for _, copy in fresh.pairs):
             fresh.optimizer.finalize_variable_values(self._model.trainable_weights)
@@ -135,7 +169,7 @@ class PlainStep:
         if self._eager and not all(layer.built for layer in _backend.layers(self._model)):
             # Weights that a step makes could not be put back, so let a step make them that trains nothing.
             with contextlib.suppress(Exception):
-                PlainStep(self._model, self._signature, False, self._recipe)(batches, 0)
+                PlainStep(self._model, self._signature, False, self._config)(batches, 0)
         with self.client(0, 0):
             self._model.reset_metrics()
             logs = self(batches, 0)
@@ -148,45 +182,75 @@ class PlainStep:
 
 
 class PlainLoop:
+    """The `Loop` that calls a `PlainStep` batch by batch."""
+
     threads = False
 
-    def __init__(self, plan: Plan, step: PlainStep, logs: Mapping[str, tuple[int, ...] | None]) -> None:
-        self._plan, self._step = plan, step
+    def __init__(
+        self, plan: TracedPlan, metrics: MetricState, step: PlainStep, logs: Mapping[str, tuple[int, ...] | None]
+    ) -> None:
+        self._plan, self.metrics, self._step = plan, metrics, step
         self.columns = list(plan.signature.specs)
         self._plain = {name: shape for name, shape in logs.items() if shape is not None}
-        variables = [_backend.tf_variable(variable) for variable in _backend.metric_variables(plan.model)]
-        self.metrics = MetricState(plan.model, variables, logs, self._results)
+        step.use_algorithm(plan)
 
     def describe(self) -> str:
         return f"Clients run on the plain, dense path: {self._plan.why_plain}."
 
-    def _results(self, state: Sequence[tf.Tensor]) -> dict[str, Any]:
-        for variable, value in zip(self.metrics.variables, state, strict=True):
-            variable.assign(value)
-        return trace.flat_logs(self._plan.model.get_metrics_result())
-
-    def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
-        self._round, self._metric_start = round_index, metric_start
+    def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
+        self._round, self._metric_start = task.round, metric_start
+        down = self._plan.payloads_by("down")
+        self._down = {key: tf.constant(task.payloads.get(key, spec.zeros())) for key, spec in down.items()}
+        if self._step.transform is not None:
+            self._step.transform.set_round(task.round)
 
     def run(
-        self, batches: PackedBatches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], replica: int
+        self,
+        batches: PackedBatches,
+        tables: Mapping[Table, CompactTable],
+        states: Mapping[Key, np.ndarray],
+        replica: int,
     ) -> Results:
-        changed = {i: weight.variable for i, weight in enumerate(self._plan.weights) if weight.changes}
-        changes: dict[int, list[np.ndarray]] = {i: [] for i in changed}
-        states = []
-        bounds = iter(zip(batches.epoch_starts, batches.epoch_starts[1:], strict=False))
-        for number, client_batches in enumerate(batches.group):
-            local = [(self._plan.weights[i].variable, values[number]) for i, values in own.items()]
-            with self._step.client(self._round, client_batches.seed, local):
-                for _ in client_batches.epochs:
-                    sums = self._epoch(batches, range(*next(bounds)))
-                self._step.finish()
-                states.append(self.metrics.vector(self._metric_start, sums).numpy())
-                for i, variable in changed.items():
-                    after = np.array(_backend.tf_variable(variable).numpy())
-                    before = own[i][number] if i in own else _backend.view(self._step.saved(variable))
-                    changes[i].append(np.where(after == before, 0, difference(after, before)))  # a mask may be -inf
-        return Results({i: np.stack(arrays) for i, arrays in changes.items()}, np.stack(states))
+        each = []
+        for number in range(len(batches.group)):
+            state, result, scale = {key: values[number] for key, values in states.items()}, None, None
+            while result is None:
+                result, scale = self._client(batches.of_client(number), state, scale)
+            each.append(result)
+        return Results(
+            {i: np.stack([result.changes[i] for result in each]) for i in each[0].changes},
+            np.stack([result.metrics for result in each]),
+            {key: np.stack([result.payloads[key] for result in each]) for key in each[0].payloads},
+        )
+
+    def _client(
+        self, batches: PackedBatches, state: Mapping[Key, np.ndarray], scale: tf.Tensor | None
+    ) -> tuple[Results | None, tf.Tensor | None]:
+        """One client's results. Or None, with the lower loss scale from which it is to be run again."""
+        step, weights = self._step, self._plan.weights
+        local = [(weights[key].variable, value) for key, value in state.items() if isinstance(key, int)]
+        payloads = self._down | {key: tf.constant(value) for key, value in state.items() if not isinstance(key, int)}
+        with step.client(self._round, batches.group[0].seed, local):
+            scale = step.start_loss_scale(scale)
+            if step.transform is not None:
+                at_start = step.transform.weights()
+                step.transform.start(step.optimizer, payloads)
+            for first, end in itertools.pairwise(batches.epoch_starts):
+                sums = self._epoch(batches, range(first, end))
+            step.finish()
+            if scale is not None:
+                again, scale = loss_scale.retry(step.optimizer, scale)
+                if again:
+                    return None, scale
+            ended, payloads = step.transform.end(step.optimizer, at_start, payloads) if step.transform else ({}, {})
+            changes = {i: change.numpy() for i, change in ended.items()}
+            for i, weight in enumerate(weights):
+                if weight.changes and i not in changes:
+                    after = np.array(_backend.tf_variable(weight.variable).numpy())
+                    before = state[i] if i in state else _backend.view(step.saved(weight.variable))
+                    changes[i] = np.where(after == before, 0, difference(after, before))  # a mask may be -inf
+            metrics = self.metrics.vector(self._metric_start, sums).numpy()
+        return Results(dict(sorted(changes.items())), metrics, {k: v.numpy() for k, v in payloads.items()}), None
 
     def _epoch(self, batches: PackedBatches, numbers: range) -> list[np.ndarray]:
         for variable, value in zip(self.metrics.variables, self._metric_start, strict=True):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.compiler import batchwise, feeds, replicas
-from keras_fed.compiler.analysis import Plan, owner
+from keras_fed.compiler.analysis import TracedPlan, owner
 from keras_fed.compiler.graph import Value
 from keras_fed.compiler.row_analysis import Ids
 from keras_fed.compiler.table_analysis import Table
@@ -42,7 +42,7 @@ def ids_spec(ids: Ids) -> tf.TensorSpec:
 class RowFinder:
     """Runs the half of a step that maps a batch to ids. `columns` are those that batches will be packed with."""
 
-    def __init__(self, plan: Plan, columns: Sequence[str]) -> None:
+    def __init__(self, plan: TracedPlan, columns: Sequence[str]) -> None:
         assert plan.step is not None
         self._plan, self._step, self._columns = plan, plan.step, columns
         self.tables = [table for table in plan.tables if not table.hidden_ids]

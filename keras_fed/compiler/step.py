@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.compiler import conv_rewrite, feeds, randomness, trace
-from keras_fed.compiler.analysis import Plan
-from keras_fed.compiler.gradient_transform import Descent
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.gradient_transform import GradientTransform
 from keras_fed.compiler.graph import Node, Override, Value
 from keras_fed.compiler.optimizers import FreshOptimizer
 from keras_fed.compiler.row_analysis import Ids
@@ -30,7 +30,7 @@ class LocalStep:
         slots: The optimizer's variables that have a row per row of a compact table, each with that table.
     """
 
-    def __init__(self, plan: Plan, fetches: Sequence[Value]) -> None:
+    def __init__(self, plan: TracedPlan, fetches: Sequence[Value]) -> None:
         assert plan.step is not None
         self._plan, self._step, self._fetches = plan, plan.step, fetches
         self.tables = plan.sparse_tables()
@@ -58,10 +58,11 @@ class LocalStep:
             ]
             self.trained = [variable for variable, _ in pairs]
             if pairs:
-                self.optimizer = FreshOptimizer(plan.model.optimizer, pairs, plan.recipe.plain_sgd)
+                self.optimizer = FreshOptimizer(plan.model.optimizer, pairs, plan.config.algorithm.plain_sgd)
                 self.optimizer.build(self.trained)
-            self.descent = Descent(plan.recipe, pairs)
         self.compact = {i: _backend.tf_variable(variable) for i, variable in stand_ins.items()}
+        given = {i: stand_ins.get(i, w.variable) for i, w in enumerate(plan.weights) if w.in_algorithm}
+        self.transform = GradientTransform(plan, given)
         self._targets = {id(_backend.tf_variable(weight)): variable for variable, weight in pairs}
         state = (
             [_backend.tf_variable(v) for v in _backend.optimizer_variables(self.optimizer.optimizer)]
@@ -176,7 +177,7 @@ class LocalStep:
         def apply(*tensors: Any) -> list[tf.Tensor]:
             assert self.optimizer is not None
             optimizer = self.optimizer.optimizer
-            self.descent.step(optimizer, optimizer.apply_gradients, list(zip(tensors, variables, strict=True)), size)
+            self.transform.step(optimizer, optimizer.apply_gradients, list(zip(tensors, variables, strict=True)), size)
             return []
 
         return Override.call(apply, *gradients)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_fed import _backend
+from keras_fed.algorithms import payloads
+from keras_fed.algorithms.algorithm import Algorithm, overrides
 from keras_fed.compiler import optimizers, row_analysis
-from keras_fed.compiler.config import Recipe
 from keras_fed.compiler.graph import Node
 from keras_fed.compiler.row_analysis import Form, Ids, RowSpace, Unread
 from keras_fed.compiler.trace import Step
@@ -27,6 +29,7 @@ class Table:
     hidden_ids: str | None = None  # why the rows that a client reads cannot be known before it trains
     moves_unread: str | None = None  # why rows that a client never reads change other than by a common factor
     dense: str | None = None  # any other reason to send it whole
+    could_be_sparse: bool = False  # it travels whole only because of how the run was asked to go
     shrinks: set[int] = dataclasses.field(default_factory=set)  # `id`s of weights whose unread rows shrink
     needs_norm: set[int] = dataclasses.field(default_factory=set)  # and of those whose unread rows enter a penalty
 
@@ -48,7 +51,16 @@ class Table:
         return not self.why_dense and bool(self.shrinks or self.needs_norm)
 
 
-def find_tables(step: Step, weights: list[Any], optimizer: Any, recipe: Recipe) -> tuple[list[Table], dict[int, str]]:
+class Training(NamedTuple):
+    """How the weights are trained, as far as that bears on which rows move."""
+
+    optimizer: Any
+    algorithm: Algorithm
+    in_algorithm: Callable[[Any], bool]  # whether the algorithm's methods would get this weight, as a table
+    local: set[int]  # the `id` of the `tf.Variable` of each local weight
+
+
+def find_tables(step: Step, weights: list[Any], training: Training) -> tuple[list[Table], dict[int, str]]:
     """The tables, and by `id` the reason why each other weight is none."""
     tables: list[Table] = []
     reasons: dict[int, str] = {}
@@ -62,7 +74,7 @@ def find_tables(step: Step, weights: list[Any], optimizer: Any, recipe: Recipe) 
             reasons[id(weight)] = "it is used whole"
         else:
             space = row_analysis.explore(step, weight, weights)
-            verdict = _judge(step, space, optimizer, recipe)
+            verdict = _judge(step, space, training)
             if isinstance(verdict, Table):
                 tables.append(verdict)
             else:
@@ -71,7 +83,7 @@ def find_tables(step: Step, weights: list[Any], optimizer: Any, recipe: Recipe) 
     return tables, reasons
 
 
-def _judge(step: Step, space: RowSpace, optimizer: Any, recipe: Recipe) -> Table | str:
+def _judge(step: Step, space: RowSpace, training: Training) -> Table | str:
     handles = [handle for handle in map(step.handle, space.weights) if handle]
     writes = [node for node in space.whole_uses if node.type.startswith(("Assign", "Resource")) and node.has_effect]
     loops = [n for n in space.whole_uses for h in handles if h in n.inputs and row_analysis.looks_up_inside(n, h)]
@@ -88,13 +100,13 @@ def _judge(step: Step, space: RowSpace, optimizer: Any, recipe: Recipe) -> Table
     if loops:
         table.hidden_ids = "it is looked up inside a loop or branch; looking it up before that would make it sparse"
     else:
-        table.hidden_ids = _why_ids_are_hidden(step, space, recipe)
+        table.hidden_ids = _why_ids_are_hidden(step, space, training)
     if writes:
         table.dense = "the step writes to it other than through model.optimizer, which would keep it sparse"
     if others:
         table.moves_unread = _REGULARIZER
     else:
-        _follow_unread_rows(step, table, optimizer, recipe)
+        _follow_unread_rows(step, table, training)
     return table
 
 
@@ -104,7 +116,7 @@ def _has_own_regularizer(weight: Any) -> bool:
     return not isinstance(getattr(weight, "regularizer", None), stock)
 
 
-def _why_ids_are_hidden(step: Step, space: RowSpace, recipe: Recipe) -> str | None:
+def _why_ids_are_hidden(step: Step, space: RowSpace, training: Training) -> str | None:
     sources = step.graph.ancestors(ids.value for ids in space.ids())
     inputs = [node.outputs[0] for node in sources if node.type == "Input"]
     variables = [step.variables[value] for value in inputs if value in step.variables]
@@ -115,7 +127,7 @@ def _why_ids_are_hidden(step: Step, space: RowSpace, recipe: Recipe) -> str | No
         return "its ids are drawn at random; drawing them in the data instead would make it sparse"
     if (
         any(map(step.changes, variables))
-        or any(map(recipe.is_local, variables))
+        or any(id(variable) in training.local for variable in variables)
         or any(step.handle(weight) in inputs for weight in space.weights)
     ):
         return "its ids depend on weights that training changes; ids from the data alone would make it sparse"
@@ -130,7 +142,7 @@ def _why_ids_are_hidden(step: Step, space: RowSpace, recipe: Recipe) -> str | No
     return None
 
 
-def _follow_unread_rows(step: Step, table: Table, optimizer: Any, recipe: Recipe) -> None:
+def _follow_unread_rows(step: Step, table: Table, training: Training) -> None:
     space = table.space
     for total in space.totals:
         form, weight = space.members[total.inputs[0]]
@@ -140,7 +152,7 @@ def _follow_unread_rows(step: Step, table: Table, optimizer: Any, recipe: Recipe
             table.moves_unread = _REGULARIZER
     for weight in space.weights:
         if step.gradients(weight):
-            table.moves_unread = table.moves_unread or _why_unread_rows_move(step, table, weight, optimizer, recipe)
+            table.moves_unread = table.moves_unread or _why_unread_rows_move(step, table, weight, training)
     if space.opaque:
         table.dense = (
             f"op {space.opaque[0].name!r} ({space.opaque[0].type}) gives each of its rows a value, read or not"
@@ -152,11 +164,17 @@ def _follow_unread_rows(step: Step, table: Table, optimizer: Any, recipe: Recipe
         table.dense = "its gradient could not be traced to the rows that are read"
 
 
-def _why_unread_rows_move(step: Step, table: Table, weight: Any, optimizer: Any, recipe: Recipe) -> str | None:
-    optimizer = optimizers.stepping(optimizer, weight)
-    optimizer = optimizers.plain_sgd_like(optimizer) if recipe.plain_sgd else optimizer
+def _why_unread_rows_move(step: Step, table: Table, weight: Any, training: Training) -> str | None:
+    algorithm, given = training.algorithm, training.in_algorithm(weight)
+    optimizer = optimizers.stepping(training.optimizer, weight)
+    optimizer = optimizers.plain_sgd_like(optimizer) if algorithm.plain_sgd else optimizer
     name = type(optimizer).__name__
     forms = {table.space.members[g.values] for g in step.gradients(weight) if g.indices is None} - {Unread(Form.ZERO)}
+    if given and algorithm.moves_unread_rows:
+        fix = "correct_tables=False" if hasattr(algorithm, "correct_tables") else "`applies_to` or `moves_unread_rows`"
+        return f"{type(algorithm).__name__} can move rows that are not read; {fix} would keep it sparse"
+    if given and any(payload.shape is None for payload in payloads.declared(algorithm).values()):
+        table.dense = f"{type(algorithm).__name__} has a payload of its whole shape; `applies_to` would keep it sparse"
     if getattr(weight, "constraint", None) is not None:
         return "its constraint is applied to every row; constraining the looked-up rows instead would make it sparse"
     if forms - {Unread(Form.LINEAR, id(weight))}:
@@ -166,10 +184,11 @@ def _why_unread_rows_move(step: Step, table: Table, weight: Any, optimizer: Any,
             f"its L2 penalty under {name}{' with clipvalue' if optimizer.clipvalue else ''} moves each unread row "
             "differently; plain SGD, weight_decay or an activity_regularizer would keep it sparse"
         )
-    pulled = recipe.pulls_back and not recipe.is_local(weight) and _backend.decays(optimizer, weight)
+    pulled = given and overrides(algorithm, "gradients") and _backend.decays(optimizer, weight)
     if pulled and not optimizers.is_linear(optimizer):
         return (
-            f"FedProx pulls its decaying rows back, and {name} moves each differently; plain SGD would keep it sparse"
+            f"{type(algorithm).__name__} gives its decaying rows a gradient, and {name} moves each differently; "
+            "plain SGD would keep it sparse"
         )
     if forms or pulled:
         table.needs_norm.add(id(weight))  # clipping sees the norm of the whole gradient

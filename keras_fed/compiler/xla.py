@@ -1,7 +1,7 @@
 """Decides from the ops of a step whether XLA runs it, so that the choice never depends on timing."""
 
 from keras_fed.compiler import conv_rewrite
-from keras_fed.compiler.analysis import Plan
+from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.graph import MARKER, Node
 
 _MAX_NODES = 1500  # beyond this, compiling takes longer than a short run would gain
@@ -22,7 +22,7 @@ _SUITED = {
 }
 
 
-def obstacle(plan: Plan, nodes: list[Node], forced: bool) -> str | None:
+def obstacle(plan: TracedPlan, nodes: list[Node], forced: bool) -> str | None:
     """Why XLA should not run these nodes of the plan's step. With `forced`, only what would change a result."""
     assert plan.step is not None
     checked = {node for table in plan.tables if not table.hidden_ids for node in table.space.lookups}
@@ -38,7 +38,7 @@ def obstacle(plan: Plan, nodes: list[Node], forced: bool) -> str | None:
     return "the step is large" if len(nodes) > _MAX_NODES and not forced else None
 
 
-def _depends_on_data(plan: Plan, gather: Node) -> bool:
+def _depends_on_data(plan: TracedPlan, gather: Node) -> bool:
     """Gradients gather from shapes, by constants."""
     assert plan.step is not None
     return any(node.type == "Input" for node in plan.step.graph.ancestors(gather.inputs[1:2]))

@@ -4,6 +4,7 @@ import inspect
 import numbers
 import os
 import pathlib
+from collections.abc import Mapping
 from typing import Any
 
 from keras_fed.errors import ArgumentError, ArgumentTypeError
@@ -26,6 +27,18 @@ def number(name: str, value: Any, low: float, high: float = float("inf"), *, end
     if not (low < result < high or (result == low and ends[0] == "[") or (result == high and ends[1] == "]")):
         raise ArgumentError(wanted)
     return result
+
+
+def weighting(value: Any) -> str:
+    if value not in ("examples", "uniform"):
+        raise ArgumentError(f'`weighting` must be "examples" or "uniform". Received: {value!r}.')
+    return str(value)
+
+
+def custom_objects(value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise ArgumentTypeError(f"`custom_objects` must be a dict by name. Received: {value!r}.")
+    return value or {}
 
 
 def path(name: str, value: Any) -> pathlib.Path:

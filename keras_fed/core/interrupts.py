@@ -8,14 +8,22 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
-    """A SIGINT that arrives in the body takes effect when the body is over."""
+def deferred(insistent: bool = False) -> Iterator[None]:
+    """A SIGINT that arrives in the body takes effect when the body is over. With `insistent`, a second does at once."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
     caught: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+
+    def hold(*arguments: Any) -> None:
+        if insistent and caught:
+            caught.clear()
+            handler(*arguments)
+        else:
+            caught.append(arguments)
+
+    signal.signal(signal.SIGINT, hold)
     try:
         yield
     finally:

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_fed.core.rows import Rows
+from keras_fed.core.update import Update
+
 # Types that client ids have, by their tags. Each is written with `str`.
 _TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
     "$float": (float, float),
@@ -27,6 +30,8 @@ class Unsupported(TypeError):
 
 def encode(value: Any, arrays: list[np.ndarray]) -> Any:
     """Appends each array to `arrays`, and refers to it by its position."""
+    if isinstance(value, Rows):
+        return {"$rows": encode([value.rows, value.values], arrays)}
     if isinstance(value, np.str_ | np.bytes_):
         value = value.item()
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
@@ -68,6 +73,8 @@ def decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
         found = array(content[0])
         found = found.view(tf.as_dtype(content[1]).as_numpy_dtype) if content[1] else found
         return found if tag == "$array" else found[()]
+    if tag == "$rows":
+        return Rows(*decode(content, array))
     if tag == "$bytes":
         return bytes.fromhex(content)
     if tag == "$timestamp":
@@ -82,7 +89,7 @@ def decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
 def survives(value: Any) -> bool:
     """Whether it would come back with all of its types."""
     if isinstance(value, Mapping):
-        return type(value) is dict and all(map(survives, [*value, *value.values()]))
+        return type(value) in (dict, Update) and all(map(survives, [*value, *value.values()]))
     if isinstance(value, list | tuple | set | frozenset):
         return type(value) in (list, *_SEQUENCES.values()) and all(map(survives, value))
     try:

@@ -1,12 +1,14 @@
-"""What the server asks of every client of a cohort."""
+"""What the server asks of every client of a cohort, and how it chooses that cohort."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from keras_fed.core.update import Key
 
 Sampler = Callable[[Any, int, np.random.Generator], Iterable[Any]]
 
@@ -31,3 +33,29 @@ class Task:
     seed: int
     batching: Batching
     reconstructing: bool = False  # local weights start afresh, and only they are trained
+    version: int = 0  # of the global weights that it starts from
+    payloads: Mapping[Key, np.ndarray] = dataclasses.field(default_factory=dict)  # what the algorithm sends down
+    transforms: Sequence[Any] = ()  # of the update, in order
+
+    @property
+    def returns_update(self) -> bool:
+        return self.training and not self.reconstructing
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """The arguments of `fit` that say which clients take part in a round.
+
+    Attributes:
+        population: The ids of all clients, sorted.
+        clients_per_round: A count, a fraction, or None for all.
+        client_sampler: In place of that, `(round_index, client_ids) -> ids`.
+        min_clients: A round in which fewer finish raises an error.
+        may_grow: Whether workers that join a task store later are taken in.
+    """
+
+    population: Sequence[Any]
+    clients_per_round: int | float | None = None
+    client_sampler: Callable[[int, Sequence[Any]], Any] | None = None
+    min_clients: int = 1
+    may_grow: bool = True

@@ -51,7 +51,7 @@ class Clients(Mapping[Any, Any]):
             self._data = data._data if isinstance(data, Clients) else data
         elif isinstance(data, Mapping):
             self._data = {plain_id(key): value for key, value in data.items()}
-        elif isinstance(data, list | tuple) and not _is_one_client(data):
+        elif isinstance(data, list | tuple) and not is_one_client(data):
             self._data = dict(enumerate(data))
         else:
             hint = "Clients.from_dataframe(frame, client=..., label=...)" if examples.is_frame(data) else "[(x, y)]"
@@ -288,9 +288,9 @@ class Clients(Mapping[Any, Any]):
             nests = examples.settled(examples.lists_are_nests(self.items()))
 
         def split(client: Any, data: Any) -> tuple[Any, Any]:
-            if self._is_lazy and isinstance(data, tf.data.Dataset):
+            if self._is_lazy and isinstance(data, examples.DATASETS):
                 raise ArgumentError(
-                    f"Client {client!r} is a tf.data.Dataset that is loaded anew for each side of the split, so the "
+                    f"Client {client!r} is a dataset that is loaded anew for each side of the split, so the "
                     "sides could overlap. Load it as arrays, or make the split inside the function that loads it."
                 )
             return splitting.split(client, data, self._collation, nests, fraction, None if last else seed)
@@ -358,6 +358,6 @@ def in_order(ids: Sequence[Any]) -> Sequence[Any]:
         return sorted(ids, key=repr)
 
 
-def _is_one_client(data: Sequence[Any]) -> bool:
+def is_one_client(data: Sequence[Any]) -> bool:
     """Whether this is `(x, y)` and not several clients."""
-    return isinstance(data, tuple) and any(not isinstance(item, tuple | list | tf.data.Dataset) for item in data)
+    return isinstance(data, tuple) and any(not isinstance(item, (tuple, list, *examples.DATASETS)) for item in data)

@@ -19,6 +19,8 @@ from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
 
 @dataclasses.dataclass(frozen=True)
 class Collation:
+    """The arguments of `Clients` that say how examples become a batch."""
+
     collate: Callable[[list[Any]], Any] | None = None
     pad_value: Any = 0
     pad_side: str = "right"
@@ -62,6 +64,8 @@ class Collation:
 
 
 class _Entries:
+    """An array of any kind, from which single examples can be taken."""
+
     def __init__(self, array: Any) -> None:
         self._array = array.numpy() if isinstance(array, tf.Tensor) else getattr(array, "iloc", array)
 

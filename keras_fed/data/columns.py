@@ -58,6 +58,8 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class Dense:
+    """A column that is one array, with an entry per example."""
+
     values: np.ndarray
 
     def __len__(self) -> int:
@@ -119,6 +121,8 @@ class Sequences(_Uneven):
 
 @dataclasses.dataclass(slots=True)
 class Sparse(_Uneven):
+    """A column of sparse examples, all of one shape."""
+
     coordinates: np.ndarray  # of each value, within its example
     shape: tuple[int, ...]
 
@@ -159,6 +163,8 @@ class Sparse(_Uneven):
 
 @dataclasses.dataclass(slots=True)
 class Ragged(_Uneven):
+    """A column of sequences that reach the model as a `RaggedTensor`, without padding."""
+
     inner_starts: tuple[np.ndarray, ...] = ()  # further ragged dimensions, between `starts` and `values`
 
     def spec(self) -> Spec:

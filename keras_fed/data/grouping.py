@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_fed.core import sorting
 from keras_fed.data import examples
-from keras_fed.data.columns import starts_of
+from keras_fed.data.columns import NamedArray, starts_of
 from keras_fed.data.examples import Table
 from keras_fed.errors import ArgumentTypeError, DataError, suggestion
 
@@ -45,6 +45,7 @@ def group(arrays: Mapping[str, np.ndarray], codes: np.ndarray, ids: Sequence[Any
     features = {name: array for name, array in arrays.items() if name not in not_features}
     several = isinstance(roles.label, list | tuple)
     y = np.column_stack([arrays[name] for name in roles.labels]) if several else arrays.get(roles.label)
+    y = y if y is None else NamedArray.of(y, roles.labels)
     rest = [y, arrays[roles.sample_weight]] if roles.sample_weight is not None else [y] if roles.labels else []
 
     def rows(at: slice) -> tuple[Any, ...]:

@@ -11,6 +11,8 @@ from typing import Any
 
 
 class Lazy(Mapping[Any, Any]):
+    """A mapping from client id to data that loads a client each time it is asked for."""
+
     def __init__(self, ids: Sequence[Any], load: Callable[[Any], Any], prefetch: bool = False) -> None:
         self.ids, self._load, self.prefetch = ids, load, prefetch
 

@@ -18,6 +18,8 @@ WEIGHT = "sample_weight"
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
+    """The form of a batch: how its columns are nested, and the type and shape of each."""
+
     structure: tuple[Any, Any, Any]  # x, y and sample weight, as nests of column names
     specs: dict[str, Spec]  # by name: "input 'movie'", "y", ...
     source: Any = dataclasses.field(default=None, compare=False)  # the client that it was taken from

@@ -14,6 +14,8 @@ from keras_fed.errors import ArgumentTypeError
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
+    """The function that loads one client of a `ClientData`."""
+
     source: Any
     label: str | None
     columns: Sequence[str] | None

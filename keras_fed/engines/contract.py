@@ -6,55 +6,83 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from keras_fed.aggregation.choice import Rules
-from keras_fed.client.own import Own
-from keras_fed.client.trainer import ClientTrainer, Reading, RowSource
-from keras_fed.client.trainer_cache import Sites
-from keras_fed.compiler.analysis import Plan
+from keras_fed.aggregation import Aggregator, PerWeight
+from keras_fed.client.results import Failure
+from keras_fed.client.state import NO_STATE, ClientState
+from keras_fed.client.trainer import Reading, RowSource
+from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.program import Program
 from keras_fed.core.task import Task
 from keras_fed.data.clients import Clients
-from keras_fed.engines.outcome import Failure, Outcome
+from keras_fed.engines.round_result import Details, RoundResult
+
+_NOTHING_TO_AGGREGATE = PerWeight()
+
+
+def no_aggregator(plan: TracedPlan) -> Aggregator:
+    return _NOTHING_TO_AGGREGATE
 
 
 @dataclasses.dataclass(frozen=True)
-class Federation:
-    """The server as an engine sees it. The model in `sites` has the global weights."""
+class Job:
+    """A task, with all that an engine needs to carry it out.
 
-    sites: Sites
-    rules: Callable[[Plan], Rules]
-    own: Mapping[Any, Own]  # local weights by client, as the last complete round left them
-    saved: Iterable[Mapping[Any, Own]] = ()  # the same, as the last few checkpoints have it
+    Attributes:
+        source: The global weights that the task starts from.
+        aggregator: Gives the aggregator for a plan. Which plan applies is known only once data has been seen.
+        states: What stays with each client, as the last complete round left it.
+        saved_states: The same, as the last few checkpoints have it.
+    """
 
-    def rules_for(self, task: Task, plan: Plan) -> Rules:
-        return Rules() if task.reconstructing else self.rules(plan)
+    task: Task
+    clients: Clients
+    cohort: Sequence[Any]
+    source: RowSource
+    aggregator: Callable[[TracedPlan], Aggregator] = no_aggregator
+    states: Mapping[Any, ClientState] = dataclasses.field(default_factory=dict)
+    saved_states: Iterable[Mapping[Any, ClientState]] = ()
+    details: Details = dataclasses.field(default_factory=Details)
 
-    def own_of(self, task: Task, client: Any) -> Own:
-        return {} if task.reconstructing else self.own.get(client, {})
+    def state_of(self, client: Any) -> ClientState:
+        state = self.states.get(client, NO_STATE)
+        return dataclasses.replace(state, weights={}) if self.task.reconstructing else state
+
+
+class PlanChanged(Exception):
+    """A client's data has a form under which other weights are sparse, so the job must start again."""
 
 
 class Runner(Protocol):
-    """An engine at work for one federation."""
+    """An engine at work for one model."""
 
     loads_here: bool  # whether clients' data is loaded in this process
-    may_drop: bool  # whether clients can be out of reach, so that even an evaluation must go on without them
+    has_workers: bool  # whether clients are real, so that they hold their own state and can be out of reach
 
-    def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
-        """Runs the cohort and merges its results. With `records`, each client's metrics are kept as well."""
+    def run(self, job: Job) -> RoundResult:
+        """Runs the cohort and merges its results."""
 
-    def prepare(
-        self, task: Task, clients: Clients, ids: Iterable[Any], source: RowSource, failures: list[Failure]
-    ) -> ClientTrainer | None:
-        """Builds and analyses the model for the first of these clients that has examples."""
+    def prepare(self, job: Job, failures: list[Failure]) -> Program | None:
+        """Builds and analyses the model for the first client of the cohort that has examples."""
 
-    def readings(self, task: Task, clients: Clients, source: RowSource, failures: list[Failure]) -> Iterator[Reading]:
-        """The rows that each of all the clients reads."""
+    def readings(self, job: Job, failures: list[Failure]) -> Iterator[Reading]:
+        """The rows that each client of the cohort reads."""
 
-    def describe(self, worker: ClientTrainer) -> str:
+    def describe(self, program: Program) -> str:
         """A sentence for the summary, on how clients run."""
 
 
 class Engine:
     """Where clients run. The classes in `kf.engines` are engines."""
 
-    def _start(self, federation: Federation) -> Runner:
+    def _start(self, cache: TrainerCache) -> Runner:
+        """Raises, with the reason, if this engine cannot do what `cache.config` asks for."""
         raise NotImplementedError
+
+
+def layout(program: Program) -> dict[str, Any]:
+    """What must be the same wherever clients run, for their results to merge."""
+    plan = program.plan
+    weights = [{"sparse": w.sparse, "table": w.is_table, "returns": w.returns} for w in plan.weights]
+    others = [list(variable.shape) for variable in plan.variables[len(weights) :]]
+    return {"weights": weights, "others": others, "metrics": program.metrics.size}

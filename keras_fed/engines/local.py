@@ -1,4 +1,4 @@
-"""Runs clients in this process, on as many threads as there are cores."""
+"""Runs clients in this process, on as many threads as there are cores. Every other engine builds on this."""
 
 from __future__ import annotations
 
@@ -10,104 +10,108 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from keras_fed.aggregation.choice import Rules
-from keras_fed.client.trainer import ClientTrainer, Reading, RowSource
-from keras_fed.client.trainer_cache import check_metrics
+from keras_fed.aggregation import Aggregator, Context
+from keras_fed.client.results import Failure
+from keras_fed.client.trainer import ClientTrainer, Reading, TablesByPosition
+from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.compiler import devices, diagnostics, trace
+from keras_fed.compiler.program import Program
 from keras_fed.core import parallel
 from keras_fed.core.task import Task
-from keras_fed.data.batching import ClientBatches, full_size
+from keras_fed.data.batching import ClientBatches
 from keras_fed.data.clients import Clients
-from keras_fed.engines.contract import Engine, Federation, Runner
-from keras_fed.engines.outcome import Failure, Outcome
+from keras_fed.engines.contract import Engine, Job, PlanChanged, Runner, layout
+from keras_fed.engines.round_result import RoundResult
 from keras_fed.errors import Error
 
 WINDOW = 256  # clients that are loaded at a time
 _CALL_BYTES = 2**24  # of data, rows and dense changes, in one call
 _CALL_COST = 1000  # steps, beside which a call's own price is small
-_LANE_BYTES = 2**31  # of weights that all threads together may hold copies of
+_REPLICA_BYTES = 2**31  # of weights that all threads together may hold copies of
 
 
 class Local(Engine):
-    def _start(self, federation: Federation) -> Runner:
-        return LocalRunner(federation)
+    """The default engine."""
+
+    def _start(self, cache: TrainerCache) -> Runner:
+        return LocalRunner(cache)
 
 
 class LocalRunner:
-    """Other engines override `_worker`, `_executing` and `_divide`."""
+    """Loads a cohort in windows, groups each window into a few calls, and folds their results in a fixed order."""
 
-    loads_here, may_drop = True, False
+    loads_here, has_workers = True, False
 
-    def __init__(self, federation: Federation, threads: int | None = None) -> None:
-        self._federation = federation
-        self._devices = devices.of(federation.sites.model)
+    def __init__(self, cache: TrainerCache, threads: int | None = None) -> None:
+        self.cache = cache
+        self._devices = devices.of(cache.model)
         self._threads = len(self._devices) or (1 if trace.has_accelerator() else threads or parallel.cores())
 
-    def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
-        """Results are folded in an order that timing has no say in, so the same cohort gives the same bits."""
-        outcome = Outcome()
-        for group in self._windows(task, clients, cohort, outcome.failures):
-            worker = outcome.worker = self._worker(group, task)
-            check_metrics(worker, group, task, source)
-            rules = self._federation.rules_for(task, worker.plan)
-            job = _Job(self._executing(worker, rules), source, rules, self._federation, task, records)
-            job.worker.start_round(task.round, full_size(group, task.batching))
-            by_id = {client_batches.client: client_batches for client_batches in group}
-            with contextlib.closing(parallel.in_parallel(job.run, *self._divide(worker, group))) as parts:
+    def run(self, job: Job) -> RoundResult:
+        """Timing has no say in the order of folding, so the same cohort gives the same bits."""
+        result = RoundResult()
+        for group in self._windows(job, result.failures):
+            trainer = self._trainer(group, job)
+            if result.program not in (None, trainer.program) and layout(result.program) != layout(trainer.program):
+                raise PlanChanged
+            aggregator = job.aggregator(trainer.plan)
+            call = _Call(job, self._executing(trainer, aggregator, job), aggregator)
+            call.trainer.start_round(job.task, group)
+            result.program = trainer.program
+            with contextlib.closing(parallel.in_parallel(call.run, *self._divide(trainer, group))) as parts:
                 for part in parts:
-                    for failure in part.failures:
-                        if diagnostics.is_misfit(failure.error):
-                            raise diagnostics.explain(by_id[failure.client], failure.error) from failure.error
-                    outcome.add(part)
-        return outcome
+                    result.add(part, aggregator, job.details)
+        return result
 
-    def prepare(
-        self, task: Task, clients: Clients, ids: Iterable[Any], source: RowSource, failures: list[Failure]
-    ) -> ClientTrainer | None:
-        for client in ids:
-            if group := self.group(task, clients, [client], failures):
-                worker = self._worker(group, task)
-                check_metrics(worker, group, task, source)
-                return worker
+    def prepare(self, job: Job, failures: list[Failure]) -> Program | None:
+        for client in job.cohort:
+            if group := self.load(job.task, job.clients, [client], failures):
+                return self._trainer(group, job).program
         return None
 
-    def readings(self, task: Task, clients: Clients, source: RowSource, failures: list[Failure]) -> Iterator[Reading]:
-        for group in self._windows(task, clients, clients._sorted_ids, failures):
-            yield self._worker(group, task).reading(group)
+    def readings(self, job: Job, failures: list[Failure]) -> Iterator[Reading]:
+        for group in self._windows(job, failures):
+            yield self._trainer(group, job).reading(group)
 
-    def describe(self, worker: ClientTrainer) -> str:
-        spread = f" Clients run on {', '.join(self._devices)}." * bool(self._devices and worker.loop.threads)
-        return worker.loop.describe() + spread
+    def describe(self, program: Program) -> str:
+        spread = f" Clients run on {', '.join(self._devices)}." if self._devices and program.loop.threads else ""
+        return program.loop.describe() + spread
 
-    def group(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[ClientBatches]:
-        """Those of the clients that have examples. The user's own code runs here, on the calling thread."""
-        adapter = self._federation.sites.adapter
+    def load(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[ClientBatches]:
+        """The batches of those clients that have examples. The user's loaders and samplers run on this thread."""
+        adapter = self.cache.adapter
         loaded = _each(((client, None) for client in ids), lambda client, _: clients[client], failures)
         if clients._collation.collate is None:
             adapter.look_at(loaded, () if clients._is_lazy else itertools.islice(clients.items(), WINDOW))
-        scheduled = _each(
+        batched = _each(
             loaded, lambda client, data: adapter.batches_of(client, data, clients._collation, task), failures
         )
-        return [client_batches for _, client_batches in scheduled if client_batches.size]
+        return [client_batches for _, client_batches in batched if client_batches.size]
 
-    def _windows(
-        self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]
-    ) -> Iterator[list[ClientBatches]]:
-        for start in range(0, len(ids), WINDOW):
-            if group := self.group(task, clients, ids[start : start + WINDOW], failures):
+    def _windows(self, job: Job, failures: list[Failure]) -> Iterator[list[ClientBatches]]:
+        for start in range(0, len(job.cohort), WINDOW):
+            if group := self.load(job.task, job.clients, job.cohort[start : start + WINDOW], failures):
                 yield group
 
-    def _worker(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
-        return self._federation.sites.of(task).worker(group, task)
+    # Other engines override the rest.
 
-    def _executing(self, worker: ClientTrainer, rules: Rules) -> ClientTrainer:
-        return worker
+    def _trainer(self, group: Sequence[ClientBatches], job: Job) -> ClientTrainer:
+        trainer = self._with_weights(group, job.task)
+        trainer.check_metrics(job.task, group, job.source)
+        return trainer
 
-    def _divide(self, worker: ClientTrainer, group: Sequence[ClientBatches]) -> tuple[list[list[ClientBatches]], int]:
+    def _with_weights(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
+        """The trainer for these clients, on a model that has the global weights."""
+        return self.cache.trainer(group, task)
+
+    def _executing(self, trainer: ClientTrainer, aggregator: Aggregator, job: Job) -> ClientTrainer:
+        return trainer
+
+    def _divide(self, trainer: ClientTrainer, group: Sequence[ClientBatches]) -> tuple[list[list[ClientBatches]], int]:
         """The calls, and the number of threads that make them."""
-        room = self._threads if self._devices else _LANE_BYTES // (worker.dense_bytes or 1)
-        threads = max(1, min(self._threads, room)) if worker.loop.threads else 1
-        return _calls(group, threads, sum(map(worker.memory, group))), threads
+        room = self._threads if self._devices else _REPLICA_BYTES // (trainer.dense_bytes or 1)
+        threads = max(1, min(self._threads, room)) if trainer.loop.threads else 1
+        return _calls(group, threads, sum(map(trainer.memory, group))), threads
 
 
 def _each(items: Iterable[tuple[Any, Any]], function: Callable[[Any, Any], Any], failures: list[Failure]) -> list[Any]:
@@ -123,28 +127,39 @@ def _each(items: Iterable[tuple[Any, Any]], function: Callable[[Any, Any], Any],
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
-    worker: ClientTrainer
-    source: RowSource
-    rules: Rules
-    federation: Federation
-    task: Task
-    records: bool
+class _Call:
+    """Runs some clients of a job on one thread."""
 
-    def run(self, group: Sequence[ClientBatches], replica: int) -> Outcome:
-        outcome = Outcome()
+    job: Job
+    trainer: ClientTrainer
+    aggregator: Aggregator
+
+    def run(self, group: Sequence[ClientBatches], replica: int) -> RoundResult:
+        job, program = self.job, self.trainer.program
+        states = [job.state_of(client_batches.client) for client_batches in group]
         try:
-            own = [self.federation.own_of(self.task, client_batches.client) for client_batches in group]
-            updates = self.worker.run(group, self.source, self.rules.demands, own, replica)
+            results, failures = self.trainer.run(
+                job.task, group, job.source, states, self.aggregator.needs_rows(), replica
+            )
         except Error:
             raise
         except Exception as error:
-            if len(group) == 1:
-                return Outcome(failures=[Failure(group[0].client, error)])
-            for client_batches in group:  # to learn whose failure it was
-                outcome.add(self.run([client_batches], replica))
-            return outcome
-        return Outcome.of(updates, self.worker.plan, self.rules, self.records)
+            if len(group) > 1:
+                return self._one_by_one(group, replica)
+            if diagnostics.is_misfit(error):
+                raise diagnostics.explain(group[0], error) from error
+            return RoundResult(failures=[Failure(group[0].client, error)])
+        context = Context(job.task.round, program.plan.weights, TablesByPosition(program.plan, job.source))
+        result = RoundResult.of(results, program, self.aggregator, context, job.details)
+        result.failures += failures
+        return result
+
+    def _one_by_one(self, group: Sequence[ClientBatches], replica: int) -> RoundResult:
+        """To learn whose failure it was."""
+        result = RoundResult()
+        for client_batches in group:
+            result.add(self.run([client_batches], replica), self.aggregator, self.job.details)
+        return result
 
 
 def _calls(group: Sequence[ClientBatches], threads: int, held: int) -> list[list[ClientBatches]]:

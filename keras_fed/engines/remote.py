@@ -12,11 +12,12 @@ import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.client.trainer import ClientTrainer
+from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.compiler import adapted, optimizers
-from keras_fed.compiler.analysis import Plan
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.program import Program
 from keras_fed.core.task import Task
 from keras_fed.data.batching import ClientBatches
-from keras_fed.engines.contract import Federation
 from keras_fed.engines.local import LocalRunner
 
 Whole = dict[int, tuple[np.ndarray, str]]  # by position: a weight's value, and its version if that was asked for
@@ -25,8 +26,8 @@ Whole = dict[int, tuple[np.ndarray, str]]  # by position: a weight's value, and 
 class WeightSource(Protocol):
     """The way to the server. Weights go by their position in the plan."""
 
-    def agree(self, worker: ClientTrainer) -> None:
-        """Raises if the server cannot use results of this worker's plan."""
+    def agree(self, program: Program) -> None:
+        """Raises if the server cannot use the results of this program."""
 
     def whole(self, held: Mapping[int, str | None]) -> Whole:
         """Those of these weights of which the server has another version. With None, no version is wanted."""
@@ -37,50 +38,50 @@ class WeightSource(Protocol):
 
 
 class RemoteExecutor(LocalRunner):
-    """It is also the source of its own rows.
+    """The local runner, for a Ray actor or a worker. It is also the `RowSource` of its own jobs.
 
     Attributes:
-        line: To be set for each task.
+        server: To be set for each task.
     """
 
-    line: WeightSource
+    server: WeightSource
 
-    def __init__(self, federation: Federation, threads: int | None = None) -> None:
-        super().__init__(federation, threads)
+    def __init__(self, cache: TrainerCache, threads: int | None = None) -> None:
+        super().__init__(cache, threads)
         self._positions: dict[int, int] = {}
         self._versions: dict[int, str] = {}  # by `id`, of the variables that are held here and not trained
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
         values = _backend.shareable((len(rows), *variable.shape[1:]), _dtype(variable))
-        values[:] = self.line.rows(self._positions[id(variable)], rows)
+        values[:] = self.server.rows(self._positions[id(variable)], rows)
         return values
 
     def squared_norm(self, variable: Any) -> float:
-        return self.line.squared_norm(self._positions[id(variable)])
+        return self.server.squared_norm(self._positions[id(variable)])
 
-    def _worker(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
-        worker = super()._worker(group, task)
-        self.line.agree(worker)
-        weights, variables = worker.plan.weights, worker.plan.variables
+    def _with_weights(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
+        trainer = self.cache.trainer(group, task)
+        self.server.agree(trainer.program)
+        plan, weights, variables = trainer.plan, trainer.plan.weights, trainer.plan.variables
         self._positions = {id(weight.variable): i for i, weight in enumerate(weights)}
         held = {
             i: None if i < len(weights) and weights[i].returns else self._versions.get(id(variables[i]), "")
-            for i in whole_positions(worker.plan)
+            for i in whole_positions(plan)
         }
         changed = False
-        for i, (value, version) in (self.line.whole(held) if held else {}).items():
+        for i, (value, version) in (self.server.whole(held) if held else {}).items():
             variable = _backend.tf_variable(variables[i])
-            changed |= adapted.copies(worker.plan.model, variables[i]) and (variable.numpy() != value).any()
+            changed |= adapted.copies(plan.model, variables[i]) and (variable.numpy() != value).any()
             variable.assign(value.astype(_dtype(variable), copy=False))
             self._versions[id(variables[i])] = version
         if changed:  # the trace holds the old statistics by value
-            adapted.refresh(worker.plan.model)
-            self._federation.sites.refresh()
-            return self._worker(group, task)
-        return worker
+            adapted.refresh(plan.model)
+            self.cache.drop_stale()
+            return self._with_weights(group, task)
+        return trainer
 
 
-def whole_positions(plan: Plan) -> list[int]:
+def whole_positions(plan: TracedPlan) -> list[int]:
     """Those among `plan.variables` that are not fetched by rows."""
     return [i for i in range(len(plan.variables)) if i >= len(plan.weights) or not plan.weights[i].sparse]
 
@@ -90,7 +91,7 @@ def _dtype(variable: Any) -> np.dtype:
 
 
 class Versions:
-    """The server's side of `Line.whole`, by which a weight that stays as it is travels once."""
+    """The server's side of `WeightSource.whole`, by which a weight that stays as it is travels once."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[tf.Tensor, str]] = {}
@@ -112,22 +113,15 @@ class Versions:
         return known[1]
 
 
-def layout(worker: ClientTrainer) -> dict[str, Any]:
-    """What must be the same wherever clients run, for their results to merge."""
-    weights = [{"sparse": w.sparse, "table": w.table is not None, "returns": w.returns} for w in worker.plan.weights]
-    others = [list(variable.shape) for variable in worker.plan.variables[len(weights) :]]
-    return {"weights": weights, "others": others, "metrics": worker.loop.metrics.size}
-
-
 class Rates:
     """The learning rates of a model's optimizers, which the server reads and the other side sets."""
 
     def __init__(self, model: keras.Model) -> None:
         held, weights = [model.optimizer, *_backend.other_optimizers(model).values()], _backend.weights(model)
-        self._stepping = [own for optimizer in held for own in optimizers.all_stepping(optimizer, weights)]
+        self._stepping = [inner for optimizer in held for inner in optimizers.all_stepping(optimizer, weights)]
 
     def of_round(self, round_index: int) -> list[float]:
-        return [optimizers.rate_in_round(own, round_index) for own in self._stepping]
+        return [optimizers.rate_in_round(optimizer, round_index) for optimizer in self._stepping]
 
     def set(self, values: Sequence[float]) -> None:
         for optimizer, value in zip(self._stepping, values, strict=False):

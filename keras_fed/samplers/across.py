@@ -21,6 +21,8 @@ Draw = Callable[[int], np.ndarray]  # from a round to positions among the sorted
 
 @dataclasses.dataclass(frozen=True)
 class Population:
+    """The clients that a sampler draws from, with the run's seed."""
+
     ids: Sequence[Any]  # sorted
     seed: int = 0
     min_clients: int = 0
@@ -31,6 +33,8 @@ class Population:
 
 
 class ClientSampler:
+    """The base class of the built-in samplers of clients."""
+
     def __call__(self, round_index: int, client_ids: Sequence[Any]) -> list[Any]:
         ids = in_order(client_ids)
         return [ids[i] for i in self._prepare(Population(ids))(round_index).tolist()]
@@ -42,6 +46,8 @@ class ClientSampler:
 
 @dataclasses.dataclass(frozen=True)
 class _Counted(ClientSampler):
+    """A sampler that draws a count or a fraction of the clients."""
+
     clients_per_round: int | float
 
     def __post_init__(self) -> None:

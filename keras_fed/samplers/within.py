@@ -20,6 +20,8 @@ def _cut(indices: np.ndarray, batch_size: int) -> Batches:
 
 @dataclasses.dataclass(frozen=True)
 class _Capped:
+    """A sampler that gives at most `max_examples` examples an epoch."""
+
     max_examples: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:

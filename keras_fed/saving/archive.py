@@ -13,7 +13,7 @@ import numpy as np
 from keras_fed.core import atomic, serializer
 from keras_fed.errors import CheckpointError, MissingFileError, gist
 
-VERSION = 1
+VERSION = 2
 _MANIFEST, _NAME = "keras_fed.json", "keras_fed checkpoint"
 _MARK, _DIGITS = b"sha256:", 64
 _CHUNK = 2**22

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.client.own import HELD, as_whole
+from keras_fed.client.state import NO_STATE, as_whole
 from keras_fed.core import atomic, interrupts
 from keras_fed.data.clients import plain_id
 from keras_fed.errors import ArgumentError, suggestion
@@ -32,7 +32,7 @@ def write(
             f'`quantize` must be one of {list(litert.QUANTIZATIONS)}, with format="litert". Received: {quantize!r}, '
             f"with {format!r}."
         )
-    serving = Serving.of(server.model, server.site.adapter.declared, server.signature, batch_size)
+    serving = Serving.of(server.model, server.cache.adapter.declared, server.signature, batch_size)
     with _as_client(server, client):
         if format == "litert":
             content = litert.convert(serving, quantize)
@@ -44,26 +44,28 @@ def write(
 
 @contextlib.contextmanager
 def _as_client(server: Server, client: Any) -> Iterator[None]:
-    if client is not None and HELD in server.own.get(plain_id(client), {}):
+    server.look_at_model()
+    state = NO_STATE if client is None else server.state.clients.get(plain_id(client), NO_STATE)
+    if state.version and server.config.local:
         raise ArgumentError(f"The local weights of client {client!r} are on its worker. Leave out `client`.")
-    if client is not None and not server.own.get(plain_id(client)):
+    if client is not None and not state.weights:
         problem = (
-            f"Client {client!r} has no local weights here.{suggestion(client, server.own)} Name one that took part in "
-            "fit or reconstruct"
-            if server.is_local
+            f"Client {client!r} has no local weights here.{suggestion(client, server.state.clients)} Name one that "
+            "took part in fit or reconstruct"
+            if server.config.local
             else "The run has no `local_weights`, so all clients have the same model"
         )
         raise ArgumentError(f"{problem}, or leave out `client`.")
-    own = {} if client is None else server.own[plain_id(client)]
-    kept = [(weight, _backend.read(weight)) for weight in _backend.weights(server.model) if id(weight) in own]
+    weights = _backend.weights(server.model)
+    kept = {i: _backend.read(weights[i]) for i in state.weights}
     try:
-        for weight, initial in kept:
-            _backend.tf_variable(weight).assign(as_whole(own[id(weight)], _backend.view(initial)))
+        for i, initial in kept.items():
+            _backend.tf_variable(weights[i]).assign(as_whole(state.weights[i], _backend.view(initial)))
         yield
     finally:
         with interrupts.deferred():
-            for weight, initial in kept:
-                _backend.tf_variable(weight).assign(initial)
+            for i, initial in kept.items():
+                _backend.tf_variable(weights[i]).assign(initial)
 
 
 def _saved_model(serving: Serving, path: pathlib.Path) -> None:
@@ -71,7 +73,9 @@ def _saved_model(serving: Serving, path: pathlib.Path) -> None:
         fix = 'Pass format="litert"' if path.suffix == ".tflite" else "Use model.save for a Keras file"
         raise ArgumentError(f"A SavedModel is a folder, but {str(path)!r} names a file of another format. {fix}.")
     strays = (
-        sorted({own.name for own in path.iterdir()} - _OF_SAVED_MODEL) if path.is_dir() else [path.name] * path.exists()
+        sorted({entry.name for entry in path.iterdir()} - _OF_SAVED_MODEL)
+        if path.is_dir()
+        else [path.name] * path.exists()
     )
     if strays:
         raise ArgumentError(

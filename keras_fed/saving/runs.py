@@ -1,26 +1,25 @@
 """Saves a whole run, and brings it back into a new federation or into one that a script has set up again."""
 
 import contextlib
-import dataclasses
 import pathlib
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_fed import _backend
 from keras_fed.client.data_adapter import DataAdapter
-from keras_fed.client.own import HELD
 from keras_fed.compiler import devices
 from keras_fed.core import interrupts, serializer
+from keras_fed.core.layered import LayeredDict
 from keras_fed.data.signature import Signature
 from keras_fed.engines.contract import Engine
 from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning, Error, ModelError, gist
-from keras_fed.saving import archive, configs, local_weights, models, setups
+from keras_fed.saving import archive, client_states, configs, migrations, models, setups
 from keras_fed.server.optimizer import ServerOptimizer
 from keras_fed.server.server import Server
+from keras_fed.server.state import RunState, new_positions
 from keras_fed.server.traffic import Traffic
 
 State = Mapping[str, Any]
@@ -33,37 +32,45 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         raise ArgumentError(f"{str(path)!r} {problem}. A run is saved as one file, such as 'run.kfed'.")
     if not server.model.built and server.signature is None:
         raise ModelError("The model has no weights to save yet. Call fed.build(clients) or fed.fit first.")
+    server.look_at_model()
     weights = _backend.stored_weights(server.model)
+    run = server.state.rekeyed(new_positions(_backend.weights(server.model), weights))
+    traffic = {name: getattr(run.traffic, name) for name in ("download_bytes", "upload_bytes", "dense_bytes")}
     state = {
         "keras": keras.__version__,
-        "round": server.round,
+        "round": run.round,
         "model": models.capture(server.model),
         "setup": setups.capture(server),
         "optimizer": server.optimizer.state(weights),
-        "local": local_weights.pack(server.own, weights),
-        "held": {client: str(own[HELD]) for client, own in server.own.items() if HELD in own},
-        "noise": server.noise and server.noise.state(),
-        "traffic": dict(vars(server.traffic)),
+        "payloads": run.payloads,
+        "aggregator": run.aggregator,
+        **client_states.pack(run.clients),
+        "released": server.ledger.entries(),
+        "traffic": {**traffic, "served": set(run.traffic.served)},
         "signature": server.signature and server.signature.plain(),
-        "intake": server.site.adapter.state(),
+        "intake": server.cache.adapter.state(),
         "fit": fit,
     }
     try:
-        archive.write(path, state, secret=server.noise is not None)
+        archive.write(path, state, secret=server.config.privacy is not None)
     except serializer.Unsupported as error:
         raise ArgumentError(
             f"The run cannot be saved, since the id {error}. Use numbers, strings, dates, UUIDs or tuples as ids."
+            if all(map(serializer.survives, [run.aggregator, *(c.transforms for c in run.clients.values())]))
+            else f"The run cannot be saved, since the state of its aggregator or of a transform holds more than "
+            f"numbers, text, arrays and plain containers of those: {error}."
         ) from None
-    _note_saved(server)
+    server.saved_states.append(_held_by_workers(server.state))
 
 
-def _note_saved(server: Server) -> None:
-    """Workers keep the versions of their local weights that a checkpoint names."""
-    server.saved.append({client: own for client, own in server.own.items() if HELD in own})
+def _held_by_workers(run: RunState) -> dict[Any, Any]:
+    """Workers keep the versions of their state that a checkpoint names."""
+    return {client: state for client, state in run.clients.items() if state.version}
 
 
 def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, Any], engine: Engine) -> Server:
     with _reading(state):
+        state = migrations.current(state)
         made_here = model is None
         model = models.rebuild(state["model"], custom_objects) if model is None else model
         adapter = DataAdapter(model)  # before the model is built, when a Sequential makes up an input
@@ -72,13 +79,13 @@ def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, A
         if settings is not None and made_here:  # the user's own is left alone until it is known to fit
             model.compile(**settings)
         with models.fitting(model, state["model"], _signature(state)):
-            setup = setups.rebuild(state["setup"], model, custom_objects)
-            optimizer = _optimizer(setup.optimizer, model, state)
+            config = setups.rebuild(state["setup"], model, custom_objects)
+            optimizer = _optimizer(config.server_optimizer, model, state)
         if settings is not None and not made_here:
             with devices.scope(model):
                 model.compile(**settings)
         configs.set_exemptions(model.optimizer, _backend.stored_weights(model), state["model"]["tuning"]["optimizer"])
-        server = Server(model, setup, engine, adapter)
+        server = Server(model, config, engine, adapter)
         _restore(server, state, optimizer)
         return server
 
@@ -86,15 +93,15 @@ def load(state: State, model: keras.Model | None, custom_objects: Mapping[str, A
 def resume(server: Server, state: State, path: pathlib.Path) -> None:
     """Keeps the script's own objects, and gives them the stored state."""
     with _reading(state):
-        with models.fitting(server.model, state["model"], _signature(state)):
-            if difference := setups.difference(server, state["setup"]) or models.difference(
-                server.model, state["model"]
-            ):
+        state = migrations.current(state)
+        with models.fitting(server.model, state["model"], _signature(state), resuming=True):
+            difference = setups.difference(server, state["setup"]) or models.difference(server.model, state["model"])
+            if difference:
                 raise CheckpointError(
                     f"The checkpoint {str(path)!r} is of another run: {difference}. Set the run up as before, or give "
                     "Checkpoint another directory."
                 )
-            optimizer = _optimizer(server.setup.optimizer, server.model, state)
+            optimizer = _optimizer(server.config.server_optimizer, server.model, state)
         _restore(server, state, optimizer)
 
 
@@ -133,25 +140,25 @@ def _optimizer(given: Any, model: keras.Model, state: State) -> ServerOptimizer:
 
 
 def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
-    own = local_weights.unpack(state["local"], _backend.stored_weights(server.model))
-    for client, version in state.get("held", {}).items():
-        own.setdefault(client, {})[HELD] = np.array(version)
-    if lost := {c for c, mine in own.items() if (HELD in mine) != server.runner.may_drop}:
+    clients = client_states.unpack(state)
+    if lost := [client for client, kept in clients.items() if bool(kept.version) != server.runner.has_workers]:
         warnings.warn(
-            f"The local weights of {len(lost)} clients start again from their initial values, since they do not pass "
-            "between workers and other engines. Use fed.reconstruct to fit them.",
+            f"The local weights or other state of {len(lost)} clients start again from their initial values, since "
+            "they do not pass between workers and other engines. Use fed.reconstruct to fit local weights.",
             CheckpointWarning,
             stacklevel=2,
         )
-    traffic, signature = dataclasses.replace(Traffic(), **state["traffic"]), _signature(state)
+    traffic = Traffic(**{**state["traffic"], "served": LayeredDict(dict.fromkeys(state["traffic"]["served"]))})
+    run = RunState(state["round"], state["payloads"], state["aggregator"], LayeredDict(clients), traffic)
+    signature = _signature(state)
     with interrupts.deferred():
         models.restore(server.model, state["model"])
         setups.restore(server, state["setup"])
         optimizer.restore(state["optimizer"])
-        server.optimizer, server.round, server.traffic, server.signature = optimizer, state["round"], traffic, signature
-        server.own.clear()
-        server.own.update(own)
-        _note_saved(server)
-        server.site.adapter.restore(state["intake"])
-        if server.noise is not None:
-            server.noise.restore(state["noise"])
+        server.weights.optimizer, server.signature = optimizer, signature
+        server.restore(
+            run.rekeyed(new_positions(_backend.stored_weights(server.model), _backend.weights(server.model)))
+        )
+        server.saved_states.append(_held_by_workers(run))
+        server.cache.adapter.restore(state["intake"])
+        server.ledger.merge(state["released"])

@@ -15,6 +15,10 @@ def path(directory: pathlib.Path, round_index: int) -> pathlib.Path:
     return directory / f"round-{round_index:06}.kfed"
 
 
+def is_member(file: pathlib.Path) -> bool:
+    return re.fullmatch(r"round-\d+\.kfed", file.name) is not None
+
+
 def _newest_first(directory: pathlib.Path) -> list[tuple[int, pathlib.Path]]:
     matches = ((re.fullmatch(r"round-(\d+)\.kfed", file.name), file) for file in directory.glob("round-*.kfed"))
     return sorted(((int(match[1]), file) for match, file in matches if match), reverse=True)

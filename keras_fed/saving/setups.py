@@ -1,56 +1,57 @@
 """The arguments of `from_keras` in a checkpoint. Layers and variables go by the positions of their weights."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
-from keras_fed import _backend, aggregation, algorithms
-from keras_fed.aggregation.choice import find_layer
-from keras_fed.core import serializer
+from keras_fed import _backend, aggregation, algorithms, updates
+from keras_fed.compiler.config import Config
+from keras_fed.core import settings
 from keras_fed.errors import CheckpointError
 from keras_fed.privacy import GaussianDP
 from keras_fed.saving import configs
-from keras_fed.server.server import Server, Setup
+from keras_fed.server.layer_names import find_layer
+from keras_fed.server.local_choice import LocalChoice
+from keras_fed.server.server import Server
+from keras_fed.updates.transform import checked_transforms
 
 State = Mapping[str, Any]
-_STOCK_RULES = {name: getattr(aggregation, name) for name in aggregation.__all__}
-_ALGORITHMS = {name: getattr(algorithms, name) for name in algorithms.__all__}
 
 
 def capture(server: Server) -> dict[str, Any]:
-    setup, weights = server.setup, _backend.stored_weights(server.model)
+    config, weights = server.config, _backend.stored_weights(server.model)
     assignments, rules = _rules(server)
-    privacy = setup.privacy and {name: float(v) for name, v in vars(setup.privacy).items() if name != "key"}
+    local = {id(_backend.weights(server.model)[i]) for i in config.local(server.model)}
     return {
-        "seed": setup.seed,
-        "jit_compile": setup.jit_compile,
-        "algorithm": {"class": type(setup.algorithm).__name__, "settings": dataclasses.asdict(setup.algorithm)},
+        "seed": config.seed,
+        "jit_compile": config.jit_compile,
+        "algorithm": settings.describe(config.algorithm),
+        "update_transforms": [settings.describe(transform) for transform in config.update_transforms],
         "aggregation": assignments,
         "rules": [_describe(rule, rules) for rule in rules],
-        "local_weights": server.is_local.positions(weights),
-        "privacy": privacy,
-        "server_optimizer": configs.describe(setup.optimizer),
-        "server_tuning": configs.tuning(setup.optimizer, weights),
+        "local_weights": [i for i, weight in enumerate(weights) if id(weight) in local],
+        "privacy": config.privacy and {n: v if n == "key" else float(v) for n, v in vars(config.privacy).items()},
+        "server_optimizer": configs.describe(config.server_optimizer),
+        "server_tuning": configs.tuning(config.server_optimizer, weights),
     }
 
 
 def _rules(server: Server) -> tuple[list[dict[str, Any]], list[Any]]:
     """Which rule each layer has, and those rules. One that several layers share is listed once."""
-    given, model, assignments = server.setup.aggregation, server.model, []
+    given, model, assignments = server.config.aggregation, server.model, []
     rules: list[Any] = []
     for key, rule in given.items() if isinstance(given, Mapping) else [(None, given)]:
-        for own in [rule.rule, rule] if isinstance(rule, aggregation.Clipped) else [rule]:
-            rules += [] if own in rules else [own]
+        for part in [rule.rule, rule] if isinstance(rule, aggregation.Clipped) else [rule]:
+            rules += [] if part in rules else [part]
         layer = None if key is None else _positions(model, find_layer(model, key, "aggregation"))
         assignments.append({"layer": layer, "rule": rules.index(rule)})
     return assignments, rules
 
 
 def _positions(model: keras.Model, layer: Any) -> list[int]:
-    own = set(map(id, _backend.weights_of(layer)))
-    return [i for i, weight in enumerate(_backend.stored_weights(model)) if id(weight) in own]
+    held = set(map(id, _backend.weights_of(layer)))
+    return [i for i, weight in enumerate(_backend.stored_weights(model)) if id(weight) in held]
 
 
 def _describe(rule: Any, rules: list[Any]) -> Any:
@@ -58,32 +59,46 @@ def _describe(rule: Any, rules: list[Any]) -> Any:
         return rule
     if isinstance(rule, aggregation.Clipped):
         return {"clipped": rules.index(rule.rule), "norm": rule.norm}
-    kept = {name: value for name, value in vars(rule).items() if serializer.survives(value)}
-    stock = type(rule) in _STOCK_RULES.values()
-    return {"class": type(rule).__name__, "stock": stock, "state": kept, "left_out": sorted(vars(rule).keys() - kept)}
+    return settings.describe(rule)
 
 
-def rebuild(state: State, model: keras.Model, custom_objects: Mapping[str, Any]) -> Setup:
+def rebuild(state: State, model: keras.Model, custom_objects: Mapping[str, Any]) -> Config:
     weights = _backend.stored_weights(model)
     rules: list[Any] = []
-    for stored in state["rules"]:
-        rules.append(_rebuild_rule(stored, rules, custom_objects))
-    chosen = {_layer(model, own["layer"]): rules[own["rule"]] for own in state["aggregation"] if own["layer"] != []}
-    return Setup(
-        _server_optimizer(state, weights, custom_objects),
-        chosen.get(None, chosen),
-        _ALGORITHMS[state["algorithm"]["class"]](**state["algorithm"]["settings"]),
-        [weights[i] for i in state["local_weights"]],
-        state["privacy"] and GaussianDP(**state["privacy"]),
-        state["jit_compile"],
-        state["seed"],
+    try:
+        for stored in state["rules"]:
+            rules.append(_rebuild_rule(stored, rules, custom_objects))
+        algorithm = settings.rebuild(state["algorithm"], algorithms, custom_objects)
+        transforms = _rebuild_transforms(state["update_transforms"], custom_objects)
+    except settings.Missing as missing:
+        raise CheckpointError(f"The run uses {missing}") from None
+    chosen = {_layer(model, each["layer"]): rules[each["rule"]] for each in state["aggregation"] if each["layer"] != []}
+    return Config(
+        algorithm=algorithm,
+        local=LocalChoice(model, [weights[i] for i in state["local_weights"]]),
+        jit_compile=state["jit_compile"],
+        seed=state["seed"],
+        update_transforms=transforms,
+        server_optimizer=_server_optimizer(state, weights, custom_objects),
+        aggregation=chosen.get(None, chosen),
+        privacy=state["privacy"] and GaussianDP(**state["privacy"]),
     )
+
+
+def _rebuild_transforms(stored: list[State], custom_objects: Mapping[str, Any]) -> tuple[Any, ...]:
+    if "update_transforms" in custom_objects:
+        return checked_transforms(custom_objects["update_transforms"])
+    if any(each["class"] == settings.CUSTOM + "<lambda>" for each in stored):
+        raise settings.Missing(
+            'a lambda as a transform. Pass them all, as custom_objects={"update_transforms": [...]}.'
+        )
+    return tuple(settings.rebuild(each, updates, custom_objects) for each in stored)
 
 
 def _layer(model: keras.Model, positions: list[int] | None) -> Any:
     if positions is None:
         return None
-    holders = [own for own in _backend.layers(model) if len(_backend.weights_of(own)) == len(positions)]
+    holders = [layer for layer in _backend.layers(model) if len(_backend.weights_of(layer)) == len(positions)]
     for layer in reversed(holders):
         if _positions(model, layer) == positions:
             return layer
@@ -109,19 +124,7 @@ def _rebuild_rule(stored: Any, earlier: list[Any], custom_objects: Mapping[str, 
         return stored
     if "clipped" in stored:
         return aggregation.Clipped(earlier[stored["clipped"]], stored["norm"])
-    name = stored["class"]
-    found = _STOCK_RULES[name] if stored["stock"] else custom_objects.get(name)
-    if isinstance(found, aggregation.Rule):
-        rule = object.__new__(type(found))
-        vars(rule).update(vars(found))
-    elif isinstance(found, type) and issubclass(found, aggregation.Rule) and not stored["left_out"]:
-        rule = object.__new__(found)
-    else:
-        what = f"{name}(...)" if stored["left_out"] else name
-        why = f", whose attributes {stored['left_out']} could not be stored" * bool(stored["left_out"])
-        raise CheckpointError(f"The run uses your rule {name}{why}. Pass custom_objects={{{name!r}: {what}}}.")
-    vars(rule).update(stored["state"])
-    return rule
+    return settings.rebuild(stored, aggregation, custom_objects)
 
 
 def difference(server: Server, state: State) -> str | None:
@@ -134,21 +137,30 @@ def difference(server: Server, state: State) -> str | None:
 
 
 def _identity(state: State) -> dict[str, Any]:
-    rules = [rule["class"] if _is_custom(rule) else rule for rule in state["rules"]]
+    """Objects of the user's own go by their names, since their attributes can be state."""
+    rules, transforms = ([_name_if_custom(each) for each in state[key]] for key in ("rules", "update_transforms"))
     return {
-        **{name: state[name] for name in ("seed", "algorithm", "local_weights", "privacy")},
-        "aggregation": [rules, *(own for own in state["aggregation"] if own["layer"] is not None)],
-        "server_optimizer": [own["class"] for own in state["server_tuning"]],
+        "seed": state["seed"],
+        "algorithm": _name_if_custom(state["algorithm"]),
+        "update_transforms": transforms,
+        "local_weights": state["local_weights"],
+        "privacy": state["privacy"] and {name: value for name, value in state["privacy"].items() if name != "key"},
+        "aggregation": [rules, *(each for each in state["aggregation"] if each["layer"] is not None)],
+        "server_optimizer": [each["class"] for each in state["server_tuning"]],
     }
 
 
-def _is_custom(rule: Any) -> bool:
-    return isinstance(rule, dict) and rule.get("stock") is False
+def _is_custom(stored: Any) -> bool:
+    return isinstance(stored, dict) and stored.get("class", "").startswith(settings.CUSTOM)
+
+
+def _name_if_custom(stored: Any) -> Any:
+    return stored["class"].removeprefix(settings.CUSTOM) if _is_custom(stored) else stored
 
 
 def restore(server: Server, state: State) -> None:
     """What a run changes of its setup, which has no `difference` from the stored one."""
     for rule, stored in zip(_rules(server)[1], state["rules"], strict=True):
         if _is_custom(stored):
-            vars(rule).update(stored["state"])
-    configs.set_rates(server.setup.optimizer, _backend.stored_weights(server.model), state["server_tuning"])
+            vars(rule).update(settings.stored_attributes(stored))
+    configs.set_rates(server.config.server_optimizer, _backend.stored_weights(server.model), state["server_tuning"])

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
 
+from keras_fed.aggregation import Heat
 from keras_fed.client.trainer import Reading
-
-
-@dataclasses.dataclass
-class Heat:
-    """For one weighting of clients: everyone's weight, and by the position of each table that of each row's readers."""
-
-    everyone: float = 0.0
-    rows: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 def count(population: Iterable[Reading], weightings: Iterable[str]) -> dict[str, Heat]:

@@ -13,14 +13,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.aggregation.rows import Piece, sum_of_pieces
-from keras_fed.aggregation.totals import Change, TableChange
 from keras_fed.compiler import devices, optimizers, option_checks
-from keras_fed.compiler.analysis import Plan
+from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.core import interrupts
+from keras_fed.core.rows import Piece, sum_of_pieces
 from keras_fed.optimizers import LazyAdam
-from keras_fed.server import overflow, weight_store
+from keras_fed.server import overflow, table_memory
 from keras_fed.server.moving_average import AverageSwap
+from keras_fed.server.table_memory import Change, TableChange
 from keras_fed.server.undo import Undo
 
 _UNDO_BYTES = 2**26  # of tables that move as a whole and may be copied, to be able to take a round back
@@ -58,10 +58,10 @@ class ServerOptimizer:
         self._swap = AverageSwap()
         self._frozen: Collection[int] = ()
 
-    def begin_fit(self, model: keras.Model | None = None) -> None:
+    def begin_fit(self, model: keras.Model) -> None:
         """Only the `model` can tell which of its weights are frozen under Keras 2."""
         self._follow_settings()
-        trainable = self._built.weights if model is None or not model.built else model.trainable_weights
+        trainable = self._built.weights if not model.built else model.trainable_weights
         self._frozen = set(map(id, self._built.weights)) - {id(weight) for weight in trainable if weight.trainable}
         with interrupts.deferred():
             self._swap.to_training(self._averages(), self._frozen)
@@ -91,7 +91,7 @@ class ServerOptimizer:
     def moves_only_changed_rows(self) -> bool:
         return all(map(_moves_only_changed_rows, optimizers.inside(self.given)))
 
-    def apply(self, plan: Plan, changes: Mapping[int, Change], undo: Undo | None) -> None:
+    def apply(self, plan: TracedPlan, changes: Mapping[int, Change], undo: Undo | None) -> None:
         """If it raises, neither the weights nor the optimizer have changed."""
         average = self.is_average()
         direct = {i: change for i, change in changes.items() if average or not plan.weights[i].trained}
@@ -172,7 +172,7 @@ class ServerOptimizer:
         every = map(_backend.tf_variable, _backend.optimizer_variables(optimizer) if self._built.weights else ())
         return [v for v in every if v is not _backend.iterations(optimizer) and not _RATE.search(v.name)]
 
-    def _keep(self, undo: Undo, plan: Plan, moving: Collection[int], by_rows: Mapping[int, Change]) -> None:
+    def _keep(self, undo: Undo, plan: TracedPlan, moving: Collection[int], by_rows: Mapping[int, Change]) -> None:
         """Notes the values of these weights and of the optimizer: of a table in `by_rows`, just the changed rows."""
         for i in moving:
             variable = _backend.tf_variable(plan.weights[i].variable)
@@ -225,7 +225,7 @@ class ServerOptimizer:
             _backend.share_rate(original, copy)
         return fresh.optimizer
 
-    def _step_safely(self, plan: Plan, changes: Mapping[int, Change], by_rows: Mapping[int, Change]) -> None:
+    def _step_safely(self, plan: TracedPlan, changes: Mapping[int, Change], by_rows: Mapping[int, Change]) -> None:
         variables = [plan.weights[i].variable for i in changes]
         movers = list(dict.fromkeys(self._built.movers[id(variable)] for variable in variables))
         called_rates = {mover: _backend.called_rate(mover) for mover in movers}
@@ -301,7 +301,7 @@ def _moved_rows(weight: Any, change: Change) -> TableChange:
     if isinstance(change, TableChange) and not change.shrink:
         rows, values, _ = sum_of_pieces(change.pieces)
     else:
-        values = weight_store.as_dense(weight, *change) if isinstance(change, TableChange) else change
+        values = table_memory.as_dense(weight, *change) if isinstance(change, TableChange) else change
         rows = np.arange(len(values))
     moved = values.any(axis=tuple(range(1, values.ndim)))
     return TableChange([Piece(rows[moved], values[moved])])
@@ -326,7 +326,7 @@ def _gradient(variable: tf.Variable, sliced: bool, arrays: list[tf.Tensor]) -> A
 
 def _add(variable: tf.Variable, change: Change) -> None:
     if isinstance(change, TableChange):
-        weight_store.move(variable, change.shrink, change.pieces)
+        table_memory.move(variable, change.shrink, change.pieces)
     elif variable.dtype.is_floating:
         tf.raw_ops.AssignAddVariableOp(
             resource=variable.handle, value=_backend.tensor(change.astype(variable.dtype.as_numpy_dtype))

@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.aggregation.rows import sum_of_pieces
-from keras_fed.aggregation.totals import Change, TableChange
 from keras_fed.compiler import optimizers
+from keras_fed.core.rows import sum_of_pieces
 from keras_fed.errors import RoundError
-from keras_fed.server import weight_store
+from keras_fed.server import table_memory
+from keras_fed.server.table_memory import Change, TableChange
 from keras_fed.server.undo import Undo
 
 # The square of a smaller number is far from float32's 3e38, and adding such a number to a finite one never overflows.
@@ -63,10 +63,10 @@ def check_sum(weight: Any, change: Change) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
         if isinstance(change, TableChange) and not change.shrink:
             rows, change, _ = sum_of_pieces(change.pieces)
-            before = weight_store.GlobalRows().rows(variable, rows)
+            before = table_memory.GlobalRows().rows(variable, rows)
         else:
             before = _backend.view(_backend.read(variable))
-            change = weight_store.as_dense(variable, *change) if isinstance(change, TableChange) else change
+            change = table_memory.as_dense(variable, *change) if isinstance(change, TableChange) else change
         after = (before + change).astype(before.dtype)
     if _is_spoiled(before, after):
         raise RoundError(

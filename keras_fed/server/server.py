@@ -1,254 +1,194 @@
-"""The state of a federation, and its rounds."""
+"""What a `FederatedModel` is made of, wired together."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import itertools
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_fed import _backend
-from keras_fed.aggregation.choice import Choice, Rules
-from keras_fed.aggregation.sums import HeatCorrected, Mean
-from keras_fed.aggregation.totals import Totals
-from keras_fed.algorithms import Algorithm
+from keras_fed.aggregation import Aggregator, Context, Heat
+from keras_fed.algorithms import payloads
 from keras_fed.client.data_adapter import DataAdapter
-from keras_fed.client.own import Own
-from keras_fed.client.trainer import Reading
-from keras_fed.client.trainer_cache import Options, Sites
-from keras_fed.compiler import devices, guess
-from keras_fed.compiler.analysis import Plan, owner
-from keras_fed.compiler.config import Recipe
-from keras_fed.core import interrupts
+from keras_fed.client.results import Failure
+from keras_fed.client.state import ClientState
+from keras_fed.client.trainer import Reading, TablesByPosition
+from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.compiler import devices, guess, option_checks
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.config import Config
+from keras_fed.compiler.program import Program, plan_without_data
 from keras_fed.core.task import Batching, Task
 from keras_fed.data.clients import Clients
 from keras_fed.data.signature import Signature
-from keras_fed.engines.contract import Engine, Federation
-from keras_fed.engines.outcome import Failure
-from keras_fed.errors import ArgumentError, DataError, ModelError, RoundError
-from keras_fed.privacy import GaussianDP
-from keras_fed.server import heat, reports
-from keras_fed.server.locals import LocalChoice
-from keras_fed.server.noise import Noise
+from keras_fed.engines.contract import Engine, Job, PlanChanged
+from keras_fed.engines.round_result import Details, RoundResult
+from keras_fed.errors import DataError, ModelError, RoundError
+from keras_fed.privacy.ledger import Ledger
+from keras_fed.server import heat, privacy, reports
 from keras_fed.server.optimizer import ServerOptimizer
-from keras_fed.server.reports import Report
-from keras_fed.server.traffic import Traffic
-from keras_fed.server.undo import Undo
-from keras_fed.server.weight_store import GlobalRows
-
-
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    """The arguments of `from_keras`."""
-
-    optimizer: Any
-    aggregation: Any
-    algorithm: Algorithm
-    local_weights: Any
-    privacy: GaussianDP | None
-    jit_compile: bool | str
-    seed: int
+from keras_fed.server.rule_choice import RuleChoice
+from keras_fed.server.state import RunState, new_positions
+from keras_fed.server.weight_store import WeightStore
 
 
 class Server:
-    def __init__(self, model: keras.Model, setup: Setup, engine: Engine, adapter: DataAdapter | None = None) -> None:
-        self.model, self.setup, self.seed = model, setup, setup.seed
-        self.round = 0
-        self.optimizer = ServerOptimizer(setup.optimizer)
-        self.traffic = Traffic()
-        self.last_round: tuple[Plan, int, Mapping[int, np.ndarray]] | None = None  # its clients, and `Totals.usage`
-        self._choice, self.is_local = Choice(model, setup.aggregation), LocalChoice(model, setup.local_weights)
-        self.noise = None
-        if setup.privacy is not None:
-            self.noise = Noise(setup.privacy, self._choice.asked(), bool(self.is_local))
-            self._choice.clip_uniformly(setup.privacy.clip_norm)
-        needs_tables = any(asked.rule._by_readers for asked in self._choice.asked()) or self.optimizer.is_lazy()
-        recipe = Recipe(setup.algorithm, self._choice.wants_dense, self.is_local, bool(self.is_local))
-        self.sites = Sites(model, Options(recipe, needs_tables, setup.jit_compile), adapter or DataAdapter(model))
-        self.site = self.sites.main
-        self.own: dict[Any, Own] = {}  # by client; the engine's clients hold these, and nothing here reads them
-        self.saved: collections.deque[Mapping[Any, Own]] = collections.deque(maxlen=4)  # `Federation.saved`
-        self.signature: Signature | None = None  # of the data that was last trained on
-        self._plan: Plan | None = None
-        self._rules = Rules()
-        self._heat: tuple[Any, dict[str, heat.Heat]] = None, {}  # with the population that it was counted in
-        self.runner = engine._start(Federation(self.sites, self._rules_with_heat, self.own, self.saved))
+    """Holds a run's state and its parts, and gives tasks to the engine. `round.py` says what a round does with them.
 
-    def rules(self, plan: Plan) -> Rules:
-        if not plan.training:
-            return Rules()
-        if plan is not self._plan:
-            if self.noise is not None:
-                self.noise.check(plan)
-            self._plan, self._rules, self.signature = plan, self._choice.rules(plan), plan.signature
-        return self._rules
+    Attributes:
+        signature: The form of the data that was last trained on.
+        saved_states: The clients' states as the last few checkpoints have them, which workers must still hold.
+        turn: Is held during each call of the user's, so that calls from several threads take turns.
+    """
 
-    def _rules_with_heat(self, plan: Plan) -> Rules:
-        rules = self.rules(plan)
-        heats = {i: (r, self._heat[1].get(r.weighting)) for i, r in rules.of.items() if isinstance(r, HeatCorrected)}
-        bound = {  # there is none yet while it is being counted, or if no client could be read
-            i: rule._with_heat(own.rows[i], own.everyone) if own and i in own.rows else Mean(rule.weighting)
-            for i, (rule, own) in heats.items()
-        }
-        return dataclasses.replace(rules, of={**rules.of, **bound})
+    def __init__(self, model: keras.Model, config: Config, engine: Engine, adapter: DataAdapter | None = None) -> None:
+        self.model, self.state, self.ledger = model, RunState(), Ledger()
+        self.weights = WeightStore(model, ServerOptimizer(config.server_optimizer))
+        self.choice = RuleChoice(model, config.aggregation)
+        self.aggregation = privacy.aggregator(config, self.choice, self.ledger)
+        needs_tables = self.choice.by_readers() or self.optimizer.is_lazy()
+        needs_tables |= bool(config.update_transforms or payloads.declared(config.algorithm))
+        self.config = dataclasses.replace(config, dense=self.choice.dense_positions, needs_tables=needs_tables)
+        self.cache = TrainerCache(model, self.config, adapter)
+        self.runner = engine._start(self.cache)
+        self.signature: Signature | None = None
+        self.saved_states: collections.deque[Mapping[Any, ClientState]] = collections.deque(maxlen=4)
+        self.turn = threading.RLock()
+        self._planned: tuple[TracedPlan, Aggregator] | None = None  # the last plan for training
+        self._heat: tuple[Any, Mapping[str, Heat]] = None, {}  # with the population that it was counted in
+        self._keyed_by = _backend.weights(model)  # the weights that the positions in `state` refer to
 
-    def start_fit(self, clients: Clients, batching: Batching) -> None:
-        self.sites.refresh()
-        if batching.epochs > 1 and self.site.options.recipe.plain_sgd:
-            raise ArgumentError(
-                "FedSGD takes one step on all of a client's data. Leave out `local_epochs`, or use FedAvg."
-            )
+    @property
+    def round(self) -> int:
+        return self.state.round
+
+    @property
+    def optimizer(self) -> ServerOptimizer:
+        return self.weights.optimizer
+
+    def start_call(self) -> None:
+        """Takes note of what the user has changed since their last call."""
+        self.cache.start_call()
+        self._follow_weights()
+
+    def look_at_model(self) -> None:
+        """Takes note of what has been changed of the model, as by a callback."""
+        self.cache.drop_stale()
+        self._follow_weights()
+
+    def start_fit(self, clients: Clients, batching: Batching, min_clients: int) -> None:
+        self.start_call()
+        optimizer = self.model.optimizer
+        inner = optimizer.inner_optimizer if _backend.is_loss_scaled(optimizer) else optimizer
+        self.config.algorithm.check(inner, batching.epochs)
+        if not self.config.algorithm.plain_sgd:
+            option_checks.check_client_optimizer(self.model)
         self.count_heat(clients, batching)
-        if self.noise is not None:  # a private round needs the plan even if it has no clients
+        if not min_clients:  # a round needs the plan even if it has no clients
             self.build(clients, batching)
 
+    def restore(self, state: RunState) -> None:
+        """For a state whose positions are those of the model's weights as they are now."""
+        self.state, self._keyed_by = state, _backend.weights(self.model)
+
+    def _follow_weights(self) -> None:
+        """Weights change places when LoRA is enabled, and under Keras 2 when a part of a layer is frozen."""
+        positions = new_positions(self._keyed_by, _backend.weights(self.model))
+        self.restore(self.state if all(old == new for old, new in positions.items()) else self.state.rekeyed(positions))
+
+    # Tasks.
+
+    def task(self, batching: Batching, training: bool) -> Task:
+        return Task(training, self.round, self.config.seed, batching, version=self.weights.version)
+
+    def training_task(self, state: RunState, batching: Batching) -> Task:
+        names = payloads.by_name(self.config.algorithm, ["down"], {})
+        down = {key: value for key, value in state.payloads.items() if payloads.name_of(key) in names}
+        return dataclasses.replace(self.task(batching, True), payloads=down, transforms=self.config.update_transforms)
+
+    def run(self, task: Task, clients: Clients, cohort: Sequence[Any], details: Details) -> RoundResult:
+        job = dataclasses.replace(self._job(task, clients, cohort), details=details)
+        with devices.apart(self.model):
+            while True:  # each new start is for a wider form of data, of which there are few
+                try:
+                    result = self.runner.run(job)
+                    break
+                except PlanChanged:
+                    continue
+        if result.program is not None:
+            self._keyed_by = [weight.variable for weight in result.program.plan.weights]
+        return result
+
+    def readings(self, clients: Clients, batch_size: int, failures: list[Failure]) -> Iterator[Reading]:
+        task = self.task(Batching(batch_size), training=True)
+        try:
+            with devices.apart(self.model):
+                yield from self.runner.readings(
+                    Job(task, clients, clients._sorted_ids, self.weights.reader()), failures
+                )
+        finally:
+            self.weights.release()
+
+    def _job(self, task: Task, clients: Clients, cohort: Sequence[Any]) -> Job:
+        job = Job(
+            task, clients, cohort, self.weights.reader(), states=self.state.clients, saved_states=self.saved_states
+        )
+        return dataclasses.replace(job, aggregator=self.aggregator) if task.returns_update else job
+
+    # Aggregation.
+
+    def aggregator(self, plan: TracedPlan) -> Aggregator:
+        if self._planned is None or self._planned[0] is not plan:
+            self._planned, self.signature = (plan, self.aggregation.for_plan(plan)), plan.signature
+        return self._planned[1]
+
+    def aggregation_context(self, plan: TracedPlan, result: RoundResult) -> Context:
+        tables = TablesByPosition(plan, self.weights.reader())
+        return Context(self.round, plan.weights, tables, len(result.examples), result.num_examples, self._heat[1])
+
     def count_heat(self, clients: Clients, batching: Batching) -> None:
-        weightings = {asked.rule.weighting for asked in self._choice.asked() if isinstance(asked.rule, HeatCorrected)}
-        if weightings and self._heat[0] is not clients._data:
+        if (weightings := self.aggregation.needs_heat()) and self._heat[0] is not clients._data:
             failures: list[Failure] = []
-            self._heat = clients._data, heat.count(self._readings(clients, batching.batch_size, failures), weightings)
-            if self.runner.may_drop:  # elsewhere such a client fails again, and is named in each of its rounds
+            self._heat = clients._data, heat.count(self.readings(clients, batching.batch_size, failures), weightings)
+            if self.runner.has_workers:  # elsewhere such a client fails again, and is named in each of its rounds
                 reports.warn("The count of heat", failures)
 
-    def _readings(self, clients: Clients, batch_size: int, failures: list[Failure]) -> Iterator[Reading]:
-        task = Task(True, self.round, self.seed, Batching(batch_size))
-        with devices.apart(self.model):
-            yield from self.runner.readings(task, clients, GlobalRows(), failures)
+    # Plans.
 
-    def plan(self) -> Plan:
+    def plan(self) -> TracedPlan:
         """The plan for training the model as it is now, on data like the last that was seen."""
-        if self._plan is None or self.site.worker_of(self._plan) is None:
-            signatures = [self.signature] if self.signature else guess.signatures(self.model)
-            with devices.apart(self.model):
-                plan = self.site.plan_without_data(signatures)
-            if plan is None:
-                raise ModelError("The plan depends on the form of the data. Call fed.build(clients) or fed.fit first.")
-            self.rules(plan)
-        assert self._plan is not None
-        return self._plan
+        if self._planned is not None and self.cache.program_of(self._planned[0]) is not None:
+            return self._planned[0]
+        signatures = [self.signature] if self.signature else guess.signatures(self.model)
+        with devices.apart(self.model):
+            plan = plan_without_data(self.model, self.config, signatures)
+        if plan is None:
+            raise ModelError("The plan depends on the form of the data. Call fed.build(clients) or fed.fit first.")
+        self.aggregator(plan)
+        return plan
+
+    def program(self) -> Program:
+        """For a round in which no client has run."""
+        assert self.signature is not None
+        return self.cache.program_for(self.signature, self.task(Batching(), training=True))
 
     def build(self, clients: Clients, batching: Batching, first: Sequence[Any] = ()) -> None:
         """Builds and analyses the model on the first client with examples, looking among `first` first."""
-        task = Task(True, self.round, self.seed, batching)
         failures: list[Failure] = []
-        ids = itertools.chain(first, clients._sorted_ids)
-        with devices.apart(self.model):
-            worker = self.runner.prepare(task, clients, ids, GlobalRows(), failures)
-        if worker is not None:
-            self.rules(worker.plan)
-            return
-        if failures:
-            raise RoundError(f"No client could be read: {reports.describe(failures)}.") from failures[0].error
-        raise DataError(f"None of the {len(clients)} clients has any examples, so the model cannot be built.")
-
-    @contextlib.contextmanager
-    def training_round(
-        self, clients: Clients, cohort: Sequence[Any], batching: Batching, min_clients: int, records: bool, guard: bool
-    ) -> Iterator[Report]:
-        """Trains and applies one round. With `guard`, an error in the body takes the round back."""
-        with devices.apart(self.model):
-            outcome = self.runner.run(
-                Task(True, self.round, self.seed, batching), clients, cohort, GlobalRows(), records
-            )
-        if self.noise is None and len(outcome.finished) < min_clients:
-            raise self._too_few(len(cohort), len(outcome.finished), outcome.failures, min_clients)
-        worker = outcome.worker = outcome.worker or self.site.worker_of(self.plan())
-        assert worker is not None
-        reports.warn(f"Round {self.round}", outcome.failures)
-        totals = outcome.totals or Totals({})
-        changes, traffic = totals.changes(), self.traffic.after(worker, outcome.finished, totals)
-        counts: dict[str, float] = {
-            "num_clients": totals.clients,
-            "num_failed": len(outcome.failures),
-            "num_examples": totals.examples,
-            "download_bytes": traffic.download_bytes - self.traffic.download_bytes,
-            "upload_bytes": totals.upload_bytes,
-        }
-        if self.noise is not None:
-            changes = self.noise.release(worker.plan, changes, totals.clients)
-            counts["epsilon"] = self.noise.epsilon()
-        report, undo = Report.of(outcome, **counts), Undo() if guard else None
-        before = {client: self.own.get(client, {}) for client in outcome.own}
-        applied = False
+        ids = list(itertools.chain(first, clients._sorted_ids)) if first else clients._sorted_ids
         try:
-            with interrupts.deferred(), devices.apart(self.model):
-                self.optimizer.apply(worker.plan, changes, undo)
-                self.own |= outcome.own
-                self.round, applied = self.round + 1, True
-            yield report
-        except BaseException:
-            if applied and undo is not None and undo.possible:
-                with interrupts.deferred():
-                    undo()
-                    devices.mirror(_backend.weights(self.model))
-                    self.own |= before
-                    self.round, applied = self.round - 1, False
-            raise
+            with devices.apart(self.model):
+                program = self.runner.prepare(self._job(self.task(batching, training=True), clients, ids), failures)
         finally:
-            if applied:
-                self.traffic, self.last_round = traffic, (worker.plan, totals.clients, totals.usage)
-                traffic.note_served(worker, outcome.finished)
-
-    def reconstruct(self, clients: Clients, batching: Batching) -> Report:
-        if not self.is_local:
-            raise ModelError("There are no weights to reconstruct. Name them with from_keras(local_weights=...).")
-        self.sites.refresh()
-        task = Task(True, self.round, self.seed, batching, reconstructing=True)
-        report = self._of_everyone(task, clients, "A reconstruction", records=False)
-        self.own |= report.outcome.own
-        return report
-
-    def readers(self, clients: Clients) -> list[tuple[str, int, np.ndarray]]:
-        """For each table: its layer, its number of rows, and the number of readers of each row that has any."""
-        self.sites.refresh()
-        failures: list[Failure] = []
-        counts = heat.count(self._readings(clients, 32, failures), ["uniform"])["uniform"].rows
-        if failures:
-            raise RoundError(f"Reading failed for {reports.describe(failures)}.") from failures[0].error
-        weights = _backend.weights(self.model)
-        owners = {i: owner(self.model, weights[i]) for i in counts}
-        return list({id(own): (owners[i], len(own), own[own > 0]) for i, own in counts.items()}.values())
-
-    def _too_few(self, chosen: int, finished: int, failures: Sequence[Failure], min_clients: int) -> Exception:
-        empty = chosen - finished - len(failures)
-        message = (
-            f"Round {self.round} needs {min_clients} (`min_clients`) of its {chosen} clients, but {finished} finished."
-        )
-        if empty:
-            message += f" {empty} had no examples: drop the empty clients, or choose more per round."
-        if failures:
-            message += f" Failed: {reports.describe(failures)}."
-        error = (RoundError if failures else NoExamplesError)(
-            f"{message} The weights are those of the last complete round."
-        )
-        error.__cause__ = failures[0].error if failures else None
-        return error
-
-    def evaluate(self, clients: Clients, batch_size: int, records: bool) -> Report:
-        task = Task(False, self.round, self.seed, Batching(batch_size))
-        return self._of_everyone(task, clients._current(), "An evaluation", records)
-
-    def _of_everyone(self, task: Task, clients: Clients, what: str, records: bool) -> Report:
-        """Runs a task that drops nobody who can be reached."""
-        with devices.apart(self.model):
-            outcome = self.runner.run(task, clients, clients._sorted_ids, GlobalRows(), records)
-        if self.runner.may_drop and outcome.totals is not None:
-            reports.warn(what, outcome.failures)
-            return Report.of(outcome, num_examples=outcome.totals.examples, num_failed=len(outcome.failures))
-        if outcome.failures:
-            raise RoundError(
-                f"{what} covers every client, but it failed for {reports.describe(outcome.failures)}. Mend or remove "
-                "them."
-            ) from outcome.failures[0].error
-        if outcome.totals is None:
-            raise DataError(f"{what} needs examples, but none of the {len(clients)} clients has any.")
-        return Report.of(outcome, num_examples=outcome.totals.examples)
-
-
-class NoExamplesError(RoundError, DataError):
-    """Too few of a round's clients had examples."""
+            self.weights.release()
+        if program is not None:
+            self.aggregator(program.plan)
+        elif failures:
+            raise RoundError(f"No client could be read: {reports.describe(failures)}.") from failures[0].error
+        else:
+            raise DataError(f"None of the {len(clients)} clients has any examples, so the model cannot be built.")

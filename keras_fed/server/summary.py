@@ -3,10 +3,10 @@
 import dataclasses
 import shutil
 import textwrap
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from keras_fed.compiler.analysis import Plan, Weight
+from keras_fed.compiler.analysis import TracedPlan, TracedWeight
+from keras_fed.core import settings
 from keras_fed.server.server import Server
 
 
@@ -29,21 +29,21 @@ class PlanEntry:
     reason: str
 
 
-def entries(server: Server, plan: Plan) -> list[PlanEntry]:
-    rules = server.rules(plan).of
+def entries(server: Server, plan: TracedPlan) -> list[PlanEntry]:
+    aggregator = server.aggregator(plan)
     return [
         PlanEntry(
             w.path,
             w.shape,
             w.sparse,
-            rules[i].name if i in rules else "local" if w.local else "frozen",
+            aggregator.name_for(i) if w.returns else "local" if w.local else "frozen",
             _reason(plan, w),
         )
         for i, w in enumerate(plan.weights)
     ]
 
 
-def _reason(plan: Plan, weight: Weight) -> str:
+def _reason(plan: TracedPlan, weight: TracedWeight) -> str:
     if weight.why_dense is not None:
         statistic = weight.changes and not weight.variable.trainable and plan.step is not None
         return (
@@ -97,27 +97,28 @@ def _table(rows: list[tuple[str, str, str, str, str, str]]) -> Iterator[str]:
             yield rule
 
 
-def _notes(server: Server, plan: Plan) -> Iterator[str]:
+def _notes(server: Server, plan: TracedPlan) -> Iterator[str]:
     sparse = [name for name, spec in plan.signature.specs.items() if spec.kind == "sparse"]
     if sparse:
         yield f"Sparse data: {', '.join(sparse)}."
-    if (worker := server.site.worker_of(plan)) is not None:
-        yield server.runner.describe(worker)
+    if (program := server.cache.program_of(plan)) is not None:
+        yield server.runner.describe(program)
     if not server.optimizer.moves_only_changed_rows() and any(w.sparse and w.returns for w in plan.weights):
         yield (
             f"The server's {type(server.optimizer.given).__name__} goes over all rows, so a round's cost follows the "
-            "size "
-            "of the tables. kf.optimizers.LazyAdam, without weight decay or averaging, updates only the rows that "
-            "moved."
+            "size of the tables. kf.optimizers.LazyAdam, without weight decay or averaging, updates only the rows "
+            "that moved."
         )
-    for positions, norm in server.rules(plan).demands.clips:
-        yield f"Each client's update of {len(positions)} weights is clipped to the norm {norm:g}."
-    if server.noise is not None:
-        yield "Noise reaches every row, so a round's cost follows the size of the tables."
-        yield f"Epsilon is {server.noise.epsilon():.3g}."
-    if server.last_round is not None and server.last_round[0] is plan:
-        yield from _usage(plan, *server.last_round[1:])
-    traffic = server.traffic
+    if transforms := server.config.update_transforms:
+        names = [
+            repr(t) if settings.is_stock(t) else settings.name_of(t).removeprefix(settings.CUSTOM) for t in transforms
+        ]
+        yield f"Each client's update goes through {', then '.join(names)}."
+    yield from _payloads(plan)
+    yield from server.aggregator(plan).notes()
+    traffic = server.state.traffic
+    for path, share in traffic.shares_read.items():
+        yield f"Last round, a client read {f'{100 * share:.2g}' if share < 0.995 else 100}% of {path}."
     if traffic.dense_bytes:
         total = traffic.download_bytes + traffic.upload_bytes
         saved = f", {traffic.dense_bytes / total:,.1f} times as much" * (traffic.dense_bytes > total > 0)
@@ -127,13 +128,15 @@ def _notes(server: Server, plan: Plan) -> Iterator[str]:
         )
 
 
-def _usage(plan: Plan, clients: int, usage: Mapping[int, Any]) -> Iterator[str]:
-    for i, (rows, buffered, whole) in usage.items():
-        weight = plan.weights[i]
-        sent = "whole" if whole == clients or not weight.sparse else f"whole to {whole} clients" if whole else "by rows"
-        merged = "in a dense buffer" if 2 * buffered > clients else "by sorted ids"
-        share = f"{100 * rows / clients / weight.shape[0]:.2g}%".replace("1e+02", "100")
-        yield f"Last round, a client read {share} of {weight.path}: sent {sent}, merged {merged}."
+def _payloads(plan: TracedPlan) -> Iterator[str]:
+    name = type(plan.config.algorithm).__name__
+    if plan.payloads_by("down"):
+        yield f"{name} also sends {size(plan.payload_bytes('down'))} down to each client."
+    if plan.payloads_by("up"):
+        up = size(plan.payload_bytes("up"))
+        yield f"{name} also takes {up} from each client, which is averaged outside the rule and any transforms."
+    if plan.payloads_by("client"):
+        yield f"{name} keeps {size(plan.payload_bytes('client'))} with each client that has taken part."
 
 
 def size(count: float) -> str:

@@ -1,32 +1,36 @@
-"""Counts what travels over a federation's life, and what would have if every weight went whole."""
+"""Counts what travels over a run's life, and what would have if every weight went whole."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
 
-from keras_fed.aggregation.totals import Totals
-from keras_fed.client.trainer import ClientTrainer
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.core.layered import LayeredDict
+from keras_fed.engines.round_result import RoundResult
 
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
+    """The bytes of all rounds so far."""
+
     download_bytes: int = 0
     upload_bytes: int = 0
     dense_bytes: int = 0
-    served: set[Any] = dataclasses.field(default_factory=set)  # clients that hold the frozen dense weights
+    served: LayeredDict[None] = dataclasses.field(default_factory=LayeredDict)  # who holds the frozen dense weights
+    shares_read: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of each table, in the last round
 
-    def after(self, worker: ClientTrainer, clients: Sequence[Any], totals: Totals) -> Traffic:
-        frozen = worker.frozen_bytes * sum(client not in self.served for client in clients)
-        whole = sum(w.bytes * (1 + w.changes) for w in worker.plan.weights if (w.changes or w.sparse) and not w.local)
+    def after(self, plan: TracedPlan, result: RoundResult) -> Traffic:
+        clients, shared = result.examples, [weight for weight in plan.weights if not weight.local]
+        frozen = sum(weight.bytes for weight in shared if not weight.sparse and not weight.changes)
+        new = dict.fromkeys(client for client in clients if client not in self.served) if frozen else {}
+        whole = sum(weight.bytes * (1 + weight.changes) for weight in shared if weight.changes or weight.sparse)
+        whole += plan.payload_bytes("down") + plan.payload_bytes("up")
+        tables = {i: weight for i, weight in enumerate(plan.weights) if i in result.rows_read}
         return Traffic(
-            self.download_bytes + totals.download_bytes + frozen,
-            self.upload_bytes + totals.upload_bytes,
-            self.dense_bytes + whole * len(clients) + frozen,
-            self.served,
+            self.download_bytes + result.download_bytes + frozen * len(new),
+            self.upload_bytes + result.upload_bytes,
+            self.dense_bytes + whole * len(clients) + frozen * len(new),
+            self.served.updated(new),
+            {weight.path: result.rows_read[i] / len(clients) / weight.shape[0] for i, weight in tables.items()},
         )
-
-    def note_served(self, worker: ClientTrainer, clients: Sequence[Any]) -> None:
-        if worker.frozen_bytes:
-            self.served.update(clients)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_fed as kf
-from keras_fed.aggregation import Clipped, HeatCorrected, Mean, Median, RowMean, Rule, Sum, TrimmedMean
-from keras_fed.aggregation.rows import Rows, sum_by_sorting, sum_in_buffer
+from keras_fed.aggregation import Clipped, HeatCorrected, Mean, Median, RowMean, Rule, RuleContext, Sum, TrimmedMean
+from keras_fed.core.rows import Entries, sum_by_sorting, sum_in_buffer
 from keras_fed.errors import ArgumentError
 from tests import reference
 from tests.models import QUIET, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
@@ -27,7 +27,7 @@ STATEMENTS = {
     Mean(): lambda r, d, n, total: n @ d / total,
     RowMean(): lambda r, d, n, total: n @ d / n.sum(),
     Sum(): lambda r, d, n, total: d.sum(axis=0),
-    HeatCorrected()._with_heat(HEAT, 100): lambda r, d, n, total: n @ d / total * 100 / HEAT[r],
+    HeatCorrected(): lambda r, d, n, total: n @ d / total * 100 / HEAT[r],
     Median(): lambda r, d, n, total: np.median(d, axis=0),
     TrimmedMean(): lambda r, d, n, total: trimmed(d),
 }
@@ -50,24 +50,23 @@ def test_partial_results_merged_in_any_grouping_equal_the_dense_statement(rule, 
         parts = []
         for group in np.unique(groups):
             client, row = np.nonzero(reads & (groups == group)[:, None])
-            parts.append(rule._start(Rows(row, changes[client, row], sizes[client].astype(float)), None, 6))
-        cut, ours = rng.integers(1, len(parts) + 1), np.zeros((6, 2))
-        for piece in rule._finish([rule._merge(parts[:cut]), *parts[cut:]], sizes.sum()):
-            ours[piece.rows] += piece.scaled()
-        np.testing.assert_allclose(ours, expected, atol=1e-12)
+            parts.append(rule.start_partial(Entries(row, changes[client, row], sizes[client].astype(float)), None, 6))
+        cut, context = rng.integers(1, len(parts) + 1), RuleContext(sizes.sum(), HEAT, 100)
+        ours = rule.finish_partials([*rule.merge_partials(parts[:cut]), *parts[cut:]], context)
+        np.testing.assert_allclose(ours.to_dense(6), expected, atol=1e-12)
 
 
 def test_the_buffer_and_sorted_ids_give_the_same_bits():
     rng = np.random.default_rng(0)
-    part = Rows(rng.integers(0, 50, 90), rng.normal(size=(90, 3)).astype("float32"), rng.integers(1, 9, 90) * 1.0)
+    part = Entries(rng.integers(0, 50, 90), rng.normal(size=(90, 3)).astype("float32"), rng.integers(1, 9, 90) * 1.0)
     reference.assert_same_bits(sum_in_buffer(part, part.weight, 60), sum_by_sorting(part, part.weight))
 
 
-def test_summary_says_how_a_table_was_sent_and_merged(capsys):
+def test_a_table_travels_by_rows_however_many_are_read(capsys):
     fed = kf.FederatedModel.from_keras(lookup())
     for ids, said, bytes_up in (
-        ([3], "10% of table/embeddings: sent by rows, merged by sorted ids", 8),
-        (range(10), "sent whole, merged in a dense buffer", 40),
+        ([3], "read 10% of table/embeddings.", 8),
+        (range(10), "read 100% of table/embeddings.", 80),
     ):
         assert fed.fit([pair(ids, ids)], verbose=0).history["upload_bytes"] == [bytes_up]
         fed.summary()

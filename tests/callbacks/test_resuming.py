@@ -13,7 +13,6 @@ from keras_fed.errors import CheckpointWarning, SettingWarning
 from tests.models import QUIET, compiled, first_weight, keras3_only, scalar, sgd, towards
 
 CLIENTS = [towards(1)]
-not_yet = pytest.mark.xfail(strict=True, reason="`runs.resume` does not pass `resuming`")
 
 
 def halving(optimizer=None):
@@ -106,13 +105,11 @@ def bins(*boundaries):
     return keras.layers.Discretization(list(boundaries))
 
 
-@not_yet
 def test_a_vocabulary_that_extends_the_stored_one_stays(tmp_path):
     train_row(tmp_path, 1, words("a", "b"), "b")
     assert train_row(tmp_path, 2, words("a", "b", "new"), "new") == [0, 0, 7, 7, 0]
 
 
-@not_yet
 @pytest.mark.parametrize(
     "make, before, now, x, message",
     [

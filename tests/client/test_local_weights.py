@@ -19,9 +19,9 @@ def test_rounds_evaluation_and_reconstruction_equal_plain_keras(name, positions,
     rounds = [clients, [clients[0], (clients[1][0] + 5, clients[1][1])]]
     start, fed = model.get_weights(), kf.FederatedModel.from_keras(model, local_weights=[model.get_layer(name)])
     for data in rounds:
-        fed.fit(data, batch_size=4, **QUIET)
+        fed.fit(dict(enumerate(data)), batch_size=4, **QUIET)
     fed.reconstruct({2: unseen}, batch_size=4, local_epochs=2, **QUIET)
-    ours, losses = model.get_weights(), fed.evaluate_clients([*clients, unseen, unseen])["loss"]
+    ours, losses = model.get_weights(), fed.evaluate_clients(dict(enumerate([*clients, unseen, unseen])))["loss"]
 
     def with_own(shared, own):
         return [own[i] if i in positions else shared[i] for i in range(3)]
@@ -50,18 +50,21 @@ def test_they_never_travel_and_take_memory_only_for_the_rows_read():
     fed = kf.FederatedModel.from_keras(lookup(10**6), local_weights="table")
     history = fed.fit({"a": pair([5, 7], [1, 1]), "b": pair([5], [3])}, verbose=0).history
     assert history["download_bytes"] == history["upload_bytes"] == [0] and fed.plan[0].rule == "local"
-    assert [table.values.size for client in "ab" for table in fed._server.own[client].values()] == [2, 1]
+    assert [table.values.size for client in "ab" for table in fed._server.state.clients[client].weights.values()] == [
+        2,
+        1,
+    ]
     assert not first_weight(fed.model).any()
 
 
 def test_a_failed_client_or_round_leaves_them_as_they_were():
     fed = kf.FederatedModel.from_keras(lookup(), local_weights="table")
-    fed.fit([pair([1], [2])], verbose=0)
+    fed.fit({0: pair([1], [2])}, verbose=0)
     with pytest.warns(ClientWarning):
-        fed.fit([pair([1], [np.nan]), pair([1], [1])], verbose=0)
+        fed.fit({0: pair([1], [np.nan]), 1: pair([1], [1])}, verbose=0)
     with pytest.raises(kf.Error):
-        fed.fit([pair([1], [9])], callbacks=[kf.callbacks.MetricsTransform(lambda _: 0)], verbose=0)
-    assert fed.evaluate([pair([1], [2])], verbose=0)["loss"] == 0
+        fed.fit({0: pair([1], [9])}, callbacks=[kf.callbacks.MetricsTransform(lambda _: 0)], verbose=0)
+    assert fed.evaluate({0: pair([1], [2])}, verbose=0)["loss"] == 0
 
 
 def test_what_is_no_part_of_the_model_is_refused():

@@ -10,7 +10,6 @@ from tests.models import QUIET, first_weight, scalar, sgd, towards
 
 optimizers = keras.optimizers
 schedule_free = pytest.mark.skipif(not hasattr(optimizers, "ScheduleFreeAdamW"), reason="this Keras has none")
-not_yet = pytest.mark.xfail(strict=True, reason="the plain loop does not start its optimizers")
 
 
 @pytest.mark.parametrize(
@@ -49,7 +48,7 @@ def with_hidden_update(optimizer):
 
 
 @schedule_free
-@pytest.mark.parametrize("make", [scalar, pytest.param(with_hidden_update, marks=not_yet)])
+@pytest.mark.parametrize("make", [scalar, with_hidden_update])
 def test_a_schedule_free_optimizer_starts_from_the_global_weights(make):
     """Its first step is the rate times the sign of the gradient."""
     fed = kf.FederatedModel.from_keras(make(optimizers.ScheduleFreeAdamW(0.5)), jit_compile=False)

@@ -29,11 +29,11 @@ def test_same_seed_gives_the_same_bits_in_whatever_order_clients_finish_or_are_l
     first = trained(clients)
     run = ClientTrainer.run
 
-    def slow_on_one_lane(self, schedules, source, demands, own, lane=0):
-        time.sleep(0.05 * (lane == 0))
-        return run(self, schedules, source, demands, own, lane)
+    def slow_on_one_replica(*arguments):
+        time.sleep(0.05 * (arguments[-1] == 0))
+        return run(*arguments)
 
-    monkeypatch.setattr(ClientTrainer, "run", slow_on_one_lane)
+    monkeypatch.setattr(ClientTrainer, "run", slow_on_one_replica)
     reference.assert_same_bits(trained(dict(reversed(clients.items())), calls=(1, 2)), first)
     assert (trained(clients, seed=1)[0] != first[0]).any()
 

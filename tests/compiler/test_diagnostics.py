@@ -125,7 +125,6 @@ def test_the_columns_that_are_not_finite_are_named_and_no_value_is(sparse):
     assert isinstance(cause, FloatingPointError) and str(cause).endswith("or lower the learning rate")
 
 
-@pytest.mark.xfail(strict=True, reason="the engines do not ask for the cause yet")
 def test_a_round_that_fails_on_gaps_names_their_column():
     frame = pd.DataFrame({"site": ["a", "b"], "I1": np.nan, "I2": 1.0, "y": 1.0})
     fed = kf.FederatedModel.from_keras(compiled(keras.Sequential([keras.Input((2,)), layers.Dense(1)])))

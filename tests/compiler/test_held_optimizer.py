@@ -32,8 +32,7 @@ def trained(optimizer, read, eager=False, rounds=1, **attributes):
     return float(model.w.numpy())
 
 
-PLAIN = pytest.param(True, marks=pytest.mark.xfail(strict=True, reason="the plain path does not lend its state yet"))
-paths = pytest.mark.parametrize("eager", [False, PLAIN])
+paths = pytest.mark.parametrize("eager", [False, True])
 
 
 @paths

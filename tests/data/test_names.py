@@ -129,7 +129,6 @@ def test_named_labels_keep_their_names_only_while_their_columns_stay():
     assert type(y * 2) is np.ndarray and isinstance(y.sum(), float)
 
 
-@pytest.mark.xfail(strict=True, reason="grouping does not name the labels yet")
 def test_several_label_columns_go_by_name():
     frame, adapter = AB.assign(site="s", p=3.0, q=4.0), DataAdapter(linear())
     for label in ["p", "q"], ["q", "p"]:

@@ -34,8 +34,9 @@ def agrees(engine, make, *, fit=None, options=dict, clients=None, validation=Non
     assert any((new != old).any() for new, old in zip(expected, start, strict=True))
     reference.assert_close(weights, expected, tolerance)
     assert not any(history.pop("val_num_failed", ()))
-    for (name, values), theirs in zip(history.items(), local.values(), strict=True):
-        assert np.ravel(values) == pytest.approx(np.ravel(theirs), rel=5 * tolerance, abs=tolerance), name
+    assert list(history) == list(local)
+    for name, values in history.items():
+        assert np.ravel(values) == pytest.approx(np.ravel(local[name]), rel=5 * tolerance, abs=tolerance), name
     return fed
 
 

@@ -64,7 +64,7 @@ class Bare:
             path, content=Message(fields or {}, tensors or {}).encode() if content is None else content
         )
 
-    def join(self, rows=10):
+    def join(self, rows=10, **more):
         specs = {
             "input 'id'": {"kind": "dense", "dtype": "int32", "shape": [], "ragged_rank": 0},
             "y": {"kind": "dense", "dtype": "float32", "shape": [1], "ragged_rank": 0},
@@ -72,6 +72,7 @@ class Bare:
         self.introduction = {
             "model": {"weights": [f"float32 of shape ({rows}, 1)"], "vocabularies": []},
             "data": {"structure": ["input 'id'", "y", None], "specs": specs},
+            **more,
         }
         self.session = Message.decode(self.post("join", self.introduction).content).fields["session"]
         return self

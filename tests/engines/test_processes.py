@@ -47,8 +47,8 @@ def server(folder, port):
     folder = pathlib.Path(folder)
 
     def lose_patience():
-        until(lambda: (folder / "stalled").exists() and list(store._board._open) == ["stalled"])
-        store._board.lease = 1
+        until(lambda: (folder / "stalled").exists() and list(store._task_queue._open) == ["stalled"])
+        store._task_queue.lease = 1
 
     class Script(kf.callbacks.Callback):
         def transform_metrics(self, metrics, context):
@@ -56,7 +56,7 @@ def server(folder, port):
 
         def on_epoch_begin(self, epoch, logs=None):
             (folder / "now").write_text(str(epoch))
-            store._board.lease = 100  # so that nothing depends on the machine's speed
+            store._task_queue.lease = 100  # so that nothing depends on the machine's speed
             if epoch == 2:
                 threading.Thread(target=lose_patience).start()
             if epoch == 3:

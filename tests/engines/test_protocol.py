@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import keras_fed as kf
+from keras_fed.client import packing
 from keras_fed.engines.http import joining
 from keras_fed.engines.http.wire import Message, Refusal
 from keras_fed.errors import ClientWarning, RoundError
 from tests.engines.stores import Bare, serving, update
-from tests.models import QUIET, first_weight, lookup
+from tests.models import QUIET, first_weight, lookup, sgd
 
 
 @contextlib.contextmanager
@@ -69,6 +70,8 @@ BAD = [
     (changed(other=np.ones(1)), "'other' was not asked for"),
     (changed(_values=np.float32([[np.inf]])), "not finite, in '0.values'"),
     (changed(metrics=np.array([np.nan, 1])), "not finite, in 'metrics'"),
+    (changed(_values=np.float32([[1e30]])), "not finite, in '0.values'"),
+    (changed(metrics=np.array([1.0, -1.0])), "a count that is negative"),
     (changed({"examples": 1001}), "claims 1001 examples"),
     (changed({"examples": -1}), "claims -1 examples"),
     (changed({"examples": True}), "'examples' must be int"),
@@ -93,6 +96,45 @@ def test_the_server_clips_whatever_a_worker_does(tmp_path):
         a.post(f"{a.poll()}/result", *update(0, 1000))
         history.result()
     assert first_weight(fed.model)[0] == 2
+
+
+def test_one_workers_shrinkage_cannot_move_the_median(tmp_path):
+    options = {"aggregation": "median", "client_optimizer": sgd(weight_decay=0.1)}
+    with rounds(tmp_path, "abc", options=options) as (fed, workers, history):
+        leases = [worker.poll() for worker in workers]
+        fed.model.set_weights([np.ones((10, 1))])
+        for worker, lease, shrink in zip(workers, leases, (-0.01, 1000, -0.02), strict=True):
+            worker.post(f"{lease}/result", *changed(_values=np.float32([[0]]), _shrink=np.float64([shrink])))
+        history.result()
+    assert first_weight(fed.model) == pytest.approx([0.99] * 10)
+
+
+def test_fuzzed_packed_messages_are_refused_or_valid(tmp_path):
+    rng, seen = random.Random(0), set()
+
+    def packed(fields, **arrays):
+        parts, content = packing.pack({name.replace("_", "0."): array for name, array in arrays.items()})
+        return {**fields, "parts": parts}, {"packed": np.frombuffer(content, np.uint8)}
+
+    fields, tensors = packed({"examples": 1}, _rows=np.arange(9), _values=np.ones((9, 1), "int8"), _step=np.float32(2))
+    result = fields, {**tensors, "metrics": np.ones(2)}
+    with serving(tmp_path) as store, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store, update_transforms=[kf.updates.Quantize()])
+        a = Bare(store, "a").join(capabilities=["Quantize"])
+        history, lease = pool.submit(lambda: fed.fit(store.clients(), **QUIET)), a.poll()
+        task = store._task_queue.leased("a", a.task["lease"])
+        for read, message in (task.rows, packed({"weight": 0}, rows=np.arange(9))), (task.result, result):
+            for _ in range(1500):
+                try:
+                    read("a", Message.decode(corrupted(*message, rng)))
+                    seen.add((read, "accepted"))
+                except Refusal as refusal:
+                    seen.add((read, refusal.code))
+        a.post(f"{lease}/result", *result)
+        history.result()
+        store._task_queue.lease = 0
+    assert first_weight(fed.model).tolist() == [2] * 9 + [0]
+    assert seen >= {(read, code) for read in (task.rows, task.result) for code in ("accepted", "malformed")}
 
 
 def test_no_wait_is_unbounded(tmp_path):
@@ -170,7 +212,7 @@ def test_fuzzed_messages_are_refused_or_valid_and_never_break_the_store(tmp_path
         lease = a.poll()
         task = fed._server.runner._task_queue.leased("a", a.task["lease"])
         readers = [
-            (lambda m: fed._server.runner._task_queue.join("z", *joining.joining(m)), (a.introduction, {})),
+            (lambda m: fed._server.runner._task_queue.join("z", joining.read(m)), (a.introduction, {})),
             (task.weights, ({"held": {"0": None}}, {})),
             (lambda m: task.rows("a", m), ({"weight": 0, "norm": False}, {"rows": np.array([1, 2])})),
             (lambda m: task.result("a", m), ({"examples": 1, "local_version": "ab", "error": None}, update(1, 1)[1])),
@@ -183,8 +225,9 @@ def test_fuzzed_messages_are_refused_or_valid_and_never_break_the_store(tmp_path
                     seen.add((number, refusal.code))
                 else:
                     seen.add((number, "accepted"))
-                    if hasattr(result, "tables"):
-                        assert result.finite().all() and set(result.tables[0].rows) <= set(range(10))
+                    if hasattr(result, "updates"):
+                        table = result.updates.changes[0]
+                        assert np.isfinite(table.values).all() and set(table.rows) <= set(range(10))
         for path in "join", f"{lease}/weights", f"{lease}/rows":
             assert {a.post(path, content=rng.randbytes(n)).status_code for n in range(0, 60, 3)} == {400}
         a.post(f"{lease}/result", *update(1, 1))

@@ -198,19 +198,21 @@ def test_what_makes_two_models_differ():
     assert "target_shape" in difference(shape=(3, 2)) and difference(swap=True)
 
 
-def test_columns_in_another_order_are_refused_and_an_empty_worker_is_not(tmp_path):
+def test_other_columns_are_refused_and_another_order_or_an_empty_worker_is_not(tmp_path):
     def build():
-        return compiled(keras.Sequential([keras.layers.Dense(1)]))
+        return compiled(keras.Sequential([keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")]), sgd(0.5))
 
     frame, y = pd.DataFrame({"u": [1.0], "v": [2.0]}), np.ones(1)
-    workers = {"a": (build(), (frame, y), {}), "empty": (build(), (frame[:0], y[:0]), {})}
-    with serving(tmp_path, workers) as store:
-        swapped = store.start("b", build(), (frame[["v", "u"]], y))
+    data = {"a": (frame, y), "b": (frame[["v", "u"]], y), "empty": (frame[:0], y[:0])}
+    with serving(tmp_path, {client: (build(), each, {}) for client, each in data.items()}) as store:
+        other = store.start("c", build(), (frame.rename(columns={"v": "w"}), y))
         with pytest.warns(
-            ClientWarning, match=r"client 'b'.*columns are \['v', 'u'\], but this run's are \['u', 'v'\]"
+            ClientWarning, match=r"client 'c'.*columns are \['u', 'w'\], but this run's are \['u', 'v'\]"
         ):
-            history = kf.FederatedModel.from_keras(build(), engine=store).fit(store.clients(3), **QUIET).history
-        assert history["num_clients"] == [1] and isinstance(swapped.exception(), EngineError)
+            fed = kf.FederatedModel.from_keras(build(), engine=store)
+            history = fed.fit(store.clients(4), **QUIET).history
+        assert history["num_clients"] == [2] and isinstance(other.exception(), EngineError)
+    assert first_weight(fed.model).tolist() == [1, 2]
 
 
 def test_a_variable_that_a_callback_sets_reaches_the_workers(tmp_path):

@@ -172,7 +172,7 @@ def lazy_clients_and_a_killed_actor(folder, engine):
     loaded, models, logs_of_rounds, asked, rows = [], [], [], [], runner.Answers.rows
     runner.Answers.rows = lambda self, position, ids: asked.append(len(ids)) or rows(self, position, ids)
     fed = agrees(engine, make, options=lambda: {"local_weights": "head"}, fit={"rounds": 5, "callbacks": [Watch()]})
-    assert loaded == [] and max(asked) <= 20 and len(fed._server.runner._model) < 200_000
+    assert loaded == [] and max(asked) <= 20 and len(fed._server.runner._shipment.model) < 200_000
     _, second, third, fourth, _ = logs_of_rounds
     assert second == third and len({tuple(second[client]) for client in range(1, 5)}) == 1  # by size, and no new trace
     assert second[0][1] != second[1][1] and fourth[0][0] != third[0][0] and fourth[1] == third[1]

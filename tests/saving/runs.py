@@ -5,6 +5,7 @@ import numpy as np
 import scipy.sparse
 
 import keras_fed as kf
+from tests import methods
 from tests.models import compiled, id_clients, pooled, sgd
 
 
@@ -64,7 +65,7 @@ def sparse_input():
 
 
 def private():
-    fed = kf.FederatedModel.from_keras(pooled(), privacy=kf.privacy.GaussianDP(0.1, 1.0, 1e-3))
+    fed = kf.FederatedModel.from_keras(pooled(), privacy=kf.privacy.GaussianDP(0.1, 1.0, 1e-3, key=b"k"))
     return fed, id_clients(), {"clients_per_round": 2}
 
 
@@ -81,9 +82,34 @@ def adapted(words=("a", "b\n", "ü", "b\n")):
     return kf.FederatedModel.from_keras(model), [(x, np.arange(3.0))], {}
 
 
-ALL = [dropout_schedule_and_server_adam, subclassed_with_local_weights, sparse_input, private, adapted]
+def scaffold_top_k_and_krum():
+    options = {"algorithm": kf.algorithms.Scaffold(), "aggregation": kf.aggregation.Krum(0, keep=2)}
+    transforms = [kf.updates.Clip(1.0), kf.updates.TopK(0.3), kf.updates.Quantize(6)]
+    fed = kf.FederatedModel.from_keras(pooled(), update_transforms=transforms, **options)
+    return fed, id_clients((3, 8, 9, 5)), {"clients_per_round": 3, "batch_size": 4}
+
+
+def fednova_and_the_geometric_median():
+    options = {"algorithm": kf.algorithms.FedNova(), "aggregation": kf.aggregation.GeometricMedian("examples")}
+    transforms = [kf.updates.GaussianNoise(0.01), kf.updates.TopK(0.3)]
+    return (
+        kf.FederatedModel.from_keras(pooled(), update_transforms=transforms, **options),
+        id_clients(),
+        {"batch_size": 4},
+    )
+
+
+def methods_of_ones_own():
+    options = {"algorithm": methods.FedDyn(0.3), "update_transforms": [methods.flip_a, methods.Signs()]}
+    fed = kf.FederatedModel.from_keras(pooled(), aggregation=methods.Slowing(), **options)
+    return fed, dict(zip("abc", id_clients(), strict=True)), {"clients_per_round": 2, "batch_size": 4}
+
+
+OF_FORMAT_1 = [dropout_schedule_and_server_adam, subclassed_with_local_weights, sparse_input, private, adapted]
+ALL = [*OF_FORMAT_1, scaffold_top_k_and_krum, fednova_and_the_geometric_median, methods_of_ones_own]
+OF_FORMAT_2 = [subclassed_with_local_weights, private, *ALL[len(OF_FORMAT_1) :]]
 
 
 def load(make, path):
     model = Factors(3) if make is subclassed_with_local_weights else None
-    return kf.FederatedModel.load(path, model=model, custom_objects={"Momentum": Momentum})
+    return kf.FederatedModel.load(path, model=model, custom_objects={"Momentum": Momentum, **methods.BY_NAME})

@@ -173,7 +173,7 @@ def test_a_saved_model_serves_as_a_base_and_is_exported_with_its_head(tmp_path):
     inputs = {"word": keras.Input((1,), dtype="string"), "price": keras.Input((1,))}
     base = keras.layers.TFSMLayer(str(tmp_path / "base"), trainable=False)
     fed = kf.FederatedModel.from_keras(compiled(keras.Model(inputs, keras.layers.Dense(1)(base(inputs)))))
-    assert fed.fit([(x, y)], **QUIET).history["upload_bytes"] == [8]
+    assert fed.fit([(x, y)], **QUIET).history["upload_bytes"] == [8 + 3 * 4]  # the head, and the ids of three rows
     fed.export(tmp_path / "both")
     tensors = {"word": tf.constant(x["word"]), "price": tf.constant(x["price"], tf.float32)}
     loaded = tf.saved_model.load(str(tmp_path / "both"))

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, CheckpointError, ModelError
-from tests import processes, reference
+from tests import methods, processes, reference
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 from tests.saving import runs
 
@@ -40,17 +40,50 @@ def test_four_rounds_equal_two_and_two_more_in_a_new_process(tmp_path):
     assert processes.run(resume_all, tmp_path).splitlines() == expected
 
 
-def test_the_checkpoints_of_format_1_open():
-    """The files are of two rounds of each run, and are never written again."""
-    name = f"format-1-keras-{keras.__version__[0]}"
-    expected = json.loads((FIXTURES / f"{name}.json").read_text())
-    for make in runs.ALL:
-        fed = runs.load(make, FIXTURES / f"{name}-{make.__name__}.kfed")
-        clients, fit = make()[1:]
-        assert fed.round == 2 and [entry.rule for entry in fed.plan] == expected[make.__name__]["rules"]
-        assert fed.evaluate(clients, verbose=0)["loss"] == pytest.approx(expected[make.__name__]["loss"], rel=1e-5)
-        fed.fit(clients, verbose=0, **fit)
-        assert fed.evaluate(clients, verbose=0)["loss"] == pytest.approx(expected[make.__name__]["next"], rel=1e-4)
+def opened(version, make):
+    """The files are of two rounds of each run, and are never written again. Also runs the next round."""
+    name = f"format-{version}-keras-{keras.__version__[0]}"
+    expected = json.loads((FIXTURES / f"{name}.json").read_text())[make.__name__]
+    fed, clients = runs.load(make, FIXTURES / f"{name}-{make.__name__}.kfed"), make()[1]
+    assert fed.round == 2 and [entry.rule for entry in fed.plan] == expected["rules"]
+    assert fed.evaluate(clients, verbose=0)["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    fed.history = fed.fit(clients, verbose=0, **make()[2]).history
+    return fed, fed.evaluate(clients, verbose=0)["loss"], expected["next"]
+
+
+@pytest.mark.parametrize(
+    "version, make",
+    [(1, make) for make in runs.OF_FORMAT_1 if make is not runs.private] + [(2, make) for make in runs.OF_FORMAT_2],
+)
+def test_stored_checkpoints_open_and_go_on_as_they_would_have(version, make):
+    _, loss, expected = opened(version, make)
+    assert loss == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_private_checkpoint_of_format_1_keeps_its_epsilon_and_never_repeats_its_noise():
+    import dp_accounting as dp
+
+    (fed, loss, with_stored_key), (_, again, _) = opened(1, runs.private), opened(1, runs.private)
+    accountant = dp.rdp.RdpAccountant()
+    accountant.compose(dp.PoissonSampledDpEvent(2 / 3, dp.GaussianDpEvent(1.0)), 3)
+    assert fed.history["epsilon"] == pytest.approx([accountant.get_epsilon(1e-3)])
+    assert len({loss, again, with_stored_key}) == 3
+
+
+def test_load_asks_by_name_for_an_algorithm_or_transform_of_ones_own(tmp_path):
+    options = {"algorithm": methods.FedDyn(0.25), "update_transforms": [lambda update, _: update * 2]}
+    kf.FederatedModel.from_keras(scalar(), **options).save(tmp_path / "a.kfed")
+    objects = {}
+    for message, more in [
+        (r"uses your FedDyn. Pass custom_objects=\{'FedDyn': FedDyn\}", {"FedDyn": methods.FedDyn}),
+        ("a lambda as a transform", {"update_transforms": options["update_transforms"]}),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            kf.FederatedModel.load(tmp_path / "a.kfed", custom_objects=objects)
+        objects |= more
+    fed = kf.FederatedModel.load(tmp_path / "a.kfed", custom_objects=objects)
+    fed.fit([towards(1)], **QUIET)
+    assert first_weight(fed.model) == [4]  # a change of 1, doubled by the transform and again by FedDyn
 
 
 def test_the_same_unnamed_model_built_again_takes_the_checkpoint(tmp_path):

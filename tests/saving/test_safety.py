@@ -18,7 +18,7 @@ import pytest
 import keras_fed as kf
 from keras_fed.errors import CheckpointError, WriteError
 from keras_fed.saving import archive
-from keras_fed.server import weight_store
+from keras_fed.server import table_memory
 from tests import processes, reference
 from tests.models import QUIET, id_clients, pooled
 
@@ -94,10 +94,10 @@ def as_in_a_terminal():
 @pytest.mark.parametrize("validating", [False, True])
 def test_ctrl_c_in_the_servers_step_leaves_a_complete_round(as_in_a_terminal, monkeypatch, validating):
     model, clients = pooled(), id_clients()
-    fed, after, move = kf.FederatedModel.from_keras(model), {}, weight_store.move
+    fed, after, move = kf.FederatedModel.from_keras(model), {}, table_memory.move
     fed.fit(clients, **QUIET)
     after[1] = reference.weights(model)
-    monkeypatch.setattr(weight_store, "move", lambda *args: (move(*args), signal.raise_signal(signal.SIGINT)))
+    monkeypatch.setattr(table_memory, "move", lambda *args: (move(*args), signal.raise_signal(signal.SIGINT)))
     with pytest.raises(KeyboardInterrupt):
         fed.fit(clients, rounds=3, validation_data=clients if validating else None, **QUIET)
     left = reference.weights(model)
@@ -147,8 +147,8 @@ def test_a_truncated_or_altered_file_is_called_that(tmp_path, saved):
 
 
 def test_a_newer_version_is_called_that(tmp_path, saved):
-    with pytest.raises(CheckpointError, match=r"format version 2, which is newer.*Upgrade"):
-        load(tmp_path, rewritten(saved, lambda members: members["keras_fed.json"].update(version=2)))
+    with pytest.raises(CheckpointError, match=r"format version 3, which is newer.*Upgrade"):
+        load(tmp_path, rewritten(saved, lambda members: members["keras_fed.json"].update(version=3)))
 
 
 def npy(shape, dtype="<f4", data=b""):

@@ -149,17 +149,28 @@ def test_a_first_round_that_is_taken_back_leaves_no_copy_of_the_weights():
     assert after(fed) == pytest.approx(4.5, abs=1e-4)  # the first step is the rate times the sign
 
 
+class Amplified(kf.aggregation.Rule):
+    """Turns a change of 1 into one so large that a client which sent it would be left out."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def aggregate(self, rows, values, weight):
+        return rows, np.where(values == 1, np.float32(self.size), values)
+
+
 @pytest.mark.parametrize("server", [optimizers.Adam, kf.optimizers.LazyAdam, optimizers.Adagrad])
 def test_a_change_whose_square_overflows_leaves_no_trace(server):
     def federation():
-        return kf.FederatedModel.from_keras(lookup(), server_optimizer=server(0.1), jit_compile=False)
+        return kf.FederatedModel.from_keras(
+            lookup(), aggregation=Amplified(1e25), server_optimizer=server(0.1), jit_compile=False
+        )
 
     fed, undisturbed = federation(), federation()
     fed.fit([pair([1], [4])], **QUIET)
-    fed.model.optimizer.learning_rate = 0.5e25
     with pytest.raises(RoundError, match=f"server's {server.__name__} would make .* infinite or NaN"):
-        fed.fit([pair([1], [1])], **QUIET)
-    fed.model.optimizer.learning_rate = 0.5
+        fed.fit([pair([2], [1])], **QUIET)
     fed.fit([pair([1], [4])], **QUIET)
     undisturbed.fit([pair([1], [4])], rounds=2, **QUIET)
     assert fed.round == 2
@@ -176,8 +187,9 @@ def test_settings_that_would_ruin_the_weights_raise(server):
 
 def test_momentum_cannot_carry_a_large_change_into_an_overflow():
     model = lookup()
-    model.optimizer.learning_rate = 1e38
-    fed = kf.FederatedModel.from_keras(model, server_optimizer=sgd(1.0, momentum=0.9), jit_compile=False)
+    fed = kf.FederatedModel.from_keras(
+        model, aggregation=Amplified(2e38), server_optimizer=sgd(1.0, momentum=0.9), jit_compile=False
+    )
     with pytest.raises(RoundError, match="infinite or NaN"):
         fed.fit([pair([1], [1]), pair([2], [0])], rounds=2, client_sampler=lambda r, _: [r], **QUIET)
     assert fed.round == 1 and first_weight(model)[1] == pytest.approx(2e38)

@@ -11,7 +11,8 @@ def executor():
     """One executor for all tests, which ends with them."""
     import tensorflow_federated as tff
 
-    from keras_fed.engines.tff import loop
+    from keras_fed._backend import tff as tff_backend
+    from keras_fed.core import parallel
 
-    with tff.framework.get_context_stack().install(loop._context()):
+    with tff.framework.get_context_stack().install(tff_backend.local_context(parallel.cores())):
         yield

@@ -11,6 +11,7 @@ from keras_fed.engines.tff import loop
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, ModelError
 from tests import processes
 from tests.engines.agreement import agrees, of_zoo
+from tests.engines.conformance import SCENARIOS, conforms
 from tests.models import QUIET, compiled, id_clients, pooled, scalar, sgd, towards
 
 
@@ -93,3 +94,13 @@ def as_a_background_job():
 def test_a_background_job_ends_and_takes_its_executor_along():
     executor = int(processes.run(as_a_background_job, timeout=200).split()[-1])
     assert not psutil.pid_exists(executor)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_conformance_suite(name):
+    scenario = SCENARIOS[name]
+    if scenario.refused_by_tff is None:
+        conforms("tff", name)
+        return
+    with pytest.raises(kf.errors.ArgumentError, match=f'engine="tff" cannot .*{scenario.refused_by_tff}'):
+        kf.FederatedModel.from_keras(scenario.make()[0], engine="tff", **scenario.options())

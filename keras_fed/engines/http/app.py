@@ -28,6 +28,8 @@ Handler = Callable[[str, Request], Awaitable[Message | None]]
 
 @dataclasses.dataclass
 class App:
+    """The routes of a store."""
+
     task_queue: TaskQueue
     tokens: Tokens
     limits: Limits
@@ -36,7 +38,8 @@ class App:
     def starlette(self) -> Starlette:
         handlers = {"join": self._join, "poll": self._poll}
         handlers |= {
-            f"tasks/{{lease}}/{name}": getattr(self, f"_{name}") for name in ("renew", "weights", "rows", "result")
+            f"tasks/{{lease}}/{name}": getattr(self, f"_{name}")
+            for name in ("renew", "weights", "payloads", "rows", "result")
         }
         routes = [
             Route(f"/v{wire.VERSION}/{path}", functools.partial(self._serve, handler), methods=["POST"])
@@ -93,7 +96,7 @@ class App:
 
     async def _join(self, client: str, request: Request) -> Message:
         body = await self._body(request, wire.FIELD_BYTES)
-        session = await run_in_threadpool(lambda: self.task_queue.join(client, *joining.joining(Message.decode(body))))
+        session = await run_in_threadpool(lambda: self.task_queue.join(client, joining.read(Message.decode(body))))
         return Message({"client": client, "session": session, "lease_seconds": self.task_queue.lease})
 
     async def _poll(self, client: str, request: Request) -> Message | None:
@@ -109,27 +112,30 @@ class App:
                 await asyncio.wait_for(woken.wait(), min(20, self.task_queue.lease / 3))
             if woken.is_set() and not await request.is_disconnected():
                 task = self.task_queue.poll(self._client(request), session, wake)
-        return None if task is None else Message(task)
+        return task
 
     async def _renew(self, client: str, request: Request) -> None:
         self.task_queue.leased(client, request.path_params["lease"])
 
     async def _weights(self, client: str, request: Request) -> Message:
-        assignment = self.task_queue.leased(client, request.path_params["lease"])
+        open_task = self.task_queue.leased(client, request.path_params["lease"])
         body = await self._body(request, wire.FIELD_BYTES)
-        return await run_in_threadpool(lambda: assignment.weights(Message.decode(body)))
+        return await run_in_threadpool(lambda: open_task.weights(Message.decode(body)))
+
+    async def _payloads(self, client: str, request: Request) -> Message:
+        return self.task_queue.leased(client, request.path_params["lease"]).payloads()
 
     async def _rows(self, client: str, request: Request) -> Message:
-        assignment = self.task_queue.leased(client, request.path_params["lease"])
+        open_task = self.task_queue.leased(client, request.path_params["lease"])
         body = await self._body(request, 8 * self.limits.rows + 2**12)
-        return await run_in_threadpool(lambda: assignment.rows(client, Message.decode(body)))
+        return await run_in_threadpool(lambda: open_task.rows(client, Message.decode(body)))
 
     async def _result(self, client: str, request: Request) -> None:
         lease = request.path_params["lease"]
-        assignment = self.task_queue.leased(client, lease)
+        open_task = self.task_queue.leased(client, lease)
         try:
-            body = await self._body(request, assignment.result_bytes)
-            result: Any = await run_in_threadpool(lambda: assignment.result(client, Message.decode(body)))
+            body = await self._body(request, open_task.result_bytes)
+            result: Any = await run_in_threadpool(lambda: open_task.result(client, Message.decode(body)))
         except Refusal as refusal:  # the round need not wait for a better one
             self.task_queue.finish(client, lease, refusal.again())
             raise

@@ -1,5 +1,6 @@
-"""What a worker says of itself when it joins: its model's description, and the form of its data."""
+"""What a worker says of itself when it joins: its model, the form of its data, and what it can do."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed.core import serializer
-from keras_fed.data import examples
+from keras_fed.data import names as data_names
 from keras_fed.data.signature import Signature
+from keras_fed.engines.http import capabilities
 from keras_fed.engines.http.wire import Message, malformed
 
 _DTYPES = {
@@ -23,32 +25,51 @@ _DTYPES = {
 _EXAMPLE_SIZE = 2**27  # elements of one dense example, of which the server makes one of zeros
 
 
+@dataclasses.dataclass(frozen=True)
+class Introduction:
+    """What a worker has said of itself.
+
+    Attributes:
+        model: The description of its model.
+        forms: The signatures of its "data" and "validation_data".
+        names: Its `DataAdapter.names`.
+    """
+
+    model: Mapping[str, Any]
+    forms: Mapping[str, Signature | None]
+    names: Mapping[str, list[str]]
+    capabilities: frozenset[str]
+
+
 def describe(signature: Signature | None) -> Any:
     return signature and serializer.encode(signature.plain(), [])
 
 
-def matrix_columns(data: Any, signature: Signature | None) -> list[str] | None:
-    """The columns of a table, in their order, if the model takes them as one matrix."""
-    x = data[0] if isinstance(data, tuple | list) and data else data
-    if signature is None or not (isinstance(x, examples.Table) or examples.is_frame(x)):
-        return None
-    names = [str(examples.folded(name)) for name in x if name != (x.client if isinstance(x, examples.Table) else None)]
-    first, *others = tf.nest.flatten(signature.structure[0])
-    return names if not others and signature.specs[first].shape == (len(names),) and len(names) > 1 else None
-
-
-def joining(message: Message) -> tuple[Mapping[str, Any], dict[str, Signature | None], list[str] | None]:
+def read(message: Message) -> Introduction:
     model = Message(message.field("model", dict))
-    for name in "weights", "vocabularies":
-        model.field(name, list)
-    given = {
-        name: value for name, kind in (("layers", list), ("settings", dict)) if (value := model.field(name, kind, None))
-    }
+    described = {name: model.field(name, list) for name in ("weights", "vocabularies")}
+    for name, kind in ("layers", list), ("settings", dict):
+        described |= {name: value} if (value := model.field(name, kind, None)) else {}
     forms = {name: _signature(message.field(name, dict, None)) for name in ("data", "validation_data")}
     columns = message.field("columns", list, None)
-    if not all(isinstance(name, str) for name in columns or ()):
-        raise malformed("'columns' must be names")
-    return {"weights": model.fields["weights"], "vocabularies": model.fields["vocabularies"], **given}, forms, columns
+    names = message.field("names", dict, None) or ({"x": columns} if columns else {})
+    can = message.field("capabilities", list, None) or []
+    if not all(isinstance(words, list) and all(isinstance(w, str) for w in words) for words in (can, *names.values())):
+        raise malformed("'columns', 'capabilities' and each entry of 'names' must be lists of names")
+    return Introduction(described, forms, names, frozenset(can))
+
+
+def other_names(worker: Introduction, fixed: Mapping[str, list[str]]) -> str | None:
+    """Why the worker's columns or classes do not go with the run's."""
+    for place, theirs in worker.names.items():
+        ours, classes = fixed.get(place, theirs), place == data_names.CLASSES
+        reorders = capabilities.NAMES in worker.capabilities and not classes
+        unnamed = reorders and any(data_names.are_positions(tuple(side)) for side in (ours, theirs))
+        if theirs == ours or place == data_names.KEYS or unnamed or (reorders and sorted(theirs) == sorted(ours)):
+            continue
+        what, fix = "class_names" if classes else "columns", "in any order" if reorders else "in that order"
+        return f"The worker's {what} are {theirs!r:.500}, but this run's are {ours!r:.500}. Give it the same, {fix}."
+    return None
 
 
 def _signature(described: Any) -> Signature | None:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import dataclasses
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from keras_fed.aggregation.choice import Rules
-from keras_fed.client.own import HELD
-from keras_fed.client.trainer import ClientTrainer, RowSource
+from keras_fed.client import named_arrays, packing, validation
+from keras_fed.client.packing import Packed
+from keras_fed.client.state import NO_STATE, ClientState
+from keras_fed.client.trainer import RowSource, TablesByPosition, returned_by_rows
+from keras_fed.client.transforms import TransformChain
+from keras_fed.compiler.program import Program
 from keras_fed.engines import remote
+from keras_fed.engines.contract import Job
 from keras_fed.engines.http import results, wire
 from keras_fed.engines.http.limits import Limits
 from keras_fed.engines.http.wire import Message, Refusal, malformed
@@ -24,10 +28,12 @@ class WorkerFailed(Exception):
 
 
 class WorkerLeft(WorkerFailed):
-    """And it has stopped."""
+    """What a worker has reported before it stopped."""
 
 
 class _Over:
+    """The `RowSource` of a task that has ended."""
+
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
         raise Refusal(409, "stale", "This task is over. Poll for the next.")
 
@@ -35,64 +41,96 @@ class _Over:
         raise Refusal(409, "stale", "This task is over. Poll for the next.")
 
 
-@dataclasses.dataclass
 class OpenTask:
-    fields: Mapping[str, Any]
-    local_state: Callable[[str], Mapping[str, Any]]  # which of its versions of local weights a client is to use
-    worker: ClientTrainer
-    rules: Rules
-    source: RowSource
-    versions: remote.Versions
-    limits: Limits
+    """A job that has been posted to workers. Its methods run on the threads that serve requests.
 
-    def __post_init__(self) -> None:
+    Args:
+        message: The task as all workers get it.
+
+    Attributes:
+        results: Gets exactly one (client, result) for each client: what `result` gave, or an exception.
+        result_bytes: More than any valid result has.
+    """
+
+    def __init__(
+        self,
+        message: Message,
+        job: Job,
+        program: Program,
+        needs_rows: Collection[int],
+        versions: remote.Versions,
+        limits: Limits,
+    ) -> None:
+        self._message, self._job, self._plan, self._versions, self._limits = (
+            message,
+            job,
+            program.plan,
+            versions,
+            limits,
+        )
+        self._source: RowSource = job.source
+        expected = validation.expected_update(self._plan, returned_by_rows(self._plan, job.task, needs_rows))
+        chain = TransformChain(self._plan, job.task, expected, TablesByPosition(self._plan, job.source))
+        self._reader = results.ResultReader(program, chain, limits)
         self.results: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self.result_bytes = results.largest(self.worker) + wire.FIELD_BYTES
-        self._served: dict[str, dict[Any, int]] = {}  # rows by client and table
+        self.result_bytes = self._reader.max_bytes + wire.FIELD_BYTES
+        self._asked: dict[str, dict[int, np.ndarray]] = {}  # the last rows, by client and weight
         self._lock = threading.Lock()
 
     def close(self) -> None:
-        """Lets go of the tables, which the server would otherwise have to copy in order to move them."""
-        self.source = _Over()
+        self._source = _Over()
 
-    def task(self, client: str) -> dict[str, Any]:
-        return {**self.fields, "local_weights": self.local_state(client)}
+    def task(self, client: str, lease: str) -> Message:
+        """With the version of its state that the client starts from, and those that a server could come back to."""
+        job = self._job
+        versions = [states.get(client, NO_STATE).version for states in (job.states, *job.saved_states)]
+        afresh = job.task.reconstructing and not self._message.fields["needs"]  # else it holds more than local weights
+        state = {"start": None if afresh else versions[0], "keep": list(dict.fromkeys(filter(None, versions)))}
+        return dataclasses.replace(
+            self._message, fields={"lease": lease, **self._message.fields, "local_weights": state}
+        )
 
     def weights(self, message: Message) -> Message:
-        plan, held = self.worker.plan, message.field("held", dict)
-        whole = {str(i): i for i in remote.whole_positions(plan)}
+        held, whole = message.field("held", dict), {str(i): i for i in remote.whole_positions(self._plan)}
         if not all(key in whole and isinstance(version, str | None) for key, version in held.items()):
             raise malformed("'held' must map the positions of weights that are not sparse to versions or null")
         with self._lock:
-            found = self.versions.serve(plan.variables, {whole[key]: own for key, own in held.items()})
+            found = self._versions.serve(self._plan.variables, {whole[key]: version for key, version in held.items()})
         versions = {str(i): version for i, (_, version) in found.items()}
         return Message({"versions": versions}, {str(i): value for i, (value, _) in found.items()})
 
+    def payloads(self) -> Message:
+        sent, specs = self._job.task.payloads, self._plan.payloads_by("down")
+        return Message({}, {named_arrays.name_of(key): sent[key] for key in specs if key in sent})
+
     def rows(self, client: str, message: Message) -> Message:
-        weights, position = self.worker.plan.weights, message.field("weight", int)
+        weights, position = self._plan.weights, message.field("weight", int)
         if position not in range(len(weights)) or not weights[position].sparse:
             raise malformed(f"{position!r:.30} is not the position of a sparse weight")
-        weight = weights[position]
+        weight, arrays = weights[position], message.tensors
         if message.field("norm", bool, None):
-            return Message({}, {"squared_norm": np.array(self.source.squared_norm(weight.variable), np.float64)})
-        rows = message.rows("rows", weight.shape[0], self.limits.rows)
-        self._served.setdefault(client, {})[weight.table] = len(rows)
-        return Message({}, {"values": self.source.rows(weight.variable, rows)})
+            return Message({}, {"squared_norm": np.array(self._source.squared_norm(weight.variable), np.float64)})
+        if (parts := message.field("parts", list, None)) is not None:
+            with wire.refusing_invalid():
+                content = validation.read_array(arrays, "packed", np.uint8, (None,)).tobytes()
+                arrays = packing.unpack(Packed(parts, content), {}, 8 * min(self._limits.rows, weight.shape[0]))
+        rows = wire.read_rows(arrays, "rows", weight.shape[0], self._limits.rows)
+        self._asked.setdefault(client, {})[position] = rows
+        return Message({}, {"values": self._source.rows(weight.variable, rows)})
 
     def result(self, client: str, message: Message) -> Any:
-        """`Updates`, a `Reading`, an exception, or None for a client without examples."""
+        """`ClientResults`, a `Reading`, an exception, or None for a client without examples."""
+        asked = self._asked.pop(client, {})
         if (error := message.field("error", str, None)) is not None:
             kind = WorkerLeft if message.field("leaving", bool, None) else WorkerFailed
             return kind("".join(filter(str.isprintable, error[:500])))
-        if not results.examples(message, self.limits):
+        if not results.examples(message, self._limits):
             return None
-        if self.fields["kind"] == "reads":
-            return results.reading(message, self.worker.plan, self.limits)
-        updates = results.updates(
-            client, message, self.worker, self.rules.demands, self.limits, self._served.get(client, {})
-        )
-        if (version := message.field("local_version", str, None)) is not None:
-            if not (version.isascii() and version.isalnum() and len(version) <= 64):
-                raise malformed("'local_version' must be at most 64 letters and digits")
-            updates.own[0][HELD] = np.array(version)
-        return self.worker.clipped(updates, self.rules.demands, self.source)  # here, since a worker might not
+        if self._message.fields["kind"] == "reads":
+            return results.reading(message, self._plan, self._limits)
+        found = self._reader.read(client, message, asked)
+        if (version := message.field("local_version", str, None)) is None:
+            return found
+        if not (version.isascii() and version.isalnum() and len(version) <= 64):
+            raise malformed("'local_version' must be at most 64 letters and digits")
+        return dataclasses.replace(found, states=[ClientState(version=version)])

@@ -1,42 +1,47 @@
-"""A worker's result as a message, and all that the server checks of one before it counts."""
+"""A worker's result as a message, and back. What comes back goes through the same check as any other update."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import Any
+import dataclasses
+import math
+from collections.abc import Mapping
 
 import numpy as np
 
-from keras_fed import _backend
-from keras_fed.client.trainer import ClientTrainer, Demands, Reading, TableReading
-from keras_fed.client.updates import RowChanges, Updates
-from keras_fed.compiler.analysis import Plan, Weight
+from keras_fed.client import named_arrays, packing, traffic, transforms, validation
+from keras_fed.client.named_arrays import InvalidUpdate, name_of
+from keras_fed.client.packing import Packed
+from keras_fed.client.results import ClientResults
+from keras_fed.client.trainer import Reading, TableReading
+from keras_fed.client.transforms import TransformChain
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.program import Program
+from keras_fed.core.rows import Rows
+from keras_fed.core.update import RowBatch, Update, UpdateBatch
+from keras_fed.engines.http import wire
 from keras_fed.engines.http.limits import Limits
-from keras_fed.engines.http.wire import Message, Refusal, malformed
+from keras_fed.engines.http.wire import Message, Refusal
+
+_PAYLOAD = "payload."
 
 
-def of_updates(updates: Updates) -> Message:
+def of_results(results: ClientResults) -> Message:
     """For one client."""
-    tensors = {"metrics": updates.metrics[0], **{str(i): change[0, ...] for i, change in updates.dense.items()}}
-    for i, table in updates.tables.items():
-        tensors |= {f"{i}.rows": table.rows.astype(np.int64), f"{i}.values": table.values}
-        tensors |= {} if table.real is None else {f"{i}.real": table.real}
-        tensors |= {} if table.shrink is None else {f"{i}.shrink": table.shrink.astype(np.float64)}
-    return Message({"examples": int(updates.examples[0])}, tensors)
+    fields = {"examples": int(results.updates.examples[0])}
+    tensors = {"metrics": results.metrics[0]}
+    tensors |= {_PAYLOAD + name_of(key): values[0, ...] for key, values in results.payloads.items()}
+    if results.messages:
+        parts, content = results.messages[0]
+        return Message({**fields, "parts": parts}, {**tensors, "packed": np.frombuffer(content, np.uint8)})
+    (update,) = results.updates.split().values()
+    tables = {key: change for key, change in results.updates.changes.items() if isinstance(change, RowBatch)}
+    tensors |= {f"{key}.real": table.real for key, table in tables.items() if table.real is not None}
+    return Message(fields, {**tensors, **named_arrays.flatten(update)})
 
 
 def of_reading(reading: Reading) -> Message:
     tensors = {f"{table.positions[0]}.rows": table.rows.astype(np.int64) for table in reading.tables}
     return Message({"examples": int(reading.examples[0])}, tensors)
-
-
-def largest(worker: ClientTrainer) -> int:
-    """The bytes of tensors that no valid result goes beyond."""
-    sizes = (
-        np.prod(w.shape, dtype=int) * _dtype(w).itemsize + 9 * w.shape[0] * bool(w.table) if w.shape else 8
-        for w in worker.plan.weights
-    )
-    return int(sum(sizes)) + 8 * worker.loop.metrics.size
 
 
 def examples(message: Message, limits: Limits) -> int:
@@ -50,60 +55,86 @@ def examples(message: Message, limits: Limits) -> int:
     return count
 
 
-def updates(
-    client: str, message: Message, worker: ClientTrainer, demands: Demands, limits: Limits, served: Mapping[Any, int]
-) -> Updates:
-    plan, dense, tables = worker.plan, {}, {}
-    metrics, names = message.tensor("metrics", np.float64, (worker.loop.metrics.size,)), {"metrics"}
-    for i, weight in enumerate(plan.weights):
-        if weight.returns and (weight.sparse or (i in demands.by_readers and weight.table is not None)):
-            tables[i] = _table(message, i, weight, limits)
-            names |= {f"{i}.rows", f"{i}.values", f"{i}.real", *[f"{i}.shrink"] * weight.shrinks}
-        elif weight.returns:
-            dense[i] = message.tensor(str(i), _dtype(weight), weight.shape)[None]
-            names.add(str(i))
-    _only(message, names)
-    for name, value in message.tensors.items():
-        if (plan.training or name != "metrics") and not np.isfinite(value).all():
+@dataclasses.dataclass(frozen=True)
+class ResultReader:
+    """Reads the results of one task."""
+
+    program: Program
+    chain: TransformChain
+    limits: Limits
+
+    @property
+    def max_bytes(self) -> int:
+        """The bytes of tensors that no valid result goes beyond. A transform's message may be larger than an update."""
+        plan = self.program.plan
+        sizes = (
+            math.prod(w.shape) * w.dtype.itemsize + 8 + (9 * w.shape[0] if w.is_table else 0) for w in plan.weights
+        )
+        update = sum(sizes) * (4 if self.chain.task.transforms else 1)
+        return update + plan.payload_bytes("up") + 8 * self.program.metrics.size
+
+    def read(self, client: str, message: Message, asked: Mapping[int, np.ndarray]) -> ClientResults:
+        """`asked` has the rows that the client has asked for, by weight."""
+        with wire.refusing_invalid():
+            results = self._decode(client, message, asked)
+        for name in validation.faults(results, self.program, trusted=False).values():
             raise Refusal(
                 422,
                 "not_finite",
                 f"Its update is not finite, in {name!r}. Look for NaN in its data, or lower the learning rate.",
             )
-    read = {weight.table: len(tables[i].rows) for i, weight in enumerate(plan.weights) if i in tables}
-    counts = {table: np.array([read.get(table, served.get(table, 0))]) for table in plan.sparse_tables()}
-    traffic = worker.traffic(counts, 1, demands, may_send_whole=False)
-    return Updates([client], np.array([examples(message, limits)]), dense, tables, metrics[None], *traffic, [{}])
+        if validation.has_negative_count(results.metrics[0], self.program):
+            raise Refusal(422, "implausible", "Its 'metrics' have a count that is negative.")
+        return results
+
+    def _decode(self, client: str, message: Message, asked: Mapping[int, np.ndarray]) -> ClientResults:
+        plan, arrays = self.program.plan, dict(message.tensors)
+
+        def take(name: str, dtype: np.dtype | type, shape: tuple[int | None, ...]) -> np.ndarray:
+            validation.read_array(arrays, name, dtype, shape)
+            return arrays.pop(name)
+
+        metrics = take("metrics", np.float64, (self.program.metrics.size,))
+        payloads = {k: take(_PAYLOAD + name_of(k), s.dtype, s.shape)[None] for k, s in plan.payloads_by("up").items()}
+        packed = None
+        if self.chain.task.transforms:
+            packed = Packed(message.field("parts", list), take("packed", np.uint8, (None,)).tobytes())
+            validation.read_update(arrays, {})  # nothing else may be there
+            arrays = packing.unpack(packed, transforms.known_rows(asked), self.max_bytes)
+        marks = {name: arrays.pop(name) for key in self.chain.expected if (name := f"{key}.real") in arrays}
+        update = self._update(client, arrays)
+
+        tables = {i: change for i, change in update.items() if isinstance(i, int) and isinstance(change, Rows)}
+        real = {}
+        for i, table in tables.items():
+            wire.limit_rows(f"{i}.rows", table.rows, self.limits.rows)
+            if (name := f"{i}.real") in marks:
+                real[i] = validation.read_array(marks, name, bool, (len(table.rows),)).view(np.uint8) != 0
+        batch = transforms.with_real(UpdateBatch.of({client: update}, [examples(message, self.limits)]), [real])
+        counts = {i: len(table.rows) for i, table in tables.items()} | {i: len(rows) for i, rows in asked.items()}
+        read = {t: np.array([max(counts.get(i, 0) for i in plan.positions(t))]) for t in plan.sparse_tables()}
+        down, up = traffic.down_and_up(plan, read, 1)
+        up = up if packed is None else np.array([transforms.upload_bytes(plan, packed, asked)])
+        return ClientResults(batch, metrics[None], payloads, down, up)
+
+    def _update(self, client: str, arrays: Mapping[str, np.ndarray]) -> Update:
+        if not self.chain.task.transforms:
+            return Update(validation.read_update(arrays, self.chain.expected))
+        try:
+            with np.errstate(all="ignore"):
+                return self.chain.decode(client, arrays)
+        except InvalidUpdate:
+            raise
+        except Exception as error:  # a transform's `decode` counts on what its `encode` gives
+            raise InvalidUpdate(f"the last transform cannot decode it ({error!r:.200})") from None
 
 
-def _table(message: Message, i: int, weight: Weight, limits: Limits) -> RowChanges:
-    rows = message.rows(f"{i}.rows", weight.shape[0], limits.rows)
-    return RowChanges(
-        rows,
-        message.tensor(f"{i}.values", _dtype(weight), (len(rows), *weight.shape[1:])),
-        np.array([0, len(rows)]),
-        message.tensor(f"{i}.real", bool, (len(rows),)).view(np.uint8) != 0 if f"{i}.real" in message.tensors else None,
-        message.tensor(f"{i}.shrink", np.float64, (1,)) if weight.shrinks else None,
-    )
-
-
-def reading(message: Message, plan: Plan, limits: Limits) -> Reading:
-    tables = []
-    for table in plan.tables:
-        if not table.hidden_ids:
-            rows = message.rows(f"{plan.positions(table)[0]}.rows", table.rows, limits.rows)
-            tables.append(TableReading(plan.positions(table), table.rows, rows, np.zeros(len(rows), np.int64)))
-    _only(message, {f"{table.positions[0]}.rows" for table in tables})
+def reading(message: Message, plan: TracedPlan, limits: Limits) -> Reading:
+    tables, arrays = [], dict(message.tensors)
+    for table in (table for table in plan.tables if not table.hidden_ids):
+        rows = wire.read_rows(arrays, name := f"{plan.positions(table)[0]}.rows", table.rows, limits.rows)
+        tables.append(TableReading(plan.positions(table), table.rows, rows, np.zeros(len(rows), np.int64)))
+        del arrays[name]
+    with wire.refusing_invalid():
+        validation.read_update(arrays, {})
     return Reading(np.array([examples(message, limits)]), tables)
-
-
-def _only(message: Message, names: Collection[str]) -> None:
-    for name in message.tensors:
-        if name not in names:
-            raise malformed(f"the tensor {name!r:.60} was not asked for")
-
-
-def _dtype(weight: Weight) -> Any:
-    """That of its changes."""
-    dtype = _backend.tf_variable(weight.variable).dtype
-    return np.dtype(np.float32 if dtype.is_floating and dtype.size <= 4 else np.float64)

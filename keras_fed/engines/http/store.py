@@ -9,12 +9,13 @@ import threading
 import time
 from typing import Any
 
+from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core import checks
 from keras_fed.data.clients import Clients
 from keras_fed.data.examples import Elsewhere
-from keras_fed.engines.contract import Engine, Federation, Runner
+from keras_fed.engines.contract import Engine, Runner
 from keras_fed.engines.http.limits import Limits
-from keras_fed.engines.http.runner import PullRunner
+from keras_fed.engines.http.runner import StoreRunner
 from keras_fed.engines.http.task_queue import TaskQueue
 from keras_fed.engines.http.tokens import Tokens, Unreadable
 from keras_fed.errors import ArgumentError, EngineError, gist, require
@@ -158,11 +159,13 @@ class TaskStore(Engine):
         except Unreadable:
             return sorted(members)
 
-    def _start(self, federation: Federation) -> Runner:
-        return PullRunner(federation, self._task_queue, self._limits)
+    def _start(self, cache: TrainerCache) -> Runner:
+        return StoreRunner(cache, self._task_queue, self._limits)
 
 
 class _Joined(Clients):
+    """The clients whose workers have joined a store. Their data is elsewhere."""
+
     def __init__(self, store: TaskStore, ids: list[str], validation: bool) -> None:
         super().__init__(dict.fromkeys(ids, Elsewhere(store._task_queue, validation)))
         self._store, self._validation, self._latest = store, validation, self

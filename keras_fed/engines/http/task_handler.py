@@ -3,118 +3,150 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_fed.aggregation.choice import Rules
+from keras_fed.aggregation import Aggregator, Context, UpdateBatch
+from keras_fed.client import named_arrays, packing
 from keras_fed.client.data_adapter import DataAdapter
-from keras_fed.client.trainer import ClientTrainer, Demands
-from keras_fed.client.trainer_cache import Options, Sites, check_metrics
-from keras_fed.compiler import diagnostics
-from keras_fed.compiler.config import Recipe
+from keras_fed.client.results import Failure
+from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.compiler.config import Config
+from keras_fed.compiler.program import Program
 from keras_fed.core.task import Batching, Sampler, Task
-from keras_fed.data.batching import ClientBatches, full_size
+from keras_fed.core.update import values_of
 from keras_fed.data.clients import Clients
 from keras_fed.engines import remote
-from keras_fed.engines.contract import Federation
-from keras_fed.engines.http import description, joining, results, tasks
+from keras_fed.engines.contract import Job, layout
+from keras_fed.engines.http import capabilities, description, joining, results, tasks
 from keras_fed.engines.http.connection import Connection
 from keras_fed.engines.http.state_store import ClientStateStore
 from keras_fed.engines.http.wire import Message
-from keras_fed.engines.outcome import Failure
-from keras_fed.errors import DataError, EngineError
+from keras_fed.engines.round_result import Details
+from keras_fed.errors import EngineError
+
+_NO_EXAMPLES = Message({"examples": 0})
 
 
 class TaskHandler:
-    def __init__(
-        self, model: keras.Model, data: Mapping[str, Clients | None], sampler: Sampler | None, keeper: ClientStateStore
-    ) -> None:
-        """`data` has the worker's "data" and "validation_data", each as one client."""
-        self._model, self._data, self._sampler, self._keeper = model, data, sampler, keeper
-        self._adapter, self._setup = DataAdapter(model), None
-        self._set_up(Options(Recipe(), False, False))
+    """Turns a worker's tasks into jobs of one client for a `RemoteExecutor`, and their results into messages.
 
-    def _set_up(self, options: Options) -> None:
-        self._sites = Sites(self._model, options, self._adapter)
-        self._outpost = remote.RemoteExecutor(Federation(self._sites, lambda _: Rules(), {}))
+    Args:
+        data: The worker's "data" and "validation_data", each as one client.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        data: Mapping[str, Clients | None],
+        sampler: Sampler | None,
+        custom_objects: Mapping[str, Any],
+        states: ClientStateStore,
+    ) -> None:
+        self._model, self._data, self._sampler, self._states = model, data, sampler, states
+        self._custom_objects, self._adapter = custom_objects, DataAdapter(model)
+        self._setup: Any = None
+        self._set_up(Config(jit_compile=False))
+
+    def _set_up(self, config: Config) -> None:
+        self._executor = remote.RemoteExecutor(TrainerCache(self._model, config, self._adapter))
 
     def introduction(self) -> Message:
         """Builds the model on the data, which shows before any round whether the two fit."""
-        fields, orders = {}, list[list[str]]()
+        forms = {}
         for name, training in ("data", True), ("validation_data", False):
-            task = Task(training, 0, 0, Batching())
-            client_batches = self._schedule(name, "this worker", task)
-            signature = self._sites.main.worker([client_batches], task).plan.signature if client_batches else None
-            fields[name] = joining.describe(signature)
-            orders += filter(
-                None, (joining.matrix_columns(own, signature) for own in (self._data[name] or {}).values())
-            )
-        if orders and orders[0] != orders[-1]:
-            raise DataError(
-                f"`data` has the columns {orders[0]}, and `validation_data` {orders[-1]}. Give both one order."
-            )
-        self._empty = not any(fields.values())
-        return Message({"model": description.of(self._model), "columns": orders[0] if orders else None, **fields})
-
-    def perform(self, client: str, fields: Mapping[str, Any], connection: Connection) -> Message:
-        if self._empty:  # its model has not been checked
-            return Message({"examples": 0})
-        if fields["setup"] != self._setup:
-            self._set_up(tasks.adopt(fields["setup"], self._model))
-            self._setup = fields["setup"]
-        task, post = tasks.read(fields, self._sampler), self._outpost
-        post.line = _Line(connection, f"tasks/{fields['lease']}", fields["layout"])
-        self._sites.refresh()
-        remote.Rates(self._model).set(fields["rates"])
-        if (client_batches := self._schedule(fields["data"], client, task)) is None:
-            return Message({"examples": 0})
-        worker = post._worker([client_batches], task)
-        if fields["kind"] == "reads":
-            return results.of_reading(worker.reading([client_batches]))
-        variables, local = [weight.variable for weight in worker.plan.weights], fields["local_weights"]
-        own = {id(variables[i]): value for i, value in self._keeper.get(local["start"]).items()}
-        check_metrics(worker, [client_batches], task, post)
-        worker.start_round(task.round, full_size([client_batches], task.batching))
-        try:
-            updates = worker.run([client_batches], post, Demands(fields["by_readers"]), [own])
-        except Exception as error:
-            if diagnostics.is_misfit(error):
-                raise diagnostics.explain(client_batches, error) from error
-            raise
-        if task.training and not updates.finite().all():
-            raise FloatingPointError("its update is not finite; look for NaN in its data, or lower the learning rate")
-        message = results.of_updates(updates)
-        if not (task.training and updates.own[0]):
-            return message
-        after = {
-            i: updates.own[0][id(variable)] for i, variable in enumerate(variables) if id(variable) in updates.own[0]
+            task, failures = Task(training, 0, 0, Batching()), list[Failure]()
+            clients = self._as_client(name, "this worker")
+            group = self._executor.load(task, clients, list(clients), failures)
+            _raise_any(failures)
+            forms[name] = joining.describe(self._executor.cache.trainer(group, task).plan.signature if group else None)
+        self._empty = not any(forms.values())
+        names = {
+            "columns": self._adapter.columns if len(self._adapter.columns or ()) > 1 else None,
+            "names": self._adapter.names,
         }
-        return dataclasses.replace(
-            message, fields={**message.fields, "local_version": self._keeper.put(after, local["keep"])}
-        )
+        can = capabilities.of_worker(self._custom_objects)
+        return Message({"model": description.of(self._model), **forms, **names, "capabilities": can})
 
-    def _schedule(self, name: str, client: str, task: Task) -> ClientBatches | None:
-        if (data := self._data[name]) is None:
-            return None
-        failures: list[Failure] = []
-        group = self._outpost.group(task, data._like({client: data[data._ids[0]]}), [client], failures)
-        for failure in failures:
-            raise failure.error
-        return group[0] if group else None
+    def perform(self, client: str, message: Message, connection: Connection) -> Message:
+        fields = message.fields
+        if self._empty:  # its model has not been checked
+            return _NO_EXAMPLES
+        if (setup := tasks.setup_of(message)) != self._setup:
+            self._set_up(tasks.adopt(message, self._model, self._custom_objects))
+            self._setup = setup
+        task, executor = tasks.read(message, self._sampler, self._custom_objects), self._executor
+        executor.server = store = _Store(
+            connection, f"tasks/{fields['lease']}", fields["layout"], bool(task.transforms)
+        )
+        executor.cache.start_call()
+        remote.Rates(self._model).set(fields["rates"])
+        self._adapter.names = {**self._adapter.names, **fields.get("names", {})}
+        clients = self._as_client(fields["data"], client)
+        job = Job(task, clients, list(clients), executor)
+        if fields["kind"] == "reads":
+            failures: list[Failure] = []
+            readings = list(executor.readings(job, failures))
+            _raise_any(failures)
+            return results.of_reading(readings[0]) if readings else _NO_EXAMPLES
+        if fields.get("payloads"):
+            job = dataclasses.replace(job, task=dataclasses.replace(task, payloads=store.payloads()))
+        return self._run(job, client, fields)
+
+    def _run(self, job: Job, client: str, fields: Mapping[str, Any]) -> Message:
+        versions, on_server = fields["local_weights"], _AggregatedOnServer(fields["by_readers"])
+        states, keep_all = {client: self._states.get(versions["start"])}, Details(update_bytes=math.inf)
+        result = self._executor.run(
+            dataclasses.replace(job, aggregator=lambda _: on_server, states=states, details=keep_all)
+        )
+        _raise_any(result.failures)
+        if not result.kept:
+            return _NO_EXAMPLES
+        message = results.of_results(result.kept[0])
+        if not (job.task.training and client in result.states):
+            return message
+        version = self._states.put(result.states[client], versions["keep"])
+        return dataclasses.replace(message, fields={**message.fields, "local_version": version})
+
+    def _as_client(self, name: str, client: str) -> Clients:
+        data = self._data[name]
+        return Clients({}) if data is None else data._like({client: data[data._ids[0]]})
+
+
+def _raise_any(failures: list[Failure]) -> None:
+    for failure in failures:
+        raise failure.error
 
 
 @dataclasses.dataclass(frozen=True)
-class _Line:
+class _AggregatedOnServer(Aggregator):
+    """Stands for the server's aggregator, of which a worker knows only the tables that it needs by rows."""
+
+    by_readers: Collection[int]
+
+    def add(self, partial: Any, updates: UpdateBatch, context: Context) -> None:
+        return None
+
+    def needs_rows(self) -> Collection[int]:
+        return self.by_readers
+
+
+@dataclasses.dataclass(frozen=True)
+class _Store:
+    """The task store as the `WeightSource` of one task."""
+
     connection: Connection
     path: str
     layout: Mapping[str, Any]
+    packs_ids: bool
 
-    def agree(self, worker: ClientTrainer) -> None:
-        if (ours := remote.layout(worker)) != self.layout:
-            pairs = zip(worker.plan.weights, ours["weights"], self.layout["weights"], strict=False)
+    def agree(self, program: Program) -> None:
+        if (ours := layout(program)) != self.layout:
+            pairs = zip(program.plan.weights, ours["weights"], self.layout["weights"], strict=False)
             what = next(
                 (f"weight {w.path!r} is {a} here and {b} there" for w, a, b in pairs if a != b),
                 "metrics or other variables differ",
@@ -129,10 +161,18 @@ class _Line:
         return {int(i): (answer.tensors[i], version) for i, version in answer.field("versions", dict).items()}
 
     def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
-        return self._ask("rows", Message({"weight": position}, {"rows": rows.astype(np.int64)})).tensors["values"]
+        request = Message({"weight": position}, {"rows": rows.astype(np.int64)})
+        if self.packs_ids:
+            parts, content = packing.pack(request.tensors)
+            request = Message({"weight": position, "parts": parts}, {"packed": np.frombuffer(content, np.uint8)})
+        return self._ask("rows", request).tensors["values"]
 
     def squared_norm(self, position: int) -> float:
         return float(self._ask("rows", Message({"weight": position, "norm": True})).tensors["squared_norm"])
+
+    def payloads(self) -> dict[Any, np.ndarray]:
+        arrays = named_arrays.unflatten(self._ask("payloads", Message()).tensors)
+        return {key: values_of(array) for key, array in arrays.items()}
 
     def _ask(self, name: str, message: Message) -> Message:
         return self.connection.call(f"{self.path}/{name}", message) or Message()

@@ -3,38 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from keras_fed.engines.http import description
+from keras_fed.engines.http import capabilities, description
+from keras_fed.engines.http.joining import Introduction
+from keras_fed.engines.http.open_task import OpenTask
 from keras_fed.engines.http.wire import Message, Refusal
-
-
-class Assignment(Protocol):
-    """One task of the server's, for a cohort. Its methods run on the threads that serve requests."""
-
-    results: queue.SimpleQueue[tuple[str, Any]]  # exactly one per client: what `result` gave, or an exception
-
-    result_bytes: int  # more than any valid result has
-
-    def task(self, client: str) -> dict[str, Any]: ...
-
-    def weights(self, message: Message) -> Message: ...
-
-    def rows(self, client: str, message: Message) -> Message: ...
-
-    def result(self, client: str, message: Message) -> Any: ...
 
 
 @dataclasses.dataclass
 class Member:
-    model: Mapping[str, Any]
-    forms: Mapping[str, Any]  # the signatures of its training and validation data
-    columns: list[str] | None  # those of a table that it makes one matrix of
+    """A worker that has joined."""
+
+    introduction: Introduction
     session: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
     heard: float = dataclasses.field(default_factory=time.monotonic)
     refusal: Refusal | None = None
@@ -44,12 +29,15 @@ class Member:
 
 
 class TaskQueue:
+    """The workers of a store, and the task that each has yet to finish."""
+
     def __init__(self, lease: float) -> None:
         self.lease, self.changed = lease, threading.Condition()
         self._members: dict[str, Member] = {}
-        self._open: dict[str, Assignment] = {}  # by client, until it has a result
+        self._open: dict[str, OpenTask] = {}  # by client, until it has a result
         self.refused: dict[str, str] = {}  # why, by client
         self._expected: Mapping[str, Any] | None = None
+        self._needs: Sequence[str] = ()
         self._ended: Refusal | None = None
 
     # For the server.
@@ -63,24 +51,45 @@ class TaskQueue:
             return {client: member for client, member in self._members.items() if member.refusal is None}
 
     def present(self) -> set[str]:
-        return {client for client, own in self.members().items() if time.monotonic() - own.heard < self.lease}
+        return {client for client, member in self.members().items() if time.monotonic() - member.heard < self.lease}
 
     def expect(self, model: Mapping[str, Any]) -> None:
         """Refuses those whose model differs, now and when they join. One without data need not have built its own."""
         with self.changed:
             self._expected = model
-            for client, member in self.members().items():
-                if any(member.forms.values()) and (difference := description.difference(model, member.model)):
-                    self.refuse(client, _other_model(difference))
+            self._refuse_unfit()
+
+    def require(self, needs: Sequence[str]) -> None:
+        """Refuses those that lack one of these capabilities, now and when they join."""
+        with self.changed:
+            if needs != self._needs:
+                self._needs = needs
+                self._refuse_unfit()
+
+    def _refuse_unfit(self) -> None:
+        for client, member in self.members().items():
+            if refusal := self._why_unfit(member.introduction):
+                self.refuse(client, refusal)
+
+    def _why_unfit(self, worker: Introduction) -> Refusal | None:
+        if problem := capabilities.lacking(self._needs, worker.capabilities):
+            return Refusal(409, "unable", problem)
+        if (
+            self._expected
+            and any(worker.forms.values())
+            and (found := description.difference(self._expected, worker.model))
+        ):
+            return _other_model(found)
+        return None
 
     def refuse(self, client: str, refusal: Refusal) -> None:
         with self.changed:
             self._members[client].refusal, self.refused[client] = refusal, str(refusal)
             self._members[client].wake()
 
-    def post(self, assignment: Assignment, cohort: Sequence[str]) -> None:
+    def post(self, open_task: OpenTask, cohort: Sequence[str]) -> None:
         with self.changed:
-            self._open = dict.fromkeys(cohort, assignment)
+            self._open = dict.fromkeys(cohort, open_task)
             for member in filter(None, map(self._members.get, cohort)):
                 member.lease = None
                 member.wake()
@@ -115,22 +124,22 @@ class TaskQueue:
 
     # For requests, whose client is known from their token.
 
-    def join(self, client: str, model: Mapping[str, Any], forms: Mapping[str, Any], columns: list[str] | None) -> str:
+    def join(self, client: str, introduction: Introduction) -> str:
         """A worker that has been started again takes the place of the old one, and its task."""
         with self.changed:
             if self._ended is not None:
                 raise self._ended.again()
-            if self._expected and any(forms.values()) and (difference := description.difference(self._expected, model)):
-                self.refused[client] = str(refusal := _other_model(difference))
+            if refusal := self._why_unfit(introduction):
+                self.refused[client] = str(refusal)
                 raise refusal
             self.refused.pop(client, None)
             if client in self._members:
                 self._members[client].wake()
-            self._members[client] = Member(model, forms, columns)
+            self._members[client] = Member(introduction)
             self.changed.notify_all()
             return self._members[client].session
 
-    def poll(self, client: str, session: str, wake: Callable[[], Any]) -> dict[str, Any] | None:
+    def poll(self, client: str, session: str, wake: Callable[[], Any]) -> Message | None:
         """A worker polls only when it is idle, so any lease that it had is void."""
         with self.changed:
             member = self._member(client)
@@ -140,9 +149,9 @@ class TaskQueue:
             if client not in self._open:
                 return None
             member.lease = secrets.token_hex(16)
-            return {"lease": member.lease, **self._open[client].task(client)}
+            return self._open[client].task(client, member.lease)
 
-    def leased(self, client: str, lease: str) -> Assignment:
+    def leased(self, client: str, lease: str) -> OpenTask:
         """Also renews the lease."""
         with self.changed:
             member = self._member(client)

@@ -9,30 +9,28 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import _backend, algorithms, samplers
-from keras_fed.aggregation.choice import Rules
-from keras_fed.client.trainer import ClientTrainer
-from keras_fed.client.trainer_cache import Options
+from keras_fed import _backend, algorithms, samplers, updates
 from keras_fed.compiler import optimizers
-from keras_fed.compiler.config import Recipe
+from keras_fed.compiler.config import Config, Positions
+from keras_fed.compiler.program import Program
+from keras_fed.core import serializer, settings
 from keras_fed.core.task import Batching, Sampler, Task
 from keras_fed.engines import remote
+from keras_fed.engines.contract import layout
+from keras_fed.engines.http.wire import Message
 from keras_fed.errors import EngineError
 
-_SAMPLERS = {
-    name: getattr(samplers, name)
-    for name in ("Sequential", "Random", "Subset", "Weighted", "ClassBalanced", "BucketByLength")
-}
-_ALGORITHMS = {name: getattr(algorithms, name) for name in algorithms.__all__}
 _CUSTOM = {"class": "custom"}
 
 
-def write(kind: str, task: Task, worker: ClientTrainer, options: Options, rules: Rules) -> dict[str, Any]:
-    plan, batching = worker.plan, task.batching
-    model, algorithm = plan.model, options.recipe.algorithm
-    return {
+def write(kind: str, task: Task, program: Program, config: Config, more: Mapping[str, Any]) -> Message:
+    """Arrays among the attributes of an algorithm or a transform are the message's tensors."""
+    plan, batching, model = program.plan, task.batching, program.plan.model
+    arrays: list[np.ndarray] = []
+    fields = {
         "kind": kind,
         "round": task.round,
+        "version": task.version,
         "seed": task.seed,
         "batch_size": batching.batch_size,
         "local_epochs": batching.epochs,
@@ -41,38 +39,56 @@ def write(kind: str, task: Task, worker: ClientTrainer, options: Options, rules:
         "class_weight": None if batching.class_weight is None else list(batching.class_weight.items()),
         "rates": remote.Rates(model).of_round(task.round),
         "setup": {
-            "algorithm": {"class": type(algorithm).__name__, **{k: float(v) for k, v in vars(algorithm).items()}},
+            "algorithm": _described(config.algorithm, arrays),
             "optimizer": _optimizer(model),
-            "jit_compile": options.jit_compile,
-            "needs_tables": options.needs_tables,
+            "jit_compile": config.jit_compile,
+            "needs_tables": config.needs_tables,
             "frozen_layers": [i for i, layer in enumerate(_layers(model)) if not layer.trainable],
             "frozen": [i for i, weight in enumerate(plan.weights) if not weight.variable.trainable],
-            "dense": [i for i, weight in enumerate(plan.weights) if plan.recipe.wants_dense(weight.variable)],
+            "dense": sorted(config.dense(model)),
             "local": [i for i, weight in enumerate(plan.weights) if weight.local],
         },
-        "layout": remote.layout(worker),
-        "by_readers": sorted(rules.demands.by_readers),
+        "transforms": [_described(transform, arrays) for transform in task.transforms],
+        "payloads": bool(task.payloads),
+        "layout": layout(program),
     }
+    return Message({**fields, **more}, {str(number): array for number, array in enumerate(arrays)})
 
 
-def read(fields: Mapping[str, Any], own_sampler: Sampler | None) -> Task:
+def read(message: Message, workers_sampler: Sampler | None, custom_objects: Mapping[str, Any]) -> Task:
+    fields = message.fields
     sampler = fields["sampler"]
-    if sampler == _CUSTOM and own_sampler is None:
+    if sampler == _CUSTOM and workers_sampler is None:
         raise EngineError("The server's `sampler` is code, which does not cross. Pass it to run_worker as `sampler=`.")
     if sampler is not None:
-        settings: dict[str, Any] = {
+        described = {
             key: slice(*value["slice"]) if isinstance(value, dict) else value for key, value in sampler.items()
         }
-        sampler = own_sampler if sampler == _CUSTOM else _SAMPLERS[settings.pop("class")](**settings)
+        sampler = workers_sampler if sampler == _CUSTOM else _rebuilt(described, samplers, {})
     weights = None if fields["class_weight"] is None else dict(fields["class_weight"])
-    batching = Batching(fields["batch_size"], fields["local_epochs"], fields["shuffle"], sampler, weights)
     return Task(
-        fields["kind"] != "evaluate", fields["round"], fields["seed"], batching, fields["kind"] == "reconstruct"
+        training=fields["kind"] != "evaluate",
+        round=fields["round"],
+        seed=fields["seed"],
+        batching=Batching(fields["batch_size"], fields["local_epochs"], fields["shuffle"], sampler, weights),
+        reconstructing=fields["kind"] == "reconstruct",
+        version=fields.get("version", 0),
+        transforms=[
+            _rebuilt(_decoded(each, message), updates, custom_objects) for each in fields.get("transforms", ())
+        ],
     )
 
 
-def adopt(setup: Mapping[str, Any], model: keras.Model) -> Options:
+def setup_of(message: Message) -> Any:
+    """All that `adopt` goes by, in a form that can be compared."""
+    arrays: list[np.ndarray] = []
+    serializer.encode(_decoded(message.fields["setup"]["algorithm"], message), arrays)
+    return message.fields["setup"], [array.tobytes() for array in arrays]
+
+
+def adopt(message: Message, model: keras.Model, custom_objects: Mapping[str, Any]) -> Config:
     """Gives a worker's model the server's frozen layers and client optimizer."""
+    setup = message.fields["setup"]
     for i, layer in enumerate(_layers(model)):  # outer layers come first, since they set all inside them
         if layer.trainable == (i in setup["frozen_layers"]):
             layer.trainable = not layer.trainable
@@ -80,11 +96,25 @@ def adopt(setup: Mapping[str, Any], model: keras.Model) -> Options:
     for i, weight in enumerate(weights):
         _backend.set_trainable(weight, i not in setup["frozen"])
     _adopt_optimizer(setup["optimizer"], model)
-    dense, local = ({id(weights[i]) for i in setup[name]} for name in ("dense", "local"))
-    settings = dict(setup["algorithm"])
-    algorithm = _ALGORITHMS[settings.pop("class")](**settings)
-    recipe = Recipe(algorithm, lambda weight: id(weight) in dense, lambda weight: id(weight) in local, bool(local))
-    return Options(recipe, setup["needs_tables"], setup["jit_compile"])
+    algorithm = _rebuilt(_decoded(setup["algorithm"], message), algorithms, custom_objects)
+    local, dense = (Positions(frozenset(setup[name])) for name in ("local", "dense"))
+    return Config(algorithm, local, dense, setup["needs_tables"], setup["jit_compile"])
+
+
+def _described(item: Any, arrays: list[np.ndarray]) -> Any:
+    described = {name: v.item() if isinstance(v, np.number) else v for name, v in settings.describe(item).items()}
+    return serializer.encode(described, arrays)
+
+
+def _decoded(described: Any, message: Message) -> Any:
+    return serializer.decode(described, lambda number: message.tensors[str(number)])
+
+
+def _rebuilt(described: Mapping[str, Any], package: Any, custom_objects: Mapping[str, Any]) -> Any:
+    try:
+        return settings.rebuild(described, package, custom_objects)
+    except settings.Missing as missing:
+        raise EngineError(f"The run uses {missing}") from None
 
 
 def _layers(model: keras.Model) -> list[Any]:
@@ -92,32 +122,34 @@ def _layers(model: keras.Model) -> list[Any]:
 
 
 def _sampler(sampler: Any) -> dict[str, Any] | None:
-    if sampler is None or type(sampler) not in _SAMPLERS.values() or any(map(callable, vars(sampler).values())):
+    if sampler is None or not settings.is_stock(sampler) or any(map(callable, vars(sampler).values())):
         return None if sampler is None else _CUSTOM
-    settings = {
+    arguments = {
         name: {"slice": [v.start, v.stop, v.step]} if isinstance(v, slice) else np.asarray(v).tolist()
         for name, v in dataclasses.asdict(sampler).items()
     }
-    return {"class": type(sampler).__name__, **settings}
+    return {"class": settings.name_of(sampler), **arguments}
 
 
 def _optimizer(model: keras.Model) -> list[dict[str, Any]]:
     weights, found = _backend.weights(model), []
-    for own in optimizers.all_stepping(model.optimizer, weights):
-        settings = {
+    for optimizer in optimizers.all_stepping(model.optimizer, weights):
+        plain = {
             k: v.item() if isinstance(v, np.number) else v
-            for k, v in _backend.plain_attributes(own).items()
+            for k, v in _backend.plain_attributes(optimizer).items()
             if k[0] != "_"
         }
-        exempt = [i for i, weight in enumerate(weights) if own.weight_decay and not _backend.decays(own, weight)]
-        found.append({"class": type(own).__name__, "settings": settings, "undecayed": exempt})
+        exempt = [
+            i for i, weight in enumerate(weights) if optimizer.weight_decay and not _backend.decays(optimizer, weight)
+        ]
+        found.append({"class": type(optimizer).__name__, "settings": plain, "undecayed": exempt})
     return found
 
 
 def _adopt_optimizer(wanted: list[dict[str, Any]], model: keras.Model) -> None:
     """One of Keras's own is made from its name. Any other must be the worker's already."""
-    weights, names = _backend.weights(model), [own["class"] for own in wanted]
-    if names != [own["class"] for own in _optimizer(model)]:
+    weights, names = _backend.weights(model), [each["class"] for each in wanted]
+    if names != [each["class"] for each in _optimizer(model)]:
         kind = getattr(keras.optimizers, names[0], None) if len(names) == 1 else None
         if not (isinstance(kind, type) and issubclass(kind, keras.optimizers.Optimizer)) or _backend.overrides(
             model, "compile"
@@ -126,7 +158,7 @@ def _adopt_optimizer(wanted: list[dict[str, Any]], model: keras.Model) -> None:
                 f"The server's client optimizer is {' and '.join(names)}. Compile the worker's model with it."
             )
         model.compile(**_backend.compile_arguments(model) | {"optimizer": kind(), "run_eagerly": model.run_eagerly})
-    for own, theirs in zip(optimizers.all_stepping(model.optimizer, weights), wanted, strict=True):
-        known = _backend.plain_attributes(own)
-        vars(own).update({name: value for name, value in theirs["settings"].items() if name in known})
-        _backend.reset_exemptions(own, [weights[i] for i in theirs["undecayed"]])
+    for optimizer, theirs in zip(optimizers.all_stepping(model.optimizer, weights), wanted, strict=True):
+        known = _backend.plain_attributes(optimizer)
+        vars(optimizer).update({name: value for name, value in theirs["settings"].items() if name in known})
+        _backend.reset_exemptions(optimizer, [weights[i] for i in theirs["undecayed"]])

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from keras_fed.client import validation
+from keras_fed.client.named_arrays import InvalidUpdate
 from keras_fed.errors import require
 
 VERSION = 1
@@ -33,6 +36,8 @@ def malformed(problem: str) -> Refusal:
 
 @dataclasses.dataclass(frozen=True)
 class Message:
+    """The body of a request or of an answer."""
+
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     tensors: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -62,25 +67,24 @@ class Message:
             )
         return value
 
-    def tensor(self, name: str, dtype: Any, shape: tuple[int | None, ...]) -> np.ndarray:
-        value, dtype = self.tensors.get(name), portable(np.dtype(dtype))
-        if value is None:
-            raise malformed(f"the tensor {name!r} is missing")
-        fits = value.ndim == len(shape) and all(n in (None, own) for n, own in zip(shape, value.shape, strict=True))
-        if value.dtype != dtype or not fits:
-            raise malformed(f"{name!r} must be {dtype} of shape {shape}, but is {value.dtype} of shape {value.shape}")
-        return value
 
-    def rows(self, name: str, table_rows: int, limit: int) -> np.ndarray:
-        """Ids of rows, each once and in order."""
-        rows = self.tensor(name, np.int64, (None,))
-        if len(rows) > limit:
-            raise Refusal(
-                413, "too_large", f"{name!r} has {len(rows):,} rows, and the store's `max_rows` is {limit:,}."
-            )
-        if len(rows) and (rows[0] < 0 or rows[-1] >= table_rows or (rows[1:] <= rows[:-1]).any()):
-            raise malformed(f"{name!r} must be rising row numbers from 0 to {table_rows - 1}")
-        return rows
+@contextlib.contextmanager
+def refusing_invalid() -> Iterator[None]:
+    try:
+        yield
+    except InvalidUpdate as error:
+        raise malformed(str(error)) from None
+
+
+def read_rows(arrays: Mapping[str, np.ndarray], name: str, num_rows: int, limit: int) -> np.ndarray:
+    with refusing_invalid():
+        limit_rows(name, validation.read_array(arrays, name, np.int64, (None,)), limit)
+        return validation.read_rows(arrays, name, num_rows)
+
+
+def limit_rows(name: str, rows: np.ndarray, limit: int) -> None:
+    if len(rows) > limit:
+        raise Refusal(413, "too_large", f"{name!r} has {len(rows):,} rows, and the store's `max_rows` is {limit:,}.")
 
 
 def portable(dtype: np.dtype) -> np.dtype:

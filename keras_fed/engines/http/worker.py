@@ -33,6 +33,7 @@ def run_worker(
     token: str,
     validation_data: Any = None,
     sampler: Sampler | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
     directory: str | os.PathLike[str] | None = None,
     cafile: str | os.PathLike[str] | None = None,
     insecure: bool = False,
@@ -49,8 +50,9 @@ def run_worker(
         data: One client's, as for `fit`, or a `kf.Clients` of one client. It never leaves this process.
         token: What `keras-fed token` printed. It says which client this is.
         validation_data: What `store.clients(validation=True)` stands for.
-        sampler: The server's, if that is a function of your own.
-        directory: Where to keep local weights, so that they outlast this process.
+        sampler: If the server's `fit` uses a sampler function of your own, the same function, since code is never sent.
+        custom_objects: Likewise your own algorithm and update transforms, by the names of their classes or functions.
+        directory: Where to keep local weights and other state, so that they outlast this process.
         cafile: Certificates to trust, in place of the public authorities.
         insecure: Allow plain HTTP beyond loopback.
         patience: Seconds for which the store may be out of reach before this raises.
@@ -64,18 +66,19 @@ def run_worker(
     preparation.prepare(model, None, None, None)
     if sampler is not None:
         checks.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices", 3)
-    keeper = ClientStateStore(None if directory is None else checks.path("directory", directory))
+    custom_objects = checks.custom_objects(custom_objects)
+    states = ClientStateStore(None if directory is None else checks.path("directory", directory))
     both = {
         "data": _one("data", data),
         "validation_data": None if validation_data is None else _one("validation_data", validation_data),
     }
     patience = checks.number("patience", patience, 0, ends="[]")
     with contextlib.closing(Connection(url, token, cafile, insecure, patience, say)) as connection:
-        performer = TaskHandler(model, both, sampler, keeper)
-        introduction = performer.introduction()
+        handler = TaskHandler(model, both, sampler, custom_objects, states)
+        introduction = handler.introduction()
         try:
             while True:
-                _session(connection, introduction, performer, say)
+                _session(connection, introduction, handler, say)
         except Refusal as refusal:
             if refusal.code != "closed":
                 raise EngineError(f"The store at {url} refused this worker. {refusal}") from None
@@ -88,7 +91,7 @@ def _one(name: str, data: Any) -> Clients:
     return data if isinstance(data, Clients) else Clients({0: data})
 
 
-def _session(connection: Connection, introduction: Message, performer: TaskHandler, say: Callable[[str], None]) -> None:
+def _session(connection: Connection, introduction: Message, handler: TaskHandler, say: Callable[[str], None]) -> None:
     """Returns when the store no longer knows this worker."""
     joined = connection.call("join", introduction) or Message()
     client, poll = joined.field("client", str), Message({"session": joined.field("session", str)})
@@ -98,7 +101,7 @@ def _session(connection: Connection, introduction: Message, performer: TaskHandl
             if (task := connection.call("poll", poll)) is not None:
                 began = time.monotonic()
                 with _renewing(connection, task.fields["lease"], joined.fields["lease_seconds"] / 4):
-                    done = _answer(connection, performer, client, task.fields)
+                    done = _answer(connection, handler, client, task)
                 say(f"Round {task.fields['round']}: {task.fields['kind']} - {done} - {time.monotonic() - began:.2f}s")
         except Refusal as refusal:
             if refusal.code not in _PASSING:
@@ -108,10 +111,11 @@ def _session(connection: Connection, introduction: Message, performer: TaskHandl
             say("The round has gone on without this worker")
 
 
-def _answer(connection: Connection, performer: TaskHandler, client: str, task: Mapping[str, Any]) -> str:
+def _answer(connection: Connection, handler: TaskHandler, client: str, message: Message) -> str:
+    task = message.fields
     path = f"tasks/{task['lease']}/result"
     try:
-        result = performer.perform(client, task, connection)
+        result = handler.perform(client, message, connection)
     except Refusal:
         raise
     except Exception as error:

@@ -12,31 +12,42 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _backend
-from keras_fed.aggregation.choice import Rules
-from keras_fed.client.data_adapter import DataAdapter
-from keras_fed.client.own import Own
-from keras_fed.client.trainer import ClientTrainer
-from keras_fed.client.trainer_cache import Options, Sites
+from keras_fed.aggregation import Aggregator
+from keras_fed.client.results import Failure
+from keras_fed.client.state import ClientState
+from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.compiler.config import Config
+from keras_fed.compiler.program import Program
 from keras_fed.core.task import Task
 from keras_fed.data.clients import Clients
+from keras_fed.data.signature import Signature
 from keras_fed.engines import remote
-from keras_fed.engines.contract import Federation
-from keras_fed.engines.outcome import Failure
+from keras_fed.engines.contract import Job, layout
 from keras_fed.engines.ray import cluster, shipping
+from keras_fed.engines.round_result import Details
 from keras_fed.errors import Error, RoundError, gist
 
 
+class Shipment(NamedTuple):
+    """A model as `shipping` writes it, with its config. An actor gets it once."""
+
+    model: bytes
+    config: Config
+
+
 @dataclasses.dataclass(frozen=True)
-class Job:
+class Share:
+    """The part of a job that goes to one actor."""
+
     kind: str  # "run", "prepare" or "readings"
     task: Task
-    ids: Sequence[Any]
-    own: Mapping[Any, Own]  # here weights go by their position
-    records: bool
+    details: Details
     rates: Sequence[float]
-    adapter: Mapping[str, Any] | None  # what other actors have settled from their data
+    adapter: Mapping[str, Any]  # what the first data has settled
+    signature: Signature | None  # a form of data that the program must serve too
     call: int  # goes up with each call of the user's
+    ids: Sequence[Any] = ()
+    states: Mapping[Any, ClientState] = dataclasses.field(default_factory=dict)
     foreseen: Sequence[tuple[Question, Any]] = ()  # answers to what the actor asked last time, to save it the wait
 
 
@@ -48,16 +59,20 @@ class Question(NamedTuple):
 
 
 class Result(NamedTuple):
+    """How a share has ended."""
+
     value: Any
     failures: list[Failure]
     error: BaseException | None = None
 
 
 class Actor:
+    """Runs shares on a `RemoteExecutor`, whose `WeightSource` it is."""
+
     def __init__(self, threads: int) -> None:
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         self._threads = threads
-        self._asking = threading.Lock()  # lanes take turns
+        self._asking = threading.Lock()  # threads take turns
         self._outgoing: queue.SimpleQueue[Question | Result] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._populations: dict[int, Clients] = {}
@@ -65,9 +80,9 @@ class Actor:
     def ready(self) -> None:
         """Returns once the actor has its place."""
 
-    def start(self, job: Job, clients: Clients | int, model: tuple[bytes, Options] | None) -> Question | Result:
+    def start(self, share: Share, clients: Clients | int, model: Shipment | None) -> Question | Result:
         """`clients` is the cohort's data, or the number of a lazy source, which is asked for once."""
-        threading.Thread(target=self._work, args=(job, clients, model), daemon=True).start()
+        threading.Thread(target=self._work, args=(share, clients, model), daemon=True).start()
         return self._outgoing.get()
 
     def answer(self, value: Any) -> Question | Result:
@@ -85,39 +100,21 @@ class Actor:
             raise answer
         return answer
 
-    def _work(self, job: Job, clients: Clients | int, model: tuple[bytes, Options] | None) -> None:
+    def _work(self, share: Share, clients: Clients | int, model: Shipment | None) -> None:
         failures: list[Failure] = []
-        self._foreseen = job.foreseen
+        self._foreseen = share.foreseen
         try:
             if model is not None:
-                self._install(*model)
-            value = self._do(job, self._population(clients) if isinstance(clients, int) else clients, failures)
+                self._install(model)
+            value = self._do(share, self._population(clients) if isinstance(clients, int) else clients, failures)
             self._outgoing.put(Result(value, [Failure(client, _portable(error)) for client, error in failures]))
         except BaseException as error:
             self._outgoing.put(Result(None, [], _portable(error)))
 
-    def _install(self, content: bytes, options: Options) -> None:
-        model = shipping.loads(content)
-        self._own: dict[Any, Own] = {}
-        self._rules, self._call = Rules(), -1
-        recipe = dataclasses.replace(
-            options.recipe,
-            wants_dense=lambda weight: self._choices(weight)[0],
-            is_local=lambda weight: self._choices(weight)[1],
-        )
-        self._chosen: dict[int, tuple[bool, bool]] = {}
-        self._sites = Sites(model, dataclasses.replace(options, recipe=recipe), DataAdapter(model))
-        self._outpost = remote.RemoteExecutor(Federation(self._sites, lambda _: self._rules, self._own), self._threads)
-        self._outpost.line, self._rates = self, remote.Rates(model)
-
-    def _choices(self, weight: Any) -> tuple[bool, bool]:
-        """Whether it was asked to be dense, and whether it is local. Only the driver knows, once its model is built."""
-        if id(weight) not in self._chosen:
-            signature = self._sites.of(self._task).signature(self._task)
-            self._chosen = dict(
-                zip(map(id, _backend.weights(self._sites.model)), self._ask("choices", signature), strict=False)
-            )
-        return self._chosen.get(id(weight), (False, False))
+    def _install(self, shipment: Shipment) -> None:
+        model = shipping.loads(shipment.model)
+        self._executor = remote.RemoteExecutor(TrainerCache(model, shipment.config), self._threads)
+        self._executor.server, self._rates, self._call = self, remote.Rates(model), -1
 
     def _population(self, number: int) -> Clients:
         if number not in self._populations:
@@ -125,33 +122,29 @@ class Actor:
             self._populations = recent | {number: cluster.library().cloudpickle.loads(self._ask("population"))}
         return self._populations[number]
 
-    def _do(self, job: Job, clients: Clients, failures: list[Failure]) -> Any:
-        if job.call != self._call:
-            self._sites.refresh()
-        if job.adapter is not None:
-            self._sites.adapter.restore(job.adapter)
-        self._call, self._task, self._held = job.call, job.task, job.own
-        self._rates.set(job.rates)
-        if job.kind == "prepare":
-            return self._outpost.prepare(job.task, clients, job.ids, self._outpost, failures) is not None
-        if job.kind == "readings":
-            return list(self._outpost.readings(job.task, clients._only(list(job.ids)), self._outpost, failures))
-        outcome = self._outpost.run(job.task, clients, job.ids, self._outpost, job.records)
-        failures += outcome.failures
-        if outcome.totals is not None:
-            outcome.totals.merge()
-        if outcome.worker is not None:
-            positions = {id(weight.variable): i for i, weight in enumerate(outcome.worker.plan.weights)}
-            outcome.own = {c: {positions[key]: value for key, value in own.items()} for c, own in outcome.own.items()}
-        return dataclasses.replace(outcome, worker=None, failures=[])
+    def _do(self, share: Share, clients: Clients, failures: list[Failure]) -> Any:
+        executor, cache = self._executor, self._executor.cache
+        if share.call != self._call:
+            cache.start_call()
+        self._call = share.call
+        cache.adapter.restore(share.adapter)
+        if share.signature is not None:
+            cache.assume(share.signature, share.task)
+        self._rates.set(share.rates)
+        job = Job(share.task, clients, share.ids, executor, lambda _: self._aggregator, share.states, (), share.details)
+        if share.kind == "prepare":
+            return executor.prepare(job, failures) is not None
+        if share.kind == "readings":
+            return list(executor.readings(job, failures))
+        result = executor.run(job)
+        failures += result.failures
+        return dataclasses.replace(result, program=None, failures=[])
 
-    # The outpost's line.
+    # The executor's way to the server.
 
-    def agree(self, worker: ClientTrainer) -> None:
-        self._rules = self._ask("agree", worker.plan.signature, remote.layout(worker), self._sites.adapter.state())
-        weights = worker.plan.weights
-        self._own.clear()
-        self._own |= {c: {id(weights[i].variable): value for i, value in own.items()} for c, own in self._held.items()}
+    def agree(self, program: Program) -> None:
+        adapter = self._executor.cache.adapter.state()
+        self._aggregator: Aggregator = self._ask("agree", program.plan.signature, layout(program), adapter)
 
     def whole(self, held: Mapping[int, str | None]) -> remote.Whole:
         return self._ask("whole", held)

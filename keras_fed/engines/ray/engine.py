@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core import checks
-from keras_fed.engines.contract import Engine, Federation, Runner
+from keras_fed.engines.contract import Engine, Runner
 from keras_fed.engines.ray import cluster
 from keras_fed.engines.ray.pool import Pool
 from keras_fed.engines.ray.runner import RayRunner
@@ -58,5 +59,5 @@ class Ray(Engine):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, federation: Federation) -> Runner:
-        return RayRunner(federation, self._pool)
+    def _start(self, cache: TrainerCache) -> Runner:
+        return RayRunner(cache, self._pool)

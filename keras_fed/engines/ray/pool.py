@@ -20,7 +20,7 @@ class Member:
     """One actor of a pool."""
 
     handle: Any
-    model: bytes | None = None  # the one that it has been sent
+    model: Any = None  # the shipment that it has been sent
 
 
 class Pool:

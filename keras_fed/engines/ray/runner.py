@@ -6,147 +6,140 @@ import dataclasses
 import heapq
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_fed import _backend
-from keras_fed.client.own import Own
-from keras_fed.client.trainer import ClientTrainer, Reading, RowSource
-from keras_fed.compiler.config import Recipe
-from keras_fed.compiler.trace_key import TraceKey
+from keras_fed.client.results import Failure
+from keras_fed.client.trainer import Reading
+from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.compiler.program import Program
 from keras_fed.core.task import Task
 from keras_fed.data import examples
 from keras_fed.data.clients import Clients
 from keras_fed.engines import remote
-from keras_fed.engines.contract import Federation
-from keras_fed.engines.outcome import Failure, Outcome
+from keras_fed.engines.contract import Job, PlanChanged
 from keras_fed.engines.ray import cluster, shipping
-from keras_fed.engines.ray.actor import Abandoned, Job, Question, Result
+from keras_fed.engines.ray.actor import Abandoned, Question, Result, Share, Shipment
 from keras_fed.engines.ray.answers import Answers, not_portable
 from keras_fed.engines.ray.pool import Member, Pool
+from keras_fed.engines.round_result import RoundResult
 from keras_fed.errors import DataError, EngineError
 
 _ATTEMPTS = 3  # at one share of a round
+_STARTS = 5  # of a job, each of which has taught the driver something about the model or the data
 _NUMBERS = itertools.count()
 
 
 class RayRunner:
-    loads_here, may_drop = False, False
+    """The `Runner` of the Ray engine."""
 
-    def __init__(self, federation: Federation, pool: Pool) -> None:
-        self._federation, self._pool = federation, pool
+    loads_here, has_workers = False, False
+
+    def __init__(self, cache: TrainerCache, pool: Pool) -> None:
+        self._cache, self._pool = cache, pool
         self._versions = remote.Versions()
-        self._settings: TraceKey | None = None
-        self._model, self._call = b"", -1
-        self._usual: dict[tuple[int, bool], dict[str, Question]] = {}  # by actor and kind of task
-        self._adapter: Mapping[str, Any] | None = None
+        self._shipment: Shipment | None = None
+        self._key: Any = None  # the cache's, when the shipment was made
+        self._call, self._has_seen_data, self._widened = -1, False, False
+        self._usual: dict[tuple[int, bool, bool], dict[str, Question]] = {}  # by actor and kind of task
         self._populations: list[tuple[Clients, int, dict[Any, int]]] = []  # lazy ones, with a number and known sizes
 
-    def run(self, task: Task, clients: Clients, cohort: Sequence[Any], source: RowSource, records: bool) -> Outcome:
-        outcome = Outcome()
-        outcome.worker, parts = self._work("run", task, clients, cohort, source, outcome.failures, records)
-        for part in parts if outcome.worker else ():
-            assert outcome.worker is not None
-            weights = outcome.worker.plan.weights
-            part.own = {c: {id(weights[i].variable): value for i, value in own.items()} for c, own in part.own.items()}
-            if part.totals is not None:
-                part.totals.rules = self._federation.rules_for(task, outcome.worker.plan).of
-            outcome.add(part)
-        if clients._is_lazy:
-            self._known(clients)[1].update(zip(outcome.finished, outcome.sizes, strict=True))
-        return outcome
+    def run(self, job: Job) -> RoundResult:
+        result = RoundResult()
+        program, parts = self._work("run", job, result.failures)
+        if program is not None:
+            for part in parts:
+                result.add(part, job.aggregator(program.plan), job.details)
+        result.program = program
+        if job.clients._is_lazy:
+            self._known(job.clients)[1].update(result.examples)
+        return result
 
-    def prepare(
-        self, task: Task, clients: Clients, ids: Iterable[Any], source: RowSource, failures: list[Failure]
-    ) -> ClientTrainer | None:
-        for client in ids:
-            if (worker := self._work("prepare", task, clients, [client], source, failures)[0]) is not None:
-                return worker
+    def prepare(self, job: Job, failures: list[Failure]) -> Program | None:
+        for client in job.cohort:
+            if (program := self._work("prepare", dataclasses.replace(job, cohort=[client]), failures)[0]) is not None:
+                return program
         return None
 
-    def readings(self, task: Task, clients: Clients, source: RowSource, failures: list[Failure]) -> Iterator[Reading]:
-        ids = clients._sorted_ids
+    def readings(self, job: Job, failures: list[Failure]) -> Iterator[Reading]:
         step = 1024 * len(self._pool.members())
-        for start in range(0, len(ids), step):
-            yield from itertools.chain(
-                *self._work("readings", task, clients, ids[start : start + step], source, failures)[1]
-            )
+        for start in range(0, len(job.cohort), step):
+            part = dataclasses.replace(job, cohort=job.cohort[start : start + step])
+            yield from itertools.chain(*self._work("readings", part, failures)[1])
 
-    def describe(self, worker: ClientTrainer) -> str:
+    def describe(self, program: Program) -> str:
         return "Clients run on Ray's actors."
 
-    def _work(
-        self,
-        kind: str,
-        task: Task,
-        clients: Clients,
-        ids: Sequence[Any],
-        source: RowSource,
-        failures: list[Failure],
-        records: bool = False,
-    ) -> tuple[ClientTrainer | None, list[Any]]:
-        """The driver's own worker for what the actors have seen, and their results in the order of their shares."""
-        federation, model = self._federation, self._federation.sites.model
-        members = self._pool.members()
-        if first := self._call != federation.sites.calls:
-            self._look_at_model()
-        job = Job(kind, task, (), {}, records, self._rates.of_round(task.round), self._adapter, self._call)
-        answers = Answers(federation, task, clients, source, self._versions)
-        calls = []
-        for member, share in zip(members, self._shares(clients, ids, len(members)), strict=False):
-            data = self._known(clients)[0] if clients._is_lazy else _in_memory(clients, share, failures)
-            share = share if isinstance(data, int) else [client for client in share if client in data]
-            own = {c: self._by_position(mine) for c in share if (mine := federation.own_of(task, c))}
-            usual = self._usual.get((id(member), task.training), {}).values()
-            foreseen = [(question, answers.to(question)) for question in usual]
-            calls.append((member, (dataclasses.replace(job, ids=share, own=own, foreseen=foreseen), data)))
+    def _work(self, kind: str, job: Job, failures: list[Failure]) -> tuple[Program | None, list[Any]]:
+        """The driver's own program for what the actors have seen, and their results in the order of their shares."""
+        if kind != "prepare" and not self._has_seen_data:  # the first client fixes the order of columns for all actors
+            self.prepare(job, [])
+        for _ in range(_STARTS):
+            try:
+                answers, results = self._attempt(kind, job, refused := list[Failure]())
+            except PlanChanged as change:
+                cause, self._widened, self._usual = change, True, {}
+                continue
+            failures += [*refused, *(failure for result in results for failure in result.failures)]
+            self._has_seen_data |= answers.program is not None
+            return answers.program, [result.value for result in results]
+        raise DataError(f"Ray's actors cannot agree on one plan: {cause}. Give every client's data the same form.")
+
+    def _attempt(self, kind: str, job: Job, failures: list[Failure]) -> tuple[Answers, list[Result]]:
+        cache, task, members = self._cache, job.task, self._pool.members()
+        shipment = self._look_at_model()
+        signature = cache.seen(task) if self._widened else None
+        share = Share(
+            kind, task, job.details, self._rates.of_round(task.round), cache.adapter.state(), signature, self._call
+        )
+        answers, calls = Answers(cache, shipment.config, job, self._versions), []
+        for member, ids in zip(members, self._shares(job.clients, job.cohort, len(members)), strict=False):
+            data = self._known(job.clients)[0] if job.clients._is_lazy else _in_memory(job.clients, ids, failures)
+            ids = ids if isinstance(data, int) else [client for client in ids if client in data]
+            states = {client: job.states[client] for client in ids if client in job.states}
+            foreseen = [(question, answers.to(question)) for question in self._usual_of(member, task).values()]
+            calls.append((member, (dataclasses.replace(share, ids=ids, states=states, foreseen=foreseen), data)))
         results = self._converse(calls, answers)
-        self._adapter = answers.adapter or self._adapter
-        if first:  # its trace may have built the model, as it has built the actors' copies
-            self._settings = TraceKey.of(model)
-        for result in results:
-            failures += result.failures
-        return answers.worker, [result.value for result in results]
+        if cache.adapter.names != answers.names:
+            self._usual = {}
+        return answers, results
 
-    def _look_at_model(self) -> None:
-        """Once per call of the user's, who may have changed it."""
-        sites = self._federation.sites
-        if self._settings != (settings := TraceKey.of(sites.model)):
-            self._model, self._settings = shipping.dumps(sites.model), settings
-        self._call, self._rates, self._usual = sites.calls, remote.Rates(sites.model), {}
-        self._populations = [(clients, next(_NUMBERS), sizes) for clients, _, sizes in self._populations]  # sent again
-        self._positions: dict[int, int] = {}
+    def _look_at_model(self) -> Shipment:
+        """The user may have changed the model, or the function that loads a client, since their last call."""
+        cache = self._cache
+        if self._call != cache.calls:
+            self._call, self._widened, self._usual = cache.calls, False, {}
+            self._populations = [(clients, next(_NUMBERS), sizes) for clients, _, sizes in self._populations]
+        if self._shipment is None or self._key != cache.key:
+            self._shipment = Shipment(shipping.dumps(cache.model), cache.config.for_clients(cache.model))
+            self._key, self._rates, self._usual = cache.key, remote.Rates(cache.model), {}
+        return self._shipment
 
-    def _by_position(self, own: Own) -> Own:
-        if not self._positions.keys() >= own.keys():
-            self._positions = {id(weight): i for i, weight in enumerate(_backend.weights(self._federation.sites.model))}
-        return {self._positions[key]: value for key, value in own.items() if key in self._positions}
+    def _usual_of(self, member: Member, task: Task) -> dict[str, Question]:
+        return self._usual.setdefault((id(member), task.training, task.reconstructing), {})
 
-    def _note(self, member: Member, job: Job, question: Question, answer: Any) -> None:
+    def _note(self, member: Member, share: Share, question: Question, answer: Any) -> None:
         """Every round begins with the same two questions, once an actor has the weights that do not change."""
-        if question.method == "agree" or (question.method == "whole" and not any(own for _, own in answer.values())):
-            usual = self._usual.setdefault((id(member), job.task.training), {})
-            usual[question.method] = question
+        if question.method == "agree" or (question.method == "whole" and not any(v for _, v in answer.values())):
+            self._usual_of(member, share.task)[question.method] = question
 
-    def _converse(self, calls: list[tuple[Member, tuple[Job, Any]]], answers: Answers) -> list[Result]:
+    def _converse(self, calls: list[tuple[Member, tuple[Share, Any]]], answers: Answers) -> list[Result]:
         ray = cluster.library()
-        options = self._federation.sites.main.options
-        options = dataclasses.replace(options, recipe=Recipe(options.recipe.algorithm))
         results: dict[int, Result] = {}
         waiting: dict[Any, int] = {}
         attempts, error = [0] * len(calls), None
 
         def start(number: int) -> None:
-            member, (job, data) = calls[number]
+            member, (share, data) = calls[number]
             attempts[number] += 1
-            model = None if member.model is self._model else (self._model, options)
+            model = None if member.model is self._shipment else self._shipment
             try:
-                waiting[member.handle.start.remote(job, data, model)] = number
+                waiting[member.handle.start.remote(share, data, model)] = number
             except TypeError as cause:
                 raise not_portable(cause) from cause
-            member.model = self._model
+            member.model = self._shipment
 
         try:
             for number in range(len(calls)):
@@ -184,13 +177,13 @@ class RayRunner:
             self._pool.close()
             raise
         if error is not None:
-            self._settings, self._call = None, -1  # the actors start afresh
+            self._shipment = None  # the actors start afresh
             raise error
         return [results[number] for number in range(len(calls))]
 
     def _known(self, clients: Clients) -> tuple[int, dict[Any, int]]:
-        known = next((own for own in self._populations if own[0] is clients), None) or (clients, next(_NUMBERS), {})
-        self._populations = [*[own for own in self._populations if own is not known][-3:], known]
+        known = next((each for each in self._populations if each[0] is clients), None) or (clients, next(_NUMBERS), {})
+        self._populations = [*[each for each in self._populations if each is not known][-3:], known]
         return known[1:]
 
     def _shares(self, clients: Clients, ids: Sequence[Any], count: int) -> list[list[Any]]:
@@ -213,12 +206,12 @@ def _size(data: Any) -> int | None:
 
 
 def _in_memory(clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> Clients:
-    """A `tf.data.Dataset` cannot leave its process, so its batches do."""
+    """A dataset cannot leave its process, so its batches do."""
     found = {}
     for client in ids:
         try:
             data = clients[client]
-            found[client] = examples.ReadDataset.of(client, data) if isinstance(data, tf.data.Dataset) else data
+            found[client] = examples.ReadDataset.of(client, data) if isinstance(data, examples.DATASETS) else data
         except DataError:
             raise
         except Exception as error:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_fed import _backend
 from keras_fed._backend import tff as tff_backend
 from keras_fed.compiler import replicas
-from keras_fed.compiler.analysis import Plan
+from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.compiled_loop import CompiledLoop
 from keras_fed.compiler.loop import Results
 from keras_fed.engines.tff.transplant import Transplant
@@ -21,12 +21,14 @@ _IDS = tf.TensorSpec([None], tf.int64)
 
 
 class Round:
-    """Args:
-    averaged: By position, the dense weights that are averaged inside the computation, with their weighting.
+    """The federated computation that runs the clients of one call.
+
+    Args:
+        averaged: By position, the dense weights that are averaged inside the computation, with their weighting.
     """
 
     def __init__(
-        self, plan: Plan, loop: CompiledLoop, function: replicas.Function, averaged: Mapping[int, str]
+        self, plan: TracedPlan, loop: CompiledLoop, function: replicas.Function, averaged: Mapping[int, str]
     ) -> None:
         self._plan, self._loop, self._averaged = plan, loop, averaged
         self._tff, self._steps = tff_backend.library("This"), Transplant(plan.model, function)
@@ -82,7 +84,7 @@ class Round:
         def take(source: Any, like: Sequence[Any]) -> list[tf.Tensor]:
             return [next(source) for _ in like]
 
-        positions = [i for own in self._tables for i in own]
+        positions = [i for table in self._tables for i in table]
         rows = dict(zip(positions, received[0].get_single_element() if received else (), strict=True))
         arguments = dataclasses.replace(
             specs,
@@ -96,7 +98,7 @@ class Round:
         )
         *after, metrics = self._steps(arguments.flat(), list(shared))
         changes = dict(zip(self._loop.returned, map(_difference, after, self._loop.before(arguments)), strict=True))
-        checks = [tf.reduce_all(tf.math.is_finite(change)) for change in changes.values()]
+        checks = [tf.reduce_sum(tf.square(change)) <= np.finfo(np.float32).max for change in changes.values()]
         if self._plan.training and _backend.is_loss_scaled(self._plan.model.optimizer):
             checks.append(~tf.reduce_any(tf.math.is_nan(metrics)))
         good = tf.reduce_all([True, *checks])

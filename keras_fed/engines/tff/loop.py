@@ -9,41 +9,40 @@ import numpy as np
 
 from keras_fed import _backend
 from keras_fed._backend import tff as tff_backend
-from keras_fed.aggregation.choice import Rules
-from keras_fed.aggregation.sums import Mean
-from keras_fed.compiler.analysis import Plan
+from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.compiled_loop import CompiledLoop
 from keras_fed.compiler.loop import CompactTable, Results
 from keras_fed.compiler.table_analysis import Table
 from keras_fed.core import parallel
+from keras_fed.core.task import Task
+from keras_fed.core.update import Key
 from keras_fed.data.batching import PackedBatches
 from keras_fed.engines.tff.computation import Round
 
 
 class TFFLoop:
+    """The `Loop` that runs a compiled loop's function inside TFF. `averaged` is as for `Round`."""
+
     threads = False
 
-    def __init__(self, plan: Plan, inner: CompiledLoop, rules: Rules) -> None:
-        self._plan, self._inner = plan, inner
-        self.columns, self.metrics, self.describe = inner.columns, inner.metrics, inner.describe
-        clipped = {i for positions, _ in rules.demands.clips for i in positions}
-        # Of these weights only the mean comes back. Any other rule needs each client's change.
-        self._averaged = {
-            i: rule.weighting
-            for i, rule in rules.of.items()
-            if type(rule) is Mean and not plan.weights[i].sparse and i not in clipped
-        }
+    def __init__(self, plan: TracedPlan, inner: CompiledLoop, averaged: Mapping[int, str]) -> None:
+        self._plan, self._inner, self._averaged = plan, inner, averaged
+        self.columns, self.describe = inner.columns, inner.describe
         self._rounds: dict[Any, Round] = {}
 
-    def start_round(self, round_index: int, batch_size: int, metric_start: Sequence[Any]) -> None:
-        self._inner.start_round(round_index, batch_size, metric_start)
+    def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
+        self._inner.start_round(task, batch_size, metric_start)
         function = self._inner.function(use_xla=False)
         if function not in self._rounds:
             self._rounds[function] = Round(self._plan, self._inner, function, self._averaged)
         self._round = self._rounds[function]
 
     def run(
-        self, batches: PackedBatches, tables: Mapping[Table, CompactTable], own: Mapping[int, np.ndarray], replica: int
+        self,
+        batches: PackedBatches,
+        tables: Mapping[Table, CompactTable],
+        states: Mapping[Key, np.ndarray],
+        replica: int,
     ) -> Results:
         ids = {table: _ids(table, compact) for table, compact in tables.items()}
         clients = []

@@ -13,6 +13,8 @@ from keras_fed.errors import ModelError
 
 
 class Transplant:
+    """A traced function, with the variables and hash tables that another graph must make anew to call it."""
+
     def __init__(self, model: keras.Model, function: replicas.Function) -> None:
         self._traced = traced = function.traced
         for node in _backend.nodes_of(traced):

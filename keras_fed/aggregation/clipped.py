@@ -1,0 +1,39 @@
+"""Clipping as a part of aggregation, so that it holds whatever a worker sends."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from keras_fed.aggregation.aggregator import Context
+from keras_fed.aggregation.wrapper import Wrapper
+from keras_fed.core import checks
+from keras_fed.core.update import UpdateBatch
+
+
+class Clipped:
+    """Scales each client's whole update down to at most the L2 norm `norm`, and then applies `rule`.
+
+    Named for some layers, it bounds the update of those layers together.
+    """
+
+    def __init__(self, rule: Any, norm: float) -> None:
+        self.rule, self.norm = rule, checks.number("norm", norm, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClippingAggregator(Wrapper):
+    """Clips the update of the weights at `positions`, or of all, before it goes to `inner`."""
+
+    norm: float
+    positions: frozenset[int] | None = None
+
+    def add(self, partial: Any, updates: UpdateBatch, context: Context) -> Any:
+        factors = self.norm / np.maximum(updates.norms(context.tables, self.positions), self.norm)
+        return self.inner.add(partial, updates.scaled(factors, self.positions), context)
+
+    def notes(self) -> list[str]:
+        part = "" if self.positions is None else f" of {len(self.positions)} weights"
+        return [f"Each client's update{part} is clipped to the norm {self.norm:g}.", *self.inner.notes()]

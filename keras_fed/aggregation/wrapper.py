@@ -1,0 +1,38 @@
+"""The base class of aggregators that wrap another."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from keras_fed.aggregation.aggregator import Aggregate, Aggregator, Context
+from keras_fed.core.update import UpdateBatch
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrapper(Aggregator):
+    """Leaves a round to `inner`, but for what a subclass overrides."""
+
+    inner: Aggregator
+
+    def add(self, partial: Any, updates: UpdateBatch, context: Context) -> Any:
+        return self.inner.add(partial, updates, context)
+
+    def merge(self, one: Any, other: Any) -> Any:
+        return self.inner.merge(one, other)
+
+    def finish(self, state: Any, partial: Any, context: Context) -> Aggregate:
+        return self.inner.finish(state, partial, context)
+
+    def collector(self) -> Aggregator:
+        return dataclasses.replace(self, inner=self.inner.collector())
+
+    def needs_rows(self) -> Collection[int]:
+        return self.inner.needs_rows()
+
+    def name_for(self, position: int) -> str:
+        return self.inner.name_for(position)
+
+    def notes(self) -> list[str]:
+        return self.inner.notes()

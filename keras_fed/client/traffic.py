@@ -1,0 +1,20 @@
+"""The bytes that a client's round takes, without update transforms."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.table_analysis import Table
+
+
+def down_and_up(plan: TracedPlan, rows_read: Mapping[Table, np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """For `count` clients, from the number of rows that each reads of each sparse table."""
+    dense = sum(weight.bytes for weight in plan.weights if weight.returns and not weight.sparse)
+    down, up = np.full(count, dense + plan.payload_bytes("down")), np.full(count, dense + plan.payload_bytes("up"))
+    for table, rows in rows_read.items():
+        weights = [plan.weights[i] for i in plan.positions(table) if not plan.weights[i].local]
+        id_bytes = (4 if table.rows < 2**31 else 8) * bool(weights)
+        down += rows * (sum(weight.bytes for weight in weights) // table.rows)
+        up += rows * (sum(weight.bytes for weight in weights if weight.changes) // table.rows + id_bytes)
+    return down, up

@@ -1,0 +1,126 @@
+"""Runs the chain of update transforms: on the client from an update to a message, and on the server back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_fed.client import named_arrays, packing, validation
+from keras_fed.client.named_arrays import InvalidUpdate
+from keras_fed.client.packing import Packed
+from keras_fed.client.results import ClientResults
+from keras_fed.client.validation import Expected
+from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.core import settings
+from keras_fed.core.rows import Rows
+from keras_fed.core.task import Task
+from keras_fed.core.update import GlobalTables, Key, RowBatch, Update, UpdateBatch, values_of
+from keras_fed.errors import ArgumentError
+from keras_fed.updates.transform import Context, Transform, as_transform
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformChain:
+    """The update transforms of a task. Each sees what the last one's message decodes to."""
+
+    plan: TracedPlan
+    task: Task
+    expected: Mapping[Key, Expected]
+    tables: GlobalTables
+
+    def apply(self, results: ClientResults, asked: Sequence[Mapping[int, np.ndarray]]) -> ClientResults:
+        """With each update as the server will decode it. `asked` has the rows that each client asked for, by weight."""
+        updates, messages, states, reals = results.updates.split(self.tables), [], [], []
+        for number, (client, update) in enumerate(updates.items()):
+            state, padding = results.states[number], _padding(results.updates, number)
+            arrays, updates[client], kept = self._encode(client, update, state.transforms)
+            reals.append({i: ~np.isin(_rows(updates[client], i), rows) for i, rows in padding.items()})
+            arrays |= {f"{i}.real": real for i, real in reals[-1].items()}
+            messages.append(packing.pack(arrays, known_rows(asked[number])))
+            states.append(dataclasses.replace(state, transforms=kept))
+        batch = with_real(UpdateBatch.of(updates, results.updates.examples), reals)
+        sent = np.array([upload_bytes(self.plan, *pair) for pair in zip(messages, asked, strict=True)])
+        return dataclasses.replace(results, updates=batch, upload_bytes=sent, states=states, messages=messages)
+
+    def decode(self, client: Any, arrays: Mapping[str, np.ndarray], number: int = -1) -> Update:
+        """The update from the message of one transform, by default the last."""
+        transforms = self.task.transforms
+        context = self._context(client, number % len(transforms))
+        decoded = as_transform(transforms[number]).decode(named_arrays.unflatten(arrays), context)
+        arrays = validation.converted(named_arrays.flatten(decoded), self.expected)
+        return Update(validation.read_update(arrays, self.expected), self.tables)
+
+    def _encode(
+        self, client: Any, update: Update, before: Sequence[dict[Key, Any]]
+    ) -> tuple[dict[str, np.ndarray], Update, tuple[dict[Key, Any], ...]]:
+        """The last message, what it decodes to, and the new state of each transform."""
+        states = []
+        for number, given in enumerate(self.task.transforms):
+            transform, state = as_transform(given), before[number] if number < len(before) else {}
+            try:
+                message, state = _pair(transform, transform.encode(update, dict(state), self._context(client, number)))
+                arrays = named_arrays.flatten(message)
+                update = self.decode(client, arrays, number)
+            except InvalidUpdate as error:
+                raise ArgumentError(
+                    f"The update transform {settings.name_of(given).removeprefix(settings.CUSTOM)} must return an "
+                    f"update with the keys and shapes that it was given, or a message that decodes to one, but {error}."
+                ) from None
+            if type(transform).decode is Transform.decode and not _is_narrower(message, update):
+                arrays = named_arrays.flatten(update)
+            states.append(state)
+        return arrays, update, tuple(states)
+
+    def _context(self, client: Any, number: int) -> Context:
+        return Context(client, self.task.round, self.plan.weights, (self.task.seed, number))
+
+
+def known_rows(asked: Mapping[int, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"{i}.rows": rows for i, rows in asked.items()}
+
+
+def upload_bytes(plan: TracedPlan, message: Packed, asked: Mapping[int, np.ndarray]) -> int:
+    """The message, the packed ids of each request for rows, and the algorithm's payloads."""
+    requests = sum(len(packing.pack({"rows": rows}).content) for rows in asked.values())
+    return len(message.content) + requests + plan.payload_bytes("up")
+
+
+def with_real(batch: UpdateBatch, reals: Sequence[Mapping[int, np.ndarray]]) -> UpdateBatch:
+    """`reals` has, for each client and some tables, False for each row that only padding read."""
+    changes = dict(batch.changes)
+    for i in reals[0]:
+        if isinstance(change := changes[i], RowBatch):
+            changes[i] = dataclasses.replace(change, real=np.concatenate([real[i] for real in reals]))
+    return dataclasses.replace(batch, changes=changes)
+
+
+def _padding(batch: UpdateBatch, number: int) -> dict[int, np.ndarray]:
+    """By table, the rows that only this client's padding read."""
+    return {
+        i: change.rows[change.span(number)][~change.real[change.span(number)]]
+        for i, change in batch.changes.items()
+        if isinstance(i, int) and isinstance(change, RowBatch) and change.real is not None
+    }
+
+
+def _rows(update: Update, position: int) -> np.ndarray:
+    change = update[position]
+    assert isinstance(change, Rows)
+    return change.rows
+
+
+def _is_narrower(message: Any, update: Update) -> bool:
+    """Whether a transform has chosen smaller types, such as float16, which are then what travels."""
+    return sum(values_of(v).nbytes for v in message.values()) < sum(values_of(v).nbytes for v in update.values())
+
+
+def _pair(transform: Transform, result: Any) -> tuple[Any, dict[Key, Any]]:
+    name = type(transform).__name__
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise ArgumentError(f"{name}.encode must return (message, state), where the state is a dict, such as {{}}.")
+    if result[1] and not transform.keeps_state:
+        raise ArgumentError(f"{name}.encode returned a state, but its `keeps_state` is False. Set that to True.")
+    return result

@@ -1,0 +1,69 @@
+"""Inner products of whole updates, without making any embedding table dense."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_fed.core.rows import Rows, as_matrix
+from keras_fed.core.update import SHRINK, GlobalTables, Update
+
+_BLOCK_VALUES = 2**20  # of dense changes that are held in float64 at a time
+
+
+def inner_products(updates: Sequence[Update], others: Sequence[Update] | None = None) -> np.ndarray:
+    """The matrix of the inner product of each of `updates` with each of `others`, or by default with one another.
+
+    Norms, distances and cosines all follow from it. It counts the shrinkage of rows that were not read.
+    """
+    left = list(updates)
+    right = left if others is None else list(others)
+    products = np.zeros((len(left), len(right)))
+    for key in left[0] if left and right else ():
+        if not isinstance(key, int) or key not in right[0]:
+            continue
+        ours, theirs = [update[key] for update in left], [update[key] for update in right]
+        if isinstance(ours[0], Rows) or isinstance(theirs[0], Rows):
+            products += _of_rows(list(map(_as_rows, ours)), list(map(_as_rows, theirs)))
+        else:
+            products += _of_arrays(ours, theirs)
+        if (SHRINK, key) in left[0] or (SHRINK, key) in right[0]:
+            tables = next(update.tables for update in (*left, *right) if update.tables is not None)
+            (s, overlap), (t, other_overlap) = _shrinkage(left, key, tables), _shrinkage(right, key, tables)
+            products += np.outer(s, t) * tables.squared_norm(key) + np.outer(s, other_overlap) + np.outer(overlap, t)
+    return products
+
+
+def _as_rows(change: Any) -> Rows:
+    return change if isinstance(change, Rows) else Rows(np.arange(len(change)), change)
+
+
+def _of_arrays(left: Sequence[Any], right: Sequence[Any]) -> np.ndarray:
+    products, width = np.zeros((len(left), len(right))), max(1, _BLOCK_VALUES // (len(left) + len(right)))
+    for start in range(0, np.size(left[0]), width):
+        a, b = (np.array([np.ravel(x)[start : start + width] for x in side], np.float64) for side in (left, right))
+        products += a @ b.T
+    return products
+
+
+def _of_rows(left: Sequence[Rows], right: Sequence[Rows]) -> np.ndarray:
+    import scipy.sparse
+
+    union, width = np.unique(np.concatenate([r.rows for r in (*left, *right)])), as_matrix(left[0].values).shape[1]
+
+    def one_line_each(side: Sequence[Rows]) -> Any:
+        rows = np.searchsorted(union, np.concatenate([r.rows for r in side]))
+        columns = (rows[:, None] * width + np.arange(width)).ravel()
+        values = np.concatenate([r.values.ravel() for r in side], dtype=np.float64)
+        starts = np.cumsum([0, *(r.values.size for r in side)])
+        return scipy.sparse.csr_array((values, columns, starts), (len(side), len(union) * width))
+
+    return (one_line_each(left) @ one_line_each(right).T).toarray()
+
+
+def _shrinkage(updates: Sequence[Update], position: int, tables: GlobalTables) -> tuple[np.ndarray, np.ndarray]:
+    """For each update: the fraction by which it changes the whole table, and the table's product with the rest."""
+    shrinks: list[Any] = [update.get((SHRINK, position), [0.0]) for update in updates]
+    changes = [_as_rows(update[position]) for update in updates]
+    overlaps = [np.sum(tables.rows(position, c.rows) * c.values, dtype=np.float64) for c in changes]
+    return np.ravel(shrinks), np.array(overlaps)

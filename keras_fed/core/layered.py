@@ -1,0 +1,36 @@
+"""A dict that never changes, and whose changed copies are cheap."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+V = TypeVar("V")
+
+
+class LayeredDict(Mapping[Any, V], Generic[V]):
+    """Recent entries lie over a large base that copies share, so a round need not copy an entry for every client."""
+
+    def __init__(self, base: Mapping[Any, V] | None = None, recent: Mapping[Any, V] | None = None) -> None:
+        self._base, self._recent = base or {}, recent or {}
+
+    def updated(self, entries: Mapping[Any, V]) -> LayeredDict[V]:
+        if not entries:
+            return self
+        recent = {**self._recent, **entries}
+        # The layers are joined once copying the recent entries has cost as much as that does.
+        if len(recent) ** 2 > 2 * len(entries) * len(self._base):
+            return LayeredDict({**self._base, **recent})
+        return LayeredDict(self._base, recent)
+
+    def __getitem__(self, key: Any) -> V:
+        return self._recent[key] if key in self._recent else self._base[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter({**self._base, **self._recent})
+
+    def __len__(self) -> int:
+        return len(self._base) + sum(key not in self._base for key in self._recent)
+
+    def __bool__(self) -> bool:
+        return bool(self._base or self._recent)

@@ -1,0 +1,114 @@
+"""What an engine returns for a cohort. Clients are folded in as they finish, so memory does not grow with it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_fed.aggregation import Aggregator, Context
+from keras_fed.client.results import ClientResults, Failure
+from keras_fed.client.state import ClientState
+from keras_fed.compiler.program import Program
+from keras_fed.core.rows import as_matrix
+from keras_fed.core.update import Key, RowBatch
+
+
+class Details(NamedTuple):
+    """What is to be kept of single clients, beside the sums."""
+
+    metrics: bool = False
+    update_bytes: float = 0  # whole results are kept as long as their updates take no more than this
+
+
+class Record(NamedTuple):
+    """One client's number of examples, and its vector of `MetricState`."""
+
+    examples: int
+    metrics: np.ndarray
+
+
+@dataclasses.dataclass
+class RoundResult:
+    """The merged results of some clients.
+
+    Attributes:
+        program: The one that they ran. It is None until a client has run.
+        partial: The aggregator's partial result, or None.
+        examples: The number of examples of each client that counts, by id.
+        metrics: The sum of their vectors of `MetricState`.
+        payloads: The weighted sum of each `"up"` payload.
+        rows_read: By table, how many rows they returned together.
+        states: What stays with each of them now, where anything does.
+        records: By id, if they were asked for.
+        kept: Their whole results, if they were asked for. It is None once those have grown too large.
+    """
+
+    program: Program | None = None
+    partial: Any = None
+    examples: dict[Any, int] = dataclasses.field(default_factory=dict)
+    failures: list[Failure] = dataclasses.field(default_factory=list)
+    metrics: Any = 0.0
+    payloads: dict[Key, np.ndarray] = dataclasses.field(default_factory=dict)
+    download_bytes: int = 0
+    upload_bytes: int = 0
+    rows_read: dict[Key, int] = dataclasses.field(default_factory=dict)
+    states: dict[Any, ClientState] = dataclasses.field(default_factory=dict)
+    records: dict[Any, Record] = dataclasses.field(default_factory=dict)
+    kept: list[ClientResults] | None = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, results: ClientResults, program: Program, aggregator: Aggregator, context: Context, details: Details
+    ) -> RoundResult:
+        updates, clients = results.updates, results.clients
+        if not clients:
+            return cls(program)
+        sizes = updates.examples.tolist()
+        return cls(
+            program,
+            partial=aggregator.add(None, updates, context),
+            examples=dict(zip(clients, sizes, strict=True)),
+            metrics=results.metrics.sum(axis=0),
+            payloads={
+                key: _weighted_sum(values, updates.weights(program.plan.payloads[key].weighting))
+                for key, values in results.payloads.items()
+            },
+            download_bytes=int(results.download_bytes.sum()),
+            upload_bytes=int(results.upload_bytes.sum()),
+            rows_read={key: len(c.rows) for key, c in updates.changes.items() if isinstance(c, RowBatch)},
+            states={client: state for client, state in zip(clients, results.states, strict=False) if state},
+            records=dict(zip(clients, map(Record, sizes, results.metrics), strict=True)) if details.metrics else {},
+            kept=[results] if details.update_bytes else None,
+        )
+
+    @property
+    def num_examples(self) -> int:
+        return sum(self.examples.values())
+
+    def add(self, other: RoundResult, aggregator: Aggregator, details: Details) -> None:
+        if other.examples:
+            self.partial = aggregator.merge(self.partial, other.partial) if self.examples else other.partial
+        self.program = other.program or self.program
+        self.examples |= other.examples
+        self.failures += other.failures
+        self.metrics = self.metrics + other.metrics
+        self.payloads = _summed(self.payloads, other.payloads)
+        self.download_bytes += other.download_bytes
+        self.upload_bytes += other.upload_bytes
+        self.rows_read = _summed(self.rows_read, other.rows_read)
+        self.states |= other.states
+        self.records |= other.records
+        self.kept = None if self.kept is None or other.kept is None else self.kept + other.kept
+        if self.kept and sum(results.updates.nbytes for results in self.kept) > details.update_bytes:
+            self.kept = None
+
+
+def _weighted_sum(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.einsum("i,ij->j", weights.astype(values.dtype), as_matrix(values)).reshape(values.shape[1:])
+
+
+def _summed(one: Mapping[Key, Any], other: Mapping[Key, Any]) -> dict[Key, Any]:
+    return {**one, **{key: one[key] + value if key in one else value for key, value in other.items()}}

@@ -1,0 +1,44 @@
+"""Random numbers that cannot be predicted from others: the key stream of AES in counter mode."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_fed.errors import require
+
+_BLOCK_PAIRS = 2**15  # of normal numbers that are made at a time, so that they stay in the cache
+
+
+def library() -> Any:
+    return require("cryptography.hazmat.primitives.ciphers", "privacy", "Privacy")
+
+
+class SecretRandom:
+    """A cryptographic generator. Two that have the same 32-byte key give the same numbers."""
+
+    def __init__(self, key: bytes) -> None:
+        ciphers = library()
+        self._stream = ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.CTR(bytes(16))).encryptor()
+
+    def _words(self, count: int, dtype: str) -> np.ndarray:
+        return np.frombuffer(self._stream.update(bytes(count * np.dtype(dtype).itemsize)), dtype)
+
+    def coins(self, count: int, chance: float) -> np.ndarray:
+        """Independent booleans, each True with this chance."""
+        return (self._words(count, "<u8") >> 11) < chance * 2**53
+
+    def normal(self, shape: tuple[int, ...], deviation: float) -> np.ndarray:
+        """By the Box-Muller transform. Its radius comes from 63 bits, so the tails reach beyond nine deviations."""
+        size = math.prod(shape)
+        pairs = np.empty((2, (size + 1) // 2), np.float32)
+        for start in range(0, pairs.shape[1], _BLOCK_PAIRS):
+            block = pairs[:, start : start + _BLOCK_PAIRS]
+            uniform = np.abs(self._words(block.shape[1], "<i8").astype(np.float32) + np.float32(0.5)) * np.float32(
+                2**-63
+            )
+            radius = np.sqrt(-2 * np.log(uniform)) * np.float32(deviation)
+            angle = self._words(block.shape[1], "<i4").astype(np.float32) * np.float32(np.pi / 2**31)
+            np.multiply(radius, np.cos(angle), out=block[0])
+            np.multiply(radius, np.sin(angle), out=block[1])
+        return pairs.reshape(-1)[:size].reshape(shape)

@@ -1,0 +1,64 @@
+"""What stays with clients, in a checkpoint."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_fed.client.state import NO_STATE, ClientState, LocalRows
+from keras_fed.data.columns import starts_of
+
+
+def pack(states: Mapping[Any, ClientState]) -> dict[str, Any]:
+    """The entries `local`, `held` and `clients` of a checkpoint."""
+    return {
+        "local": _pack_weights(states),
+        "held": {client: state.version for client, state in states.items() if state.version},
+        "clients": {
+            client: {"payloads": state.payloads, "transforms": state.transforms}
+            for client, state in states.items()
+            if state.payloads or any(state.transforms)
+        },
+    }
+
+
+def unpack(stored: Mapping[str, Any]) -> dict[Any, ClientState]:
+    states = {client: ClientState(**rest) for client, rest in stored["clients"].items()}
+    for client, weights in _unpack_weights(stored["local"]).items():
+        states[client] = dataclasses.replace(states.get(client, NO_STATE), weights=weights)
+    return states | {client: ClientState(version=version) for client, version in stored["held"].items()}
+
+
+def _pack_weights(states: Mapping[Any, ClientState]) -> list[dict[str, Any]]:
+    """A few large arrays per weight, however many clients there are."""
+    packed = []
+    for position in sorted({position for state in states.values() for position in state.weights}):
+        held = {client: state.weights[position] for client, state in states.items() if position in state.weights}
+        if whole := {client: value for client, value in held.items() if not isinstance(value, LocalRows)}:
+            packed.append({"weight": position, "clients": list(whole), "values": np.stack(list(whole.values()))})
+        if tables := {client: value for client, value in held.items() if isinstance(value, LocalRows)}:
+            packed.append(
+                {
+                    "weight": position,
+                    "clients": list(tables),
+                    "starts": starts_of([len(table.rows) for table in tables.values()]),
+                    "rows": np.concatenate([table.rows for table in tables.values()]),
+                    "values": np.concatenate([table.values for table in tables.values()]),
+                    "scales": np.array([table.scale for table in tables.values()], np.float64),
+                }
+            )
+    return packed
+
+
+def _unpack_weights(packed: list[Mapping[str, Any]]) -> dict[Any, dict[int, Any]]:
+    weights: dict[Any, dict[int, Any]] = {}
+    for part in packed:
+        for i, client in enumerate(part["clients"]):
+            if "rows" in part:
+                at = slice(*part["starts"][i : i + 2])
+                value: Any = LocalRows(part["rows"][at], part["values"][at], float(part["scales"][i]))
+            else:
+                value = np.asarray(part["values"][i])
+            weights.setdefault(client, {})[part["weight"]] = value
+    return weights

@@ -1,0 +1,41 @@
+"""Brings the contents of an older checkpoint into the present format."""
+
+import ast
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from keras_fed.core import settings
+
+
+def current(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    return _from_format_1(stored) if stored["version"] == 1 else stored
+
+
+def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
+    setup, noise = dict(stored["setup"]), stored["noise"]
+    setup["algorithm"] = {"class": setup["algorithm"]["class"], **setup["algorithm"]["settings"]}
+    setup["rules"], setup["update_transforms"] = [_rule(rule) for rule in setup["rules"]], []
+    released = []
+    if noise:
+        setup["privacy"] = {**setup["privacy"], "key": _users_key(noise["key"])}
+        name = hashlib.sha256(noise["key"]).hexdigest()[:16]  # the same for all checkpoints of the run
+        released = [[name, rate, setup["privacy"]["noise_multiplier"], rounds] for rate, rounds in noise["released"]]
+    new = {"setup": setup, "released": released, "payloads": {}, "aggregator": None, "clients": {}}
+    return {"held": {}, **stored, **new, "version": 2}
+
+
+def _rule(stored: Any) -> Any:
+    if isinstance(stored, str) or "clipped" in stored:
+        return stored
+    name = stored["class"] if stored["stock"] else settings.CUSTOM + stored["class"]
+    return {"class": name, **stored["state"], **({settings.LEFT_OUT: stored["left_out"]} if stored["left_out"] else {})}
+
+
+def _users_key(key: bytes) -> Any:
+    """Format 1 has the `repr` of a key that the user passed, and else 32 random bytes, which must not be used again."""
+    try:
+        value = ast.literal_eval(key.decode())
+    except (ValueError, SyntaxError):
+        return None
+    return value if isinstance(value, bytes | str | int) and repr(value).encode() == key else None

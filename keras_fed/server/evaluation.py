@@ -1,0 +1,61 @@
+"""Tasks that go to every client and leave the global weights alone."""
+
+import dataclasses
+
+import numpy as np
+
+from keras_fed import _backend
+from keras_fed.client.results import Failure
+from keras_fed.compiler.analysis import owner
+from keras_fed.core.task import Batching, Task
+from keras_fed.data.clients import Clients
+from keras_fed.engines.round_result import Details
+from keras_fed.errors import DataError, ModelError, RoundError
+from keras_fed.server import heat, reports
+from keras_fed.server.reports import Report
+from keras_fed.server.server import Server
+
+
+def evaluate(server: Server, clients: Clients, batch_size: int, per_client: bool) -> Report:
+    task = server.task(Batching(batch_size), training=False)
+    return _of_everyone(server, task, clients._current(), "An evaluation", Details(metrics=per_client))
+
+
+def reconstruct(server: Server, clients: Clients, batching: Batching) -> Report:
+    if not server.config.local:
+        raise ModelError("There are no weights to reconstruct. Name them with from_keras(local_weights=...).")
+    task = dataclasses.replace(server.task(batching, training=True), reconstructing=True)
+    report = _of_everyone(server, task, clients, "A reconstruction", Details())
+    server.state = dataclasses.replace(server.state, clients=server.state.clients.updated(report.result.states))
+    return report
+
+
+def readers(server: Server, clients: Clients) -> list[tuple[str, int, np.ndarray]]:
+    """For each table: its layer, its number of rows, and the number of readers of each row that has any."""
+    server.start_call()
+    failures: list[Failure] = []
+    counts = heat.count(server.readings(clients, 32, failures), ["uniform"])["uniform"].rows
+    if failures:
+        raise RoundError(f"Reading failed for {reports.describe(failures)}.") from failures[0].error
+    weights = _backend.weights(server.model)
+    tables = {id(rows): (owner(server.model, weights[i]), len(rows), rows[rows > 0]) for i, rows in counts.items()}
+    return list(tables.values())
+
+
+def _of_everyone(server: Server, task: Task, clients: Clients, what: str, details: Details) -> Report:
+    """Runs a task that drops nobody who can be reached."""
+    try:
+        result = server.run(task, clients, clients._sorted_ids, details)
+    finally:
+        server.weights.release()
+    counts = {"num_examples": result.num_examples}
+    if server.runner.has_workers and result.examples:
+        reports.warn(what, result.failures)
+        counts["num_failed"] = len(result.failures)
+    elif result.failures:
+        raise RoundError(
+            f"{what} covers every client, but it failed for {reports.describe(result.failures)}. Mend or remove them."
+        ) from result.failures[0].error
+    if not result.examples or result.program is None:
+        raise DataError(f"{what} needs examples, but none of the {len(clients)} clients has any.")
+    return Report(result.program, result, counts)

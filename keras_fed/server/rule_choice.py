@@ -1,0 +1,215 @@
+"""The `aggregation` argument: which rule each weight gets."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import keras
+
+from keras_fed import _backend
+from keras_fed.aggregation import (
+    Aggregate,
+    Aggregator,
+    Clipped,
+    Context,
+    HeatCorrected,
+    Mean,
+    Median,
+    PerWeight,
+    RowMean,
+    Rule,
+    Sum,
+    SumRule,
+    TrimmedMean,
+    UpdateRule,
+)
+from keras_fed.aggregation.clipped import ClippingAggregator
+from keras_fed.aggregation.wrapper import Wrapper
+from keras_fed.compiler.analysis import TracedPlan, TracedWeight, owner
+from keras_fed.core import settings
+from keras_fed.core.plan import Plan
+from keras_fed.core.task import Sampling
+from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, SettingWarning, suggestion
+from keras_fed.server import algorithm_step
+from keras_fed.server.layer_names import find_layer
+
+_RULES: dict[str, type[Rule]] = {
+    "auto": Mean,
+    "dense": Mean,
+    "mean": Mean,
+    "row_mean": RowMean,
+    "sum": Sum,
+    "heat_corrected": HeatCorrected,
+    "median": Median,
+    "trimmed_mean": TrimmedMean,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Asked:
+    """One value of `aggregation`."""
+
+    rule: Rule | Aggregator
+    dense: bool = False
+    clip: Clipped | None = None
+
+    @classmethod
+    def of(cls, given: Any) -> Asked:
+        if isinstance(given, Clipped) and not isinstance(given.rule, Clipped):
+            return dataclasses.replace(cls.of(given.rule), clip=given)
+        if isinstance(given, Rule | Aggregator):
+            _require_methods(given)
+            return cls(given)
+        if not isinstance(given, str):
+            raise ArgumentTypeError(
+                f"A rule must be one of {list(_RULES)}, or an object such as kf.aggregation.RowMean(). Received: "
+                f"{given!r}."
+            )
+        if given not in _RULES:
+            raise ArgumentError(
+                f"Unknown aggregation rule {given!r}.{suggestion(given, _RULES)} The rules are {list(_RULES)}."
+            )
+        return cls(_RULES[given](), dense=given == "dense")
+
+    @property
+    def name(self) -> str:
+        return getattr(self.rule, "name", type(self.rule).__name__)
+
+
+class RuleChoice(Aggregator):
+    """What `aggregation` asks for. It becomes a working aggregator once the plan says which weights are tables."""
+
+    def __init__(self, model: keras.Model, aggregation: Any) -> None:
+        self._model = model
+        per_layer = aggregation if isinstance(aggregation, Mapping) else {}
+        self._per_layer = {key: Asked.of(given) for key, given in per_layer.items()}
+        self._default = Asked.of("auto" if isinstance(aggregation, Mapping) else aggregation)
+        for key, asked in self._per_layer.items():
+            if not isinstance(key, str | keras.layers.Layer):
+                raise ArgumentTypeError(f"The keys of `aggregation` must be layers or their names. Received: {key!r}.")
+            if isinstance(asked.rule, Aggregator):
+                raise ArgumentError(
+                    f"The rule {asked.name!r} goes by whole updates, so it cannot be named for a layer. Pass it as "
+                    "`aggregation=` by itself."
+                )
+        if all(layer.built for layer in _backend.layers(model)):  # else it may yet make more layers
+            self._named()
+
+    def asked(self) -> list[Asked]:
+        return [self._default, *self._per_layer.values()]
+
+    def custom_rules(self) -> list[Any]:
+        """The user's own objects, whose attributes are state."""
+        return [asked.rule for asked in self.asked() if not settings.is_stock(asked.rule)]
+
+    def by_readers(self) -> bool:
+        return any(not isinstance(asked.rule, Rule) or asked.rule.by_readers for asked in self.asked())
+
+    def dense_positions(self, model: keras.Model) -> Collection[int]:
+        named = self._named()
+        return [i for i, w in enumerate(_backend.weights(model)) if named.get(id(w), (None, self._default))[1].dense]
+
+    def sampling(self, sampling: Sampling) -> Sampling:
+        return self._default.rule.sampling(sampling) if isinstance(self._default.rule, Aggregator) else sampling
+
+    def needs_heat(self) -> Collection[str]:
+        if isinstance(self._default.rule, Aggregator):
+            return self._default.rule.needs_heat()
+        rules = [asked.rule for asked in self.asked() if isinstance(asked.rule, Rule)]
+        return {rule.weighting for rule in rules if rule.uses_heat}
+
+    def for_plan(self, plan: Plan) -> Aggregator:
+        assert isinstance(plan, TracedPlan)
+        named = self._named()
+        asked = {i: named.get(id(w.variable), (None, self._default)) for i, w in enumerate(plan.weights) if w.returns}
+        if isinstance(whole := self._default.rule, Aggregator):
+            aggregator = whole.for_plan(plan) if settings.is_stock(whole) else _Checked(whole.for_plan(plan), plan)
+        else:
+            aggregator = PerWeight({i: _rule_for(plan, plan.weights[i], each.rule) for i, (_, each) in asked.items()})
+            _check_rules_apply(plan, asked)
+        for clip in dict.fromkeys(each.clip for _, each in asked.values() if each.clip):
+            positions = frozenset(i for i, (_, each) in asked.items() if each.clip is clip)
+            aggregator = ClippingAggregator(aggregator, clip.norm, positions)
+        return aggregator
+
+    def _named(self) -> dict[int, tuple[Any, Asked]]:
+        """By the `id` of each weight in a named layer: that layer, and what was asked for it."""
+        chosen = [(find_layer(self._model, key, "aggregation"), asked) for key, asked in self._per_layer.items()]
+        chosen.sort(key=lambda pair: -len(_backend.layers(pair[0])))  # the innermost layer has the last word
+        return {id(weight): (layer, asked) for layer, asked in chosen for weight in layer.weights}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checked(Wrapper):
+    """An aggregator of the user's, whose result is checked before it can reach the weights."""
+
+    plan: TracedPlan
+
+    def finish(self, state: Any, partial: Any, context: Context) -> Aggregate:
+        name, aggregate = type(self.inner).__name__, self.inner.finish(state, partial, context)
+        if not isinstance(aggregate, Aggregate):
+            raise ArgumentTypeError(f"{name}.finish must return a kf.aggregation.Aggregate(update, state).")
+        return dataclasses.replace(aggregate, update=algorithm_step.checked(name, aggregate.update, self.plan))
+
+    def collector(self) -> Aggregator:
+        return self.inner.collector()
+
+
+def _require_methods(given: Rule | Aggregator) -> None:
+    kind: Any = type(given)
+    if isinstance(given, Rule):
+        unwritten = kind.aggregate is Rule.aggregate and kind.finish_partials is Rule.finish_partials
+        missing = ["aggregate(self, rows, values, weight)"] * unwritten
+        missing += ["finish_partials(self, partials, context)"] * (kind.finish_partials is SumRule.finish_partials)
+    elif isinstance(given, UpdateRule):
+        missing = ["aggregate(self, updates, weight)"] * (kind.aggregate is UpdateRule.aggregate)
+    else:
+        missing = [name for name in ("add", "merge", "finish") if getattr(kind, name) is getattr(Aggregator, name)]
+    if missing:
+        raise ArgumentTypeError(f"The rule {kind.__name__} needs a method {' and '.join(missing)}.")
+
+
+def _rule_for(plan: TracedPlan, weight: TracedWeight, rule: Any) -> Rule:
+    is_table = _has_readers(plan, weight, rule) if rule.by_readers else weight.is_table
+    return rule if is_table or not rule.tables_only else Mean(rule.weighting)
+
+
+def _check_rules_apply(plan: TracedPlan, asked: Mapping[int, tuple[Any, Asked]]) -> None:
+    """Objects to a rule for tables that gets no weight."""
+    for layer, each in {id(layer): (layer, each) for layer, each in asked.values()}.values():
+        weights = [plan.weights[i] for i, (holder, _) in asked.items() if holder is layer]
+        if not isinstance(each.rule, Rule) or not each.rule.tables_only or any(weight.is_table for weight in weights):
+            continue
+        if layer is not None:
+            raise ModelError(
+                f"The rule {each.name!r} was named for layer {layer.name!r}, but that has no table: "
+                f'for {weights[0].path!r}, {weights[0].why_dense}. Use "mean" for this layer.'
+            )
+        if type(each.rule) not in (RowMean, HeatCorrected):  # where every client reads every row, these are the mean
+            warnings.warn(
+                f"The rule {each.name!r} is for embedding tables, but the model trains none, so every weight gets the "
+                "mean. To give the rule all weights, set its attribute `tables_only` to False.",
+                SettingWarning,
+                stacklevel=2,
+            )
+
+
+def _has_readers(plan: TracedPlan, weight: TracedWeight, rule: Rule) -> bool:
+    """Whether the weight is a table. Raises if it may be one whose readers the rule cannot use."""
+    if plan.step is None:
+        problem = f"they cannot be found, since {plan.why_plain}"
+    elif weight.table is None:
+        return False
+    elif weight.table.hidden_ids:
+        problem = f"they cannot be found: {weight.table.hidden_ids}"
+    elif weight.table.moves_unread:
+        problem = f"rows that a client does not read move too: {weight.table.moves_unread}"
+    else:
+        return True
+    raise ModelError(
+        f"The rule {rule.name!r} goes by the readers of each row of {weight.path!r}, but {problem}. "
+        f'Or name the rule for the other layers only, and leave "mean" to layer {owner(plan.model, weight.variable)!r}.'
+    )

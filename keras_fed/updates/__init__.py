@@ -1,0 +1,12 @@
+"""What a client does to its update before it sends it, for `from_keras(update_transforms=)`."""
+
+from keras_fed.core.geometry import inner_products
+from keras_fed.core.rows import Rows
+from keras_fed.core.update import Update
+from keras_fed.updates.clip import Clip
+from keras_fed.updates.gaussian_noise import GaussianNoise
+from keras_fed.updates.quantize import Quantize
+from keras_fed.updates.top_k import TopK
+from keras_fed.updates.transform import Context, Transform
+
+__all__ = ["Clip", "Context", "GaussianNoise", "Quantize", "Rows", "TopK", "Transform", "Update", "inner_products"]

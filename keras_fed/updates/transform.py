@@ -1,0 +1,105 @@
+"""The base class of update transforms."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_fed.core import checks, seeds
+from keras_fed.core.plan import Weight
+from keras_fed.core.update import Change, Key, Update
+from keras_fed.errors import ArgumentTypeError, SettingWarning
+
+Message = Mapping[Key, Change]
+
+
+@dataclasses.dataclass
+class Context:
+    """Where an update comes from.
+
+    Attributes:
+        client: The client's id.
+        round: The round's number, from 0.
+        weights: A `kf.algorithms.Weight` for each position in `model.weights`.
+    """
+
+    client: Any
+    round: int
+    weights: Sequence[Weight] = dataclasses.field(repr=False)
+    _seed: tuple[int, ...] = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def rng(self) -> np.random.Generator:
+        """Derives from the run's seed, the round and the client. `encode` and `decode` draw the same numbers."""
+        return seeds.generator(*self._seed, self.round, self.client, "transform")
+
+    def trained(self, update: Message) -> dict[int, Change]:
+        """The changes of the weights that an optimizer moves, without those of moving statistics."""
+        return {key: change for key, change in update.items() if isinstance(key, int) and self.weights[key].trained}
+
+
+class Transform:
+    """The base class of update transforms. Subclass it for one that keeps state, or that compresses.
+
+    A plain function `(update, context) -> update` serves for any other. Transforms of several clients can run at once.
+
+    Attributes:
+        keeps_state: Set this to False if `encode` returns no state, so that the transform can be used with `privacy`.
+    """
+
+    keeps_state = True
+
+    def encode(self, update: Update, state: dict[Key, Any], context: Context) -> tuple[Message, dict[Key, Any]]:
+        """On the client. Returns the message to send, and the client's state for its next round.
+
+        The message is a dict of numeric arrays or `Rows`, whose keys are positions, names, or `(name, position)`.
+        Integers and runs of zeros in it are compressed on the way, without loss.
+
+        Args:
+            state: What this client's last call returned, at first `{}`. Return a new dict, and leave this one as it is.
+        """
+        raise NotImplementedError
+
+    def decode(self, message: Message, context: Context) -> Message:
+        """On the server. Turns the message back into an update. By default it is one already."""
+        return message
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionTransform(Transform):
+    """A plain function as a `Transform`."""
+
+    function: Callable[[Update, Context], Message]
+    keeps_state = False
+
+    def encode(self, update: Update, state: dict[Key, Any], context: Context) -> tuple[Message, dict[Key, Any]]:
+        return self.function(update, context), state
+
+
+def as_transform(given: Any) -> Transform:
+    return given if isinstance(given, Transform) else FunctionTransform(given)
+
+
+def checked_transforms(given: Any) -> tuple[Any, ...]:
+    """The argument `update_transforms`. One transform by itself counts as a list of one."""
+    transforms = () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
+    for transform in transforms:
+        if not isinstance(transform, Transform):
+            checks.function("update_transforms", transform, "(update, context) -> update, or a kf.updates.Transform", 2)
+        elif type(transform).encode is Transform.encode:
+            raise ArgumentTypeError(f"{type(transform).__name__} needs a method encode(self, update, state, context).")
+    for early, late in itertools.pairwise(map(as_transform, transforms)):
+        if type(early).decode is not Transform.decode and type(late).decode is Transform.decode:
+            warnings.warn(
+                f"Only the message of the last update transform travels, so {type(early).__name__} changes the update "
+                "but saves no bytes. To save them, put it last.",
+                SettingWarning,
+                stacklevel=3,
+            )
+    return transforms

@@ -1,0 +1,79 @@
+"""What the base class promises to those who write an algorithm."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_fed as kf
+from keras_fed.algorithms import Algorithm, FedAvg, Payload
+from tests import methods
+from tests.models import QUIET, first_weight, lookup, pair, scalar, sgd, towards
+
+
+def test_it_knows_the_round_and_the_step_and_can_keep_tables_sparse():
+    fed = kf.FederatedModel.from_keras(lookup(), algorithm=methods.Damped(), client_optimizer=sgd(0.25))
+    fed.fit([pair([3, 3], [8, 8])], rounds=2, batch_size=1, **QUIET)
+    left = np.prod(1 - 0.5 / np.sqrt([1, 2, 2, 3]))
+    assert first_weight(fed.model)[3] == pytest.approx(8 * (1 - left)) and fed.plan[0].sparse
+
+
+def test_a_subclass_that_says_nothing_of_unread_rows_gets_whole_tables():
+    class Drifting(FedAvg):
+        def gradients(self, gradients, weights, carry, client):
+            return {i: gradient - 1 for i, gradient in gradients.items()}
+
+    fed = kf.FederatedModel.from_keras(lookup(3), algorithm=Drifting())
+    fed.fit([pair([0], [4])], **QUIET)
+    assert first_weight(fed.model).tolist() == [4.5, 0.5, 0.5] and "Drifting can move rows" in fed.plan[0].reason
+
+
+def test_a_changed_attribute_is_seen_by_the_next_round():
+    class Scaled(Algorithm):
+        def gradients(self, gradients, weights, carry, client):
+            return {i: self.factor * gradient for i, gradient in gradients.items()}
+
+    class Anneal(kf.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            algorithm.factor = 0.5 ** (epoch + 1)
+
+    fed = kf.FederatedModel.from_keras(scalar(), algorithm=(algorithm := Scaled()))
+    fed.fit([towards(8)], rounds=2, callbacks=[Anneal()], **QUIET)
+    assert first_weight(fed.model) == [5]
+
+
+def test_the_loss_scale_never_reaches_it():
+    class Capped(Algorithm):
+        def gradients(self, gradients, weights, carry, client):
+            return {i: tf.clip_by_value(gradient, -3, 3) for i, gradient in gradients.items()}
+
+    scaled = keras.mixed_precision.LossScaleOptimizer(sgd(0.5), initial_scale=1024)
+    fed = kf.FederatedModel.from_keras(scalar(scaled), algorithm=Capped())
+    fed.fit([towards(8)], **QUIET)
+    assert first_weight(fed.model) == [1.5]
+
+
+@pytest.mark.parametrize(
+    "methods_by_name, message",
+    [
+        ({"payloads": lambda self: ["c"]}, "payloads must return a dict from names"),
+        ({"begin": lambda self, *_: None}, r"Mine.begin failed .*must return a dict"),
+        ({"gradients": lambda self, g, *_: {0: np.sign(g[0])}}, r"Mine.gradients failed .*TensorFlow ops"),
+        ({"gradients": lambda self, g, *_: list(g.values())}, r"dict of gradients whose keys are among \[0\]"),
+        ({"end": lambda self, change, *_: change}, r"Mine.end must return \(change, payloads\)"),
+        ({"end": lambda self, change, *_: (change, {"n": 1.0})}, r"payloads among \[\]. It returned \['n'\]"),
+        (
+            {"payloads": lambda self: {"n": Payload("up", ())}, "end": lambda self, change, *_: (change, {})},
+            "every \"up\" payload, but 'n' is missing",
+        ),
+        ({"server_update": lambda self, c, *_: (c * np.inf, {})}, "Mine.server_update .* '0' is not finite"),
+        ({"server_update": lambda self, c, *_: ({0: np.ones(3)}, {})}, r"must be float32 of shape \(1, 1\)"),
+    ],
+)
+def test_a_mistake_in_it_is_named_and_changes_nothing(methods_by_name, message):
+    model = scalar()
+    with pytest.raises(kf.Error, match=message):
+        kf.FederatedModel.from_keras(model, algorithm=type("Mine", (Algorithm,), methods_by_name)()).fit(
+            [towards(1)], **QUIET
+        )
+    assert first_weight(model) == [0]
