@@ -57,8 +57,9 @@ class Rule:
         self.weighting = checks.weighting(weighting)
 
     def __init_subclass__(cls) -> None:
-        """A subclass's own `aggregate` must run, even where its parent gets by with running sums."""
-        if "aggregate" in vars(cls) and "finish_partials" not in vars(cls):
+        """The `aggregate` of a subclass or of its mixin must run, even where its parent gets by with running sums."""
+        nearest = next(kind for kind in cls.__mro__ if vars(kind).keys() & {"aggregate", "finish_partials"})
+        if "finish_partials" not in vars(nearest):
             for name in "start_partial", "merge_partials", "finish_partials", "by_readers":
                 setattr(cls, name, vars(cls).get(name, vars(Rule)[name]))
             cls.name = vars(cls).get("name", cls.__name__)  # type: ignore[method-assign]

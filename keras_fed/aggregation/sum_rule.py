@@ -27,8 +27,8 @@ class SumRule(Rule):
 
     def aggregate(self, rows: np.ndarray, values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same result from all entries at once, for a subclass whose own `aggregate` calls `super()`."""
-        parent = next(kind for kind in type(self).__mro__ if kind.finish_partials is not Rule.finish_partials)  # type: ignore[attr-defined]
-        assert issubclass(parent, SumRule)
+        parents = (kind for kind in type(self).__mro__ if issubclass(kind, SumRule))
+        parent = next(kind for kind in parents if kind.finish_partials is not Rule.finish_partials)
         partial = parent.start_partial(self, Entries(rows, values, weight), None, 0)
         change = parent.finish_partials(self, [partial], CURRENT.get())
         return change.rows, change.values

@@ -89,6 +89,7 @@ class Fit:
             loaded = self.clients._like(Lazy(self.clients._ids, loader.load))
 
             def sample(index: int) -> tuple[Clients, Sequence[Any]]:
+                self.server.count_heat(self.clients, self.batching)
                 cohort = self.cohorts(index)
                 if len(cohort) <= WINDOW:  # a larger one is loaded in parts, to keep memory flat
                     for coming in range(index if index == first else index + 1, min(index + 2, end)):

@@ -12,6 +12,7 @@ from keras_fed.client import named_arrays, packing, validation
 from keras_fed.client.named_arrays import InvalidUpdate
 from keras_fed.client.packing import Packed
 from keras_fed.client.results import ClientResults
+from keras_fed.client.state import NO_STATE
 from keras_fed.client.validation import Expected
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.core import settings
@@ -40,7 +41,8 @@ class TransformChain:
             reals.append({i: ~np.isin(_rows(updates[client], i), rows) for i, rows in padding.items()})
             arrays |= {f"{i}.real": real for i, real in reals[-1].items()}
             messages.append(packing.pack(arrays, known_rows(asked[number])))
-            states.append(dataclasses.replace(state, transforms=kept))
+            after = dataclasses.replace(state, transforms=kept)
+            states.append(after if after or state else NO_STATE)  # an emptied state must replace the last one
         batch = with_real(UpdateBatch.of(updates, results.updates.examples), reals)
         sent = np.array([upload_bytes(self.plan, *pair) for pair in zip(messages, asked, strict=True)])
         return dataclasses.replace(results, updates=batch, upload_bytes=sent, states=states, messages=messages)

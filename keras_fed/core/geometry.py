@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_fed.core.rows import Rows, as_matrix
-from keras_fed.core.update import SHRINK, GlobalTables, Update
+from keras_fed.core.update import SHRINK, GlobalTables, Update, shrunk_squared_norm
 
 _BLOCK_VALUES = 2**20  # of dense changes that are held in float64 at a time
 
@@ -30,7 +30,8 @@ def inner_products(updates: Sequence[Update], others: Sequence[Update] | None = 
         if (SHRINK, key) in left[0] or (SHRINK, key) in right[0]:
             tables = next(update.tables for update in (*left, *right) if update.tables is not None)
             (s, overlap), (t, other_overlap) = _shrinkage(left, key, tables), _shrinkage(right, key, tables)
-            products += np.outer(s, t) * tables.squared_norm(key) + np.outer(s, other_overlap) + np.outer(overlap, t)
+            products += np.outer(s, t) * shrunk_squared_norm(tables, key)
+            products += np.outer(s, other_overlap) + np.outer(overlap, t)
     return products
 
 

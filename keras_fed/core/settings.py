@@ -45,12 +45,12 @@ def stored_attributes(described: Mapping[str, Any]) -> dict[str, Any]:
 def rebuild(described: Mapping[str, Any], package: types.ModuleType, custom_objects: Mapping[str, Any]) -> Any:
     """One of the public classes of `package`, or of `custom_objects`, with the described attributes."""
     name, left_out = described["class"].removeprefix(CUSTOM), described.get(LEFT_OUT)
-    if name == described["class"]:
-        if name not in package.__all__:
-            raise Missing(f"{name}, which this keras_fed does not have. Upgrade it.")
+    if name != described["class"] or left_out:  # even one of ours cannot be made without all of its attributes
+        found = custom_objects.get(name)
+    elif name in package.__all__:
         found = getattr(package, name)
     else:
-        found = custom_objects.get(name)
+        raise Missing(f"{name}, which this keras_fed does not have. Upgrade it.")
     if found is None or (isinstance(found, type) and left_out):
         why = f", whose attributes {left_out} could not be stored" if left_out else ""
         raise Missing(f"your {name}{why}. Pass custom_objects={{{name!r}: {name}{'(...)' if left_out else ''}}}.")

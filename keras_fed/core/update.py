@@ -16,6 +16,7 @@ Key = int | tuple[str, int] | str
 Change = np.ndarray | Rows
 
 SHRINK = "shrink"
+_ROUNDING = 1e-5  # more than the relative error of a table's squared norm, which is summed in float32
 
 
 def position_of(key: Key) -> int | None:
@@ -40,6 +41,14 @@ class GlobalTables(Protocol):
     def rows(self, position: int, rows: np.ndarray) -> np.ndarray: ...
 
     def squared_norm(self, position: int) -> float: ...
+
+
+def shrunk_squared_norm(tables: GlobalTables, position: int) -> float:
+    """The squared norm of what a table's shrinkage multiplies, with a margin for rounding.
+
+    Without the margin, a huge shrinkage that an update's rows almost cancel could pass for a small update.
+    """
+    return tables.squared_norm(position) * (1 + _ROUNDING)
 
 
 class Update(dict[Key, Change]):
@@ -186,7 +195,7 @@ class UpdateBatch:
             if isinstance(shrink := self.changes.get((SHRINK, key)), np.ndarray):
                 assert tables is not None  # |s W + d|^2 = s^2 |W|^2 + 2 s W.d + |d|^2
                 overlap = change.per_client(_dots(tables.rows(key, change.rows), change.values))
-                squares += shrink[:, 0] ** 2 * tables.squared_norm(key) + 2 * shrink[:, 0] * overlap
+                squares += shrink[:, 0] ** 2 * shrunk_squared_norm(tables, key) + 2 * shrink[:, 0] * overlap
         return np.sqrt(np.maximum(squares, 0))
 
     def scaled(self, factors: np.ndarray, positions: Collection[int] | None = None) -> UpdateBatch:

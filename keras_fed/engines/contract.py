@@ -46,6 +46,8 @@ class Job:
 
     def state_of(self, client: Any) -> ClientState:
         state = self.states.get(client, NO_STATE)
+        if state.version:  # it is on a worker, from a run that has since been loaded with another engine
+            return NO_STATE
         return dataclasses.replace(state, weights={}) if self.task.reconstructing else state
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_fed.aggregation import Aggregator, Context
 from keras_fed.client.results import ClientResults, Failure
-from keras_fed.client.state import ClientState
+from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.compiler.program import Program
 from keras_fed.core.rows import as_matrix
 from keras_fed.core.update import Key, RowBatch
@@ -41,7 +41,7 @@ class RoundResult:
         metrics: The sum of their vectors of `MetricState`.
         payloads: The weighted sum of each `"up"` payload.
         rows_read: By table, how many rows they returned together.
-        states: What stays with each of them now, where anything does.
+        states: What stays with each of them now, where anything does or did.
         records: By id, if they were asked for.
         kept: Their whole results, if they were asked for. It is None once those have grown too large.
     """
@@ -79,7 +79,9 @@ class RoundResult:
             download_bytes=int(results.download_bytes.sum()),
             upload_bytes=int(results.upload_bytes.sum()),
             rows_read={key: len(c.rows) for key, c in updates.changes.items() if isinstance(c, RowBatch)},
-            states={client: state for client, state in zip(clients, results.states, strict=False) if state},
+            states={
+                client: state for client, state in zip(clients, results.states, strict=False) if state is not NO_STATE
+            },
             records=dict(zip(clients, map(Record, sizes, results.metrics), strict=True)) if details.metrics else {},
             kept=[results] if details.update_bytes else None,
         )

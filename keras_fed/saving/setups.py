@@ -88,10 +88,13 @@ def rebuild(state: State, model: keras.Model, custom_objects: Mapping[str, Any])
 def _rebuild_transforms(stored: list[State], custom_objects: Mapping[str, Any]) -> tuple[Any, ...]:
     if "update_transforms" in custom_objects:
         return checked_transforms(custom_objects["update_transforms"])
-    if any(each["class"] == settings.CUSTOM + "<lambda>" for each in stored):
-        raise settings.Missing(
-            'a lambda as a transform. Pass them all, as custom_objects={"update_transforms": [...]}.'
-        )
+    fix = 'Pass them all, as custom_objects={"update_transforms": [...]}.'
+    names = [_name_if_custom(each) for each in stored if _is_custom(each)]
+    if "<lambda>" in names:
+        raise settings.Missing(f"a lambda as a transform. {fix}")
+    for name in names:  # one class can serve for several, since their attributes are stored
+        if names.count(name) > 1 and not isinstance(custom_objects.get(name), type):
+            raise settings.Missing(f"several transforms called {name}. {fix}")
     return tuple(settings.rebuild(each, updates, custom_objects) for each in stored)
 
 

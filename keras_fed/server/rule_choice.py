@@ -152,6 +152,8 @@ class _Checked(Wrapper):
         name, aggregate = type(self.inner).__name__, self.inner.finish(state, partial, context)
         if not isinstance(aggregate, Aggregate):
             raise ArgumentTypeError(f"{name}.finish must return a kf.aggregation.Aggregate(update, state).")
+        if not isinstance(aggregate.metrics, Mapping):
+            raise ArgumentTypeError(f"{name}.finish must return `metrics` as a dict, such as {{'name': 0.5}}.")
         return dataclasses.replace(aggregate, update=algorithm_step.checked(name, aggregate.update, self.plan))
 
     def collector(self) -> Aggregator:

@@ -60,7 +60,8 @@ class Server:
         self.saved_states: collections.deque[Mapping[Any, ClientState]] = collections.deque(maxlen=4)
         self.turn = threading.RLock()
         self._planned: tuple[TracedPlan, Aggregator] | None = None  # the last plan for training
-        self._heat: tuple[Any, Mapping[str, Heat]] = None, {}  # with the population that it was counted in
+        self._heat: Mapping[str, Heat] = {}
+        self._heat_counted_for: tuple[Any, Any] = None, None  # the population's data, and the cache's key
         self._keyed_by = _backend.weights(model)  # the weights that the positions in `state` refer to
 
     @property
@@ -149,14 +150,18 @@ class Server:
 
     def aggregation_context(self, plan: TracedPlan, result: RoundResult) -> Context:
         tables = TablesByPosition(plan, self.weights.reader())
-        return Context(self.round, plan.weights, tables, len(result.examples), result.num_examples, self._heat[1])
+        return Context(self.round, plan.weights, tables, len(result.examples), result.num_examples, self._heat)
 
     def count_heat(self, clients: Clients, batching: Batching) -> None:
-        if (weightings := self.aggregation.needs_heat()) and self._heat[0] is not clients._data:
-            failures: list[Failure] = []
-            self._heat = clients._data, heat.count(self.readings(clients, batching.batch_size, failures), weightings)
-            if self.runner.has_workers:  # elsewhere such a client fails again, and is named in each of its rounds
-                reports.warn("The count of heat", failures)
+        """Counts again for other clients or a changed model, in which the same data may read other rows."""
+        weightings, (data, key) = self.aggregation.needs_heat(), self._heat_counted_for
+        if not weightings or (data is clients._data and key == self.cache.key):
+            return
+        failures: list[Failure] = []
+        self._heat = heat.count(self.readings(clients, batching.batch_size, failures), weightings)
+        self._heat_counted_for = clients._data, self.cache.key
+        if self.runner.has_workers:  # elsewhere such a client fails again, and is named in each of its rounds
+            reports.warn("The count of heat", failures)
 
     # Plans.
 

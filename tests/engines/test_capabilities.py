@@ -128,3 +128,12 @@ def test_a_workers_stored_files_open(version):
     assert (table.rows.tolist(), table.values.tolist(), table.scale) == ([3], [[4]], 0.5)
     if version == "format2":
         assert state.payloads["c_i", 1].tolist() == [5] and state.transforms[1][0].rows.tolist() == [6]
+
+
+def test_one_workers_names_cannot_make_a_task_too_large_for_the_others(tmp_path):
+    with serving(tmp_path, {"a": (lookup(), pair([1], [2]), {})}) as store:
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store)
+        for place in "x", "y":
+            Bare(store, "b").join(names={place: ["n" * 5_000_000]})
+            history = fed.fit(store.clients(2), client_sampler=lambda *_: ["a"], **QUIET).history
+            assert history["num_clients"] == [1]

@@ -251,3 +251,59 @@ def test_validation_data_can_be_one_pooled_set():
 def test_an_id_from_a_file_name_that_is_not_utf8_gets_its_metrics():
     frame = kf.FederatedModel.from_keras(scalar()).evaluate_clients({"a": towards(1), "\udcff": towards(2)})
     assert frame["loss"].to_dict() == {"a": 1, "\udcff": 4}
+
+
+def test_aggregate_from_a_mixin_on_a_stock_rule_runs():
+    class Doubling:
+        def aggregate(self, rows, values, weight):
+            rows, values = super().aggregate(rows, values, weight)
+            return rows, 2 * values
+
+    class Doubled(Doubling, kf.aggregation.RowMean):
+        pass
+
+    fed = kf.FederatedModel.from_keras(lookup(), aggregation=Doubled())
+    fed.fit([pair([1], [2]), pair([1, 1], [4, 4]), pair([2], [1])], **QUIET)
+    assert first_weight(fed.model)[1] == pytest.approx(2 * 10 / 3)
+
+
+def test_an_aggregators_metrics_are_checked_before_the_weights_move():
+    class Careless(kf.aggregation.PerWeight):
+        def finish(self, state, partial, context):
+            return kf.aggregation.Aggregate(super().finish(state, partial, context).update, metrics=0.5)
+
+    fed = kf.FederatedModel.from_keras(lookup(), aggregation=Careless())
+    with pytest.raises(TypeError, match=r"Careless.finish.*`metrics`"):
+        fed.fit([pair([1], [2])], **QUIET)
+    assert fed.round == 0 and not first_weight(fed.model).any()
+
+
+def test_heat_is_counted_again_when_the_vocabulary_has_changed():
+    ids, words = keras.Input((), dtype="int64"), keras.layers.IntegerLookup(vocabulary=[7, 8])
+    model = keras.Model(ids, keras.layers.Embedding(3, 1, embeddings_initializer="zeros")(words(ids)))
+    clients = kf.Clients({"a": pair([7], [1]), "b": pair([7], [1]), "c": pair([8], [1])})
+    fed = kf.FederatedModel.from_keras(compiled(model, sgd(0.5)), aggregation="heat_corrected")
+    for vocabulary in [7, 8], [8, 7]:
+        words.set_vocabulary(vocabulary)
+        model.layers[-1].embeddings.assign(np.zeros((3, 1), "float32"))
+        fed.fit(clients, **QUIET)
+        np.testing.assert_allclose(first_weight(model), [0, 1, 1], rtol=1e-6)  # with everyone there, the row mean
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_huge_shrinkage_that_the_rows_almost_cancel_does_not_pass_for_a_small_update(seed):
+    table = np.random.default_rng(seed).normal(size=(10, 1)).astype("float32")
+
+    def disguised(update, context):
+        if context.client != "bad":
+            return update
+        rows = kf.updates.Rows(np.arange(10), -1e9 * table * (1 + 1e-5 * context.rng.normal(size=(10, 1))))
+        return {0: rows, ("shrink", 0): np.array([1e9])}
+
+    for rule in kf.aggregation.Clipped("mean", 1.0), kf.aggregation.Krum(1):
+        model = lookup()
+        model.set_weights([table])
+        options = {"aggregation": rule, "update_transforms": disguised, "client_optimizer": sgd(weight_decay=0.1)}
+        fed = kf.FederatedModel.from_keras(model, seed=seed, **options)
+        fed.fit({client: pair([1], [0]) for client in ("a", "b", "c", "d", "bad")}, **QUIET)
+        assert np.linalg.norm(first_weight(model) - table.ravel()) <= 1

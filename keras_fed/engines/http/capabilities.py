@@ -1,5 +1,6 @@
 """What a worker can do, and what a run needs of it, as names. One that lacks any is refused, so it ignores nothing."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -21,8 +22,11 @@ def needed(config: Config) -> list[str]:
     """Raises for code of the user's that workers could not tell apart by name."""
     by_name: dict[str, Any] = {}
     for item in config.algorithm, *config.update_transforms:
-        name, code = settings.name_of(item), item if hasattr(item, "__name__") else type(item)
-        if name == settings.CUSTOM + "<lambda>" or by_name.setdefault(name, code) is not code:
+        name = settings.name_of(item)
+        from_class = not hasattr(item, "__name__") and settings.LEFT_OUT not in settings.describe(item)
+        code = type(item) if from_class else item  # what the worker is given under that name
+        nameless = name == settings.CUSTOM + "<lambda>" or isinstance(item, functools.partial)
+        if nameless or by_name.setdefault(name, code) is not code:
             raise ArgumentError(
                 f"Code is never sent to workers, so they must know each transform by its name, and {_plain(name)!r} "
                 "is not a name of its own. Define it with `def`, and pass it to run_worker in `custom_objects`."

@@ -61,13 +61,8 @@ class OpenTask:
         versions: remote.Versions,
         limits: Limits,
     ) -> None:
-        self._message, self._job, self._plan, self._versions, self._limits = (
-            message,
-            job,
-            program.plan,
-            versions,
-            limits,
-        )
+        self._message, self._job, self._plan = message, job, program.plan
+        self._versions, self._limits = versions, limits
         self._source: RowSource = job.source
         expected = validation.expected_update(self._plan, returned_by_rows(self._plan, job.task, needs_rows))
         chain = TransformChain(self._plan, job.task, expected, TablesByPosition(self._plan, job.source))
@@ -80,15 +75,19 @@ class OpenTask:
     def close(self) -> None:
         self._source = _Over()
 
-    def task(self, client: str, lease: str) -> Message:
-        """With the version of its state that the client starts from, and those that a server could come back to."""
+    def task(self, client: str, lease: str, places: Collection[str]) -> Message:
+        """With the version of its state that the client starts from, and those that a server could come back to.
+
+        Args:
+            places: Where the client's data has names. It gets only those, so no other worker can bloat its task.
+        """
         job = self._job
         versions = [states.get(client, NO_STATE).version for states in (job.states, *job.saved_states)]
         afresh = job.task.reconstructing and not self._message.fields["needs"]  # else it holds more than local weights
         state = {"start": None if afresh else versions[0], "keep": list(dict.fromkeys(filter(None, versions)))}
-        return dataclasses.replace(
-            self._message, fields={"lease": lease, **self._message.fields, "local_weights": state}
-        )
+        names = {place: fixed for place, fixed in self._message.fields["names"].items() if place in places}
+        fields = {"lease": lease, **self._message.fields, "names": names, "local_weights": state}
+        return dataclasses.replace(self._message, fields=fields)
 
     def weights(self, message: Message) -> Message:
         held, whole = message.field("held", dict), {str(i): i for i in remote.whole_positions(self._plan)}

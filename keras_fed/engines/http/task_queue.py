@@ -149,7 +149,7 @@ class TaskQueue:
             if client not in self._open:
                 return None
             member.lease = secrets.token_hex(16)
-            return self._open[client].task(client, member.lease)
+            return self._open[client].task(client, member.lease, member.introduction.names)
 
     def leased(self, client: str, lease: str) -> OpenTask:
         """Also renews the lease."""
