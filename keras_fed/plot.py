@@ -32,7 +32,7 @@ def history(history: Any, metrics: str | Sequence[str] = "loss", *, ax: Axes | N
     for name in names:
         _require(name, values, "The history has")
     ax = _axes(ax)
-    for name in dict.fromkeys(own for plain in names for own in (plain, f"val_{plain}") if own in values):
+    for name in dict.fromkeys(shown for plain in names for shown in (plain, f"val_{plain}") if shown in values):
         rounds = np.add(from_rounds.get(name, range(len(values[name]))), 1)
         ax.plot(rounds, values[name], marker="o" if len(rounds) <= 30 else None, markersize=4, label=name)
     ax.set(xlabel="rounds completed", ylabel=names[0] if len(names) == 1 else None)
@@ -66,7 +66,7 @@ def labels(clients: Any, *, max_clients: int = 40, ax: Axes | None = None) -> Ax
     ax, bottom = _axes(ax), np.zeros(len(shown))
     colours = _pyplot().get_cmap("tab10" if len(classes) <= 10 else "tab20")
     for number, label in enumerate(classes):
-        heights = [own.get(label, 0) for own in counts]
+        heights = [by_class.get(label, 0) for by_class in counts]
         ax.bar(range(len(shown)), heights, bottom=bottom, color=colours(number), label=_name(label))
         bottom += heights
     step = -(-len(shown) // 20)

@@ -31,8 +31,8 @@ def row_mean(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = F
     """The weighted sum, each row over the weight of the operands that have an entry in it, even one of zero."""
     weights = _weights(operands, weights, divides=True)
     total = _sum(operands, weights)
-    own = [tf.unique(_rows(operand)).y for operand in operands]
-    readers = _sum([tf.IndexedSlices(tf.ones_like(rows, weights.dtype), rows) for rows in own], weights)
+    rows_read = [tf.unique(_rows(operand)).y for operand in operands]
+    readers = _sum([tf.IndexedSlices(tf.ones_like(rows, weights.dtype), rows) for rows in rows_read], weights)
     divisors = tf.gather(readers.values, tf.searchsorted(readers.indices, _rows(total)))
     values = tf.transpose(tf.math.divide_no_nan(tf.transpose(total.values), divisors))
     return _result(_like(total, total.indices, values), dense)

@@ -16,7 +16,6 @@ from keras_fed._backend.graphs import (
 from keras_fed._backend.models import (
     SAVE_COUNTERS,
     batch_counters,
-    board_writer,
     compile_arguments,
     compile_state,
     declared_inputs,
@@ -39,6 +38,7 @@ from keras_fed._backend.models import (
     sharing_objects,
     state_of,
     stored_weights,
+    tensorboard_writer,
     use_eager_classes,
     weights,
     weights_of,

@@ -56,13 +56,17 @@ def attributes_of(part: Any) -> dict[str, Any]:
     left = ("train_function", "test_function", "predict_function", "train_tf_function", "history")
     state = vars(part) | {name: None for name in left if name in vars(part)}
     if "_self_unconditional_dependency_names" in state:  # where TensorFlow holds the same functions again
-        kept = [own for own in state["_self_unconditional_checkpoint_dependencies"] if own.name not in left]
+        kept = [
+            dependency
+            for dependency in state["_self_unconditional_checkpoint_dependencies"]
+            if dependency.name not in left
+        ]
         state["_self_unconditional_checkpoint_dependencies"] = kept
-        state["_self_unconditional_dependency_names"] = {own.name: own.ref for own in kept}
+        state["_self_unconditional_dependency_names"] = {dependency.name: dependency.ref for dependency in kept}
     if (counts := state.get("_obj_reference_counts_dict")) is not None:  # and where Keras 2 does
         state["_obj_reference_counts_dict"] = others = type(counts)()
         gone = {id(vars(part).get(name)) for name in left}
-        others.update((own, count) for own, count in counts.items() if id(own) not in gone)
+        others.update((held, count) for held, count in counts.items() if id(held) not in gone)
     return {name: value for name, value in state.items() if name not in ("_thread_local", "_metrics_lock")}
 
 

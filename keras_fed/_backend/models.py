@@ -196,7 +196,7 @@ def batch_counters(model: keras.Model) -> list[tf.Variable]:
     return [] if KERAS3 else [model._train_counter]
 
 
-def board_writer(callback: keras.callbacks.TensorBoard, phase: str) -> Any:
+def tensorboard_writer(callback: keras.callbacks.TensorBoard, phase: str) -> Any:
     return getattr(callback, f"_{phase}_writer")
 
 

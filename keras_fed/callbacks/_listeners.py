@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.callbacks import _csv_log
-from keras_fed.callbacks._tensorboard import Board
+from keras_fed.callbacks._tensorboard import TensorBoardAdapter
 from keras_fed.callbacks.callback import Callback, Context
 from keras_fed.callbacks.checkpoint import Checkpoint
 from keras_fed.callbacks.metrics_transform import MetricsTransform
@@ -52,7 +52,9 @@ class Listeners:
             raise ArgumentError("`callbacks` has two Checkpoints, but a run can resume from only one. Drop one.")
         self.checkpoint = checkpoints[0] if checkpoints else None
         self.all.sort(key=lambda callback: callback is self.checkpoint)  # it saves what the others have done
-        self._boards = {id(c): Board(c) for c in self.all if isinstance(c, keras.callbacks.TensorBoard)}
+        self._tensorboards = {
+            id(c): TensorBoardAdapter(c) for c in self.all if isinstance(c, keras.callbacks.TensorBoard)
+        }
         self.round = 0
         self.may_change_model = any(type(callback) not in (Checkpoint, MetricsTransform) for callback in self.all)
         self._transforms = [
@@ -71,7 +73,7 @@ class Listeners:
         """What they may ask of single clients."""
         needs = [getattr(callback, "needs_updates", None) for callback in self._transforms]
         update_bytes = math.inf if any(needs) else _KEPT_UPDATE_BYTES if None in needs else 0
-        return Details(metrics=bool(self._transforms or self._boards), update_bytes=update_bytes)
+        return Details(metrics=bool(self._transforms or self._tensorboards), update_bytes=update_bytes)
 
     def attach(self, fed: Any, **params: Any) -> None:
         for callback in self.all:
@@ -84,8 +86,8 @@ class Listeners:
 
     def tell(self, hook: str, *args: Any) -> None:
         for callback in self.all:
-            if id(callback) in self._boards:
-                self._boards[id(callback)].tell(hook, self.round, *args)
+            if id(callback) in self._tensorboards:
+                self._tensorboards[id(callback)].tell(hook, self.round, *args)
                 continue
             if hook == "on_epoch_end" and isinstance(callback, keras.callbacks.CSVLogger):
                 _csv_log.match_columns(callback, args[-1])
@@ -102,8 +104,8 @@ class Listeners:
                     '{**metrics, "name": value}, or change the metrics in place and return None.'
                 )
             metrics = metrics if result is None else dict(result)
-        for board in self._boards.values():
-            board.histograms(context.clients, round_index, phase)
+        for tensorboard in self._tensorboards.values():
+            tensorboard.histograms(context.clients, round_index, phase)
         return {name: _plain(value) for name, value in metrics.items()}
 
 

@@ -16,7 +16,7 @@ from keras_fed.errors import require
 _COUNTING_HOOKS = ("on_epoch_begin", "on_train_batch_end", "on_epoch_end", "on_test_end")
 
 
-class Board:
+class TensorBoardAdapter:
     """The stand-in for one TensorBoard callback."""
 
     def __init__(self, callback: keras.callbacks.TensorBoard) -> None:
@@ -30,7 +30,7 @@ class Board:
             getattr(self._callback, hook)(*args[:-1], _scalars(args[-1]))
         if hook == "on_epoch_end":  # a round can take long, and a run can be killed
             for phase in ("train", "val")[: 1 + any(name.startswith("val_") for name in args[-1])]:
-                _backend.board_writer(self._callback, phase).flush()
+                _backend.tensorboard_writer(self._callback, phase).flush()
 
     @contextlib.contextmanager
     def _counting(self, step: int) -> Iterator[None]:
@@ -48,7 +48,7 @@ class Board:
                 counter.assign(value)
 
     def histograms(self, clients: Any, round_index: int, phase: str) -> None:
-        writer = _backend.board_writer(self._callback, "train" if phase == "train" else "val")
+        writer = _backend.tensorboard_writer(self._callback, "train" if phase == "train" else "val")
         with writer.as_default(), tf.summary.record_if(True):
             for name, column in clients.drop(columns="round").select_dtypes("number").items():
                 values = column.to_numpy(np.float64)

@@ -15,7 +15,7 @@ def cores() -> int:
 
 
 def in_parallel(function: Callable[[Any, int], Any], items: Sequence[Any], threads: int) -> Generator[Any, None, None]:
-    """Yields `function(item, lane)` for each item, in order. No two calls at a time have the same lane."""
+    """Yields `function(item, replica)` for each item, in order. No two calls at a time have the same replica."""
     if threads == 1 or len(items) == 1:
         yield from (function(item, 0) for item in items)
         return
@@ -23,7 +23,7 @@ def in_parallel(function: Callable[[Any, int], Any], items: Sequence[Any], threa
     for replica in range(threads):
         free.put(replica)
 
-    def on_a_lane(item: Any) -> Any:
+    def on_a_replica(item: Any) -> Any:
         replica = free.get()
         try:
             return function(item, replica)
@@ -34,7 +34,7 @@ def in_parallel(function: Callable[[Any, int], Any], items: Sequence[Any], threa
     try:
         running: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
         for item in items:
-            running.append(pool.submit(on_a_lane, item))
+            running.append(pool.submit(on_a_replica, item))
             if len(running) > threads * _AHEAD:
                 yield running.popleft().result()
         while running:

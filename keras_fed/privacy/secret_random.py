@@ -34,9 +34,8 @@ class SecretRandom:
         pairs = np.empty((2, (size + 1) // 2), np.float32)
         for start in range(0, pairs.shape[1], _BLOCK_PAIRS):
             block = pairs[:, start : start + _BLOCK_PAIRS]
-            uniform = np.abs(self._words(block.shape[1], "<i8").astype(np.float32) + np.float32(0.5)) * np.float32(
-                2**-63
-            )
+            words = self._words(block.shape[1], "<i8").astype(np.float32)
+            uniform = np.abs(words + np.float32(0.5)) * np.float32(2**-63)
             radius = np.sqrt(-2 * np.log(uniform)) * np.float32(deviation)
             angle = self._words(block.shape[1], "<i4").astype(np.float32) * np.float32(np.pi / 2**31)
             np.multiply(radius, np.cos(angle), out=block[0])

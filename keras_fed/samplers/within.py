@@ -107,8 +107,8 @@ class ClassBalanced(_Capped):
         classes, numbers = class_numbers(examples.labels)
         chosen = np.empty(self._count(examples), np.int64)
         for turn, number in enumerate(rng.permutation(len(classes))):
-            own = chosen[turn :: len(classes)]
-            own[:] = np.resize(rng.permutation(np.flatnonzero(numbers == number)), len(own))
+            places = chosen[turn :: len(classes)]
+            places[:] = np.resize(rng.permutation(np.flatnonzero(numbers == number)), len(places))
         return _cut(chosen, batch_size)
 
 

@@ -48,7 +48,7 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         "released": server.ledger.entries(),
         "traffic": {**traffic, "served": set(run.traffic.served)},
         "signature": server.signature and server.signature.plain(),
-        "intake": server.cache.adapter.state(),
+        "intake": server.cache.adapter.state(),  # the key is part of the stored format
         "fit": fit,
     }
     try:

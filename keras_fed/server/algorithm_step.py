@@ -49,8 +49,9 @@ def run(
     ours, named = payload_arrays.pair(method, returned, given)
     after = payload_arrays.by_key(method, named, specs, before, list(payload_arrays.by_name(algorithm, _ON_SERVER, {})))
     after = {key: np.asarray(value, specs[key].dtype) for key, value in after.items()}
-    for key in (key for key, value in after.items() if not np.isfinite(value).all()):
-        raise ArgumentError(f"{method} returned the payload {key!r} with values that are not finite.")
+    for key, value in after.items():
+        if not np.isfinite(value).all():
+            raise ArgumentError(f"{method} returned the payload {key!r} with values that are not finite.")
     return {**change, **(ours if settings.is_stock(algorithm) else checked(method, ours, plan))}, {**payloads, **after}
 
 
@@ -68,8 +69,9 @@ def checked(who: str, change: Any, plan: TracedPlan) -> dict[Key, Change]:
             elif weight is not None and weight.shrinks and key == (SHRINK, position):
                 expected[key] = validation.Expected((1,), np.dtype(np.float64))
         arrays = validation.converted(arrays, expected)
-        for name in (name for name, array in arrays.items() if not np.isfinite(array).all()):
-            raise InvalidUpdate(f"{name!r} is not finite")
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise InvalidUpdate(f"{name!r} is not finite")
         return validation.read_update(arrays, expected)
     except InvalidUpdate as error:
         raise ArgumentError(f"{who} must return a change with the keys and shapes of an update, but {error}.") from None

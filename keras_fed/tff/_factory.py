@@ -50,7 +50,7 @@ def _process(tff: Any, rule: str, tables: Sequence[int] | None, value_type: Any,
             i: tf.where(tf.reduce_any(tf.not_equal(leaves[i], 0), list(range(1, len(shapes[i])))))[:, 0] for i in tables
         }
         parts = [(rows[i], tf.gather(leaf, rows[i])) if i in rows else leaf for i, leaf in enumerate(leaves)]
-        return parts, sum((tf.size(own, tf.int64) for own in rows.values()), tf.constant(0, tf.int64))
+        return parts, sum((tf.size(moved, tf.int64) for moved in rows.values()), tf.constant(0, tf.int64))
 
     @tff.federated_computation
     def initialize() -> Any:
@@ -91,8 +91,8 @@ def _like(tff: Any, kind: Any, leaves: Any) -> Any:
     """The next leaves, in the Python containers of a type."""
     if not isinstance(kind, tff.StructType):
         return next(leaves)
-    items = [(name, _like(tff, own, leaves)) for name, own in tff.structure.iter_elements(kind)]
+    items = [(name, _like(tff, element, leaves)) for name, element in tff.structure.iter_elements(kind)]
     container = kind.python_container
     if container is None:
         return tff.structure.Struct(items)
-    return container(**dict(items)) if items and items[0][0] is not None else container(own for _, own in items)
+    return container(**dict(items)) if items and items[0][0] is not None else container(element for _, element in items)

@@ -43,10 +43,10 @@ def _aggregate(how: str, value: Any, weight: Any, dense_shape: Sequence[int] | N
     )
     dtype = values.dtype
 
-    def start(parts: Any, own: Any) -> list[tf.Tensor]:
-        where, own = tf.cast(parts[0], tf.int64), tf.cast(own, dtype)
+    def start(parts: Any, client_weight: Any) -> list[tf.Tensor]:
+        where, client_weight = tf.cast(parts[0], tf.int64), tf.cast(client_weight, dtype)
         rows = tf.unique(_rows(where)).y if how == "row_mean" else tf.zeros([1], tf.int64)
-        return [where, parts[1] * own, rows, tf.fill(tf.shape(rows), own), *list(parts)[2:]]
+        return [where, parts[1] * client_weight, rows, tf.fill(tf.shape(rows), client_weight), *list(parts)[2:]]
 
     def merge(one: list[Any], other: list[Any]) -> list[Any]:
         return [*_sum(one[:2], other[:2]), *_sum(one[2:4], other[2:4]), *map(tf.maximum, one[4:], other[4:])]

@@ -1,1 +1,1 @@
-"""Real clients that dial out: a store of tasks, and the workers that pull from it. See docs/protocol.md."""
+"""Real clients that dial out: a store of tasks, and the workers that poll it. See docs/protocol.md."""

@@ -46,7 +46,7 @@ def of(model: keras.Model) -> dict[str, Any]:
     compiled = _backend.compile_arguments(model)
     return {
         "weights": [f"{_backend.tf_variable(w).dtype.name} of shape {tuple(w.shape)}" for w in _backend.weights(model)],
-        "vocabularies": [_digest(own) for own in adapted.capture(model)],
+        "vocabularies": [_digest(words) for words in adapted.capture(model)],
         "layers": [type(layer).__name__ for layer in layers],
         "settings": {
             **{k: v for i, layer in enumerate(layers) for k, v in _settings(layer, f"layer {i}", names)},
@@ -69,8 +69,8 @@ def _settings(layer: Any, path: str, names: Mapping[str, str]) -> list[tuple[str
         if not isinstance(layer, keras.Sequential):
             config = keras.saving.serialize_keras_object(layer.get_config())
             if isinstance(layer, keras.Model) and "layers" in config:  # they are listed anyway, so just the wiring
-                numbers = {own["name"]: f"part {i}" for i, own in enumerate(config["layers"])}
-                parts = [[own["class_name"], own["inbound_nodes"]] for own in config["layers"]]
+                numbers = {part["name"]: f"part {i}" for i, part in enumerate(config["layers"])}
+                parts = [[part["class_name"], part["inbound_nodes"]] for part in config["layers"]]
                 return list(_flat({"wiring": parts, "outputs": config["output_layers"]}, path, numbers))
             return list(_flat(config, path, names))
     return []
@@ -95,10 +95,14 @@ def _compiled(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple
         yield f"{path}.{key}", kind.replace("_", "").lower() if isinstance(kind, str) else kind
         if hasattr(item, "get_config"):
             config = dict(_settings(item, f"{path}.{key}", names))
-            yield from ((at, "sum_over_batch_size" if own == "auto" else own) for at, own in config.items())
+            yield from ((at, "sum_over_batch_size" if setting == "auto" else setting) for at, setting in config.items())
         elif inspect.isfunction(item):
-            defaults = {name: own.default for name, own in inspect.signature(item).parameters.items()}
-            plain = {name: own for name, own in defaults.items() if isinstance(own, bool | int | float | str | None)}
+            defaults = {name: parameter.default for name, parameter in inspect.signature(item).parameters.items()}
+            plain = {
+                name: default
+                for name, default in defaults.items()
+                if isinstance(default, bool | int | float | str | None)
+            }
             yield from _flat({**plain, "reduction": "sum_over_batch_size"}, f"{path}.{key}", names)
 
 
@@ -123,14 +127,14 @@ def _flat(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str
 def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
     """The first, in words. A setting that only one side has is none, since versions of Keras add settings."""
     for key, one in ("layers", "layer"), ("weights", "weight"), ("vocabularies", "vocabulary"):
-        own, other = ours[key], theirs.get(key, ours[key] if key == "layers" else [])
-        for i, (a, b) in enumerate(zip(own, other, strict=False)):
+        expected, other = ours[key], theirs.get(key, ours[key] if key == "layers" else [])
+        for i, (a, b) in enumerate(zip(expected, other, strict=False)):
             if a != b and key == "vocabularies":
                 return f"its vocabulary {i} has other words than the server's, or the same in another order"
             if a != b:
                 return f"its {one} {i} is {b!s:.100}, and the server's is {a}"
-        if len(own) != len(other):
-            return f"it has {len(other)} {key}, and the server's has {len(own)}"
+        if len(expected) != len(other):
+            return f"it has {len(other)} {key}, and the server's has {len(expected)}"
     for path, value in ours["settings"].items():
         if (other := theirs.get("settings", {}).get(path, value)) != value:
             return f"its setting {path!r} is {other!r:.100}, and the server's is {value!r}"

@@ -118,8 +118,8 @@ class TaskHandler:
 
 
 def _raise_any(failures: list[Failure]) -> None:
-    for failure in failures:
-        raise failure.error
+    if failures:
+        raise failures[0].error
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,7 +26,7 @@ def read(path: pathlib.Path) -> dict[str, str]:
     try:
         content = json.loads(path.read_bytes())
         version, hashes = content["version"], dict(content["sha256"])
-        if version == _VERSION and not all(re.fullmatch("[0-9a-f]{64}", own) for own in hashes.values()):
+        if version == _VERSION and not all(re.fullmatch("[0-9a-f]{64}", digest) for digest in hashes.values()):
             raise ValueError("a hash is not 64 hex digits")
     except FileNotFoundError:
         raise MissingFileError(
@@ -90,7 +90,7 @@ class Tokens:
     def __init__(self, path: pathlib.Path) -> None:
         self._path = path
         self._stamp: tuple[int, ...] = ()
-        self._clients = {own: client for client, own in read(path).items()}
+        self._clients = {digest: client for client, digest in read(path).items()}
 
     def client(self, token: str) -> str | None:
         return self._current().get(_hash(token))
@@ -102,7 +102,7 @@ class Tokens:
         try:
             status = self._path.stat()
             if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._stamp:
-                self._clients, self._stamp = {own: client for client, own in read(self._path).items()}, stamp
+                self._clients, self._stamp = {digest: client for client, digest in read(self._path).items()}, stamp
         except (OSError, Error):
             raise Unreadable from None
         return self._clients

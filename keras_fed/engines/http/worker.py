@@ -40,7 +40,7 @@ def run_worker(
     patience: float = 3600,
     verbose: int | str = "auto",
 ) -> None:
-    """Runs one real client: pulls tasks from a `kf.engines.TaskStore`, and returns when that closes.
+    """Runs one real client: fetches tasks from a `kf.engines.TaskStore`, and returns when that closes.
 
     It needs the extra `deploy`, and accepts no connection.
 

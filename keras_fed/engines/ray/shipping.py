@@ -23,8 +23,12 @@ from keras_fed.errors import ModelError, gist
 
 
 def dumps(model: keras.Model) -> bytes:
-    held = [own for own in (model.optimizer, *_backend.other_optimizers(model).values()) if own is not None]
-    slots = [v for own in held for v in _backend.optimizer_variables(own) if v.shape]
+    held = [
+        optimizer
+        for optimizer in (model.optimizer, *_backend.other_optimizers(model).values())
+        if optimizer is not None
+    ]
+    slots = [v for optimizer in held for v in _backend.optimizer_variables(optimizer) if v.shape]
     emptied = {id(_backend.tf_variable(variable)) for variable in (*_backend.weights(model), *slots)}
     waiting: collections.deque[Any] = collections.deque()
 
@@ -66,8 +70,10 @@ def loads(content: bytes) -> keras.Model:
 
 def _exemptions(model: keras.Model) -> list[tuple[Any, list[Any]]]:
     weights = _backend.weights(model)
-    decaying = [own for own in optimizers.all_stepping(model.optimizer, weights) if own.weight_decay]
-    return [(own, [weight for weight in weights if not _backend.decays(own, weight)]) for own in decaying]
+    decaying = [optimizer for optimizer in optimizers.all_stepping(model.optimizer, weights) if optimizer.weight_decay]
+    return [
+        (optimizer, [weight for weight in weights if not _backend.decays(optimizer, weight)]) for optimizer in decaying
+    ]
 
 
 def _reduced(value: Any, emptied: set[int]) -> Any:

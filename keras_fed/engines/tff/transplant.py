@@ -23,7 +23,9 @@ class Transplant:
         self._private = function.private
         self._variables = {id(v.handle): v for v in map(_backend.tf_variable, traced.variables)}
         self._variables |= {id(v.handle): v for v in map(_backend.tf_variable, _backend.weights(model))} | self._private
-        tables = [own for own in _backend.model_resources(model) if isinstance(own, tf.lookup.StaticHashTable)]
+        tables = [
+            resource for resource in _backend.model_resources(model) if isinstance(resource, tf.lookup.StaticHashTable)
+        ]
         self._tables = {id(table.resource_handle): table for table in tables}
         for tensor in traced.captured_inputs:
             if tensor.dtype == tf.resource and id(tensor) not in self._variables | self._tables:
