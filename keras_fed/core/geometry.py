@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_fed.core.rows import Rows, as_matrix
-from keras_fed.core.update import SHRINK, GlobalTables, Update, shrunk_squared_norm
+from keras_fed.core.update import SHRINK, GlobalTables, Update, above_rounding
 
 _BLOCK_VALUES = 2**20  # of dense changes that are held in float64 at a time
 
@@ -24,14 +24,17 @@ def inner_products(updates: Sequence[Update], others: Sequence[Update] | None = 
             continue
         ours, theirs = [update[key] for update in left], [update[key] for update in right]
         if isinstance(ours[0], Rows) or isinstance(theirs[0], Rows):
-            products += _of_rows(list(map(_as_rows, ours)), list(map(_as_rows, theirs)))
+            of_weight = _of_rows(list(map(_as_rows, ours)), list(map(_as_rows, theirs)))
         else:
-            products += _of_arrays(ours, theirs)
+            of_weight = _of_arrays(ours, theirs)
         if (SHRINK, key) in left[0] or (SHRINK, key) in right[0]:
             tables = next(update.tables for update in (*left, *right) if update.tables is not None)
             (s, overlap), (t, other_overlap) = _shrinkage(left, key, tables), _shrinkage(right, key, tables)
-            products += np.outer(s, t) * shrunk_squared_norm(tables, key)
-            products += np.outer(s, other_overlap) + np.outer(overlap, t)
+            of_shrinkage = np.outer(s, t) * tables.squared_norm(key)
+            of_weight += of_shrinkage + np.outer(s, other_overlap) + np.outer(overlap, t)
+            if others is None:
+                np.fill_diagonal(of_weight, above_rounding(np.diag(of_weight), np.diag(of_shrinkage)))
+        products += of_weight
     return products
 
 

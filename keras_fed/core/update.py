@@ -43,12 +43,12 @@ class GlobalTables(Protocol):
     def squared_norm(self, position: int) -> float: ...
 
 
-def shrunk_squared_norm(tables: GlobalTables, position: int) -> float:
-    """The squared norm of what a table's shrinkage multiplies, with a margin for rounding.
+def above_rounding(squares: np.ndarray, of_shrinkage: np.ndarray) -> np.ndarray:
+    """The squared norms of a table's changes, raised to what rounding can hide beside those of their shrinkage alone.
 
-    Without the margin, a huge shrinkage that an update's rows almost cancel could pass for a small update.
+    Otherwise a huge shrinkage that an update's rows almost cancel could pass for a small update.
     """
-    return tables.squared_norm(position) * (1 + _ROUNDING)
+    return np.maximum(squares, _ROUNDING * of_shrinkage)
 
 
 class Update(dict[Key, Change]):
@@ -191,12 +191,14 @@ class UpdateBatch:
             if not isinstance(change, RowBatch):
                 squares += _dots(change, change)
                 continue
-            squares += change.per_client(_dots(change.values, change.values))
+            of_table = change.per_client(_dots(change.values, change.values))
             if isinstance(shrink := self.changes.get((SHRINK, key)), np.ndarray):
                 assert tables is not None  # |s W + d|^2 = s^2 |W|^2 + 2 s W.d + |d|^2
                 overlap = change.per_client(_dots(tables.rows(key, change.rows), change.values))
-                squares += shrink[:, 0] ** 2 * shrunk_squared_norm(tables, key) + 2 * shrink[:, 0] * overlap
-        return np.sqrt(np.maximum(squares, 0))
+                of_shrinkage = shrink[:, 0] ** 2 * tables.squared_norm(key)
+                of_table = above_rounding(of_table + of_shrinkage + 2 * shrink[:, 0] * overlap, of_shrinkage)
+            squares += of_table
+        return np.sqrt(squares)
 
     def scaled(self, factors: np.ndarray, positions: Collection[int] | None = None) -> UpdateBatch:
         """With each client's update, or that of the weights at these positions, times its own factor."""
