@@ -23,7 +23,7 @@ from keras_fed.engines.http.worker import run_worker
 from keras_fed.errors import Error
 from keras_fed.model import FederatedModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Clients",
     "Error",

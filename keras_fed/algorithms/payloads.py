@@ -21,6 +21,12 @@ def declared(algorithm: Algorithm) -> Mapping[str, Payload]:
             f"{type(algorithm).__name__}.payloads must return a dict from names to kf.algorithms.Payload objects, such "
             f'as {{"c": Payload("down")}}. It returned {payloads!r:.100}.'
         )
+    for name in payloads:
+        if not name.isascii() or name in ("rows", "values", "real"):
+            raise ArgumentError(
+                f"{type(algorithm).__name__} has a payload named {name!r}, which cannot travel under that name. "
+                'Choose one in ASCII letters other than "rows", "values" and "real".'
+            )
     return payloads
 
 

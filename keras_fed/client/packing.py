@@ -32,7 +32,7 @@ def pack(arrays: Mapping[str, np.ndarray], known: Mapping[str, np.ndarray] | Non
         if known and name in known and np.array_equal(array, known[name]):
             coding, piece = "known", b""
         else:
-            array = _gaps(array) if name.endswith("rows") else array
+            array = _gaps(array) if _is_rows(name) else array
             coding, piece = _encode(array)
         parts.append([name, array.dtype.name, list(array.shape), coding, len(piece)])
         pieces.append(piece)
@@ -53,10 +53,14 @@ def unpack(packed: Packed, known: Mapping[str, np.ndarray], max_bytes: int) -> d
             if (max_bytes := max_bytes - length) < 0:
                 raise ValueError("it would be too large")
             array = _decode(packed.content[start : (start := start + size)], coding, np.dtype(dtype), length)
-            arrays[name] = (array.cumsum(dtype=np.int64) if name.endswith("rows") else array).reshape(shape)
+            arrays[name] = (array.cumsum(dtype=np.int64) if _is_rows(name) else array).reshape(shape)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, zlib.error) as error:
         raise InvalidUpdate(f"the packed arrays cannot be read ({error!r:.200})") from None
     return arrays
+
+
+def _is_rows(name: str) -> bool:
+    return name.rpartition(".")[2] == "rows"
 
 
 def _gaps(rows: np.ndarray) -> np.ndarray:

@@ -193,7 +193,7 @@ def _check_rules_apply(plan: TracedPlan, asked: Mapping[int, tuple[Any, Asked]])
         if type(each.rule) not in (RowMean, HeatCorrected):  # where every client reads every row, these are the mean
             warnings.warn(
                 f"The rule {each.name!r} is for embedding tables, but the model trains none, so every weight gets the "
-                "mean. To give the rule all weights, set its attribute `tables_only` to False.",
+                'mean. Use "mean", or a rule whose attribute `tables_only` is False.',
                 SettingWarning,
                 stacklevel=2,
             )

@@ -57,6 +57,8 @@ def test_the_loss_scale_never_reaches_it():
     "methods_by_name, message",
     [
         ({"payloads": lambda self: ["c"]}, "payloads must return a dict from names"),
+        ({"payloads": lambda self: {"values": Payload("up")}}, "payload named 'values', which cannot travel"),
+        ({"payloads": lambda self: {"μ": Payload("down")}}, "payload named 'μ', which cannot travel"),
         ({"begin": lambda self, *_: None}, r"Mine.begin failed .*must return a dict"),
         ({"gradients": lambda self, g, *_: {0: np.sign(g[0])}}, r"Mine.gradients failed .*TensorFlow ops"),
         ({"gradients": lambda self, g, *_: list(g.values())}, r"dict of gradients whose keys are among \[0\]"),

@@ -13,12 +13,12 @@ DTYPES = st.sampled_from(["bool", "int8", "uint16", "int64", "float16", "float32
 @given(arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0, max_side=40)), st.sets(st.integers(0, 2**40)))
 def test_a_message_comes_back_bit_for_bit(array, rows):
     table = Rows(np.array(sorted(rows), np.int64), np.zeros((len(rows), 2), "float32"))
-    sent = named_arrays.flatten({3: array, "scale": array, ("part", 7): table})
+    sent = named_arrays.flatten({3: array, "scale_of_rows": array, ("part", 7): table})
     back = packing.unpack(packing.pack(sent), {}, 10**7)
     assert [(n, a.dtype, a.shape, a.tobytes()) for n, a in back.items()] == [
         (n, a.dtype, a.shape, a.tobytes()) for n, a in sent.items()
     ]
-    assert list(named_arrays.unflatten(back)) == [3, "scale", ("part", 7)]
+    assert list(named_arrays.unflatten(back)) == [3, "scale_of_rows", ("part", 7)]
 
 
 def test_rows_that_the_other_side_knows_take_no_bytes():

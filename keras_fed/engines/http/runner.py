@@ -11,7 +11,7 @@ from typing import Any
 
 from keras_fed.aggregation import Context
 from keras_fed.client.results import Failure
-from keras_fed.client.trainer import Reading, TablesByPosition
+from keras_fed.client.trainer import Reading, TablesByPosition, returned_by_rows
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.compiler.program import Program
 from keras_fed.data.clients import Clients
@@ -126,8 +126,9 @@ class StoreRunner:
 
     def _results(self, kind: str, job: Job, program: Program, failures: list[Failure]) -> Iterator[Any]:
         limits, needs_rows = self._limits, job.aggregator(program.plan).needs_rows()
+        by_rows = sorted(returned_by_rows(program.plan, job.task, needs_rows))
         extra = {"data": self._data(job.clients), "names": self._cache.adapter.names, "needs": self._needs}
-        message = tasks.write(kind, job.task, program, self._cache.config, {**extra, "by_readers": sorted(needs_rows)})
+        message = tasks.write(kind, job.task, program, self._cache.config, {**extra, "by_readers": by_rows})
         open_task = OpenTask(message, job, program, needs_rows, self._versions, limits)
         late = TimeoutError(f"its result did not come within {limits.deadline:g} s (`deadline`)")
         end, checked, left = time.monotonic() + limits.deadline, 0.0, len(job.cohort)
