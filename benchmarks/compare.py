@@ -22,7 +22,11 @@ SYSTEMS = {
     "TFF, sparse by hand": ("tff_sparse_peer", "tff"),
     "keras_fed on TFF": ("ours", "tff", "--engine", "tff"),
 }
-ONLY = {"FedJAX": ("ratings", "clicks", "fashion"), "TFF, sparse by hand": ("clicks",)}
+SMALL = ("ratings", "clicks", "bags", "speeches", "fashion", "fashion_cnn")
+ONLY = dict.fromkeys(["Keras loop", "Flower", "TFF", "keras_fed on TFF"], SMALL)
+ONLY |= {"FedJAX": ("ratings", "clicks", "fashion"), "TFF, sparse by hand": ("clicks",)}
+# Systems differ on these in dropout's draws, or in the optimizer's state and the statistics that they carry over.
+INEXACT = ("ranking", "attention", "residual")
 # Ray and TFF open ports, so they get a network with nothing but loopback.
 CONFINED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 LOSS_TOLERANCE = 0.02  # rounding differs between systems, and hundreds of steps through ReLUs amplify it
@@ -86,7 +90,8 @@ def main():
         for system, result in results.items():
             print(row(workload, system, result, results["central"].get("round_s")), flush=True)
             loss = result.get("loss_last")
-            if ours is None or (system != "central" and loss and abs(loss - ours) > LOSS_TOLERANCE * ours):
+            comparable = system != "central" and workload not in INEXACT
+            if ours is None or (comparable and loss and abs(loss - ours) > LOSS_TOLERANCE * ours):
                 disagreements.append(f"{system} on {workload}")
     if disagreements:
         sys.exit(f"The final loss does not agree with that of keras_fed: {', '.join(disagreements)}.")

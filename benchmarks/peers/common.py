@@ -52,7 +52,7 @@ def build(workload):
     model = workload.build()
     for weight in model.weights:
         kind = weight.name.split("/")[-1].split(":")[0]
-        if kind != "bias" and tuple(weight.shape) != (1, 1):  # these start at a constant
+        if kind != "bias" and len(weight.shape) > 1 and tuple(weight.shape) != (1, 1):  # others start at a constant
             weight.assign(initial(kind, tuple(weight.shape)))
     return model
 

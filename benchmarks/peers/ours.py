@@ -12,12 +12,11 @@ def main():
     args = cli.parse_args()
     meter = common.Meter("keras_fed", args)
     work = common.load(args.workload, args.rows)
-    model = common.build(work)
-    model.compile(keras.optimizers.SGD(work.learning_rate), work.loss)
+    model = work.compile(common.build(work))
     lap = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: meter.lap(lambda: common.probe_loss(work, model)))
 
     meter.start()
-    kf.FederatedModel.from_keras(model, engine=args.engine).fit(
+    kf.FederatedModel.from_keras(model, server_optimizer=work.server_optimizer(), engine=args.engine).fit(
         work.clients,
         rounds=args.rounds,
         client_sampler=lambda index, _: work.cohort(index),

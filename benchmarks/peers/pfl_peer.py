@@ -4,11 +4,10 @@ import itertools
 import os
 import sys
 
-if {"ratings", "clicks"} & set(sys.argv):  # without XLA, steps on a big embedding are much slower
+if {"ratings", "clicks", "adaptive_server"} & set(sys.argv):  # without XLA, steps on a big embedding are much slower
     os.environ.setdefault("TF_FUNCTION_JIT_COMPILE_DEFAULT", "true")
 
 import common
-import keras
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
@@ -48,11 +47,10 @@ def main():
     work = common.load(args.workload, args.rows)
     data = {client: Batched(work, client) for client in common.sampled(work, args.rounds)}
     order = (client for index in itertools.count() for client in work.cohort(index))
-    model = common.build(work)
-    model.compile(keras.optimizers.SGD(work.learning_rate), work.loss)
+    model = work.compile(common.build(work))
     model.optimizer.build(model.trainable_variables)
 
-    wrapped = TFModel(model, metrics={}, central_optimizer=keras.optimizers.SGD(1.0))
+    wrapped = TFModel(model, metrics={}, central_optimizer=work.server_optimizer())
     if not args.stock:
         # pfl keys variables by name. In Keras 3 every kernel is named "kernel", so all but the last are lost.
         wrapped._variable_map = {variable.path: variable for variable in model.trainable_variables}
