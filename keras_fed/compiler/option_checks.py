@@ -1,5 +1,6 @@
 """Says so, by name, where a setting of an optimizer would do nothing or do harm."""
 
+import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -89,10 +90,20 @@ def check_first_server_step(given: Any, weights: Sequence[Any]) -> None:
 
 
 def _idle_settings(optimizer: Any) -> Iterator[str]:
-    if optimizer.ema_overwrite_frequency and not optimizer.use_ema:
+    frequency = optimizer.ema_overwrite_frequency
+    if frequency and not optimizer.use_ema and frequency != _default(type(optimizer), "ema_overwrite_frequency"):
         yield "ignores `ema_overwrite_frequency` without `use_ema=True`. Set both, or neither."
     if optimizers.is_stock(optimizer, "SGD") and optimizer.nesterov and not optimizer.momentum:
         yield "ignores `nesterov` without a `momentum`. Set both, or neither."
+
+
+def _default(kind: type, argument: str) -> Any:
+    """That of the nearest constructor that names the argument. Keras 2's RMSprop has other defaults than the rest."""
+    for base in kind.__mro__:
+        parameters = inspect.signature(base.__init__).parameters  # type: ignore[misc]
+        if argument in parameters:
+            return parameters[argument].default
+    return None
 
 
 def _warn(message: str) -> None:

@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.engines.tff import loop
+from keras_fed._backend.tff import local_context
+from keras_fed.core import parallel
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, ModelError
 from tests import processes
 from tests.engines.agreement import agrees, of_zoo
@@ -16,7 +17,7 @@ from tests.models import QUIET, compiled, id_clients, pooled, scalar, sgd, towar
 
 
 def test_a_round_is_one_computation_that_selects_and_aggregates_rows(monkeypatch):
-    context, calls = loop._context(), []
+    context, calls = local_context(parallel.cores()), []
     invoke = context.invoke
     monkeypatch.setattr(context, "invoke", lambda *args: calls.append(args) or invoke(*args))
     rmse = kf.callbacks.MetricsTransform(lambda m: {**m, "rmse": m["loss"] ** 0.5})
