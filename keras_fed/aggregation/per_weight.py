@@ -10,6 +10,7 @@ import numpy as np
 from keras_fed.aggregation.aggregator import Aggregate, Aggregator, Context
 from keras_fed.aggregation.mean import Mean
 from keras_fed.aggregation.rule import Rule, RuleContext
+from keras_fed.core import checks
 from keras_fed.core.rows import Entries, Rows
 from keras_fed.core.update import Change, Key, RowBatch, UpdateBatch, position_of
 
@@ -27,13 +28,22 @@ class PerWeight(Aggregator):
         weighting: That of the mean which all other weights get.
     """
 
+    _weighting = "examples"
+
     def __init__(self, rules: Mapping[int, Rule] | None = None, weighting: str = "examples") -> None:
-        self.rules, self._mean = dict(rules or {}), Mean(weighting)
+        self.rules, self._weighting = dict(rules or {}), checks.weighting(weighting)
         self._unmerged_bytes = _UNMERGED_BYTES
+
+    @property
+    def _mean(self) -> Mean:
+        """Not an attribute, since a checkpoint could then not store a subclass whole."""
+        return Mean(self._weighting)
 
     def rule_for(self, key: Key) -> Rule:
         """The shrinkage of a table is one number from every client, so to the table's rule it is a dense weight."""
-        rule = self.rules.get(position_of(key), self._mean)  # type: ignore[arg-type]
+        rule = self.rules.get(position_of(key))  # type: ignore[arg-type]
+        if rule is None:
+            return self._mean
         return Mean(rule.weighting) if rule.tables_only and not isinstance(key, int) else rule
 
     def add(self, partial: Partial | None, updates: UpdateBatch, context: Context) -> Partial:
@@ -78,7 +88,7 @@ class PerWeight(Aggregator):
     def collector(self) -> Aggregator:
         if type(self) is not PerWeight:
             return self
-        collector = PerWeight({i: _collector(rule) for i, rule in self.rules.items()}, self._mean.weighting)
+        collector = PerWeight({i: _collector(rule) for i, rule in self.rules.items()}, self._weighting)
         collector._unmerged_bytes = 0  # what it has merged need not be sent
         return collector
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from keras_fed.aggregation.aggregator import Aggregate, Aggregator, Context
 from keras_fed.core import checks
 from keras_fed.core.update import Change, Key, Update, UpdateBatch
 from keras_fed.data.clients import in_order
+
+_CURRENT: contextvars.ContextVar[Context] = contextvars.ContextVar("the context of the running `aggregate`")
 
 
 class UpdateRule(Aggregator):
@@ -25,6 +28,14 @@ class UpdateRule(Aggregator):
 
     def __init__(self, weighting: str = "examples") -> None:
         self.weighting = checks.weighting(weighting)
+
+    @property
+    def context(self) -> Context:
+        """Within `aggregate`: the round's number, the model's weights and the global tables."""
+        try:
+            return _CURRENT.get()
+        except LookupError:
+            raise AttributeError("A rule has a `context` only while a round calls its `aggregate`.") from None
 
     def aggregate(self, updates: dict[Any, Update], weight: dict[Any, float]) -> Mapping[Key, Change]:
         """Returns the change of the global weights. Both arguments are by client id, in the order of the ids."""
@@ -43,7 +54,11 @@ class UpdateRule(Aggregator):
             updates |= batch.split(context.tables)
             weight |= zip(batch.clients, batch.weights(self.weighting).tolist(), strict=True)
         ids = in_order(list(updates))  # so that ties are broken alike on every engine
-        return Aggregate(self.aggregate({c: updates[c] for c in ids}, {c: weight[c] for c in ids}))
+        token = _CURRENT.set(context)
+        try:
+            return Aggregate(self.aggregate({c: updates[c] for c in ids}, {c: weight[c] for c in ids}))
+        finally:
+            _CURRENT.reset(token)
 
     def collector(self) -> Aggregator:
         keeps_all = type(self).add is UpdateRule.add and type(self).merge is UpdateRule.merge

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
+import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +14,7 @@ import tensorflow as tf
 from keras_fed.core import checks
 from keras_fed.core.plan import Weight
 from keras_fed.core.update import Update
-from keras_fed.errors import ArgumentError
+from keras_fed.errors import ArgumentError, SettingWarning
 
 Tensors = dict[int, tf.Tensor]  # by the position of a weight in `model.weights`
 
@@ -102,6 +105,7 @@ class Algorithm:
     def __init_subclass__(cls) -> None:
         if "moves_unread_rows" not in vars(cls) and not vars(cls).keys().isdisjoint(HOOKS):
             cls.moves_unread_rows = True
+        _warn_of_misspelt_methods(cls)
 
     def payloads(self) -> Mapping[str, Payload]:
         """What else goes down, comes up, or stays on the client or the server, by name."""
@@ -158,6 +162,21 @@ class Algorithm:
 
 
 HOOKS = ("begin", "gradients", "last_gradients", "end", "server_update")
+
+
+def _warn_of_misspelt_methods(kind: type[Algorithm]) -> None:
+    known = [*HOOKS, "payloads", "applies_to", "check"]
+    for name, value in vars(kind).items():
+        if name.startswith("_") or name in known or not inspect.isfunction(value):
+            continue
+        for meant in difflib.get_close_matches(name, known, n=1, cutoff=0.8):
+            if getattr(kind, meant) is getattr(Algorithm, meant):
+                warnings.warn(
+                    f"keras_fed never calls {kind.__name__}.{name}. Did you mean {meant!r}? If it is a helper, begin "
+                    "its name with an underscore.",
+                    SettingWarning,
+                    stacklevel=3,
+                )
 
 
 def overrides(algorithm: Algorithm, *methods: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.algorithms.algorithm import Algorithm, Payload
+from keras_fed.algorithms.algorithm import Algorithm, Payload, overrides
 from keras_fed.core.plan import PayloadSpec, Weight
 from keras_fed.core.update import Key
 from keras_fed.errors import ArgumentError, ArgumentTypeError
@@ -21,11 +21,16 @@ def declared(algorithm: Algorithm) -> Mapping[str, Payload]:
             f"{type(algorithm).__name__}.payloads must return a dict from names to kf.algorithms.Payload objects, such "
             f'as {{"c": Payload("down")}}. It returned {payloads!r:.100}.'
         )
-    for name in payloads:
+    for name, payload in payloads.items():
         if not name.isascii() or name in ("rows", "values", "real"):
             raise ArgumentError(
                 f"{type(algorithm).__name__} has a payload named {name!r}, which cannot travel under that name. "
                 'Choose one in ASCII letters other than "rows", "values" and "real".'
+            )
+        if payload.route == "up" and not overrides(algorithm, "end"):
+            raise ArgumentError(
+                f'{type(algorithm).__name__} has the "up" payload {name!r}, but no method `end` to return it. Write '
+                "end(self, change, carry, payloads, client)."
             )
     return payloads
 

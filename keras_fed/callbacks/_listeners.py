@@ -1,6 +1,8 @@
 """The callbacks of one call, and the order in which they hear of things."""
 
+import inspect
 import math
+import types
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -71,8 +73,7 @@ class Listeners:
     @property
     def details(self) -> Details:
         """What they may ask of single clients."""
-        needs = [getattr(callback, "needs_updates", None) for callback in self._transforms]
-        update_bytes = math.inf if any(needs) else _KEPT_UPDATE_BYTES if None in needs else 0
+        update_bytes = max(map(_update_bytes, self._transforms), default=0)
         return Details(metrics=bool(self._transforms or self._tensorboards), update_bytes=update_bytes)
 
     def attach(self, fed: Any, **params: Any) -> None:
@@ -107,6 +108,21 @@ class Listeners:
         for tensorboard in self._tensorboards.values():
             tensorboard.histograms(context.clients, round_index, phase)
         return {name: _plain(value) for name, value in metrics.items()}
+
+
+def _update_bytes(callback: Any) -> float:
+    """How much of a round's updates to keep for this callback. That must be known before it can ask for them."""
+    needs = getattr(callback, "needs_updates", None)
+    if needs is not None:
+        return math.inf if needs else 0
+    classes = [kind for kind in type(callback).__mro__ if kind not in Callback.__mro__]
+    members = [member for holder in (callback, *classes) for member in vars(holder).values()]
+    functions = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType | staticmethod)]
+    return _KEPT_UPDATE_BYTES if any(_names_updates(getattr(f, "__code__", None)) for f in functions) else 0
+
+
+def _names_updates(code: Any) -> bool:
+    return inspect.iscode(code) and ("updates" in code.co_names or any(map(_names_updates, code.co_consts)))
 
 
 def _plain(value: Any) -> Any:

@@ -45,7 +45,7 @@ class Callback(keras.callbacks.Callback):
     Attributes:
         fed: The `FederatedModel` that is running. `model` is the Keras model in it.
         needs_updates: Whether `transform_metrics` reads `context.updates`, for which a round's updates must be kept in
-            memory. By default they are kept as long as they take at most 256 MB.
+            memory. By default they are kept only if a method of the callback names `.updates`, and up to 256 MB.
     """
 
     fed: FederatedModel

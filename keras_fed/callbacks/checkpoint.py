@@ -16,7 +16,7 @@ from keras_fed.callbacks import _csv_log, _memory
 from keras_fed.callbacks.callback import Callback
 from keras_fed.core import checks
 from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning, MissingFileError
-from keras_fed.saving import archive, models, runs, series
+from keras_fed.saving import archive, attributes, models, runs, series, setups
 from keras_fed.server.server import Server
 
 
@@ -78,6 +78,7 @@ class Checkpoint(Callback):
             place = _Place(server.round, ())
         self._fit: dict[str, Any] = {"earlier": [], "start": place.start, "rounds": rounds, "settings": settings}
         self._memory: Any = []
+        self._unstorable: set[tuple[str, str]] = set()
         ended = self._catch_up(*found) if (found := series.newest(self.directory)) else None
         if place.memory is not None:
             self._memory = place.memory[0]
@@ -158,6 +159,7 @@ class Checkpoint(Callback):
     def _save(self) -> None:
         at = self._server.round
         runs.save(self._server, series.path(self.directory, at), {**self._fit, "callbacks": self._memory})
+        attributes.warn_of_unstorable(setups.custom_objects_of(self._server), self._unstorable)
         series.prune(self.directory, at, self.keep, [end for *_, end in self._fit["earlier"][-self.keep :]])
         self._saved_round, self._saved_at = at, monotonic()
 

@@ -19,7 +19,7 @@ from keras_fed.core import settings
 from keras_fed.core.rows import Rows
 from keras_fed.core.task import Task
 from keras_fed.core.update import GlobalTables, Key, RowBatch, Update, UpdateBatch, values_of
-from keras_fed.errors import ArgumentError
+from keras_fed.errors import ArgumentError, Error, gist
 from keras_fed.updates.transform import Context, Transform, as_transform
 
 
@@ -68,9 +68,13 @@ class TransformChain:
                 update = self.decode(client, arrays, number)
             except InvalidUpdate as error:
                 raise ArgumentError(
-                    f"The update transform {settings.name_of(given).removeprefix(settings.CUSTOM)} must return an "
-                    f"update with the keys and shapes that it was given, or a message that decodes to one, but {error}."
+                    f"The update transform {_name(given)} must return an update with the keys and shapes that it was "
+                    f"given, or a message that decodes to one, but {error}."
                 ) from None
+            except Error:
+                raise
+            except Exception as error:
+                raise RuntimeError(f"the update transform {_name(given)} raised {gist(error)}") from error
             if type(transform).decode is Transform.decode and not _is_narrower(message, update):
                 arrays = named_arrays.flatten(update)
             states.append(state)
@@ -97,6 +101,10 @@ def with_real(batch: UpdateBatch, reals: Sequence[Mapping[int, np.ndarray]]) -> 
         if isinstance(change := changes[i], RowBatch):
             changes[i] = dataclasses.replace(change, real=np.concatenate([real[i] for real in reals]))
     return dataclasses.replace(batch, changes=changes)
+
+
+def _name(transform: Any) -> str:
+    return settings.name_of(transform).removeprefix(settings.CUSTOM)
 
 
 def _padding(batch: UpdateBatch, number: int) -> dict[int, np.ndarray]:

@@ -22,6 +22,7 @@ class Expected(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     by_rows: bool = False
+    path: str = ""  # of its weight, for errors
 
 
 def expected_update(plan: TracedPlan, as_rows: Collection[int]) -> dict[Key, Expected]:
@@ -29,9 +30,10 @@ def expected_update(plan: TracedPlan, as_rows: Collection[int]) -> dict[Key, Exp
     expected: dict[Key, Expected] = {}
     for i, weight in enumerate(plan.weights):
         if weight.returns:
-            expected[i] = Expected(weight.shape, weight.dtype, weight.sparse or (weight.is_table and i in as_rows))
-            if expected[i].by_rows and weight.shrinks:
-                expected[SHRINK, i] = Expected((1,), np.dtype(np.float64))
+            by_rows = weight.sparse or (weight.is_table and i in as_rows)
+            expected[i] = Expected(weight.shape, weight.dtype, by_rows, weight.path)
+            if by_rows and weight.shrinks:
+                expected[SHRINK, i] = Expected((1,), np.dtype(np.float64), path=weight.path)
     return expected
 
 
@@ -51,13 +53,16 @@ def read_update(arrays: Mapping[str, np.ndarray], expected: Mapping[Key, Expecte
     """From named arrays, which must be just those that are expected."""
     update: dict[Key, Change] = {}
     names = set()
-    for key, (shape, dtype, by_rows) in expected.items():
+    for key, (shape, dtype, by_rows, path) in expected.items():
         name = name_of(key)
-        if by_rows:
-            rows = read_rows(arrays, f"{name}.rows", shape[0])
-            update[key] = Rows(rows, read_array(arrays, f"{name}.values", dtype, (len(rows), *shape[1:])))
-        else:
-            update[key] = read_array(arrays, name, dtype, shape)
+        try:
+            if by_rows:
+                rows = read_rows(arrays, f"{name}.rows", shape[0])
+                update[key] = Rows(rows, read_array(arrays, f"{name}.values", dtype, (len(rows), *shape[1:])))
+            else:
+                update[key] = read_array(arrays, name, dtype, shape)
+        except InvalidUpdate as error:
+            raise InvalidUpdate(f"{error} (for the weight {path!r})" if path else str(error)) from None
         names |= {f"{name}.rows", f"{name}.values"} if by_rows else {name}
     for name in arrays.keys() - names:
         raise InvalidUpdate(f"the tensor {name!r:.60} was not asked for")

@@ -67,17 +67,23 @@ class GradientTransform:
         """In place of `apply(pairs)`."""
         if self._variables and overrides(self._algorithm, "gradients"):
             scale = _loss_scale(optimizer)
-            given = {self._positions[id(v)]: tf.convert_to_tensor(g) for g, v in pairs if id(v) in self._positions}
+            raw = {self._positions[id(v)]: g for g, v in pairs if id(v) in self._positions}
+            given = {i: tf.convert_to_tensor(g) for i, g in raw.items()}
             given = given if scale is None else {i: g / tf.cast(scale, g.dtype) for i, g in given.items()}
             carry = self._read_carry()
             before = tf.nest.flatten(carry)
             with self._calling("gradients"):
-                result = self._algorithm.gradients(given, self.weights(), carry, self._context(optimizer, batch_size))
-                tf.nest.assert_same_structure(self._nest, carry, check_types=False)
+                context = self._context(optimizer, batch_size)
+                result = self._algorithm.gradients(dict(given), self.weights(), carry, context)
+                self._check_carry(carry)
                 for variable, old, new in zip(self.carry, before, tf.nest.flatten(carry), strict=True):
                     if new is not old:
                         variable.assign(new, read_value=False)
-                pairs = [(g, v) for g, v in pairs if id(v) not in self._positions] + self._pairs(result, scale)
+                returned = self._pairs(result, scale)
+            # What comes back untouched goes on as it came, since Keras treats the slices of a repeated id one by one.
+            untouched = {id(self._variables[i]): raw[i] for i in raw if result.get(i) is given[i]}
+            pairs = [(g, v) for g, v in pairs if id(v) not in self._positions]
+            pairs += [(untouched.get(id(v), g), v) for g, v in returned]
         if pairs:
             apply(pairs)
 
@@ -124,6 +130,15 @@ class GradientTransform:
         self._nest = tf.nest.map_structure(variable, like)
         self.carry = tf.nest.flatten(self._nest)
 
+    def _check_carry(self, carry: Any) -> None:
+        try:
+            tf.nest.assert_same_structure(self._nest, carry, check_types=False)
+        except (ValueError, TypeError):
+            raise ArgumentError(
+                f"{type(self._algorithm).__name__}.gradients may replace values in `carry`, but not add or remove any. "
+                f"Create each in `begin`, which made the keys {list(self._nest)}. Now there are {list(carry)}."
+            ) from None
+
     def _read_carry(self) -> Any:
         return tf.nest.map_structure(tf.convert_to_tensor, self._nest)
 
@@ -151,6 +166,11 @@ class GradientTransform:
             yield
         except Error:
             raise
+        except KeyError as error:
+            raise ArgumentError(
+                f"{type(self._algorithm).__name__}.{method} failed ({gist(error)}). Create each key of `carry` in "
+                f"`begin`, and declare each payload in `payloads`. The weights have the keys {list(self._variables)}."
+            ) from error
         except Exception as error:
             raise ArgumentError(
                 f"{type(self._algorithm).__name__}.{method} failed ({gist(error)}). It is traced into the client's "

@@ -170,10 +170,12 @@ def _why_unread_rows_move(step: Step, table: Table, weight: Any, training: Train
     optimizer = optimizers.plain_sgd_like(optimizer) if algorithm.plain_sgd else optimizer
     name = type(optimizer).__name__
     forms = {table.space.members[g.values] for g in step.gradients(weight) if g.indices is None} - {Unread(Form.ZERO)}
+    has_whole_payload = any(payload.shape is None for payload in payloads.declared(algorithm).values())
     if given and algorithm.moves_unread_rows:
-        fix = "correct_tables=False" if hasattr(algorithm, "correct_tables") else "`applies_to` or `moves_unread_rows`"
+        fix = "`applies_to`" if has_whole_payload else "`applies_to` or `moves_unread_rows`"
+        fix = "correct_tables=False" if hasattr(algorithm, "correct_tables") else fix
         return f"{type(algorithm).__name__} can move rows that are not read; {fix} would keep it sparse"
-    if given and any(payload.shape is None for payload in payloads.declared(algorithm).values()):
+    if given and has_whole_payload:
         table.dense = f"{type(algorithm).__name__} has a payload of its whole shape; `applies_to` would keep it sparse"
     if getattr(weight, "constraint", None) is not None:
         return "its constraint is applied to every row; constraining the looked-up rows instead would make it sparse"

@@ -32,6 +32,8 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
     """Appends each array to `arrays`, and refers to it by its position."""
     if isinstance(value, Rows):
         return {"$rows": encode([value.rows, value.values], arrays)}
+    if isinstance(value, Update):
+        return {"$update": encode(dict(value), arrays)}
     if isinstance(value, np.str_ | np.bytes_):
         value = value.item()
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
@@ -75,6 +77,8 @@ def decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
         return found if tag == "$array" else found[()]
     if tag == "$rows":
         return Rows(*decode(content, array))
+    if tag == "$update":
+        return Update(decode(content, array))
     if tag == "$bytes":
         return bytes.fromhex(content)
     if tag == "$timestamp":

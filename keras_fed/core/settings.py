@@ -32,6 +32,11 @@ def attributes(item: Any) -> dict[str, Any]:
     return {name: value for name, value in getattr(item, "__dict__", {}).items() if serializer.survives(value)}
 
 
+def unstorable(item: Any) -> list[str]:
+    """The names of the attributes that `attributes` leaves out."""
+    return sorted(name for name, value in getattr(item, "__dict__", {}).items() if not serializer.survives(value))
+
+
 def describe(item: Any) -> dict[str, Any]:
     kept = attributes(item)
     left_out = sorted(getattr(item, "__dict__", {}).keys() - kept)
@@ -51,6 +56,7 @@ def rebuild(described: Mapping[str, Any], package: types.ModuleType, custom_obje
         found = getattr(package, name)
     else:
         raise Missing(f"{name}, which this keras_fed does not have. Upgrade it.")
+    left_out = [each for each in left_out or () if not isinstance(getattr(found, each, None), property)]  # derived
     if found is None or (isinstance(found, type) and left_out):
         why = f", whose attributes {left_out} could not be stored" if left_out else ""
         raise Missing(f"your {name}{why}. Pass custom_objects={{{name!r}: {name}{'(...)' if left_out else ''}}}.")

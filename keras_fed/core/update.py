@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from keras_fed.core.rows import Rows, as_matrix, times
+from keras_fed.errors import ArgumentTypeError
 
 # A weight's position in `model.weights`; a name with such a position, for what goes with that weight; or a name alone.
 Key = int | tuple[str, int] | str
@@ -81,26 +82,46 @@ class Update(dict[Key, Change]):
         if not isinstance(other, Mapping):
             return self if other == 0 else NotImplemented  # `sum` starts from 0
         shared = {key: self[key] + other[key] for key in self if key in other}
-        return Update({**self, **other, **shared}, self.tables)
+        return Update({**self, **other, **shared}, self.tables or getattr(other, "tables", None))
 
     __radd__ = __add__
 
     def __sub__(self, other: Mapping[Key, Change]) -> Update:
-        return self + -Update(other)
+        return self + -Update(other, getattr(other, "tables", None))
 
     def __mul__(self, factor: float) -> Update:
-        return Update({key: change * float(factor) for key, change in self.items()}, self.tables)
+        number = _number(factor)
+        return Update({key: change * number for key, change in self.items()}, self.tables)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> Update:
-        return self * (1 / float(divisor))
+        return self * (1 / _number(divisor))
 
     def __neg__(self) -> Update:
         return self * -1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Update, (dict(self),)
+
+
+def _number(factor: Any) -> float:
+    try:
+        return float(factor)
+    except TypeError:
+        raise ArgumentTypeError(
+            f"An update can be multiplied or divided only by a number, not by this {type(factor).__name__}. Use "
+            "update.map(np.square) for its squares, and kf.updates.inner_products for inner products."
+        ) from None
+
+
+def attach_tables(state: Any, tables: GlobalTables) -> None:
+    """Gives the tables back to each update in `state`. One that was stored or copied has lost them."""
+    if isinstance(state, Update):
+        state.tables = tables
+    elif isinstance(state, dict | list | tuple):
+        for item in state.values() if isinstance(state, dict) else state:
+            attach_tables(item, tables)
 
 
 def values_of(change: Change) -> np.ndarray:

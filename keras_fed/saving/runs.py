@@ -102,6 +102,7 @@ def resume(server: Server, state: State, path: pathlib.Path) -> None:
                     "Checkpoint another directory."
                 )
             optimizer = _optimizer(server.config.server_optimizer, server.model, state)
+        setups.warn_of_attributes(server, state["setup"])
         _restore(server, state, optimizer)
 
 

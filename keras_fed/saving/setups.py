@@ -10,7 +10,7 @@ from keras_fed.compiler.config import Config
 from keras_fed.core import settings
 from keras_fed.errors import CheckpointError
 from keras_fed.privacy import GaussianDP
-from keras_fed.saving import configs
+from keras_fed.saving import attributes, configs
 from keras_fed.server.layer_names import find_layer
 from keras_fed.server.local_choice import LocalChoice
 from keras_fed.server.server import Server
@@ -159,6 +159,22 @@ def _is_custom(stored: Any) -> bool:
 
 def _name_if_custom(stored: Any) -> Any:
     return stored["class"].removeprefix(settings.CUSTOM) if _is_custom(stored) else stored
+
+
+def custom_objects_of(server: Server) -> list[Any]:
+    """The algorithm, transforms and rules that are the user's own."""
+    config = server.config
+    stepping_in = [item for item in (config.algorithm, *config.update_transforms) if not settings.is_stock(item)]
+    return [*stepping_in, *server.choice.custom_rules()]
+
+
+def warn_of_attributes(server: Server, state: State) -> None:
+    """For a setup that has no `difference` from the stored one."""
+    items = [server.config.algorithm, *server.config.update_transforms, *_rules(server)[1]]
+    for item, stored in zip(items, [state["algorithm"], *state["update_transforms"], *state["rules"]], strict=True):
+        if _is_custom(stored):
+            is_rule = isinstance(item, aggregation.Rule | aggregation.Aggregator)
+            attributes.warn_on_resuming(item, stored, is_rule)
 
 
 def restore(server: Server, state: State) -> None:

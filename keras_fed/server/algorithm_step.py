@@ -65,7 +65,7 @@ def checked(who: str, change: Any, plan: TracedPlan) -> dict[Key, Change]:
             weight = plan.weights[position] if position is not None and position < len(plan.weights) else None
             if weight is not None and weight.returns and isinstance(key, int):
                 by_rows = isinstance(value, Rows) and weight.is_table
-                expected[key] = validation.Expected(weight.shape, weight.dtype, by_rows)
+                expected[key] = validation.Expected(weight.shape, weight.dtype, by_rows, weight.path)
             elif weight is not None and weight.shrinks and key == (SHRINK, position):
                 expected[key] = validation.Expected((1,), np.dtype(np.float64))
         arrays = validation.converted(arrays, expected)

@@ -67,8 +67,8 @@ class UpdateStatistics:
     def frame(self) -> Any:
         if self._kept is None:
             raise ArgumentError(
-                "The round's updates were not kept for `context.updates`, since they are too large to be kept unasked. "
-                "Set `needs_updates = True` on your callback."
+                "The round's updates were not kept for `context.updates`, since they are too large, or are read "
+                "outside the callback's own methods. Set `needs_updates = True` on your callback."
             )
         aggregate, rows = Update(self._aggregate, self._tables), {}
         length = aggregate.norm()

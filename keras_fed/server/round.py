@@ -38,6 +38,7 @@ def run_round(server: Server, state: RunState, fit: RoundSettings) -> tuple[RunS
     plan = program.plan
 
     # 3. Aggregate their updates into one change, on which the algorithm has the last word.
+    # The updates were folded into `result.partial` as the clients finished, so this only completes the sum.
     context = server.aggregation_context(plan, result)
     aggregate = server.aggregator(plan).finish(state.aggregator, result.partial, context)
     change, payloads = algorithm_step.run(plan, aggregate.update, state.payloads, result, context, len(clients))

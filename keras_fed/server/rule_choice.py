@@ -28,10 +28,12 @@ from keras_fed.aggregation import (
 )
 from keras_fed.aggregation.clipped import ClippingAggregator
 from keras_fed.aggregation.wrapper import Wrapper
+from keras_fed.client import validation
 from keras_fed.compiler.analysis import TracedPlan, TracedWeight, owner
 from keras_fed.core import settings
 from keras_fed.core.plan import Plan
 from keras_fed.core.task import Sampling
+from keras_fed.core.update import SHRINK, attach_tables
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, SettingWarning, suggestion
 from keras_fed.server import algorithm_step
 from keras_fed.server.layer_names import find_layer
@@ -63,6 +65,8 @@ class Asked:
         if isinstance(given, Rule | Aggregator):
             _require_methods(given)
             return cls(given)
+        if isinstance(given, type) and issubclass(given, Rule | Aggregator | Clipped):
+            raise ArgumentTypeError(f"`aggregation` got a class. Pass an instance: {given.__name__}(...).")
         if not isinstance(given, str):
             raise ArgumentTypeError(
                 f"A rule must be one of {list(_RULES)}, or an object such as kf.aggregation.RowMean(). Received: "
@@ -149,12 +153,31 @@ class _Checked(Wrapper):
     plan: TracedPlan
 
     def finish(self, state: Any, partial: Any, context: Context) -> Aggregate:
+        shrinking = self._shrinking()
+        if shrinking:  # only the norm of shrinkage needs the tables
+            attach_tables([state, vars(self.inner)], context.tables)
         name, aggregate = type(self.inner).__name__, self.inner.finish(state, partial, context)
         if not isinstance(aggregate, Aggregate):
             raise ArgumentTypeError(f"{name}.finish must return a kf.aggregation.Aggregate(update, state).")
         if not isinstance(aggregate.metrics, Mapping):
             raise ArgumentTypeError(f"{name}.finish must return `metrics` as a dict, such as {{'name': 0.5}}.")
-        return dataclasses.replace(aggregate, update=algorithm_step.checked(name, aggregate.update, self.plan))
+        update = algorithm_step.checked(name, aggregate.update, self.plan)
+        for i in shrinking:
+            if i in update and (SHRINK, i) not in update:
+                raise ArgumentError(
+                    f"{name} returned a change for {self.plan.weights[i].path!r} without the key {(SHRINK, i)}, which "
+                    "holds that table's L2 or weight decay. Aggregate that key like the others, or to drop the decay, "
+                    "return np.zeros(1) for it."
+                )
+        return dataclasses.replace(aggregate, update=update)
+
+    def _shrinking(self) -> list[int]:
+        """The positions of the tables whose shrinkage has a key of its own in the clients' updates."""
+        plan = self.plan
+        transformed = [table for table in plan.tables if table.could_be_sparse and plan.config.update_transforms]
+        as_rows = {*self.inner.needs_rows(), *(i for table in transformed for i in plan.positions(table))}
+        keys = validation.expected_update(plan, as_rows)
+        return [key[1] for key in keys if isinstance(key, tuple)]
 
     def collector(self) -> Aggregator:
         return self.inner.collector()

@@ -36,7 +36,10 @@ class Context:
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
-        """Derives from the run's seed, the round and the client. `encode` and `decode` draw the same numbers."""
+        """Derives from the run's seed, the round and the client.
+
+        It starts afresh each time that keras_fed calls `encode` or `decode`, but not when `encode` calls `decode`.
+        """
         return seeds.generator(*self._seed, self.round, self.client, "transform")
 
     def trained(self, update: Message) -> dict[int, Change]:

@@ -111,3 +111,52 @@ def test_statistics_are_computed_only_when_asked_for_and_large_updates_kept_only
     seen.needs_updates = True
     fed.fit([towards(5)], callbacks=[seen], **QUIET)
     assert seen.frame.loc[0].to_dict() == {"norm": 3, "cosine": 1}
+
+
+def test_updates_are_not_kept_for_a_callback_that_does_not_name_them():
+    def elsewhere(context):
+        return context.updates
+
+    class Indirect(kf.callbacks.Callback):
+        def transform_metrics(self, metrics, context):
+            metrics["norm"] = elsewhere(context)["norm"].max()
+
+    class Late(kf.callbacks.Callback):
+        def transform_metrics(self, metrics, context):
+            metrics["norm"] = self.longest(context) if context.round else 0
+
+        def longest(self, context):
+            return context.updates["norm"].max()
+
+    fed = kf.FederatedModel.from_keras(scalar(sgd(0.25)))
+    with pytest.raises(ArgumentError, match=r"outside the callback's own methods. Set `needs_updates = True`"):
+        fed.fit([towards(4)], callbacks=[Indirect()], **QUIET)
+    assert fed.fit([towards(4)], rounds=2, callbacks=[Late()], **QUIET).history["norm"] == [0, 1]
+
+
+def test_a_rule_that_drops_the_weight_decay_of_a_table_is_refused():
+    class ByPosition(kf.aggregation.UpdateRule):
+        def aggregate(self, updates, weight):
+            return {key: change for key, change in updates[0].items() if isinstance(key, int)}
+
+    with pytest.raises(ArgumentError, match=r"ByPosition returned .* without the key \('shrink', \d\)"):
+        trained(ByPosition(), decay=1.0)
+
+
+def test_a_rule_has_the_context_of_the_round_while_it_aggregates():
+    class Watch(kf.aggregation.UpdateRule):
+        def aggregate(self, updates, weight):
+            seen.append((self.context.round, self.context.weights[0].trained))
+            return updates[0]
+
+    seen, rule = [], Watch()
+    kf.FederatedModel.from_keras(scalar(), aggregation=rule).fit([towards(1)], rounds=2, **QUIET)
+    assert seen == [(0, True), (1, True)] and not hasattr(rule, "context")
+
+
+def test_a_class_as_a_rule_and_a_product_of_updates_are_refused_with_the_fix():
+    with pytest.raises(TypeError, match=r"Pass an instance: Shortest\(...\)"):
+        kf.FederatedModel.from_keras(scalar(), aggregation=methods.Shortest)
+    update = kf.updates.Update({0: np.ones(2)})
+    with pytest.raises(TypeError, match=r"only by a number, not by this Update. Use update.map"):
+        update * update

@@ -8,7 +8,7 @@ import tensorflow as tf
 import keras_fed as kf
 from keras_fed.algorithms import Algorithm, FedAvg, Payload
 from tests import methods
-from tests.models import QUIET, first_weight, lookup, pair, scalar, sgd, towards
+from tests.models import QUIET, equals_keras, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 
 
 def test_it_knows_the_round_and_the_step_and_can_keep_tables_sparse():
@@ -59,6 +59,9 @@ def test_the_loss_scale_never_reaches_it():
         ({"payloads": lambda self: ["c"]}, "payloads must return a dict from names"),
         ({"payloads": lambda self: {"values": Payload("up")}}, "payload named 'values', which cannot travel"),
         ({"payloads": lambda self: {"μ": Payload("down")}}, "payload named 'μ', which cannot travel"),
+        ({"payloads": lambda self: {"n": Payload("up")}}, "payload 'n', but no method `end`"),
+        ({"gradients": lambda self, g, w, carry, _: carry.update(n=1.0) or g}, "Create each in `begin`"),
+        ({"gradients": lambda self, g, w, carry, _: carry["n"]}, "Create each key of `carry` in `begin`"),
         ({"begin": lambda self, *_: None}, r"Mine.begin failed .*must return a dict"),
         ({"gradients": lambda self, g, *_: {0: np.sign(g[0])}}, r"Mine.gradients failed .*TensorFlow ops"),
         ({"gradients": lambda self, g, *_: list(g.values())}, r"dict of gradients whose keys are among \[0\]"),
@@ -79,3 +82,25 @@ def test_a_mistake_in_it_is_named_and_changes_nothing(methods_by_name, message):
             [towards(1)], **QUIET
         )
     assert first_weight(model) == [0]
+
+
+@pytest.mark.parametrize(
+    "optimizer", [lambda: keras.optimizers.Adagrad(0.1), lambda: sgd(clipnorm=0.01)], ids=["adagrad", "clipnorm"]
+)
+def test_gradients_that_it_leaves_untouched_train_as_under_fedavg(optimizer):
+    class Untouched(Algorithm):
+        def gradients(self, gradients, weights, carry, client):
+            return gradients
+
+    equals_keras(pooled(), id_clients(), optimizer, algorithm=Untouched())
+
+
+def test_a_misspelt_method_gets_a_warning_and_a_helper_does_not():
+    with pytest.warns(kf.errors.SettingWarning, match="never calls Mine.gradient. Did you mean 'gradients'"):
+        type("Mine", (Algorithm,), {"gradient": lambda self: None})
+    type("Mine", (methods.Damped,), {"gradient": lambda self: None, "scale": lambda self: None})
+
+
+def test_with_a_payload_like_the_weights_only_applies_to_is_offered_for_sparse_tables():
+    fed = kf.FederatedModel.from_keras(lookup(), algorithm=methods.FedDyn(0.1))
+    assert fed.plan[0].reason.endswith("; `applies_to` would keep it sparse")

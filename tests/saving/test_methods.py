@@ -1,5 +1,6 @@
 """Users' transforms and aggregators, and what clients keep, from round to round and through a checkpoint."""
 
+import collections
 import functools
 
 import numpy as np
@@ -7,8 +8,9 @@ import pytest
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning
+from tests import methods, papers
 from tests.engines.stores import serving
-from tests.models import QUIET, first_weight, lookup, pair
+from tests.models import QUIET, first_weight, lookup, pair, scalar, sgd, towards
 
 
 class EveryOther(kf.updates.Transform):
@@ -84,3 +86,53 @@ def test_a_stock_aggregator_that_holds_objects_is_loaded_as_the_error_says(tmp_p
     fed = kf.FederatedModel.load(tmp_path / "run.kfed", custom_objects={"PerWeight": rule()})
     fed.fit([pair([1], [1]), pair([1], [2])], **QUIET)
     np.testing.assert_allclose(first_weight(fed.model)[1], 3)
+
+
+class Heavy(kf.aggregation.UpdateRule):
+    """Momentum, in which the last step counts less the longer it was."""
+
+    def __init__(self, keep=0.5):
+        self.keep, self.steps = keep, []
+
+    def aggregate(self, updates, weight):
+        step = sum(updates.values()) / len(updates)
+        if self.steps:
+            step = self.steps[-1] * (self.keep / (1 + self.steps[-1].norm())) + step
+        self.steps = [step]
+        return step
+
+
+def test_an_update_that_a_rule_keeps_is_resumed_as_an_update_with_its_norm(tmp_path):
+    def script(rounds, *callbacks):
+        fed = kf.FederatedModel.from_keras(papers.model(sgd(papers.RATE, weight_decay=1.0)), aggregation=Heavy())
+        fed.fit(papers.clients(), verbose=0, callbacks=list(callbacks), **{**papers.FIT, "rounds": rounds})
+        return papers.vector(fed.model)
+
+    script(1, kf.callbacks.Checkpoint(tmp_path))
+    np.testing.assert_array_equal(script(3, kf.callbacks.Checkpoint(tmp_path)), script(3))
+
+
+def checkpointed(folder, rounds, **method):
+    fed = kf.FederatedModel.from_keras(scalar(), **method)
+    fed.fit([towards(1)], rounds=rounds, callbacks=[kf.callbacks.Checkpoint(folder)], **QUIET)
+
+
+def test_attributes_that_cannot_be_stored_are_named_on_the_first_save_and_on_resuming(tmp_path):
+    rule = Heavy()
+    rule.seen, rule.code = collections.defaultdict(int), np.sign
+    with pytest.warns(CheckpointWarning, match=r"\['seen'\] of Heavy cannot be saved") as caught:
+        checkpointed(tmp_path, 2, aggregation=rule)
+    assert [warning.category for warning in caught].count(CheckpointWarning) == 1
+    with pytest.warns(CheckpointWarning, match=r"\['seen'\] of Heavy could not be saved"):
+        checkpointed(tmp_path, 2, aggregation=rule)
+
+
+def test_resuming_says_which_value_of_a_changed_setting_holds(tmp_path):
+    checkpointed(tmp_path, 1, aggregation=Heavy(0.5), algorithm=methods.FedDyn(0.1))
+    rule, algorithm = Heavy(0.9), methods.FedDyn(0.2)
+    with (
+        pytest.warns(CheckpointWarning, match="Heavy.keep is 0.5 in the checkpoint, and 0.9 .* the stored value"),
+        pytest.warns(CheckpointWarning, match="FedDyn.alpha is 0.1 in the checkpoint, and 0.2 .* the script's value"),
+    ):
+        checkpointed(tmp_path, 1, aggregation=rule, algorithm=algorithm)
+    assert (rule.keep, algorithm.alpha) == (0.5, 0.2)

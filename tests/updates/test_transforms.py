@@ -132,7 +132,9 @@ def test_a_client_whose_transform_fails_or_overflows_is_left_out():
         return update * [1, 1e30, 1][context.client] / (context.client != 2)
 
     fed = kf.FederatedModel.from_keras(scalar(), update_transforms=[fragile])
-    with pytest.warns(kf.errors.ClientWarning, match=r"(?=.*client 1 .*not finite)(?=.*client 2 .*ZeroDivision)"):
+    with pytest.warns(
+        kf.errors.ClientWarning, match=r"(?=.*client 1 .*not finite)(?=.*client 2 .*fragile raised ZeroD)"
+    ):
         fed.fit([towards(3), towards(5), towards(7)], **QUIET)
     assert first_weight(fed.model) == [3]
 
@@ -141,7 +143,7 @@ def test_a_client_whose_transform_fails_or_overflows_is_left_out():
     "transform, message",
     [
         (lambda update, _: None, "it is a NoneType"),
-        (lambda update, _: {}, "'0.rows' is missing"),
+        (lambda update, _: {}, r"'0.rows' is missing \(for the weight 'table/embeddings"),
         (lambda update, _: {0: Rows([99], [[1.0]])}, "rising row numbers from 0 to 9"),
         (lambda update, _: {**update, "rows": np.ones(1)}, "its name is reserved"),
         (lambda update: update, "does not take 2 arguments"),
