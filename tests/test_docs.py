@@ -6,6 +6,8 @@ import runpy
 import subprocess
 import sys
 
+import keras
+import numpy as np
 import pytest
 
 from tests.zoo import KERAS3
@@ -27,6 +29,24 @@ def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
         pytest.skip("as the page says, Keras 2 refuses a table in host memory beside mirrored weights")
     monkeypatch.chdir(tmp_path)
     assert "kf" in run_page(page)
+
+
+def test_the_guides_methods_work_with_batch_norm_and_weight_decay():
+    names = {"__name__": "page"}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/own_method.md").read_text(), re.S)[:-1]:
+        exec(re.sub(r"^assert .*", "", block, flags=re.M), names)
+
+    def build():
+        layers = [keras.layers.Embedding(100, 4), keras.layers.BatchNormalization(momentum=0.1), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+        model.compile(keras.optimizers.SGD(0.01, weight_decay=0.1), "mse")
+        return model
+
+    names["build"] = build
+    first = {"update_transforms": [names["SignWithFeedback"]()], "aggregation": names["CenteredClip"](1.0)}
+    second = {"algorithm": names["FedDyn"](0.5), "aggregation": names["Annealed"]()}
+    third = {"algorithm": names["Cooling"](), "aggregation": names["Quorum"]()}
+    assert np.isfinite([names["final_loss"](**method) for method in (first, second, third)]).all()
 
 
 def test_links_lead_somewhere():
