@@ -12,6 +12,7 @@ from keras_fed._backend.graphs import (
     nodes_of,
     op_types_inside,
     read_only_inputs,
+    vectorized,
 )
 from keras_fed._backend.models import (
     SAVE_COUNTERS,
@@ -55,6 +56,7 @@ from keras_fed._backend.optimizers import (
     clear_accumulators_by_value,
     config_without_rate,
     count_and_rate,
+    counters,
     decays,
     exempt_from_decay,
     fix_rate,
@@ -77,7 +79,9 @@ from keras_fed._backend.optimizers import (
     scales_once_built,
     share_rate,
     slot_index,
+    slots_of,
     start_copies,
+    step_adagrad_by_rows,
     wrap_loss_scale,
 )
 from keras_fed._backend.resources import default_of, trackable, was_batched, with_any_batch_size

@@ -1,12 +1,13 @@
 """Single ops and functions of a TensorFlow graph."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context as _context
 from tensorflow.python.ops import control_flow_util_v2 as _control_flow
+from tensorflow.python.ops.parallel_for import control_flow_ops as _parallel_for
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:
@@ -33,6 +34,11 @@ def _find_function(graph: Any, name: str) -> Any:
     while graph._get_function(name) is None:
         graph = graph.outer_graph
     return graph._get_function(name)
+
+
+def vectorized(function: Callable[[tf.Tensor], Any], count: tf.Tensor) -> Any:
+    """The results of `function(0)` to `function(count - 1)`, stacked. This is the core of `tf.vectorized_map`."""
+    return _parallel_for.pfor(function, count, fallback_to_while_loop=True, warn=False)
 
 
 def call_with_captures(function: Any, arguments: list[tf.Tensor], captures: list[tf.Tensor]) -> Any:

@@ -189,9 +189,47 @@ def slot_index(optimizer: Any, variable: Any) -> int:
     return optimizer._get_variable_index(variable) if KERAS3 else optimizer._index_dict[optimizer._var_key(variable)]
 
 
+def slots_of(optimizer: Any, variable: Any) -> dict[str, tf.Variable]:
+    """What a built optimizer keeps for this variable, by the attribute that lists it."""
+    index = slot_index(optimizer, variable)
+    return {
+        name: tf_variable(held[index])
+        for name, held in vars(optimizer).items()
+        if isinstance(held, list)
+        and name not in ("_variables", "_trainable_variables")
+        and not name.startswith("_self_")
+        if index < len(held) and is_variable(held[index])
+    }
+
+
+def counters(optimizer: Any) -> dict[str, tf.Variable]:
+    """The `scalar_state` without the rates."""
+    return {name: tf_variable(held) for name, held in scalar_state(optimizer).items() if "learning_rate" not in name}
+
+
 def adam_slots(optimizer: Any) -> tuple[list[Any], list[Any], list[Any]]:
     """For each weight of a built Adam: its first moment, its second, and with `amsgrad` the largest second so far."""
     return optimizer._momentums, optimizer._velocities, getattr(optimizer, "_velocity_hats", [])
+
+
+def step_adagrad_by_rows(optimizer: Any) -> None:
+    """Gives an Adagrad whose `epsilon` is positive Keras 2's sparse step, which has the same result as Keras 3's.
+
+    That one searches the whole table for a divisor of zero, in a branch that is slow to trace and to run.
+    """
+    stock = optimizer.update_step
+
+    def update_step(gradient: Any, variable: Any, rate: Any) -> None:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return stock(gradient, variable, rate)
+        held, squares = tf_variable(variable), tf_variable(optimizer._accumulators[slot_index(optimizer, variable)])
+        values, rows = tf.cast(gradient.values, held.dtype), gradient.indices
+        squares.scatter_add(tf.IndexedSlices(tf.square(values), rows))
+        divisor = tf.sqrt(tf.gather(squares, rows) + optimizer.epsilon)
+        held.scatter_sub(tf.IndexedSlices(tf.cast(rate, held.dtype) * values / divisor, rows))
+
+    if KERAS3:
+        vars(optimizer)["update_step"] = update_step
 
 
 def share_rate(source: Any, target: Any) -> None:

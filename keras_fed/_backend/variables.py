@@ -52,9 +52,9 @@ def is_seed_state(variable: Any) -> bool:
     return tf_variable(variable).name.rsplit("/")[-1].startswith(("seed_generator_state", "StateVar"))
 
 
-def stand_in(weight: Any, rows: int) -> Any:
-    """A variable that an optimizer takes for `weight`, but with another number of rows."""
-    shape, dtype = (rows, *weight.shape[1:]), tf_variable(weight).dtype.name
+def stand_in(weight: Any, shape: tuple[int, ...]) -> Any:
+    """A variable that an optimizer takes for `weight`, but of another shape."""
+    dtype = tf_variable(weight).dtype.name
     if not KERAS3:
         return tf.Variable(tf.zeros(shape, dtype), name=path(weight))
     variable = keras.Variable("zeros", shape=shape, dtype=dtype, name=weight.name)

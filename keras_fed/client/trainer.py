@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -16,8 +17,9 @@ from keras_fed.client.local_weights import LocalWeights
 from keras_fed.client.results import ClientResults, Failure
 from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.transforms import TransformChain
-from keras_fed.compiler import diagnostics
+from keras_fed.compiler import diagnostics, stacked_loop
 from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.compiled_loop import CompiledLoop
 from keras_fed.compiler.loop import CompactTable, Loop
 from keras_fed.compiler.program import AllFailed, Program, on_any
 from keras_fed.compiler.row_finder import Reads, RowFinder
@@ -89,13 +91,22 @@ class ClientTrainer:
             for name in self.plan.id_columns(weight.table) if weight.sparse and weight.table else ():
                 self._row_bytes[name] = self._row_bytes.get(name, 0) + weight.bytes // weight.shape[0]
 
-    def memory(self, client_batches: ClientBatches) -> int:
-        """About how many bytes a client takes in a call, if each value of its inputs is the id of another row."""
-        held, epochs = self.dense_bytes, len(client_batches.epochs)
-        for run in client_batches.epochs[-1]:
+    def memory(self, group: Sequence[ClientBatches]) -> int:
+        """About how many bytes the clients take in a call, if each value of their inputs is the id of another row."""
+        held, epochs = self.dense_bytes * len(group), len(group[0].epochs)
+        for run in (run for client_batches in group for run in client_batches.epochs[-1]):
             for name, column in run.examples.columns.items():
                 held += column.values.size * (column.values.itemsize * epochs + self._row_bytes.get(name, 0))
         return held
+
+    def suited_to(self, group: Sequence[ClientBatches]) -> ClientTrainer:
+        """This trainer, or one that stacks clients. The choice goes by the sizes of their batches alone."""
+        chosen = self
+        if isinstance(self.loop, CompiledLoop) and stacked_loop.is_worthwhile(group) and self.loop.stacked:
+            chosen = copy.copy(self)
+            chosen.loop = self.loop.stacked
+        self.program.last_loop = chosen.loop
+        return chosen
 
     def start_round(self, task: Task, group: Sequence[ClientBatches]) -> None:
         self.loop.start_round(task, full_size(group, task.batching), self.program.metrics.initial)

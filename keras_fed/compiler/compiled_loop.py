@@ -12,11 +12,23 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.compiler import devices, feeds, loss_scale, optimizers, randomness, replicas, xla, xla_blocks
+from keras_fed.compiler import (
+    bundles,
+    devices,
+    feeds,
+    loss_scale,
+    optimizers,
+    randomness,
+    replicas,
+    stacked_step,
+    xla,
+    xla_blocks,
+)
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.graph import Value
 from keras_fed.compiler.loop import CompactTable, Results, difference
 from keras_fed.compiler.metrics import MetricState
+from keras_fed.compiler.stacked_loop import StackedLoop
 from keras_fed.compiler.step import LocalStep
 from keras_fed.compiler.table_analysis import Table
 from keras_fed.core.task import Task
@@ -47,27 +59,34 @@ class Arguments:
 
 
 class CompiledLoop:
-    """The `Loop` that runs a rewritten trace of the model's step. `plain_numbers` are its logs that are no metrics."""
+    """The `Loop` that runs a rewritten trace of the model's step, for one client after the other.
+
+    Args:
+        plain_numbers: The step's logs that are no metrics.
+        bundled: Whether like tables share one array.
+    """
 
     threads = True
 
-    def __init__(self, plan: TracedPlan, metrics: MetricState, plain_numbers: Sequence[Value]) -> None:
+    def __init__(
+        self, plan: TracedPlan, metrics: MetricState, plain_numbers: Sequence[Value], bundled: bool = True
+    ) -> None:
         step, jit_compile = plan.step, plan.config.jit_compile
         assert step is not None
         self._plan = plan
         self.metrics, self._plain = metrics, plain_numbers
-        self._step = LocalStep(plan, self._plain)
+        self._step = LocalStep(plan, self._plain, bundles.of(plan) if bundled else bundles.singles(plan))
         self.columns, self.compact = self._step.columns, list(self._step.compact)
 
         used = list(step.variables.values())
         self._seed_states = randomness.seed_states(plan.model, used)
         apart = {id(v) for v in (*self.metrics.variables, *self._seed_states)}
-        apart |= {id(_backend.tf_variable(plan.weights[i].variable)) for i in self._step.compact}
+        apart |= {id(_backend.tf_variable(weight.variable)) for weight in plan.weights if weight.sparse}
         self._local = [i for i, weight in enumerate(plan.weights) if weight.local and not weight.sparse]
         apart |= {id(self._variable(i)) for i in self._local}
         written = [v for v in used if step.gradients(v) or step.assigns(v)]
         self._fresh = [v for v in written if id(v) not in apart] + self._step.optimizer_state
-        self.returned = [i for i, weight in enumerate(plan.weights) if weight.changes]
+        self.returned = [i for i, w in enumerate(plan.weights) if w.changes and (i in self.compact or not w.sparse)]
         self._down, self._kept = plan.payloads_by("down"), plan.payloads_by("client")
         self._ending = list(plan.payloads_by("up", "client"))
         self._optimizer: Any = self._step.optimizer and self._step.optimizer.optimizer
@@ -105,6 +124,19 @@ class CompiledLoop:
         self._placement = devices.of(plan.model), [weight.variable for weight in plan.weights]
         self._obstacle = "jit_compile is False" if jit_compile is False else None
         self._obstacle = self._obstacle or xla.obstacle(plan, self._step.nodes(), forced=jit_compile is True)
+
+    def unbundled(self) -> CompiledLoop:
+        """A loop whose function takes and returns each table by itself."""
+        return CompiledLoop(self._plan, self.metrics, self._plain, bundled=False)
+
+    @functools.cached_property
+    def stacked(self) -> StackedLoop | None:
+        """The loop that gives the same results for stacks of clients, if the step allows one."""
+        if self._plan.config.jit_compile is True or not self._fixed_specs(1):
+            return None
+        if not stacked_step.is_possible(self._plan, self._step.nodes()):
+            return None
+        return StackedLoop(self._plan, self.metrics, self._plain)
 
     def describe(self) -> str:
         reason = self._why_not_xla(self._batch_size)
@@ -160,6 +192,17 @@ class CompiledLoop:
         states: Mapping[Key, np.ndarray],
         replica: int,
     ) -> Results:
+        joined = bundles.Joined(self._step.bundles, tables, batches.client_starts())
+        results = self._run_checked(batches, joined.tables, states, replica)
+        return dataclasses.replace(results, changes=joined.split(results.changes))
+
+    def _run_checked(
+        self,
+        batches: PackedBatches,
+        tables: Mapping[Table, CompactTable],
+        states: Mapping[Key, np.ndarray],
+        replica: int,
+    ) -> Results:
         if not self._xla:
             return self._run(batches, tables, states, replica, use_xla=False)
         try:
@@ -209,7 +252,8 @@ class CompiledLoop:
         room = list(rows.values())
         if use_xla and self._full_size:
             ids = step.ids_per_batch(self._fixed_specs(self._full_size) or [])
-            room = xla_blocks.capacities(rows, {table: max(count, 1) / self._full_size for table, count in ids.items()})
+            per_example = {table: max(count, 1) / self._full_size for table, count in ids.items()}
+            room = xla_blocks.capacities(rows, per_example, step.bundles)
         return Arguments(
             batches=feeds.arguments(step.specs, parts, batches.sizes),
             bounds=_backend.tensor(self._bounds(batches)),

@@ -57,6 +57,8 @@ class FreshOptimizer:
         known = next((copy for source, copy in self.pairs if source is original), None)
         if known is None:
             known = plain_sgd_like(original) if self._plain_sgd else _from_settings(original)
+            if is_stock(known, "Adagrad") and known.epsilon > 0:
+                _backend.step_adagrad_by_rows(known)
             if known.weight_decay:
                 exempt = [variable for variable, weight in self._stand_ins if not _backend.decays(original, weight)]
                 _backend.exempt_from_decay(known, exempt)
@@ -123,6 +125,12 @@ def settings(optimizer: Any) -> tuple[Any, ...]:
 
 def is_stock(optimizer: Any, *names: str) -> bool:
     return any(type(optimizer) is getattr(keras.optimizers, name, None) for name in names)
+
+
+def is_elementwise(optimizer: Any) -> bool:
+    """Whether it treats each number of a weight by itself, and all steps alike."""
+    others = ("clipnorm", "global_clipnorm", "use_ema", "gradient_accumulation_steps")
+    return is_stock(optimizer, *_ROW_BY_ROW) and not any(getattr(optimizer, name, None) for name in others)
 
 
 def acts_row_by_row(optimizer: Any) -> bool:

@@ -34,6 +34,7 @@ class Program:
     plan: TracedPlan
     metrics: MetricState
     _make_loop: Callable[[], Loop]
+    last_loop: Loop | None = None  # `loop`, or its form for stacks of clients
 
     @functools.cached_property
     def loop(self) -> Loop:

@@ -23,11 +23,18 @@ def seed_states(model: keras.Model, others: Sequence[tf.Variable] = ()) -> list[
     ]
 
 
+def first_states(states: Sequence[tf.Variable], seed: Any) -> list[tf.Tensor]:
+    """What the seed generators start from, for a client with this seed."""
+    keys = (tf.stack([tf.cast(seed, tf.int64), i]) for i in range(len(states)))
+    return [
+        tf.cast(tf.random.stateless_uniform(state.shape, key, 0, 2**30, tf.int64, alg="philox"), state.dtype)
+        for state, key in zip(states, keys, strict=True)
+    ]
+
+
 def reseed(states: Sequence[tf.Variable], seed: Any) -> None:
-    for i, state in enumerate(states):
-        key = tf.stack([tf.cast(seed, tf.int64), i])
-        drawn = tf.random.stateless_uniform(state.shape, key, 0, 2**30, tf.int64, alg="philox")
-        state.assign(tf.cast(drawn, state.dtype))
+    for state, value in zip(states, first_states(states, seed), strict=True):
+        state.assign(value)
 
 
 def stateless_draws(graph: Graph, seed: tf.Tensor, batch: tf.Tensor) -> dict[Node, Override]:

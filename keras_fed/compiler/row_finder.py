@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -114,14 +115,15 @@ class RowFinder:
         return dict(zip(self._wanted, found, strict=True))
 
     def _group(self, batches: PackedBatches, found: dict[Ids, Part]) -> dict[Table, Reads]:
-        done: list[tuple[list[Part], Reads]] = []
-        reads = {}
+        """Tables that are read by the same ids, as one of factors and one of biases often are, share the work."""
+        done: dict[Any, Reads] = {}
+        reads, client_starts = {}, batches.client_starts()
         for table in self.tables:
             parts = [found[ids] for ids in table.space.ids()]
-            # A table of factors and one of biases are often read by the same ids.
-            same = next((result for others, result in done if _equal(parts, others)), None)
-            reads[table] = same or _renumber(parts, batches.client_starts(), table.rows)
-            done.append((parts, reads[table]))
+            key = tuple((a.dtype, a.shape, a.tobytes()) for part in parts for a in part) if self.tables[1:] else ()
+            if key not in done:
+                done[key] = _renumber(parts, client_starts, table.rows)
+            reads[table] = done[key]
         return reads
 
     def _check(self, batches: PackedBatches, found: dict[Ids, Part]) -> None:
@@ -160,11 +162,6 @@ class RowFinder:
 def _client_at(batches: PackedBatches, part: Part, position: int) -> object:
     ends = part.starts()[batches.client_starts()[1:]]
     return batches.group[int(np.searchsorted(ends, position, side="right"))].client
-
-
-def _equal(ours: list[Part], theirs: list[Part]) -> bool:
-    pairs = [(a, b) for one, other in zip(ours, theirs, strict=False) for a, b in zip(one, other, strict=True)]
-    return len(ours) == len(theirs) and all(a.dtype == b.dtype and np.array_equal(a, b) for a, b in pairs)
 
 
 def _renumber(parts: list[Part], client_starts: np.ndarray, rows: int) -> Reads:

@@ -114,7 +114,11 @@ def trace(model: keras.Model, signature: Signature, training: bool, trains: Call
     if fresh is not None:
         if _backend.scales_once_built(fresh.optimizer):
             fresh.optimizer.build(
-                [_backend.stand_in(weight, 1) for weight in model.trainable_weights[:1] if weight.shape]
+                [
+                    _backend.stand_in(weight, (1, *weight.shape[1:]))
+                    for weight in model.trainable_weights[:1]
+                    if weight.shape
+                ]
             )
         vars(fresh.optimizer)[_backend.APPLY] = record
         swapped["optimizer"] = fresh.optimizer

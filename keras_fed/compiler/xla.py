@@ -5,7 +5,8 @@ from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.graph import MARKER, Node
 
 _MAX_NODES = 1500  # beyond this, compiling takes longer than a short run would gain
-_SUITED = {
+# Small ops that XLA is faster on, and that stacked clients can share.
+KNOWN_OPS = {
     *("Input", "Const", MARKER, "ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
     *("Shape", "ShapeOfRows", "Size", "Rank", "Reshape", "ExpandDims", "Squeeze", "Transpose", "BroadcastTo", "Tile"),
     *("Pack", "Unpack", "ConcatV2", "ConcatOffset", "Split", "SplitV", "Slice", "StridedSlice", "StridedSliceGrad"),
@@ -19,6 +20,7 @@ _SUITED = {
     *("ReluGrad", "Relu6Grad", "LeakyReluGrad", "EluGrad", "SeluGrad", "SigmoidGrad", "TanhGrad", "SoftplusGrad"),
     *("SqrtGrad", "RsqrtGrad", "MatMul", "BatchMatMulV2", "Einsum", "BiasAdd", "BiasAddGrad", "GatherV2"),
     *("ResourceGather", "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"),
+    *("ReverseV2", "Bitcast", "BitwiseAnd", "StatelessRandomGetKeyCounter", "StatelessRandomUniformV2"),
 }
 
 
@@ -33,7 +35,7 @@ def obstacle(plan: TracedPlan, nodes: list[Node], forced: bool) -> str | None:
             return "the step works on strings"
         if node.type == "Assert" or node.type.endswith(("While", "If")):
             return f"the step has a loop, a branch or an assertion ({node.name!r})"
-        if not forced and node.type not in _SUITED and not conv_rewrite.restated(node):
+        if not forced and node.type not in KNOWN_OPS and not conv_rewrite.restated(node):
             return f"it is not known to be faster on {node.type} ops"
     return "the step is large" if len(nodes) > _MAX_NODES and not forced else None
 

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.compiler import feeds, replicas
+from keras_fed.compiler.bundles import Bundles
 from keras_fed.compiler.table_analysis import Table
 
 _BLOCK_BYTES = 2**19
@@ -22,11 +23,14 @@ _SMALLEST_LEVEL, _GROWTH = 64, 4  # examples whose ids a compact table has room 
 TakeStep = Callable[[feeds.Parts, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]
 
 
-def capacities(rows: Mapping[Table, np.ndarray], ids_per_example: Mapping[Table, float]) -> list[np.ndarray]:
+def capacities(
+    rows: Mapping[Table, np.ndarray], ids_per_example: Mapping[Table, float], bundles: Bundles
+) -> list[np.ndarray]:
     """For each table, the capacity of each client's copy. One level per client serves all its tables."""
     examples = functools.reduce(np.maximum, (n / ids_per_example[t] for t, n in rows.items()), np.ones(1))
     level = _SMALLEST_LEVEL * _GROWTH ** np.maximum(np.ceil(np.log2(examples / _SMALLEST_LEVEL) / np.log2(_GROWTH)), 0)
-    room = {table: np.minimum(np.ceil(level * ids_per_example[table]), table.rows + 1) for table in rows}
+    most = {first: sum(table.rows + 1 for table in bundle) for first, bundle in bundles.items()}
+    room = {table: np.minimum(np.ceil(level * ids_per_example[table]), most[table]) for table in rows}
     return [np.maximum(room[table], count).astype(np.int64) for table, count in rows.items()]
 
 

@@ -42,6 +42,16 @@ class ClientBatches:
     size: int  # examples in one epoch
     seed: int
 
+    @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """Those of its batches, with a 0 between epochs."""
+        sizes: list[int] = []
+        for epoch in self.epochs:
+            for run in epoch:
+                sizes += run.sizes.tolist()
+            sizes.append(0)
+        return tuple(sizes[:-1])
+
     def signatures(self) -> list[Signature]:
         return [run.examples.signature for epoch in self.epochs for run in epoch]
 

@@ -7,8 +7,11 @@ import dataclasses
 import heapq
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from keras_fed.aggregation import Aggregator, Context
 from keras_fed.client.results import Failure
@@ -16,6 +19,7 @@ from keras_fed.client.trainer import ClientTrainer, Reading, TablesByPosition
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.compiler import devices, diagnostics, trace
 from keras_fed.compiler.program import Program
+from keras_fed.compiler.stacked_loop import StackedLoop
 from keras_fed.core import parallel
 from keras_fed.core.task import Task
 from keras_fed.data.batching import ClientBatches
@@ -25,8 +29,10 @@ from keras_fed.engines.round_result import RoundResult
 from keras_fed.errors import Error
 
 WINDOW = 256  # clients that are loaded at a time
+_WINDOW_BYTES = 2**22  # of data, below which a window takes in further clients
 _CALL_BYTES = 2**24  # of data, rows and dense changes, in one call
 _CALL_COST = 1000  # steps, beside which a call's own price is small
+_CLIENT_COST, _STACK_COST = 4, 200  # in examples: what a step costs per client, and for a whole stack
 _REPLICA_BYTES = 2**31  # of weights that all threads together may hold copies of
 
 
@@ -55,10 +61,10 @@ class LocalRunner:
             if result.program not in (None, trainer.program) and layout(result.program) != layout(trainer.program):
                 raise PlanChanged
             aggregator = job.aggregator(trainer.plan)
-            call = _Call(job, self._executing(trainer, aggregator, job), aggregator)
+            call = _Call(job, self._executing(trainer, group, aggregator, job), aggregator)
             call.trainer.start_round(job.task, group)
             result.program = trainer.program
-            with contextlib.closing(parallel.in_parallel(call.run, *self._divide(trainer, group))) as parts:
+            with contextlib.closing(parallel.in_parallel(call.run, *self._divide(call.trainer, group))) as parts:
                 for part in parts:
                     result.add(part, aggregator, job.details)
         return result
@@ -75,7 +81,7 @@ class LocalRunner:
 
     def describe(self, program: Program) -> str:
         spread = f" Clients run on {', '.join(self._devices)}." if self._devices and program.loop.threads else ""
-        return program.loop.describe() + spread
+        return (program.last_loop or program.loop).describe() + spread
 
     def load(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[ClientBatches]:
         """The batches of those clients that have examples. The user's loaders and samplers run on this thread."""
@@ -89,9 +95,16 @@ class LocalRunner:
         return [client_batches for _, client_batches in batched if client_batches.size]
 
     def _windows(self, job: Job, failures: list[Failure]) -> Iterator[list[ClientBatches]]:
+        """Clients with little data make a longer window, in which more of them have the same batch sizes."""
+        group: list[ClientBatches] = []
+        held = 0
         for start in range(0, len(job.cohort), WINDOW):
-            if group := self.load(job.task, job.clients, job.cohort[start : start + WINDOW], failures):
+            loaded = self.load(job.task, job.clients, job.cohort[start : start + WINDOW], failures)
+            group += loaded
+            is_last = start + WINDOW >= len(job.cohort)
+            if group and (is_last or (held := held + _data_bytes(loaded)) >= _WINDOW_BYTES):
                 yield group
+                group, held = [], 0
 
     # Other engines override the rest.
 
@@ -104,14 +117,23 @@ class LocalRunner:
         """The trainer for these clients, on a model that has the global weights."""
         return self.cache.trainer(group, task)
 
-    def _executing(self, trainer: ClientTrainer, aggregator: Aggregator, job: Job) -> ClientTrainer:
-        return trainer
+    def _executing(
+        self, trainer: ClientTrainer, group: Sequence[ClientBatches], aggregator: Aggregator, job: Job
+    ) -> ClientTrainer:
+        return trainer.suited_to(group)
 
     def _divide(self, trainer: ClientTrainer, group: Sequence[ClientBatches]) -> tuple[list[list[ClientBatches]], int]:
         """The calls, and the number of threads that make them."""
         room = self._threads if self._devices else _REPLICA_BYTES // (trainer.dense_bytes or 1)
         threads = max(1, min(self._threads, room)) if trainer.loop.threads else 1
-        return _calls(group, threads, sum(map(trainer.memory, group))), threads
+        divide = _calls_of_stacks if isinstance(trainer.loop, StackedLoop) else _calls
+        return divide(group, threads, trainer.memory(group)), threads
+
+
+def _data_bytes(group: Sequence[ClientBatches]) -> int:
+    """With what the objects around a client's arrays take."""
+    runs = (run for client_batches in group for run in client_batches.epochs[-1])
+    return 2**10 * len(group) + sum(column.values.nbytes for run in runs for column in run.examples.columns.values())
 
 
 def _each(items: Iterable[tuple[Any, Any]], function: Callable[[Any, Any], Any], failures: list[Failure]) -> list[Any]:
@@ -145,7 +167,7 @@ class _Call:
             raise
         except Exception as error:
             if len(group) > 1:
-                return self._one_by_one(group, replica)
+                return self._in_halves(group, replica)
             if diagnostics.is_misfit(error):
                 raise diagnostics.explain(group[0], error) from error
             return RoundResult(failures=[Failure(group[0].client, error)])
@@ -154,11 +176,11 @@ class _Call:
         result.failures += failures
         return result
 
-    def _one_by_one(self, group: Sequence[ClientBatches], replica: int) -> RoundResult:
+    def _in_halves(self, group: Sequence[ClientBatches], replica: int) -> RoundResult:
         """To learn whose failure it was."""
         result = RoundResult()
-        for client_batches in group:
-            result.add(self.run([client_batches], replica), self.aggregator, self.job.details)
+        for half in group[: len(group) // 2], group[len(group) // 2 :]:
+            result.add(self.run(half, replica), self.aggregator, self.job.details)
         return result
 
 
@@ -173,3 +195,15 @@ def _calls(group: Sequence[ClientBatches], threads: int, held: int) -> list[list
         members.append(client_batches)
         heapq.heapreplace(calls, (total + cost, i, members))
     return [members for _, _, members in sorted(calls, reverse=True)]
+
+
+def _calls_of_stacks(group: Sequence[ClientBatches], threads: int, held: int) -> list[list[ClientBatches]]:
+    """Cuts the clients, in the order of their batch sizes, into calls of equal cost: as few as memory allows."""
+    ordered = sorted(group, key=operator.attrgetter("sizes"))
+    sizes = [client_batches.sizes for client_batches in ordered]
+    first_of_stack = np.array([True, *map(operator.ne, sizes[1:], sizes)])
+    steps, examples = np.array([*map(len, sizes)]), np.array([*map(sum, sizes)])
+    costs = np.cumsum(examples + steps * (_CLIENT_COST + _STACK_COST * first_of_stack))
+    count = threads * math.ceil(max(held / _CALL_BYTES / threads, 1))
+    cuts = np.searchsorted(costs, costs[-1] * np.arange(count + 1) / count, side="right").tolist()
+    return [ordered[start:end] for start, end in itertools.pairwise([*cuts[:-1], len(ordered)]) if start < end]

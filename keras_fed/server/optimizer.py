@@ -18,8 +18,9 @@ from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.core import interrupts
 from keras_fed.core.rows import Piece, sum_of_pieces
 from keras_fed.optimizers import LazyAdam
-from keras_fed.server import overflow, table_memory
+from keras_fed.server import overflow, row_step, table_memory
 from keras_fed.server.moving_average import AverageSwap
+from keras_fed.server.row_step import RowStep
 from keras_fed.server.table_memory import Change, TableChange
 from keras_fed.server.undo import Undo
 
@@ -38,6 +39,7 @@ class _Built:
         movers: By `id` of each weight, the optimizer inside any wrappers that moves it.
         settings: Those of the user's optimizer, which slots and traced steps depend on.
         steps: The traced steps.
+        row_steps: By `id` of a large table, and by whether XLA may be used: the step that skips its idle rows.
     """
 
     optimizer: Any
@@ -45,6 +47,7 @@ class _Built:
     movers: dict[int, Any] = dataclasses.field(default_factory=dict)
     settings: list[Any] = dataclasses.field(default_factory=list)
     steps: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    row_steps: dict[tuple[int, bool], RowStep] = dataclasses.field(default_factory=dict)
 
 
 class ServerOptimizer:
@@ -61,6 +64,7 @@ class ServerOptimizer:
     def begin_fit(self, model: keras.Model) -> None:
         """Only the `model` can tell which of its weights are frozen under Keras 2."""
         self._follow_settings()
+        self._forget_moved_rows()
         trainable = self._built.weights if not model.built else model.trainable_weights
         self._frozen = set(map(id, self._built.weights)) - {id(weight) for weight in trainable if weight.trainable}
         with interrupts.deferred():
@@ -164,8 +168,14 @@ class ServerOptimizer:
             slot.assign(value)
         unaveraged = zip(self._built.weights, state.get("unaveraged", ()), strict=False)
         self._swap.set_aside = {id(weight): tf.constant(value) for weight, value in unaveraged if value is not None}
+        self._forget_moved_rows()
         self._has_counted = True
         self._holds_large_values = not all(map(overflow.holds_moderate_values, state["slots"]))
+
+    def _forget_moved_rows(self, but: Collection[RowStep] = ()) -> None:
+        for step in self._built.row_steps.values():
+            if step not in but:
+                step.forget()
 
     def _slots(self) -> list[tf.Variable]:
         optimizer = self._built.optimizer
@@ -238,8 +248,33 @@ class ServerOptimizer:
         kept = Undo()
         if not safe:
             self._keep(kept, plan, changes, by_rows)
-        self._step(variables, list(changes.values()), [i in by_rows for i in changes], called_rates)
+        row_steps = self._row_steps(plan, {i: change for i, change in changes.items() if i not in by_rows})
+        self._forget_moved_rows(but=row_steps.values())
+        moves = [
+            step.prepare(changes[i], called_rates[self._built.movers[id(plan.weights[i].variable)]])
+            for i, step in row_steps.items()
+        ]
+        rest = [i for i in changes if i not in row_steps]
+        self._step(
+            [plan.weights[i].variable for i in rest],
+            [changes[i] for i in rest],
+            [i in by_rows for i in rest],
+            called_rates,
+        )
+        for move in moves:
+            move()
         self._holds_large_values = not overflow.check_step(kept, self.given)
+
+    def _row_steps(self, plan: TracedPlan, changes: Mapping[int, Change]) -> dict[int, RowStep]:
+        found, made, use_xla = {}, self._built.row_steps, plan.config.jit_compile is not False
+        for i, change in changes.items():
+            weight = plan.weights[i].variable
+            if row_step.applies(mover := self._built.movers[id(weight)], weight, change):
+                if (id(weight), use_xla) not in made:
+                    with _backend.outside_strategy():
+                        made[id(weight), use_xla] = RowStep(mover, weight, use_xla)
+                found[i] = made[id(weight), use_xla]
+        return found
 
     def _step(
         self, variables: list[Any], changes: list[Change], by_rows: list[bool], rates: Mapping[Any, float | None]
@@ -260,7 +295,9 @@ class ServerOptimizer:
             for mover, rate in rates.items():
                 tables = [_backend.slot_index(mover, v) for g, v in pairs[mover] if isinstance(g, tf.IndexedSlices)]
                 with _backend.attributes(mover, **({"_tables": tables} if isinstance(mover, LazyAdam) else {})):
-                    _backend.apply_unscaled(mover, pairs[mover], None if rate is None else next(fed))
+                    fed_rate = None if rate is None else next(fed)
+                    if pairs[mover]:
+                        _backend.apply_unscaled(mover, pairs[mover], fed_rate)
             counter = _backend.iterations(built.optimizer)
             if not any(counter is _backend.iterations(mover) for mover in rates):
                 counter.assign_add(1)

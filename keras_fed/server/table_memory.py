@@ -82,7 +82,7 @@ def move(variable: tf.Variable, shrink: float, pieces: Sequence[Piece]) -> None:
             for at in (slice(first, min(first + block, end)) for first in range(start, end, block)):
                 moved = table.take(piece.rows[at], axis=0)
                 moved += piece.scaled(at)
-                _whole_rows(table).put(piece.rows[at], _whole_rows(moved))
+                put_rows(table, piece.rows[at], moved)
 
     blocks = (sum(len(piece.rows) for piece in pieces) + len(table) * bool(shrink)) // block
     threads = max(1, min(parallel.cores(), blocks // 4))
@@ -98,6 +98,23 @@ def as_dense(variable: Any, pieces: Sequence[Piece], shrink: float) -> np.ndarra
     for piece in pieces:
         change[piece.rows] += piece.scaled()
     return change
+
+
+def put_rows(table: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+    if len(rows):
+        _whole_rows(table).put(rows, _whole_rows(values))
+
+
+def is_in_reach(variable: tf.Variable) -> bool:
+    """Whether NumPy can write to the variable's memory."""
+    return _own_memory(variable) is not None
+
+
+def writable(variable: tf.Variable) -> np.ndarray:
+    """The memory of a variable that `is_in_reach`."""
+    memory = _own_memory(variable)
+    assert memory is not None
+    return memory
 
 
 def _whole_rows(array: np.ndarray) -> np.ndarray:

@@ -52,7 +52,9 @@ class _TFFRunner(LocalRunner):
         super().__init__(cache)
         self._loops: weakref.WeakKeyDictionary[ClientTrainer, dict[bool, TFFLoop]] = weakref.WeakKeyDictionary()
 
-    def _executing(self, trainer: ClientTrainer, aggregator: Aggregator, job: Job) -> ClientTrainer:
+    def _executing(
+        self, trainer: ClientTrainer, group: Sequence[ClientBatches], aggregator: Aggregator, job: Job
+    ) -> ClientTrainer:
         if not isinstance(trainer.loop, CompiledLoop):
             raise ModelError(f'engine="tff" needs the step as one graph, but {trainer.plan.why_plain}. Use "local".')
         needs_each = bool(job.task.transforms or job.details.update_bytes)

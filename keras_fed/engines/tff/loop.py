@@ -26,8 +26,8 @@ class TFFLoop:
     threads = False
 
     def __init__(self, plan: TracedPlan, inner: CompiledLoop, averaged: Mapping[int, str]) -> None:
-        self._plan, self._inner, self._averaged = plan, inner, averaged
-        self.columns, self.describe = inner.columns, inner.describe
+        self._plan, self._inner, self._averaged = plan, inner.unbundled(), averaged
+        self.columns, self.describe = inner.columns, self._inner.describe
         self._rounds: dict[Any, Round] = {}
 
     def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
