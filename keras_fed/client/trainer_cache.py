@@ -37,7 +37,7 @@ class TrainerCache:
         self.calls = 0
         self._programs: dict[Program, ClientTrainer | None] = {}
         self._seen: dict[tuple[bool, bool], tuple[Signature, set[Any]]] = {}  # in this call, by kind of task
-        self.key = self._current_key()
+        self.key = self._latest_key = self._current_key()
 
     def start_call(self) -> None:
         """The model may have been changed since the user's last call, and the data may be of another form."""
@@ -47,9 +47,15 @@ class TrainerCache:
         self.drop_stale()
 
     def drop_stale(self) -> None:
-        if self.key != (key := self._current_key()):
+        self._latest_key = self._current_key()
+        if self.key != self._latest_key:
             self._programs.clear()
-            self.key = key
+            self.key = self._latest_key
+
+    def may_be_stale(self) -> bool:
+        """A quick look, for between rounds."""
+        of_model, *of_algorithm = self._latest_key
+        return not of_model.is_current() or of_algorithm != self._algorithm_key()
 
     def seen(self, task: Task) -> Signature | None:
         """The form that covers all data of this call so far."""
@@ -96,13 +102,16 @@ class TrainerCache:
             if program.plan.step is not None and not program.plan.why_plain:
                 diagnostics.warn_if_densified(program.plan, task.batching.batch_size)
             self._programs = dict(list(self._programs.items())[1 - _KEPT_PROGRAMS :]) | {program: None}
-            self.key = self._current_key()  # tracing may have built the model
+            self.key = self._latest_key = self._current_key()  # tracing may have built the model
         return program
 
     def _current_key(self) -> tuple[Any, ...]:
+        return TraceKey.of(self.model), *self._algorithm_key()
+
+    def _algorithm_key(self) -> list[Any]:
         arrays: list[Any] = []
         algorithm = serializer.encode(settings.attributes(self.config.algorithm), arrays)
-        return TraceKey.of(self.model), algorithm, [array.tobytes() for array in arrays]
+        return [algorithm, [array.tobytes() for array in arrays]]
 
 
 def _kind(task: Task) -> tuple[bool, bool]:

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import keras
@@ -35,6 +35,9 @@ _CONTAINERS = (list, tuple, dict, set, frozenset)
 _OPAQUE_PACKAGES = {"tensorflow", "numpy", "scipy", "pandas", "pyarrow", "keras_fed", *sys.stdlib_module_names}
 _OPAQUE_PACKAGES -= {"types", "argparse", "abc"}  # namespaces, and classes that are made on the fly
 
+# How to read the items of something that can change, how to name an item, and the names that they had.
+_Watch = tuple[Callable[[], Iterable[Any]], Callable[[Any], Any], list[Any]]
+
 
 @dataclasses.dataclass(frozen=True)
 class TraceKey:
@@ -42,6 +45,7 @@ class TraceKey:
 
     values: list[Any]
     kept: list[Any] = dataclasses.field(compare=False, repr=False)  # so that no other object takes one of their `id`s
+    watched: list[_Watch] = dataclasses.field(compare=False, repr=False)
 
     @classmethod
     def of(cls, model: keras.Model) -> TraceKey:
@@ -53,7 +57,12 @@ class TraceKey:
             values.append(snapshot.part(part))
         values.append(snapshot.attributes(_backend.compile_arguments(model).items()))
         values += snapshot.settings_of_parts()
-        return cls(values, snapshot.kept)
+        snapshot.watch(lambda: [runs_eagerly(model)])
+        return cls(values, snapshot.kept, snapshot.watched)
+
+    def is_current(self) -> bool:
+        """Whether all that the key was read from still holds the same objects. Far quicker than making a new key."""
+        return all(list(map(name, read())) == names for read, name, names in self.watched)
 
 
 class _Snapshot:
@@ -65,11 +74,16 @@ class _Snapshot:
 
     def __init__(self) -> None:
         self.kept: list[Any] = []
+        self.watched: list[_Watch] = []
         self._parts: list[Any] = []
         self._known_parts: set[int] = set()
         self._items_left = 0  # of the attribute that is being read
         self._entered: set[int] = set()  # the objects in that attribute, which may refer to one another
         self._notes_variables = True
+
+    def watch(self, read: Callable[[], Iterable[Any]], name: Callable[[Any], Any] = id) -> None:
+        self.kept.append(items := list(read()))
+        self.watched.append((read, name, list(map(name, items))))
 
     def identity(self, value: Any) -> tuple[str, int]:
         self.kept.append(value)
@@ -86,6 +100,7 @@ class _Snapshot:
         for part in self._parts:  # which grows as parts lead to others
             # Metrics and optimizers make their variables when they are first used.
             self._notes_variables = not isinstance(part, keras.metrics.Metric) and not _backend.is_optimizer(part)
+            self.watch(getattr(part, "__dict__", {}).values)
             found.append(self.attributes(_backend.settings_of(part).items()))
         return found
 
@@ -108,6 +123,7 @@ class _Snapshot:
         if isinstance(value, _PARTS) or _backend.is_optimizer(value):
             return self.part(value)
         if isinstance(value, np.ndarray) and value.nbytes <= _MAX_ARRAY_BYTES and not value.dtype.hasobject:
+            self.watch(lambda: [value], np.ndarray.tobytes)
             return value.shape, value.dtype.str, value.tobytes()
         if isinstance(value, tf.TensorShape):
             return str(value)
@@ -115,12 +131,21 @@ class _Snapshot:
             return None
         held = () if id(value) in self._entered else _held_by(value)
         self._entered.add(id(value))
+        if isinstance(held, Mapping):
+            self.watch(getattr(value, "__dict__", {}).values)
+        elif isinstance(value, types.CellType):
+            self.watch(functools.partial(_held_by, value))
         return self.identity(value), self._contents(held, depth) if self._has_room(held, depth) else None
 
     def _has_room(self, container: Collection[Any], depth: int) -> bool:
         return len(container) <= self._items_left and depth < _MAX_DEPTH
 
     def _contents(self, container: Collection[Any], depth: int) -> Any:
+        if isinstance(container, list | dict | set):
+            if len(container) > _MAX_ITEMS:
+                self.watch(lambda: [container], len)
+            else:
+                self.watch(container.values if isinstance(container, dict) else container.__iter__)
         if not container:
             return None
         if not self._has_room(container, depth):

@@ -55,6 +55,7 @@ class Server:
         needs_tables |= bool(config.update_transforms or payloads.declared(config.algorithm))
         self.config = dataclasses.replace(config, dense=self.choice.dense_positions, needs_tables=needs_tables)
         self.cache = TrainerCache(model, self.config, adapter)
+        self._followed = self.cache.key  # the model as it was when its weights' positions were last looked at
         self.runner = engine._start(self.cache)
         self.signature: Signature | None = None
         self.saved_states: collections.deque[Mapping[Any, ClientState]] = collections.deque(maxlen=4)
@@ -79,8 +80,10 @@ class Server:
 
     def look_at_model(self) -> None:
         """Takes note of what has been changed of the model, as by a callback."""
-        self.cache.drop_stale()
-        self._follow_weights()
+        if self.cache.may_be_stale():
+            self.cache.drop_stale()
+        if self._followed is not self.cache.key:
+            self._follow_weights()
 
     def start_fit(self, clients: Clients, batching: Batching, min_clients: int) -> None:
         self.start_call()
@@ -99,6 +102,7 @@ class Server:
 
     def _follow_weights(self) -> None:
         """Weights change places when LoRA is enabled, and under Keras 2 when a part of a layer is frozen."""
+        self._followed = self.cache.key
         positions = new_positions(self._keyed_by, _backend.weights(self.model))
         self.restore(self.state if all(old == new for old, new in positions.items()) else self.state.rekeyed(positions))
 

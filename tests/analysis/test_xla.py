@@ -41,7 +41,7 @@ def test_compilations_are_bounded_whatever_the_sizes():
     from keras_fed.compiler import xla_blocks
 
     table = type("Table", (), {"rows": 10**6})()
-    (room,) = xla_blocks.capacities({table: np.arange(1, 10**6, 7)}, {table: 2.0})
+    (room,) = xla_blocks.capacities({table: np.arange(1, 10**6, 7)}, {table: 2.0}, {table: [table]})
     assert (room >= np.arange(1, 10**6, 7)).all() and len(set(room)) == 8
 
 
