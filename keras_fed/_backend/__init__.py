@@ -87,6 +87,7 @@ from keras_fed._backend.optimizers import (
 from keras_fed._backend.resources import default_of, trackable, was_batched, with_any_batch_size
 from keras_fed._backend.strategies import on_first_replicas, outside_strategy, strategy
 from keras_fed._backend.tensors import assign, empty_handle, joined, read, shareable, tensor, view
+from keras_fed._backend.threads import LIMIT_OP, NO_LIMIT, with_thread_limit
 from keras_fed._backend.variables import (
     attributes,
     distinct,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from keras_fed.data.columns import is_instance
 from keras_fed.data.inputs import Examples, Inputs
 from keras_fed.errors import DataError
 
+_REMEMBERED_CLIENTS = 2**15
+
 
 class DataAdapter:
     """Turns clients' data into batches for one model, and remembers what the first data has settled."""
@@ -29,6 +32,7 @@ class DataAdapter:
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
         self._collation = Collation()  # the last that was used, so that `predict` pads alike
         self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
+        self._matched: dict[Any, tuple[Any, Examples]] = {}  # by client, in this call: its data and its examples
         self._takes_series = True  # whether its columns were Series, which unlike arrays get an axis of size 1
 
     @property
@@ -105,14 +109,17 @@ class DataAdapter:
             if self._tables_settled:
                 return
 
-    def batches_of(self, client: Any, data: Any, collation: Collation, task: Task) -> ClientBatches:
+    def batches_of(
+        self, client: Any, data: Any, collation: Collation, task: Task, remember: bool = False
+    ) -> ClientBatches:
+        """With `remember`, the data stays in memory anyway, so that what has been made of it can be kept."""
         seed, collate = seeds.stable_hash(task.seed, task.round, client), collation.collate
         self._collation, batcher = collation, Batcher(task.batching)
         if isinstance(data, datasets.DATASETS):
             shuffle = task.batching.shuffle and isinstance(data, datasets.PyDataset)  # as in Keras
             batches = batcher.of_batches(client, self._read(client, data), seed, shuffle)
         elif collate is None:
-            batches = batcher.of_examples(client, self._match(client, self._labelled(data)), seed)
+            batches = batcher.of_examples(client, self._examples(client, data, remember), seed)
         else:
             items = collation.single_examples(client, data)
             batches = batcher.of_collated(
@@ -121,6 +128,20 @@ class DataAdapter:
         if task.batching.class_weight is not None:
             diagnostics.check_class_weight(self._model, batches)
         return batches
+
+    def forget_clients(self) -> None:
+        self._matched.clear()
+
+    def _examples(self, client: Any, data: Any, remember: bool) -> Examples:
+        """Examples are kept only if they are the very arrays of a tuple, so that a change to those is still seen."""
+        if (known := self._matched.get(client)) is not None and known[0] is data:
+            return known[1]
+        matched = self._match(client, self._labelled(data))
+        if remember and type(data) is tuple and len(self._matched) < _REMEMBERED_CLIENTS:
+            arrays = [column.values for column in matched.columns.values()]
+            if len(arrays) == len(data) and all(map(operator.is_, arrays, data)):
+                self._matched[client] = data, matched
+        return matched
 
     def _labelled(self, data: Any) -> Any:
         labelled = examples.with_labels(data)

@@ -17,7 +17,7 @@ from keras_fed.client.local_weights import LocalWeights
 from keras_fed.client.results import ClientResults, Failure
 from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.transforms import TransformChain
-from keras_fed.compiler import diagnostics, stacked_loop
+from keras_fed.compiler import diagnostics
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.compiled_loop import CompiledLoop
 from keras_fed.compiler.loop import CompactTable, Loop
@@ -99,13 +99,11 @@ class ClientTrainer:
                 held += column.values.size * (column.values.itemsize * epochs + self._row_bytes.get(name, 0))
         return held
 
-    def suited_to(self, group: Sequence[ClientBatches]) -> ClientTrainer:
-        """This trainer, or one that stacks clients. The choice goes by the sizes of their batches alone."""
-        chosen = self
-        if isinstance(self.loop, CompiledLoop) and stacked_loop.is_worthwhile(group) and self.loop.stacked:
-            chosen = copy.copy(self)
-            chosen.loop = self.loop.stacked
-        self.program.last_loop = chosen.loop
+    def suited_to(self, task: Task, group: Sequence[ClientBatches]) -> ClientTrainer:
+        """A trainer whose loop is the quickest for these clients."""
+        chosen = copy.copy(self)
+        if isinstance(self.loop, CompiledLoop):
+            chosen.loop = self.program.last_loop = self.loop.suited_to(group, full_size(group, task.batching))
         return chosen
 
     def start_round(self, task: Task, group: Sequence[ClientBatches]) -> None:

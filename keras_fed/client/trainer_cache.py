@@ -44,6 +44,7 @@ class TrainerCache:
         _backend.use_eager_classes(self.model)
         self.calls += 1
         self._seen.clear()
+        self.adapter.forget_clients()
         self.drop_stale()
 
     def drop_stale(self) -> None:
@@ -85,8 +86,10 @@ class TrainerCache:
 
     def _program(self, group: Sequence[ClientBatches], task: Task) -> Program:
         signature, known = self._seen.get(_kind(task), (group[0].signatures()[0], set()))
-        forms = [signature]
+        forms, firsts = [signature], dict[int, Signature]()  # clients of one form mostly share their `specs`
         for form in (form for client_batches in group for form in client_batches.signatures()):
+            firsts.setdefault(id(form.specs), form)
+        for form in firsts.values():
             specs = tuple(form.specs.items())
             if specs not in known and (wider := signature.covering(form)) is not signature:
                 forms.append(form)

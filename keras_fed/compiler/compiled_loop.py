@@ -20,6 +20,7 @@ from keras_fed.compiler import (
     optimizers,
     randomness,
     replicas,
+    stacked_loop,
     stacked_step,
     xla,
     xla_blocks,
@@ -33,7 +34,7 @@ from keras_fed.compiler.step import LocalStep
 from keras_fed.compiler.table_analysis import Table
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
-from keras_fed.data.batching import PackedBatches
+from keras_fed.data.batching import ClientBatches, PackedBatches
 from keras_fed.errors import Error, ModelError, gist
 
 
@@ -63,19 +64,20 @@ class CompiledLoop:
 
     Args:
         plain_numbers: The step's logs that are no metrics.
-        bundled: Whether like tables share one array.
+        portable: Whether its function is for another runtime, which takes each table by itself and runs no Python.
     """
 
     threads = True
 
     def __init__(
-        self, plan: TracedPlan, metrics: MetricState, plain_numbers: Sequence[Value], bundled: bool = True
+        self, plan: TracedPlan, metrics: MetricState, plain_numbers: Sequence[Value], portable: bool = False
     ) -> None:
         step, jit_compile = plan.step, plan.config.jit_compile
         assert step is not None
-        self._plan = plan
+        self._plan, self._portable = plan, portable
+        self.one_thread = False  # for each op, since all cores run clients
         self.metrics, self._plain = metrics, plain_numbers
-        self._step = LocalStep(plan, self._plain, bundles.of(plan) if bundled else bundles.singles(plan))
+        self._step = LocalStep(plan, self._plain, bundles.singles(plan) if portable else bundles.of(plan))
         self.columns, self.compact = self._step.columns, list(self._step.compact)
 
         used = list(step.variables.values())
@@ -125,12 +127,16 @@ class CompiledLoop:
         self._obstacle = "jit_compile is False" if jit_compile is False else None
         self._obstacle = self._obstacle or xla.obstacle(plan, self._step.nodes(), forced=jit_compile is True)
 
-    def unbundled(self) -> CompiledLoop:
-        """A loop whose function takes and returns each table by itself."""
-        return CompiledLoop(self._plan, self.metrics, self._plain, bundled=False)
+    def portable(self) -> CompiledLoop:
+        return CompiledLoop(self._plan, self.metrics, self._plain, portable=True)
+
+    def suited_to(self, group: Sequence[ClientBatches], batch_size: int) -> CompiledLoop | StackedLoop:
+        """The choice goes by the sizes of the clients' batches alone, and never by timing."""
+        worthwhile = stacked_loop.is_worthwhile(group, None if self._obstacle else batch_size)
+        return (self._stacked if worthwhile else None) or self
 
     @functools.cached_property
-    def stacked(self) -> StackedLoop | None:
+    def _stacked(self) -> StackedLoop | None:
         """The loop that gives the same results for stacks of clients, if the step allows one."""
         if self._plan.config.jit_compile is True or not self._fixed_specs(1):
             return None
@@ -174,7 +180,11 @@ class CompiledLoop:
                 clients = functools.partial(self._clients, use_xla)
                 try:
                     self._functions[key] = replicas.Function(
-                        clients, self.specs.flat(), self._private, *self._placement
+                        clients,
+                        self.specs.flat(),
+                        self._private,
+                        *self._placement,
+                        limits_threads=not (use_xla or self._portable),
                     )
                 except Error:
                     raise
@@ -223,7 +233,7 @@ class CompiledLoop:
         use_xla: bool,
     ) -> Results:
         arguments = self.arguments(batches, tables, states, use_xla)
-        *outputs, state = map(_backend.view, self.function(use_xla)(arguments.flat(), replica))
+        *outputs, state = map(_backend.view, self.function(use_xla)(arguments.flat(), replica, self.one_thread))
         changes = {
             i: after if start is None else difference(after, _backend.view(start))
             for i, after, start in zip(self.returned, outputs, self.before(arguments), strict=False)

@@ -17,6 +17,8 @@ class Function:
         private: The variables that it writes to. No call touches them: each lane gets copies, which start unassigned.
         devices: Those that lanes run on, in turn. By default TensorFlow chooses.
         shared: Variables that it may read. Of a mirrored one, a lane reads the replica on its device.
+        limits_threads: Whether a call can keep its ops to `one_thread`. While every core runs a replica, an op that
+            spreads over several threads only waits for them, and a step can take three times as long.
     """
 
     def __init__(
@@ -26,9 +28,16 @@ class Function:
         private: Sequence[tf.Variable] = (),
         devices: Sequence[str] = (),
         shared: Sequence[Any] = (),
+        limits_threads: bool = False,
     ) -> None:
+        def run(*args: tf.Tensor) -> list[tf.Tensor]:
+            if limits_threads:
+                return _backend.with_thread_limit(args[-1], lambda: function(list(args[:-1])))
+            return function(list(args))
+
+        self._limits_threads, limit = limits_threads, [tf.TensorSpec((), tf.int32)] * limits_threads
         with trace.tracing():
-            self.traced = tf.function(lambda *args: function(list(args)), autograph=False).get_concrete_function(*specs)
+            self.traced = tf.function(run, autograph=False).get_concrete_function(*specs, *limit)
         self._devices = devices
         self._replicas = {
             id(copies[0].handle): copies
@@ -39,7 +48,9 @@ class Function:
         self.private = {id(variable.handle): variable for variable in private}
         self._captures: dict[int, list[tf.Tensor]] = {}
 
-    def __call__(self, arguments: list[Any], replica: int = 0) -> list[tf.Tensor]:
+    def __call__(self, arguments: list[Any], replica: int = 0, one_thread: bool = False) -> list[tf.Tensor]:
+        if self._limits_threads:
+            arguments = [*arguments, tf.constant(1 if one_thread and self._inline else _backend.NO_LIMIT)]
         with tf.device(self._devices[replica % len(self._devices)]) if self._devices else contextlib.nullcontext():
             if replica not in self._captures:
                 self._captures[replica] = [self._capture(tensor, replica) for tensor in self.traced.captured_inputs]
@@ -58,7 +69,7 @@ def _may_wait(node: Any) -> bool:
 
     The single-threaded executor holds one of those threads per lane, so with such an op it can wait forever.
     """
-    if node.op in ("While", "StatelessWhile") or _backend.is_xla_call(node):
+    if node.op in ("While", "StatelessWhile") or _backend.is_xla_call(node) or _backend.LIMIT_OP in node.name:
         return False
     return bool(_backend.functions_of(node)) or any(
         word in node.op for word in ("PyFunc", "Iterator", "Dataset", "Mutex")

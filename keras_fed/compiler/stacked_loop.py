@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -29,11 +30,15 @@ _MIN_CLIENTS = 64  # with fewer, a round is short anyway
 _MIN_DEPTH = 6  # clients in an average step. A step of a stack costs about as much as three of one client
 
 
-def is_worthwhile(group: Sequence[ClientBatches]) -> bool:
+def is_worthwhile(group: Sequence[ClientBatches], xla_size: int | None) -> bool:
+    """`xla_size` is that of the batches which XLA would run, for one client at a time and faster than a stack."""
     if len(group) < _MIN_CLIENTS:
         return False
-    sizes = [client_batches.sizes for client_batches in group]
-    return sum(map(len, sizes)) >= _MIN_DEPTH * sum(map(len, set(sizes)))
+    depths = collections.Counter(client_batches.sizes for client_batches in group)
+    steps = {sizes: len(sizes) - sizes.count(0) for sizes in depths}
+    without_xla = sum(depth * (steps[sizes] - sizes.count(xla_size)) for sizes, depth in depths.items())
+    all_steps = sum(depth * steps[sizes] for sizes, depth in depths.items())
+    return without_xla >= _MIN_DEPTH * sum(steps.values()) and 2 * without_xla > all_steps
 
 
 @dataclasses.dataclass
@@ -62,6 +67,7 @@ class StackedLoop:
         self._plan, self._metrics, self._plain = plan, metrics, plain_numbers
         self._step = local = LocalStep(plan, plain_numbers, bundles.of(plan), stacked=True)
         self.columns = local.columns
+        self.one_thread = False  # for each op, since all cores run clients
         used, variables = list(step.variables.values()), [_backend.tf_variable(w.variable) for w in plan.weights]
         self._variables, self._seed_states = variables, randomness.seed_states(plan.model, used)
         self._local = [i for i, weight in enumerate(plan.weights) if weight.local and not weight.sparse]
@@ -95,6 +101,7 @@ class StackedLoop:
                 private,
                 devices.of(plan.model),
                 [weight.variable for weight in plan.weights],
+                limits_threads=True,
             )
 
     def describe(self) -> str:
@@ -116,7 +123,7 @@ class StackedLoop:
     ) -> Results:
         joined = bundles.Joined(self._step.bundles, tables, batches.client_starts())
         given = self._arguments(batches, list(joined.tables.values()), states)
-        *outputs, metrics = map(_backend.view, self._function(tf.nest.flatten(vars(given)), replica))
+        *outputs, metrics = map(_backend.view, self._function(tf.nest.flatten(vars(given)), replica, self.one_thread))
         start = dict(zip(map(id, self._fresh), given.start, strict=False))
         before = dict(zip([*self._step.compact, *self._local], [*given.rows, *given.local], strict=True))
         changes = {

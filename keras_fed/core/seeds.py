@@ -8,7 +8,7 @@ import numpy as np
 
 def stable_hash(*names: Any) -> int:
     """64 bits that are the same in every process, unlike `hash`."""
-    text = repr([_plain(name) for name in names])
+    text = repr([name if type(name) in (int, str) else _plain(name) for name in names])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 

@@ -33,7 +33,7 @@ class Run(NamedTuple):
     sizes: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class ClientBatches:
     """The batches that one client works through in one round."""
 
@@ -41,16 +41,19 @@ class ClientBatches:
     epochs: list[list[Run]]
     size: int  # examples in one epoch
     seed: int
+    _sizes: tuple[int, ...] | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
-    @functools.cached_property
+    @property
     def sizes(self) -> tuple[int, ...]:
         """Those of its batches, with a 0 between epochs."""
-        sizes: list[int] = []
-        for epoch in self.epochs:
-            for run in epoch:
-                sizes += run.sizes.tolist()
-            sizes.append(0)
-        return tuple(sizes[:-1])
+        if self._sizes is None:
+            sizes: list[int] = []
+            for epoch in self.epochs:
+                for run in epoch:
+                    sizes += run.sizes.tolist()
+                sizes.append(0)
+            self._sizes = tuple(sizes[:-1])
+        return self._sizes
 
     def signatures(self) -> list[Signature]:
         return [run.examples.signature for epoch in self.epochs for run in epoch]
@@ -72,7 +75,7 @@ class ClientBatches:
         return ClientBatches(self.client, [[Run(run.examples, order, run.sizes[:1])]], len(order), self.seed)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Batcher:
     """Cuts one client's examples into batches, as the arguments of `fit` say."""
 
@@ -101,6 +104,9 @@ class Batcher:
         if not examples.size:
             return ClientBatches(client, [[]], 0, seed)
         examples = self._weighted(client, examples)
+        if self.settings.sampler is None and (not self.settings.shuffle or examples.size == 1):
+            run = Run(examples, None, even_sizes(examples.size, self.settings.batch_size))
+            return ClientBatches(client, [[run]] * self.settings.epochs, examples.size, seed)
         epochs = self.epochs_of(client, ExampleInfo(examples), seed)
         runs = [[Run(examples, order, sizes)] if len(sizes) else [] for order, sizes in epochs]
         return ClientBatches(client, runs, examples.size if self.settings.sampler is None else len(epochs[-1][0]), seed)
@@ -239,7 +245,7 @@ def _column(run: Run, name: str, spec: columns.Spec, real_padding: bool) -> Colu
         column = Dense(np.ones((run.examples.size, *(size or 1 for size in spec.shape)), spec.dtype))
     if run.order is not None:
         column = column.take(run.order)
-    if run.examples.signature.specs.get(name) != spec:
+    if (given := run.examples.signature.specs.get(name)) is not spec and given != spec:
         column = inputs.to_kind(columns.cast(column, spec.dtype), spec.kind)
         if isinstance(column, Dense) and column.values.ndim != 1 + len(spec.shape):
             column = Dense(column.values.reshape(len(column), *(1,) * len(spec.shape)))

@@ -18,6 +18,7 @@ from keras_fed.client.results import Failure
 from keras_fed.client.trainer import ClientTrainer, Reading, TablesByPosition
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.compiler import devices, diagnostics, trace
+from keras_fed.compiler.compiled_loop import CompiledLoop
 from keras_fed.compiler.program import Program
 from keras_fed.compiler.stacked_loop import StackedLoop
 from keras_fed.core import parallel
@@ -64,7 +65,10 @@ class LocalRunner:
             call = _Call(job, self._executing(trainer, group, aggregator, job), aggregator)
             call.trainer.start_round(job.task, group)
             result.program = trainer.program
-            with contextlib.closing(parallel.in_parallel(call.run, *self._divide(call.trainer, group))) as parts:
+            calls, threads = self._divide(call.trainer, group)
+            if isinstance(loop := call.trainer.loop, CompiledLoop | StackedLoop):
+                loop.one_thread = 2 * min(len(calls), threads) > parallel.cores()
+            with contextlib.closing(parallel.in_parallel(call.run, calls, threads)) as parts:
                 for part in parts:
                     result.add(part, aggregator, job.details)
         return result
@@ -90,7 +94,9 @@ class LocalRunner:
         if clients._collation.collate is None:
             adapter.look_at(loaded, () if clients._is_lazy else itertools.islice(clients.items(), WINDOW))
         batched = _each(
-            loaded, lambda client, data: adapter.batches_of(client, data, clients._collation, task), failures
+            loaded,
+            lambda client, data: adapter.batches_of(client, data, clients._collation, task, not clients._is_lazy),
+            failures,
         )
         return [client_batches for _, client_batches in batched if client_batches.size]
 
@@ -120,7 +126,7 @@ class LocalRunner:
     def _executing(
         self, trainer: ClientTrainer, group: Sequence[ClientBatches], aggregator: Aggregator, job: Job
     ) -> ClientTrainer:
-        return trainer.suited_to(group)
+        return trainer.suited_to(job.task, group)
 
     def _divide(self, trainer: ClientTrainer, group: Sequence[ClientBatches]) -> tuple[list[list[ClientBatches]], int]:
         """The calls, and the number of threads that make them."""

@@ -18,7 +18,7 @@ TOGETHER = "take them together"
 
 @pytest.fixture
 def always_stack(monkeypatch):
-    monkeypatch.setattr(stacked_loop, "is_worthwhile", lambda group: True)
+    monkeypatch.setattr(stacked_loop, "is_worthwhile", lambda *_: True)
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_dropout_local_weights_and_each_clients_metrics_are_those_of_single_clie
 
     results = []
     for stacking in False, True:
-        monkeypatch.setattr(stacked_loop, "is_worthwhile", lambda group, stacking=stacking: stacking)
+        monkeypatch.setattr(stacked_loop, "is_worthwhile", lambda *_, stacking=stacking: stacking)
         keras.utils.set_random_seed(0)
         model, per_client = pooled(layers.Dropout(0.3), layers.Dense(2, name="mine")), []
         model.compile(sgd(), "mse", metrics=[keras.metrics.AUC(from_logits=True, name="auc")])

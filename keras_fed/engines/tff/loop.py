@@ -26,7 +26,7 @@ class TFFLoop:
     threads = False
 
     def __init__(self, plan: TracedPlan, inner: CompiledLoop, averaged: Mapping[int, str]) -> None:
-        self._plan, self._inner, self._averaged = plan, inner.unbundled(), averaged
+        self._plan, self._inner, self._averaged = plan, inner.portable(), averaged
         self.columns, self.describe = inner.columns, self._inner.describe
         self._rounds: dict[Any, Round] = {}
 
