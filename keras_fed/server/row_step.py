@@ -21,7 +21,7 @@ from keras_fed.server import overflow, table_memory
 from keras_fed.server.table_memory import Change, TableChange
 
 _MIN_BYTES = 2**22  # of a table; a smaller one is quicker to step whole than this is to compile
-_BLOCK_BYTES = 2**19
+_BLOCK_BYTES = 2**20
 
 
 def applies(optimizer: Any, weight: Any, change: Change) -> bool:
