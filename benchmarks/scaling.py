@@ -24,6 +24,7 @@ import numpy as np
 import psutil
 import pyarrow.csv
 import workloads
+import workloads_wide
 
 import keras_fed as kf
 from keras_fed.core.rows import Entries, sum_by_sorting, sum_in_buffer
@@ -98,6 +99,16 @@ def table_size(plot):
     if plot:
         dense = medians(*(Run(workloads.clicks(count), aggregation="dense") for count in rows[:2]), turns=1)
         draw(plot, {'aggregation="auto"': (rows, seconds), 'aggregation="dense"': (rows[:2], dense)})
+
+
+def many_tables(_):
+    runs = (Run(workloads_wide.ranking(count), keras.optimizers.Adagrad(0.05)) for count in (200, 20))
+    report("`ranking`: 200 tables / 20", *medians(*runs, turns=2))
+
+
+def scaffold(_):
+    work = workloads.fashion()
+    report("`fashion`: `Scaffold` / FedAvg", *medians(Run(work, algorithm=kf.algorithms.Scaffold()), Run(work)))
 
 
 def draw(path, lines):
@@ -257,7 +268,7 @@ def memory_over_time(_):
 
 
 MEASURES = [table_size, cohort, client_adam, validation, memory_of_table, memory_of_cohort, memory_over_time]
-MEASURES += [bucketing, lazy_population, csv_rows, csv_columns, rules, merging]
+MEASURES += [bucketing, lazy_population, csv_rows, csv_columns, rules, merging, many_tables, scaffold]
 
 
 def main():

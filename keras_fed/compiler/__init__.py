@@ -1,1 +1,1 @@
-"""A Keras model in, a plan out: which weights are tables, and by which ids. Not public."""
+"""Turns a Keras model into a program for clients, which runs on just the rows that they read. Not public."""

@@ -142,7 +142,10 @@ class CompiledLoop:
             return None
         if not stacked_step.is_possible(self._plan, self._step.nodes()):
             return None
-        return StackedLoop(self._plan, self.metrics, self._plain)
+        try:
+            return StackedLoop(self._plan, self.metrics, self._plain)
+        except Exception:  # TensorFlow cannot vectorize every use of every op; any other fault shows in this loop too
+            return None
 
     def describe(self) -> str:
         reason = self._why_not_xla(self._batch_size)

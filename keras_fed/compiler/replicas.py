@@ -14,9 +14,9 @@ class Function:
     """A function from a list of tensors to a list of tensors.
 
     Args:
-        private: The variables that it writes to. No call touches them: each lane gets copies, which start unassigned.
-        devices: Those that lanes run on, in turn. By default TensorFlow chooses.
-        shared: Variables that it may read. Of a mirrored one, a lane reads the replica on its device.
+        private: The variables that it writes to. No call touches them: each replica gets copies, which start unassigned.
+        devices: Those that replicas run on, in turn. By default TensorFlow chooses.
+        shared: Variables that it may read. Of a mirrored one, a replica reads the copy on its device.
         limits_threads: Whether a call can keep its ops to `one_thread`. While every core runs a replica, an op that
             spreads over several threads only waits for them, and a step can take three times as long.
     """
@@ -67,7 +67,7 @@ class Function:
 def _may_wait(node: Any) -> bool:
     """Whether an op waits for another thread of TensorFlow's pool.
 
-    The single-threaded executor holds one of those threads per lane, so with such an op it can wait forever.
+    The single-threaded executor holds one of those threads per replica, so with such an op it can wait forever.
     """
     if node.op in ("While", "StatelessWhile") or _backend.is_xla_call(node) or _backend.LIMIT_OP in node.name:
         return False

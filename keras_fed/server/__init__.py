@@ -1,1 +1,1 @@
-"""The round: sample, hand to the engine, apply, report. Not public."""
+"""One round, the state of a run, the global weights and the server optimizer. Not public."""
