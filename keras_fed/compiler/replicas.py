@@ -14,7 +14,7 @@ class Function:
     """A function from a list of tensors to a list of tensors.
 
     Args:
-        private: The variables that it writes to. No call touches them: each replica gets copies, which start unassigned.
+        private: The variables that it writes to. Each replica gets copies in their place, which start unassigned.
         devices: Those that replicas run on, in turn. By default TensorFlow chooses.
         shared: Variables that it may read. Of a mirrored one, a replica reads the copy on its device.
         limits_threads: Whether a call can keep its ops to `one_thread`. While every core runs a replica, an op that

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -35,8 +37,26 @@ _CONTAINERS = (list, tuple, dict, set, frozenset)
 _OPAQUE_PACKAGES = {"tensorflow", "numpy", "scipy", "pandas", "pyarrow", "keras_fed", *sys.stdlib_module_names}
 _OPAQUE_PACKAGES -= {"types", "argparse", "abc"}  # namespaces, and classes that are made on the fly
 
-# How to read the items of something that can change, how to name an item, and the names that they had.
-_Watch = tuple[Callable[[], Iterable[Any]], Callable[[Any], Any], list[Any]]
+
+class _Watched:
+    """What a key was read from, for a quick look at whether any of it has changed since."""
+
+    def __init__(self) -> None:
+        self._containers: list[Iterable[Any]] = []
+        self._items: list[Any] = []  # of all containers, end to end, with None after each container's
+        self._values: list[tuple[Callable[[], Any], Any]] = []
+
+    def items_of(self, container: Iterable[Any]) -> None:
+        self._containers += container, [None]
+        self._items += *container, None
+
+    def value_of(self, read: Callable[[], Any]) -> None:
+        self._values.append((read, read()))
+
+    def is_unchanged(self) -> bool:
+        items = list(itertools.chain.from_iterable(self._containers))
+        same = len(items) == len(self._items) and all(map(operator.is_, items, self._items))
+        return same and all(read() == before for read, before in self._values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +65,7 @@ class TraceKey:
 
     values: list[Any]
     kept: list[Any] = dataclasses.field(compare=False, repr=False)  # so that no other object takes one of their `id`s
-    watched: list[_Watch] = dataclasses.field(compare=False, repr=False)
+    watched: _Watched = dataclasses.field(compare=False, repr=False)
 
     @classmethod
     def of(cls, model: keras.Model) -> TraceKey:
@@ -57,12 +77,12 @@ class TraceKey:
             values.append(snapshot.part(part))
         values.append(snapshot.attributes(_backend.compile_arguments(model).items()))
         values += snapshot.settings_of_parts()
-        snapshot.watch(lambda: [runs_eagerly(model)])
+        snapshot.watched.value_of(lambda: runs_eagerly(model))
         return cls(values, snapshot.kept, snapshot.watched)
 
     def is_current(self) -> bool:
         """Whether all that the key was read from still holds the same objects. Far quicker than making a new key."""
-        return all(list(map(name, read())) == names for read, name, names in self.watched)
+        return self.watched.is_unchanged()
 
 
 class _Snapshot:
@@ -74,16 +94,12 @@ class _Snapshot:
 
     def __init__(self) -> None:
         self.kept: list[Any] = []
-        self.watched: list[_Watch] = []
+        self.watched = _Watched()
         self._parts: list[Any] = []
         self._known_parts: set[int] = set()
         self._items_left = 0  # of the attribute that is being read
         self._entered: set[int] = set()  # the objects in that attribute, which may refer to one another
         self._notes_variables = True
-
-    def watch(self, read: Callable[[], Iterable[Any]], name: Callable[[Any], Any] = id) -> None:
-        self.kept.append(items := list(read()))
-        self.watched.append((read, name, list(map(name, items))))
 
     def identity(self, value: Any) -> tuple[str, int]:
         self.kept.append(value)
@@ -100,7 +116,7 @@ class _Snapshot:
         for part in self._parts:  # which grows as parts lead to others
             # Metrics and optimizers make their variables when they are first used.
             self._notes_variables = not isinstance(part, keras.metrics.Metric) and not _backend.is_optimizer(part)
-            self.watch(getattr(part, "__dict__", {}).values)
+            self.watched.items_of(getattr(part, "__dict__", {}).values())
             found.append(self.attributes(_backend.settings_of(part).items()))
         return found
 
@@ -123,7 +139,7 @@ class _Snapshot:
         if isinstance(value, _PARTS) or _backend.is_optimizer(value):
             return self.part(value)
         if isinstance(value, np.ndarray) and value.nbytes <= _MAX_ARRAY_BYTES and not value.dtype.hasobject:
-            self.watch(lambda: [value], np.ndarray.tobytes)
+            self.watched.value_of(value.tobytes)
             return value.shape, value.dtype.str, value.tobytes()
         if isinstance(value, tf.TensorShape):
             return str(value)
@@ -132,9 +148,10 @@ class _Snapshot:
         held = () if id(value) in self._entered else _held_by(value)
         self._entered.add(id(value))
         if isinstance(held, Mapping):
-            self.watch(getattr(value, "__dict__", {}).values)
+            self.watched.items_of(getattr(value, "__dict__", {}).values())
         elif isinstance(value, types.CellType):
-            self.watch(functools.partial(_held_by, value))
+            self.watched.value_of(lambda: list(map(id, _held_by(value))))
+            self.kept.append(held)
         return self.identity(value), self._contents(held, depth) if self._has_room(held, depth) else None
 
     def _has_room(self, container: Collection[Any], depth: int) -> bool:
@@ -143,9 +160,9 @@ class _Snapshot:
     def _contents(self, container: Collection[Any], depth: int) -> Any:
         if isinstance(container, list | dict | set):
             if len(container) > _MAX_ITEMS:
-                self.watch(lambda: [container], len)
+                self.watched.value_of(container.__len__)
             else:
-                self.watch(container.values if isinstance(container, dict) else container.__iter__)
+                self.watched.items_of(container.values() if isinstance(container, dict) else container)
         if not container:
             return None
         if not self._has_room(container, depth):

@@ -134,5 +134,6 @@ def _own_memory(variable: tf.Variable) -> np.ndarray | None:
     # A scatter, even of nothing, first gives the variable a copy of its own if someone still holds an earlier read.
     nothing = np.zeros((0, *variable.shape[1:]), variable.dtype.as_numpy_dtype)
     tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=np.zeros(0, np.int64), updates=nothing)
-    one, other = _backend.view(_backend.read(variable)), _backend.view(_backend.read(variable))
+    one = _backend.view(_backend.read(variable))
+    other = _backend.view(tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype))
     return one if one.flags.writeable and one.ctypes.data == other.ctypes.data else None
