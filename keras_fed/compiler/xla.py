@@ -4,8 +4,8 @@ from keras_fed.compiler import conv_rewrite
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.graph import MARKER, Node
 
-_MAX_NODES, _MAX_NODES_WITH_DRAWS = 1500, 600  # beyond this, compiling takes longer than a short run would gain
-# Small ops that XLA is faster on, and that stacked clients can share.
+_MAX_NODES = 1500  # beyond this, compiling takes longer than a short run would gain
+# Small ops that XLA is no slower on, and that stacked clients can share.
 KNOWN_OPS = {
     *("Input", "Const", MARKER, "ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
     *("Shape", "ShapeOfRows", "Size", "Rank", "Reshape", "ExpandDims", "Squeeze", "Transpose", "BroadcastTo", "Tile"),
@@ -35,11 +35,11 @@ def obstacle(plan: TracedPlan, nodes: list[Node], forced: bool) -> str | None:
             return "the step works on strings"
         if node.type == "Assert" or node.type.endswith(("While", "If")):
             return f"the step has a loop, a branch or an assertion ({node.name!r})"
+        if not forced and node.type.startswith("StatelessRandom"):
+            return "it would draw other random numbers from the same seed"
         if not forced and node.type not in KNOWN_OPS and not conv_rewrite.restated(node):
             return f"it is not known to be faster on {node.type} ops"
-    draws = any(node.type.startswith("StatelessRandom") for node in nodes)
-    is_large = len(nodes) > (_MAX_NODES_WITH_DRAWS if draws else _MAX_NODES)
-    return "the step is large" if is_large and not forced else None
+    return "the step is large" if len(nodes) > _MAX_NODES and not forced else None
 
 
 def _depends_on_data(plan: TracedPlan, gather: Node) -> bool:
