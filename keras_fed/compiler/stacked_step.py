@@ -19,6 +19,7 @@ from keras_fed.compiler.graph import MARKER, Node, Override, Value
 from keras_fed.compiler.step import LocalStep
 
 _MAX_BYTES = 2**16  # of a client's dense weights; with more, a step is bound by arithmetic and gains nothing
+_OPS = {*xla.KNOWN_OPS, "RandomUniform"}  # which is Keras 2's dropout, and gets each client's own seed
 _NEW_VALUE = {
     "AssignVariableOp": lambda old, new: new,
     "AssignAddVariableOp": tf.add,
@@ -37,7 +38,7 @@ def is_possible(plan: TracedPlan, nodes: Sequence[Node]) -> bool:
     return (
         not plan.payloads
         and sum(weight.bytes for weight in dense) <= _MAX_BYTES
-        and all(node.type in xla.KNOWN_OPS and all(v.shape is not None for v in node.outputs) for node in nodes)
+        and all(node.type in _OPS for node in nodes)
         and all(bundles.is_plain(plan, table) for table in plan.sparse_tables())
         and all(_moves_number_by_number(plan, weight) for weight in trained)
         and all(user.type in ("ReadVariableOp", *_NEW_VALUE, "VariableShape") for user in _users(plan, dense))
