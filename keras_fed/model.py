@@ -20,6 +20,7 @@ from keras_fed.compiler import preparation
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.trace_key import TraceKey
 from keras_fed.core import checks
+from keras_fed.core.run import Run
 from keras_fed.core.task import ALL, Batching, Sampler, Sampling
 from keras_fed.data.clients import Clients, as_clients, is_one_client
 from keras_fed.data.examples import DATASETS
@@ -73,6 +74,7 @@ class FederatedModel:
         engine: Any = "local",
         jit_compile: bool | str = "auto",
         seed: int = 0,
+        name: str | None = None,
     ) -> FederatedModel:
         """Wraps a model. It is not copied: it holds the global weights from here on.
 
@@ -94,6 +96,7 @@ class FederatedModel:
                 `kf.engines`.
             jit_compile: Whether XLA runs clients' steps. `"auto"` decides from the ops in the step.
             seed: Sampling, shuffling and dropout derive from it, the round and the client's id.
+            name: What people call the run. It is saved with it, and shown to sites.
         """
         engine = choice.resolve(engine)
         if jit_compile not in ("auto", True, False):
@@ -106,6 +109,8 @@ class FederatedModel:
             raise ArgumentTypeError(f"`privacy` must be a kf.privacy.GaussianDP(...). Received: {privacy!r}.")
         if not isinstance(secure, SecureAggregation | None):
             raise ArgumentTypeError(f"`secure` must be a kf.privacy.SecureAggregation(...). Received: {secure!r}.")
+        if not isinstance(name, str | None):
+            raise ArgumentTypeError(f"`name` must be text. Received: {name!r}.")
         seed, transforms = checks.whole_number("seed", seed, 0), checked_transforms(update_transforms)
         optimizer = preparation.optimizer("server_optimizer", server_optimizer)
         preparation.prepare(model, loss, metrics, client_optimizer)
@@ -113,6 +118,7 @@ class FederatedModel:
             algorithm=algorithm or FedAvg(),
             local=LocalChoice(model, local_weights),
             jit_compile=jit_compile,
+            run=Run(name=name),
             seed=seed,
             update_transforms=transforms,
             server_optimizer=optimizer or keras.optimizers.SGD(1.0, name="server"),
@@ -184,6 +190,16 @@ class FederatedModel:
     def model(self) -> keras.Model:
         """The model that was wrapped. It holds the global weights."""
         return self._server.model
+
+    @property
+    def run_id(self) -> str:
+        """The id of this run. It is saved with the run, and a run that is loaded or resumed has it again."""
+        return self._server.config.run.id
+
+    @property
+    def name(self) -> str | None:
+        """The name that `from_keras` was given."""
+        return self._server.config.run.name
 
     @property
     def round(self) -> int:

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import keras
 import pytest
 
+from keras_fed.compiler import description
 from keras_fed.core.muting import muted
-from keras_fed.engines.http import description
 from tests.models import compiled
 
 

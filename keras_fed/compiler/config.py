@@ -10,6 +10,7 @@ import keras
 
 from keras_fed import _backend
 from keras_fed.algorithms import Algorithm, FedAvg
+from keras_fed.core.run import Run
 from keras_fed.privacy import GaussianDP, SecureAggregation
 
 
@@ -45,6 +46,7 @@ class Config:
     finds_drawn_ids: bool = True  # if not, a table whose ids the model draws travels whole, as in the first release
 
     # Only the server needs these.
+    run: Run = dataclasses.field(default_factory=Run)
     seed: int = 0
     update_transforms: tuple[Any, ...] = ()
     server_optimizer: Any = None

@@ -9,8 +9,8 @@ import pytest
 
 import keras_fed as kf
 from keras_fed import cli
+from keras_fed.compiler import description
 from keras_fed.core import tokens
-from keras_fed.engines.http import description
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineError
 from tests import reference
 from tests.engines.agreement import Anneal, agrees, annealed, of_zoo

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed.engines.http import description
+from keras_fed.compiler import description
 from keras_fed.engines.http.wire import Message
 from keras_fed.errors import EngineError
 from keras_fed.preprocessing import layers

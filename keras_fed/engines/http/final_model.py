@@ -14,8 +14,8 @@ import numpy as np
 from keras_fed import _backend
 from keras_fed.client.state import NO_STATE, ClientState, LocalRows
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler import adapted, devices
-from keras_fed.engines.http import description, tasks, unallocated
+from keras_fed.compiler import adapted, description, devices
+from keras_fed.engines.http import tasks, unallocated
 from keras_fed.engines.http.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.connection import Connection
 from keras_fed.engines.http.state_store import ClientStateStore

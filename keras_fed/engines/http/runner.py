@@ -15,14 +15,14 @@ from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
 from keras_fed.client.trainer import Reading, TablesByPosition, returned_by_rows
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler import unadapted
+from keras_fed.compiler import description, unadapted
 from keras_fed.compiler.program import Program
 from keras_fed.data.clients import Clients
 from keras_fed.data.examples import Elsewhere
 from keras_fed.data.signature import Signature
 from keras_fed.engines import remote
 from keras_fed.engines.contract import Gathered, Job, Survey
-from keras_fed.engines.http import capabilities, description, joining, status, tasks
+from keras_fed.engines.http import capabilities, joining, status, tasks
 from keras_fed.engines.http.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.final_model import FinalModel
 from keras_fed.engines.http.limits import Limits

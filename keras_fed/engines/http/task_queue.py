@@ -11,7 +11,8 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from keras_fed.engines.http import capabilities, description, final_model, status, tasks
+from keras_fed.compiler import description
+from keras_fed.engines.http import capabilities, final_model, status, tasks
 from keras_fed.engines.http.final_model import FinalModel
 from keras_fed.engines.http.joining import Introduction
 from keras_fed.engines.http.posted_task import PostedTask, WorkerLeft
