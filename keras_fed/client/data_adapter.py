@@ -22,7 +22,7 @@ from keras_fed.data.batching import Batcher, ClientBatches, PackedBatches
 from keras_fed.data.collation import Collation
 from keras_fed.data.columns import is_instance
 from keras_fed.data.inputs import Examples, Inputs, SizeHint
-from keras_fed.data.signature import Signature
+from keras_fed.data.signature import WEIGHT, Signature
 from keras_fed.errors import DataError
 
 _REMEMBERED_CLIENTS = 2**15
@@ -53,8 +53,8 @@ class DataAdapter:
     def names(self) -> dict[str, list[str]]:
         """All that the first data has fixed, as plain data. Later data is reordered to it, or refused.
 
-        The columns of each matrix are under its place, such as "x", "x['numbers']" or "y", and the classes of datasets
-        under "class_names".
+        The columns of each matrix or label are under its place, such as "x", "x['numbers']" or "y", and the classes of
+        datasets under "class_names". `names.merged` compares them with another adapter's.
         """
         return {place: list(fixed) for place, fixed in self._inputs.fixed.items()}
 
@@ -197,17 +197,20 @@ class DataAdapter:
 
     def _fix_columns(self, matched: Examples) -> None:
         for place, columns, _ in matched.matrices.values() if matched.size else ():
-            if place is None or (len(columns) == 1 and not place.startswith("x")):  # a lone label may have any name
+            if place is None or (len(columns) == 1 and place.startswith(WEIGHT)):
                 continue
             keys = names.keys_of(columns)
             if names.replace(self._inputs.fixed.get(place), keys):
                 self.names = {**self.names, place: keys}
 
     def _fix_classes(self, client: Any, classes: tuple[str, ...]) -> None:
-        if names.CLASSES in self._inputs.fixed:
-            names.check_classes(client, classes, self._inputs.fixed[names.CLASSES])
-        else:
-            self.names = {**self.names, names.CLASSES: classes}
+        fixed = self._inputs.fixed.get(names.CLASSES, ())
+        try:
+            common = names.common_classes(classes, fixed)
+        except ValueError as error:
+            raise DataError(f"Client {client!r}: its dataset {error}.") from None
+        if common != fixed:
+            self.names = {**self.names, names.CLASSES: common}
 
     def _read(self, client: Any, dataset: Any, training: bool) -> Iterator[Examples]:
         classes = datasets.class_names(dataset)

@@ -208,18 +208,18 @@ Column = Dense | Sequences | Sparse | Ragged
 
 
 class NamedArray(np.ndarray):
-    """Labels that know which columns of a table they were. A choice of rows keeps the names, and nothing else does."""
+    """Labels that know which columns of a table they were. They keep the names while the columns keep their values."""
 
     names: tuple[Any, ...] = ()
+    plain: np.ndarray  # the same values, if it has names
 
     @classmethod
     def of(cls, array: np.ndarray, names: Sequence[Any]) -> np.ndarray:
-        """Leaves one column of numbers as it is: it has no order to keep, and plain arrays are matched faster."""
-        is_text_column = array.ndim == len(names) == 1 and array.dtype == STRING
-        if array.shape[1:] != (len(names),) and not is_text_column:
+        """The array as it is, if it has not one column for each name."""
+        if not names or not array.ndim or (array.shape[1:] or (1,)) != (len(names),):
             return array
         named = array.view(cls)
-        named.names = tuple(names)
+        named.names, named.plain = tuple(names), array
         return named
 
     def by_name(self) -> dict[Any, np.ndarray]:
@@ -228,19 +228,29 @@ class NamedArray(np.ndarray):
 
     def __getitem__(self, key: Any) -> Any:
         part = np.asarray(self)[key]
-        whole_rows = not isinstance(key, tuple) and isinstance(part, np.ndarray) and part.ndim == self.ndim
-        return NamedArray.of(part, self.names) if self.names and whole_rows else part
+        if not isinstance(part, np.ndarray):
+            return part
+        whole_rows = len(self.names) == 1 or (not isinstance(key, tuple) and part.ndim == self.ndim)
+        return NamedArray.of(part, self.names) if whole_rows else part
+
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        return NamedArray.of(np.asarray(self).astype(*args, **kwargs), self.names)
+
+    def copy(self, *args: Any, **kwargs: Any) -> Any:
+        return NamedArray.of(np.asarray(self).copy(*args, **kwargs), self.names)
+
+    def reshape(self, *args: Any, **kwargs: Any) -> Any:
+        return NamedArray.of(np.asarray(self).reshape(*args, **kwargs), self.names)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """The results of arithmetic are plain arrays and numbers."""
         return np.asarray(array)[()]
 
     def __deepcopy__(self, memo: Any) -> Any:
-        array = np.array(self)
-        return NamedArray.of(array, self.names) if self.names else array
+        return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (NamedArray.of, (np.asarray(self), self.names)) if self.names else (np.asarray, (np.asarray(self),))
+        return NamedArray.of, (np.asarray(self), self.names)
 
 
 def starts_of(lengths: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_fed._backend import datasets as backend
 from keras_fed.errors import DataError
 
 PyDataset = keras.utils.Sequence  # the name that it has in both Keras 2 and 3
@@ -84,8 +85,25 @@ def may_be_unbatched(dataset: Any) -> bool:
 
 
 def class_names(dataset: Any) -> tuple[str, ...]:
-    """The classes that Keras's loaders note on a dataset, in the order of their numbers."""
+    """The classes that Keras's loaders note on a dataset, in the order of their numbers.
+
+    A dataset that was made from another, as by `prefetch` or `map`, has that one's classes if it has its labels.
+    """
     found = getattr(dataset, "class_names", None)
     if found is None and isinstance(numbers := getattr(dataset, "class_indices", None), Mapping):
         found = sorted(numbers, key=numbers.__getitem__)
-    return () if found is None else tuple(map(str, found))
+    if found is not None:
+        return tuple(map(str, found))
+    for source in backend.sources(dataset) if isinstance(dataset, tf.data.Dataset) else ():
+        if (classes := class_names(source)) and _keeps_labels(dataset, source.element_spec):
+            return classes
+    return ()
+
+
+def _keeps_labels(dataset: tf.data.Dataset, given: Any) -> bool:
+    """A `map` that drops the labels, or looks up other numbers for them, ends their tie to the classes."""
+    if isinstance(given, tf.TypeSpec):  # inputs alone
+        return False
+    parts = given[:2] if isinstance(given, tuple) and len(given) > 1 else ((), given)
+    inputs, labels = (len(tf.nest.flatten(part)) for part in parts)
+    return backend.passes_on(dataset, range(inputs, inputs + labels))

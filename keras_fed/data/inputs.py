@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.data import columns, examples, names, shared, tables
-from keras_fed.data.columns import STRING, Column, Dense, Ragged, Sequences, Sparse, Spec
+from keras_fed.data.columns import STRING, Column, Dense, NamedArray, Ragged, Sequences, Sparse, Spec
 from keras_fed.data.examples import Nests, Table
 from keras_fed.data.names import Names
 from keras_fed.data.signature import WEIGHT, Signature
@@ -67,7 +67,7 @@ class Inputs:
     nests: Nests = _AS_IN_KERAS
     own_step: bool = False  # the model has a step or loss of its own, which may use the data in any way
     fixed: Names = dataclasses.field(default_factory=dict)  # what later data is reordered to
-    _as_they_are: dict[Any, Signature] = dataclasses.field(default_factory=dict, init=False, compare=False)
+    _as_they_are: dict[Any, Examples] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def of(cls, model: keras.Model) -> Inputs:
@@ -97,15 +97,16 @@ class Inputs:
         arrays, form = _plain_arrays(data)
         known = self._as_they_are.get(form)
         if known is not None and len({len(array) for array in arrays}) == 1:
-            signature = Signature(known.structure, known.specs, client)
-            return Examples(dict(zip(known.specs, map(Dense, arrays), strict=True)), signature, len(arrays[0]))
+            specs = known.signature.specs
+            taken = dict(zip(specs, map(Dense, arrays), strict=True))
+            return Examples(taken, Signature(known.signature.structure, specs, client), len(arrays[0]), known.matrices)
         matched = self._match(client, data, from_dataset, hint)
         if hint is not None and any(spec.shared for spec in matched.signature.specs.values()):
             return matched
         used = [column.values if isinstance(column, Dense) else None for column in matched.columns.values()]
         unchanged = list(map(id, used)) == list(dict.fromkeys(map(id, arrays))) and len(used) == len(arrays)
-        if matched.size and unchanged and not matched.matrices and len(self._as_they_are) < 100:
-            self._as_they_are[form] = matched.signature
+        if matched.size and unchanged and len(self._as_they_are) < 100:
+            self._as_they_are[form] = matched._replace(columns={})
         return matched
 
     def _match(self, client: Any, data: Any, from_dataset: bool, hint: SizeHint | None) -> Examples:
@@ -191,11 +192,14 @@ def _plain_arrays(data: Any) -> tuple[list[np.ndarray], Any]:
     """
     if type(data) is not tuple:
         return [], None
+    label = None
+    if len(data) > 1 and type(y := data[1]) is NamedArray and len(y.names) == 1:
+        label, data = y.names, (data[0], y.plain, *data[2:])
     arrays = [array for item in data for array in (item.values() if isinstance(item, dict) else [item])]
     if not all(type(array) is np.ndarray and array.ndim and array.dtype.kind in "fiub" for array in arrays):
         return [], None
     keys = [(type(item), getattr(item, "client", None), *item) if isinstance(item, dict) else None for item in data]
-    return arrays, (*keys, *((array.dtype, array.shape[1:]) for array in arrays))
+    return arrays, (label, *keys, *((array.dtype, array.shape[1:]) for array in arrays))
 
 
 def _rank(value: Any) -> int:
@@ -242,6 +246,9 @@ class _Found:
         try:
             if type(value) is np.ndarray and value.ndim and value.dtype.kind in "fiub":
                 column: Column = Dense(value)
+            elif isinstance(value, NamedArray) and len(value.names) == 1:
+                column = columns.to_column(value.plain)
+                self._note_name(name, value.names[0], len(column))
             elif tables.has_names(value):
                 column = self._join(value, name, declared, place or name.removeprefix("input "))
             else:
@@ -249,7 +256,7 @@ class _Found:
                 if isinstance(column, Dense) and columns.is_instance(value, "pandas", "Series"):
                     column = Dense(column.values[:, None])  # as Keras does
                     if value.name is not None:
-                        self.matrices[name] = Matrix(None, (value.name,), (1,))
+                        self._note_name(name, value.name, len(column))
             if declared is not None:
                 column = _conform(column, declared) if len(column) else column
             elif column.values.dtype.kind == "f" and not self._keep_floats:
@@ -258,6 +265,13 @@ class _Found:
             raise DataError(f"Client {self.client!r}: {name} {error}.") from None
         self.columns[name] = column
         return name
+
+    def _note_name(self, name: str, title: Any, count: int) -> None:
+        """A label goes by the title of its column. For any other lone column, the title only serves messages."""
+        place = name if name.startswith("y") and isinstance(title, str) else None
+        if place and count:
+            names.in_order((title,), self._fixed.get(place))
+        self.matrices[name] = Matrix(place, (title,), (1,))
 
     def add_each(self, table: Table) -> dict[Any, str]:
         """For a model that takes a dict. Dates cannot be tensors, and need not be where the model ignores them."""
@@ -274,7 +288,7 @@ class _Found:
         fixed = self._fixed.get(place) or self._orders.get(given)  # an autoencoder's label follows its input
         column, self.matrices[name] = tables.join(place, table, fixed)
         self._orders[given] = names.keys_of(self.matrices[name].names)
-        return columns.to_column(value) if isinstance(value, columns.NamedArray) and value.ndim == 1 else column
+        return column
 
     def add_weight(self, value: Any, name: str) -> str:
         name = self.add(value, name)

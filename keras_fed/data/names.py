@@ -1,6 +1,6 @@
-"""The names that the first data fixes: the columns of each matrix in their order, and the classes.
+"""The names that the first data fixes: the columns of each matrix in their order, the label's column, and the classes.
 
-They are kept as a dict of lists. A matrix is under its place in the data, such as "x", "x['numbers']" or "y".
+They are kept as a dict of lists. Columns are under their place in the data, such as "x", "x['numbers']" or "y".
 """
 
 from __future__ import annotations
@@ -42,6 +42,11 @@ def in_order(columns: tuple[Any, ...], fixed: tuple[str, ...] | None) -> tuple[A
         return tuple(by_key[key] for key in fixed)
     if are_positions(keys) or are_positions(fixed):
         return columns
+    if len(keys) == len(fixed) == 1:
+        raise ValueError(
+            f"is the column {columns[0]!r}, but in the model's first data it was {fixed[0]!r}. If both mean the same, "
+            "rename the column, or pass its values without a name, as np.asarray does"
+        )
     raise ValueError(
         f"has other columns than the model's first data: {_difference(keys, fixed)}. Columns go by name, so rename, "
         f"add or drop some until they are {listed(fixed)}, in any order"
@@ -67,13 +72,34 @@ def known_first(columns: tuple[Any, ...], fixed: tuple[str, ...]) -> tuple[Any, 
     return tuple(sorted(columns, key=lambda name: positions.get(keys[name], len(fixed))))
 
 
-def check_classes(client: Any, classes: Sequence[str], fixed: Sequence[str]) -> None:
-    if tuple(classes) != tuple(fixed):
-        raise DataError(
-            f"Client {client!r}: its dataset has the class_names {listed(classes)}, but the model's first data had "
-            f"{listed(fixed)}: {_difference(classes, fixed)}. Labels are positions in that list, so make every "
-            "dataset with the same `class_names=`, and with an empty folder for each class that it lacks."
+def common_classes(classes: Sequence[str], fixed: Sequence[str]) -> tuple[str, ...]:
+    """The longer list, if each class has the same number in both. Otherwise it raises a ValueError."""
+    if any(ours != theirs for ours, theirs in zip(classes, fixed, strict=False)):
+        raise ValueError(
+            f"has the class_names {listed(classes)}, but the model's first data had {listed(fixed)}: "
+            f"{_difference(classes, fixed)}. Labels are positions in that list, so make every dataset with the same "
+            "`class_names=`, and with an empty folder for each class that it lacks. If you renumber the labels "
+            "yourself, set `class_names` on the dataset that you pass"
         )
+    return tuple(max(fixed, classes, key=len))
+
+
+def merged(fixed: Mapping[str, Sequence[str]], given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """The names that are fixed once data with the `given` ones is taken in. Raises a `DataError` if they conflict."""
+    result = {place: list(found) for place, found in fixed.items()}
+    for place, found in given.items():
+        keys, known = tuple(found), tuple(fixed[place]) if place in fixed else None
+        try:
+            if place == CLASSES:
+                result[place] = list(common_classes(keys, known or ()))
+            elif place != KEYS:
+                in_order(keys, known)
+        except ValueError as error:
+            what = {CLASSES: "dataset", "y": "label"}.get(place, place)
+            raise DataError(f"Its {what} {error}.") from None
+        if place != CLASSES and replace(known, keys):
+            result[place] = list(keys)
+    return result
 
 
 def _difference(given: Sequence[str], fixed: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ from keras_fed.data.examples import Table
 class Matrix(NamedTuple):
     """Which of the user's columns a matrix was made of."""
 
-    place: str | None  # in the data: "x", "x['numbers']", "y", ... None for a Series, whose name only serves messages
+    place: str | None  # in the data: "x", "x['numbers']", "y", ... None if the names only serve messages
     names: tuple[Any, ...]  # as the user spelt them, in the order of the matrix
     widths: tuple[int, ...]
 

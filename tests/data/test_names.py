@@ -12,7 +12,7 @@ import tensorflow as tf
 import keras_fed as kf
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.core.task import Batching, Task
-from keras_fed.data import examples
+from keras_fed.data import examples, names
 from keras_fed.data.collation import Collation
 from keras_fed.data.columns import NamedArray
 from keras_fed.errors import DataError
@@ -109,12 +109,47 @@ def test_awkward_names_are_told_apart(names):
     assert taken(adapter, (frame, Y))[0] == taken(adapter, (frame[names[::-1]], Y))[0] == [1, 2]
 
 
-def test_a_lone_feature_must_keep_its_name_and_a_lone_label_need_not():
+def test_a_lone_feature_must_keep_its_name():
     adapter = DataAdapter(linear(1))
-    taken(adapter, (AB[["a"]], AB[["a"]]))
-    assert taken(adapter, (AB[["a"]], AB[["b"]])) == [[1], [2]]
-    with pytest.raises(DataError, match=r"Client 'c': input .* lacks \['a'\]"):
+    taken(adapter, (AB[["a"]], Y))
+    with pytest.raises(DataError, match=r"Client 'c': input .* is the column 'b', but .* it was 'a'"):
         taken(adapter, (AB[["b"]], Y))
+
+
+def label_column(name):
+    return kf.Clients.from_dataframe(pd.DataFrame({"site": "s", name: np.float32([1])}), client="site", label=name)[
+        "s"
+    ][1]
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        label_column,
+        lambda name: label_column(name).astype("float64")[:, None].copy(),
+        lambda name: pd.Series(Y, name=name),
+        lambda name: pd.DataFrame({name: Y}),
+    ],
+)
+def test_a_label_must_keep_its_name_unless_it_is_computed(label):
+    first, resumed, x = DataAdapter(linear()), DataAdapter(linear()), np.ones((1, 2), "float32")
+    for name in "died", "Died ", "died":
+        taken(first, (x, label(name)))
+    resumed.restore(first.state())
+    for adapter in first, resumed:
+        assert adapter.names == {"y": ["died"]}
+        with pytest.raises(DataError, match=r"Client 'c': y is the column 'survived', but .* it was 'died'"):
+            taken(adapter, (x, label("survived")))
+    assert taken(first, (x, 1 - label_column("survived")))[1] == 0
+
+
+def test_the_names_of_two_adapters_are_merged_or_refused():
+    fixed = {"x": ["a", "b"], "class_names": ["cat"]}
+    both = names.merged(fixed, {"x": ["b", "a"], "y": ["died"], "class_names": ["cat", "dog"]})
+    assert both == {"x": ["a", "b"], "y": ["died"], "class_names": ["cat", "dog"]}
+    for other in {"x": ["a", "c"]}, {"y": ["survived"]}, {"class_names": ["cat", "fox"]}:
+        with pytest.raises(DataError, match="first data"):
+            names.merged(both, other)
 
 
 def test_named_labels_keep_their_names_only_while_their_columns_stay():
@@ -136,17 +171,34 @@ def test_several_label_columns_go_by_name():
         assert taken(adapter, clients.split_examples(0.1)[0]["s"])[1] == [3, 4]
 
 
-@pytest.mark.parametrize("send", [lambda data: data, lambda data: examples.ReadDataset.of("c", data)])
-@pytest.mark.parametrize("classes, difference", [(["dog"], r"it lacks \['cat'\]"), (["dog", "cat"], "order differs")])
-def test_datasets_must_agree_on_their_classes(send, classes, difference):
-    def dataset(class_names):
-        made = tf.data.Dataset.from_tensors((AB.to_numpy(), Y))
-        made.class_names = class_names
-        return send(made)
+def dataset(class_names):
+    made = tf.data.Dataset.from_tensors((AB.to_numpy(), np.zeros(1, "int32")))
+    made.class_names = class_names
+    return made
 
+
+@pytest.mark.parametrize(
+    "send",
+    [
+        lambda data: data,
+        lambda data: examples.ReadDataset.of("c", data.prefetch(1)),
+        lambda data: data.unbatch().filter(lambda x, y: y >= 0).cache().shuffle(2).batch(1).prefetch(1),
+        lambda data: data.map(lambda x, y: (x / 2, 0.9 * tf.one_hot(y, 2), tf.gather([1.0, 2.0], y)), 2).take(1),
+        lambda data: data.concatenate(data).map(lambda x, y: {"x": x, "y": y}).map(dict),
+    ],
+)
+@pytest.mark.parametrize("classes, difference", [(["dog"], r"it lacks \['cat'\]"), (["dog", "cat"], "order differs")])
+def test_datasets_must_agree_on_the_numbers_of_their_classes(send, classes, difference):
     adapter = DataAdapter(linear())
-    for _ in range(2):
-        taken(adapter, dataset(["cat", "dog"]))
+    for agreeing in ["cat"], ["cat", "dog"], ["cat"]:
+        taken(adapter, send(dataset(agreeing)))
     assert adapter.names == {"class_names": ["cat", "dog"]}
     with pytest.raises(DataError, match=f"Client 'c'.*{difference}.*`class_names=`"):
-        taken(adapter, dataset(classes))
+        taken(adapter, send(dataset(classes)))
+
+
+@pytest.mark.parametrize("relabel", [lambda x, y: (x, x), lambda x, y: (x, tf.gather([1], y))])
+def test_classes_end_where_the_labels_are_dropped_or_renumbered(relabel):
+    adapter = DataAdapter(linear())
+    taken(adapter, dataset(["dog"]).map(relabel).prefetch(1))
+    assert adapter.names == {}
