@@ -125,7 +125,7 @@ def crowd(url, issued, introduction):
     async def client(token, rows):
         headers = {"Authorization": f"Bearer {token}"}
         async with httpx.AsyncClient(
-            base_url=f"{url}/v1/", headers=headers, timeout=120, verify=False, trust_env=False
+            base_url=f"{url}/v2/", headers=headers, timeout=120, verify=False, trust_env=False
         ) as http:
 
             async def call(path, *message):

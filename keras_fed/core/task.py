@@ -54,6 +54,7 @@ class Task:
     payloads: Mapping[Key, np.ndarray] = dataclasses.field(default_factory=dict)  # what the algorithm sends down
     transforms: Sequence[Any] = ()  # of the update, in order
     site_transforms: Sequence[Any] = ()  # a worker's own, which come after those and which the server knows nothing of
+    shared_seed: int | None = None  # the server's, on a worker, whose `seed` is its own
 
     @property
     def returns_update(self) -> bool:

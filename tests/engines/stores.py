@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import io
 import subprocess
-import sys
 import tarfile
 import time
 import warnings
@@ -18,38 +17,15 @@ from keras_fed.core import tokens
 from keras_fed.engines.http.wire import Message
 from tests import processes
 
-FIRST_RELEASE = "e48a327"
-RELEASED_SERVER = """
-import sys, keras_fed as kf
-from tests.models import first_weight, lookup
-assert not hasattr(kf, "updates")
-with kf.engines.TaskStore(port=0, tokens=sys.argv[1]) as store:
-    print(store.url, flush=True)
-    fed = kf.FederatedModel.from_keras(lookup(), engine=store)
-    fed.fit(store.clients(timeout=100), verbose=0)
-print(first_weight(fed.model)[1])
-"""
-
 
 def first_release(folder):
     """A folder with its code."""
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], capture_output=True, cwd=processes.ROOT)
+    archive = subprocess.run(["git", "archive", "e48a327"], capture_output=True, cwd=processes.ROOT)
     if archive.returncode:
         pytest.skip("this needs a clone with its history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder / "old", filter="data")
     return folder / "old"
-
-
-@contextlib.contextmanager
-def in_first_release(folder, script, *arguments, **pipes):
-    """A process that runs the script on its code, and is killed at the end."""
-    command = [sys.executable, "-c", script, *arguments]
-    with subprocess.Popen(command, cwd=first_release(folder), text=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 class Tokens(dict):
@@ -96,7 +72,7 @@ class Bare:
 
     def __init__(self, store, client):
         self.http = httpx.Client(
-            base_url=f"{store.url}/v1/", headers={"Authorization": f"Bearer {store.issued[client]}"}, trust_env=False
+            base_url=f"{store.url}/v2/", headers={"Authorization": f"Bearer {store.issued[client]}"}, trust_env=False
         )
 
     def post(self, path, fields=None, tensors=None, content=None):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -12,7 +11,7 @@ import pytest
 import keras_fed as kf
 from keras_fed.errors import ClientWarning, EngineError
 from tests import reference
-from tests.engines.stores import Bare, in_first_release, serving
+from tests.engines.stores import Bare, serving
 from tests.models import QUIET, compiled
 
 DATA = {
@@ -133,7 +132,7 @@ def test_statistics_that_no_data_has_are_refused(tmp_path):
     with serving(tmp_path, {"a": worker}) as store, ThreadPoolExecutor(1) as pool:
         fed = kf.FederatedModel.from_keras(scaling(), engine=store)
         described = dict(store._task_queue.members()["a"].introduction.model)
-        bare = Bare(store, "b").join(model=described, capabilities=["adapt"])
+        bare = Bare(store, "b").join(model=described)
         with pytest.warns(ClientWarning, match="adapt left out client 'b'.*not finite"):
             adapting, lease = pool.submit(fed.adapt, store.clients(2)), bare.poll()
             assert bare.post(f"{lease}/rows", {"weight": 0}).json()["code"] == "malformed"
@@ -141,25 +140,4 @@ def test_statistics_that_no_data_has_are_refused(tmp_path):
             assert bare.post(f"{lease}/result", {"examples": 1}, sums).json()["code"] == "malformed"
             adapting.result()
         store._task_queue._members.pop("b")  # it does not wait to be sent home
-    assert np.ravel(fed.model.layers[0].mean) == [2]
-
-
-RELEASED_WORKER = """
-import sys, keras, numpy as np, keras_fed as kf
-from tests.models import compiled
-model = compiled(keras.Sequential([keras.Input((1,)), keras.layers.Normalization(), keras.layers.Dense(1)]))
-kf.run_worker(sys.argv[1], model, (np.float32([[100]]), np.ones(1)), token=sys.argv[2], patience=20)
-"""
-
-
-@pytest.mark.slow
-def test_a_worker_of_the_first_release_is_refused_by_name(tmp_path):
-    with (
-        serving(tmp_path, {"new": (scaling(), (np.float32([[1], [3]]), np.ones(2)), {})}) as store,
-        in_first_release(tmp_path, RELEASED_WORKER, store.url, store.issued["old"], stderr=subprocess.PIPE) as old,
-    ):
-        fed = kf.FederatedModel.from_keras(scaling(), engine=store)
-        with pytest.warns(ClientWarning, match="client 'old'.*This run uses fed.adapt"):
-            fed.adapt(store.clients(2, timeout=120))
-        assert "This run uses fed.adapt, which the worker does not have" in old.communicate(timeout=60)[1]
     assert np.ravel(fed.model.layers[0].mean) == [2]

@@ -12,6 +12,8 @@ from keras_fed.engines.http.connection import Connection
 from keras_fed.errors import EngineError
 from tests.models import scalar, towards
 
+VERSION_1 = b'{"code":"no_route","message":"This store speaks version 1 of the keras_fed protocol, by POST."}'
+
 
 @contextlib.contextmanager
 def answering(status, body=b"", tls=None):
@@ -56,12 +58,17 @@ def test_a_large_body_goes_over_tls_in_small_writes_and_keeps_its_length(tmp_pat
     "status, body, message",
     [
         (413, b"<html>Too large</html>", r"status 413.*request of [\d,]+ bytes.*`client_max_body_size`"),
-        (404, b"<html>Not found</html>", r"status 404.*under http://127.0.0.1:\d+/fed/v1/ on to /v1/"),
+        (404, b"<html>Not found</html>", r"status 404.*under http://127.0.0.1:\d+/fed/v2/ on to /v2/"),
         (404, b'{"code": 404, "message": "Not found"}', r"status 404.*A proxy must pass"),
         (301, b"", "redirect"),
+        (
+            404,
+            VERSION_1,
+            "version 1 .* the worker version 2. Upgrade keras_fed on the server",
+        ),
         (413, b'{"code": "too_large", "message": "At most 5."}', r"refused this worker\. At most 5\.$"),
     ],
 )
-def test_the_answer_of_a_proxy_is_explained(status, body, message):
+def test_the_answer_of_a_proxy_or_an_older_store_is_explained(status, body, message):
     with answering(status, body) as (port, _), pytest.raises(EngineError, match=message):
         kf.run_worker(f"http://127.0.0.1:{port}/fed", scalar(), towards(1), token="token", verbose=0)

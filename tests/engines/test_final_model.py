@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import pathlib
-import subprocess
 import sys
 
 import keras
@@ -17,7 +16,7 @@ from keras_fed.engines.http.unallocated import Unallocated
 from keras_fed.engines.http.wire import Message, Refusal
 from keras_fed.errors import ClientWarning
 from tests import processes, reference
-from tests.engines.stores import RELEASED_SERVER, Bare, Tokens, in_first_release, serving
+from tests.engines.stores import Bare, serving
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, sgd
 
 
@@ -187,13 +186,3 @@ def test_a_function_keeps_a_workers_memory_flat(tmp_path):
             fed.fit(store.clients(timeout=200), rounds=2, **QUIET)
         peaks.append(int(printed.result()))
     assert peaks[1] - peaks[0] < 100e6
-
-
-@pytest.mark.slow
-def test_with_a_store_of_the_first_release_a_site_has_its_say_and_is_warned_at_the_end(tmp_path):
-    tokens = Tokens(tmp_path)
-    with in_first_release(tmp_path, RELEASED_SERVER, tokens.path, stdout=subprocess.PIPE) as server:
-        url, options = server.stdout.readline().strip(), {"update_transforms": [kf.updates.Clip(1.0)]}
-        with pytest.warns(ClientWarning, match="too old to send them.*half trained"):
-            assert kf.run_worker(url, lookup(), pair([1], [4]), token=tokens["a"], patience=20, **options) is None
-        assert float(server.communicate(timeout=60)[0]) == 1

@@ -120,7 +120,7 @@ def test_fuzzed_packed_messages_are_refused_or_valid(tmp_path):
     result = fields, {**tensors, "metrics": np.ones(2)}
     with serving(tmp_path) as store, concurrent.futures.ThreadPoolExecutor(1) as pool:
         fed = kf.FederatedModel.from_keras(lookup(), engine=store, update_transforms=[kf.updates.Quantize()])
-        a = Bare(store, "a").join(capabilities=["Quantize"])
+        a = Bare(store, "a").join()
         history, lease = pool.submit(lambda: fed.fit(store.clients(), **QUIET)), a.poll()
         task = store._task_queue.leased("a", a.task["lease"])
         for read, message in (task.rows, packed({"weight": 0}, rows=np.arange(9))), (task.result, result):
@@ -147,12 +147,12 @@ def test_no_wait_is_unbounded(tmp_path):
     assert fed.round == 0
 
 
-def test_limits_and_versions_get_clear_answers(tmp_path):
+def test_limits_get_clear_answers(tmp_path):
     with serving(tmp_path, max_requests_per_second=5, max_body_bytes=1000) as store:
         a, b = Bare(store, "a"), Bare(store, "b")
         assert refused(b.post("join", content=iter([b"x" * 600] * 2))) == (413, "too_large")
         assert refused(b.post("poll", {"session": "none"})) == (409, "unknown")
-        assert "speaks version 1" in b.post(f"{store.url}/v2/join").json()["message"]
+        assert refused(b.post("nowhere")) == (404, "no_route")
         assert (
             next(r for _ in range(1000) if (r := a.post("tasks/x/renew")).status_code == 429).headers["retry-after"]
             == "1"
@@ -160,6 +160,23 @@ def test_limits_and_versions_get_clear_answers(tmp_path):
         assert refused(b.post("tasks/x/renew")) == (409, "unknown")
         del b.http.headers["Authorization"]
         assert refused(b.post("join")) == (401, "bad_token")
+
+
+def test_a_worker_of_another_version_is_told_which_side_to_upgrade_and_so_is_the_server(tmp_path):
+    with serving(tmp_path) as store:
+        for version, side in (1, "worker"), (3, "server"):
+            said = Bare(store, "a").post(f"{store.url}/v{version}/join").json()["message"]
+            assert re.search(f"version 2 .* worker version {version}. Upgrade keras_fed on the {side}", said)
+            assert store.status().loc["a", ["state", "why"]].tolist() == ["refused", said]
+
+
+def test_a_join_that_its_own_leave_has_overtaken_is_refused(tmp_path):
+    with serving(tmp_path) as store:
+        a = Bare(store, "a").join(session="first")
+        a.post("leave", {"session": a.session})
+        a.post("leave", {"session": "second"})
+        assert refused(a.post("join", {**a.introduction, "session": "second"})) == (409, "left")
+        assert a.session == "first" and not store._joined()
 
 
 ODD = [

@@ -12,6 +12,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
@@ -51,6 +52,9 @@ class App:
             Route(f"/v{wire.VERSION}/{path}", functools.partial(self._serve, handler), methods=["POST"])
             for path, handler in handlers.items()
         ]
+        routes.append(
+            Route("/v{version:int}/{path:path}", functools.partial(self._serve, self._other), methods=["POST"])
+        )
         cors = Middleware(
             CORSMiddleware, allow_origins=self.origins, allow_methods=["POST"], allow_headers=["Authorization"]
         )
@@ -108,11 +112,15 @@ class App:
             raise Refusal(408, "too_slow", f"The body did not arrive within {self.limits.deadline:g} s.") from None
         return b"".join(chunks)
 
+    async def _other(self, client: str, request: Request) -> None:
+        if (version := request.path_params["version"]) == wire.VERSION:
+            raise HTTPException(404)
+        raise self.task_queue.turn_away(client, wire.other_version(wire.VERSION, version))
+
     async def _join(self, client: str, request: Request) -> Message:
         body = await self._body(request, wire.FIELD_BYTES)
         session = await run_in_threadpool(lambda: self.task_queue.join(client, joining.read(Message.decode(body))))
-        lease = self.task_queue.lease
-        return Message({"client": client, "session": session, "lease_seconds": lease, "final_weights": True})
+        return Message({"client": client, "session": session, "lease_seconds": self.task_queue.lease})
 
     async def _poll(self, client: str, request: Request) -> Message | None:
         session = Message.decode(await self._body(request, 2**12)).field("session", str)

@@ -115,6 +115,8 @@ class Connection:
             raise Unreachable(str(refusal))
         if (refusal.status, refusal.code) == (400, "foreign"):  # which is how proxies answer plain HTTP
             self._refuse_plain_http_to_tls()
+        if (theirs := wire.version_in(refusal)) != wire.VERSION:  # an older store cannot word this itself
+            raise wire.other_version(theirs, wire.VERSION)
         raise refusal
 
     def _refuse_plain_http_to_tls(self) -> None:

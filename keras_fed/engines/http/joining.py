@@ -1,4 +1,4 @@
-"""What a worker says of itself when it joins: its model, the form of its data, and what it can do."""
+"""What a worker says of itself when it joins: its model, the form of its data, and the code that it has."""
 
 import dataclasses
 import math
@@ -10,7 +10,6 @@ import tensorflow as tf
 from keras_fed.core import serializer
 from keras_fed.data import names as data_names
 from keras_fed.data.signature import Signature
-from keras_fed.engines.http import capabilities
 from keras_fed.engines.http.wire import Message, Refusal, malformed
 
 PROGRAM_VERSION = 1  # of what the store compiles for pages
@@ -34,18 +33,23 @@ class Introduction:
         model: The description of its model.
         forms: The signatures of its "data" and "validation_data".
         names: Its `DataAdapter.names`.
+        custom_objects: The names of the user's own algorithms and transforms that it has.
         wants_final: Whether it fetches the final weights, so that a store that closes should wait for it.
         unadapted: Whether its model cannot run until it has the server's vocabularies. `model` describes it without.
         page_forms: Only for a page, in place of `forms`. It has no model, so these have the page's own names and types.
+        session: The name that it has chosen for its session, so that it can leave before `join` is answered.
+        seed: Only for a page that was given one, since the store derives a page's random numbers.
     """
 
     model: Mapping[str, Any]
     forms: Mapping[str, Signature | None]
     names: Mapping[str, list[str]]
-    capabilities: frozenset[str]
+    custom_objects: frozenset[str] = frozenset()
     wants_final: bool = False
     unadapted: bool = False
     page_forms: Mapping[str, Signature | None] = dataclasses.field(default_factory=dict)
+    session: str | None = None
+    seed: int | None = None
 
 
 def describe(signature: Signature | None) -> Any:
@@ -54,19 +58,19 @@ def describe(signature: Signature | None) -> Any:
 
 def read(message: Message) -> Introduction:
     forms = {name: _signature(message.field(name, dict, None)) for name in ("data", "validation_data")}
+    if len((session := message.field("session", str, None)) or "") > 64:
+        raise malformed("'session' must have at most 64 characters")
     if (program := message.field("program", int, None)) is not None:
-        return _of_page(program, forms)
+        return dataclasses.replace(_of_page(program, forms), session=session, seed=message.field("seed", int, None))
     model = Message(message.field("model", dict))
     described = {name: model.field(name, list) for name in ("weights", "vocabularies")}
     for name, kind in ("layers", list), ("settings", dict):
         described |= {name: value} if (value := model.field(name, kind, None)) else {}
-    columns = message.field("columns", list, None)
-    names = message.field("names", dict, None) or ({"x": columns} if columns else {})
-    can = message.field("capabilities", list, None) or []
-    if not all(isinstance(words, list) and all(isinstance(w, str) for w in words) for words in (can, *names.values())):
-        raise malformed("'columns', 'capabilities' and each entry of 'names' must be lists of names")
+    names, code = message.field("names", dict, None) or {}, message.field("custom_objects", list, None) or []
+    if not all(isinstance(words, list) and all(isinstance(w, str) for w in words) for words in (code, *names.values())):
+        raise malformed("'custom_objects' and each entry of 'names' must be lists of names")
     wants_final, unadapted = (bool(message.field(name, bool, None)) for name in ("final_weights", "unadapted"))
-    return Introduction(described, forms, names, frozenset(can), wants_final, unadapted)
+    return Introduction(described, forms, names, frozenset(code), wants_final, unadapted, session=session)
 
 
 def _of_page(program: int, forms: Mapping[str, Signature | None]) -> Introduction:
@@ -81,14 +85,14 @@ def _of_page(program: int, forms: Mapping[str, Signature | None]) -> Introductio
         plain = spec.kind != "ragged" and not spec.shared and all(spec.shape)
         if not plain or spec.dtype.name not in ("int32", "int64", "float32"):
             raise malformed(f"a page cannot have data that is {spec}")
-    return Introduction({}, dict.fromkeys(forms), {}, frozenset(), page_forms=forms)
+    return Introduction({}, dict.fromkeys(forms), {}, page_forms=forms)
 
 
 def other_names(worker: Introduction, fixed: Mapping[str, list[str]]) -> str | None:
     """Why the worker's columns or classes do not go with the run's."""
     for place, theirs in worker.names.items():
         ours, classes = fixed.get(place, theirs), place == data_names.CLASSES
-        reorders = capabilities.NAMES in worker.capabilities and not classes
+        reorders = not classes
         unnamed = reorders and any(data_names.are_positions(tuple(side)) for side in (ours, theirs))
         if theirs == ours or place == data_names.KEYS or unnamed or (reorders and sorted(theirs) == sorted(ours)):
             continue

@@ -67,8 +67,7 @@ class OpenTask(PostedTask):
         """How long it trains, the version of its state to start from, and those that a server could come back to."""
         job, batching = self._job, self._job.task.batching
         versions = [states.get(client, NO_STATE).version for states in (job.states, *job.saved_states)]
-        afresh = job.task.reconstructing and not self._message.fields["needs"]  # else it holds more than local weights
-        state = {"start": None if afresh else versions[0], "keep": list(dict.fromkeys(filter(None, versions)))}
+        state = {"start": versions[0], "keep": list(dict.fromkeys(filter(None, versions)))}
         fields = {"local_weights": state, "local_steps" if batching.steps else "local_epochs": batching.amount(client)}
         if self._for_pages is not None and worker.page_forms:
             return fields | {"page": self._for_pages.fields(client, worker.page_forms[self.fields["data"]])}

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import queue
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from keras_fed.data.examples import Elsewhere
 from keras_fed.data.signature import Signature
 from keras_fed.engines import remote
 from keras_fed.engines.contract import Gathered, Job, Survey
-from keras_fed.engines.http import capabilities, joining, status, tasks
+from keras_fed.engines.http import custom_code, joining, status, tasks
 from keras_fed.engines.http.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.final_model import FinalModel
 from keras_fed.engines.http.limits import Limits
@@ -33,7 +32,7 @@ from keras_fed.engines.http.posted_task import PostedTask
 from keras_fed.engines.http.task_queue import TaskQueue
 from keras_fed.engines.http.wire import Refusal
 from keras_fed.engines.round_result import RoundResult
-from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineError, gist
+from keras_fed.errors import ArgumentError, DataError, EngineError, gist
 from keras_fed.preprocessing import layers
 from keras_fed.preprocessing.request import Statistics
 
@@ -50,7 +49,7 @@ class StoreRunner:
         self._final = task_queue.final = FinalModel(cache)
         self._on_wait: Callable[[str, float], None] | None = None
         self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key at that time
-        self._needs = capabilities.needed(cache.config)
+        self._needs = custom_code.names(cache.config)
         task_queue.require(self._needs)
         task_queue.expect_unadapted(description.of(cache.model) if unadapted.hinders_calls(cache.model) else None)
         if cache.model.built:
@@ -91,7 +90,6 @@ class StoreRunner:
 
     def prepare(self, job: Job, failures: list[Failure]) -> Program | None:
         """Goes by the form of data that most workers have. Each checks that its own gives the same plan."""
-        self._refuse_padding(self.data_of(job.clients))
         for form, holders in self._forms(job):
             try:
                 program = self._cache.program_for(form, job.task, alone=True)
@@ -100,8 +98,6 @@ class StoreRunner:
                 for client in holders:
                     self._task_queue.refuse(client, Refusal(409, "other_model", problem))
                 continue
-            if self._gives_way_to_older_workers(program, job):
-                return self.prepare(job, failures)
             self._describe()
             self._task_queue.tell_refusals()
             return program
@@ -117,10 +113,6 @@ class StoreRunner:
         model = self._cache.model
         if self._pages is not None:
             self._pages.refuse_adapt()
-        for client, member in self._task_queue.members().items():
-            if capabilities.ADAPT not in member.introduction.capabilities:
-                problem = "This run uses fed.adapt, which the worker does not have. Upgrade keras_fed on the worker."
-                self._task_queue.refuse(client, Refusal(409, "unable", problem))
         forms = self._forms(job)
         self._task_queue.tell_refusals()
         if not forms:
@@ -141,7 +133,7 @@ class StoreRunner:
         """Each form that the job's data has among the workers that suit it, with its holders, commonest first."""
         key = self.data_of(job.clients)
         self._task_queue.final = self._final  # one store can serve several models in turn
-        self._task_queue.require(self._needs_of(job))
+        self._task_queue.require(self._needs)
         self._settle_names()
         found: dict[str, tuple[Signature, list[str]]] = {}
         forms = {client: member.introduction.forms[key] for client, member in self._task_queue.members().items()}
@@ -156,32 +148,6 @@ class StoreRunner:
         if not failures and self.data_of(job.clients) == "validation_data":
             raise DataError("No worker has validation data. Pass it to run_worker as `validation_data=`.")
 
-    def _gives_way_to_older_workers(self, program: Program, job: Job) -> bool:
-        """Those of the first release take a table whole if the model draws its ids. Says whether the plan changed."""
-        drawn = [i for table in program.plan.sparse_tables() if table.drawn for i in program.plan.positions(table)]
-        members = self._task_queue.members().items() if drawn else ()
-        able = {
-            client: m.introduction.page_forms or capabilities.DRAWN_IDS in m.introduction.capabilities
-            for client, m in members
-        }
-        older = [client for client in able if not able[client]]
-        if not older:
-            return False
-        table = f"{program.plan.weights[drawn[0]].path!r}, whose ids the model draws at random"
-        if set(drawn) & set(job.aggregator(program.plan).needs_rows()):
-            problem = f"This run's rule needs the readers of {table}. Upgrade keras_fed on the worker."
-            for client in older:
-                self._task_queue.refuse(client, Refusal(409, "unable", problem))
-            return False
-        warnings.warn(
-            f"All clients now get the whole of {table}, since client {older[0]!r} cannot find its rows. To keep it "
-            "sparse, upgrade keras_fed on that worker, and start the server again.",
-            ClientWarning,
-            stacklevel=2,
-        )
-        self._cache.send_drawn_tables_whole()
-        return True
-
     def _describe(self) -> AdaptedLayers:
         """Tells the store what the model is like now. Gives what a worker that has joined unadapted needs of it."""
         if self._described is None or self._described[0] is not self._cache.key:
@@ -189,19 +155,6 @@ class StoreRunner:
             self._described = self._cache.key, AdaptedLayers.of(self._cache.model, described)
             self._task_queue.expect(described)
         return self._described[1]
-
-    def _refuse_padding(self, key: str) -> None:
-        """Workers of the first release pad all lists, which for some models gives a wrong result."""
-        for client, member in self._task_queue.members().items():
-            form = member.introduction.forms[key]
-            if form is None or capabilities.UNPADDED_LISTS in member.introduction.capabilities:
-                continue
-            if lists := self._cache.adapter.unpadded_lists(form):
-                problem = (
-                    f"The model would compute with the padding of {lists[0]}, so this run needs "
-                    f"{capabilities.UNPADDED_LISTS}, which the worker does not have. Upgrade keras_fed on the worker."
-                )
-                self._task_queue.refuse(client, Refusal(409, "unable", problem))
 
     def _settle_names(self) -> None:
         """The columns and classes that most workers have at first hold for the whole run."""
@@ -233,10 +186,8 @@ class StoreRunner:
         return "validation_data" if marker.validation else "data"
 
     def _common_fields(self, job: Job) -> dict[str, Any]:
-        return {"data": self.data_of(job.clients), "names": self._cache.adapter.names, "needs": self._needs_of(job)}
-
-    def _needs_of(self, job: Job) -> list[str]:
-        return self._needs + capabilities.for_batching(job.task.batching)
+        run, names = self._cache.config.run, self._cache.adapter.names
+        return {"run": run.id, "run_name": run.name, "data": self.data_of(job.clients), "names": names}
 
     def _results(self, kind: str, job: Job, program: Program, failures: list[Failure]) -> Iterator[Any]:
         return self._wait(self.open_task(kind, job, program), job.cohort, failures)

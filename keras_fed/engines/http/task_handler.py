@@ -17,7 +17,7 @@ from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.results import ClientResults, Failure
 from keras_fed.client.statistics import Summarizer
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler import unadapted
+from keras_fed.compiler import description, unadapted
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.program import Program
 from keras_fed.core.task import Batching, Sampler, Task
@@ -28,8 +28,6 @@ from keras_fed.engines import remote
 from keras_fed.engines.contract import Job, layout
 from keras_fed.engines.http import (
     adapted_layers,
-    capabilities,
-    description,
     joining,
     results,
     secure_work,
@@ -86,13 +84,8 @@ class TaskHandler:
         as_made = description.of(self._model) if self.is_unadapted else None
         forms = self._forms(build=not self.is_unadapted)
         self._empty, self._own = not any(forms.values()), OwnSettings(self._model, self._sampler)
-        names = {
-            "columns": self._adapter.columns if len(self._adapter.columns or ()) > 1 else None,
-            "names": self._adapter.names,
-        }
-        can = capabilities.of_worker(self._custom_objects)
         model = {"model": as_made or description.of(self._model), "unadapted": self.is_unadapted}
-        return Message({**model, **forms, **names, "capabilities": can})
+        return Message({**model, **forms, "names": self._adapter.names, "custom_objects": list(self._custom_objects)})
 
     def _forms(self, build: bool) -> dict[str, Any]:
         """Those of the data. Building the model on it shows before any round whether the two fit."""
@@ -145,9 +138,9 @@ class TaskHandler:
             return _NO_EXAMPLES
         fields, is_survey = message.fields, message.fields["kind"] == "adapt"
         self._consent.check_task(fields, self._model)
-        self._adapter.names = {**self._adapter.names, **fields.get("names", {})}
+        self._adapter.names = {**self._adapter.names, **fields["names"]}
         # A model that could be built gets its moments as weights, except in a survey, which fetches none.
-        if (self.is_unadapted or is_survey) and fields.get("adapted") != self._adapted:
+        if (self.is_unadapted or is_survey) and fields["adapted"] != self._adapted:
             self.take_adapted(f"tasks/{fields['lease']}", connection)
             self._adapted = fields["adapted"]
         result = self._survey(client, message, connection) if is_survey else self._perform(client, message, connection)
@@ -199,7 +192,7 @@ class TaskHandler:
             readings = list(executor.readings(job, failures))
             _raise_any(failures)
             return results.of_reading(readings[0]) if readings else _NO_EXAMPLES
-        if fields.get("payloads"):
+        if fields["payloads"]:
             job = dataclasses.replace(job, task=dataclasses.replace(task, payloads=store.payloads()))
         run = functools.partial(self._run, client, fields)
         if "secure" in fields:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from keras_fed.compiler import description
-from keras_fed.engines.http import capabilities, final_model, status, tasks
+from keras_fed.engines.http import custom_code, final_model, status, tasks
 from keras_fed.engines.http.final_model import FinalModel
 from keras_fed.engines.http.joining import Introduction
 from keras_fed.engines.http.posted_task import PostedTask, WorkerLeft
@@ -27,7 +27,7 @@ class Member:
     """A worker that has joined."""
 
     introduction: Introduction
-    session: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
+    session: str
     heard: float = dataclasses.field(default_factory=time.monotonic)
     refusal: Refusal | None = None
     lease: str | None = None
@@ -55,6 +55,7 @@ class TaskQueue:
         self._ended: Refusal | None = None
         self._records: dict[str, status.Record] = collections.defaultdict(status.Record)
         self._told: dict[str, str] = {}  # the refusals that the server has been warned of
+        self._left: dict[str, list[str]] = {}  # each client's last few sessions that have left
         self.final: FinalModel | None = None
         self.wrong_tokens = 0
 
@@ -84,7 +85,7 @@ class TaskQueue:
             self._refuse_unfit()
 
     def require(self, needs: Sequence[str]) -> None:
-        """Refuses those that lack one of these capabilities, now and when they join."""
+        """Refuses those that lack the user's code of one of these names, now and when they join."""
         with self.changed:
             if needs != self._needs:
                 self._needs = needs
@@ -99,7 +100,7 @@ class TaskQueue:
         if worker.page_forms:  # whatever a run needs is in the program that the store compiles, or the run is refused
             closed = Refusal(409, "unable", "This store takes no pages. List the page's origin in `browser_origins`.")
             return None if self.takes_pages else closed
-        if problem := capabilities.lacking(self._needs, worker.capabilities):
+        if problem := custom_code.lacking(self._needs, worker.custom_objects):
             return Refusal(409, "unable", problem)
         expected = self._expected_unadapted if worker.unadapted else self._expected
         if expected and any(worker.forms.values()) and (found := description.difference(expected, worker.model)):
@@ -232,15 +233,23 @@ class TaskQueue:
             if self._ended is not None and not (self._has_finished and introduction.wants_final):
                 raise self._ended.again()
             if refusal := self._why_unfit(introduction):
-                self.refused[client] = str(refusal)
-                self.changed.notify_all()
-                raise refusal
+                raise self.turn_away(client, refusal)
+            if introduction.session in self._left.get(client, ()):
+                raise Refusal(409, "left", "This worker has left. Join with a new session.")
             self.refused.pop(client, None)
+            session = introduction.session or secrets.token_hex(16)
             if client in self._members:
                 self._members[client].wake()
-            self._members[client] = Member(introduction, dismissed=self._has_finished)
+            self._members[client] = Member(introduction, session, dismissed=self._has_finished)
             self.changed.notify_all()
-            return self._members[client].session
+            return session
+
+    def turn_away(self, client: str, refusal: Refusal) -> Refusal:
+        """Notes, for the server to be told, why a worker cannot join."""
+        with self.changed:
+            self.refused[client] = str(refusal)
+            self.changed.notify_all()
+            return refusal
 
     def note_wrong_token(self) -> None:
         with self.changed:
@@ -278,6 +287,7 @@ class TaskQueue:
     def withdraw(self, client: str, session: str) -> None:
         """A worker stops before the run has ended, so no round waits for it or samples it."""
         with self.changed:
+            self._left[client] = [*self._left.get(client, ())[-7:], session]  # its `join` may still be on the way
             if client in self._members and self._members[client].session == session:
                 if client in self._open:
                     self._end(client, WorkerLeft("it has left"))

@@ -45,7 +45,6 @@ def write(kind: str, task: Task, program: Program, config: Config, more: Mapping
             "optimizer": optimizers_of(model),
             "jit_compile": config.jit_compile,
             "needs_tables": config.needs_tables,
-            "drawn_ids": config.finds_drawn_ids,
             **frozen_of(model),
             "dense": sorted(config.dense(model)),
             "local": [i for i, weight in enumerate(plan.weights) if weight.local],
@@ -88,17 +87,15 @@ def read(message: Message, workers_sampler: Sampler | None, custom_objects: Mapp
         }
         sampler = workers_sampler if sampler == CUSTOM_SAMPLER else _rebuilt(described, samplers, {})
     weights = None if fields["class_weight"] is None else dict(fields["class_weight"])
-    batch_size, steps = ALL if fields["batch_size"] == "all" else fields["batch_size"], fields.get("local_steps")
+    batch_size, steps = ALL if fields["batch_size"] == "all" else fields["batch_size"], fields["local_steps"]
     return Task(
         training=fields["kind"] != "evaluate",
         round=fields["round"],
         seed=fields["seed"],
         batching=Batching(batch_size, fields["local_epochs"], fields["shuffle"], sampler, weights, steps),
         reconstructing=fields["kind"] == "reconstruct",
-        version=fields.get("version", 0),
-        transforms=[
-            _rebuilt(_decoded(each, message), updates, custom_objects) for each in fields.get("transforms", ())
-        ],
+        version=fields["version"],
+        transforms=[_rebuilt(_decoded(each, message), updates, custom_objects) for each in fields["transforms"]],
     )
 
 
@@ -127,8 +124,7 @@ def adopt(message: Message, model: keras.Model, custom_objects: Mapping[str, Any
     _adopt_optimizer(setup["optimizer"], model)
     algorithm = _rebuilt(_decoded(setup["algorithm"], message), algorithms, custom_objects)
     local, dense = (Positions(frozenset(setup[name])) for name in ("local", "dense"))
-    drawn = setup.get("drawn_ids", False)  # a server of the first release does not say
-    return Config(algorithm, local, dense, setup["needs_tables"], setup["jit_compile"], finds_drawn_ids=drawn)
+    return Config(algorithm, local, dense, setup["needs_tables"], setup["jit_compile"])
 
 
 def frozen_of(model: keras.Model) -> dict[str, list[int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from keras_fed.client import validation
 from keras_fed.client.named_arrays import InvalidUpdate
 from keras_fed.errors import require
 
-VERSION = 1
+VERSION = 2
 FIELD_BYTES = 2**23  # of a message's header, which has its JSON
 
 
@@ -32,6 +33,23 @@ class Refusal(Exception):
 
 def malformed(problem: str) -> Refusal:
     return Refusal(400, "malformed", f"The message is malformed: {problem}.")
+
+
+def other_version(store: int, worker: int) -> Refusal:
+    """The refusal for a worker of another version. Every version starts it with the same words."""
+    side = "the server" if store < worker else "the worker (for a page, run `keras-fed browser` again)"
+    return Refusal(
+        404,
+        "no_route",
+        f"This store speaks version {store} of the keras_fed protocol, and the worker version {worker}. Upgrade "
+        f"keras_fed on {side}.",
+    )
+
+
+def version_in(refusal: Refusal) -> int:
+    """The store's version, as far as its refusal tells."""
+    found = re.match(r"This store speaks version (\d{1,9}) ", str(refusal))
+    return int(found[1]) if found else VERSION
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,8 +132,6 @@ class WorkerLoop:
         connection, complete = self.connection, False
         if not self._joined.fields:
             raise EngineError("The store had closed before it joined.")
-        if not self._joined.fields.get("final_weights"):
-            raise EngineError("The server's keras_fed is too old to send them. Upgrade it there.")
         connection.patience = min(connection.patience, self._joined.fields["lease_seconds"])  # the store waits so long
         try:
             outline = connection.call("final") or Message()
