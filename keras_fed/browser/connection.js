@@ -1,5 +1,6 @@
 // The worker's calls to the store, which are made again while the store is out of reach.
 
+import { CodedError } from "./errors.js";
 import { decode, encode } from "./message.js";
 
 /** @import { Message } from "./message.js" */
@@ -9,16 +10,7 @@ const LONGEST_PAUSE = 4000; // the store waits 5 s for its workers when it close
 const TIMEOUT = 60_000; // until an answer begins, plus the time that the upload takes at 10 kB/s
 
 /** An answer of the store other than success. */
-export class Refusal extends Error {
-  /**
-   * @param {string} code
-   * @param {string} message
-   */
-  constructor(code, message) {
-    super(message);
-    this.code = code;
-  }
-}
+export class Refusal extends CodedError {}
 
 /** A trouble that may pass. */
 class Unreachable extends Error {}
@@ -54,12 +46,13 @@ export class Connection {
         return await this.once(path, body);
       } catch (error) {
         if (!(error instanceof Unreachable)) throw error;
-        if (tries === 1) this.#onTrouble(`Waiting for the store at ${url} (${error.message})`);
+        if (tries === 1) this.#onTrouble(`Waiting for the store at ${url}. ${error.message}`);
         if (error.cause && !this.#hasAnswered) await this.#checkOrigin();
         since ||= Date.now();
         if (Date.now() - since >= 1000 * patience) {
-          throw new Error(
-            `The store at ${url} has been out of reach for ${patience} s (${error.message}). Check the address and ` +
+          throw new CodedError(
+            "unreachable",
+            `The store at ${url} has been out of reach for ${patience} s. ${error.message} Check the address and ` +
               "that the server runs, or raise `patience`.",
           );
         }
@@ -78,7 +71,7 @@ export class Connection {
   async once(path, body = new Uint8Array(), options = {}) {
     const { url, token } = this.#settings;
     const late = new AbortController();
-    const timer = setTimeout(() => late.abort(new Error("no answer came")), TIMEOUT + body.length / 10);
+    const timer = setTimeout(() => late.abort(), TIMEOUT + body.length / 10);
     const request = { method: "POST", headers: { Authorization: `Bearer ${token}` }, body, signal: late.signal };
     let response, content;
     try {
@@ -87,7 +80,7 @@ export class Connection {
       content = await response.arrayBuffer();
     } catch (cause) {
       clearTimeout(timer);
-      throw new Unreachable(String(cause), { cause });
+      throw new Unreachable("It does not answer.", { cause });
     }
     this.#hasAnswered = true;
     this.traffic.bytesSent += body.length;
@@ -105,8 +98,10 @@ export class Connection {
         () => true,
         () => false,
       );
-    if ((await reaches("no-cors")) && !(await reaches("cors"))) {
-      throw new Error(
+    // The last try tells the origin from a server that has stopped after the first.
+    if ((await reaches("no-cors")) && !(await reaches("cors")) && (await reaches("no-cors"))) {
+      throw new CodedError(
+        "bad_origin",
         `The server at ${this.#settings.url} does not let this page call it. Add "${location.origin}" to the ` +
           "store's `browser_origins`. If a proxy is in front of the store, check that the store runs.",
       );

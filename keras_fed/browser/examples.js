@@ -7,8 +7,10 @@ import { sizeOf } from "./tensors.js";
 /** @import { Scope } from "./program.js" */
 /** @typedef {ArrayData | Record<string, ArrayData> | readonly Flat[]} Arrays One, or several by name or position. */
 /** @typedef {{ x: Arrays, y?: Arrays, sampleWeight?: Arrays }} Data */
-/** @typedef {{ size: number, columns: Column[], form: object | null }} Examples */
+/** @typedef {{ size: number, columns: Column[], weights: Float64Array, form: object | null }} Examples */
 /** @typedef {{ source: string | null, kind: string, shape: number[], whole: boolean, ids: boolean }} Wanted */
+
+const NEGLIGIBLE = 1e-3; // of the heaviest example's weight. Else a weight of 1e-30 would pass where one of 0 does not
 
 /**
  * @param {Data | null | undefined} data
@@ -16,7 +18,7 @@ import { sizeOf } from "./tensors.js";
  * @returns {Examples}
  */
 export function examplesOf(data, name) {
-  if (data == null) return { size: 0, columns: [], form: null };
+  if (data == null) return { size: 0, columns: [], weights: new Float64Array(), form: null };
   const { x, y, sampleWeight, ...others } = data;
   if (x == null || Object.keys(others).length) {
     throw new TypeError(`${name} must be { x, y } or { x, y, sampleWeight }, but has the keys ${Object.keys(data)}.`);
@@ -39,7 +41,36 @@ export function examplesOf(data, name) {
     return { kind: indices ? "sparse" : "dense", dtype, shape: shape.slice(1), ragged_rank: 0 };
   });
   const size = columns[0].shape[0];
-  return { size, columns, form: size ? { structure, specs: { ...specs } } : null };
+  const weighting = columns.filter((column) => column.name.startsWith(`${name}.sampleWeight`));
+  return { size, columns, weights: weightsOf(weighting, size), form: size ? { structure, specs: { ...specs } } : null };
+}
+
+/**
+ * Each example's sample weight. One that has several, for its steps or outputs, gets the largest.
+ * @param {Column[]} columns
+ * @param {number} size
+ */
+function weightsOf(columns, size) {
+  const weights = new Float64Array(size).fill(columns.length ? 0 : 1);
+  for (const { shape, values, indices } of columns) {
+    const width = sizeOf(shape.slice(1));
+    values.forEach((value, i) => {
+      const example = indices ? indices[i * shape.length] : Math.floor(i / width);
+      if (Math.abs(value) > weights[example]) weights[example] = Math.abs(value);
+    });
+  }
+  return weights;
+}
+
+/**
+ * Counts the distinct examples among some, leaving out those whose weight is too small to hide any other.
+ * @param {Examples} examples
+ * @param {Iterable<number>} chosen
+ */
+export function countAmong({ weights }, chosen) {
+  const found = Array.from(new Set(chosen), (example) => weights[example]);
+  const heaviest = found.reduce((a, b) => Math.max(a, b), 0);
+  return found.filter((weight) => weight > 0 && weight >= NEGLIGIBLE * heaviest).length;
 }
 
 /**

@@ -2,8 +2,9 @@
 // int64, and batches of any size.
 
 import { columnOf } from "./arrays.js";
+import { notLoaded } from "./errors.js";
 import { portsOf, withoutXnnpack } from "./flatbuffer.js";
-import { CompiledModel, complaints } from "./runtime.js";
+import { CompiledModel, complaints, runtime } from "./runtime.js";
 import { cast, fromBytes, sizeOf } from "./tensors.js";
 
 /** @import { ArrayData, Column } from "./arrays.js" */
@@ -14,14 +15,14 @@ import { cast, fromBytes, sizeOf } from "./tensors.js";
 const DTYPES = { 0: "float32", 2: "int32", 4: "int64" };
 
 /**
+ * Loads LiteRT.js and a model, and returns a function that predicts. It rejects if either does not load.
  * @param {string | URL} url
  * @returns {Promise<(inputs: Record<string, ArrayData>) => Promise<Record<string, Tensor>>>} Inputs and outputs go by
  *   their names in the export.
  */
 export async function loadModel(url) {
-  const response = await fetch(url);
-  if (!response.ok) throw new Error(`${url} could not be fetched (status ${response.status}).`);
-  const file = withoutXnnpack(new Uint8Array(await response.arrayBuffer()));
+  const [content] = await Promise.all([contentOf(new URL(new Request(url).url)), runtime()]);
+  const file = withoutXnnpack(new Uint8Array(content));
   const ports = portsOf(file);
   for (const { name, type } of [...ports.inputs, ...ports.outputs]) {
     if (!DTYPES[type]) throw new TypeError(`The model's ${name} is not float32, int32 or int64.`);
@@ -79,6 +80,15 @@ export async function loadModel(url) {
     previous = result.catch(() => {});
     return result;
   };
+}
+
+/** @param {URL} url */
+async function contentOf(url) {
+  const response = await fetch(url).catch(() => undefined);
+  const content = response?.ok && (await response.arrayBuffer().catch(() => undefined));
+  if (content) return content;
+  const fix = response ? `Its server answered with status ${response.status}.` : "Serve it from the page's origin.";
+  throw await notLoaded("The model", url, fix);
 }
 
 /** @type {(port: Port, batchSize: number) => number[]} */

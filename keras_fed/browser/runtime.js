@@ -1,5 +1,6 @@
 // Runs models on the WebAssembly core of LiteRT.js. Its wrapper classes take neither int64 nor shapes that vary.
 
+import { notLoaded } from "./errors.js";
 import { bytesOf, dtypeOf } from "./tensors.js";
 
 /** @import { Tensor } from "./tensors.js" */
@@ -21,16 +22,18 @@ export function runtime() {
 
 /** @returns {Promise<Runtime>} */
 async function load() {
-  const [script, wasm] = ["js", "wasm"].map((type) => new URL(`./litert/runtime.${type}`, import.meta.url).href);
+  const [script, wasm] = ["js", "wasm"].map((type) => new URL(`./litert/runtime.${type}`, import.meta.url));
   try {
-    const { default: create } = await import(script);
+    const { default: create } = await import(script.href);
+    const printErr = (/** @type {string} */ line) => printed.push(line);
     /** @type {Core} */
-    const core = await create({ locateFile: () => wasm, printErr: (/** @type {string} */ line) => printed.push(line) });
+    const core = await create({ locateFile: () => wasm.href, printErr });
     core.setupLogging();
     return { core, environment: core.LiteRtEnvironment.create(null) };
   } catch (cause) {
     loading = undefined;
-    throw new Error(`LiteRT.js did not load from ${script} (${cause}). Serve all that \`keras-fed browser\` writes.`);
+    const fix = "Serve all that `keras-fed browser` writes, and allow WebAssembly.";
+    throw Object.assign(await notLoaded("LiteRT.js", new URL(".", script), fix), { cause });
   }
 }
 

@@ -2,6 +2,7 @@
 
 import { asTensor, CompactTable } from "./compact-table.js";
 import { batcher } from "./examples.js";
+import { asRows, asWhole, laidOver } from "./states.js";
 import { cast, zeros } from "./tensors.js";
 
 /** @import { Examples, Wanted } from "./examples.js" */
@@ -15,6 +16,7 @@ import { cast, zeros } from "./tensors.js";
 /**
  * @typedef {object} Task The fields that a page goes by.
  * @property {string} lease
+ * @property {string} run
  * @property {"train" | "evaluate" | "reconstruct" | "reads"} kind
  * @property {number} round
  * @property {"data" | "validation_data"} data
@@ -33,6 +35,7 @@ import { cast, zeros } from "./tensors.js";
  * @property {Wanted[]} columns
  * @property {{ state: string, inc: string }} shuffling
  * @property {Record<string, [Dtype, number[], string[]]>} values
+ * @property {Record<string, [shape: number[], bits: number]>} seeds
  */
 
 export class Work {
@@ -93,18 +96,18 @@ export class Work {
     const { fields, tensors } = await call("weights", { held });
     for (const i of whole) {
       if (weights[i].frozen && tensors[i]) frozen.set(i, { version: fields.versions[i], tensor: tensors[i] });
-      const own = weights[i].local ? state.whole[`weight.${i}`] : undefined;
-      scope.set(`weight.${i}`, own ?? tensors[i] ?? frozen.get(i)?.tensor);
+      const served = /** @type {Floats} */ (tensors[i] ?? frozen.get(i)?.tensor);
+      scope.set(`weight.${i}`, weights[i].local ? asWhole(state, i, served) : served);
     }
     for (const compact of this.#sparse()) {
       for (const i of compact.table.weights) {
-        scope.set(`weight.${i}`, await compact.fetch(call, i, weights[i].local ? state.tables[i] : undefined));
+        scope.set(`weight.${i}`, await compact.fetch(call, i, weights[i].local ? asRows(state, i) : undefined));
       }
     }
     weights.forEach((_, i) => scope.set(`start.${i}`, valueOf(scope, `weight.${i}`)));
     const sent = this.task.payloads ? (await call("payloads")).tensors : {};
     for (const [name, shape] of Object.entries({ ...payloads.down, ...payloads.client })) {
-      scope.set(name, sent[name.slice("payload.".length)] ?? state.whole[name] ?? zeros(shape));
+      scope.set(name, sent[name.slice("payload.".length)] ?? laidOver(state.whole[name], zeros(shape)));
     }
   }
 
@@ -170,8 +173,13 @@ export class Work {
     const kept = Object.keys(this.program.payloads.client);
     for (const name of kept) whole[name] = this.#floats(name);
     for (const { i, compact, before, change } of local) {
-      if (compact) tables[i] = compact.trained(i, before, change, tables[i]);
-      else whole[`weight.${i}`] = { ...before, values: before.values.map((value, at) => value + change.values[at]) };
+      if (compact) {
+        tables[i] = compact.trained(i, before, change, asRows(state, i));
+        delete whole[`weight.${i}`];
+      } else {
+        whole[`weight.${i}`] = { ...before, values: before.values.map((value, at) => value + change.values[at]) };
+        delete tables[i];
+      }
     }
     return local.length || kept.length ? { whole, tables } : undefined;
   }

@@ -1,9 +1,12 @@
 // The worker's own thread: joins the store, and does its tasks until it closes.
 
 import { Connection, Refusal } from "./connection.js";
+import { CodedError } from "./errors.js";
+import { countAmong } from "./examples.js";
 import { FailedCheck, Program } from "./program.js";
 import { runtime } from "./runtime.js";
 import { epochsOf } from "./schedule.js";
+import { withSecretSeeds } from "./secrets.js";
 import { noState, States } from "./states.js";
 import { Work } from "./task.js";
 
@@ -13,10 +16,20 @@ import { Work } from "./task.js";
 /** @import { State } from "./states.js" */
 /** @import { Call, Frozen, Task } from "./task.js" */
 /** @typedef {Record<Task["data"], Examples>} AllData */
-/** @typedef {{ url: string, token: string, patience: number, minExamples: number, examples: AllData }} Settings */
-/** @typedef {{ session: string } | { progress: Progress } | { error: unknown } | { closed: true }} News */
+/** @typedef {{ progress: Progress } | { error: Error, code?: string }} News */
 /** @typedef {{ result: Message, progress: Partial<Progress> }} Outcome */
 
+/**
+ * @typedef {object} Settings The options of `runWorker`, checked.
+ * @property {string} url
+ * @property {string} token
+ * @property {number} patience
+ * @property {number} [minExamples]
+ * @property {number} [seed]
+ * @property {AllData} examples
+ */
+
+const FEWEST_EXAMPLES = 20;
 const PROGRAM_VERSION = 1;
 const NOT_FINITE = "Its update is not finite. Look for NaN in its data, or lower the learning rate.";
 
@@ -25,7 +38,10 @@ const tell = (news) => postMessage(news);
 
 class WorkerLoop {
   #settings;
+  #session;
   #connection;
+  /** @type {Progress["state"] | undefined} The last that was reported. */
+  #state;
   /** @type {Record<string, any>} The store's last answer to `join`. */
   #joined = {};
   /** @type {Record<string, Program>} The last one for each kind of task. */
@@ -33,20 +49,24 @@ class WorkerLoop {
   /** @type {Frozen} */
   #frozen = new Map();
 
-  /** @param {Settings} settings */
-  constructor(settings) {
+  /**
+   * @param {Settings} settings
+   * @param {string} session
+   */
+  constructor(settings, session) {
     this.#settings = settings;
+    this.#session = session;
     this.#connection = new Connection(settings, (message) => this.#report({ state: "unreachable", message }));
   }
 
   /** Ends only by throwing. */
   async run() {
     await runtime(); // before joining, so that no round waits for the download
-    const { data, validation_data } = this.#settings.examples;
-    const introduction = { program: PROGRAM_VERSION, data: data.form, validation_data: validation_data.form };
+    const { examples, seed } = this.#settings;
+    const forms = { data: examples.data.form, validation_data: examples.validation_data.form };
+    const introduction = { program: PROGRAM_VERSION, session: this.#session, seed, ...forms };
     while (true) {
       this.#joined = (await this.#connection.call("join", introduction)).fields;
-      tell({ session: this.#joined.session });
       this.#report({ state: "joined" });
       while (await this.#next());
     }
@@ -55,8 +75,9 @@ class WorkerLoop {
   /** Says whether the store still knows this worker. */
   async #next() {
     try {
-      const { fields } = await this.#connection.call("poll", { session: this.#joined.session });
+      const { fields } = await this.#connection.call("poll", { session: this.#session });
       if (fields.lease) await this.#take(/** @type {Task} */ (fields));
+      else if (this.#state === "unreachable") this.#report({ state: "joined" });
     } catch (error) {
       if (!(error instanceof Refusal) || !["stale", "unknown", "not_finite"].includes(error.code)) throw error;
       if (error.code === "unknown") return false;
@@ -67,7 +88,7 @@ class WorkerLoop {
 
   /** @param {Task} task */
   async #take(task) {
-    const about = { kind: task.kind, round: task.round + Number(task.kind === "train") };
+    const about = { run: task.run, kind: task.kind, round: task.round + Number(task.kind === "train") };
     /** @type {Call} */
     const call = (path, ...message) => this.#connection.call(`tasks/${task.lease}/${path}`, ...message);
     const renew = () => this.#connection.once(`tasks/${task.lease}/renew`).catch(() => {});
@@ -95,21 +116,24 @@ class WorkerLoop {
    * @returns {Promise<Outcome>}
    */
   async #perform(task, call) {
-    const { minExamples, examples: all, url } = this.#settings;
+    const { minExamples, seed, examples: all, url } = this.#settings;
     const examples = all[task.data];
     const fields = { examples: examples.size };
     if (!examples.size) return { result: { fields, tensors: {} }, progress: fields };
     if (!task.page) return withoutUpdate("declined", "it has joined with other data since this task began");
+    if (seed === undefined) task = { ...task, page: withSecretSeeds(task.page) };
     const epochs = epochsOf(examples.size, task);
-    if (new Set(epochs.flat(2)).size < minExamples) {
-      return withoutUpdate("declined", `the task would use fewer than ${minExamples} examples (\`minExamples\`)`);
+    const fewest = minExamples ?? Math.min(FEWEST_EXAMPLES, countAmong(examples, examples.weights.keys()));
+    if (countAmong(examples, epochs[0].flat()) < fewest) {
+      const limit = minExamples ? `${minExamples} examples` : `${FEWEST_EXAMPLES} examples, and not all that it has`;
+      return withoutUpdate("declined", `the task would use fewer than ${limit} (\`minExamples\`)`);
     }
 
     const program = await this.#programFor(task, call);
     const work = new Work(task, program, examples, epochs);
     const rows = await work.findRows();
     if (task.kind === "reads") return { result: { fields, tensors: rows }, progress: fields };
-    const states = new States(JSON.stringify([url, this.#joined.client]));
+    const states = new States({ run: task.run, client: this.#joined.client, url });
     const state = await this.#stateFor(task, states);
     await work.fetch(call, state, this.#frozen);
     const loss = await work.takeSteps();
@@ -142,6 +166,7 @@ class WorkerLoop {
 
   /** @param {Partial<Progress> & Pick<Progress, "state">} progress */
   #report(progress) {
+    this.#state = progress.state;
     tell({ progress: { client: this.#joined.client, ...this.#connection.traffic, ...progress } });
   }
 }
@@ -159,9 +184,9 @@ function localWeights({ weights }, { whole, tables }) {
   });
 }
 
-onmessage = ({ data: settings }) =>
-  new WorkerLoop(settings).run().catch((error) => {
-    if (!(error instanceof Refusal)) tell({ error });
-    else if (error.code === "closed") tell({ closed: true });
-    else tell({ error: new Error(`The store at ${settings.url} refused this worker. ${error.message}`) });
+onmessage = ({ data: { settings, session } }) =>
+  new WorkerLoop(settings, session).run().catch((error) => {
+    const code = error instanceof CodedError ? error.code : undefined; // it would be lost on the way to the page
+    if (!(error instanceof Refusal)) tell({ error, code });
+    else tell({ error: new Error(`The store at ${settings.url} refused this worker. ${error.message}`), code });
   });

@@ -79,16 +79,22 @@ class ClientProgram:
         functions |= {"start": self._start, "step": self._take_step, "end": self._end}
         return {name: stateless.of(function, specs, self._variables) for name, function in functions.items()}
 
-    def scalars(self, task: Task, seed: int) -> dict[str, np.ndarray]:
-        """What differs from task to task, besides weights and data."""
-        states = randomness.first_states(self._seed_states, seed)
+    def scalars(self, task: Task) -> dict[str, np.ndarray]:
+        """Returns what differs from task to task, besides weights, data and seeds."""
         rates = [optimizers.rate_in_round(original, task.round) for original, _ in self._optimizers]
         return {
             "round": np.array(task.round, np.float32),
-            "seed": np.array(seed, np.int64),
             **{f"rate.{n}": np.array(rate, np.float32) for n, rate in enumerate(rates)},
-            **{f"seed.{n}": np.array(state, np.int64) for n, state in enumerate(states)},
         }
+
+    def seed_forms(self) -> dict[str, tuple[list[int], int]]:
+        """Returns the shape of each seed, and how many random bits each of its entries has."""
+        return {"seed": ([], 63)} | {f"seed.{n}": (list(state.shape), 30) for n, state in enumerate(self._seed_states)}
+
+    def seeds(self, seed: int) -> dict[str, np.ndarray]:
+        """Returns the seeds that the local engine derives from a client's seed."""
+        values = [seed, *randomness.first_states(self._seed_states, seed)]
+        return {name: np.array(value, np.int64) for name, value in zip(self.seed_forms(), values, strict=True)}
 
     def _changing(self) -> list[int]:
         return [i for i, weight in enumerate(self._plan.weights) if weight.changes]

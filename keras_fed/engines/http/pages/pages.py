@@ -36,17 +36,26 @@ class PageTask:
     program: ServedProgram
     data: Mapping[str, PageData]
 
-    def fields(self, client: str, form: Signature | None) -> dict[str, Any] | None:
-        """None for a page without such data, or one that has joined with another form since the task was posted."""
+    def fields(self, client: str, form: Signature | None, seed: int | None = None) -> dict[str, Any] | None:
+        """Returns one page's part of the task, or None if it has no such data or has since joined with another form.
+
+        Args:
+            seed: What the page has joined with. Without one, it draws its own seeds, which the store never learns.
+        """
         if form is None or _key(form) not in self.data:
             return None
-        seed = seeds.stable_hash(self.task.seed, self.task.round, client)
-        scalars = self.program.source.scalars(self.task, seed >> 1)  # as `PackedBatches.seeds` has it
+        source, shuffling = self.program.source, None
+        values = source.scalars(self.task)
+        if seed is not None:
+            seed = seeds.stable_hash(seed, self.task.round, client)
+            values |= source.seeds(seed >> 1)  # as `PackedBatches.seeds` has it
+            shuffling = {name: str(n) for name, n in np.random.PCG64(seed).state["state"].items()}
         return {
             "program": self.program.version,
             "columns": self.data[_key(form)].columns(self.program.plan),
-            "shuffling": {name: str(n) for name, n in np.random.PCG64(seed).state["state"].items()},
-            "values": {name: [v.dtype.name, v.shape, list(map(str, v.flat))] for name, v in scalars.items()},
+            "seeds": source.seed_forms(),
+            "shuffling": shuffling,
+            "values": {name: [v.dtype.name, v.shape, list(map(str, v.flat))] for name, v in values.items()},
         }
 
 
