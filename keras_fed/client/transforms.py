@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from keras_fed.client.results import ClientResults
 from keras_fed.client.state import NO_STATE
 from keras_fed.client.validation import Expected
 from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.core import settings
+from keras_fed.core import seeds, settings
 from keras_fed.core.rows import Rows
 from keras_fed.core.task import Task
 from keras_fed.core.update import GlobalTables, Key, RowBatch, Update, UpdateBatch, values_of
@@ -26,11 +25,11 @@ from keras_fed.updates.transform import Context, Transform, as_transform
 
 
 class _SiteContext(Context):
-    """That of a site's own transform. Noise from a seed that the server knows could be taken off again."""
+    """That of a site's own transform, whose noise has all the bits of the site's secret seed."""
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
-        return np.random.default_rng(self._seed)
+        return np.random.default_rng([*self._seed, seeds.stable_hash(self.round, self.client)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +44,6 @@ class TransformChain:
     @functools.cached_property
     def _all(self) -> list[Any]:
         return [*self.task.transforms, *self.task.site_transforms]
-
-    @functools.cached_property
-    def _secret(self) -> int:
-        return secrets.randbits(128)
 
     def apply(self, results: ClientResults, asked: Sequence[Mapping[int, np.ndarray]]) -> ClientResults:
         """With each update as the server will decode it. `asked` has the rows that each client asked for, by weight."""
@@ -103,9 +98,12 @@ class TransformChain:
         return arrays, update, tuple(states)
 
     def _context(self, client: Any, number: int) -> Context:
-        if number >= len(self.task.transforms):
-            return _SiteContext(client, self.task.round, self.plan.weights, (self._secret, number))
-        return Context(client, self.task.round, self.plan.weights, (self.task.seed, number))
+        """On a worker the seed is its own secret, unless a `decode` of the user's may repeat draws on the server."""
+        task, transform = self.task, as_transform(self._all[number])
+        decodes = not settings.is_stock(transform) and type(transform).decode is not Transform.decode
+        seed = task.shared_seed if decodes and number == len(task.transforms) - 1 else None
+        kind = Context if number < len(task.transforms) else _SiteContext
+        return kind(client, task.round, self.plan.weights, (task.seed if seed is None else seed, number))
 
 
 def known_rows(asked: Mapping[int, np.ndarray]) -> dict[str, np.ndarray]:

@@ -117,10 +117,10 @@ def require_enough(result: RoundResult, chosen: int, min_clients: int, round_ind
     """Raises if too few of a round's clients have finished, and otherwise warns of those that failed."""
     finished, failures = len(result.examples), result.failures
     if finished >= min_clients:
-        warn(f"Round {round_index}", failures)
+        warn(f"Round {round_index + 1}", failures)
         return
     message = (
-        f"Round {round_index} needs {min_clients} (`min_clients`) of its {chosen} clients, but {finished} finished."
+        f"Round {round_index + 1} needs {min_clients} (`min_clients`) of its {chosen} clients, but {finished} finished."
     )
     if empty := chosen - finished - len(failures):
         message += f" {empty} had no examples: drop the empty clients, or choose more per round."
