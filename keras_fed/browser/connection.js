@@ -5,6 +5,7 @@ import { decode, encode } from "./message.js";
 
 /** @import { Message } from "./message.js" */
 
+const VERSION = 2; // of the protocol
 const FIRST_PAUSE = 100;
 const LONGEST_PAUSE = 4000; // the store waits 5 s for its workers when it closes
 const TIMEOUT = 60_000; // until an answer begins, plus the time that the upload takes at 10 kB/s
@@ -75,7 +76,7 @@ export class Connection {
     const request = { method: "POST", headers: { Authorization: `Bearer ${token}` }, body, signal: late.signal };
     let response, content;
     try {
-      response = await fetch(`${url}/v1/${path}`, { ...request, redirect: "error", credentials: "omit", ...options });
+      response = await fetch(`${url}/v${VERSION}/${path}`, { ...request, redirect: "error", credentials: "omit", ...options });
       clearTimeout(timer);
       content = await response.arrayBuffer();
     } catch (cause) {
@@ -92,9 +93,10 @@ export class Connection {
 
   /** A browser hides why a request has failed. If only one that asks to read the answer does, it is the origin. */
   async #checkOrigin() {
+    const root = `${this.#settings.url}/v${VERSION}/`;
     /** @param {RequestMode} mode */
     const reaches = (mode) =>
-      fetch(`${this.#settings.url}/v1/`, { method: "POST", mode, signal: AbortSignal.timeout(TIMEOUT) }).then(
+      fetch(root, { method: "POST", mode, signal: AbortSignal.timeout(TIMEOUT) }).then(
         () => true,
         () => false,
       );
@@ -110,13 +112,26 @@ export class Connection {
 }
 
 /**
+ * Says that the server must be upgraded, if it must. A store cannot say that of a version that came after its own.
+ * @param {string} message
+ */
+function olderStore(message) {
+  const version = Number(/^This store speaks version (\d+) /.exec(message)?.[1]);
+  if (!(version < VERSION)) return undefined;
+  return (
+    `This store speaks version ${version} of the keras_fed protocol, and the worker version ${VERSION}. ` +
+    "Upgrade keras_fed on the server."
+  );
+}
+
+/**
  * @param {ArrayBuffer} content
  * @param {number} status
  */
 function refusalIn(content, status) {
   try {
     const { code, message } = JSON.parse(new TextDecoder().decode(content));
-    if (typeof code === "string") return new Refusal(code, message);
+    if (typeof code === "string") return new Refusal(code, (code === "no_route" && olderStore(message)) || message);
   } catch {
     // It is a proxy's page.
   }

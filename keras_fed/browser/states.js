@@ -12,6 +12,12 @@ import { rowOf, sizeOf } from "./tensors.js";
 /** @returns {State} */
 export const noState = () => ({ whole: {}, tables: {} });
 
+/** @type {(state: State) => State} */
+export const withoutWeights = ({ whole }) => ({
+  whole: Object.fromEntries(Object.entries(whole).filter(([name]) => !name.startsWith("weight."))),
+  tables: {},
+});
+
 /** The versions of one client's state in one run. */
 export class States {
   #key;

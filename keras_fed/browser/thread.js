@@ -7,7 +7,7 @@ import { FailedCheck, Program } from "./program.js";
 import { runtime } from "./runtime.js";
 import { epochsOf } from "./schedule.js";
 import { withSecretSeeds } from "./secrets.js";
-import { noState, States } from "./states.js";
+import { noState, States, withoutWeights } from "./states.js";
 import { Work } from "./task.js";
 
 /** @import { Examples } from "./examples.js" */
@@ -30,7 +30,6 @@ import { Work } from "./task.js";
  */
 
 const FEWEST_EXAMPLES = 20;
-const PROGRAM_VERSION = 1;
 const NOT_FINITE = "Its update is not finite. Look for NaN in its data, or lower the learning rate.";
 
 /** @param {News} news */
@@ -64,7 +63,7 @@ class WorkerLoop {
     await runtime(); // before joining, so that no round waits for the download
     const { examples, seed } = this.#settings;
     const forms = { data: examples.data.form, validation_data: examples.validation_data.form };
-    const introduction = { program: PROGRAM_VERSION, session: this.#session, seed, ...forms };
+    const introduction = { page: true, program: 1, session: this.#session, seed, ...forms };
     while (true) {
       this.#joined = (await this.#connection.call("join", introduction)).fields;
       this.#report({ state: "joined" });
@@ -121,12 +120,16 @@ class WorkerLoop {
     const fields = { examples: examples.size };
     if (!examples.size) return { result: { fields, tensors: {} }, progress: fields };
     if (!task.page) return withoutUpdate("declined", "it has joined with other data since this task began");
+    if (task.data === "validation_data" && ["train", "reconstruct"].includes(task.kind)) {
+      return withoutUpdate("declined", "the task would train on its validation data");
+    }
     if (seed === undefined) task = { ...task, page: withSecretSeeds(task.page) };
     const epochs = epochsOf(examples.size, task);
     const fewest = minExamples ?? Math.min(FEWEST_EXAMPLES, countAmong(examples, examples.weights.keys()));
-    if (countAmong(examples, epochs[0].flat()) < fewest) {
-      const limit = minExamples ? `${minExamples} examples` : `${FEWEST_EXAMPLES} examples, and not all that it has`;
-      return withoutUpdate("declined", `the task would use fewer than ${limit} (\`minExamples\`)`);
+    if (fewest > 1 && countAmong(examples, epochs[0].flat()) < fewest) {
+      const which = minExamples ? " (`minExamples`)" : ", and not all of them";
+      const reason = `the task would use fewer than ${minExamples ?? FEWEST_EXAMPLES} distinct examples${which}`;
+      return withoutUpdate("declined", reason);
     }
 
     const program = await this.#programFor(task, call);
@@ -134,15 +137,21 @@ class WorkerLoop {
     const rows = await work.findRows();
     if (task.kind === "reads") return { result: { fields, tensors: rows }, progress: fields };
     const states = new States({ run: task.run, client: this.#joined.client, url });
-    const state = await this.#stateFor(task, states);
+    const { start, keep } = task.local_weights;
+    const kept = start === null ? noState() : await states.get(start);
+    if (!kept && task.kind === "evaluate" && program.weights.some(({ local }) => local)) {
+      return withoutUpdate("declined", "it has lost its local weights, and has not trained new ones");
+    }
+    const state = !kept ? noState() : task.kind === "reconstruct" ? withoutWeights(kept) : kept;
     await work.fetch(call, state, this.#frozen);
     const loss = await work.takeSteps();
     if (!work.isFinite()) return withoutUpdate("failed", NOT_FINITE);
 
     const after = task.kind === "evaluate" ? undefined : work.stateAfter(state);
-    const local_version = after && (await states.put(after, task.local_weights.keep));
+    const local_version = after && (await states.put(after, keep));
+    const lost_state = !kept && task.kind === "train";
     const progress = { ...fields, loss, localWeights: localWeights(program, after ?? state) };
-    return { result: { fields: { ...fields, local_version }, tensors: work.update() }, progress };
+    return { result: { fields: { ...fields, local_version, lost_state }, tensors: work.update() }, progress };
   }
 
   /** @type {(task: Task, call: Call) => Promise<Program>} */
@@ -153,15 +162,6 @@ class WorkerLoop {
       this.#programs[kind] = fetched;
     }
     return this.#programs[kind];
-  }
-
-  /** @type {(task: Task, states: States) => Promise<State>} */
-  async #stateFor({ kind, local_weights: { start } }, states) {
-    const state = start === null ? noState() : await states.get(start);
-    if (!state) console.warn("keras_fed: this browser lacks the local weights of earlier rounds, so they start again.");
-    if (kind !== "reconstruct" || !state) return state ?? noState();
-    const payloads = Object.entries(state.whole).filter(([name]) => name.startsWith("payload."));
-    return { ...noState(), whole: Object.fromEntries(payloads) };
   }
 
   /** @param {Partial<Progress> & Pick<Progress, "state">} progress */
