@@ -142,10 +142,6 @@ class DataAdapter:
         """Plain arrays as the columns of the model's inputs, with nothing settled or remembered."""
         return self._inputs.match(client, data)
 
-    def unpadded_lists(self, signature: Signature) -> list[str]:
-        """The inputs that data elsewhere has padded, and that would be ragged here."""
-        return self._lists.unpadded(signature) if self._may_be_ragged else []
-
     def forget_clients(self) -> None:
         self._matched.clear()
 

@@ -9,7 +9,6 @@ import keras
 from keras_fed.compiler import padding
 from keras_fed.data.columns import Ragged, Sequences
 from keras_fed.data.inputs import Examples
-from keras_fed.data.signature import Signature
 from keras_fed.errors import SettingWarning
 
 
@@ -23,14 +22,6 @@ class ListLayouts:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self.chosen: dict[str, str] = {}
-        self._unpadded: dict[str, list[str]] = {}  # by the text of a signature
-
-    def unpadded(self, signature: Signature) -> list[str]:
-        """For data that is elsewhere, and of which only the form is known."""
-        if (key := str(signature)) not in self._unpadded:
-            found = padding.layouts(self._model, signature, {}, training=True)
-            self._unpadded[key] = [name for name in found if found[name] in padding.UNPADDED]
-        return self._unpadded[key]
 
     def applied(self, matched: Examples, training: bool | None) -> Examples:
         """`training` says which step the examples are for, and is None for a prediction."""

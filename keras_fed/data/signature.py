@@ -84,7 +84,7 @@ class Signature:
 
 
 def _plain(spec: Spec) -> dict[str, Any]:
-    """Flags that are not set are left out, since the first release does not know them."""
+    """Returns the spec as plain data, without the flags that are not set."""
     fields = {name: value for name, value in spec._asdict().items() if value is not False}
     return {**fields, "dtype": "string" if spec.dtype == STRING else spec.dtype.name}
 

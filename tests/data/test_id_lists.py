@@ -6,8 +6,7 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.errors import ClientWarning, SettingWarning
-from tests.engines.stores import Bare, serving
+from keras_fed.errors import SettingWarning
 
 LISTS = [np.array(ids, "int64") for ids in ([3], [1, 2, 4, 5], [], [6, 6], [2, 7, 1], [5])]
 Y = np.arange(6, dtype="float32")[:, None]
@@ -93,22 +92,3 @@ def test_a_loss_that_needs_the_padded_tensor_gets_it_with_a_warning():
     with pytest.warns(SettingWarning, match="input x are padded with 0.*depend on the batch"):
         fed.fit([(LISTS, Y)], verbose=0)
     assert fed._server.signature.specs["input x"].kind == "dense"
-
-
-def test_a_worker_that_pads_such_a_list_is_refused_by_name(tmp_path):
-    def compiled():
-        model = Bag()
-        model.compile(keras.optimizers.SGD(0.1), "mse")
-        return model
-
-    specs = {
-        "input x": {"kind": "dense", "dtype": "int64", "shape": [None], "ragged_rank": 0},
-        "y": {"kind": "dense", "dtype": "float32", "shape": [1], "ragged_rank": 0},
-    }
-    with serving(tmp_path, {"new": (compiled(), (LISTS, Y), {})}) as store:
-        Bare(store, "old").join(rows=8, data={"structure": ["input x", "y", None], "specs": specs})
-        fed = kf.FederatedModel.from_keras(compiled(), engine=store)
-        with pytest.warns(ClientWarning) as caught:
-            fed.fit(store.clients(2, timeout=20), verbose=0)
-    assert any("refused client 'old'" in str(w.message) and "unpadded_lists" in str(w.message) for w in caught)
-    assert fed.model.table.numpy()[0] == 0 < fed.model.table.numpy()[1]
