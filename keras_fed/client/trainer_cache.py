@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,11 +62,6 @@ class TrainerCache:
         if self.key != self._latest_key:
             self._programs.clear()
             self.key = self._latest_key
-
-    def send_drawn_tables_whole(self) -> None:
-        """From now on, a table is not sparse in a step that draws its ids."""
-        self.config = dataclasses.replace(self.config, finds_drawn_ids=False)
-        self._programs.clear()
 
     def may_be_stale(self) -> bool:
         """A quick look, for between rounds."""

@@ -124,8 +124,6 @@ def from_step(
     tables, reasons = table_analysis.find_tables(step, variables, training_facts)
     asked_dense = {id(variables[i]) for i in dense}
     for table in tables:
-        if table.drawn and not config.finds_drawn_ids:
-            table.dense = "its ids are drawn at random; upgrading keras_fed on all machines would make it sparse"
         if why_plain or not asked_dense.isdisjoint(map(id, table.weights)):
             table.could_be_sparse = not table.why_dense
             table.dense = why_plain or 'aggregation="dense" asks for it'
