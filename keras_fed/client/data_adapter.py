@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_fed.client.adapted_columns import AdaptedColumns
 from keras_fed.client.list_layouts import ListLayouts
 from keras_fed.client.shared_inputs import SharedInputs
 from keras_fed.compiler import diagnostics
@@ -43,6 +44,8 @@ class DataAdapter:
         # A Sequential makes itself a dense Input, and so declares its lists padded.
         self._may_be_ragged = self._inputs.declared is None and not isinstance(model, keras.Sequential)
         self._may_preprocess = hasattr(model, "preprocess_samples")
+        self._adapted = AdaptedColumns(model, self._inputs.declared is not None)
+        self._look_at_moments()
 
     @property
     def declared(self) -> Any:
@@ -60,7 +63,8 @@ class DataAdapter:
 
     @names.setter
     def names(self, fixed: Mapping[str, Sequence[str]]) -> None:
-        self._inputs = dataclasses.replace(self._inputs, fixed={place: tuple(fixed[place]) for place in fixed})
+        composed = {place: tuple(map(names.composed, fixed[place])) for place in fixed}
+        self._inputs = dataclasses.replace(self._inputs, fixed=composed)
 
     @property
     def columns(self) -> list[str] | None:
@@ -78,7 +82,7 @@ class DataAdapter:
             "single": self._inputs.single if self._tables_settled else None,
             "names": self.names,
             "nests": list(self._inputs.nests),
-            "padding": [self._collation.pad_value, self._collation.pad_side],
+            "padding": [self._collation.fill, self._collation.pad_side],
             "table": None if self._table is None else [self._table.client],
             "series": self._takes_series,
             "lists": dict(self._lists.chosen),
@@ -144,6 +148,23 @@ class DataAdapter:
 
     def forget_clients(self) -> None:
         self._matched.clear()
+        self._look_at_moments()
+
+    def note_adapted(self, layers: Sequence[Any], signature: Signature) -> None:
+        """Ties the moments that these layers have just taken from data of this form to its columns."""
+        self._adapted.note(layers, signature, self._inputs.fixed)
+
+    def follow_moments(self, signature: Signature, given: names.Names | None = None) -> bool:
+        """Fixes the order of columns that the model's moments were taken in, or raises. Says whether any is new."""
+        if orders := self._adapted.orders(signature, self._inputs.fixed, given or {}):
+            self.names = {**self.names, **orders}
+        return bool(orders)
+
+    def _look_at_moments(self) -> None:
+        """A layer may have been adapted since the last call. The next data settles what the declared inputs do not."""
+        self._follows_moments = False
+        if (signature := self._inputs.signature()) is not None:
+            self.follow_moments(signature)
 
     def _examples(self, client: Any, data: Any, remember: bool, training: bool) -> Examples:
         """Examples are kept only if they are the very arrays of a tuple, so that a change to those is still seen."""
@@ -179,7 +200,16 @@ class DataAdapter:
     def _match(self, client: Any, data: Any, from_dataset: bool = False, hint: SizeHint | None = None) -> Examples:
         if self._preprocesses() and (data := text.preprocessed(self._model, client, data)) is None:
             return _NO_EXAMPLES
-        return self._inputs.match(client, data, from_dataset, hint)
+        return self._in_order(client, data, from_dataset, hint)
+
+    def _in_order(self, client: Any, data: Any, from_dataset: bool = False, hint: SizeHint | None = None) -> Examples:
+        matched = self._inputs.match(client, data, from_dataset, hint)
+        if matched.size and not self._follows_moments:
+            given = {place: names.keys_of(columns) for place, columns, _ in matched.matrices.values() if place}
+            if self.follow_moments(matched.signature, given):
+                matched = self._inputs.match(client, data, from_dataset, hint)
+            self._follows_moments = True
+        return matched
 
     def _preprocesses(self) -> bool:
         return self._may_preprocess and text.has_preprocessor(self._model)
@@ -188,7 +218,7 @@ class DataAdapter:
         """With its lists padded or ragged. `training` is None for a prediction."""
         self._fix_columns(matched)
         if self._may_be_ragged and self._collation.pads_by_default:
-            return self._lists.applied(matched, training)
+            return self._lists.applied(matched, training, self._collation.pad_value is not None)
         return self._collation.padded(client, matched)
 
     def _fix_columns(self, matched: Examples) -> None:
@@ -228,6 +258,7 @@ class DataAdapter:
 
     def prediction_inputs(self, x: Any) -> Any:
         """`x` in a form that `model.predict` takes, where it is one that only clients' data may have."""
+        self._look_at_moments()
         if isinstance(x, tf.data.Dataset):
             keyed = self._labelled(x.element_spec) is not x.element_spec
             return x.map(lambda batch: (batch["x"],)) if keyed else x
@@ -259,7 +290,7 @@ class DataAdapter:
         try:
             if self._preprocesses() and (raw := text.raw_inputs("x", x)) is not None:
                 return raw  # the model's `predict` preprocesses it
-            matched = self._laid_out("x", self._inputs.match("x", (x,)), None)
+            matched = self._laid_out("x", self._in_order("x", (x,)), None)
         except DataError as error:
             raise DataError(str(error).replace("Client 'x':", "In predict,")) from None
         if not matched.size:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
-
 import keras
 
 from keras_fed.compiler import padding
 from keras_fed.data.columns import Ragged, Sequences
 from keras_fed.data.inputs import Examples
-from keras_fed.errors import SettingWarning
+from keras_fed.errors import ModelError
 
 
 class ListLayouts:
@@ -23,7 +21,7 @@ class ListLayouts:
         self._model = model
         self.chosen: dict[str, str] = {}
 
-    def applied(self, matched: Examples, training: bool | None) -> Examples:
+    def applied(self, matched: Examples, training: bool | None, may_count_padding: bool) -> Examples:
         """`training` says which step the examples are for, and is None for a prediction."""
         lists = {name: column for name, column in matched.columns.items() if type(column) is Sequences}
         if not lists or not matched.size:
@@ -31,7 +29,7 @@ class ListLayouts:
         inputs = [name for name in padding.list_inputs(matched.signature) if name in lists]
         chosen = self.chosen
         if any(name not in chosen for name in inputs):
-            chosen = self._choose(matched, training)
+            chosen = self._choose(matched, training, may_count_padding)
         ragged = {name: chosen[name] for name in inputs if chosen[name] in padding.UNPADDED}
         if not ragged:
             return matched
@@ -39,18 +37,18 @@ class ListLayouts:
         signature = padding.with_layouts(matched.signature, ragged)
         return matched._replace(columns=matched.columns | columns, signature=signature)
 
-    def _choose(self, matched: Examples, training: bool | None) -> dict[str, str]:
+    def _choose(self, matched: Examples, training: bool | None, may_count_padding: bool) -> dict[str, str]:
         samples = {name: column.values for name, column in matched.columns.items()}
         found = padding.layouts(self._model, matched.signature, samples, training)
         if training is None:  # the step has not been tried, so nothing is settled
             return found | self.chosen
-        if counted := [name for name in found if found[name] == padding.COUNTED and name not in self.chosen]:
-            warnings.warn(
-                f"The lists of {' and '.join(counted)} are padded with 0 to the longest of each batch, and the model "
-                "computes with that padding, so its results depend on the batch. Mask it, as with mask_zero=True, let "
-                "the model take a tf.RaggedTensor, or pad the lists to one length yourself.",
-                SettingWarning,
-                stacklevel=2,
+        counted = [name for name in found if found[name] == padding.COUNTED and name not in self.chosen]
+        if counted and not may_count_padding:
+            raise ModelError(
+                f"The lists of {' and '.join(counted)} would be padded with 0 to the longest of each batch, and the "
+                "model computes with that padding, so its results would depend on the batch. Mask it, as with "
+                "mask_zero=True, let the model take a tf.RaggedTensor, or pad the lists to one length yourself. If the "
+                "model is meant to see that padding, ask for it with kf.Clients(data, pad_value=0)."
             )
         self.chosen = found | self.chosen
         return self.chosen

@@ -1,6 +1,5 @@
 """Keeps a model from being trained with preprocessing layers that have learnt nothing yet."""
 
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -10,7 +9,7 @@ from keras_fed import _backend
 from keras_fed._backend import preprocessing as backend
 from keras_fed.compiler import layer_inputs
 from keras_fed.data.signature import Signature
-from keras_fed.errors import ModelError, SettingWarning
+from keras_fed.errors import ModelError
 from keras_fed.preprocessing import layers
 
 
@@ -25,12 +24,8 @@ def hinders_calls(model: keras.Model) -> bool:
 
 
 def check(model: keras.Model, signature: Signature) -> None:
-    """A layer that the model holds and never calls does no harm."""
-    found = unusable(model)
-    if found and not _backend.overrides(model, "train_step"):
-        traced = layer_inputs.trace(model, signature)
-        if traced.error is None and not traced.blocking:
-            found = [layer for layer in found if traced.of([layer]) or layer in traced.hidden]
+    """Raises unless the model can be traced as it will run."""
+    found = _called(model, signature, unusable(model))
     for space in layers.feature_spaces(model):
         if not backend.is_complete(space):
             found += [layer for layer in layers.adaptable(space) if not layers.is_adapted(layer) and layer not in found]
@@ -51,21 +46,35 @@ def error(found: list[Any]) -> ModelError:
     )
 
 
-def warn(model: keras.Model, local: Collection[int]) -> None:
-    """`local` has the positions of local weights, which clients may set for themselves."""
+def check_moments(model: keras.Model, signature: Signature, local: Collection[int]) -> None:
+    """Raises if a `Normalization` has no moments. Those are weights, so a model may be built before it gets them.
+
+    `local` has the positions of local weights, which clients may set for themselves.
+    """
     weights = _backend.weights(model)
     own = {id(weights[i]) for i in local}
     built = [
         layer for layer in layers.adaptable(model) if isinstance(layer, keras.layers.Normalization) and layer.built
     ]
-    found = [layer for layer in built if not layers.is_adapted(layer) and id(layer.adapt_mean) not in own]
-    if found:
-        warnings.warn(
-            f"{_listed(found)} not been adapted, so values pass through unchanged. Call fed.adapt(clients) first, or "
-            "make the layer with `mean=` and `variance=`.",
-            SettingWarning,
-            stacklevel=2,
+    bare = [layer for layer in built if not layers.is_adapted(layer) and id(layer.adapt_mean) not in own]
+    if found := _called(model, signature, bare):
+        raise ModelError(
+            f"{_listed(found)} not been adapted, so values would pass through unscaled. Call fed.adapt(clients) "
+            "first, or make the layer with `mean=` and `variance=`, as a private run must."
         )
+
+
+def warn(model: keras.Model, local: Collection[int]) -> None:
+    """To be deleted with its last caller."""
+
+
+def _called(model: keras.Model, signature: Signature, found: list[Any]) -> list[Any]:
+    """Without the layers that the model is known to hold and never call, which do no harm."""
+    if found and not _backend.overrides(model, "train_step"):
+        traced = layer_inputs.trace(model, signature)
+        if traced.error is None and not traced.blocking:
+            return [layer for layer in found if traced.of([layer]) or layer in traced.hidden]
+    return found
 
 
 def _listed(found: list[Any]) -> str:

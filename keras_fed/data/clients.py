@@ -34,7 +34,7 @@ class Clients(Mapping[Any, Any]):
         collate: Makes a batch `(x, y)` from a list of single examples. With it, a client's data may also be a list of
             examples of any kind. If it has a parameter `rng` without a default, that is a `numpy.random.Generator`
             which derives from the run's seed, the round and the client.
-        pad_value: What sequences of unequal length are padded with, per batch.
+        pad_value: What sequences of unequal length are padded with, per batch. By default, 0.
         pad_side: `"right"` or `"left"`.
     """
 
@@ -43,7 +43,7 @@ class Clients(Mapping[Any, Any]):
         data: Mapping[Any, Any] | Sequence[Any],
         *,
         collate: Callable[..., Any] | None = None,
-        pad_value: Any = 0,
+        pad_value: Any = None,
         pad_side: str = "right",
     ) -> None:
         self._collation = Collation(collate, pad_value, pad_side)
@@ -119,8 +119,9 @@ class Clients(Mapping[Any, Any]):
             columns: The columns of `x`, in order. By default, all.
             dtypes: Types by column, such as `{"zip": str, "age": "int32"}`. Others are found from their values.
             delimiter: What stands between the values, such as `";"` or `"::"`. It is found from the contents by
-                default, as `decimal` and `encoding` are.
-            names: For files without a header, the name of each column. A first line that repeats them is skipped.
+                default, as `decimal` is.
+            encoding: For files that are not UTF-8, such as `"cp1252"` or `"utf-16"`.
+            names: For files without a header, the name of each column. A header that repeats them is skipped.
             na_values: What marks a gap besides an empty cell and `NA`: a list such as `["?", -999]`, or a dict of
                 such lists by column.
         """

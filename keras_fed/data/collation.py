@@ -23,20 +23,24 @@ class Collation:
     """The arguments of `Clients` that say how examples become a batch."""
 
     collate: Callable[..., Any] | None = None
-    pad_value: Any = 0
+    pad_value: Any = None  # 0, which the user has not asked for
     pad_side: str = "right"
 
     def __post_init__(self) -> None:
         if self.collate is not None and not _asks_for_rng(self.collate):
             checks.function("collate", self.collate, "from a list of examples, and perhaps `rng`, to a batch (x, y)")
-        if not np.isscalar(self.pad_value):
+        if not np.isscalar(self.fill):
             raise ArgumentTypeError(f"`pad_value` must be one number or string. Received: {self.pad_value!r}.")
         if self.pad_side not in ("left", "right"):
             raise ArgumentError(f'`pad_side` must be "left" or "right". Received: {self.pad_side!r}.')
 
     @property
+    def fill(self) -> Any:
+        return 0 if self.pad_value is None else self.pad_value
+
+    @property
     def pads_by_default(self) -> bool:
-        return bool(self.pad_value == 0 and self.pad_side == "right")
+        return bool(self.fill == 0 and self.pad_side == "right")
 
     def collator(self, seed: int) -> Callable[[list[Any]], Any]:
         """`collate` for all batches of one client in one round, whose `seed` this is."""
@@ -54,8 +58,8 @@ class Collation:
         changed = {}
         for name, column in matched.columns.items():
             if isinstance(column, Sequences):
-                fits = isinstance(self.pad_value, str | bytes) == (column.values.dtype == STRING)
-                value = self.pad_value if fits and not name.startswith(WEIGHT) else 0
+                fits = isinstance(self.fill, str | bytes) == (column.values.dtype == STRING)
+                value = self.fill if fits and not name.startswith(WEIGHT) else 0
                 try:
                     if column.values.size and column.values.dtype != STRING:
                         columns.cast(Dense(np.array([value])), column.values.dtype)

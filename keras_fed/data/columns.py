@@ -345,6 +345,8 @@ def cast(column: Column, dtype: np.dtype) -> Column:
         raise ValueError(
             f"holds {found}, such as {values.reshape(-1)[:1].tolist()[0]!r}, but the model takes {wanted} "
             f"({'string' if dtype == STRING else dtype.name}) there. Convert the data, or change the input's dtype"
+            + (". Read codes as text from the start, as with `dtypes={name: str}`, to keep leading zeros")
+            * (dtype == STRING)
         )
     with np.errstate(invalid="ignore", over="ignore"):
         converted = values.astype(dtype)

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_fed._backend import datasets as backend
+from keras_fed.data import names
 from keras_fed.errors import DataError
 
 PyDataset = keras.utils.Sequence  # the name that it has in both Keras 2 and 3
@@ -93,7 +94,7 @@ def class_names(dataset: Any) -> tuple[str, ...]:
     if found is None and isinstance(numbers := getattr(dataset, "class_indices", None), Mapping):
         found = sorted(numbers, key=numbers.__getitem__)
     if found is not None:
-        return tuple(map(str, found))
+        return tuple(names.composed(str(name)) for name in found)
     for source in backend.sources(dataset) if isinstance(dataset, tf.data.Dataset) else ():
         if (classes := class_names(source)) and _keeps_labels(dataset, source.element_spec):
             return classes

@@ -1,6 +1,7 @@
 """A client's data in the forms that `model.fit` takes: unpacking, counting and selecting examples."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,13 +14,37 @@ from keras_fed.data.datasets import ReadDataset as ReadDataset
 from keras_fed.data.names import folded as folded
 from keras_fed.errors import DataError
 
+Spellings = Mapping[str, Mapping[Any, str]]
+
 
 class Table(dict[str, Any]):
-    """Named columns from a table. `client` names the one that holds the client's id."""
+    """Named columns from a table.
 
-    def __init__(self, items: Any = (), client: str | None = None) -> None:
+    Attributes:
+        client: The name of the column that holds the client's id.
+        spellings: For each column of whole numbers from a text file: how those were written that `str` writes
+            otherwise, such as "02134". A gap is under None.
+    """
+
+    def __init__(self, items: Any = (), client: str | None = None, spellings: Spellings | None = None) -> None:
         super().__init__(items)
-        self.client = client
+        self.client, self.spellings = client, spellings or {}
+
+    def text_of(self, name: str) -> Any:
+        """The column as its file has it, if it was read as whole numbers and still holds those. Else as it is."""
+        values, spelt = self[name], self.spellings.get(name)
+        if spelt is None or not isinstance(values, np.ndarray) or values.dtype.kind not in "iuf":
+            return values
+        distinct, codes = np.unique(values, return_inverse=True)
+        numbers = [None if math.isnan(number) else number for number in distinct.tolist()]
+        if any(number % 1 for number in filter(None, numbers)):
+            return values
+        texts = [spelt.get(number, "" if number is None else str(int(number))) for number in numbers]
+        return np.array(texts, object)[codes].reshape(values.shape)
+
+    def as_text(self) -> "Table":
+        """The table with each column as `text_of` gives it."""
+        return type(self)({name: self.text_of(name) for name in self}, self.client)
 
 
 class KeyedTable(Table):
@@ -178,7 +203,7 @@ def map_arrays(
         return None
     if isinstance(value, Mapping) and not (tables and isinstance(value, Table)):
         mapped = {k: map_arrays(function, item, f"{name}[{k!r}]", count, nests, tables) for k, item in value.items()}
-        return type(value)(mapped, value.client) if isinstance(value, Table) else mapped
+        return type(value)(mapped, value.client, value.spellings) if isinstance(value, Table) else mapped
     verdict = list_is_nest(value, count) if isinstance(value, list) else isinstance(value, tuple)
     if verdict or (verdict is None and nests):
         items = [map_arrays(function, item, f"{name}[{i}]", count, nests, tables) for i, item in enumerate(value)]

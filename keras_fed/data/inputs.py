@@ -81,6 +81,14 @@ class Inputs:
         several = len(tf.nest.flatten(declared)) > 1
         return cls(declared, not several, Nests(several, len(model.outputs) > 1), own_step)
 
+    def signature(self) -> Signature | None:
+        """That of data without labels, if the model declares its inputs and all are dense."""
+        inputs = tf.nest.flatten(self.declared)
+        if not all(item is not None and item.spec.kind == "dense" for item in inputs):
+            return None
+        structure = tf.nest.map_structure(lambda item: item.name, self.declared)
+        return Signature((structure, None, None), {item.name: item.spec for item in inputs})
+
     def takes_y_as_label(self, model: keras.Model) -> bool:
         """Whether the `y` of `{"x": ..., "y": ...}` is a label, and not an input or a matter for the model's step."""
         if self.own_step or getattr(model, "loss", None) is None:
@@ -211,6 +219,8 @@ def _pick(client: Any, x: Any, key: Any, wanted: Any, only: bool = False) -> Any
         alike = [key] if key in x else [name for name in x if names.folded(name) == names.folded(key)]
         key = alike[0] if len(alike) == 1 else key
         numeric = isinstance(wanted, Input) and wanted.spec.dtype != STRING
+        if isinstance(wanted, Input) and not numeric and key in x:
+            return x.text_of(key)
         # From a text file, the client's id is a string. It is a number to the model only if no other id spells it.
         if (
             key == x.client
@@ -225,9 +235,10 @@ def _pick(client: Any, x: Any, key: Any, wanted: Any, only: bool = False) -> Any
         return next(iter(x.values()))
     if getattr(wanted, "optional", False):
         return None
+    has_no_features = isinstance(x, Table) and x.keys() <= {x.client}
+    fix = tables.ALL_LABELS if has_no_features else "Add it to the data, or rename the column or the keras.Input"
     raise DataError(
-        f"Client {client!r}: the model's input {key!r} is missing; the data has {list(x)}.{suggestion(key, x)} "
-        "Add it to the data, or rename the column or the keras.Input."
+        f"Client {client!r}: the model's input {key!r} is missing; the data has {list(x)}.{suggestion(key, x)} {fix}."
     )
 
 

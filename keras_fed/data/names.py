@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,9 +19,22 @@ KEYS = "x.keys()"  # for a model that takes a table as a dict, and may go throug
 _LISTED = 12  # names in one message
 
 
+def composed(text: str) -> str:
+    """The text in Unicode's usual form, NFC. A Mac writes an accent as a character of its own, which looks the same."""
+    return unicodedata.normalize("NFC", text)
+
+
+def in_one_form(values: Sequence[Any]) -> list[Any]:
+    """These distinct values, with those texts made equal that differ only in their Unicode form."""
+    odd = {text: composed(text) for text in values if isinstance(text, str) and not text.isascii()}
+    counts = collections.Counter(odd.values())
+    changed = {text: usual for text, usual in odd.items() if counts[usual] > 1}
+    return [changed.get(value, value) for value in values] if changed else list(values)
+
+
 def folded(name: Any) -> Any:
-    """A column's name, such that case and spaces round it make no difference."""
-    return name.strip().casefold() if isinstance(name, str) else name
+    """A column's name, such that case, Unicode form and spaces round it make no difference."""
+    return composed(name.strip().casefold()) if isinstance(name, str) else name
 
 
 @functools.lru_cache(maxsize=64)
@@ -28,7 +42,7 @@ def keys_of(columns: tuple[Any, ...]) -> tuple[str, ...]:
     """What columns are known by: their folded names, unless that would make two of them one."""
     keys = [folded(str(name)) for name in columns]
     counts = collections.Counter(keys)
-    return tuple(key if counts[key] == 1 else str(name) for key, name in zip(keys, columns, strict=True))
+    return tuple(key if counts[key] == 1 else composed(str(name)) for key, name in zip(keys, columns, strict=True))
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,6 +13,11 @@ from keras_fed.data import columns, examples, names
 from keras_fed.data.columns import STRING, Column, Dense, NamedArray, Spec
 from keras_fed.data.examples import Table
 
+ALL_LABELS = (
+    "Columns that `label` names are no inputs. For an autoencoder, leave `label` out, and make the features their own "
+    "label with clients.map(lambda _, data: (data[0], data[0]))"
+)
+
 
 class Matrix(NamedTuple):
     """Which of the user's columns a matrix was made of."""
@@ -41,6 +46,8 @@ def features(table: Any, declared: Spec | None) -> dict[Any, Any]:
     if isinstance(table, NamedArray):
         return table.by_name()
     client = table.client if isinstance(table, Table) else None
+    if isinstance(table, Table) and declared is not None and declared.dtype == STRING:
+        table = table.as_text()
     found = {name: table[name] for name in table if name != client}
     if declared is not None and declared.shape and (declared.shape[0] or math.inf) < len(found):
         return {name: values for name, values in found.items() if not holds_dates(values)}
@@ -50,7 +57,7 @@ def features(table: Any, declared: Spec | None) -> dict[Any, Any]:
 def join(place: str, table: Mapping[Any, Any], fixed: tuple[str, ...] | None) -> tuple[Column, Matrix]:
     """The columns side by side, in the fixed order. Raises a ValueError that is worded to follow the matrix's name."""
     if not table:
-        raise ValueError("is made of the table's columns, but there is none besides the client's id and the label")
+        raise ValueError(f"is made of the table's columns, but there is none besides the client's id. {ALL_LABELS}")
     has_rows = examples.length(next(iter(table.values()))) != 0
     order = names.in_order(tuple(table), fixed if has_rows else None)
     found = []

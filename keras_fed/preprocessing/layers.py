@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,11 +13,14 @@ import numpy as np
 
 from keras_fed import _backend
 from keras_fed._backend import preprocessing as backend
+from keras_fed.data import names
 from keras_fed.errors import ModelError, gist
 from keras_fed.preprocessing.statistic import Learnt
 
 LOOKUPS = keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization
 KINDS = *LOOKUPS, keras.layers.Normalization, keras.layers.Discretization
+# By `Normalization`: the columns that it was adapted to, and its means then, which show whether that still holds.
+_COLUMNS: weakref.WeakKeyDictionary[Any, tuple[tuple[str, ...], np.ndarray]] = weakref.WeakKeyDictionary()
 
 
 def adaptable(model: Any) -> list[Any]:
@@ -54,6 +58,20 @@ def is_adapted(layer: Any) -> bool:
         return False
     mean, variance, count = (weight.numpy() for weight in _moments(layer))
     return bool(count or np.any(mean != 0) or np.any(variance != 1))
+
+
+def note_columns(layer: Any, columns: Sequence[Any]) -> None:
+    """Records which column each feature of a newly adapted `Normalization` was, if there are several with names."""
+    keys = names.keys_of(tuple(columns))
+    has_features = isinstance(layer, keras.layers.Normalization) and tuple(layer.adapt_mean.shape) == (len(keys),)
+    if has_features and len(keys) > 1 and not names.are_positions(keys):
+        _COLUMNS[layer] = keys, layer.adapt_mean.numpy()
+
+
+def noted_columns(model: Any) -> list[tuple[Any, tuple[str, ...]]]:
+    """The layers whose moments are those of named columns, each with those names."""
+    noted = [(layer, *_COLUMNS[layer]) for layer in adaptable(model) if layer in _COLUMNS] if _COLUMNS else []
+    return [(layer, keys) for layer, keys, mean in noted if np.array_equal(layer.adapt_mean.numpy(), mean)]
 
 
 def width_is_open(layer: Any) -> bool:

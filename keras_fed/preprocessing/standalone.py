@@ -21,6 +21,7 @@ from keras_fed.preprocessing import layers, request
 from keras_fed.preprocessing.request import Request, Statistics
 
 _BATCH_VALUES = 2**22  # in one batch, were it dense
+_TAKING_TEXT = keras.layers.StringLookup, keras.layers.TextVectorization
 
 
 def adapt(layer_or_feature_space: Any, clients: Any, column: Any = None, min_clients: int = 1) -> None:
@@ -48,6 +49,8 @@ def adapt(layer_or_feature_space: Any, clients: Any, column: Any = None, min_cli
             reader.build_layers()
             request.fit(reader.layers, range(len(reader.layers)), reader.gather, min_clients)
         layers.complete_spaces(target, reader.layers)
+    if reader.order and isinstance(target, keras.layers.Normalization):
+        layers.note_columns(target, reader.order)
 
 
 def _columns_of(target: Any, column: Any) -> list[tuple[Any, Any]]:
@@ -84,7 +87,7 @@ class _Reader:
         self._clients, self._in_space = clients, in_space
         self.layers = list({id(layer): layer for layer, _ in wanted}.values())  # features may share one
         self._wanted = [(self.layers.index(layer), column) for layer, column in wanted]
-        self._order: tuple[str, ...] | None = None  # of the first client's columns, where they form a matrix
+        self.order: tuple[str, ...] | None = None  # of the first client's columns, where they form a matrix
 
     def build_layers(self) -> None:
         """A `Normalization` takes the shape of its features from the first batch."""
@@ -116,8 +119,8 @@ class _Reader:
     def _batches(self, client: Any, positions: Sequence[int]) -> Iterator[tuple[int, Any]]:
         for data in self._parts(client):
             for i, name in self._wanted:
-                if i in positions and len(column := self._column(client, data, name)):
-                    layer = self.layers[i]
+                layer = self.layers[i]
+                if i in positions and len(column := self._column(client, data, name, isinstance(layer, _TAKING_TEXT))):
                     needs_axis = self._in_space or (isinstance(layer, keras.layers.Normalization) and layer.axis)
                     if isinstance(column, Dense) and column.values.ndim == 1 and needs_axis:
                         column = Dense(column.values[:, None])
@@ -133,16 +136,19 @@ class _Reader:
             is_values = isinstance(data, list) and all(map(np.isscalar, data))
             yield (data,) if is_values else data
 
-    def _column(self, client: Any, data: Any, name: Any) -> Column:
+    def _column(self, client: Any, data: Any, name: Any, takes_text: bool) -> Column:
         is_asked_by_key = isinstance(data, Mapping) and isinstance(name, str) and name in data
         x, y, _ = examples.unpack(client, data if is_asked_by_key else examples.with_labels(data))
+        x = x.as_text() if takes_text and isinstance(x, examples.Table) else x
         try:
             if isinstance(name, list | tuple):
+                self.order = names.keys_of(tuple(name))
                 return tables.join("x", {key: _pick(client, x, y, key) for key in name}, None)[0]
             value = x if name is None else _pick(client, x, y, name)
             if isinstance(value, examples.Table) or examples.is_frame(value):
-                column, matrix = tables.join("x", tables.features(value, None), self._order)
-                self._order = self._order or names.keys_of(matrix.names)
+                column, matrix = tables.join("x", tables.features(value, None), self.order)
+                if len(column) and names.replace(self.order, keys := names.keys_of(matrix.names)):
+                    self.order = keys
                 return column
             if isinstance(value, Mapping | tuple):
                 parts = list(value) if isinstance(value, Mapping) else list(range(len(value)))

@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.errors import SettingWarning
 
 LISTS = [np.array(ids, "int64") for ids in ([3], [1, 2, 4, 5], [], [6, 6], [2, 7, 1], [5])]
 Y = np.arange(6, dtype="float32")[:, None]
@@ -83,12 +82,13 @@ def test_padding_that_the_user_chose_stays():
     assert loss == pytest.approx(((0.5 + 3 - 0) ** 2 + (2 - 1) ** 2) / 2)
 
 
-def test_a_loss_that_needs_the_padded_tensor_gets_it_with_a_warning():
+def test_a_loss_that_needs_the_padded_tensor_gets_it_only_if_that_is_asked_for():
     class Penalized(Bag):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
             return tf.reduce_mean((y - y_pred) ** 2) + tf.cast(tf.reduce_sum(x[:, 0]), "float32")
 
     fed = federated(Penalized())
-    with pytest.warns(SettingWarning, match="input x are padded with 0.*depend on the batch"):
+    with pytest.raises(kf.errors.ModelError, match=r"input x would be padded with 0.*on the batch.*pad_value=0"):
         fed.fit([(LISTS, Y)], verbose=0)
+    fed.fit(kf.Clients([(LISTS, Y)], pad_value=0), verbose=0)
     assert fed._server.signature.specs["input x"].kind == "dense"

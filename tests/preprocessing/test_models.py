@@ -104,14 +104,16 @@ def test_a_private_run_refuses():
         fed.adapt(clients())
 
 
-def test_only_a_normalization_without_moments_gets_a_warning_or_is_adapted():
+def test_only_a_normalization_without_moments_is_refused_or_adapted():
     given, assigned = layers.Normalization(mean=1.0, variance=4.0), layers.Normalization()
     fed = wrapped(keras.Sequential([keras.Input((1,)), given, assigned, layers.Normalization(name="bare")]))
     assigned.set_weights([np.array([1.0]), np.array([1.0]), np.array(0)])
     fed.model.add(layers.Dense(1))
     data = [(np.array([[1.0], [5.0]]), np.zeros(2))]
-    with pytest.warns(SettingWarning, match=r"^Normalization 'bare' has not been adapted.*fed\.adapt"):
-        fed.fit(data, verbose=0)
+    fed.build(data)
+    for call in fed.fit, fed.evaluate:
+        with pytest.raises(ModelError, match=r"^Normalization 'bare' has not been adapted.*fed\.adapt"):
+            call(data, verbose=0)
     fed.adapt(data)  # it gets -1 and 1, whose moments are the initial ones
     assert [learnt and learnt["mean"] for learnt in states.learnt(fed.model)].count([1.0]) == 1
     fed.fit(data, verbose=0)

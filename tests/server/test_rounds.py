@@ -93,7 +93,7 @@ def asserting(**settings):
     "bad, cause",
     [
         (broken_dataset, "disk is gone"),
-        (lambda: towards(np.nan), "not finite"),
+        (lambda: towards(1e30), "not finite"),
         (lambda: (column(13), column(0)), "unlucky"),
     ],
 )
@@ -105,11 +105,11 @@ def test_a_failing_client_is_named_and_left_out(bad, cause, run_eagerly):
     assert (history["num_clients"], history["num_failed"], history["num_examples"]) == ([2], [1], [4])
 
 
-def test_a_nan_in_one_row_leaves_the_client_out_of_all_rows():
+def test_an_overflow_in_one_row_leaves_the_client_out_of_all_rows():
     fed = kf.FederatedModel.from_keras(lookup(), aggregation="row_mean")
     with pytest.warns(ClientWarning, match="client 1 "):
         fed.fit(
-            [pair([1], [2]), pair([1, 3], [8, np.nan]), pair([4], [1])] + [pair([5], [0])] * 3, batch_size=1, verbose=0
+            [pair([1], [2]), pair([1, 3], [8, 1e30]), pair([4], [1])] + [pair([5], [0])] * 3, batch_size=1, verbose=0
         )
     assert first_weight(fed.model)[:5].tolist() == [0, 2, 0, 0, 1]
 
@@ -123,7 +123,7 @@ def test_too_few_clients_raise_with_the_first_cause():
 
 def test_evaluate_drops_nobody():
     fed = kf.FederatedModel.from_keras(scalar())
-    assert np.isnan(fed.evaluate([towards(1), towards(np.nan)], verbose=0)["loss"])
+    assert np.isinf(fed.evaluate([towards(1), towards(1e30)], verbose=0)["loss"])
     with pytest.raises(RoundError, match="client 1 "):
         fed.evaluate([towards(1), broken_dataset()], verbose=0)
 

@@ -59,7 +59,7 @@ def test_a_vocabulary_inside_the_step_and_evaluation():
 def test_rules_and_a_client_that_returns_nan(rule):
     def make():
         clients = id_clients((3, 8, 9, 4))
-        clients[1][1][0] = np.nan
+        clients[1][1][0] = 3e38  # the gradient overflows
         return pooled(), clients
 
     with pytest.warns(ClientWarning, match="client 1 .FloatingPointError"):
