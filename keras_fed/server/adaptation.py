@@ -13,6 +13,7 @@ from keras_fed._backend import preprocessing as backend
 from keras_fed.client.results import Failure
 from keras_fed.compiler import devices, diagnostics, layer_inputs, unadapted
 from keras_fed.compiler.layer_inputs import LayerInputs
+from keras_fed.core import checks
 from keras_fed.core.task import Batching
 from keras_fed.data.clients import Clients
 from keras_fed.data.signature import Signature
@@ -27,9 +28,12 @@ _BATCH_SIZE = 1024
 _ALONE = "Adapt it by itself, with kf.adapt(layer, clients, column=...)."
 
 
-def adapt(server: Server, clients: Clients, min_clients: int) -> None:
+def adapt(server: Server, clients: Clients, min_clients: int | None) -> None:
     """If this raises, no layer has learnt anything."""
     model = server.model
+    if min_clients is None:  # every site gets the vocabulary, so a token of one site alone would leak to the others
+        min_clients = 2 if clients._is_elsewhere else 1
+    min_clients = checks.whole_number("min_clients", min_clients)
     if not _pending(model) and all(getattr(layer, "built", True) for layer in _backend.layers(model)):
         return
     if server.config.privacy is not None and _pending(model):
@@ -112,6 +116,7 @@ class _Adaptation:
             return statistics
 
         request.fit(adaptable, sorted(map(adaptable.index, ready)), gather, self._min_clients)
+        self._server.cache.adapter.note_adapted(ready, traced.signature)
         self._done += [(layer, len(traced.of([layer]))) for layer in ready]
 
     def _gather(self, survey: Survey) -> Gathered:

@@ -1,6 +1,7 @@
 """Chooses each round's clients."""
 
 import collections
+import time
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -9,8 +10,14 @@ import numpy as np
 from keras_fed.core import checks
 from keras_fed.core.task import Sampling
 from keras_fed.data.clients import Clients, in_order, plain_id
-from keras_fed.errors import ArgumentError, ArgumentTypeError
+from keras_fed.engines.http.posted_task import Declined
+from keras_fed.engines.http.task_queue import TaskQueue
+from keras_fed.engines.round_result import RoundResult
+from keras_fed.errors import ArgumentError, ArgumentTypeError, RoundError
 from keras_fed.samplers.across import ClientSampler, Population, UniformClients
+from keras_fed.server import reports
+
+_REDRAWS = 1000  # for a cohort with a worker that is present
 
 
 class Cohorts:
@@ -21,6 +28,11 @@ class Cohorts:
         self._sampler = UniformClients(1.0 if per_round is None else per_round) if sampler is None else sampler
         checks.function("client_sampler", self._sampler, "(round_index, client_ids) -> ids", arguments=2)
         self.min_clients, self._may_grow, self._seed = sampling.min_clients, sampling.may_grow, seed
+        self._count = per_round if isinstance(per_round, int) else None
+        # Without a minimum, nothing else would keep a store from spending its rounds while no worker is there.
+        waits = clients._is_elsewhere and not self.min_clients
+        self._store: TaskQueue | None = clients[clients._ids[0]].store if waits else None
+        self._attending: set[Any] = set()  # the workers of the last cohort that were present when it was drawn
         self._prepare(clients)
 
     def _prepare(self, clients: Clients) -> None:
@@ -32,8 +44,38 @@ class Cohorts:
     def population(self) -> Clients:
         """Returns the current population. With a task store it can grow between rounds."""
         if self._may_grow and (current := self._clients._current()) is not self._clients:
+            if self._count is not None:  # workers may have left
+                self._sampler = UniformClients(min(self._count, len(current)))
             self._prepare(current)
         return self._clients
+
+    def sample(self, round_index: int) -> tuple[Clients, Sequence[Any]]:
+        """Returns the current population, and the round's cohort. With `min_clients=0`, a store waits for workers."""
+        began, store = time.monotonic(), self._store
+        if store is None:
+            return self.population(), self(round_index)
+        while True:
+            clients = self.population()
+            if present := store.able_to_train().intersection(clients._ids):
+                # A built-in sampler depends on the round alone, so in place of absent clients it gives the next ones.
+                for ahead in range(_REDRAWS if self.known_ahead else 1):
+                    if attending := present.intersection(cohort := self(round_index + ahead)):
+                        break
+                # Who is present must have no say in a private cohort. Nor is a sampler's choice awaited for ever.
+                if attending or not cohort or not self._may_grow or time.monotonic() - began > store.deadline:
+                    self._attending = attending
+                    return clients, cohort
+            store.idle(began)
+
+    def repeats(self, result: RoundResult) -> bool:
+        """Whether the last round, which nobody has finished, is run again because its workers left while it ran."""
+        if self._store is None or not self._attending:
+            return False
+        present = self._store.able_to_train()
+        declined = [failure for failure in result.failures if isinstance(failure.error, Declined)]
+        if present and present <= {failure.client for failure in declined} and not self._store.takes_pages:
+            raise RoundError(f"Every site has declined, so no round can train: {reports.describe(declined)}.")
+        return present.isdisjoint(self._attending)
 
     @property
     def known_ahead(self) -> bool:
@@ -48,7 +90,7 @@ class Cohorts:
         return [ids[i] for i in np.sort(self._draw(round_index)).tolist()]
 
     def _checked(self, chosen: Any, round_index: int) -> Sequence[Any]:
-        said = f"In round {round_index}, `client_sampler` returned"
+        said = f"In round {round_index + 1}, `client_sampler` returned"
         if isinstance(chosen, str) or not isinstance(chosen, Iterable):
             raise ArgumentTypeError(f"{said} {chosen!r}. Return a list of client ids.")
         ids = list(map(plain_id, chosen))

@@ -42,15 +42,18 @@ class Tokens(dict):
 
 @contextlib.contextmanager
 def serving(folder, workers=(), **settings):
-    """`workers` has a (model, data, options) per client. Afterwards all must have returned, into `store.models`."""
-    warnings.filterwarnings("ignore", "The server's settings replace")  # most tests choose those on the server alone
+    """`workers` has a (model, data, options) per client. Afterwards all must have returned, into `store.models`.
+
+    Workers get the seed 0 unless their options have another, so that they draw what a simulation does.
+    """
+    warnings.filterwarnings("ignore", ".*The store has served several runs")  # many tests share one among runs
     issued = Tokens(folder)
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         store = kf.engines.TaskStore(port=0, tokens=issued.path, **{"deadline": 60, **settings})
         store.issued, running = issued, []
 
         def start(client, model, data, **options):
-            options = {"token": issued[client], "verbose": 0, "patience": 5, **options}
+            options = {"token": issued[client], "verbose": 0, "patience": 5, "seed": 0, **options}
             future = pool.submit(kf.run_worker, store.url, model, data, **options)
             while client not in store._joined() and not future.done():  # Keras builds one model at a time
                 time.sleep(0.01)

@@ -59,7 +59,7 @@ def test_workers_adapt_a_model_together_and_those_that_come_later_get_the_result
     simulated.fit({**DATA, "late": DATA["a"]}, rounds=2, **QUIET)
     with serving(tmp_path, {"a": (build(), DATA["a"], {}), "b": (build, DATA["b"], {})}) as store:
         fed = kf.FederatedModel.from_keras(build(), engine=store)
-        fed.adapt(store.clients(2))
+        fed.adapt(store.clients(2), min_clients=1)
         assert words(fed.model) == ["[UNK]", "y", "z", "x"]
         fed.build(store.clients())
         reference.set_weights(fed.model, start)
@@ -100,7 +100,7 @@ def test_a_site_has_its_say_and_its_record_in_adapt_too(tmp_path):
         fed = kf.FederatedModel.from_keras(functional(), engine=store)
         with pytest.raises(EngineError, match="activation' is 'tanh'"):
             store.start("other", functional("tanh"), secret).result()
-        fed.adapt(store.clients(3))
+        fed.adapt(store.clients(3), min_clients=1)
     for said in "refused client 'other'", "adapt left out .*Declined", "adapt was declined here":
         assert any(re.search(said, str(warning.message)) for warning in caught), said
     assert [words(model) for model in (fed.model, *store.models.values())] == [["[UNK]", "y", "x"]] * 4
@@ -108,6 +108,19 @@ def test_a_site_has_its_say_and_its_record_in_adapt_too(tmp_path):
     assert [sorted(layer["name"] for layer in task["layers"]) for task in seen] == [["scale", "wards"], ["bins"]]
     results = [line for line in map(json.loads, path.read_text().splitlines()) if line["request"] == "result"]
     assert [(line["round"], line["kind"], bool(line["tensors"])) for line in results] == [(0, "adapt", True)] * 2
+
+
+def test_by_default_no_site_gets_a_token_that_only_one_has(tmp_path):
+    workers = {
+        "a": (subclassed(), DATA["a"], {}),
+        "b": (unchanged := subclassed(), DATA["b"], {"final_weights": False}),
+    }
+    with serving(tmp_path, workers) as store:
+        fed = kf.FederatedModel.from_keras(subclassed(), engine=store, jit_compile=False)
+        fed.adapt(store.clients(2))
+        fed.fit(store.clients(), **QUIET)
+    assert words(fed.model) == words(store.models["a"]) == ["[UNK]", "y"]
+    assert not unchanged.wards.lookup_table.size()
 
 
 def test_a_vocabulary_that_the_server_was_given_does_not_travel(tmp_path):

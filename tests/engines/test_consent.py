@@ -1,9 +1,7 @@
 """A site decides which tasks it takes and what happens last to its updates, and keeps a record of what it sends."""
 
-import contextlib
 import hashlib
 import json
-import re
 
 import keras
 import numpy as np
@@ -16,6 +14,7 @@ from keras_fed.core.task import Batching, Task
 from keras_fed.engines.http import distinct
 from keras_fed.engines.http.app import App
 from keras_fed.engines.http.audit import AuditLog
+from keras_fed.engines.http.runner import StoreRunner
 from keras_fed.engines.http.wire import Message
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ClientWarning, RoundError, SettingWarning, WriteError
 from keras_fed.samplers import Random, Subset, Weighted
@@ -84,6 +83,46 @@ def test_a_task_with_too_few_examples_is_declined_before_any_row_is_asked_for(tm
     assert len(on_server) == 1 and on_server[0].endswith(f"left out client 'strict' (Declined: {reason}).")
 
 
+def test_by_default_a_task_uses_twenty_examples_or_all(tmp_path):
+    labels = [1] + [0] * 29
+    workers = {
+        "large": (lookup(30), pair(range(30), labels), {}),
+        "small": (lookup(30), (*pair(range(4), labels[:4]), np.float32([1, 1, 1, 0])), {}),  # three count
+        "willing": (lookup(30), pair(range(30), labels), {"min_examples": 1}),
+    }
+
+    class Who(kf.callbacks.Callback):
+        def transform_metrics(self, metrics, context):
+            self.finished = " ".join(sorted(context.clients.index))
+
+    with pytest.warns(ClientWarning, match="fewer than 20 distinct"), serving(tmp_path, workers) as store:
+        fed, who = kf.FederatedModel.from_keras(lookup(30), engine=store, jit_compile=False), Who()
+        for settings, expected in [
+            ({"batch_size": 1, "local_steps": 1}, "willing"),
+            ({"batch_size": 1, "local_steps": 19}, "small willing"),
+            ({"batch_size": 1, "local_steps": 20}, "large small willing"),
+            ({"sampler": Subset([0, 1, 2] * 10)}, "small willing"),
+            ({"class_weight": {0: 0.0}}, "willing"),
+        ]:
+            fed.fit(store.clients(3), callbacks=[who], **settings, **QUIET)
+            assert who.finished == expected, settings
+
+
+def test_neither_side_learns_from_validation_data(tmp_path, monkeypatch):
+    with serving(tmp_path, {"a": (lookup(), pair([1], [4]), {"validation_data": pair([2], [4])})}) as store:
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store, local_weights="table")
+        for call in fed.fit, fed.reconstruct:
+            with pytest.raises(ArgumentError, match="stands for the sites' validation data"):
+                call(store.clients(validation=True), verbose=0)
+        fields = StoreRunner._common_fields
+        monkeypatch.setattr(StoreRunner, "_common_fields", lambda *given: fields(*given) | {"data": "validation_data"})
+        with pytest.warns(ClientWarning), pytest.raises(RoundError, match="learn from the site's validation data"):
+            try:
+                fed.fit(store.clients(), **QUIET)
+            finally:
+                store.close()
+
+
 def test_accept_sees_each_task_and_can_decline_it(tmp_path):
     seen = []
 
@@ -105,6 +144,8 @@ def test_accept_sees_each_task_and_can_decline_it(tmp_path):
     (optimizer,) = seen[1].pop("optimizers")
     assert (optimizer["class"], optimizer["learning_rate"], optimizer["momentum"]) == ("SGD", 0.5, 0)
     assert seen[1] == {
+        "run": fed.run_id,
+        "run_name": None,
         "kind": "train",
         "round": 2,
         "data": "data",
@@ -159,7 +200,8 @@ def test_a_sites_transform_keeps_its_state_and_may_encode(tmp_path):
 
 def test_a_sites_noise_does_not_follow_from_the_servers_seed(tmp_path):
     data, noises = pair(range(4000), [0] * 4000), []
-    with serving(tmp_path, {"a": (lookup(4000), data, {"update_transforms": [GaussianNoise(2.0)]})}) as store:
+    options = {"update_transforms": [GaussianNoise(2.0)], "seed": None}
+    with serving(tmp_path, {"a": (lookup(4000), data, options)}) as store:
         for engine, clients, transforms in [
             (store, store.clients(), []),
             (store, store.clients(), []),
@@ -184,27 +226,90 @@ def test_a_trial_of_a_users_metric_does_not_show_the_ids_of_one_batch(tmp_path):
     assert len(asked) > 1 and all(shape == [6] for shape in asked)
 
 
-def test_one_warning_lists_what_the_server_replaces(tmp_path):
-    def build(optimizer, adapted_to):
-        layers = [keras.Input((1,)), keras.layers.Normalization(name="scale"), keras.layers.Dense(1, name="first")]
-        model = compiled(keras.Sequential([*layers, keras.layers.Dense(1)]), optimizer)
-        model.layers[0].adapt(np.float32(adapted_to).reshape(-1, 1))
-        return model
+def test_a_sites_randomness_is_its_secret_unless_it_has_a_seed(tmp_path):
+    class Noisy(keras.layers.Layer):
+        def call(self, x):
+            return x + tf.random.normal(tf.shape(x))
 
-    own = build(sgd(0.1, clipnorm=1.0), [0, 2]), towards(1, 2), {"sampler": Random()}
-    same = build(sgd(keras.optimizers.schedules.ExponentialDecay(0.5, 1, 0.5)), [0, 4]), towards(1), {}
-    model = build(sgd(keras.optimizers.schedules.ExponentialDecay(0.5, 1, 0.5)), [0, 4])
-    model.layers[1].trainable = same[0].layers[1].trainable = False
-    with contextlib.ExitStack() as stack:
-        store = stack.enter_context(serving(tmp_path, {"own": own, "same": same}))
-        with pytest.warns(SettingWarning) as warned, stack:
-            kf.FederatedModel.from_keras(model, engine=store).fit(store.clients(2), rounds=3, **QUIET)
-    (message,) = [str(warning.message) for warning in warned if warning.category is SettingWarning]
-    assert re.search(
-        r"own: `sampler` is not used.*; `clipnorm` is None, not 1.0; the learning rate is 0.5, not 0.1; `trainable` "
-        r"differs for 'first'; layer 'scale' has the server's mean and variance\. ",
-        message,
-    )
+    class Flipped(kf.updates.Transform):
+        """The server can undo it only by the same draws."""
+
+        def encode(self, update, state, context):
+            return self.decode(update, context), state
+
+        def decode(self, message, context):
+            return {0: message[0] * context.rng.choice(np.float32([-1, 1]), message[0].shape)}
+
+    def build(*noise):
+        dense = keras.layers.Dense(50, use_bias=False, kernel_initializer="zeros")
+        return compiled(keras.Sequential([keras.Input((1,)), dense, *noise]))
+
+    def trained(engine, client, make, **options):
+        fed = kf.FederatedModel.from_keras(make(), engine=engine, jit_compile=False, seed=7, **options)
+        fed.fit({client: data} if engine == "local" else engine.clients(), client_sampler=lambda *_: [client], **QUIET)
+        return first_weight(fed.model)
+
+    (tmp_path / "second").mkdir()
+    data, noisy = (np.ones((1, 1)), np.ones((1, 50))), lambda: build(Noisy())
+    with serving(tmp_path, {"a": (noisy(), data, {"seed": None}), "b": (noisy(), data, {"seed": 7})}) as store:
+        assert trained(store, "b", noisy) == pytest.approx(trained("local", "b", noisy))
+        assert len({trained(engine, "a", noisy)[0] for engine in (store, store, "local")}) == 3
+    options = {"seed": None, "custom_objects": {"Flipped": Flipped}}
+    with serving(tmp_path / "second", {"a": (build(), data, options)}) as store:
+        assert trained(store, "a", build, update_transforms=[Flipped()]) == pytest.approx([0.004] * 50)
+        ordered = [trained(each, "a", build, update_transforms=[GaussianNoise(1.0)]) for each in (store, "local")]
+        assert np.abs(np.subtract(*ordered)).max() > 1
+
+
+class Private(keras.optimizers.SGD):
+    def __init__(self, learning_rate=0.1, noise=1.0, **settings):
+        super().__init__(learning_rate, **settings)
+        self.noise = noise
+
+
+def two_layers(optimizer, frozen=True):
+    first = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", name="first", trainable=not frozen)
+    return compiled(keras.Sequential([keras.Input((1,)), first, scalar().layers[0]]), optimizer)
+
+
+@pytest.mark.parametrize(
+    "own, options, loosening, keeping",
+    [
+        (
+            lambda: sgd(keras.optimizers.schedules.CosineDecay(0.1, 5), clipnorm=1.0),
+            {"sampler": Random()},
+            [
+                ("`clipnorm=1.0`", sgd, {}),
+                ("`clipnorm=1.0`", lambda: sgd(clipnorm=2.0), {}),
+                ("`clipnorm=1.0`", lambda: keras.optimizers.Adam(clipvalue=0.1), {}),
+                ("`clipnorm=1.0`.*FedSGD", lambda: sgd(clipnorm=1.0), {"algorithm": kf.algorithms.FedSGD()}),
+                ("train 'first'", lambda: sgd(clipnorm=1.0), {"frozen": False}),
+                ("site's `sampler`", lambda: sgd(clipnorm=1.0), {"sampler": None}),
+            ],
+            (lambda: sgd(0.5, global_clipnorm=0.5), 0.25),
+        ),
+        (Private, {}, [("`noise=1.0`", lambda: Private(noise=0.0), {}), ("class Private", sgd, {})], None),
+    ],
+    ids=["stock", "own class"],
+)
+@pytest.mark.filterwarnings("ignore::keras_fed.errors.ClientWarning", "ignore::keras_fed.errors.SettingWarning")
+def test_a_task_that_loosens_what_a_site_has_set_is_declined(tmp_path, own, options, loosening, keeping):
+    def fit(optimizer, frozen=True, sampler=True, **more):
+        fed = kf.FederatedModel.from_keras(two_layers(optimizer(), frozen), engine=store, jit_compile=False, **more)
+        assert fed.evaluate(store.clients(), verbose=0)["loss"] == 49  # which loosens nothing
+        fed.fit(store.clients(), sampler=sampler and options.get("sampler"), **QUIET)
+        return fed
+
+    model = two_layers(optimizer := own())
+    config = optimizer.get_config()
+    with serving(tmp_path, {"a": (model, towards(7), options)}) as store:
+        for reason, theirs, settings in loosening:
+            with pytest.raises(RoundError, match=f"Declined: .*{reason}"):
+                fit(theirs, **settings)
+        if keeping:
+            assert fit(keeping[0]).model.layers[1].get_weights()[0] == pytest.approx(keeping[1])
+    assert model.optimizer is optimizer and optimizer.get_config() == config
+    assert not model.layers[0].trainable
 
 
 def test_the_audit_file_has_exactly_what_the_store_received(tmp_path, monkeypatch):
@@ -219,8 +324,8 @@ def test_the_audit_file_has_exactly_what_the_store_received(tmp_path, monkeypatc
     monkeypatch.setattr(App, "_serve", recording)
     path.write_text('{"time": "cut short by a cra')
     with serving(tmp_path, {"a": (lookup(), pair([1, 2, 2], [4, 6, 6]), {"audit": path})}) as store:
-        fed = kf.FederatedModel.from_keras(lookup(), engine=store)
-        fed.fit(store.clients(), rounds=2, validation_data=store.clients(), validation_freq=2, **QUIET)
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store, name="trial")
+        fed.fit(store.clients(), rounds=2, local_epochs=7, validation_data=store.clients(), validation_freq=2, **QUIET)
     lines = [json.loads(line) for line in path.read_text().splitlines()[1:]]
     assert store.issued["a"] not in path.read_text()
 
@@ -238,6 +343,10 @@ def test_the_audit_file_has_exactly_what_the_store_received(tmp_path, monkeypatc
         assert {tensor["name"]: (tensor["shape"], tensor["bytes"]) for tensor in line["tensors"]} == expected
     results = [(line["round"], line["kind"]) for line in lines if line["request"] == "result"]
     assert results == [(1, "train"), (2, "train"), (2, "evaluate")]
+    assert {(line["run"], line["run_name"]) for line in lines if line["kind"]} == {(fed.run_id, "trial")}
+    ordered = [(line["request"] == "result", line["settings"]["local_epochs"]) for line in lines if line["settings"]]
+    assert ordered == [(last, epochs) for epochs in (7, 7, 1) for last in (False, True)]
+    assert lines[-1]["run"] == fed.run_id
     assert (lines[0]["request"], lines[-1]["request"]) == ("join", "final/done") and lines[0]["time"].endswith("+00:00")
 
 
@@ -254,6 +363,7 @@ def test_nothing_is_sent_that_cannot_be_recorded(tmp_path):
     "arguments, message",
     [
         ({"min_examples": 0}, "`min_examples` must be at least 1"),
+        ({"seed": -1}, "`seed` must be at least 0"),
         ({"accept": True}, "`accept` must be a function"),
         ({"update_transforms": [Clip]}, r"Pass an instance: Clip\(\.\.\.\)"),
         ({"audit": True}, "`audit` must be a path"),

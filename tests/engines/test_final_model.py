@@ -3,6 +3,7 @@
 import concurrent.futures
 import pathlib
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -14,7 +15,7 @@ from keras_fed.engines.http import final_model
 from keras_fed.engines.http.final_model import FinalModel
 from keras_fed.engines.http.unallocated import Unallocated
 from keras_fed.engines.http.wire import Message, Refusal
-from keras_fed.errors import ClientWarning
+from keras_fed.errors import ArgumentError, ClientWarning, EngineError
 from tests import processes, reference
 from tests.engines.stores import Bare, serving
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, sgd
@@ -79,23 +80,79 @@ def test_local_weights_are_those_of_the_last_round_that_counted(tmp_path, aggreg
     assert first_weight(store.models["never"]).tolist() == list(range(10))
 
 
-def test_a_half_trained_model_is_never_left_in_silence(tmp_path, monkeypatch):
-    def broken(*_):
-        raise Refusal(500, "broken", "The disk is gone.")
+def test_a_model_that_does_not_get_the_final_weights_is_as_it_was(tmp_path, monkeypatch):
+    def build():
+        return pooled(keras.layers.Normalization(), keras.layers.Dense(3))
 
+    def broken(self, message):
+        if message.fields["weight"] > 1:
+            raise Refusal(500, "broken", "The disk is gone.")
+        return piece(self, message)
+
+    def interrupt(task):
+        if task["round"] == 2:
+            raise KeyboardInterrupt
+        return True
+
+    piece, (data,), model = FinalModel.piece, id_clients((5,)), build()
     monkeypatch.setattr(FinalModel, "piece", broken)
-    workers = {
-        "declines": (lookup(), pair([1], [4]), {"final_weights": False}),
-        "fails": (lookup(), pair([1], [4]), {"patience": 0}),
-        "has a function": (lookup, pair([1], [4]), {"final_weights": False}),
-    }
-    with pytest.warns(ClientWarning) as warned, serving(tmp_path, workers) as store:
-        misfit = store.start("misfit", lookup(), pair([99], [1]))
-        kf.FederatedModel.from_keras(lookup(), engine=store).fit(store.clients(4), **QUIET)
-    failed, declined = sorted(str(w.message) for w in warned if "half trained" in str(w.message))
-    assert "did not get the final weights" in failed and "The disk is gone" in failed
-    assert "`final_weights=False`" in declined and "half trained" in misfit.exception().__notes__[0]
-    assert list(store.models.values()) == [None] * 3 and not store.status()["has_final_model"].any()
+    options = {"unwanted": {"final_weights": False}, "fails": {"patience": 0}, "interrupted": {"accept": interrupt}}
+    models = {client: build() for client in options}
+    before = {client: [*reference.weights(own), np.array(own(data[0]))] for client, own in models.items()}
+    model.layers[2].adapt(np.random.default_rng(0).normal(3, 2, (9, 4)))
+    model.layers[3].trainable = False
+    with pytest.warns(ClientWarning) as warned, serving(tmp_path) as store:
+        running = {client: store.start(client, models[client], data, **options[client]) for client in options}
+        running["interrupted"].add_done_callback(lambda _: store._task_queue.refuse("interrupted", gone))
+        gone = Refusal(409, "unable", "It is not waited for.")
+        kf.FederatedModel.from_keras(model, engine=store, jit_compile=False).fit(store.clients(3), rounds=2, **QUIET)
+    assert any("did not get the final weights" in (text := str(w.message)) and "disk is gone" in text for w in warned)
+    assert isinstance(running.pop("interrupted").exception(), KeyboardInterrupt)
+    assert [future.result() for future in running.values()] == [None] * 2
+    for client, own in models.items():
+        assert own.layers[3].trainable
+        reference.assert_close([*reference.weights(own), np.array(own(data[0]))], before[client], 0)
+
+
+@pytest.mark.parametrize("then, expected", [("wrap", 2), ("evaluate", 2), ("train", None), ("publish", 2), ("load", 3)])
+def test_sites_get_the_run_that_they_trained_and_none_of_several(tmp_path, then, expected):
+    def run(model=None, rate=0.25):
+        return kf.FederatedModel.from_keras(
+            model or lookup(), engine=store, client_optimizer=sgd(rate), jit_compile=False
+        )
+
+    own = lookup()
+    with warnings.catch_warnings(record=True) as warned, serving(tmp_path, {"a": (own, pair([1], [4]), {})}) as store:
+        warnings.simplefilter("always", ClientWarning)
+        (first := run()).fit(store.clients(), **QUIET)
+        if then == "wrap":
+            run(lookup(rows=5))
+        elif then == "evaluate":
+            run().evaluate(store.clients(), verbose=0)
+        elif then == "load":
+            first.save(tmp_path / "run.kfed")
+            kf.FederatedModel.load(tmp_path / "run.kfed", engine=store).fit(store.clients(), **QUIET)
+        else:
+            run(rate=0.5).fit(store.clients(), **QUIET)
+        if then == "publish":
+            with pytest.raises(ArgumentError, match="another engine"):
+                store.publish(kf.FederatedModel.from_keras(lookup()))
+            store.publish(first)
+    assert store.models["a"] is (own if expected else None) and first_weight(own)[1] == (expected or 0)
+    assert sum("call store.publish(fed)" in str(w.message) for w in warned) == (0 if expected else 2)  # on both sides
+
+
+def test_a_worker_that_starts_while_the_store_closes_waits_for_the_next(tmp_path):
+    with serving(tmp_path) as store, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        store.publish(fed := kf.FederatedModel.from_keras(lookup(), engine=store))
+        slow, again = Bare(store, "slow").join(final_weights=True), Bare(store, "again")
+        pool.submit(store.close)
+        assert slow.post("poll", {"session": slow.session}).json()["code"] == "closed"
+        with pytest.raises(EngineError, match="waits for the next"):
+            store.start("next", lookup(), pair([1], [4]), patience=0).result()
+        assert again.join(final_weights=True, run=fed.run_id).post("final").status_code == 200
+        for bare in slow, again:
+            bare.post("final/done", {"complete": True})
 
 
 @pytest.mark.parametrize("limits", [{"lease": 0.5}, {"deadline": 0.5}])
@@ -114,10 +171,10 @@ def test_closing_does_not_wait_for_ever(tmp_path, limits):
 
 def test_a_piece_that_does_not_exist_is_refused(tmp_path):
     with serving(tmp_path) as store:
-        kf.FederatedModel.from_keras(lookup(), engine=store)
+        store.publish(kf.FederatedModel.from_keras(lookup(), engine=store))
         for fields in {"weight": 1, "start": 0}, {"weight": -1, "start": 0}, {"weight": 0, "start": 10}, {"weight": 0}:
             with pytest.raises(Refusal, match="malformed"):
-                store._task_queue.final.piece(Message(fields))
+                store._task_queue.final.chosen.piece(Message(fields))
 
 
 class Unbuilt(keras.Model):

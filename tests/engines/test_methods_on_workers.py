@@ -1,16 +1,19 @@
 """Algorithms and transforms on workers: the user's own code, their state, and the bytes on the wire."""
 
+import dataclasses
 import pathlib
+import shutil
 
 import keras
 import numpy as np
 import pytest
 
 import keras_fed as kf
-from keras_fed.client.state import LocalRows
+from keras_fed.client.state import ClientState, LocalRows
+from keras_fed.core.run import Run
 from keras_fed.engines.http.connection import Connection
 from keras_fed.engines.http.state_store import ClientStateStore
-from keras_fed.errors import ArgumentError, EngineError
+from keras_fed.errors import ArgumentError, ClientWarning, EngineError, RoundError
 from tests import methods, reference
 from tests.engines.stores import Bare, serving
 from tests.models import QUIET, compiled, lookup, pair, sgd
@@ -82,6 +85,44 @@ def test_a_workers_stored_files_open(version):
     assert (table.rows.tolist(), table.values.tolist(), table.scale) == ([3], [[4]], 0.5)
     if version == "format2":
         assert state.payloads["c_i", 1].tolist() == [5] and state.transforms[1][0].rows.tolist() == [6]
+
+
+def test_stored_files_outlast_other_runs_and_a_run_cannot_name_a_path(tmp_path):
+    shutil.copytree(FIXTURES, tmp_path / "site")
+    states, one, two = ClientStateStore(tmp_path / "site"), Run(name="../../one"), Run()
+    state, first = states.get("format2"), states.put(one, states.get("format1"), ["format2"])
+    second = states.put(two, state, [])
+    for _ in range(2):
+        newest = states.put(two, state, [])
+    last = states.put(one, state, [first])
+    assert {str(path.relative_to(tmp_path / "site")) for path in tmp_path.rglob("local-*")} == {
+        *(f"local-format{number}.safetensors" for number in (1, 2)),
+        *(f"runs/______one/local-{version}.safetensors" for version in (first, last)),
+        f"runs/{two.id}/local-{newest}.safetensors",
+    }
+    again = ClientStateStore(tmp_path / "site")
+    assert again.get(first).weights[2].tolist() == [1, 2] and again.get(second) is None
+
+
+def test_lost_local_weights_are_never_used_as_if_they_were_trained(tmp_path):
+    with pytest.warns(ClientWarning) as warned, serving(tmp_path) as store:
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store, local_weights="table", client_optimizer=sgd(0.25))
+        worker, server = store.start("a", lookup(), pair([1], [4])), fed._server
+        lost = {"a": ClientState(version="ofanearlierworker")}
+
+        def lose_state():
+            server.state = dataclasses.replace(server.state, clients=server.state.clients.updated(lost))
+            store.publish(fed)
+
+        lose_state()
+        with pytest.raises(RoundError, match="Declined: the site has lost its local weights"):
+            fed.evaluate(store.clients(), verbose=0)
+        fed.fit(store.clients(), **QUIET)
+        assert fed.evaluate(store.clients(), verbose=0)["loss"] == 4
+        lose_state()
+    said = " ".join(str(warning.message) for warning in warned)
+    assert "Round 1: train starts afresh here" in said and "Round 1: train started afresh for a," in said
+    assert worker.result() is None and "lost the local weights that go with them" in said
 
 
 def test_one_workers_names_cannot_make_a_task_too_large_for_the_others(tmp_path):

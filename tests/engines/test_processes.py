@@ -126,7 +126,7 @@ def test_nothing_is_lost_or_counted_twice(tmp_path):
         workers["killed"] = start_worker("killed")
         until((tmp_path / "wake").exists)
         workers["stalled"].send_signal(signal.SIGCONT)
-        assert "Round 2 left out client 'stalled'" in ended(first, -signal.SIGKILL)
+        assert "Round 3 left out client 'stalled'" in ended(first, -signal.SIGKILL)
         shared, both = json.loads(ended(start(server, port)).splitlines()[-1])
         said = {name: ended(process) for name, process in workers.items()}
     finally:

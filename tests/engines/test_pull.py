@@ -15,7 +15,7 @@ from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineErro
 from tests import reference
 from tests.engines.agreement import Anneal, agrees, annealed, of_zoo
 from tests.engines.stores import serving
-from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, sgd
+from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, scalar, sgd
 from tests.saving import runs
 
 
@@ -82,7 +82,7 @@ def test_the_servers_settings_reach_the_workers(tmp_path):
         "sampler": kf.samplers.Subset(slice(1, 7)),
         "callbacks": [Worst()],
     }
-    agrees_on_workers(tmp_path, make, validation=True, options=options, fit=fit)
+    agrees_on_workers(tmp_path, make, validation=True, options=options, fit=fit, worker={"seed": 3, "min_examples": 1})
 
 
 @pytest.mark.slow
@@ -103,9 +103,8 @@ def test_the_plain_path_and_a_sampler_of_ones_own(tmp_path):
     def backwards(examples, batch_size, rng):
         return [np.arange(len(examples))[::-1][:batch_size]]
 
-    agrees_on_workers(
-        tmp_path, two(lambda: pooled(run_eagerly=True)), fit={"sampler": backwards}, worker={"sampler": backwards}
-    )
+    worker = {"sampler": backwards, "min_examples": 1}
+    agrees_on_workers(tmp_path, two(lambda: pooled(run_eagerly=True)), fit={"sampler": backwards}, worker=worker)
 
 
 def test_local_weights_reconstruction_and_freezing(tmp_path):
@@ -212,13 +211,28 @@ def test_other_columns_are_refused_and_another_order_or_an_empty_worker_is_not(t
     unbuilt = pytest.warns(ClientWarning, match="did not get the final weights.*it has 0 weights")  # the empty one
     with unbuilt, serving(tmp_path, workers) as store:
         other = store.start("c", build(), (frame.rename(columns={"v": "w"}), y))
-        with pytest.warns(
-            ClientWarning, match=r"client 'c'.*columns are \['u', 'w'\], but this run's are \['u', 'v'\]"
-        ):
+        with pytest.warns(ClientWarning, match=r"client 'c'.*other columns.*it lacks \['v'\], and it adds \['w'\]"):
             fed = kf.FederatedModel.from_keras(build(), engine=store)
             history = fed.fit(store.clients(4), **QUIET).history
         assert history["num_clients"] == [2] and isinstance(other.exception(), EngineError)
     assert first_weight(fed.model).tolist() == [1, 2]
+
+
+def test_another_label_is_refused_also_from_a_worker_that_joins_during_a_round(tmp_path):
+    def labelled(name, value):
+        return scalar(), (np.ones((1, 1)), pd.Series([value], name=name))
+
+    def join_meanwhile(task):
+        late.append(store.start("d", *labelled("survived", 9.0)).exception())
+        return True
+
+    late, workers = [], {"b": (*labelled("died", 2.0), {"accept": join_meanwhile}), "c": (*labelled("died", 4.0), {})}
+    with serving(tmp_path, workers) as store:
+        first = store.start("a", *labelled("survived", 9.0))
+        fed = kf.FederatedModel.from_keras(scalar(), engine=store)
+        with pytest.warns(ClientWarning, match="client '[ad]'.*label is the column 'survived'"):
+            fed.fit(store.clients(3), **QUIET)
+    assert first_weight(fed.model).tolist() == [3] and "'died'" in str(first.exception()) == str(late[0])
 
 
 def test_a_variable_that_a_callback_sets_reaches_the_workers(tmp_path):

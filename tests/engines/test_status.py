@@ -9,9 +9,9 @@ import pytest
 import keras_fed as kf
 from keras_fed.callbacks import _progress
 from keras_fed.core import tokens
-from keras_fed.errors import ClientWarning, EngineError
+from keras_fed.errors import ClientWarning, EngineError, RoundError
 from tests.engines.stores import Bare, serving, update
-from tests.models import QUIET, keras3_only, lookup, pair
+from tests.models import QUIET, first_weight, keras3_only, lookup, pair
 
 
 def until(condition):
@@ -102,6 +102,31 @@ def test_the_progress_line_names_whom_a_round_waits_for_and_both_sides_count_ali
     assert is_named()
     lines = [line.partition(" - ")[0] for line in "".join(printed).splitlines() if "examples" in line]
     assert lines == ["Before round 1: evaluate", "Round 1: train", "Round 2: train", "Round 2: evaluate"]
+
+
+@pytest.mark.filterwarnings("ignore::keras_fed.errors.ClientWarning")
+def test_without_a_minimum_no_round_is_spent_on_nobody(tmp_path):
+    with serving(tmp_path) as store, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store, jit_compile=False)
+        a, _ = Bare(store, "a").join(), Bare(store, "silent").join()
+        store._task_queue._members["silent"].heard -= 3600
+        idle, waits = store._task_queue.idle, []
+        store._task_queue.idle = lambda began: waits.append(fed.round) or idle(began)
+        fit = pool.submit(fed.fit, store.clients(), rounds=5, clients_per_round=1, min_clients=0, **QUIET)
+        a.post(f"{a.poll()}/result", *update(1, 1))
+        a.poll()
+        a.post("leave", {"session": a.session})
+        until(lambda: waits)
+        b = Bare(store, "b").join()
+        for _ in range(4):
+            b.post(f"{b.poll()}/result", *update(1, 1))
+        assert fit.result().history["num_clients"] == [1] * 5 and set(waits) == {1}
+        fit = pool.submit(fed.fit, store.clients(), rounds=5, min_clients=0, **QUIET)
+        b.post(f"{b.poll()}/result", {"error": "never", "declined": True})
+        with pytest.raises(RoundError, match=r"Every site has declined.*'b' \(Declined: never"):
+            fit.result()
+        store._task_queue.lease = 0
+    assert fed.round == 5 == first_weight(fed.model)[1]
 
 
 @keras3_only  # the other stack has no trustme

@@ -8,6 +8,7 @@ import json
 import os
 import pathlib
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from keras_fed.errors import WriteError
@@ -18,20 +19,33 @@ class AuditLog:
 
     def __init__(self, path: pathlib.Path) -> None:
         self._path = path
-        self._task: dict[str, Any] = {}
+        self._run: dict[str, Any] = {"run": None, "run_name": None}
+        self._task: Mapping[str, Any] = {}
+        self._is_recorded = True  # whether a line has the task's settings
         self._lock = threading.Lock()  # another thread renews the lease
 
-    def begin_task(self, round_number: int, kind: str) -> None:
+    def begin_run(self, fields: Mapping[str, Any]) -> None:
+        """Requests belong to the run that these fields name from now on."""
+        self._run = {name: fields[name] for name in self._run}
+
+    def begin_task(self, described: Mapping[str, Any]) -> None:
         """Requests under a lease belong to this task from now on."""
-        self._task = {"round": round_number, "kind": kind}
+        self.begin_run(described)
+        self._task, self._is_recorded = described, False
 
     def record(self, path: str, content: bytes) -> None:
         """Goes by the very bytes that are sent, so that the record cannot differ from them."""
         of_task = path.startswith("tasks/")
+        task, request = (self._task, path.rpartition("/")[2]) if of_task else ({}, path)
+        with_settings = of_task and (request == "result" or not self._is_recorded)  # a task may never get to its result
+        self._is_recorded |= of_task
+        outline = {name: task.get(name) for name in ("round", "kind")}
         line = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
-            **(self._task if of_task else {"round": None, "kind": None}),
-            "request": path.rpartition("/")[2] if of_task else path,
+            **(self._run if of_task or path.startswith("final/") else dict.fromkeys(self._run)),
+            **outline,
+            "settings": {k: v for k, v in task.items() if k not in outline | self._run} if with_settings else None,
+            "request": request,
             **_contents(content),
             "bytes": len(content),
             "sha256": hashlib.sha256(content).hexdigest(),

@@ -13,11 +13,14 @@ import keras
 from keras_fed import _backend
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.core import checks
+from keras_fed.core.task import Batching, Sampler
 from keras_fed.engines.http import tasks
 from keras_fed.errors import SettingWarning
 from keras_fed.preprocessing import layers
 from keras_fed.privacy.secure import primitives
 from keras_fed.updates.transform import Transform, as_transform, checked_transforms
+
+_FEWEST = 20  # examples that a task must use by default
 
 
 class Declined(Exception):
@@ -36,13 +39,16 @@ class Declined(Exception):
 class Consent:
     """The arguments of `run_worker` by which a site has its say. Each `check_` method raises `Declined`."""
 
-    min_examples: int = 1
+    min_examples: int | None = None
     accept: Callable[[dict[str, Any]], Any] | None = None
     transforms: Sequence[Any] = ()
     secure_floor: int = 0  # the fewest members of a sum, or 0 if plain tasks are taken too
+    sampler: Sampler | None = None
 
     @classmethod
-    def of(cls, min_examples: Any, accept: Any, update_transforms: Any, require_secure: Any) -> Consent:
+    def of(cls, min_examples: Any, accept: Any, update_transforms: Any, require_secure: Any, sampler: Any) -> Consent:
+        if sampler is not None:
+            checks.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices", 3)
         if accept is not None:
             checks.function("accept", accept, "task -> bool")
         transforms = checked_transforms(update_transforms)
@@ -59,20 +65,33 @@ class Consent:
             floor = checks.whole_number("require_secure", require_secure, 2)
         if floor:
             primitives.library()
-        return cls(checks.whole_number("min_examples", min_examples), accept, transforms, floor)
+        fewest = None if min_examples is None else checks.whole_number("min_examples", min_examples)
+        return cls(fewest, accept, transforms, floor, sampler)
 
     def check_task(self, fields: Mapping[str, Any], model: keras.Model) -> None:
         if self.secure_floor and "secure" not in fields:
             raise Declined("the site takes only tasks with secure aggregation (`require_secure`)")
+        if fields["kind"] in tasks.LEARNING and fields["data"] != "data":
+            raise Declined("the task would learn from the site's validation data")
+        own = tasks.sampler_of(self.sampler)
+        if own is not None and fields["kind"] == "train" and fields["sampler"] not in (own, tasks.CUSTOM_SAMPLER):
+            raise Declined("the task would not use the site's `sampler`. Pass the same to the server's fit")
         if self.accept is not None and not self.accept(describe(fields, model)):
             raise Declined("the site does not accept this task (`accept`)")
 
-    def check_examples(self, count: Callable[[], int]) -> None:
-        """By default nothing is counted, and a worker does whatever a simulated client would."""
-        if self.min_examples > 1 and (found := count()) < self.min_examples:
+    def check_examples(self, batching: Batching, used: Callable[[], int], held: Callable[[], int]) -> None:
+        """`used` counts the distinct examples of the task, and `held` all that the site has."""
+        if self.min_examples is not None and self.min_examples > 1 and (found := used()) < self.min_examples:
             raise Declined(
                 f"the task would use fewer than {self.min_examples:,} distinct examples (`min_examples`)",
                 f" It would use {found:,}.",
+            )
+        chooses = batching.sampler is not None or batching.steps or batching.class_weight  # any other task uses all
+        if self.min_examples is None and chooses and (found := used()) < _FEWEST and found < (total := held()):
+            raise Declined(
+                f"the task would use fewer than {_FEWEST} distinct examples, and not all of them. Let it use more, or "
+                "give run_worker a lower `min_examples`",
+                f" It would use {found:,} of {total:,}.",
             )
 
     def check_payloads(self, plan: TracedPlan) -> None:
@@ -86,11 +105,13 @@ class Consent:
 
 
 def describe(fields: Mapping[str, Any], model: keras.Model) -> dict[str, Any]:
-    """A task as `accept` gets it. It is a copy, so a change to it changes nothing."""
+    """Returns a task as `accept` gets it and the audit records it. It is a copy, so a change to it changes nothing."""
     paths, adaptable = dict(enumerate(map(_backend.path, _backend.weights(model)))), layers.adaptable(model)
     setup, weights = fields.get("setup", {}), fields.get("class_weight")  # an "adapt" task has only a few fields
     asked = fields.get("request", {}).get("positions", ())
     described = {
+        "run": fields["run"],
+        "run_name": fields["run_name"],
         "kind": fields["kind"],
         "round": tasks.round_number(fields),
         "data": fields["data"],

@@ -18,6 +18,7 @@ from keras_fed.compiler import adapted, description, devices
 from keras_fed.engines.http import tasks, unallocated
 from keras_fed.engines.http.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.connection import Connection
+from keras_fed.engines.http.joining import Expected
 from keras_fed.engines.http.state_store import ClientStateStore
 from keras_fed.engines.http.unallocated import Unallocated
 from keras_fed.engines.http.wire import Message, Refusal, malformed
@@ -26,16 +27,20 @@ from keras_fed.errors import EngineError
 PIECE_BYTES = 2**22
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class FinalModel:
     """The store's side. It serves the weights that the server's model has when the store closes.
 
     Attributes:
         states: The version of each client's state that goes with those weights.
+        expected: What the run expects of a worker.
+        first_round: The first that it has trained on this store.
     """
 
     cache: TrainerCache
     states: Mapping[Any, ClientState] = dataclasses.field(default_factory=dict)
+    expected: Expected = dataclasses.field(default_factory=Expected)
+    first_round: int | None = None
 
     @functools.cached_property
     def adapted(self) -> AdaptedLayers:
@@ -46,8 +51,10 @@ class FinalModel:
     def outline(self, client: str) -> Message:
         model = self.cache.model
         if not model.built:
-            raise no_model()
+            raise Refusal(409, "no_model", "The store has closed without a model that is built.")
         fields = {
+            "run": self.cache.config.run.id,
+            "run_name": self.cache.config.run.name,
             "shapes": [list(weight.shape) for weight in _backend.weights(model)],
             **tasks.frozen_of(model),
             "local": sorted(self.cache.config.local(model)),
@@ -67,14 +74,44 @@ class FinalModel:
         count = max(1, PIECE_BYTES * len(values) // max(values.nbytes, 1))
         return Message({}, {"values": values[start : start + count]})
 
+    def continues(self, other: FinalModel) -> bool:
+        """Whether this is the other's run, taken up from a checkpoint that the other has written."""
+        if self.first_round is None or other.first_round is None:
+            return False
+        return self.cache.config.run.id == other.cache.config.run.id and self.first_round > other.first_round
 
-def no_model() -> Refusal:
-    return Refusal(409, "no_model", "The store has closed without a model that is built.")
+
+class FinalChoice:
+    """Chooses the run whose model the sites get, from those that have used a store.
+
+    That is the one that is published, or else the only one that has trained. If none has, it is the only one that
+    has given any task.
+    """
+
+    def __init__(self) -> None:
+        self.published: FinalModel | None = None
+        self.is_used = self._has_trained = False
+        self._only: FinalModel | None = None
+
+    def note(self, final: FinalModel, trained: bool) -> None:
+        if not self.is_used or trained > self._has_trained:
+            self.is_used, self._has_trained, self._only = True, trained, final
+        elif trained == self._has_trained and self._only not in (None, final):
+            self._only = final if self._only and final.continues(self._only) else None
+
+    @property
+    def chosen(self) -> FinalModel | None:
+        return self.published or self._only
+
+    def why_none(self) -> str:
+        if not self.is_used:
+            return "The store has closed without a run."
+        return "The store has served several runs. To say whose model the sites get, call store.publish(fed) there."
 
 
 @dataclasses.dataclass(frozen=True)
 class FinalFetch:
-    """A worker's side. It holds one weight beside the model at a time, or with `large` only one piece."""
+    """A worker's side. With `large`, it holds only one piece of a large weight at a time."""
 
     connection: Connection
     model: keras.Model
@@ -87,7 +124,10 @@ class FinalFetch:
         weights, local = _backend.weights(self.model), outline.field("local", list)
         if [list(weight.shape) for weight in weights] != outline.field("shapes", list):
             raise EngineError("The server's model has other weights than this one, which may be unbuilt.")
-        own = self.states.get(outline.field("local_version", str, None)).weights if local else {}
+        state = self.states.get(outline.field("local_version", str, None)) if local else NO_STATE
+        if state is None:
+            raise EngineError("It has lost the local weights that go with them. Give it the `directory` with those.")
+        own = state.weights
         for i, weight in enumerate(weights):
             variable = _backend.tf_variable(weight)
             _backend.read(variable)  # without this, a table that has been gathered from would be copied

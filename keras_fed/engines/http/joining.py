@@ -2,17 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from keras_fed.compiler import description
 from keras_fed.core import serializer
 from keras_fed.data import names as data_names
 from keras_fed.data.signature import Signature
+from keras_fed.engines.http import custom_code
 from keras_fed.engines.http.wire import Message, Refusal, malformed
+from keras_fed.errors import DataError
 
-PROGRAM_VERSION = 1  # of what the store compiles for pages
 _DTYPES = {
     "string",
     "bool",
@@ -39,6 +41,7 @@ class Introduction:
         page_forms: Only for a page, in place of `forms`. It has no model, so these have the page's own names and types.
         session: The name that it has chosen for its session, so that it can leave before `join` is answered.
         seed: Only for a page that was given one, since the store derives a page's random numbers.
+        run: The id of the run that it has worked for, if it joins again.
     """
 
     model: Mapping[str, Any]
@@ -50,6 +53,40 @@ class Introduction:
     page_forms: Mapping[str, Signature | None] = dataclasses.field(default_factory=dict)
     session: str | None = None
     seed: int | None = None
+    run: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Expected:
+    """What a run expects of a worker, as far as that is known yet.
+
+    Attributes:
+        model: The description of the server's model.
+        unadapted: The same from before it was adapted, for workers that join in that state.
+        custom_objects: The names of the user's own code that the run uses.
+        names: The run's columns, label and classes.
+    """
+
+    model: Mapping[str, Any] | None = None
+    unadapted: Mapping[str, Any] | None = None
+    custom_objects: Sequence[str] = ()
+    names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def refusal(self, worker: Introduction) -> Refusal | None:
+        if problem := custom_code.lacking(self.custom_objects, worker.custom_objects):
+            return Refusal(409, "unable", problem)
+        if any(worker.forms.values()) and (refusal := self.other_model(worker)):  # else it need not be built
+            return refusal
+        try:
+            data_names.merged(self.names, worker.names)
+        except DataError as error:
+            return Refusal(409, "other_model", f"The worker's data does not go with this run's. {error!s:.2000}")
+        return None
+
+    def other_model(self, worker: Introduction) -> Refusal | None:
+        expected = self.unadapted if worker.unadapted else self.model
+        found = expected and description.difference(expected, worker.model)
+        return Refusal(409, "other_model", description.refusal_text(found)) if found else None
 
 
 def describe(signature: Signature | None) -> Any:
@@ -60,8 +97,8 @@ def read(message: Message) -> Introduction:
     forms = {name: _signature(message.field(name, dict, None)) for name in ("data", "validation_data")}
     if len((session := message.field("session", str, None)) or "") > 64:
         raise malformed("'session' must have at most 64 characters")
-    if (program := message.field("program", int, None)) is not None:
-        return dataclasses.replace(_of_page(program, forms), session=session, seed=message.field("seed", int, None))
+    if message.field("page", bool, None):
+        return dataclasses.replace(_of_page(forms), session=session, seed=message.field("seed", int, None))
     model = Message(message.field("model", dict))
     described = {name: model.field(name, list) for name in ("weights", "vocabularies")}
     for name, kind in ("layers", list), ("settings", dict):
@@ -70,35 +107,16 @@ def read(message: Message) -> Introduction:
     if not all(isinstance(words, list) and all(isinstance(w, str) for w in words) for words in (code, *names.values())):
         raise malformed("'custom_objects' and each entry of 'names' must be lists of names")
     wants_final, unadapted = (bool(message.field(name, bool, None)) for name in ("final_weights", "unadapted"))
-    return Introduction(described, forms, names, frozenset(code), wants_final, unadapted, session=session)
+    run = message.field("run", str, None)
+    return Introduction(described, forms, names, frozenset(code), wants_final, unadapted, session=session, run=run)
 
 
-def _of_page(program: int, forms: Mapping[str, Signature | None]) -> Introduction:
-    if program != PROGRAM_VERSION:
-        raise Refusal(
-            409,
-            "unable",
-            f"The page runs programs of version {program!r:.30}, and this store makes version {PROGRAM_VERSION}. Copy "
-            "the worker's files again with the server's `keras-fed browser`.",
-        )
+def _of_page(forms: Mapping[str, Signature | None]) -> Introduction:
     for spec in (spec for form in filter(None, forms.values()) for spec in form.specs.values()):
         plain = spec.kind != "ragged" and not spec.shared and all(spec.shape)
         if not plain or spec.dtype.name not in ("int32", "int64", "float32"):
             raise malformed(f"a page cannot have data that is {spec}")
     return Introduction({}, dict.fromkeys(forms), {}, page_forms=forms)
-
-
-def other_names(worker: Introduction, fixed: Mapping[str, list[str]]) -> str | None:
-    """Why the worker's columns or classes do not go with the run's."""
-    for place, theirs in worker.names.items():
-        ours, classes = fixed.get(place, theirs), place == data_names.CLASSES
-        reorders = not classes
-        unnamed = reorders and any(data_names.are_positions(tuple(side)) for side in (ours, theirs))
-        if theirs == ours or place == data_names.KEYS or unnamed or (reorders and sorted(theirs) == sorted(ours)):
-            continue
-        what, fix = "class_names" if classes else "columns", "in any order" if reorders else "in that order"
-        return f"The worker's {what} are {theirs!r:.500}, but this run's are {ours!r:.500}. Give it the same, {fix}."
-    return None
 
 
 def _signature(described: Any) -> Signature | None:

@@ -70,7 +70,9 @@ class OpenTask(PostedTask):
         state = {"start": versions[0], "keep": list(dict.fromkeys(filter(None, versions)))}
         fields = {"local_weights": state, "local_steps" if batching.steps else "local_epochs": batching.amount(client)}
         if self._for_pages is not None and worker.page_forms:
-            return fields | {"page": self._for_pages.fields(client, worker.page_forms[self.fields["data"]])}
+            return fields | {
+                "page": self._for_pages.fields(client, worker.page_forms[self.fields["data"]], worker.seed)
+            }
         return fields
 
     def program(self) -> Message:
@@ -112,6 +114,8 @@ class OpenTask(PostedTask):
         if self._message.fields["kind"] == "reads":
             return results.reading(message, self._plan, self._limits)
         found = self._reader.read(client, message, asked)
+        if message.field("lost_state", bool, None):
+            self.afresh.add(client)
         version = local_version(message)
         return found if version is None else dataclasses.replace(found, states=[ClientState(version=version)])
 

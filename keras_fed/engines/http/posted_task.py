@@ -33,11 +33,13 @@ class PostedTask:
     Attributes:
         results: Gets exactly one (client, result) for each client: what `result` gave, or an exception.
         result_bytes: More than any valid result has.
+        afresh: The clients that have lost their state, and have trained without it.
     """
 
     def __init__(self, message: Message, adapted: AdaptedLayers, result_bytes: int) -> None:
         self._message, self.adapted, self.result_bytes = message, adapted, result_bytes
         self.results: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self.afresh: set[str] = set()
 
     @property
     def fields(self) -> Mapping[str, Any]:

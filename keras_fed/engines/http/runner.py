@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import queue
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,14 +18,16 @@ from keras_fed.client.trainer import Reading, TablesByPosition, returned_by_rows
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.compiler import description, unadapted
 from keras_fed.compiler.program import Program
+from keras_fed.data import names
 from keras_fed.data.clients import Clients
 from keras_fed.data.examples import Elsewhere
 from keras_fed.data.signature import Signature
 from keras_fed.engines import remote
 from keras_fed.engines.contract import Gathered, Job, Survey
-from keras_fed.engines.http import custom_code, joining, status, tasks
+from keras_fed.engines.http import custom_code, status, tasks
 from keras_fed.engines.http.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.final_model import FinalModel
+from keras_fed.engines.http.joining import Expected
 from keras_fed.engines.http.limits import Limits
 from keras_fed.engines.http.open_survey import OpenSurvey
 from keras_fed.engines.http.open_task import OpenTask
@@ -32,13 +36,17 @@ from keras_fed.engines.http.posted_task import PostedTask
 from keras_fed.engines.http.task_queue import TaskQueue
 from keras_fed.engines.http.wire import Refusal
 from keras_fed.engines.round_result import RoundResult
-from keras_fed.errors import ArgumentError, DataError, EngineError, gist
+from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineError, gist
 from keras_fed.preprocessing import layers
 from keras_fed.preprocessing.request import Statistics
 
 
 class StoreRunner:
-    """The `Runner` of a `TaskStore`."""
+    """The `Runner` of a `TaskStore`.
+
+    Attributes:
+        final: What sites get if this run is the one that the store publishes.
+    """
 
     loads_here, has_workers = False, True
 
@@ -46,14 +54,13 @@ class StoreRunner:
         self._cache, self._task_queue, self._limits = cache, task_queue, limits
         self._pages = Pages(cache, task_queue) if task_queue.takes_pages else None
         self._versions = remote.Versions()
-        self._final = task_queue.final = FinalModel(cache)
-        self._on_wait: Callable[[str, float], None] | None = None
         self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key at that time
-        self._needs = custom_code.names(cache.config)
-        task_queue.require(self._needs)
-        task_queue.expect_unadapted(description.of(cache.model) if unadapted.hinders_calls(cache.model) else None)
+        as_made = description.of(cache.model) if unadapted.hinders_calls(cache.model) else None
+        self.final = FinalModel(cache, expected=Expected(None, as_made, custom_code.names(cache.config)))
         if cache.model.built:
             self._describe()
+        if not task_queue.final.is_used:  # the workers of another run are not sent away before this one needs them
+            task_queue.expect(self.final.expected)
 
     def run(self, job: Job) -> RoundResult:
         """Results are folded as they arrive, which keeps memory flat and leaves the last bits to timing."""
@@ -65,12 +72,16 @@ class StoreRunner:
             context = Context(job.task.round, program.plan.weights, TablesByPosition(program.plan, job.source))
             for results in self._results(kind, job, program, result.failures):
                 result.add(RoundResult.of(results, program, aggregator, context, job.details), aggregator, job.details)
-        self.note_states(job, result.states)
+        if result.examples:
+            self.note_states(job, result.states)
         return result
 
     def note_states(self, job: Job, kept: Mapping[Any, ClientState]) -> None:
         """For the final model, after a job from which clients have `kept` these states."""
-        self._final.states = {**job.states, **kept} if job.task.reconstructing else job.states
+        self.final.states = {**job.states, **kept} if job.task.reconstructing else job.states
+        if job.task.training and self.final.first_round is None:
+            self.final.first_round = job.task.round
+        self._task_queue.final.note(self.final, trained=job.task.training)
 
     @contextlib.contextmanager
     def fitting(
@@ -82,11 +93,12 @@ class StoreRunner:
             on_wait: Is told several times a second for whom a task waits, and for how many seconds it has.
             states: Gives the clients' states. Only the server knows whether its last round has counted.
         """
-        self._on_wait, self._task_queue.final = on_wait, self._final
+        self._task_queue.on_wait = on_wait
         try:
             yield
+            self._task_queue.final.note(self.final, trained=True)  # also if a checkpoint has left it no rounds
         finally:
-            self._on_wait, self._final.states = None, states()
+            self._task_queue.on_wait, self.final.states = None, states()
 
     def prepare(self, job: Job, failures: list[Failure]) -> Program | None:
         """Goes by the form of data that most workers have. Each checks that its own gives the same plan."""
@@ -99,6 +111,7 @@ class StoreRunner:
                     self._task_queue.refuse(client, Refusal(409, "other_model", problem))
                 continue
             self._describe()
+            self._task_queue.expect(self.final.expected)
             self._task_queue.tell_refusals()
             return program
         self._explain_no_forms(job, failures)
@@ -132,8 +145,7 @@ class StoreRunner:
     def _forms(self, job: Job) -> list[tuple[Signature, list[str]]]:
         """Each form that the job's data has among the workers that suit it, with its holders, commonest first."""
         key = self.data_of(job.clients)
-        self._task_queue.final = self._final  # one store can serve several models in turn
-        self._task_queue.require(self._needs)
+        self._task_queue.final.note(self.final, trained=False)
         self._settle_names()
         found: dict[str, tuple[Signature, list[str]]] = {}
         forms = {client: member.introduction.forms[key] for client, member in self._task_queue.members().items()}
@@ -149,26 +161,32 @@ class StoreRunner:
             raise DataError("No worker has validation data. Pass it to run_worker as `validation_data=`.")
 
     def _describe(self) -> AdaptedLayers:
-        """Tells the store what the model is like now. Gives what a worker that has joined unadapted needs of it."""
+        """Notes what the model is like now. Gives what a worker that has joined unadapted needs of it."""
         if self._described is None or self._described[0] is not self._cache.key:
             described = description.of(self._cache.model)
             self._described = self._cache.key, AdaptedLayers.of(self._cache.model, described)
-            self._task_queue.expect(described)
+            self._expect(model=described)
         return self._described[1]
 
+    def _expect(self, **changes: Any) -> None:
+        self.final.expected = dataclasses.replace(self.final.expected, **changes)
+
     def _settle_names(self) -> None:
-        """The columns and classes that most workers have at first hold for the whole run."""
-        adapter, members = self._cache.adapter, sorted(self._task_queue.members().items())
+        """The columns, label and classes that most workers have at first hold for the whole run."""
+        if self._described is not None:
+            self._describe()
+        self._expect(names=self._cache.adapter.names)
+        self._task_queue.expect(self.final.expected)  # those who are refused anyway have no vote
+        fixed, members = self._cache.adapter.names, sorted(self._task_queue.members().items())
         votes = collections.Counter(
             (at, tuple(found)) for _, member in members for at, found in member.introduction.names.items()
         )
-        if new := {
-            place: list(found) for (place, found), _ in reversed(votes.most_common()) if place not in adapter.names
-        }:
-            adapter.names = {**new, **adapter.names}
-        for client, member in members:
-            if problem := joining.other_names(member.introduction, adapter.names):
-                self._task_queue.refuse(client, Refusal(409, "other_model", problem))
+        for (place, found), _ in votes.most_common():
+            with contextlib.suppress(DataError):
+                fixed = names.merged(fixed, {place: found})
+        self._cache.adapter.names = fixed
+        self._expect(names=fixed)
+        self._task_queue.expect(self.final.expected)
 
     def may_have_data(self, client: str, job: Job) -> bool:
         member = self._task_queue.members().get(client)
@@ -185,9 +203,14 @@ class StoreRunner:
             raise EngineError("The store has closed. Train inside its `with`, or load the run with another engine.")
         return "validation_data" if marker.validation else "data"
 
-    def _common_fields(self, job: Job) -> dict[str, Any]:
-        run, names = self._cache.config.run, self._cache.adapter.names
-        return {"run": run.id, "run_name": run.name, "data": self.data_of(job.clients), "names": names}
+    def _common_fields(self, kind: str, job: Job) -> dict[str, Any]:
+        run, data = self._cache.config.run, self.data_of(job.clients)
+        if kind in tasks.LEARNING and data != "data":
+            raise ArgumentError(
+                f"`clients` stands for the sites' validation data, from which the model must not learn ({kind}). Pass "
+                "store.clients() here, and store.clients(validation=True) to `evaluate` or as `validation_data`."
+            )
+        return {"run": run.id, "run_name": run.name, "data": data, "names": self._cache.adapter.names}
 
     def _results(self, kind: str, job: Job, program: Program, failures: list[Failure]) -> Iterator[Any]:
         return self._wait(self.open_task(kind, job, program), job.cohort, failures)
@@ -196,12 +219,12 @@ class StoreRunner:
         needs_rows = job.aggregator(program.plan).needs_rows()
         by_rows = sorted(returned_by_rows(program.plan, job.task, needs_rows))
         for_pages = self._pages.prepare(job.task, self.data_of(job.clients), program, by_rows) if self._pages else None
-        extra = {**self._common_fields(job), "by_readers": by_rows}
+        extra = {**self._common_fields(kind, job), "by_readers": by_rows}
         message = tasks.write(kind, job.task, program, self._cache.config, extra)
         return OpenTask(message, self._describe(), job, program, needs_rows, self._versions, self._limits, for_pages)
 
     def open_survey(self, job: Job, survey: Survey) -> OpenSurvey:
-        model, message = self._cache.model, tasks.write_survey(job.task, survey, self._common_fields(job))
+        model, message = self._cache.model, tasks.write_survey(job.task, survey, self._common_fields("adapt", job))
         total = Statistics(layers.adaptable(model), survey.request)
         return OpenSurvey(message, AdaptedLayers.of(model), total, self._limits)
 
@@ -209,8 +232,8 @@ class StoreRunner:
         """To be called several times a second while tasks are open, on the user's thread."""
         self._task_queue.expire(late)
         self._task_queue.tell_refusals()
-        if self._on_wait is not None and (awaited := self._task_queue.awaited()):
-            self._on_wait(status.named(awaited), time.monotonic() - began)
+        if (on_wait := self._task_queue.on_wait) is not None and (awaited := self._task_queue.awaited()):
+            on_wait(status.named(awaited), time.monotonic() - began)
 
     def _wait(self, open_task: PostedTask, cohort: Sequence[str], failures: list[Failure]) -> Iterator[Any]:
         """Posts a task, and yields its results as they arrive."""
@@ -235,3 +258,10 @@ class StoreRunner:
         finally:
             self._task_queue.expire(late)
             open_task.close()
+        if open_task.afresh:
+            warnings.warn(
+                f"{tasks.label(open_task.fields)} started afresh for {status.named(sorted(open_task.afresh))}, whose "
+                "local weights or other state are lost. A site keeps those with run_worker(directory=...).",
+                ClientWarning,
+                stacklevel=2,
+            )

@@ -12,7 +12,7 @@ import numpy as np
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import ClientTrainer, RowSource
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.core.task import Task
+from keras_fed.core.task import Batching, Task
 from keras_fed.data.batching import ClientBatches
 from keras_fed.data.clients import Clients
 from keras_fed.engines.contract import Job
@@ -24,6 +24,8 @@ from keras_fed.engines.remote import RemoteExecutor
 class SiteExecutor(RemoteExecutor):
     """Raises `Declined` before anything that depends on the data has been sent."""
 
+    simulates = False
+
     def __init__(self, cache: TrainerCache, consent: Consent) -> None:
         super().__init__(cache)
         self._consent = consent
@@ -31,8 +33,17 @@ class SiteExecutor(RemoteExecutor):
     def load(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[ClientBatches]:
         group = super().load(task, clients, ids, failures)
         for batches in group:
-            self._consent.check_examples(functools.partial(distinct.count, batches, clients, task.batching, task.round))
+            used = functools.partial(distinct.count, batches, clients, task.batching, task.round)
+            self._consent.check_examples(task.batching, used, functools.partial(self._held, task, clients, ids))
         return group
+
+    def _held(self, task: Task, clients: Clients, ids: Sequence[Any]) -> int:
+        """Counts the examples of one plain pass, in which the server has no say."""
+        whole, failures = Batching(task.batching.batch_size), list[Failure]()
+        group = super().load(dataclasses.replace(task, batching=whole), clients, ids, failures)
+        if failures:
+            raise failures[0].error
+        return sum(distinct.count(batches, clients, whole, task.round) for batches in group)
 
     def _trainer(self, group: Sequence[ClientBatches], job: Job) -> ClientTrainer:
         trainer = self._with_weights(group, job.task)

@@ -3,56 +3,67 @@
 from __future__ import annotations
 
 import pathlib
+import re
 import secrets
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from keras_fed.client.state import NO_STATE, ClientState, LocalRows
 from keras_fed.core import atomic, serializer
+from keras_fed.core.run import Run
 from keras_fed.engines.http.wire import Message, Refusal
-from keras_fed.errors import ArgumentError, CheckpointError, ClientWarning
+from keras_fed.errors import ArgumentError, CheckpointError
 
 _VERSION = 2  # version 1 has only local weights
 
 
 class ClientStateStore:
-    """The versions of one client's state. With a directory, they outlast the process."""
+    """The versions of one client's state. With a directory they outlast the process, in a folder for each run."""
 
     def __init__(self, directory: pathlib.Path | None) -> None:
         self._directory = directory
         self._versions: dict[str, ClientState] = {}
+        self._named: dict[str, set[str]] = {}  # by run, the versions that its last task kept or made
 
-    def get(self, version: str | None) -> ClientState:
-        if version is not None and version not in self._versions:
-            if self._directory is not None and version.isalnum() and self._path(version).exists():
-                self._versions[version] = _read(self._path(version))
-            else:
-                warnings.warn(
-                    "This worker lacks the local weights or other state of its earlier rounds, so they start from "
-                    "their initial values. To keep them when it is started again, give run_worker a `directory`.",
-                    ClientWarning,
-                    stacklevel=2,
-                )
-        return self._versions.get(version or "", NO_STATE)
+    def get(self, version: str | None) -> ClientState | None:
+        """Returns None if that version is lost."""
+        if version is None:
+            return NO_STATE
+        if version not in self._versions:
+            # Names are random, so one is found wherever it is: under a run's earlier name, or where 0.2.0 put it.
+            for path in self._files("runs/*/", version) or self._files("", version):
+                self._versions[version] = _read(path)
+        return self._versions.get(version)
 
-    def put(self, state: ClientState, keep: Sequence[str]) -> str:
-        """Gives the new version, and forgets those that are not to be kept."""
+    def put(self, run: Run, state: ClientState, keep: Sequence[str]) -> str:
+        """Returns the new version. Forgets only versions that this very run has named, and no longer does."""
         version = secrets.token_hex(8)
-        self._versions = {name: held for name, held in self._versions.items() if name in keep} | {version: state}
         if self._directory is not None:
-            with atomic.file(self._path(version), secret=True) as stream:
+            folder = self._directory / "runs" / _folder_name(run)
+            with atomic.file(folder / _file_name(version), secret=True) as stream:
                 stream.write(_as_message(state).encode())
-            wanted = set(map(self._path, [version, *filter(str.isalnum, keep)]))
-            for path in set(self._directory.glob(self._path("*").name)) - wanted:
+            atomic.remove_drafts(folder, _file_name("*"))
+        for old in self._named.get(run.id, set()).difference(keep):
+            self._versions.pop(old, None)
+            for path in self._files("runs/*/", old):
                 path.unlink()
-            atomic.remove_drafts(self._directory, self._path("*").name)
+        self._versions[version], self._named[run.id] = state, {version, *keep}
         return version
 
-    def _path(self, version: str) -> pathlib.Path:
-        assert self._directory is not None
-        return self._directory / f"local-{version}.safetensors"
+    def _files(self, folders: str, version: str) -> list[pathlib.Path]:
+        if self._directory is None or not version.isalnum():
+            return []
+        return list(self._directory.glob(folders + _file_name(version)))
+
+
+def _file_name(version: str) -> str:
+    return f"local-{version}.safetensors"
+
+
+def _folder_name(run: Run) -> str:
+    """The server chooses the name, so only harmless characters are kept."""
+    return re.sub(r"[^\w-]", "_", run.name or run.id)[:60]
 
 
 def _as_message(state: ClientState) -> Message:

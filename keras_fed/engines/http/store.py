@@ -7,6 +7,7 @@ import re
 import socket
 import threading
 import time
+import warnings
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +23,12 @@ from keras_fed.engines.http.limits import Limits
 from keras_fed.engines.http.runner import StoreRunner
 from keras_fed.engines.http.secure_transport import StoreTransport
 from keras_fed.engines.http.task_queue import TaskQueue
-from keras_fed.errors import ArgumentError, ArgumentTypeError, EngineError, gist, require
+from keras_fed.errors import ArgumentError, ArgumentTypeError, ClientWarning, EngineError, gist, require
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from keras_fed.model import FederatedModel
 
 Path = str | os.PathLike[str]
 
@@ -81,7 +84,7 @@ class TaskStore(Engine):
             checks.number("max_requests_per_second", max_requests_per_second, 1, ends="[)"),
         )
         origins = _origins(browser_origins)
-        self._task_queue = TaskQueue(checks.number("lease", lease, 0), takes_pages=bool(origins))
+        self._task_queue = TaskQueue(checks.number("lease", lease, 0), self._limits.deadline, takes_pages=bool(origins))
         self._tokens = Tokens(checks.path("tokens", tokens))
         if not (is_loopback(host) or certfile or insecure):
             raise ArgumentError(
@@ -159,6 +162,18 @@ class TaskStore(Engine):
         """
         return status.frame(self._task_queue.statuses(self._with_token()))
 
+    def publish(self, fed: FederatedModel) -> None:
+        """Says whose model the sites get when the store closes. After several runs, they get none without this."""
+        server: Any = getattr(fed, "_server", None)
+        if server is None:
+            raise ArgumentTypeError(f"`fed` must be a kf.FederatedModel. Received: {fed!r}.")
+        if getattr(server.runner, "_task_queue", None) is not self._task_queue:
+            raise ArgumentError("`fed` has another engine than this store. Make or load it with `engine=store`.")
+        if not self._task_queue.is_open:
+            raise EngineError("The store has closed, and its sites are gone. Call `publish` inside its `with`.")
+        server.runner.final.states = server.state.clients
+        self._task_queue.final.published = server.runner.final
+
     def close(self) -> None:
         """Ends the run. It returns once the workers have fetched the final weights, or after `deadline` seconds."""
         self._stop(finished=True)
@@ -174,9 +189,12 @@ class TaskStore(Engine):
 
     def _stop(self, finished: bool) -> None:
         if self._task_queue.is_open:
-            self._task_queue.close(finished, min(5, self._task_queue.lease), self._limits.deadline)
+            self._task_queue.close(finished, min(5, self._task_queue.lease))
             self._server.should_exit = True
             self._thread.join(10)
+            final, members = self._task_queue.final, self._task_queue.members().values()
+            if finished and final.is_used and not final.chosen and any(m.introduction.wants_final for m in members):
+                warnings.warn(f"The sites got no model. {final.why_none()}", ClientWarning, stacklevel=3)
 
     def _joined(self) -> list[str]:
         return sorted(self._task_queue.members().keys() & self._with_token())

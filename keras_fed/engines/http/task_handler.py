@@ -6,7 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import secrets
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,12 +17,14 @@ import numpy as np
 from keras_fed.client import named_arrays, packing
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.results import ClientResults, Failure
+from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.statistics import Summarizer
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.compiler import description, unadapted
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.program import Program
-from keras_fed.core.task import Batching, Sampler, Task
+from keras_fed.core.run import Run
+from keras_fed.core.task import Batching, Task
 from keras_fed.core.update import values_of
 from keras_fed.data.clients import Clients
 from keras_fed.data.signature import Signature
@@ -35,15 +39,15 @@ from keras_fed.engines.http import (
     tasks,
 )
 from keras_fed.engines.http.connection import Connection
-from keras_fed.engines.http.consent import Consent
-from keras_fed.engines.http.replaced import OwnSettings
+from keras_fed.engines.http.consent import Consent, Declined, describe
+from keras_fed.engines.http.lent_model import LentModel
 from keras_fed.engines.http.site_executor import SiteExecutor
 from keras_fed.engines.http.state_store import ClientStateStore
 from keras_fed.engines.http.unallocated import Unallocated
 from keras_fed.engines.http.wire import Message
 from keras_fed.engines.round_result import Details
 from keras_fed.engines.secure.members import Unaggregated
-from keras_fed.errors import EngineError
+from keras_fed.errors import ClientWarning, EngineError
 
 _NO_EXAMPLES = Message({"examples": 0})
 
@@ -54,9 +58,10 @@ class TaskHandler:
     Args:
         data: The worker's "data" and "validation_data", each as one client.
         large: Makes the large weights, if the model was given as a function.
+        seed: The site's, or None for a new secret in each task.
 
     Attributes:
-        has_changed_users_model: Whether a model that the user holds has some of the server's weights, but not all.
+        lent: What the site had set in the model.
         is_unadapted: Whether the model was given without its vocabularies, which must then come from the server.
     """
 
@@ -64,18 +69,18 @@ class TaskHandler:
         self,
         model: keras.Model,
         data: Mapping[str, Clients | None],
-        sampler: Sampler | None,
         custom_objects: Mapping[str, Any],
         states: ClientStateStore,
         consent: Consent,
         large: Unallocated | None,
+        seed: int | None,
     ) -> None:
-        self._model, self._data, self._sampler, self._states = model, data, sampler, states
+        self._model, self._data, self._seed, self._states = model, data, seed, states
         self._custom_objects, self._adapter = custom_objects, DataAdapter(model)
         self._setup: Any = None
         self._consent, self._large = consent, large
-        self._counts: dict[tuple[str, str], dict[str, bytes]] = {}  # what it remembers of them, by kind and data
-        self.has_changed_users_model = False
+        self._counts: dict[tuple[str, ...], dict[str, bytes]] = {}  # what it remembers, by run, kind and data
+        self.lent = LentModel(model, keeps_values=large is None)
         self.is_unadapted = unadapted.hinders_calls(model)
         self._adapted: str | None = None  # the version of what the server's layers have learnt that the model has
 
@@ -83,7 +88,7 @@ class TaskHandler:
         """A model that is not adapted cannot be built yet, so it is described as it was made."""
         as_made = description.of(self._model) if self.is_unadapted else None
         forms = self._forms(build=not self.is_unadapted)
-        self._empty, self._own = not any(forms.values()), OwnSettings(self._model, self._sampler)
+        self._empty = not any(forms.values())
         model = {"model": as_made or description.of(self._model), "unadapted": self.is_unadapted}
         return Message({**model, **forms, "names": self._adapter.names, "custom_objects": list(self._custom_objects)})
 
@@ -115,7 +120,6 @@ class TaskHandler:
     def take_adapted(self, path: str, connection: Connection) -> None:
         """Gives the model what the server's layers have learnt. If that is all of them, it is built and compared."""
         answer = connection.call(f"{path}/adapted") or Message()
-        self.note_change()
         with self._building():
             servers = adapted_layers.take(answer, self._model)
         if servers is not None:
@@ -123,12 +127,12 @@ class TaskHandler:
             self._forms(build=True)
             adapted_layers.require_same(servers, self._model)
 
-    def note_change(self) -> None:
-        self.has_changed_users_model = self._large is None
+    def describe(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return describe(fields, self._model)
 
-    def note_final_weights(self) -> None:
-        self.has_changed_users_model = False
-        self._own.warn_if_replaced()
+    def _next_seed(self) -> int:
+        """A secret is never used twice, or two tasks would have the same noise, and their difference none."""
+        return secrets.randbits(128) if self._seed is None else self._seed
 
     def perform(self, client: str, message: Message, connection: Connection) -> Message:
         """Raises `Declined` if the site does not take the task."""
@@ -143,9 +147,7 @@ class TaskHandler:
         if (self.is_unadapted or is_survey) and fields["adapted"] != self._adapted:
             self.take_adapted(f"tasks/{fields['lease']}", connection)
             self._adapted = fields["adapted"]
-        result = self._survey(client, message, connection) if is_survey else self._perform(client, message, connection)
-        self._own.warn_if_replaced(None if is_survey else fields)
-        return result
+        return self._survey(client, message, connection) if is_survey else self._perform(client, message, connection)
 
     def _survey(self, client: str, message: Message, connection: Connection) -> Message:
         summarize = functools.partial(self._summarized, client, message)
@@ -156,7 +158,8 @@ class TaskHandler:
 
     def _summarized(self, client: str, message: Message) -> tuple[int, dict[str, np.ndarray]]:
         """The number of examples, and their statistics."""
-        (task, survey), clients = tasks.read_survey(message), self._as_client(message.fields["data"], client)
+        task, survey = tasks.read_survey(message, self._next_seed())
+        clients = self._as_client(message.fields["data"], client)
         if clients._collation.collate is not None:  # it has nothing to pad if it gets one example at a time
             task = dataclasses.replace(task, batching=Batching(1))
         executor = SiteExecutor(TrainerCache(self._model, Config(), self._adapter), self._consent)
@@ -172,14 +175,19 @@ class TaskHandler:
     def _perform(self, client: str, message: Message, connection: Connection) -> Message:
         fields = message.fields
         if (setup := tasks.setup_of(message)) != self._setup:
+            self.lent.note()
+            self._setup = None  # the model is changed even if this raises
             config = tasks.adopt(message, self._model, self._custom_objects)
             self._executor = SiteExecutor(TrainerCache(self._model, config, self._adapter), self._consent)
             self._setup = setup
-        task, executor = tasks.read(message, self._sampler, self._custom_objects), self._executor
+        executor = self._executor
+        if fields["kind"] in tasks.LEARNING:
+            self.lent.check_not_loosened(executor.cache.config.algorithm if fields["kind"] == "train" else None)
+        task = tasks.read(message, self._next_seed(), self._consent.sampler, self._custom_objects)
         if task.returns_update:
             task = dataclasses.replace(task, site_transforms=self._consent.transforms)
         executor.server = store = _Store(
-            connection, f"tasks/{fields['lease']}", fields["layout"], bool(task.transforms), self.note_change
+            connection, f"tasks/{fields['lease']}", fields["layout"], bool(task.transforms), self.lent.note
         )
         executor.cache.start_call()
         remote.Rates(self._model).set(fields["rates"])
@@ -194,6 +202,8 @@ class TaskHandler:
             return results.of_reading(readings[0]) if readings else _NO_EXAMPLES
         if fields["payloads"]:
             job = dataclasses.replace(job, task=dataclasses.replace(task, payloads=store.payloads()))
+        state = self._state_for(fields)
+        job = dataclasses.replace(job, states={client: state or NO_STATE})
         run = functools.partial(self._run, client, fields)
         if "secure" in fields:
             return self._securely(client, fields, secure_work.Running(executor, job, run), connection)
@@ -201,27 +211,42 @@ class TaskHandler:
         if found is None:
             return _NO_EXAMPLES
         result = results.of_results(found, job.task)
-        return dataclasses.replace(result, fields={**result.fields, "local_version": version}) if version else result
+        more: dict[str, Any] = {"local_version": version} if version else {}
+        more |= {"lost_state": True} if state is None and task.returns_update else {}
+        return dataclasses.replace(result, fields={**result.fields, **more})
+
+    def _state_for(self, fields: Mapping[str, Any]) -> ClientState | None:
+        """Returns None if it is lost. Training can then start afresh, as a newcomer does, but evaluation cannot."""
+        state = self._states.get(fields["local_weights"]["start"])
+        fix = "To keep it when the worker is started again, give run_worker the same `directory` each time"
+        if state is None and fields["kind"] == "evaluate" and fields["setup"]["local"]:
+            raise Declined("the site has lost its local weights. Call fed.fit or fed.reconstruct first", f" {fix}.")
+        if state is None and fields["kind"] == "train":
+            warnings.warn(
+                f"{tasks.label(fields)} starts afresh here, since this worker has lost its local weights or other "
+                f"state of its earlier rounds. {fix}.",
+                ClientWarning,
+                stacklevel=2,
+            )
+        return state
 
     def _securely(
         self, client: str, fields: Mapping[str, Any], work: secure_worker.Work, connection: Connection
     ) -> Message:
-        memory = self._counts.setdefault((fields["kind"], fields["data"]), {})
+        memory = self._counts.setdefault((fields["run"], fields["kind"], fields["data"]), {})
         return secure_worker.take_part(fields, client, work, connection, self._consent.secure_floor, memory)
 
     def _run(self, client: str, fields: Mapping[str, Any], job: Job) -> tuple[ClientResults | None, str | None]:
         """The results, if there are examples, and the version of the state that is kept of them."""
-        versions, on_server = fields["local_weights"], Unaggregated(fields["by_readers"])
-        states, keep_all = {client: self._states.get(versions["start"])}, Details(update_bytes=math.inf)
-        result = self._executor.run(
-            dataclasses.replace(job, aggregator=lambda _: on_server, states=states, details=keep_all)
-        )
+        on_server, keep_all = Unaggregated(fields["by_readers"]), Details(update_bytes=math.inf)
+        result = self._executor.run(dataclasses.replace(job, aggregator=lambda _: on_server, details=keep_all))
         _raise_any(result.failures)
         if not result.kept:
             return None, None
         if not (job.task.training and client in result.states):
             return result.kept[0], None
-        return result.kept[0], self._states.put(result.states[client], versions["keep"])
+        run = Run(fields["run"], fields["run_name"])
+        return result.kept[0], self._states.put(run, result.states[client], fields["local_weights"]["keep"])
 
     def _as_client(self, name: str, client: str) -> Clients:
         data = self._data[name]
@@ -241,10 +266,10 @@ class _Store:
     path: str
     layout: Mapping[str, Any]
     packs_ids: bool
-    on_use: Callable[[], None]  # is told before the model gets any of the server's weights
+    on_use: Callable[[Sequence[Any]], None]  # is told of variables before they get the server's values
 
     def agree(self, program: Program) -> None:
-        self.on_use()
+        self.on_use(program.plan.variables)
         if (ours := layout(program)) != self.layout:
             pairs = zip(program.plan.weights, ours["weights"], self.layout["weights"], strict=False)
             what = next(

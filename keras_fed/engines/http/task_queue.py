@@ -8,16 +8,15 @@ import secrets
 import threading
 import time
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from keras_fed.compiler import description
-from keras_fed.engines.http import custom_code, final_model, status, tasks
-from keras_fed.engines.http.final_model import FinalModel
-from keras_fed.engines.http.joining import Introduction
+from keras_fed.engines.http import status, tasks
+from keras_fed.engines.http.final_model import FinalChoice, FinalModel
+from keras_fed.engines.http.joining import Expected, Introduction
 from keras_fed.engines.http.posted_task import PostedTask, WorkerLeft
 from keras_fed.engines.http.wire import Message, Refusal
-from keras_fed.errors import ClientWarning, gist
+from keras_fed.errors import ClientWarning, EngineError, gist
 
 _QUIET = 10.0  # seconds. A worker that is at a task is heard far more often
 
@@ -40,23 +39,24 @@ class TaskQueue:
     """The workers of a store, and the task that each has yet to finish.
 
     Attributes:
-        final: What workers fetch once the store has closed.
+        final: Chooses what workers fetch once the store has closed.
+        on_wait: During `fit`, is told several times a second for whom it waits, and for how many seconds it has.
         wrong_tokens: How many times someone has tried to join with a token that is none of the store's.
     """
 
-    def __init__(self, lease: float, takes_pages: bool = False) -> None:
-        self.lease, self.takes_pages, self.changed = lease, takes_pages, threading.Condition()
+    def __init__(self, lease: float, deadline: float, takes_pages: bool = False) -> None:
+        self.lease, self.deadline, self.takes_pages = lease, deadline, takes_pages
+        self.changed = threading.Condition()
         self._members: dict[str, Member] = {}
         self._open: dict[str, PostedTask] = {}  # by client, until it has a result
         self.refused: dict[str, str] = {}  # why, by client
-        self._expected: Mapping[str, Any] | None = None
-        self._expected_unadapted: Mapping[str, Any] | None = None
-        self._needs: Sequence[str] = ()
+        self._expected = Expected()
         self._ended: Refusal | None = None
         self._records: dict[str, status.Record] = collections.defaultdict(status.Record)
         self._told: dict[str, str] = {}  # the refusals that the server has been warned of
         self._left: dict[str, list[str]] = {}  # each client's last few sessions that have left
-        self.final: FinalModel | None = None
+        self.final = FinalChoice()
+        self.on_wait: Callable[[str, float], None] | None = None
         self.wrong_tokens = 0
 
     # For the server.
@@ -72,40 +72,35 @@ class TaskQueue:
     def present(self) -> set[str]:
         return {client for client, member in self.members().items() if time.monotonic() - member.heard < self.lease}
 
-    def expect(self, model: Mapping[str, Any]) -> None:
-        """Refuses those whose model differs, now and when they join. One without data need not have built its own."""
-        with self.changed:
-            self._expected = model
-            self._refuse_unfit()
+    def able_to_train(self) -> set[str]:
+        """Those who are present, and have examples."""
+        workers = {client: member.introduction for client, member in self.members().items()}
+        return self.present() & {client for client, w in workers.items() if (w.page_forms or w.forms)["data"]}
 
-    def expect_unadapted(self, model: Mapping[str, Any] | None) -> None:
-        """The same for those that join unadapted, if the server's model has been seen in that state."""
+    def idle(self, began: float) -> None:
+        """Waits a moment for workers to come, on the user's thread."""
+        if not self.is_open:
+            raise EngineError("The store has closed while a round was waiting for workers.")
+        self.tell_refusals()
+        if self.on_wait is not None:
+            self.on_wait("a worker", time.monotonic() - began)
         with self.changed:
-            self._expected_unadapted = model
-            self._refuse_unfit()
+            self.changed.wait(0.5)
 
-    def require(self, needs: Sequence[str]) -> None:
-        """Refuses those that lack the user's code of one of these names, now and when they join."""
+    def expect(self, expected: Expected) -> None:
+        """Refuses those who do not meet it, now and when they join."""
         with self.changed:
-            if needs != self._needs:
-                self._needs = needs
-                self._refuse_unfit()
-
-    def _refuse_unfit(self) -> None:
-        for client, member in self.members().items():
-            if refusal := self._why_unfit(member.introduction):
-                self.refuse(client, refusal)
+            if expected != self._expected:
+                self._expected = expected
+                for client, member in self.members().items():
+                    if refusal := self._why_unfit(member.introduction):
+                        self.refuse(client, refusal)
 
     def _why_unfit(self, worker: Introduction) -> Refusal | None:
         if worker.page_forms:  # whatever a run needs is in the program that the store compiles, or the run is refused
             closed = Refusal(409, "unable", "This store takes no pages. List the page's origin in `browser_origins`.")
             return None if self.takes_pages else closed
-        if problem := custom_code.lacking(self._needs, worker.custom_objects):
-            return Refusal(409, "unable", problem)
-        expected = self._expected_unadapted if worker.unadapted else self._expected
-        if expected and any(worker.forms.values()) and (found := description.difference(expected, worker.model)):
-            return _other_model(found)
-        return None
+        return self._expected.refusal(worker)
 
     def refuse(self, client: str, refusal: Refusal) -> None:
         with self.changed:
@@ -185,12 +180,13 @@ class TaskQueue:
                 if self._open.get(client) is open_task:
                     self._end(client, cause)
 
-    def close(self, finished: bool, patience: float, deadline: float) -> None:
+    def close(self, finished: bool, patience: float) -> None:
         """Workers are sent home if the run has finished. Otherwise they wait for a store to come back.
+
+        They have until the `deadline` to fetch the final weights. One that falls silent is not waited for.
 
         Args:
             patience: Seconds for a worker to learn that the store has closed.
-            deadline: Seconds for all to fetch the final weights. One that falls silent is not waited for.
         """
         began = time.monotonic()
 
@@ -198,7 +194,7 @@ class TaskQueue:
             if member.gone or self._records[client].silence() >= self.lease:
                 return False
             if member.dismissed:
-                return member.introduction.wants_final and time.monotonic() - began < deadline
+                return member.introduction.wants_final and time.monotonic() - began < self.deadline
             return time.monotonic() - began < patience
 
         with self.changed:
@@ -230,8 +226,11 @@ class TaskQueue:
         """A worker that has been started again takes the place of the old one, and its task."""
         with self.changed:
             self._records[client].heard = time.time()
-            if self._ended is not None and not (self._has_finished and introduction.wants_final):
+            if self._ended is not None and (introduction.page_forms or not self._has_finished):
                 raise self._ended.again()
+            final = self.final.chosen
+            if self._has_finished and (final is None or introduction.run != final.cache.config.run.id):
+                raise Refusal(503, "stopping", "Its run is over, so this worker waits for the next.")
             if refusal := self._why_unfit(introduction):
                 raise self.turn_away(client, refusal)
             if introduction.session in self._left.get(client, ()):
@@ -305,13 +304,11 @@ class TaskQueue:
                 raise Refusal(409, "open", "The run has not finished, so there are no final weights. Poll.")
             if member.refusal is not None:
                 raise member.refusal.again()
-            if self.final is None:
-                raise final_model.no_model()
-            worker = member.introduction  # which has not been compared yet if it has no data
-            expected = self._expected_unadapted if worker.unadapted else self._expected
-            if expected and (found := description.difference(expected, worker.model)):
-                raise _other_model(found)
-            return self.final
+            if (final := self.final.chosen) is None:
+                raise Refusal(409, "no_model", self.final.why_none())
+            if refusal := final.expected.other_model(member.introduction):  # one without data has not been compared
+                raise refusal
+            return final
 
     def leave(self, client: str, has_final_model: bool) -> None:
         """A worker's last word to a store that has closed."""
@@ -339,7 +336,3 @@ class TaskQueue:
         if (refusal := self._ended or member.refusal) is not None:
             raise refusal.again()
         return member
-
-
-def _other_model(difference: str) -> Refusal:
-    return Refusal(409, "other_model", description.refusal_text(difference))

@@ -22,6 +22,7 @@ from keras_fed.errors import EngineError
 from keras_fed.preprocessing.request import Request
 
 CUSTOM_SAMPLER = {"class": "custom"}
+LEARNING = "train", "reconstruct", "adapt"  # the kinds of task that the model learns from
 
 
 def write(kind: str, task: Task, program: Program, config: Config, more: Mapping[str, Any]) -> Message:
@@ -37,7 +38,7 @@ def write(kind: str, task: Task, program: Program, config: Config, more: Mapping
         "local_epochs": batching.epochs,
         "local_steps": batching.steps,
         "shuffle": batching.shuffle,
-        "sampler": _sampler(batching.sampler),
+        "sampler": sampler_of(batching.sampler),
         "class_weight": None if batching.class_weight is None else list(batching.class_weight.items()),
         "rates": remote.Rates(model).of_round(task.round),
         "setup": {
@@ -69,14 +70,15 @@ def write_survey(task: Task, survey: Survey, more: Mapping[str, Any]) -> Message
     return Message({**fields, **more}, {str(number): array for number, array in enumerate(survey.weights)})
 
 
-def read_survey(message: Message) -> tuple[Task, Survey]:
+def read_survey(message: Message, seed: int) -> tuple[Task, Survey]:
     fields = message.fields
     weights = [message.tensors[str(number)] for number in range(len(message.tensors))]
-    task = Task(False, fields["round"], fields["seed"], Batching(fields["batch_size"]))
+    task = Task(False, fields["round"], seed, Batching(fields["batch_size"]))
     return task, Survey(Request.from_plain(fields["request"]), weights)
 
 
-def read(message: Message, workers_sampler: Sampler | None, custom_objects: Mapping[str, Any]) -> Task:
+def read(message: Message, seed: int, workers_sampler: Sampler | None, custom_objects: Mapping[str, Any]) -> Task:
+    """Returns the task with the worker's own `seed` in place of the server's."""
     fields = message.fields
     sampler = fields["sampler"]
     if sampler == CUSTOM_SAMPLER and workers_sampler is None:
@@ -91,7 +93,8 @@ def read(message: Message, workers_sampler: Sampler | None, custom_objects: Mapp
     return Task(
         training=fields["kind"] != "evaluate",
         round=fields["round"],
-        seed=fields["seed"],
+        seed=seed,
+        shared_seed=fields["seed"],
         batching=Batching(batch_size, fields["local_epochs"], fields["shuffle"], sampler, weights, steps),
         reconstructing=fields["kind"] == "reconstruct",
         version=fields["version"],
@@ -162,7 +165,7 @@ def _layers(model: keras.Model) -> list[Any]:
     return [layer for layer in _backend.layers(model) if not isinstance(layer, keras.layers.InputLayer)]
 
 
-def _sampler(sampler: Any) -> dict[str, Any] | None:
+def sampler_of(sampler: Any) -> dict[str, Any] | None:
     if sampler is None or not settings.is_stock(sampler) or any(map(callable, vars(sampler).values())):
         return None if sampler is None else CUSTOM_SAMPLER
     arguments = {
@@ -175,16 +178,21 @@ def _sampler(sampler: Any) -> dict[str, Any] | None:
 def optimizers_of(model: keras.Model) -> list[dict[str, Any]]:
     weights, found = _backend.weights(model), []
     for optimizer in optimizers.all_stepping(model.optimizer, weights):
-        plain = {
-            k: v.item() if isinstance(v, np.number) else v
-            for k, v in _backend.plain_attributes(optimizer).items()
-            if k[0] != "_"
-        }
         exempt = [
             i for i, weight in enumerate(weights) if optimizer.weight_decay and not _backend.decays(optimizer, weight)
         ]
-        found.append({"class": type(optimizer).__name__, "settings": plain, "undecayed": exempt})
+        found.append({"class": type(optimizer).__name__, "settings": settings_of(optimizer), "undecayed": exempt})
     return found
+
+
+def settings_of(optimizer: Any) -> dict[str, Any]:
+    """Returns those of an optimizer's settings that a task carries."""
+    plain = _backend.plain_attributes(optimizer)
+    return {name: v.item() if isinstance(v, np.number) else v for name, v in plain.items() if name[0] != "_"}
+
+
+def compile_with(optimizer: Any, model: keras.Model) -> None:
+    model.compile(**_backend.compile_arguments(model) | {"optimizer": optimizer, "run_eagerly": model.run_eagerly})
 
 
 def _adopt_optimizer(wanted: list[dict[str, Any]], model: keras.Model) -> None:
@@ -198,7 +206,7 @@ def _adopt_optimizer(wanted: list[dict[str, Any]], model: keras.Model) -> None:
             raise EngineError(
                 f"The server's client optimizer is {' and '.join(names)}. Compile the worker's model with it."
             )
-        model.compile(**_backend.compile_arguments(model) | {"optimizer": kind(), "run_eagerly": model.run_eagerly})
+        compile_with(kind(), model)
     for optimizer, theirs in zip(optimizers.all_stepping(model.optimizer, weights), wanted, strict=True):
         known = _backend.plain_attributes(optimizer)
         vars(optimizer).update({name: value for name, value in theirs["settings"].items() if name in known})

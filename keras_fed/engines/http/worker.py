@@ -33,13 +33,14 @@ def run_worker(
     *,
     token: str,
     validation_data: Any = None,
-    min_examples: int = 1,
+    min_examples: int | None = None,
     accept: Callable[[dict[str, Any]], bool] | None = None,
     update_transforms: Sequence[Any] = (),
     require_secure: bool | int = False,
     audit: Path | None = None,
     final_weights: bool = True,
     sampler: Sampler | None = None,
+    seed: int | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     directory: Path | None = None,
     cafile: Path | None = None,
@@ -53,29 +54,33 @@ def run_worker(
 
     Args:
         url: The store's.
-        model: Made and compiled like the server's. Its weights and client optimizer come from the server. If this is
-            a function that returns such a model, its large embedding tables take no memory.
+        model: Made and compiled like the server's. Its weights and client optimizer come from the server, but a task
+            that would loosen its clipping or freezing is declined. If this is a function that returns such a model,
+            its large embedding tables take no memory.
         data: One client's, as for `fit`, or a `kf.Clients` of one client. It never leaves this process.
         token: What `keras-fed token` printed. It says which client this is.
         validation_data: What `store.clients(validation=True)` stands for.
-        min_examples: Decline any task that would use fewer distinct examples.
+        min_examples: Decline any task that would use fewer distinct examples. By default that is 20, or all of them if
+            there are fewer.
         accept: Gets a dict that describes each task, and returns whether to take it.
-        update_transforms: Applied to each update after those that the server asks for, with secret randomness.
+        update_transforms: Applied to each update after those that the server asks for.
         require_secure: Decline any task without secure aggregation. A number also declines one whose sum could be
             over fewer clients than that.
         audit: A file to which a line of JSON is appended for each request, before it is sent.
         final_weights: Whether to fetch the final weights when the store closes.
-        sampler: If the server's `fit` uses a sampler function of your own, the same function, since code is never sent.
-        custom_objects: Likewise your own algorithm and update transforms, by the names of their classes or functions.
-        directory: Where to keep local weights and other state, so that they outlast this process.
+        sampler: The site's own, without which it does not train. Give the server's `fit` the same.
+        seed: Shuffling, dropout and noise derive from it, as from that of `from_keras` in a simulation. By default
+            they are this worker's secret.
+        custom_objects: Your own algorithm and update transforms by name, since code is never sent.
+        directory: Where to keep local weights and other state, for each run, so that they outlast this process.
         cafile: Certificates to trust, in place of the public authorities.
         insecure: Allow plain HTTP beyond loopback.
         patience: Seconds for which the store may be out of reach before this raises.
         verbose: 0 for silence. Otherwise it prints a line per task.
 
     Returns:
-        The model, with the final global weights and this client's local ones. None if it did not get them, and then a
-        warning says if the model that was passed in is left partly trained.
+        The model, with the final global weights and this client's local ones. None if it did not get them, and then, as
+        after an error, the model that was passed in is as it was.
     """
 
     def say(text: str) -> None:
@@ -83,11 +88,10 @@ def run_worker(
             print(text, flush=True)
 
     consent, custom_objects = (
-        Consent.of(min_examples, accept, update_transforms, require_secure),
+        Consent.of(min_examples, accept, update_transforms, require_secure, sampler),
         checks.custom_objects(custom_objects),
     )
-    if sampler is not None:
-        checks.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices", 3)
+    seed = None if seed is None else checks.whole_number("seed", seed, 0)
     if not isinstance(final_weights, bool):
         raise ArgumentTypeError(f"`final_weights` must be True or False. Received: {final_weights!r}.")
     folder = None if directory is None else checks.path("directory", directory)
@@ -102,7 +106,7 @@ def run_worker(
         built = model if large is None else _made_by(model, large)
         preparation.prepare(built, None, None, None)
         states = ClientStateStore(folder)
-        handler = TaskHandler(built, both, sampler, custom_objects, states, consent, large)
+        handler = TaskHandler(built, both, custom_objects, states, consent, large, seed)
         final = FinalFetch(connection, built, states, large) if final_weights else None
         return built if WorkerLoop(connection, handler, final, say).run() else None
 

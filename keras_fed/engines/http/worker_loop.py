@@ -18,10 +18,10 @@ from keras_fed.engines.http.wire import Message, Refusal
 from keras_fed.errors import ClientWarning, EngineError, Error, gist
 
 _PASSING = ("stale", "unknown")  # the round has gone on without this worker, or the store has been started again
-_HALF_TRAINED = (
-    "Do not use the model that was passed to run_worker: it is half trained. Tasks bring only some of the weights, "
-    "and neither embedding tables nor local weights."
-)
+
+
+class _NoFinalModel(Exception):
+    """Ends the lending of a model as an error does, so that it gets its own weights back."""
 
 
 @dataclasses.dataclass
@@ -37,23 +37,22 @@ class WorkerLoop:
     final: FinalFetch | None
     say: Callable[[str], None]
     _joined: Message = dataclasses.field(default_factory=Message)  # the store's last answer to `join`
+    _run: str | None = None  # of its last task
 
     def run(self) -> bool:
-        """Says whether the model has the final weights."""
-        try:
+        """Says whether the model has the final weights. If not, it is as it was."""
+        with contextlib.suppress(_NoFinalModel), self.handler.lent.lending():
             self._work_until_closed()
             self.say("The store has closed")
-            return self._finish()
-        except BaseException as error:
-            if self.handler.has_changed_users_model:
-                error.add_note(_HALF_TRAINED)
-            raise
+            self._finish()
+            return True
+        return False
 
     def _work_until_closed(self) -> None:
-        introduction = Message({**self.handler.introduction().fields, "final_weights": self.final is not None})
+        introduction = {**self.handler.introduction().fields, "final_weights": self.final is not None}
         try:
             while True:
-                self._session(introduction)
+                self._session(Message({**introduction, "run": self._run}))
         except Refusal as refusal:
             if refusal.code != "closed":
                 raise EngineError(f"The store at {self.connection.url} refused this worker. {refusal}") from None
@@ -76,8 +75,9 @@ class WorkerLoop:
 
     def _take(self, client: str, task: Message) -> None:
         began, fields = time.monotonic(), task.fields
+        self._run = fields["run"]
         if self.connection.audit is not None:
-            self.connection.audit.begin_task(tasks.round_number(fields), fields["kind"])
+            self.connection.audit.begin_task(self.handler.describe(fields))
         with _renewing(self.connection, fields["lease"], self._joined.fields["lease_seconds"] / 4):
             done = self._answer(client, task)
         self.say(f"{tasks.label(fields)} - {done} - {time.monotonic() - began:.2f}s")
@@ -112,38 +112,32 @@ class WorkerLoop:
             return "failed"
         return "secure" if "secure" in result.fields else f"{result.fields['examples']:,} examples"
 
-    def _finish(self) -> bool:
-        """A model that has some trained weights and some initial ones predicts nonsense, so that is always said."""
+    def _finish(self) -> None:
         if self.final is None:
-            if self.handler.has_changed_users_model:
-                _warn(f"With `final_weights=False`, run_worker returns None. {_HALF_TRAINED}")
-            return False
+            raise _NoFinalModel
         try:
             self._fetch(self.final)
         except (Refusal, Error) as error:
-            half_trained = f" {_HALF_TRAINED}" if self.handler.has_changed_users_model else ""
-            if half_trained or getattr(error, "code", None) != "no_model":
-                _warn(f"This worker did not get the final weights, so run_worker returns None. {error}{half_trained}")
-            return False
+            if self._run is not None or getattr(error, "code", None) != "no_model":
+                _warn(f"This worker did not get the final weights, so run_worker returns None. {error}")
+            raise _NoFinalModel from None
         self.say("The model has the final weights")
-        return True
 
     def _fetch(self, final: FinalFetch) -> None:
         connection, complete = self.connection, False
-        if not self._joined.fields:
-            raise EngineError("The store had closed before it joined.")
         connection.patience = min(connection.patience, self._joined.fields["lease_seconds"])  # the store waits so long
         try:
             outline = connection.call("final") or Message()
-            self.handler.note_change()
+            if connection.audit is not None:
+                connection.audit.begin_run(outline.fields)
             if self.handler.is_unadapted:
                 self.handler.take_adapted("final", connection)
+            self.handler.lent.note()
             untrained = final.run(outline)
             complete = True
         finally:
             with contextlib.suppress(Refusal, Unreachable, Error):
                 connection.once("final/done", Message({"complete": complete}).encode())
-        self.handler.note_final_weights()
         if untrained:
             _warn(
                 f"The final model has the initial values of the local weights {untrained}, since the server knows of "
