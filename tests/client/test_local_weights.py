@@ -1,5 +1,4 @@
 import keras
-import numpy as np
 import pytest
 
 import keras_fed as kf
@@ -61,7 +60,7 @@ def test_a_failed_client_or_round_leaves_them_as_they_were():
     fed = kf.FederatedModel.from_keras(lookup(), local_weights="table")
     fed.fit({0: pair([1], [2])}, verbose=0)
     with pytest.warns(ClientWarning):
-        fed.fit({0: pair([1], [np.nan]), 1: pair([1], [1])}, verbose=0)
+        fed.fit({0: pair([1], [3e38]), 1: pair([1], [1])}, verbose=0)
     with pytest.raises(kf.Error):
         fed.fit({0: pair([1], [9])}, callbacks=[kf.callbacks.MetricsTransform(lambda _: 0)], verbose=0)
     assert fed.evaluate({0: pair([1], [2])}, verbose=0)["loss"] == 0
