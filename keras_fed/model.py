@@ -211,14 +211,15 @@ class FederatedModel:
         """How each weight is trained, in the order of `model.weights`."""
         return summary.entries(self._server, self._server.plan())
 
-    def adapt(self, clients: ClientsLike, min_clients: int = 1) -> None:
+    def adapt(self, clients: ClientsLike, min_clients: int | None = None) -> None:
         """Fits every preprocessing layer in the model that has not been adapted, as Keras would on the pooled data.
 
         Args:
             clients: As for `fit`. They need no labels.
-            min_clients: A vocabulary keeps only tokens that at least so many clients have.
+            min_clients: A vocabulary keeps only tokens that at least so many clients have. The default is 2 for real
+                workers, and 1 in a simulation.
         """
-        population, min_clients = _clients("clients", clients), checks.whole_number("min_clients", min_clients)
+        population = _clients("clients", clients)
         with self._call():
             self._server.check_groups(population)
             adaptation.adapt(self._server, population, min_clients)
@@ -273,7 +274,7 @@ class FederatedModel:
             validation_freq: Validate after every so many rounds, or after the listed numbers of rounds.
             validation_clients_per_round: A count or a fraction of `validation_data`, sampled anew each time.
             min_clients: A round in which fewer clients finish raises an error. With 0, a round in which nobody finishes
-                changes nothing.
+                changes nothing, and a task store waits until a worker is there.
             callbacks: Keras callbacks, to which a round is an epoch of one batch.
             verbose: 0 for silence, 1 or `"auto"` for a progress bar, 2 for a line per round.
         """
