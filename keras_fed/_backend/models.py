@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_fed._backend.optimizers import is_optimizer
@@ -88,7 +89,8 @@ def stored_weights(model: keras.Model) -> list[Any]:
 def held_variables(model: keras.Model) -> list[Any]:
     """Those in its layers' attributes. Some are no weights: an RNN's states, and in Keras 3 any `tf.Variable`."""
     values = [value for layer in layers(model) for value in vars(layer).values()]
-    return distinct([item for value in values for item in (value if isinstance(value, list) else [value])])
+    lists = [value if isinstance(value, list) else [value] for value in values]
+    return distinct([item for items in lists if items and not np.isscalar(items[0]) for item in items])  # no vocabulary
 
 
 def settings_of(holder: Any) -> dict[str, Any]:
