@@ -78,6 +78,23 @@ def uncast(layer: Any) -> contextlib.AbstractContextManager[None]:
     return attributes(layer, **{"autocast" if KERAS3 else "_autocast": False})
 
 
+def reading_moments(
+    layer: keras.layers.Normalization, is_wanted: Callable[[], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """Has the layer compute with its weights, and not with the copies of them that a trace would hold by value."""
+    original = layer.call
+
+    @tf.autograph.experimental.do_not_convert
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if layer.input_mean is not None or not is_wanted():
+            return original(*args, **kwargs)
+        with attributes(layer, mean=None, variance=None):
+            layer.finalize_state()
+            return original(*args, **kwargs)
+
+    return attributes(layer, call=call)
+
+
 def is_complete(space: keras.utils.FeatureSpace) -> bool:
     return bool(space._is_adapted) or not space._list_adaptable_preprocessors()
 

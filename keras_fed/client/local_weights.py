@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -30,10 +31,20 @@ class LocalWeights:
     def squared_norms(
         self, position: int, initial_norm: float, initial_rows: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
+        @functools.cache
+        def norm_of(start: int, end: int) -> float:
+            return _squared(initial_rows(np.arange(start, end)))
+
         norms, no_rows = [], initial_rows(np.zeros(0, np.int64))
         for table in (as_rows(state.weights.get(position), no_rows) for state in self.states):
-            rest = initial_norm - np.square(initial_rows(table.rows), dtype=np.float64).sum()
-            norms.append(table.scale**2 * rest + np.square(table.values, dtype=np.float64).sum())
+            replaced = initial_rows(table.rows)
+            norm, rest = _squared(table.values), initial_norm - _squared(replaced)
+            for start, end, scale, vector in table.spans:
+                read = (table.rows >= start) & (table.rows < end)
+                unread = norm_of(start, end) - _squared(replaced[read])
+                norm += scale**2 * (unread if vector is None else (end - start - read.sum()) * _squared(vector))
+                rest -= unread
+            norms.append(norm + table.scale**2 * rest)
         return np.array(norms)
 
     def after_rows(
@@ -48,3 +59,7 @@ class LocalWeights:
 
     def after_whole(self, before: np.ndarray, changes: np.ndarray) -> list[np.ndarray]:
         return [np.array(old + change).astype(before.dtype) for old, change in zip(before, changes, strict=True)]
+
+
+def _squared(values: np.ndarray) -> float:
+    return np.square(values, dtype=np.float64).sum()

@@ -1,6 +1,8 @@
 """What preprocessing layers have learnt from data and keep outside their weights: vocabularies and bin boundaries."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -64,6 +66,13 @@ def for_resuming(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> tup
     return chosen, overruled
 
 
+def extended(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> list[tuple[Any, int]]:
+    """The hash table of each vocabulary that is longer than the stored one, with the stored size."""
+    sizes = [len(learnt.get("vocabulary") or ()) for learnt in stored]
+    pairs = zip(_layers(model), sizes, strict=True)
+    return [(layer.lookup_table, size) for layer, size in pairs if size and layer.vocabulary_size() > size]
+
+
 def _extends(layer: Any, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
     """Whether every stored word keeps its id and its idf weight."""
     words = theirs.get("vocabulary")
@@ -88,6 +97,21 @@ def copies(model: keras.Model, weight: Any) -> bool:
         return False
     holders = [layer for layer in _backend.layers(model) if isinstance(layer, keras.layers.Normalization)]
     return any(held is weight for layer in holders for held in layer.weights)
+
+
+@contextlib.contextmanager
+def local_moments(model: keras.Model, local: Callable[[keras.Model], Collection[int]]) -> Iterator[None]:
+    """While a step is traced or run, a `Normalization` among the `local` weights uses each client's own moments."""
+
+    def is_local(layer: Any) -> bool:  # asked during the call, which may be the one that builds the layer
+        weights = _backend.weights(model)
+        return any(weights[i] is weight for i in local(model) for weight in (layer.adapt_mean, layer.adapt_variance))
+
+    with contextlib.ExitStack() as stack:
+        for layer in _backend.layers(model) if local else ():
+            if isinstance(layer, keras.layers.Normalization):
+                stack.enter_context(backend.reading_moments(layer, functools.partial(is_local, layer)))
+        yield
 
 
 def refresh(model: keras.Model) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.client.state import NO_STATE, ClientState, LocalRows
+from keras_fed.client.state import NO_STATE, ClientState, LocalRows, Span
 from keras_fed.data.columns import starts_of
 
 
@@ -46,18 +46,41 @@ def _pack_weights(states: Mapping[Any, ClientState]) -> list[dict[str, Any]]:
                     "rows": np.concatenate([table.rows for table in tables.values()]),
                     "values": np.concatenate([table.values for table in tables.values()]),
                     "scales": np.array([table.scale for table in tables.values()], np.float64),
+                    **_pack_spans(list(tables.values())),
                 }
             )
     return packed
 
 
+def _pack_spans(tables: list[LocalRows]) -> dict[str, np.ndarray]:
+    spans = [(i, span) for i, table in enumerate(tables) for span in table.spans]
+    if not spans:
+        return {}
+    return {
+        "spans": np.array([[i, span.start, span.end, span.vector is not None] for i, span in spans], np.int64),
+        "span_scales": np.array([span.scale for _, span in spans], np.float64),
+        "span_vectors": np.array([span.vector for _, span in spans if span.vector is not None]),
+    }
+
+
+def _unpack_spans(part: Mapping[str, Any]) -> dict[int, list[Span]]:
+    spans: dict[int, list[Span]] = {}
+    if "spans" in part:
+        vectors = iter(part["span_vectors"])
+        for (i, start, end, has_vector), scale in zip(part["spans"].tolist(), part["span_scales"], strict=True):
+            spans.setdefault(i, []).append(Span(start, end, float(scale), next(vectors) if has_vector else None))
+    return spans
+
+
 def _unpack_weights(packed: list[Mapping[str, Any]]) -> dict[Any, dict[int, Any]]:
     weights: dict[Any, dict[int, Any]] = {}
     for part in packed:
+        spans = _unpack_spans(part)
         for i, client in enumerate(part["clients"]):
             if "rows" in part:
                 at = slice(*part["starts"][i : i + 2])
-                value: Any = LocalRows(part["rows"][at], part["values"][at], float(part["scales"][i]))
+                scale = float(part["scales"][i])
+                value: Any = LocalRows(part["rows"][at], part["values"][at], scale, tuple(spans.get(i, ())))
             else:
                 value = np.asarray(part["values"][i])
             weights.setdefault(client, {})[part["weight"]] = value

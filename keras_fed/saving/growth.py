@@ -10,10 +10,14 @@ import keras
 import numpy as np
 
 from keras_fed import _backend
-from keras_fed.client.state import ClientState
+from keras_fed.client.state import ClientState, LocalRows, Span, trained_rows
+from keras_fed.compiler import adapted
+from keras_fed.compiler.id_reads import IdReads, WordRows
+from keras_fed.core import stored_array
 from keras_fed.core.layered import LayeredDict
 from keras_fed.core.update import position_of
 from keras_fed.data.signature import Signature
+from keras_fed.server.ownership import spelling
 from keras_fed.server.state import RunState
 
 Shape = tuple[int, ...]
@@ -37,11 +41,6 @@ def obstacle(model: keras.Model, weight: Any, old: Shape, id_counts: set[int]) -
         may_grow.add(len(new) - 1)
     if grown - may_grow:
         return "Only rows for new ids can be added to a table, and outputs to the last Dense layer"
-    for layer in layers:
-        if isinstance(layer, keras.layers.Hashing | keras.layers.HashedCrossing) and layer.num_bins in (
-            new[axis] - spare for axis in grown for spare in (0, 1)
-        ):
-            return f"With more bins, the layer {layer.name!r} gives every id another row. Keep its `num_bins`"
     return None
 
 
@@ -69,6 +68,67 @@ def grown_signature(
     return Signature(signature.structure, specs)
 
 
+def carried_over(
+    model: keras.Model, state: Mapping[str, Any], run: RunState, signature: Signature | None
+) -> tuple[RunState, Signature | None]:
+    """Fits a stored run and its signature to a model that may have more rows or longer vocabularies.
+
+    Args:
+        state: The model in the checkpoint.
+    """
+    weights, stored = _backend.stored_weights(model), [weight["value"] for weight in state["weights"]]
+    shapes = [value.shape for value in stored]
+    signature, before = grown_signature(signature, weights, shapes), run.clients
+    if [tuple(weight.shape) for weight in weights] != shapes:
+        run = grown_run(run, weights, shapes)
+    local = {i for kept in before.values() for i in kept.weights}
+    longer = adapted.extended(model, state["adapted"]) if local else []
+    traced = IdReads.of(model, signature, weights) if longer else None
+    for i in sorted(local) if traced else ():
+        assert traced is not None
+        for lookup in traced.lookups(traced.reads.get(i, ())):
+            for size in (size for table, size in longer if table.resource_handle is traced.captured[lookup]):
+                words, numbers = traced.vocabulary(lookup)
+                if len((new := traced.word_rows(i, lookup, words[numbers >= size])).rows):
+                    run = _with_newcomers(run, before, i, new, stored[i])
+    return run, signature
+
+
+def _with_newcomers(
+    run: RunState, before: Mapping[Any, ClientState], position: int, new: WordRows, stored: Any
+) -> RunState:
+    """Gives a client that has trained the row for unknown words of a local table that vector in its word's new row.
+
+    Its word is the one that spells its id. If none does, and it has trained no other row, any new word may be its own.
+    """
+    initial = np.concatenate([block for _, block in stored_array.blocks(stored)])
+    by_spelling = {spelling(word): at for at, word in enumerate(new.words.tolist())}
+    unknown_rows, changed = np.unique(new.unknown_rows), {}
+    for client, kept in before.items():
+        old = kept.weights.get(position)
+        if old is None or (isinstance(old, LocalRows) and not np.isin(unknown_rows, old.rows).any()):
+            continue
+        trained, at = trained_rows(old, initial), by_spelling.get(spelling(client))
+        if at is not None and new.unknown_rows[at] in trained:
+            source, start, end = new.unknown_rows[at], new.rows[at], new.rows[at] + 1
+        elif len(trained) == 1 and trained[0] in unknown_rows:
+            source, start, end = trained[0], new.rows.min(), new.rows.max() + 1
+        else:
+            continue
+        table = run.clients[client].weights[position]
+        if not isinstance(table, LocalRows):
+            table = table.copy()
+            table[start:end] = table[source]
+        elif end - start == 1:
+            table = table.updated(np.array([start]), table.values[table.rows == source], 0.0)
+        else:
+            table = table.with_span(Span(int(start), int(end), 1.0, table.values[table.rows == source][0]))
+        changed[client] = dataclasses.replace(
+            run.clients[client], weights={**run.clients[client].weights, position: table}
+        )
+    return dataclasses.replace(run, clients=run.clients.updated(changed))
+
+
 def grown_run(run: RunState, weights: Sequence[Any], old_shapes: Sequence[Shape]) -> RunState:
     """New rows of local weights get their initial values, and those of all other state zeros."""
     grown = {i: weight for i, weight in enumerate(weights) if tuple(weight.shape) != old_shapes[i]}
@@ -86,6 +146,8 @@ def grown_run(run: RunState, weights: Sequence[Any], old_shapes: Sequence[Shape]
                 start = _backend.view(_backend.read(grown[i]))
                 result[key] = np.array(start) if initial else np.zeros(start.shape, value.dtype)
                 result[key][tuple(map(slice, value.shape))] = value
+            elif i in grown and isinstance(value, LocalRows):  # weight decay has not shrunk the new rows yet
+                result[key] = value.with_span(Span(old_shapes[i][0], grown[i].shape[0]))
             else:
                 result[key] = padded(value)
         return result
