@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,11 +24,10 @@ from keras_fed.core.task import ALL, Batching, Sampler, Sampling
 from keras_fed.data.clients import Clients, as_clients, is_one_client
 from keras_fed.data.examples import DATASETS
 from keras_fed.engines import choice
-from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, SettingWarning
+from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_fed.privacy import GaussianDP, SecureAggregation
 from keras_fed.saving import archive, export, runs, series
-from keras_fed.server import adaptation, evaluation, personal, summary
-from keras_fed.server.list_ids import ListIds
+from keras_fed.server import adaptation, evaluation, ownership, personal, summary
 from keras_fed.server.local_choice import LocalChoice
 from keras_fed.server.local_work import Amount, LocalWork
 from keras_fed.server.sampling import Cohorts
@@ -51,10 +49,9 @@ class FederatedModel:
     def __init__(self, _server: Server) -> None:
         if not isinstance(_server, Server):
             raise ArgumentTypeError("Wrap a model with FederatedModel.from_keras(model).")
-        self._server, self._list_ids = _server, ListIds()
+        self._server = _server
         _server.cache.holds_global_weights = True
         self._predicts_with: TraceKey | None = None
-        self._has_warned_of_initial_values = False
 
     @classmethod
     def from_keras(
@@ -178,7 +175,8 @@ class FederatedModel:
 
         Args:
             format: `"tf_saved_model"` for a folder that TensorFlow Serving takes, or `"litert"` for a `.tflite` file.
-            client: The id of the client whose local weights go in. Without it they have their initial values.
+            client: The id of the client whose local weights go in, which a run with local weights needs. The ids of
+                other clients are left out.
             quantize: For LiteRT, `"int8"` or `"float16"` stores the weights in that type.
             batch_size: Fixes the size of batches, as browsers and recurrent layers under LiteRT need.
         """
@@ -278,7 +276,7 @@ class FederatedModel:
             callbacks: Keras callbacks, to which a round is an epoch of one batch.
             verbose: 0 for silence, 1 or `"auto"` for a progress bar, 2 for a line per round.
         """
-        population = self._clients("clients", clients, training=True)
+        population = self._clients("clients", clients, training=True, keeping=True)
         if client_sampler is not None and clients_per_round is not None:
             raise ArgumentError("`client_sampler` replaces `clients_per_round`. Pass only one of them.")
         min_clients = checks.whole_number("min_clients", min_clients, 0)
@@ -290,7 +288,7 @@ class FederatedModel:
         is_keyed = self._server.cache.adapter.is_one_keyed_client(validation_data)
         if is_keyed or isinstance(validation_data, DATASETS) or is_one_client(validation_data):
             validation_data = {"validation_data": validation_data}
-        held_out = None if validation_data is None else self._clients("validation_data", validation_data)
+        held_out = None if validation_data is None else self._evaluated("validation_data", validation_data, population)
         server, listeners = self._server, self._listeners(callbacks)
         validation = Validation.of(held_out, validation_freq, validation_clients_per_round, server.config)
         with server.turn:
@@ -303,7 +301,7 @@ class FederatedModel:
     ) -> dict[str, Any]:
         """The metrics of the global model on all clients' data taken together, and `num_examples`."""
         population, listeners, verbosity = (
-            self._clients("clients", clients),
+            self._evaluated("clients", clients),
             self._listeners(callbacks),
             _verbosity(verbose),
         )
@@ -319,10 +317,12 @@ class FederatedModel:
         """The metrics and `num_examples` of each client, by id. A client without examples has NaN for its metrics."""
         if self._server.config.secure is not None:
             raise single_clients("`evaluate_clients`")
-        population = self._clients("clients", clients)
+        population, server = self._evaluated("clients", clients), self._server
         with self._call():
-            report = evaluation.evaluate(self._server, population, _batch_size(batch_size), True)
-            return report.per_client(population._ids)
+            frame = evaluation.evaluate(server, population, _batch_size(batch_size), True).per_client(population._ids)
+            if not server.config.local:
+                return frame
+            return frame.assign(untrained=ownership.untrained(server.state.clients, population._ids))
 
     def reconstruct(
         self,
@@ -338,7 +338,8 @@ class FederatedModel:
         This is Federated Reconstruction (Singhal et al., 2021), for clients that took no part in training. `evaluate`
         and `fit` then use the result. Returns the metrics of the last epoch.
         """
-        population, verbosity = self._clients("clients", clients), _verbosity(verbose)
+        population, verbosity = self._clients("clients", clients, keeping=True), _verbosity(verbose)
+        ownership.check_types("clients", population, self._server.state.clients)
         batching = Batching(_batch_size(batch_size), checks.whole_number("local_epochs", local_epochs), bool(shuffle))
         with self._call():
             results = evaluation.reconstruct(self._server, population, batching).metrics
@@ -350,22 +351,14 @@ class FederatedModel:
         """`model.predict`, for `x` in any form that a client's may have.
 
         Args:
-            client: The id of the client whose local weights to use. Without it they have their initial values.
+            client: The id of the client whose local weights to use, which a run with local weights needs.
         """
         server = self._server
         with server.turn:
-            if client is None and server.config.local and not self._has_warned_of_initial_values:
-                self._has_warned_of_initial_values = True
-                warnings.warn(
-                    "This predicts with the initial values of the local weights, which no client has trained. For a "
-                    "client's own, call fed.predict(x, client=id).",
-                    SettingWarning,
-                    stacklevel=2,
-                )
             if self._predicts_with != TraceKey.of(self.model):  # Keras would go on with the function that it has traced
                 _backend.forget_traces(self.model)
             inputs = server.cache.adapter.prediction_inputs(x)
-            with contextlib.nullcontext() if client is None else personal.in_model(server, client, inputs):
+            with personal.in_model(server, client, inputs):
                 predictions = self.model.predict(inputs, **{"verbose": 0, **kwargs})
             self._predicts_with = TraceKey.of(self.model)
         return predictions
@@ -392,17 +385,25 @@ class FederatedModel:
     def _listeners(self, callbacks: Any) -> Listeners:
         return Listeners(callbacks) if self._server.config.secure is None else SumsOnlyListeners(callbacks)
 
-    def _clients(self, name: str, given: Any, training: bool = False) -> Clients:
-        """For a call that gives clients what they have kept."""
+    def _clients(self, name: str, given: Any, training: bool = False, keeping: bool = False) -> Clients:
+        """Converts an argument to `Clients`, under the ids by which their local weights and state are stored.
+
+        Args:
+            training: Whether they run the algorithm and the update transforms.
+            keeping: Whether they keep something from this call.
+        """
         if self._server.cache.adapter.is_one_keyed_client(given):
             raise ArgumentTypeError(
                 f"`{name}` must have one entry per client. Received the data itself, as a dict with the keys 'x' and "
                 "'y'. Pass it in a list: [data]."
             )
-        clients = _clients(name, given)
-        self._server.check_groups(clients)
-        if isinstance(given, list | tuple):
-            self._list_ids.note(name, given, self._server.config, training)
+        clients, server = _clients(name, given), self._server
+        server.check_groups(clients)
+        return clients
+
+    def _evaluated(self, name: str, given: Any, training: Clients | None = None) -> Clients:
+        clients = self._clients(name, given)
+        personal.check_evaluable(self._server, name, clients, training)
         return clients
 
 

@@ -1,6 +1,5 @@
 """`fed.export`: the model for inference, with one client's local weights if that is asked for."""
 
-import contextlib
 import pathlib
 from typing import Any
 
@@ -8,7 +7,7 @@ import tensorflow as tf
 
 from keras_fed.core import atomic
 from keras_fed.errors import ArgumentError, suggestion
-from keras_fed.saving import litert
+from keras_fed.saving import litert, other_clients
 from keras_fed.saving.serving import Serving
 from keras_fed.server import personal
 from keras_fed.server.server import Server
@@ -30,7 +29,8 @@ def write(
             f"with {format!r}."
         )
     serving = Serving.of(server.model, server.cache.adapter.declared, server.signature, batch_size)
-    with contextlib.nullcontext() if client is None else personal.in_model(server, client):
+    own_ids_only = other_clients.left_out(server, client)  # which compares the client's weights with the model's
+    with personal.in_model(server, client), own_ids_only:
         if format == "litert":
             content = litert.convert(serving, quantize)
             with atomic.file(path) as stream:

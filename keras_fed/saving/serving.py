@@ -122,7 +122,12 @@ class Serving:
         root.variables = list({id(v): v for traced in signatures.values() for v in traced.variables}.values())
         root.trainable_variables = [v for v in root.variables if v.trainable]
         root.non_trainable_variables = [v for v in root.variables if not v.trainable]
-        root.resources = _backend.model_resources(self.model)
+        used = {id(tensor) for traced in signatures.values() for tensor in traced.captured_inputs}
+        root.resources = [  # a table that is not used may still list users
+            held
+            for held in _backend.model_resources(self.model)
+            if not isinstance(held, tf.saved_model.experimental.TrackableResource) or id(held.resource_handle) in used
+        ]
         tf.saved_model.save(root, folder, signatures)
 
 

@@ -14,21 +14,21 @@ from keras_fed.client.state import NO_STATE, ClientState, LocalRows, as_whole
 from keras_fed.compiler import adapted, devices, predicted_rows
 from keras_fed.core import interrupts
 from keras_fed.core.rows import as_matrix
-from keras_fed.data.clients import plain_id
+from keras_fed.data.clients import Clients, plain_id
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, suggestion
-from keras_fed.server import table_memory
+from keras_fed.server import ownership, table_memory
 from keras_fed.server.server import Server
 
 _SMALL_BYTES = 2**22  # of a table that is quicker to write whole than to find the rows that a prediction reads
 
 
 def get(server: Server, client: Any) -> list[np.ndarray]:
-    held = _trained_state(server, client).weights
-    return [np.array(as_whole(held.get(i), _value(weight))) for i, weight in _local(server).items()]
+    held = trained_state(server, client).weights
+    return [np.array(as_whole(held.get(i), _value(weight))) for i, weight in local_weights(server).items()]
 
 
 def put(server: Server, client: Any, given: Sequence[Any]) -> None:
-    client, local = _checked_id(server, client), _local(server)
+    client, local = _checked_id(server, client), local_weights(server)
     if not all(layer.built for layer in _backend.layers(server.model)) and not local:
         raise ModelError("The model has no weights yet. Call fed.build(clients) or fed.fit first.")
     shapes = [tuple(weight.shape) for weight in local.values()]
@@ -39,14 +39,21 @@ def put(server: Server, client: Any, given: Sequence[Any]) -> None:
             f"{[_backend.path(weight) for weight in local.values()]}. Received: {received}."
         )
     weights = {i: _as_kept(value, weight) for (i, weight), value in zip(local.items(), given, strict=True)}
-    state = dataclasses.replace(server.state.clients.get(client, NO_STATE), weights=weights)
+    state = dataclasses.replace(server.state.clients.get(client, NO_STATE), weights=weights, version=None)
     server.state = dataclasses.replace(server.state, clients=server.state.clients.updated({client: state}))
 
 
 @contextlib.contextmanager
 def in_model(server: Server, client: Any, inputs: Any = None) -> Iterator[None]:
-    """For a while, the model has this client's local weights. With `inputs`, it is only to predict on those."""
-    held, local = _trained_state(server, client).weights, _local(server)
+    """For a while, the model has this client's local weights. With `inputs`, it is only to predict on those.
+
+    `client` may be None only if the model's own values are all that there is.
+    """
+    if client is None:
+        _check_needs_no_client(server)
+        yield
+        return
+    held, local = trained_state(server, client).weights, local_weights(server)
     written: dict[int, np.ndarray] = {}  # by `id` of a table of which only some rows are written: those rows
 
     def tell_model() -> None:
@@ -78,15 +85,46 @@ def in_model(server: Server, client: Any, inputs: Any = None) -> Iterator[None]:
             undo.close()
 
 
+def _check_needs_no_client(server: Server) -> None:
+    if not server.config.local or not (server.state.clients or (server.round and _are_trainable(server))):
+        return
+    how = "Only the model that kf.run_worker returns has a client's own"
+    if not server.runner.has_workers:
+        how = "Say whose to use with `client=id`"
+    raise ArgumentError(
+        "The model has local weights, and holds only their initial values, which no client has trained. "
+        f"{how}. {ownership.WITH_INITIAL_VALUES}"
+    )
+
+
+def check_evaluable(server: Server, argument: str, clients: Clients, training: Clients | None = None) -> None:
+    """Raises if an evaluation would miss the clients' local weights. `training` are the clients of its `fit`."""
+    if not server.config.local:
+        return
+    states = server.state.clients
+    ownership.check_types(argument, clients, states)
+    ownership.check_within_reach(clients, states, server.runner.has_workers)
+    if training is not None:
+        ownership.check_types(argument, clients, training)
+    may_join = training is not None and clients._is_elsewhere
+    if (states or training) and _are_trainable(server) and not may_join:
+        ownership.check_trained(argument, clients, states, training or ())
+
+
+def _are_trainable(server: Server) -> bool:
+    """Whether training gives a client local weights of its own. An unbuilt model is taken to have such."""
+    return not server.model.built or any(weight.trainable for weight in local_weights(server).values())
+
+
 def _differing_rows(server: Server, weight: Any, value: np.ndarray | LocalRows, inputs: Any) -> np.ndarray | None:
     """The rows in which the client's table differs from the model's, as far as that matters. None: all of them."""
     if not isinstance(value, LocalRows):
         return None
-    if value.scale == 1:
+    if value.scale == 1 and not value.spans:
         return value.rows
     if inputs is None or _value(weight).nbytes <= _SMALL_BYTES:
         return None
-    return predicted_rows.find(server.model, inputs, weight, list(_local(server).values()))
+    return predicted_rows.find(server.model, inputs, weight, list(local_weights(server).values()))
 
 
 def _as_kept(given: Any, weight: Any) -> np.ndarray | LocalRows:
@@ -104,7 +142,8 @@ def _as_kept(given: Any, weight: Any) -> np.ndarray | LocalRows:
     return LocalRows(rows, value[rows]) if 2 * len(rows) < len(value) else value
 
 
-def _local(server: Server) -> dict[int, Any]:
+def local_weights(server: Server) -> dict[int, Any]:
+    """The model's local weights, by position."""
     weights = _backend.weights(server.model)
     return {i: weights[i] for i in server.config.local(server.model)}
 
@@ -132,9 +171,10 @@ def _checked_id(server: Server, client: Any) -> Any:
     return plain_id(client)
 
 
-def _trained_state(server: Server, client: Any) -> ClientState:
-    """An unknown id is an error, since a misspelt one would else get the initial values in silence."""
+def trained_state(server: Server, client: Any) -> ClientState:
+    """Returns what the client keeps. An unknown id is an error, or a misspelt one would get the initial values."""
     state = server.state.clients.get(_checked_id(server, client), NO_STATE)
+    ownership.check_within_reach([plain_id(client)], server.state.clients, has_workers=False)
     if not state.weights:
         raise ArgumentError(
             f"Client {client!r} has no local weights here.{suggestion(client, server.state.clients)} Name one that "

@@ -73,18 +73,18 @@ def test_a_sparse_input_is_served_sparse_without_keras_fed(tmp_path):
     assert shown.count("inputs[") == 3 and "tensorflow/serving/predict" in shown
 
 
-@pytest.mark.filterwarnings("ignore:This predicts with the initial values")  # as the export does
 @pytest.mark.parametrize("make", [runs.adapted, runs.subclassed_with_local_weights])
 def test_a_saved_model_has_named_inputs_vocabularies_and_no_dropout(tmp_path, make):
     fed, clients = trained(make)
     x = kf.Clients(clients)[0 if make is runs.adapted else "a"][0]
-    fed.export(tmp_path)
-    fed.export(tmp_path)
+    client = None if make is runs.adapted else "a"
+    fed.export(tmp_path, client=client)
+    fed.export(tmp_path, client=client)
     loaded = tf.saved_model.load(str(tmp_path))
     default = loaded.signatures["serving_default"]
     tensors = {name: tf.constant(x[name], spec.dtype) for name, spec in default.structured_input_signature[1].items()}
     for result in loaded.serve(tensors), default(**tensors)["output_0"]:
-        np.testing.assert_allclose(result, fed.predict(x), atol=1e-6)
+        np.testing.assert_allclose(result, fed.predict(x, client=client), atol=1e-6)
 
 
 def test_litert_runs_a_table_model_and_can_quantize_it(tmp_path):
@@ -138,8 +138,10 @@ def test_a_recurrent_model_runs_with_a_fixed_batch_size(tmp_path):
 def test_local_weights_go_in_only_for_a_named_client(tmp_path):
     fed = kf.FederatedModel.from_keras(lookup(3), local_weights="table")
     fed.fit({"ann": pair([1], [5]), "bo": pair([2], [7])}, **QUIET)
-    for client, expected in (None, [0, 0, 0]), ("bo", [0, 0, 7]):
-        fed.export(tmp_path / "served", client=client)
+    with pytest.raises(ArgumentError, match=r"no client has trained.*client=id.*from_keras\(fed.model\)"):
+        fed.export(tmp_path / "served")
+    for run, client, expected in (kf.FederatedModel.from_keras(fed.model), None, [0, 0, 0]), (fed, "bo", [0, 0, 7]):
+        run.export(tmp_path / "served", client=client)
         loaded = tf.saved_model.load(str(tmp_path / "served"))
         assert loaded.serve([0, 1, 2]).numpy().ravel().tolist() == expected
     fed.export(tmp_path / "m.tflite", "litert", client="ann")
@@ -147,6 +149,58 @@ def test_local_weights_go_in_only_for_a_named_client(tmp_path):
     assert not first_weight(fed.model).any()
     with pytest.raises(ArgumentError, match=r"'anne' has no local weights here. Did you mean 'ann'"):
         fed.export(tmp_path / "served", client="anne")
+
+
+def recommender(users, films, shared=False):
+    kind, dtype = (
+        (keras.layers.StringLookup, "string") if isinstance(users[0], str) else (keras.layers.IntegerLookup, "int64")
+    )
+    inputs = {name: keras.Input((), dtype=dtype, name=name) for name in ("user", "film")}
+    lookups = [kind(vocabulary=users + films)] * 2 if shared else [kind(vocabulary=users), kind(vocabulary=films)]
+    rows = [
+        keras.layers.Embedding(lookup.vocabulary_size(), 1, name=f"{name}s")(lookup(inputs[name]))
+        for name, lookup in zip(inputs, lookups, strict=True)
+    ]
+    return compiled(keras.Model(inputs, rows[0] + rows[1]))
+
+
+NAMES, NUMBERS = ["ann@example.org", "bo@example.org", "cy@example.org"], [7_000_001, 7_000_002, 7_000_003]
+
+
+@pytest.mark.parametrize(
+    "users, films, clients, local",
+    [
+        (NAMES, ["f", "g"], NAMES, ["users"]),
+        (NAMES, ["f", "g"], NAMES, ["films"]),
+        (NAMES, ["f", "g"], ["phone", "tablet"], ["users"]),
+        (NUMBERS, [1, 2], NUMBERS, ["users", "films"]),
+    ],
+)
+def test_one_users_export_names_no_other_and_predicts_the_same(users, films, clients, local, tmp_path):
+    def rated(user, *films):
+        return {"user": np.array([user] * len(films)), "film": np.array(films)}
+
+    fed = kf.FederatedModel.from_keras(recommender(users, films), local_weights=local, jit_compile=False)
+    fed.fit({clients[i]: (rated(users[i], films[i]), np.ones(1)) for i in range(2)}, **QUIET)  # the third never trains
+    x = rated(users[0], *films)
+    expected = fed.predict(x, client=clients[0])
+    fed.export(tmp_path / "served", client=clients[0])
+    served = tf.saved_model.load(str(tmp_path / "served"))
+    np.testing.assert_allclose(served.serve({name: tf.constant(x[name]) for name in x}), expected, atol=1e-6)
+    if clients is NAMES and local == ["users"]:
+        fed.export(tmp_path / "m.tflite", "litert", client=clients[0])
+        np.testing.assert_allclose(litert(tmp_path / "m.tflite", **x), expected, atol=1e-6)
+    content = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    for other in users[1:]:
+        assert (other.encode() if isinstance(other, str) else np.int64(other).tobytes()) not in content
+    assert fed.model.layers[2].vocabulary_size() + fed.model.layers[3].vocabulary_size() == 7
+
+
+def test_an_export_that_needs_other_users_ids_is_refused(tmp_path):
+    fed = kf.FederatedModel.from_keras(recommender(NAMES, ["f"], shared=True), local_weights="users")
+    fed.fit({NAMES[0]: ({"user": np.array(NAMES[:1]), "film": np.array(["f"])}, np.ones(1))}, **QUIET)
+    with pytest.raises(ModelError, match="would name other clients"):
+        fed.export(tmp_path, client=NAMES[0])
 
 
 def test_a_folder_of_other_things_is_not_replaced(tmp_path):
