@@ -14,11 +14,19 @@ from keras import layers
 
 import keras_fed as kf
 
+
+class Scaffold(kf.algorithms.Scaffold):
+    """The baseline averages the weights by examples, but counts all clients equally in the correction."""
+
+    def payloads(self):
+        return {**super().payloads(), "c": kf.algorithms.Payload("down", mean_of="c_i", weighting="uniform")}
+
+
 ALGORITHMS = {
     "FedAvg": kf.algorithms.FedAvg(),
     "FedProx": kf.algorithms.FedProx(0.01),
     "FedNova": kf.algorithms.FedNova(),
-    "SCAFFOLD": kf.algorithms.Scaffold(),
+    "SCAFFOLD": Scaffold(),
 }
 PUBLISHED = {"FedAvg": "88.09 ± 0.29", "FedProx": "88.15 ± 0.42", "FedNova": "88.22 ± 0.12", "SCAFFOLD": "88.44 ± 0.25"}
 

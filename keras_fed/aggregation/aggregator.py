@@ -68,7 +68,12 @@ class Aggregator:
     Updates arrive in batches, in no fixed grouping, and are folded into a *partial result*, which may be any value that
     can be pickled. Memory therefore need not grow with the cohort. `add` and `merge` can run on several threads or Ray
     actors at once, and `finish` runs once, on the server.
+
+    Attributes:
+        accepts_payloads: As for a `Rule`.
     """
+
+    accepts_payloads = False
 
     def add(self, partial: Any, updates: UpdateBatch, context: Context) -> Any:
         """Returns `partial`, which is None at first, with these updates folded in."""
@@ -110,6 +115,10 @@ class Aggregator:
     def needs_heat(self) -> Collection[str]:
         """The weightings for which `finish` is to get `context.heat`."""
         return ()
+
+    def weighting_for(self, position: int) -> str:
+        """Whether clients count by their `"examples"` or are `"uniform"` in the change of this weight."""
+        return getattr(self, "weighting", "examples")
 
     def name_for(self, position: int) -> str:
         """What `fed.summary()` and `fed.plan` show as the rule of this weight."""

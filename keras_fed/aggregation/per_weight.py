@@ -39,6 +39,10 @@ class PerWeight(Aggregator):
         """Not an attribute, since a checkpoint could then not store a subclass whole."""
         return Mean(self._weighting)
 
+    @property
+    def accepts_payloads(self) -> bool:  # type: ignore[override]
+        return type(self).add is PerWeight.add and all(rule.accepts_payloads for rule in self.rules.values())
+
     def rule_for(self, key: Key) -> Rule:
         """The shrinkage of a table is one number from every client, so to the table's rule it is a dense weight."""
         rule = self.rules.get(position_of(key))  # type: ignore[arg-type]
@@ -97,6 +101,9 @@ class PerWeight(Aggregator):
 
     def needs_heat(self) -> Collection[str]:
         return {rule.weighting for rule in self.rules.values() if rule.uses_heat}
+
+    def weighting_for(self, position: int) -> str:
+        return self.rule_for(position).weighting
 
     def name_for(self, position: int) -> str:
         return self.rule_for(position).name if type(self) is PerWeight else super().name_for(position)

@@ -46,12 +46,15 @@ class Rule:
             Otherwise it gets each of them as a table of one row, which every client reads.
         by_readers: Whether the result depends on which clients read a row, and not only on their changes.
         uses_heat: Whether `finish_partials` is to get `context.heat`.
+        accepts_payloads: Whether it can be used with an algorithm whose payloads are averaged beside it. Set this to
+            True if the rule is not meant to keep faulty clients in check.
     """
 
     tables_only = True
     weighting = "examples"
     by_readers = True
     uses_heat = False
+    accepts_payloads = False
 
     def __init__(self, weighting: str = "examples") -> None:
         self.weighting = checks.weighting(weighting)
@@ -60,7 +63,7 @@ class Rule:
         """The `aggregate` of a subclass or of its mixin must run, even where its parent gets by with running sums."""
         nearest = next(kind for kind in cls.__mro__ if vars(kind).keys() & {"aggregate", "finish_partials"})
         if "finish_partials" not in vars(nearest):
-            for name in "start_partial", "merge_partials", "finish_partials", "by_readers":
+            for name in "start_partial", "merge_partials", "finish_partials", "by_readers", "accepts_payloads":
                 setattr(cls, name, vars(cls).get(name, vars(Rule)[name]))
             cls.name = vars(cls).get("name", cls.__name__)  # type: ignore[method-assign]
 

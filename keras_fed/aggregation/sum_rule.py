@@ -15,6 +15,8 @@ class SumRule(Rule):
     weight, where client `i` has the weight `n_i` and changed row `r` by `d_i[r]`. A row can be in several of them.
     """
 
+    accepts_payloads = True
+
     def start_partial(self, entries: Entries, real: np.ndarray | None, num_rows: int) -> Entries:
         counted = entries if real is None else entries._replace(weight=entries.weight * real)
         return sum_by_row(counted, entries.weight, num_rows)

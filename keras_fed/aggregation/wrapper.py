@@ -35,6 +35,9 @@ class Wrapper(Aggregator):
     def needs_rows(self) -> Collection[int]:
         return self.inner.needs_rows()
 
+    def weighting_for(self, position: int) -> str:
+        return self.inner.weighting_for(position)
+
     def name_for(self, position: int) -> str:
         return self.inner.name_for(position)
 

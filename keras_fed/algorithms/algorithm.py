@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
-import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +11,7 @@ import tensorflow as tf
 from keras_fed.core import checks
 from keras_fed.core.plan import Weight
 from keras_fed.core.update import Update
-from keras_fed.errors import ArgumentError, SettingWarning
+from keras_fed.errors import ArgumentError
 
 Tensors = dict[int, tf.Tensor]  # by the position of a weight in `model.weights`
 
@@ -29,19 +26,26 @@ class Payload:
         route: `"down"` is kept by the server and sent to clients. `"up"` is sent by each client and averaged.
             `"client"` stays with each client from round to round, and `"server"` stays on the server.
         shape: The shape of one float32 array, such as `()`. By default the payload is a dict like the weights.
-        weighting: For `"up"`, whether the average goes by `"examples"` or is `"uniform"`.
+        weighting: Whether clients count by their `"examples"` or are `"uniform"`. An `"up"` payload goes by examples by
+            default, and a mean goes as the rule does.
+        mean_of: For `"down"`, the name of a `"client"` payload. The library then keeps this one as the mean of that
+            over the population. If a client leaves or loses its state, both start again from zeros.
     """
 
     route: str
     shape: tuple[int, ...] | None = None
-    weighting: str = "examples"
+    weighting: str | None = None
+    mean_of: str | None = None
 
     def __post_init__(self) -> None:
         if self.route not in _ROUTES:
             raise ArgumentError(f"A payload's `route` must be one of {list(_ROUTES)}. Received: {self.route!r}.")
         if not isinstance(self.shape, tuple | None):
             raise ArgumentError(f"A payload's `shape` must be a tuple, or None. Received: {self.shape!r}.")
-        checks.weighting(self.weighting)
+        if self.mean_of is not None and self.route != "down":
+            raise ArgumentError(f'Only a "down" payload can have `mean_of`. This one is {self.route!r}.')
+        if self.weighting is not None:
+            checks.weighting(self.weighting)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +109,6 @@ class Algorithm:
     def __init_subclass__(cls) -> None:
         if "moves_unread_rows" not in vars(cls) and not vars(cls).keys().isdisjoint(HOOKS):
             cls.moves_unread_rows = True
-        _warn_of_misspelt_methods(cls)
 
     def payloads(self) -> Mapping[str, Payload]:
         """What else goes down, comes up, or stays on the client or the server, by name."""
@@ -165,21 +168,6 @@ class Algorithm:
 
 
 HOOKS = ("begin", "gradients", "last_gradients", "end", "server_update")
-
-
-def _warn_of_misspelt_methods(kind: type[Algorithm]) -> None:
-    known = [*HOOKS, "payloads", "applies_to", "check"]
-    for name, value in vars(kind).items():
-        if name.startswith("_") or name in known or not inspect.isfunction(value):
-            continue
-        for meant in difflib.get_close_matches(name, known, n=1, cutoff=0.8):
-            if getattr(kind, meant) is getattr(Algorithm, meant):
-                warnings.warn(
-                    f"keras_fed never calls {kind.__name__}.{name}. Did you mean {meant!r}? If it is a helper, begin "
-                    "its name with an underscore.",
-                    SettingWarning,
-                    stacklevel=3,
-                )
 
 
 def overrides(algorithm: Algorithm, *methods: str) -> bool:

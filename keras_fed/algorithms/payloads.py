@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_fed.algorithms import means
 from keras_fed.algorithms.algorithm import Algorithm, Payload, overrides
 from keras_fed.core.plan import PayloadSpec, Weight
 from keras_fed.core.update import Key
@@ -32,20 +33,61 @@ def declared(algorithm: Algorithm) -> Mapping[str, Payload]:
                 f'{type(algorithm).__name__} has the "up" payload {name!r}, but no method `end` to return it. Write '
                 "end(self, change, carry, payloads, client)."
             )
+        if payload.mean_of is not None:
+            _check_mean(algorithm, name, payloads)
     return payloads
+
+
+def _check_mean(algorithm: Algorithm, name: str, payloads: Mapping[str, Payload]) -> None:
+    mean, said = payloads[name], f"{type(algorithm).__name__} has the payload {name!r} as a mean"
+    term = payloads.get(str(mean.mean_of))
+    if term is None or (term.route, term.shape) != ("client", mean.shape) or not overrides(algorithm, "end"):
+        raise ArgumentError(
+            f'{said} of {mean.mean_of!r}. Declare that as a "client" payload of that shape, and return it from `end`.'
+        )
+    if any(other.mean_of and other.weighting != mean.weighting for other in payloads.values()):
+        raise ArgumentError(f"{said}, and another with another `weighting`. Give all its means the same.")
+    for taken in payloads.keys() & {means.change_of(str(mean.mean_of)), *means.BOOKKEEPING}:
+        raise ArgumentError(f"{said}, which needs the name {taken!r}. Give that payload another name.")
+
+
+def uploaded(algorithm: Algorithm) -> dict[str, Payload]:
+    """The payloads that clients have a say in, and that get to the server beside their updates."""
+    is_read = overrides(algorithm, "server_update")
+    return {name: p for name, p in declared(algorithm).items() if p.mean_of or (p.route == "up" and is_read)}
+
+
+def sent_down(algorithm: Algorithm, arrays: Mapping[Key, Any]) -> dict[Key, Any]:
+    """Those of the server's arrays that clients get."""
+    names = {means.TERMS, *by_name(algorithm, ["down"], {})}
+    return {key: array for key, array in arrays.items() if name_of(key) in names}
+
+
+def own(algorithm: Algorithm, arrays: Mapping[Key, Any]) -> dict[Key, Any]:
+    """Without the arrays by which the library keeps the algorithm's means."""
+    names = declared(algorithm)
+    return {key: array for key, array in arrays.items() if name_of(key) in names}
 
 
 def specs(algorithm: Algorithm, weights: Mapping[int, Weight]) -> dict[Key, PayloadSpec]:
     """For an algorithm that applies to these weights. Nothing that goes with a local weight leaves its client."""
     found: dict[Key, PayloadSpec] = {}
     for name, payload in declared(algorithm).items():
-        if payload.shape is not None:
-            found[name] = PayloadSpec(payload.route, payload.shape, np.dtype(np.float32), payload.weighting)
-            continue
-        for i, weight in weights.items():
-            if payload.route == "client" or not weight.local:
-                found[name, i] = PayloadSpec(payload.route, weight.shape, weight.dtype, payload.weighting)
+        forms: dict[int | None, tuple[tuple[int, ...], np.dtype]]
+        if payload.shape is None:
+            forms = {i: (w.shape, w.dtype) for i, w in weights.items() if payload.route == "client" or not w.local}
+        else:
+            forms = {None: (payload.shape, np.dtype(np.float32))}
+        for i, form in forms.items():
+            term = None if payload.mean_of is None else _key(payload.mean_of, i)
+            found[_key(name, i)] = PayloadSpec(payload.route, *form, payload.weighting or "examples", term)
+            if term is not None:
+                found |= {means.change_of(term): PayloadSpec("up", *form, "uniform"), **means.BOOKKEEPING}
     return found
+
+
+def _key(name: str, position: int | None) -> Key:
+    return name if position is None else (name, position)
 
 
 def name_of(key: Key) -> str:
@@ -54,7 +96,7 @@ def name_of(key: Key) -> str:
 
 def by_name(algorithm: Algorithm, routes: Sequence[str], arrays: Mapping[Key, Any]) -> dict[str, Any]:
     named: dict[str, Any] = {name: {} for name, payload in declared(algorithm).items() if payload.route in routes}
-    for key, array in arrays.items():
+    for key, array in own(algorithm, arrays).items():
         if isinstance(key, tuple):
             named[key[0]][key[1]] = array
         else:

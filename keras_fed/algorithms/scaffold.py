@@ -5,17 +5,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed.algorithms.algorithm import Algorithm, ClientContext, Payload, ServerContext, Tensors
+from keras_fed.algorithms.algorithm import Algorithm, ClientContext, Payload, Tensors
 from keras_fed.algorithms.sgd import effective_steps, require_sgd
 from keras_fed.core.plan import Weight
-from keras_fed.core.update import Update
 
 
 @dataclasses.dataclass(frozen=True)
 class Scaffold(Algorithm):
     """SCAFFOLD (Karimireddy et al., 2020, option II): adds `c - c_i` to every gradient, against the drift of clients.
 
-    `c_i` is the mean gradient of client `i` in its last round, and `c` the mean of all `c_i`. Clients must use SGD.
+    `c_i` is the mean gradient of client `i` in its last round, and `c` the mean of all `c_i`, weighted as the rule
+    weights the clients. Clients must use SGD.
 
     Args:
         correct_tables: The correction moves rows that a client does not read, so embedding tables travel whole. With
@@ -26,12 +26,7 @@ class Scaffold(Algorithm):
     moves_unread_rows = True
 
     def payloads(self) -> dict[str, Payload]:
-        return {
-            "c": Payload("down"),
-            "c_i": Payload("client"),
-            "c_i_change": Payload("up", weighting="uniform"),
-            "population": Payload("server", shape=()),  # that `c` is the mean of; at a task store it can grow
-        }
+        return {"c": Payload("down", mean_of="c_i"), "c_i": Payload("client")}
 
     def applies_to(self, weight: Weight) -> bool:
         return not weight.local and (self.correct_tables or not weight.is_table)
@@ -50,12 +45,4 @@ class Scaffold(Algorithm):
     ) -> tuple[Tensors, dict[str, Any]]:
         per_change = tf.math.divide_no_nan(-1.0, client.learning_rate * effective_steps(client))
         moved = {i: change[i] * tf.cast(per_change, change[i].dtype) - payloads["c"][i] for i in change}
-        return change, {"c_i": {i: payloads["c_i"][i] + moved[i] for i in moved}, "c_i_change": moved}
-
-    def server_update(
-        self, change: Update, payloads: dict[str, Any], server: ServerContext
-    ) -> tuple[Update, dict[str, Any]]:
-        before, moved = float(payloads["population"]), payloads["c_i_change"]
-        population = max(before, server.population)
-        c = {i: payloads["c"][i] * (before / population) + moved[i] * (server.num_clients / population) for i in moved}
-        return change, {"c": c, "population": population}
+        return change, {"c_i": {i: payloads["c_i"][i] + moved[i] for i in moved}}

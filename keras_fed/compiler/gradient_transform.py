@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import _backend
+from keras_fed.algorithms import means
 from keras_fed.algorithms import payloads as payload_arrays
 from keras_fed.algorithms.algorithm import ClientContext, Tensors, overrides
 from keras_fed.compiler.analysis import TracedPlan
@@ -99,25 +100,30 @@ class GradientTransform:
         self, optimizer: Any, start: Tensors, payloads: Mapping[Key, tf.Tensor]
     ) -> tuple[Tensors, dict[Key, tf.Tensor]]:
         """The changes of the `ending` weights since `start`, and the payloads that go up or stay."""
-        wanted, method = self._plan.payloads_by("up", "client"), f"{type(self._algorithm).__name__}.end"
+        specs, method = self._plan.payloads_by("up", "client"), f"{type(self._algorithm).__name__}.end"
+        wanted = payload_arrays.own(self._algorithm, specs)
         if not self.ending:
             return {}, _tensors(payload_arrays.by_key(method, {}, wanted, payloads, ()), wanted)
         dtypes = {i: self._plan.weights[i].dtype for i in self.ending}
         change = {i: tf.cast(now, dtypes[i]) - tf.cast(start[i], dtypes[i]) for i, now in self.weights().items()}
         with self._calling("end"):
-            result = self._algorithm.end(change, self._read_carry(), self._by_name(payloads), self._context(optimizer))
+            given, context = means.current(self._plan.payloads, payloads), self._context(optimizer)
+            result = self._algorithm.end(change, self._read_carry(), self._by_name(given), context)
             sent, named = payload_arrays.pair(method, result, self.ending)
             allowed = payload_arrays.by_name(self._algorithm, ("up", "client"), {})
-            arrays = payload_arrays.by_key(method, named, wanted, payloads, list(allowed))
+            arrays = _tensors(payload_arrays.by_key(method, named, wanted, given, list(allowed)), wanted)
+            if means.TERMS in self._plan.payloads:
+                arrays |= means.reported(self._plan.payloads, payloads, arrays, context.learning_rate)
             shapes = {i: _backend.tf_variable(self._variables[i]).shape for i in self.ending}
-            return {i: tf.ensure_shape(tf.cast(sent[i], dtypes[i]), shapes[i]) for i in sent}, _tensors(arrays, wanted)
+            return {i: tf.ensure_shape(tf.cast(sent[i], dtypes[i]), shapes[i]) for i in sent}, _tensors(arrays, specs)
 
     def weights(self) -> Tensors:
         return {i: tf.convert_to_tensor(_backend.tf_variable(variable)) for i, variable in self._variables.items()}
 
     def _begin(self, optimizer: Any, payloads: Mapping[Key, tf.Tensor]) -> Any:
         with self._calling("begin"):
-            carry = self._algorithm.begin(self.weights(), self._by_name(payloads), self._context(optimizer))
+            given = self._by_name(means.current(self._plan.payloads, payloads))
+            carry = self._algorithm.begin(self.weights(), given, self._context(optimizer))
             if not isinstance(carry, dict):
                 raise TypeError(f"it must return a dict, but returned a {type(carry).__name__}")
             return tf.nest.map_structure(tf.convert_to_tensor, carry)

@@ -47,6 +47,7 @@ class PayloadSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     weighting: str
+    mean_of: Key | None = None  # the "client" array of which this "down" array is the mean
 
     def zeros(self) -> np.ndarray:
         return np.zeros(self.shape, self.dtype)

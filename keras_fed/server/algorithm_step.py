@@ -33,7 +33,8 @@ def run(
     algorithm, positions = plan.config.algorithm, {i for i, weight in enumerate(plan.weights) if weight.in_algorithm}
     if not positions or not overrides(algorithm, "server_update"):
         return change, payloads
-    method, specs = f"{type(algorithm).__name__}.server_update", plan.payloads_by(*_ON_SERVER)
+    method = f"{type(algorithm).__name__}.server_update"
+    specs = payload_arrays.own(algorithm, plan.payloads_by(*_ON_SERVER))
     # Copies, so that an algorithm that writes into them cannot change the state that undo goes back to.
     before = {key: payloads[key].copy() if key in payloads else spec.zeros() for key, spec in specs.items()}
     totals = {"examples": context.num_examples, "uniform": context.num_clients}

@@ -9,8 +9,9 @@ from typing import Any
 from keras_fed.compiler.program import Program
 from keras_fed.data.clients import Clients
 from keras_fed.engines.round_result import Details, RoundResult
-from keras_fed.server import algorithm_step, reports
+from keras_fed.server import algorithm_step, payload_means, reports
 from keras_fed.server.local_work import LocalWork
+from keras_fed.server.payload_means import PayloadMeans
 from keras_fed.server.reports import Report
 from keras_fed.server.server import Server
 from keras_fed.server.state import RunState
@@ -24,6 +25,7 @@ class RoundSettings:
     work: LocalWork
     min_clients: int
     details: Details
+    means: PayloadMeans = dataclasses.field(default_factory=PayloadMeans)
 
 
 def run_round(server: Server, state: RunState, fit: RoundSettings) -> tuple[RunState, Report]:
@@ -33,7 +35,8 @@ def run_round(server: Server, state: RunState, fit: RoundSettings) -> tuple[RunS
     server.select_rows(clients, fit.work.batching)
 
     # 2. Run them. Each starts from the global weights, takes its local steps, and transforms its update.
-    task = server.training_task(state, fit.work.in_round(state.round, cohort))
+    payloads = fit.means.before_round(server, state.payloads, clients, fit.work.batching)
+    task = server.training_task(dataclasses.replace(state, payloads=payloads), fit.work.in_round(state.round, cohort))
     result = server.run(task, clients, cohort, fit.details)
     reports.require_enough(result, len(cohort), fit.min_clients, state.round)
     program = result.program or server.program()
@@ -45,7 +48,8 @@ def run_round(server: Server, state: RunState, fit: RoundSettings) -> tuple[RunS
     # The updates were folded into `result.partial` as the clients finished, so this only completes the sum.
     context = server.aggregation_context(plan, result)
     aggregate = server.aggregator(plan).finish(state.aggregator, result.partial, context)
-    change, payloads = algorithm_step.run(plan, aggregate.update, state.payloads, result, context, len(clients))
+    change, payloads = algorithm_step.run(plan, aggregate.update, payloads, result, context, len(clients))
+    payloads = payload_means.after_round(plan, state.payloads, payloads, result, cohort)
     statistics = reports.UpdateStatistics(result, aggregate.update, context)
 
     # 4. Apply the change through the server optimizer.

@@ -22,17 +22,17 @@ def table_of(fed):
 
 
 def scaffold(corrected=1, uniform=False, **settings):
-    """Algorithm 1 of Karimireddy et al. (2020), with option II."""
-    x, c, c_i = START.copy(), np.zeros(ROWS + 1), np.zeros((len(SIZES), ROWS + 1))
+    """Algorithm 1 of Karimireddy et al. (2020), with option II. Clients not yet seen have the mean size."""
+    x, c, c_i, seen = START.copy(), np.zeros(ROWS + 1), np.zeros((len(SIZES), ROWS + 1)), []
     for cohort in COHORTS:
-        dy, dc = [], []
+        dy = []
         for i in cohort:
             change, steps = local_sgd(x, i, lambda _, drift=corrected * (c - c_i[i]): drift, **settings)
             dy.append(change)
-            dc.append(-c - change / (steps * RATE))
-            c_i[i] += dc[-1]
+            c_i[i] += -c - change / (steps * RATE)
         x = x + (np.mean(dy, axis=0) if uniform else shares(cohort) @ dy)
-        c = c + len(cohort) / len(SIZES) * np.mean(dc, axis=0)
+        seen = sorted({*seen, *cohort})
+        c = c_i.mean(axis=0) if uniform else shares(seen) @ c_i[seen] * len(seen) / len(SIZES)
     return x
 
 
@@ -41,7 +41,8 @@ def test_scaffold_is_its_paper_and_sends_tables_whole(eager):
     fed = trained(Scaffold(), eager=eager, aggregation=kf.aggregation.Mean("uniform"))
     assert papers.vector(fed.model) == pytest.approx(scaffold(uniform=True), abs=1e-5)
     assert not table_of(fed).sparse and "Scaffold can move rows that are not read" in table_of(fed).reason
-    assert fed.history["upload_bytes"][0] == fed.history["download_bytes"][0] == 3 * 2 * 4 * (ROWS + 1)
+    numbers = [fed.history[name][0] / 3 / 4 for name in ("upload_bytes", "download_bytes")]
+    assert numbers == [2 * (ROWS + 1) + 3, 2 * (ROWS + 1) + 2]  # with those by which the mean is kept
 
 
 @pytest.mark.parametrize("aggregation", ["auto", "dense"])
