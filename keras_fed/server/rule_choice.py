@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -28,15 +27,17 @@ from keras_fed.aggregation import (
 )
 from keras_fed.aggregation.clipped import ClippingAggregator
 from keras_fed.aggregation.wrapper import Wrapper
+from keras_fed.algorithms import Algorithm, payloads
 from keras_fed.client import validation
 from keras_fed.compiler.analysis import TracedPlan, TracedWeight, owner
-from keras_fed.core import settings
+from keras_fed.core import hooks, settings
 from keras_fed.core.plan import Plan
 from keras_fed.core.task import Sampling
 from keras_fed.core.update import SHRINK, attach_tables
-from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, SettingWarning, suggestion
+from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, suggestion
 from keras_fed.server import algorithm_step
 from keras_fed.server.layer_names import find_layer
+from keras_fed.updates import Clip, GaussianNoise
 
 _RULES: dict[str, type[Rule]] = {
     "auto": Mean,
@@ -63,6 +64,7 @@ class Asked:
         if isinstance(given, Clipped) and not isinstance(given.rule, Clipped):
             return dataclasses.replace(cls.of(given.rule), clip=given)
         if isinstance(given, Rule | Aggregator):
+            hooks.check_spelling(given)
             _require_methods(given)
             return cls(given)
         if isinstance(given, type) and issubclass(given, Rule | Aggregator | Clipped):
@@ -134,6 +136,7 @@ class RuleChoice(Aggregator):
         else:
             aggregator = PerWeight({i: _rule_for(plan, plan.weights[i], each.rule) for i, (_, each) in asked.items()})
             _check_rules_apply(plan, asked)
+            _check_payloads_by_weight(plan, asked, aggregator)
         for clip in dict.fromkeys(each.clip for _, each in asked.values() if each.clip):
             positions = frozenset(i for i, (_, each) in asked.items() if each.clip is clip)
             aggregator = ClippingAggregator(aggregator, clip.norm, positions)
@@ -213,13 +216,51 @@ def _check_rules_apply(plan: TracedPlan, asked: Mapping[int, tuple[Any, Asked]])
                 f"The rule {each.name!r} was named for layer {layer.name!r}, but that has no table: "
                 f'for {weights[0].path!r}, {weights[0].why_dense}. Use "mean" for this layer.'
             )
-        if type(each.rule) not in (RowMean, HeatCorrected):  # where every client reads every row, these are the mean
-            warnings.warn(
-                f"The rule {each.name!r} is for embedding tables, but the model trains none, so every weight gets the "
-                'mean. Use "mean", or a rule whose attribute `tables_only` is False.',
-                SettingWarning,
-                stacklevel=2,
+        # Where every client reads every row, these two are the mean. A frozen table may yet be trained.
+        shares_tables = any(weight.is_table and not weight.local for weight in plan.weights)
+        if type(each.rule) not in (RowMean, HeatCorrected) and not shares_tables:
+            raise ModelError(
+                f"The rule {each.name!r} is for embedding tables, but the model shares none, so every weight would get "
+                'the mean. Use "mean", or for all weights a subclass of the rule with `tables_only = False`.'
             )
+
+
+def check_payloads(algorithm: Algorithm, aggregation: Any, transforms: Sequence[Any]) -> None:
+    """Refuses a protection of the whole update that the algorithm's payloads would get round."""
+    if not (uploaded := payloads.uploaded(algorithm)):
+        return
+    asked = Asked.of("auto" if isinstance(aggregation, Mapping) else aggregation)
+    if asked.clip:
+        raise _bypassed(algorithm, "Clipped")
+    if not asked.rule.accepts_payloads and not getattr(asked.rule, "tables_only", False):
+        raise _bypassed(algorithm, f"the rule {asked.name!r}", asked.rule)
+    is_like_update = any(payload.shape is None for payload in uploaded.values())
+    for transform in transforms:
+        adds_noise = isinstance(transform, GaussianNoise) and transform.stddev
+        if isinstance(transform, Clip) or (adds_noise and is_like_update):
+            raise _bypassed(algorithm, f"the transform {type(transform).__name__}")
+
+
+def _check_payloads_by_weight(plan: TracedPlan, asked: Mapping[int, tuple[Any, Asked]], rules: PerWeight) -> None:
+    """The same for what only some weights get, which may be none that the algorithm applies to."""
+    algorithm = plan.config.algorithm
+    for i, (layer, each) in asked.items() if payloads.uploaded(algorithm) else ():
+        weight, rule = plan.weights[i], rules.rule_for(i)
+        if weight.in_algorithm and layer is not None and each.clip:
+            raise _bypassed(algorithm, f"Clipped for {weight.path!r}")
+        if weight.in_algorithm and (layer is not None or rule.tables_only) and not rule.accepts_payloads:
+            raise _bypassed(algorithm, f"the rule {rule.name!r} for {weight.path!r}", rule)
+
+
+def _bypassed(algorithm: Algorithm, what: str, rule: Any = None) -> ArgumentError:
+    is_users = rule is not None and not settings.is_stock(rule)
+    return ArgumentError(
+        f"{type(algorithm).__name__} cannot be used with {what}: the server averages its payload "
+        f"{next(iter(payloads.uploaded(algorithm)))!r} as the clients computed it, which would get round that "
+        "protection. Leave out one of the two, or use FedAvg or FedProx."
+        + " If your rule is no protection, give its class `accepts_payloads = True`."
+        * is_users
+    )
 
 
 def _has_readers(plan: TracedPlan, weight: TracedWeight, rule: Rule) -> bool:

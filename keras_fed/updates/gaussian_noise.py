@@ -12,9 +12,9 @@ from keras_fed.updates.transform import Context, Message, Transform
 class GaussianNoise(Transform):
     """Adds noise with the standard deviation `stddev` to the change of each trained weight.
 
-    Of an embedding table, only the rows that the client read get noise. Given to `from_keras`, its noise derives
-    from the run's seed, which the server knows, so there it serves to study noise. Given to `run_worker`, its noise is
-    the worker's secret. For a privacy guarantee that is accounted for, use `kf.privacy.GaussianDP`.
+    Of an embedding table, only the rows that the client read get noise. In a simulation the noise derives from the
+    run's seed, and on a real worker it is the worker's secret. For a privacy guarantee that is accounted for, use
+    `kf.privacy.GaussianDP`.
     """
 
     stddev: float

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import checks, seeds
+from keras_fed.core import checks, hooks, seeds
 from keras_fed.core.plan import Weight
 from keras_fed.core.update import Change, Key, Update
 from keras_fed.errors import ArgumentTypeError, SettingWarning
@@ -36,9 +36,11 @@ class Context:
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
-        """Derives from the run's seed, the round and the client. For a worker's own transform it is secret instead.
+        """Derives from the run's seed, the round and the client. On a real worker it is the worker's secret instead.
 
-        It starts afresh each time that keras_fed calls `encode` or `decode`, but not when `encode` calls `decode`.
+        The exception is the run's last transform, if it has a `decode` of your own, which may repeat the draws.
+        The generator starts afresh each time that keras_fed calls `encode` or `decode`, but not when `encode` calls
+        `decode`.
         """
         return seeds.generator(*self._seed, self.round, self.client, "transform")
 
@@ -95,7 +97,9 @@ def checked_transforms(given: Any) -> tuple[Any, ...]:
     for transform in transforms:
         if not isinstance(transform, Transform):
             checks.function("update_transforms", transform, "(update, context) -> update, or a kf.updates.Transform", 2)
-        elif type(transform).encode is Transform.encode:
+            continue
+        hooks.check_spelling(transform)
+        if type(transform).encode is Transform.encode:
             raise ArgumentTypeError(f"{type(transform).__name__} needs a method encode(self, update, state, context).")
     for early, late in itertools.pairwise(map(as_transform, transforms)):
         if type(early).decode is not Transform.decode and type(late).decode is Transform.decode:

@@ -97,8 +97,13 @@ def test_row_mean_is_refused_where_it_cannot_be_exact(name, reason):
 
 
 def test_row_mean_is_refused_once_an_optimizer_moves_unread_rows():
-    with pytest.warns(kf.errors.SettingWarning), pytest.raises(ModelError, match=r"does not read.*Ftrl"):
-        after_round(pooled(), id_clients(), aggregation="row_mean", client_optimizer="ftrl")
+    with pytest.raises(ModelError, match=r"does not read.*Ftrl"):
+        after_round(
+            pooled(),
+            id_clients(),
+            aggregation="row_mean",
+            client_optimizer=keras.optimizers.Ftrl(l1_regularization_strength=1.0),
+        )
 
 
 def test_row_mean_for_a_layer_without_a_table_is_refused():

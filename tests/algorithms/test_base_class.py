@@ -59,6 +59,7 @@ def test_the_loss_scale_never_reaches_it():
         ({"payloads": lambda self: ["c"]}, "payloads must return a dict from names"),
         ({"payloads": lambda self: {"values": Payload("up")}}, "payload named 'values', which cannot travel"),
         ({"payloads": lambda self: {"μ": Payload("down")}}, "payload named 'μ', which cannot travel"),
+        ({"payloads": lambda self: {"c": Payload("down", mean_of="d")}}, "as a mean of 'd'. Declare that"),
         ({"payloads": lambda self: {"n": Payload("up")}}, "payload 'n', but no method `end`"),
         ({"gradients": lambda self, g, w, carry, _: carry.update(n=1.0) or g}, "Create each in `begin`"),
         ({"gradients": lambda self, g, w, carry, _: carry["n"]}, "Create each key of `carry` in `begin`"),
@@ -95,10 +96,37 @@ def test_gradients_that_it_leaves_untouched_train_as_under_fedavg(optimizer):
     equals_keras(pooled(), id_clients(), optimizer, algorithm=Untouched())
 
 
-def test_a_misspelt_method_gets_a_warning_and_a_helper_does_not():
-    with pytest.warns(kf.errors.SettingWarning, match="never calls Mine.gradient. Did you mean 'gradients'"):
-        type("Mine", (Algorithm,), {"gradient": lambda self: None})
-    type("Mine", (methods.Damped,), {"gradient": lambda self: None, "scale": lambda self: None})
+@pytest.mark.parametrize(
+    "base, argument, attributes, meant",
+    [
+        (Algorithm, "algorithm", {"gradient": lambda self: None}, "gradients"),
+        (methods.Damped, "algorithm", {"gradient": lambda self, *_: None}, "gradients"),
+        (Algorithm, "algorithm", {"on_server": lambda self, change, payloads, server: None}, "server_update"),
+        (methods.Signs, "update_transforms", {"decod": lambda self, *_: None}, "decode"),
+        (kf.aggregation.Mean, "aggregation", {"agregate": lambda self, *_: None}, "aggregate"),
+        (kf.aggregation.Sum, "aggregation", {"table_only": False}, "tables_only"),
+        (kf.aggregation.PerWeight, "aggregation", {"finnish": lambda self, *_: None}, "finish"),
+    ],
+)
+def test_a_misspelt_hook_is_refused(base, argument, attributes, meant):
+    with pytest.raises(kf.Error, match=f"never uses Mine.{next(iter(attributes))}. Did you mean '{meant}'"):
+        kf.FederatedModel.from_keras(scalar(), **{argument: type("Mine", (base,), attributes)()}).fit([towards(1)])
+
+
+def test_helpers_are_not_taken_for_hooks():
+    class Halved(Algorithm):
+        def gradients(self, gradients, weights, carry, client):
+            return {i: self.last_gradient(gradient, None) for i, gradient in gradients.items()}
+
+        def last_gradient(self, gradient, client):
+            return gradient / 2
+
+        def checks(self):
+            return "for the user to call"
+
+    fed = kf.FederatedModel.from_keras(scalar(), algorithm=Halved(), jit_compile=False)
+    fed.fit([towards(8)], **QUIET)
+    assert first_weight(fed.model) == [4]
 
 
 def test_with_a_payload_like_the_weights_only_applies_to_is_offered_for_sparse_tables():

@@ -40,7 +40,7 @@ class Largest(kf.aggregation.Rule):
 
 @pytest.mark.parametrize("rule", [Largest(), "sum"])
 def test_a_rule_for_tables_objects_to_a_model_without_any(rule):
-    with pytest.warns(SettingWarning, match="is for embedding tables, but the model trains none.*`tables_only`"):
+    with pytest.raises(kf.errors.ModelError, match=r"is for embedding tables, but the model shares none.*tables_only"):
         kf.FederatedModel.from_keras(scalar(), aggregation=rule).fit([towards(1)], **QUIET)
 
 
