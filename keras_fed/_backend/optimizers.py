@@ -292,13 +292,24 @@ def moving_average(optimizer: Any, variable: Any) -> tf.Variable | None:
 
 
 def start_copies(optimizer: Any, variable: Any) -> None:
-    """Sets the slots that begin as a copy of the variable: its moving average, and the schedule-free iterate."""
+    """Sets the slots that begin from the variable: its moving average, the schedule-free iterate, and Ftrl's sum."""
+    if isinstance(optimizer, keras.optimizers.Ftrl):
+        _center_ftrl(optimizer, variable)
     slots = [moving_average(optimizer, variable)]
     if isinstance(optimizer, getattr(keras.optimizers, "ScheduleFreeAdamW", ())):
         slots.append(_slot(optimizer, "_momentums", variable))
     for slot in slots:
         if slot is not None:
             slot.assign(tf_variable(variable), read_value=False)
+
+
+def _center_ftrl(optimizer: Any, variable: Any) -> None:
+    """Ftrl computes a weight from its slots alone, which Keras starts as if the weight were zero."""
+    linear, squares = _slot(optimizer, "_linears", variable), _slot(optimizer, "_accumulators", variable)
+    if linear is not None and squares is not None:
+        rate = tf.cast(optimizer.learning_rate, linear.dtype)
+        pull = tf.math.divide_no_nan(tf.pow(squares, -optimizer.learning_rate_power), rate)
+        linear.assign(-pull * tf_variable(variable), read_value=False)
 
 
 def _slot(optimizer: Any, name: str, variable: Any) -> tf.Variable | None:
@@ -310,6 +321,34 @@ def _slot(optimizer: Any, name: str, variable: Any) -> tf.Variable | None:
         return tf_variable(slots[slot_index(optimizer, variable)])
     except KeyError:
         return None
+
+
+def complete_accumulation(optimizer: Any) -> None:
+    """Has `finalize_variable_values` first take a step along the mean of any gradients that are still accumulated."""
+    if not (steps := getattr(optimizer, "gradient_accumulation_steps", None)):
+        return
+
+    def last_step(waiting: tf.Tensor) -> None:
+        totals = list(map(tf_variable, optimizer._accumulated_gradients))
+        for total in totals:
+            total.assign(total * (steps / tf.cast(waiting, total.dtype)))
+        iterations(optimizer).assign_add(steps - 1 - waiting)
+        pairs = [(tf.zeros_like(t), v) for t, v in zip(totals, optimizer._trainable_variables, strict=True)]
+        # The class's own method, since an algorithm has seen these gradients already.
+        apply_pairs(getattr(type(optimizer), APPLY).__get__(optimizer), [p for p in pairs if not _is_overwritten(p[1])])
+
+    def finalize(variables: Sequence[Any]) -> None:
+        if is_built(optimizer):
+            waiting = iterations(optimizer) % steps
+            tf.cond(waiting > 0, lambda: last_step(waiting), lambda: None)
+        type(optimizer).finalize_variable_values(optimizer, variables)
+
+    optimizer.finalize_variable_values = finalize
+
+
+def _is_overwritten(variable: Any) -> bool:
+    """Float8 training passes new values of its scales in place of their gradients."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
 def clear_accumulators_by_value(optimizer: Any) -> None:

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_fed import _backend
+from keras_fed._backend.optimizers import complete_accumulation
 from keras_fed.errors import ModelError, gist
 
 # From a fresh state, each of these leaves a row without gradient as it is, and treats the others one by one.
@@ -38,6 +39,9 @@ class FreshOptimizer:
     def start(self, variables: Sequence[Any]) -> None:
         """To be called before a client's first step, once the variables hold the global weights."""
         for _, copy in self.pairs:
+            if isinstance(copy, keras.optimizers.Ftrl) and not _backend.is_built(copy):
+                # The plain loop leaves building to the first step, which is too late to set the slots.
+                _backend.build_optimizer(copy, [variable for variable in variables if variable.trainable])
             for variable in variables:
                 _backend.start_copies(copy, variable)
 
@@ -62,6 +66,7 @@ class FreshOptimizer:
             known = plain_sgd_like(original) if self._plain_sgd else _from_settings(original)
             if self._fused:
                 _backend.fuse_steps(known)
+            complete_accumulation(known)
             if known.weight_decay:
                 exempt = [variable for variable, weight in self._stand_ins if not _backend.decays(original, weight)]
                 _backend.exempt_from_decay(known, exempt)

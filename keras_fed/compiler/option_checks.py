@@ -1,50 +1,46 @@
-"""Says so, by name, where a setting of an optimizer would do nothing or do harm."""
+"""Refuses, by name, a setting of an optimizer that would do nothing or do harm."""
 
 import inspect
-import warnings
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from keras_fed import _backend
 from keras_fed.compiler import optimizers
-from keras_fed.errors import SettingWarning
+from keras_fed.errors import ArgumentError
 
 _LONG_AVERAGE = 0.9  # from this `ema_momentum` on, an average goes over ten steps or more
+_SPANS = 3  # of `1 / (1 - ema_momentum)` steps, after which a twentieth of an average is still its start
 
 
 def check_client_optimizer(model: keras.Model) -> None:
-    """To be called at the start of each fit, since the model may have been compiled again."""
-    for held in getattr(model, "optimizer", None), *_backend.other_optimizers(model).values():
-        for optimizer in optimizers.inside(held) if _backend.is_optimizer(held) else ():
-            for problem in *_idle_settings(optimizer), *_harm_of_starting_afresh(optimizer):
-                _warn(f"The client optimizer {type(optimizer).__name__} {problem}")
+    """Until the server calls `fit_checks`."""
 
 
-def _harm_of_starting_afresh(optimizer: Any) -> Iterator[str]:
+def check_client_settings(optimizer: Any, fewest_steps: int) -> None:
+    """For an optimizer inside any wrappers, with which every client takes at least so many steps."""
+    for problem in *_idle_settings(optimizer), *_harm_of_starting_afresh(optimizer, fewest_steps):
+        raise ArgumentError(f"The client optimizer {type(optimizer).__name__} {problem}")
+
+
+def _harm_of_starting_afresh(optimizer: Any, fewest_steps: int) -> Iterator[str]:
     """Each client has a fresh optimizer in each round, often for just a few steps."""
-    if isinstance(optimizer, keras.optimizers.Ftrl):
-        yield (
-            "computes the weights from its state, which each client starts afresh. So every round discards the global "
-            "weights, and sets the rows that no client reads to zero. Use Adagrad on clients, or pass Ftrl as "
-            "`server_optimizer`."
-        )
-    if steps := getattr(optimizer, "gradient_accumulation_steps", None):
-        yield (
-            f"has `gradient_accumulation_steps={steps}`. A client with fewer than {steps} batches never takes a step, "
-            f"and any other loses the batches after its last full {steps}. Raise `batch_size` instead."
-        )
     if optimizer.use_ema and optimizer.ema_momentum >= _LONG_AVERAGE:
+        needed = math.ceil(round(_SPANS / max(1 - optimizer.ema_momentum, 1e-9), 6))
+        if fewest_steps < needed:
+            yield (
+                f"has `use_ema` with `ema_momentum={optimizer.ema_momentum}`. Each client would return the average "
+                "over its own steps, which after a few steps has hardly moved. To average over rounds, set `use_ema` "
+                f"on the `server_optimizer` instead. Or lower `ema_momentum` below {_LONG_AVERAGE}, or pass "
+                f"`local_steps={needed}` or more."
+            )
+    if (steps := getattr(optimizer, "warmup_steps", None)) and fewest_steps < steps:
         yield (
-            f"has `use_ema` with `ema_momentum={optimizer.ema_momentum}`. Each client returns the average over its own "
-            "steps, which after a few steps has hardly moved. To average over rounds, set `use_ema` on the "
-            "`server_optimizer`."
-        )
-    if steps := getattr(optimizer, "warmup_steps", None):
-        yield (
-            f"has `warmup_steps={steps}`, which start again on each client in each round. To warm up over rounds, give "
-            "it a learning-rate schedule."
+            f"has `warmup_steps={steps}`, which start again on each client in each round, so a client may never reach "
+            "its rate. To warm up over rounds, give it a learning-rate schedule instead. Or pass "
+            f"`local_steps={steps}` or more."
         )
 
 
@@ -53,40 +49,23 @@ def check_rate_can_be_set(model: keras.Model, callback: str) -> None:
     held = getattr(model, "optimizer", None)
     inner = optimizers.inside(held) if _backend.is_optimizer(held) else ()
     if not all(_backend.is_variable(_backend.rate_setting(optimizer)) for optimizer in inner):
-        _warn(
+        raise ArgumentError(
             f"{callback} cannot set the clients' learning rate, which comes from a schedule or a function. Give the "
             "client optimizer a number as its rate, or leave out the callback."
         )
 
 
-def check_server_optimizer(given: Any, by_name: bool) -> None:
-    if by_name and optimizers.is_stock(given, "SGD"):
-        _warn(
-            "server_optimizer=\"sgd\" has Keras's default rate of 0.01, so it takes a hundredth of FedAvg's step. For "
-            "FedAvg, leave out `server_optimizer`. For this rate, pass keras.optimizers.SGD(0.01)."
-        )
+def check_server_optimizer(given: Any) -> None:
     inner = optimizers.inside(given)
     if _backend.is_loss_scaled(given) or any(getattr(optimizer, "loss_scale_factor", None) for optimizer in inner):
         setting = "LossScaleOptimizer" if _backend.is_loss_scaled(given) else "`loss_scale_factor`"
-        _warn(
-            f"{setting} has no effect on the `server_optimizer`, since the server computes no loss. Scale the loss in "
-            "the client optimizer."
+        raise ArgumentError(
+            f"{setting} has no effect on the `server_optimizer`, since the server computes no loss. Leave it out, and "
+            "scale the loss in the client optimizer."
         )
     for optimizer in inner:
         for problem in _idle_settings(optimizer):
-            _warn(f"The server optimizer {type(optimizer).__name__} {problem}")
-
-
-def check_first_server_step(given: Any, weights: Sequence[Any]) -> None:
-    for weight in weights:
-        is_ftrl = isinstance(optimizers.stepping(given, weight), keras.optimizers.Ftrl)
-        if is_ftrl and _backend.view(_backend.read(weight)).any():
-            _warn(
-                "The server optimizer Ftrl computes the weights from its state, which starts at zero. So its first "
-                f"step discards the present values of {_backend.path(weight)!r}, among others. Start the weights at "
-                "zero, or use Adagrad."
-            )
-            return
+            raise ArgumentError(f"The server optimizer {type(optimizer).__name__} {problem}")
 
 
 def _idle_settings(optimizer: Any) -> Iterator[str]:
@@ -104,7 +83,3 @@ def _default(kind: type, argument: str) -> Any:
         if argument in parameters:
             return parameters[argument].default
     return None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SettingWarning, stacklevel=3)

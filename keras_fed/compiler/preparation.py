@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_fed import _backend
-from keras_fed.compiler import devices, option_checks
+from keras_fed.compiler import devices, optimizers, option_checks
 from keras_fed.compiler.diagnostics import no_loss
 from keras_fed.data import text
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, gist
@@ -68,6 +68,9 @@ def optimizer(name: str, identifier: Any) -> Any:
         ) from None
     if not _backend.is_optimizer(found):
         raise ArgumentTypeError(f"{wanted}.")
-    if name == "server_optimizer":
-        option_checks.check_server_optimizer(found, by_name=isinstance(identifier, str))
+    if name != "server_optimizer":
+        return found
+    if isinstance(identifier, str) and optimizers.is_stock(found, "SGD"):
+        return None  # FedAvg, the default; Keras's rate of 0.01 would take a hundredth of its step
+    option_checks.check_server_optimizer(found)
     return found

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.compiler import devices
+from keras_fed.server import constraints
 
 
 class AverageSwap:
@@ -28,7 +29,7 @@ class AverageSwap:
         for weight, average in pairs:
             self.set_aside.setdefault(id(weight), _backend.read(weight))
             if id(weight) not in frozen:
-                _backend.tf_variable(weight).assign(_backend.read(average))
+                _backend.tf_variable(weight).assign(_shown(weight, average))
                 devices.mirror([weight])
 
     def to_training(self, pairs: Sequence[tuple[Any, tf.Variable]], frozen: Collection[int]) -> None:
@@ -37,9 +38,13 @@ class AverageSwap:
             if id(weight) not in self.set_aside:
                 continue
             present = _backend.read(weight)
-            if id(weight) in frozen or not np.array_equal(present, _backend.read(average), equal_nan=True):
+            if id(weight) in frozen or not np.array_equal(present, _shown(weight, average), equal_nan=True):
                 average.assign(present)
             else:
                 _backend.tf_variable(weight).assign(self.set_aside[id(weight)])
                 devices.mirror([weight])
         self.set_aside = {}
+
+
+def _shown(weight: Any, average: tf.Variable) -> tf.Tensor:
+    return constraints.constrained(weight, _backend.read(average))

@@ -13,12 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.compiler import devices, optimizers, option_checks
+from keras_fed.compiler import devices, optimizers, schedules
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.core import interrupts
 from keras_fed.core.rows import Piece, Rows, sum_of_pieces
 from keras_fed.optimizers import LazyAdam
-from keras_fed.server import lazy_moments, overflow, row_step, table_memory
+from keras_fed.server import constraints, lazy_moments, overflow, row_step, table_memory
 from keras_fed.server.lazy_moments import MomentPlaces
 from keras_fed.server.moving_average import AverageSwap
 from keras_fed.server.row_step import RowStep
@@ -91,6 +91,15 @@ class ServerOptimizer:
         rate = _backend.rate_setting(self.given)
         return _backend.is_variable(rate) and float(_backend.read(rate)) == 1
 
+    def schedule_end(self, rounds: int) -> int | None:
+        """After how many of the next `rounds` its schedule has run down to 0, if it does. That counts steps."""
+        stepping = optimizers.inside(self.given)
+        taken = int(_backend.read(_backend.iterations(self._built.optimizer))) if self._has_counted else 0
+        per_step = max(getattr(inner, "gradient_accumulation_steps", None) or 1 for inner in stepping)
+        first, waiting = divmod(taken, per_step)
+        end = schedules.end(stepping, first, rounds and (waiting + rounds - 1) // per_step + 1)
+        return end and end * per_step - waiting
+
     def is_lazy(self) -> bool:
         return any(isinstance(inner, LazyAdam) for inner in optimizers.inside(self.given))
 
@@ -110,7 +119,7 @@ class ServerOptimizer:
         try:
             if stepped:
                 self._keep_moments_by_row([plan.weights[i].variable for i in stepped if plan.weights[i].table])
-                self._build([plan.weights[i].variable for i in stepped], new_run=not self._built.weights)
+                self._build([plan.weights[i].variable for i in stepped])
             for i in stepped:
                 weight = plan.weights[i]
                 mover = self._built.movers[id(weight.variable)]
@@ -138,6 +147,7 @@ class ServerOptimizer:
 
         for i, change in direct.items():
             _add(_backend.tf_variable(plan.weights[i].variable), change)
+            constraints.enforce(plan.weights[i].variable, _rows(change) if i in by_rows else None)
         if devices.of(plan.model)[1:]:
             moved = {id(plan.weights[i].variable): _rows(change) for i, change in by_rows.items()}
             devices.mirror((plan.weights[i].variable for i in changes), moved)
@@ -254,23 +264,21 @@ class ServerOptimizer:
     def _follow_settings(self) -> None:
         self._build([])
 
-    def _build(self, variables: Sequence[Any], new_run: bool = False) -> None:
+    def _build(self, variables: Sequence[Any]) -> None:
         """Builds again if layers have been unfrozen or settings have changed, and keeps all state that still counts."""
         old = self._built
         weights = old.weights + [variable for variable in variables if id(variable) not in old.movers]
         if not weights or (len(weights) == len(old.weights) and self._settings(weights) == old.settings):
             return
-        if new_run:
-            option_checks.check_first_server_step(self.given, weights)
         with _backend.outside_strategy(), _backend.on_first_replicas(), _backend.resizable_moments(self._places):
             optimizer = self._built_anew(weights)
             movers = {id(weight): optimizers.stepping(optimizer, weight) for weight in weights}
-            for weight in weights:
-                _backend.start_copies(movers[id(weight)], weight)
             for mover in set(movers.values()):
                 _backend.prepare_rate(mover)
             if self._has_counted:
                 _backend.iterations(optimizer).assign(_backend.iterations(old.optimizer))
+            for weight in weights:
+                _backend.start_copies(movers[id(weight)], weight)
             for source, target in {(old.movers[id(weight)], movers[id(weight)]) for weight in old.weights}:
                 _backend.carry_over(source, target)
         self._built = _Built(optimizer, weights, movers, self._settings(weights))

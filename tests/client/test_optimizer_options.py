@@ -1,12 +1,12 @@
-"""Each setting of the clients' optimizer takes effect, or is named in a warning."""
+"""Each setting of the clients' optimizer takes effect, or is refused by name."""
 
 import keras
 import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.errors import ArgumentTypeError, SettingWarning
-from tests.models import QUIET, first_weight, scalar, sgd, towards
+from keras_fed.errors import ArgumentError, ArgumentTypeError
+from tests.models import QUIET, first_weight, keras3_only, lookup, pair, scalar, sgd, towards
 
 optimizers = keras.optimizers
 schedule_free = pytest.mark.skipif(not hasattr(optimizers, "ScheduleFreeAdamW"), reason="this Keras has none")
@@ -15,22 +15,27 @@ schedule_free = pytest.mark.skipif(not hasattr(optimizers, "ScheduleFreeAdamW"),
 @pytest.mark.parametrize(
     "optimizer, words",
     [
-        (optimizers.Ftrl, "Ftrl.*sets the rows that no client reads to zero"),
-        (lambda: keras.mixed_precision.LossScaleOptimizer(optimizers.Ftrl()), "Ftrl"),
+        (lambda: keras.mixed_precision.LossScaleOptimizer(sgd(use_ema=True)), "`local_steps=300`"),
         (lambda: sgd(use_ema=True), "`use_ema` with `ema_momentum=0.99`"),
         (lambda: sgd(nesterov=True), "ignores `nesterov`"),
         pytest.param(lambda: optimizers.ScheduleFreeAdamW(warmup_steps=9), "`warmup_steps=9`", marks=schedule_free),
     ],
 )
-def test_what_a_fresh_optimizer_makes_harmful_gets_a_warning(optimizer, words):
+def test_what_a_fresh_optimizer_makes_harmful_is_refused(optimizer, words):
     fed = kf.FederatedModel.from_keras(scalar(optimizer()), jit_compile=False)
-    with pytest.warns(SettingWarning, match=words):
+    with pytest.raises(ArgumentError, match=words):
         fed.fit([towards(1)], rounds=0, **QUIET)
 
 
-def test_a_callback_that_cannot_set_a_scheduled_rate_is_named():
+def test_an_average_is_taken_where_clients_have_the_steps_for_it():
+    fed = kf.FederatedModel.from_keras(scalar(sgd(0.5, use_ema=True, ema_momentum=0.9)), jit_compile=False)
+    fed.fit([towards(1)], local_steps=30, **QUIET)
+    assert first_weight(fed.model) == pytest.approx([1 - 0.9**30 * keras.__version__.startswith("2")], abs=1e-5)
+
+
+def test_a_callback_that_cannot_set_a_scheduled_rate_is_refused():
     fed = kf.FederatedModel.from_keras(scalar(sgd(optimizers.schedules.CosineDecay(0.1, 3))), jit_compile=False)
-    with pytest.warns(SettingWarning, match="ReduceLROnPlateau cannot set the clients' learning rate"):
+    with pytest.raises(ArgumentError, match="ReduceLROnPlateau cannot set the clients' learning rate"):
         fed.fit([towards(1)], rounds=0, callbacks=[keras.callbacks.ReduceLROnPlateau("loss")], **QUIET)
 
 
@@ -54,6 +59,31 @@ def test_a_schedule_free_optimizer_starts_from_the_global_weights(make):
     fed = kf.FederatedModel.from_keras(make(optimizers.ScheduleFreeAdamW(0.5)), jit_compile=False)
     fed.fit([towards(8)], rounds=3, **QUIET)
     assert first_weight(fed.model) == pytest.approx([1.5], abs=1e-4)
+
+
+@pytest.mark.parametrize("make", [scalar, with_hidden_update])
+def test_ftrl_starts_from_the_global_weights(make):
+    """Without penalties it is then Adagrad, whose step is `rate * g / sqrt(0.1 + g**2)`."""
+    fed = kf.FederatedModel.from_keras(make(optimizers.Ftrl(0.5)), jit_compile=False)
+    fed.model.set_weights([tf.fill((1, 1), 5.0).numpy()])
+    fed.fit([towards(6), towards(7)], **QUIET)
+    assert first_weight(fed.model) == pytest.approx([5 + (1 / 4.1**0.5 + 2 / 16.1**0.5) / 2])
+
+
+@keras3_only
+@pytest.mark.parametrize("make", [scalar, with_hidden_update])
+def test_a_client_takes_a_last_step_with_the_gradients_that_it_has_accumulated(make):
+    """A step halves the distance to the mean of its labels."""
+    fed = kf.FederatedModel.from_keras(make(sgd(0.25, gradient_accumulation_steps=3)), jit_compile=False)
+    fed.fit([towards(2, 4, 6, 7, 9), towards(8), towards(1, 2, 3)], batch_size=1, **QUIET)
+    assert first_weight(fed.model) == pytest.approx([(5 * 5 + 1 * 4 + 3 * 1) / 9])
+
+
+@keras3_only
+def test_accumulation_keeps_a_table_sparse():
+    fed = kf.FederatedModel.from_keras(lookup(4), client_optimizer=sgd(0.5, gradient_accumulation_steps=2))
+    fed.fit([pair([0, 1, 2], [2, 4, 6])], batch_size=1, **QUIET)
+    assert first_weight(fed.model).tolist() == [1, 2, 6, 0] and fed.plan[0].sparse
 
 
 def test_a_model_of_tf_keras_is_refused_with_the_fix():

@@ -1,11 +1,11 @@
-"""Each setting of the server's optimizer takes effect or is named in a warning, and no step ruins the weights."""
+"""Each setting of the server's optimizer takes effect or is refused by name, and no step ruins the weights."""
 
 import keras
 import numpy as np
 import pytest
 
 import keras_fed as kf
-from keras_fed.errors import RoundError, SettingWarning
+from keras_fed.errors import ArgumentError, RoundError
 from tests import reference
 from tests.models import QUIET, compiled, first_weight, keras3_only, lookup, pair, scalar, sgd, towards
 
@@ -63,36 +63,28 @@ def test_averaging_leaves_a_frozen_layer_as_it_is():
 
 
 @pytest.mark.parametrize(
-    "server, name",
-    [
-        pytest.param(lambda: sgd(0.5, loss_scale_factor=128.0), "loss_scale_factor", marks=keras3_only),
-        (lambda: keras.mixed_precision.LossScaleOptimizer(sgd(0.5)), "LossScaleOptimizer"),
-    ],
-)
-def test_loss_scaling_is_named_and_leaves_the_step_as_it_is(server, name):
-    with pytest.warns(SettingWarning, match=f"{name}`? has no effect"):
-        fed = halving(server())
-    assert after(fed, 2) == 2 + 1.5
-
-
-@pytest.mark.parametrize(
     "server, words",
     [
-        (lambda: "sgd", "a hundredth of FedAvg"),
+        pytest.param(lambda: sgd(0.5, loss_scale_factor=128.0), "`loss_scale_factor` has no effect", marks=keras3_only),
+        (lambda: keras.mixed_precision.LossScaleOptimizer(sgd(0.5)), "LossScaleOptimizer has no effect"),
         (lambda: sgd(1.0, nesterov=True), "ignores `nesterov`"),
         (lambda: sgd(1.0, ema_overwrite_frequency=2), "ignores `ema_overwrite_frequency`"),
     ],
 )
-def test_a_setting_that_misleads_gets_a_warning(server, words):
-    with pytest.warns(SettingWarning, match=words):
+def test_a_setting_without_effect_is_refused(server, words):
+    with pytest.raises(ArgumentError, match=words):
         halving(server())
 
 
-def test_ftrl_says_when_it_discards_weights():
-    fed = halving(optimizers.Ftrl(1.0, initial_accumulator_value=0.0))
-    fed.model.set_weights([np.ones((1, 1))])
-    with pytest.warns(SettingWarning, match="Ftrl.*discards the present values"):
-        after(fed)
+def test_sgd_by_name_is_fedavg():
+    assert after(halving("sgd")) == 4
+
+
+def test_ftrl_starts_from_the_weights():
+    """The clients' change is 3, and without penalties Ftrl takes Adagrad's step of `3 / sqrt(16 + 3**2)`."""
+    fed = halving(optimizers.Ftrl(1.0, initial_accumulator_value=16.0))
+    fed.model.set_weights([np.full((1, 1), 2)])
+    assert after(fed) == pytest.approx(2.6)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,44 @@
+"""A learning-rate schedule that has run down to 0 does not train nothing in silence."""
+
+import keras
+import pytest
+
+import keras_fed as kf
+from keras_fed.errors import ArgumentError, SettingWarning
+from tests.models import QUIET, first_weight, scalar, sgd, towards
+
+schedules = keras.optimizers.schedules
+
+
+def halving(side, factors):
+    """A round halves the distance to 8, times that round's factor. The last factor stays."""
+    scale = 0.25 if side == "clients'" else 1.0
+    rate = schedules.PiecewiseConstantDecay(list(range(len(factors) - 1)), [scale * factor for factor in factors])
+    client, server = (sgd(rate), None) if side == "clients'" else (sgd(0.25), sgd(rate))
+    return kf.FederatedModel.from_keras(scalar(client), server_optimizer=server, jit_compile=False)
+
+
+@pytest.mark.parametrize("side", ["clients'", "server's"])
+def test_a_warm_up_and_a_pause_train_on_and_the_end_is_refused(side):
+    fed, weights = halving(side, [0, 1, 0, 1, 0]), []
+    for _ in range(4):
+        fed.fit([towards(8)], **QUIET)
+        weights += first_weight(fed.model).tolist()
+    with pytest.raises(ArgumentError, match=f"{side} learning-rate schedule is at 0 from round 5 on.*train nothing"):
+        fed.fit([towards(8)], rounds=3, **QUIET)
+    assert weights == [0, 4, 4, 6] and fed.round == 4
+
+
+def test_a_fit_that_runs_past_the_end_says_so_before_it_starts():
+    fed = kf.FederatedModel.from_keras(scalar(sgd(schedules.CosineDecay(0.1, 70))))
+    with pytest.raises(SettingWarning, match="from round 71 on, so only the first 70"):
+        fed.fit([towards(8)], rounds=100, **QUIET)
+    assert fed.round == 0
+
+
+def test_a_reconstruction_at_the_end_is_refused():
+    model = scalar(sgd(schedules.CosineDecay(0.1, 1)))
+    fed = kf.FederatedModel.from_keras(model, local_weights=model.layers, jit_compile=False)
+    fed.fit({"a": towards(8)}, **QUIET)
+    with pytest.raises(ArgumentError, match="`reconstruct` would fit nothing"):
+        fed.reconstruct({"b": towards(8)}, verbose=0)
