@@ -83,7 +83,7 @@ def everything_at_once(engine):
 def failures(engine):
     fed = kf.FederatedModel.from_keras(scalar(), engine=engine)
     with pytest.warns(ClientWarning, match=r"(?s)client 0 .*the disk is gone.*client 2 .*not finite"):
-        fed.fit([broken_dataset(), towards(4), towards(np.nan)], **QUIET)
+        fed.fit([broken_dataset(), towards(4), towards(1e30)], **QUIET)
     assert first_weight(fed.model) == [4]
     fed = kf.FederatedModel.from_keras(lookup(), engine=engine)
     with pytest.raises(DataError, match=r"Client 1: .* has id 77"):
