@@ -25,6 +25,7 @@ class RoundSettings:
     work: LocalWork
     min_clients: int
     details: Details
+    repeats: Callable[[RoundResult], bool] = lambda _: False  # whether a round that nobody finished is run again
     means: PayloadMeans = dataclasses.field(default_factory=PayloadMeans)
 
 
@@ -42,7 +43,7 @@ def run_round(server: Server, state: RunState, fit: RoundSettings) -> tuple[RunS
     program = result.program or server.program()
     plan = program.plan
     if not result.examples and server.config.privacy is None:  # a private round adds its noise all the same
-        return _empty_round(state, program, result)
+        return run_round(server, state, fit) if fit.repeats(result) else _empty_round(state, program, result)
 
     # 3. Aggregate their updates into one change, on which the algorithm has the last word.
     # The updates were folded into `result.partial` as the clients finished, so this only completes the sum.
