@@ -64,14 +64,15 @@ def pretrained():
 class Publish(keras.callbacks.Callback):
     """Writes the films' weights to the site, so that pages can rank all films. It also keeps rounds slow to watch."""
 
-    def __init__(self, path, titles, model, pause):
+    def __init__(self, path, titles, fed, pause):
         super().__init__()
-        self.path, self.titles, self.films, self.pause = path, titles, model, pause
+        self.path, self.titles, self.fed, self.pause = path, titles, fed, pause
         self.write()
 
     def write(self):
-        shared = {name: self.films.get_layer(name).get_weights()[0].tolist() for name in ("traits", "quality")}
-        self.path.with_suffix(".new").write_text(json.dumps({"titles": self.titles, "usual": USUAL_STARS, **shared}))
+        films = {name: self.fed.model.get_layer(name).get_weights()[0].tolist() for name in ("traits", "quality")}
+        films |= {"run": self.fed.run_id, "titles": self.titles, "usual": USUAL_STARS}
+        self.path.with_suffix(".new").write_text(json.dumps(films))
         self.path.with_suffix(".new").replace(self.path)
 
     def on_epoch_end(self, epoch, logs=None):
@@ -83,24 +84,48 @@ class Accounts:
     """Gives a token to anyone who asks. A real site would give one to each of its users."""
 
     def __init__(self, file):
-        self.file, self.count, self.lock = file, 0, threading.Lock()
-        self.next_token = self.issue()
+        self.file, self.clients, self.lock = file, {}, threading.Lock()
+        self.issue("nobody")  # a store needs the file from its start
 
-    def issue(self):
-        self.count += 1
-        command = [sys.executable, "-m", "keras_fed.cli", "token", f"visitor-{self.count}", "--file", self.file]
+    def issue(self, client):
+        command = [sys.executable, "-m", "keras_fed.cli", "token", client, "--file", self.file]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
-    def sign_up(self):
+    def sign_in(self, token):
+        """Returns the account that has this token, or a new one."""
         with self.lock:
-            token, self.next_token = self.next_token, self.issue()
-        return token
+            if token not in self.clients:
+                client = f"visitor-{len(self.clients) + 1}"
+                token = self.issue(client)
+                self.clients[token] = client
+            return {"client": self.clients[token], "token": token}
+
+
+@contextlib.contextmanager
+def serving(model, titles, port, pause):
+    """Starts the site and the store. Yields the page's address, and a function that waits for visitors and trains."""
+
+    def sign_in(token):
+        return {"url": store.url, **accounts.sign_in(token)}
+
+    def train(rounds, timeout=60):
+        visitors = store.clients(timeout=timeout, verbose=0)
+        return fed.fit(visitors, rounds=rounds, batch_size=4, min_clients=0, callbacks=[publish], verbose=2)
+
+    with tempfile.TemporaryDirectory() as private, website.serving("train.html", port, sign_in) as (site, origin):
+        accounts = Accounts(pathlib.Path(private, "tokens.json"))
+        with kf.engines.TaskStore(tokens=accounts.file, port=0, browser_origins=[origin], lease=15) as store:
+            fed = kf.FederatedModel.from_keras(
+                model, engine=store, local_weights=["taste", "leniency"], server_optimizer=keras.optimizers.SGD(0.1)
+            )
+            publish = Publish(site / "films.json", titles, fed, pause)
+            yield origin, train
 
 
 def check(url, train, rounds=15):
     with chromium.started() as browser:
         page = browser.open(url)
-        page.until("document.querySelector('#ratings button') !== null")
+        page.until("document.querySelector('#ratings input') !== null")
         for film, stars in enumerate([1, 5, 2, 5, 1, 4]):
             page.evaluate(
                 f"document.querySelectorAll('#ratings li')[{film}].querySelector('[value=\"{stars}\"]').click()"
@@ -118,31 +143,18 @@ def check(url, train, rounds=15):
 def main():
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--check", action="store_true")
-    cli.add_argument("--port", type=int, default=0, help="the page's; by default, any that is free")
+    cli.add_argument("--port", type=int, default=8471, help="the page's. A browser keeps its ratings by port")
     args = cli.parse_args()
-
-    def sign_up():
-        return json.dumps({"url": store.url, "token": accounts.sign_up()})
-
-    def train(rounds):
-        visitors = store.clients(timeout=60 if args.check else 86_400)
-        return fed.fit(visitors, rounds=rounds, batch_size=4, min_clients=0, callbacks=[publish], verbose=2)
-
-    model, titles = pretrained()
-    with tempfile.TemporaryDirectory() as private, website.serving("train.html", args.port, sign_up) as (site, origin):
-        accounts = Accounts(pathlib.Path(private, "tokens.json"))
-        with kf.engines.TaskStore(tokens=accounts.file, port=0, browser_origins=[origin], lease=15) as store:
-            fed = kf.FederatedModel.from_keras(
-                model, engine=store, local_weights=["taste", "leniency"], server_optimizer=keras.optimizers.SGD(0.1)
-            )
-            publish = Publish(site / "films.json", titles, model, pause=0 if args.check else 1)
-            if args.check:
-                return check(origin, train)
-            print(f"Open {origin} in a browser, or in several. Ctrl-C stops the server.", flush=True)
-            with contextlib.suppress(KeyboardInterrupt):
-                while True:
-                    train(rounds=1)
+    port, pause = (0, 0) if args.check else (args.port, 1)
+    with serving(*pretrained(), port, pause) as (url, train):
+        if args.check:
+            return check(url, train)
+        print(f"Open {url} in a browser. A private window is another visitor. Ctrl-C stops the server.", flush=True)
+        with contextlib.suppress(KeyboardInterrupt):  # here, so that the store tells the pages that it closes
+            while True:
+                train(rounds=1, timeout=86_400)
 
 
 if __name__ == "__main__":
-    main()
+    with contextlib.suppress(KeyboardInterrupt):
+        main()

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import json
 import pathlib
 import shutil
 import sys
@@ -12,29 +13,40 @@ import keras_fed.cli
 
 
 @contextlib.contextmanager
-def serving(page, port, sign_up=None):
-    """Yields the folder that is served, and the site's origin. `sign_up` gives the answer to a POST, as JSON text."""
+def serving(page, port, sign_in=None):
+    """Yields the folder that is served, and the site's origin. `sign_in` turns the text of a POST into its answer."""
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def __init__(self, *arguments):
             super().__init__(*arguments, directory=folder)
 
+        def handle(self):
+            with contextlib.suppress(ConnectionError):  # a tab can close at any moment
+                super().handle()
+
         def do_POST(self):
-            if sign_up is None or self.headers["Origin"] != origin:
+            if sign_in is None or self.headers["Origin"] != origin:
                 return self.send_error(403)
+            answer = sign_in(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
             self.send_response(200)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(sign_up().encode())
+            self.wfile.write(json.dumps(answer).encode())
 
         def log_message(self, *_):
             pass
 
-    with tempfile.TemporaryDirectory() as folder:
+    try:
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", port), Handler)
+    except OSError as error:
+        sys.exit(f"The page cannot be served on port {port} ({error.strerror}). Choose another with --port.")
+    with tempfile.TemporaryDirectory() as folder, server:
         shutil.copy(pathlib.Path(__file__).with_name(page), f"{folder}/index.html")
         if keras_fed.cli.main(["browser", f"{folder}/keras-fed"]):
             sys.exit(1)
-        with http.server.ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
-            origin = f"http://127.0.0.1:{server.server_port}"
-            threading.Thread(target=server.serve_forever, daemon=True).start()
+        origin = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
             yield pathlib.Path(folder), origin
+        finally:
+            server.shutdown()

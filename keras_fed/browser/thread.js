@@ -63,7 +63,7 @@ class WorkerLoop {
     await runtime(); // before joining, so that no round waits for the download
     const { examples, seed } = this.#settings;
     const forms = { data: examples.data.form, validation_data: examples.validation_data.form };
-    const introduction = { page: true, program: 1, session: this.#session, seed, ...forms };
+    const introduction = { page: true, session: this.#session, seed, ...forms };
     while (true) {
       this.#joined = (await this.#connection.call("join", introduction)).fields;
       this.#report({ state: "joined" });

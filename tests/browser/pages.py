@@ -42,8 +42,8 @@ class Site:
         folder = pathlib.Path(tempfile.mkdtemp(dir=self._scratch))
         return stores.serving(folder, workers, **{"browser_origins": [self.origin], **settings})
 
-    def open(self):
-        self.pages.append(self.browser.open(self.origin))
+    def open(self, url=None):
+        self.pages.append(self.browser.open(url or self.origin))
         return self.pages[-1]
 
     def start(self, store, client, data, **options):

@@ -1,8 +1,8 @@
 """Exports predict in LiteRT.js as the model does in Python."""
 
 import json
-import subprocess
-import sys
+import pathlib
+import shutil
 
 import keras
 import numpy as np
@@ -13,7 +13,6 @@ from keras import layers
 import keras_fed as kf
 from tests.browser import nets
 from tests.browser.pages import as_json
-from tests.engines import stores
 
 pytestmark = pytest.mark.slow
 BAGS = [
@@ -21,13 +20,6 @@ BAGS = [
     nets.bags(np.random.default_rng(1), 3)[0],
     scipy.sparse.csr_matrix((2, nets.ROWS)),
 ]
-OLD_EXPORTS = """
-import keras, keras_fed as kf
-for name, bias in ("biased", True), ("bare", False):
-    words = keras.Input((50,), sparse=True, name="words")
-    model = keras.Model(words, keras.layers.Dense(1, None, bias, "ones", "ones")(words))
-    kf.FederatedModel.from_keras(model, loss="mse").export(f"FOLDER/{name}.tflite", format="litert")
-"""
 
 
 def loaded(site, file):
@@ -75,9 +67,9 @@ def test_int64_ids_and_an_output_that_is_reshaped_last(site):
     np.testing.assert_allclose(predict(tokens=tokens), fed.predict(tokens, verbose=0), atol=1e-5)
 
 
-def test_an_export_of_the_first_release_predicts_or_is_refused_but_never_gives_zeros(site, tmp_path):
-    script = OLD_EXPORTS.replace("FOLDER", str(site.folder))
-    subprocess.run([sys.executable, "-c", script], cwd=stores.first_release(tmp_path), check=True, capture_output=True)
-    np.testing.assert_allclose(loaded(site, "biased.tflite")(words=BAGS[0]), BAGS[0].sum(1) + 1, atol=1e-5)
-    with pytest.raises(RuntimeError, match=r"would lose an output of bare\.tflite\. Export it again"):
-        loaded(site, "bare.tflite")(words=BAGS[0])
+def test_an_export_of_the_first_release_predicts_or_is_refused_but_never_gives_zeros(site):
+    """Each is a Dense layer of ones on a sparse input, with and without its bias."""
+    shutil.copytree(pathlib.Path(__file__).with_name("fixtures"), site.folder, dirs_exist_ok=True)
+    np.testing.assert_allclose(loaded(site, "0.1.0-biased.tflite")(words=BAGS[0]), BAGS[0].sum(1) + 1, atol=1e-5)
+    with pytest.raises(RuntimeError, match=r"would lose an output of .*bare\.tflite\. Export it again"):
+        loaded(site, "0.1.0-bare.tflite")(words=BAGS[0])

@@ -17,8 +17,8 @@ SPEC = {"kind": "dense", "dtype": "int32", "shape": [], "ragged_rank": 0}
 FORM = {"structure": [{"user": "0", "movie": "1"}, "2", None], "specs": dict.fromkeys("012", SPEC)}
 
 
-def join(store, program=1, data=FORM):
-    return Bare(store, "page").post("join", {"program": program, "data": data})
+def join(store, data=FORM):
+    return Bare(store, "page").post("join", {"page": True, "data": data})
 
 
 def test_only_the_listed_origins_are_allowed(tmp_path):
@@ -43,9 +43,8 @@ def test_what_is_no_list_of_origins_is_refused(tmp_path, origins):
         kf.engines.TaskStore(tokens=tmp_path / "tokens.json", port=0, browser_origins=origins)
 
 
-def test_a_page_joins_only_with_this_version_and_with_plain_numbers(tmp_path):
+def test_a_page_joins_only_with_plain_numbers(tmp_path):
     with serving(tmp_path, browser_origins=[APP]) as store:
-        assert "`keras-fed browser`" in join(store, program=2).json()["message"]
         for odd in {"dtype": "string"}, {"shape": [None]}, {"shape": [0]}, {"shape": [2**40]}, {"kind": "ragged"}:
             answer = join(store, data={**FORM, "specs": dict.fromkeys("012", SPEC | odd)})
             assert answer.json()["code"] == "malformed"

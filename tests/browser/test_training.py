@@ -29,9 +29,13 @@ def agree(site, net, options=dict, python_worker=False, then=None, **fit):
     local = kf.FederatedModel.from_keras(model, **options())
     expected = local.fit(train, validation_data=test, **fit).history
 
-    workers = {"python": (made(net)[0], train["python"], {"validation_data": test["python"]})} if python_worker else {}
+    own = {"validation_data": test.get("python"), "seed": 0}
+    workers = {"python": (made(net)[0], train["python"], own)} if python_worker else {}
     with site.serving(workers) as store:
-        pages = [site.start(store, c, train[c], validationData=page_data(test[c])) for c in ("page-1", "page-2")]
+        pages = [
+            site.start(store, client, train[client], validationData=page_data(test[client]), seed=0, minExamples=1)
+            for client in ("page-1", "page-2")
+        ]
         fed = kf.FederatedModel.from_keras(made(net)[0], engine=store, **options())
         try:
             history = fed.fit(store.clients(len(sizes)), validation_data=store.clients(validation=True), **fit).history
