@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
+from keras_fed.algorithms import means
 from keras_fed.client.named_arrays import name_of
 from keras_fed.compiler import bundles, drawn_ids, metrics, optimizers, randomness
 from keras_fed.compiler.analysis import TracedPlan
@@ -138,7 +139,8 @@ class ClientProgram:
             transform.last_step(self._optimizer, self._optimizer.apply_gradients)
             self._optimizer.finalize_variable_values(self._local.trained)
         starts = {i: given[f"start.{i}"] for i in self._changing()}
-        changes, payloads = transform.end(self._optimizer, starts, self._payloads(given))
+        held = self._payloads(given) | {means.EXAMPLES: tf.cast(given["examples"], tf.float32)}
+        changes, payloads = transform.end(self._optimizer, starts, held)
         changes = {i: self._variables[f"weight.{i}"] - start for i, start in starts.items()} | changes
         with tf.init_scope():
             firsts = [np.asarray(value, np.float32) for value in self._metrics.initial]
