@@ -46,7 +46,8 @@ def reconstruct(ratings, users):
         recommender(ratings), aggregation="row_mean", local_weights=["user_factors", "user_bias"]
     )
     fed.fit(seen, rounds=100, **ROUND)
-    before = fed.evaluate(test, callbacks=[RMSE], verbose=0)["rmse"]
+    untrained = kf.FederatedModel.from_keras(fed.model)  # every user has the initial factors
+    before = untrained.evaluate(test, callbacks=[RMSE], verbose=0)["rmse"]
     fed.reconstruct(support, local_epochs=3, batch_size=16, verbose=0)
     after = fed.evaluate(test, callbacks=[RMSE], verbose=0)["rmse"]
     print(f"\nTest RMSE of {len(unseen)} new users: {before:.4f} before reconstruction, and after it {after:.4f}")
