@@ -27,7 +27,7 @@ from keras_fed.engines import choice
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_fed.privacy import GaussianDP, SecureAggregation
 from keras_fed.saving import archive, export, runs, series
-from keras_fed.server import adaptation, evaluation, ownership, personal, summary
+from keras_fed.server import adaptation, evaluation, fit_checks, ownership, personal, rule_choice, summary
 from keras_fed.server.local_choice import LocalChoice
 from keras_fed.server.local_work import Amount, LocalWork
 from keras_fed.server.sampling import Cohorts
@@ -109,6 +109,7 @@ class FederatedModel:
         if not isinstance(name, str | None):
             raise ArgumentTypeError(f"`name` must be text. Received: {name!r}.")
         seed, transforms = checks.whole_number("seed", seed, 0), checked_transforms(update_transforms)
+        rule_choice.check_payloads(algorithm or FedAvg(), aggregation, transforms)
         optimizer = preparation.optimizer("server_optimizer", server_optimizer)
         preparation.prepare(model, loss, metrics, client_optimizer)
         config = Config(
@@ -342,6 +343,7 @@ class FederatedModel:
         ownership.check_types("clients", population, self._server.state.clients)
         batching = Batching(_batch_size(batch_size), checks.whole_number("local_epochs", local_epochs), bool(shuffle))
         with self._call():
+            fit_checks.check_reconstruction(self._server, batching.epochs)
             results = evaluation.reconstruct(self._server, population, batching).metrics
         if verbosity:
             print(_progress.result_line("Reconstructed", len(population), results))
