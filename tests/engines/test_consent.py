@@ -45,6 +45,8 @@ def twice(items):
         ((IDS, LABELS), None, Batching(sampler=Weighted([0, 0, 1, 0, 0, 0])), 1),
         ((IDS, LABELS), None, Batching(epochs=50, sampler=Random(max_examples=1)), 1),
         ((IDS, LABELS), None, Batching(sampler=Subset([0] * 2000 + [1, 2, 3])), 1),
+        ((IDS, LABELS), None, Batching(sampler=Subset([0, 1] * 200 + [2, 3, 4, 5])), 2),
+        ((IDS, LABELS), None, Batching(class_weight={0: 0.005}), 1),
         ((IDS, LABELS), None, Batching(class_weight={0: 0.0}), 1),
         ((IDS, LABELS), None, Batching(class_weight={0: 1e-20}), 1),
         ((IDS, LABELS), None, Batching(class_weight={1: -1e9}), 1),

@@ -17,6 +17,7 @@ from keras_fed.data.inputs import Examples
 from keras_fed.data.signature import WEIGHT
 
 _NEGLIGIBLE = 1e-3  # of the heaviest example's weight. Else a weight of 1e-30 would pass where one of 0 does not
+_GAP, _SHARE = 100, 0.9  # examples that each weigh so many times any other, and so much of the whole, hide the others
 
 
 def count(batches: ClientBatches, clients: Clients, batching: Batching, round_index: int = 0) -> int:
@@ -51,8 +52,10 @@ def _given(batches: ClientBatches, items: ListInfo, batching: Batching) -> list[
 
 def _count(numbers: np.ndarray, weights: np.ndarray) -> int:
     """An example that comes several times has the sum of its weights."""
-    totals = np.bincount(numbers, weights)
-    return int(np.count_nonzero((totals > 0) & (totals >= _NEGLIGIBLE * totals.max(initial=0))))
+    totals = np.sort(np.bincount(numbers, weights))[::-1]
+    totals = totals[(totals > 0) & (totals >= _NEGLIGIBLE * totals.max(initial=0))]
+    (cuts,) = np.nonzero((totals[:-1] >= _GAP * totals[1:]) & (totals.cumsum()[:-1] >= _SHARE * totals.sum()))
+    return int(cuts[0]) + 1 if len(cuts) else len(totals)
 
 
 def _used(runs: Sequence[Run]) -> tuple[np.ndarray, np.ndarray]:
