@@ -51,8 +51,8 @@ SCENARIOS = {
         },
         refused_by_tff="local_weights",
     ),
-    "fednova with decay under the median": Scenario(
-        lambda: {"algorithm": kf.algorithms.FedNova(), "aggregation": "median"},
+    "fednova with decay under the row mean": Scenario(
+        lambda: {"algorithm": kf.algorithms.FedNova(), "aggregation": "row_mean"},
         lambda: table_model(momentum=0.5, weight_decay=0.2),
         refused_by_tff="FedNova",
     ),
@@ -69,6 +69,7 @@ SCENARIOS = {
         },
         fit={"callbacks": [Statistics()]},
     ),
+    "median": Scenario(lambda: {"aggregation": "median"}, lambda: table_model(weight_decay=0.2), {}),
     "geometric median": Scenario(
         lambda: {"aggregation": kf.aggregation.GeometricMedian()}, lambda: table_model(weight_decay=0.2), {}
     ),

@@ -76,7 +76,8 @@ def _as_message(state: ClientState) -> Message:
         ) from None
     tensors = {f"state.{number}": array for number, array in enumerate(arrays)}
     for i, weight in state.weights.items():
-        parts = vars(weight) if isinstance(weight, LocalRows) else {"whole": weight}
+        is_table = isinstance(weight, LocalRows)
+        parts = {name: getattr(weight, name) for name in ("rows", "values", "scale")} if is_table else {"whole": weight}
         tensors |= {f"{i}.{name}": np.asarray(part) for name, part in parts.items()}
     return Message({"version": _VERSION, "state": rest}, tensors)
 
