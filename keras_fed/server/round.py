@@ -39,6 +39,7 @@ def run_round(server: Server, state: RunState, fit: RoundSettings) -> tuple[RunS
     payloads = fit.means.before_round(server, state.payloads, clients, fit.work.batching)
     task = server.training_task(dataclasses.replace(state, payloads=payloads), fit.work.in_round(state.round, cohort))
     result = server.run(task, clients, cohort, fit.details)
+    state = dataclasses.replace(state, clients=server.state.clients)  # a sampler may have set local weights
     reports.require_enough(result, len(cohort), fit.min_clients, state.round)
     program = result.program or server.program()
     plan = program.plan

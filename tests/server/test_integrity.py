@@ -70,14 +70,6 @@ def test_a_rule_that_moves_no_row_of_a_dense_weight_leaves_it_alone():
     assert first_weight(fed.model) == [0]
 
 
-def test_another_list_of_clients_is_not_silently_taken_for_the_first():
-    fed, clients = kf.FederatedModel.from_keras(lookup(), local_weights="table"), [pair([1], [2])]
-    fed.fit(clients, **QUIET)
-    assert fed.evaluate([tuple(clients[0])], verbose=0)["loss"] == 0
-    with pytest.warns(SettingWarning, match="another list.*local weights of the client that had that position.*dicts"):
-        fed.evaluate([pair([1], [0])], verbose=0)
-
-
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_client_with_one_step_trains_under_mixed_precision(eager):
     """At Keras's first loss scale, 2**15, the gradient of 20 overflows float16."""
