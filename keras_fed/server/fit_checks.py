@@ -29,8 +29,7 @@ def check_fit(server: Server, work: LocalWork, rounds: int) -> None:
 
     clients_end = schedules.end(_client_optimizers(server.model), server.round, rounds)
     _report_end("clients'", clients_end, server.round, _NEW_CLIENT_RATE)
-    if not server.config.local:  # those train whatever the server does
-        _report_end("server's", server.optimizer.schedule_end(rounds), server.round, _NEW_SERVER_RATE)
+    _report_end("server's", server.optimizer.schedule_end(rounds), server.round, _NEW_SERVER_RATE)
 
 
 def check_reconstruction(server: Server, epochs: int) -> None:
