@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = ["client_metric", "client_sizes", "compare", "history", "labels", "padding", "row_readers"]
 
 _MAX_CLASSES = 20
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # Matplotlib takes what is between $ for a formula
 
 
 def history(history: Any, metrics: str | Sequence[str] = "loss", *, ax: Axes | None = None) -> Axes:
@@ -32,13 +33,14 @@ def history(history: Any, metrics: str | Sequence[str] = "loss", *, ax: Axes | N
     names = [metrics] if isinstance(metrics, str) else list(metrics)
     for name in names:
         _require(name, values, "The history has")
-    ax = _axes(ax)
+    ax, lines = _axes(ax), []
     for name in dict.fromkeys(shown for plain in names for shown in (plain, f"val_{plain}") if shown in values):
         rounds = np.add(from_rounds.get(name, range(len(values[name]))), 1)
-        ax.plot(rounds, values[name], marker="o" if len(rounds) <= 30 else None, markersize=4, label=name)
-    ax.set(xlabel="rounds completed", ylabel=names[0] if len(names) == 1 else None)
+        lines += ax.plot(rounds, values[name], marker="o" if len(rounds) <= 30 else None, markersize=4, label=name)
+    ax.set_xlabel("rounds completed")
+    ax.set_ylabel(names[0] if len(names) == 1 else "", **_AS_TEXT)
     ax.locator_params(axis="x", integer=True)
-    ax.legend()
+    _legend(ax, lines)
     return ax
 
 
@@ -61,13 +63,13 @@ def compare(runs: Mapping[str, Any], metric: str = "loss", *, x: str = "rounds",
         lines += ax.plot(at, mean, marker="o" if len(at) <= 12 else None, markersize=4, label=_name(name))
         if values.shape[1] > 1:
             ax.fill_between(at, mean - spread, mean + spread, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
-    ax.set(xlabel="rounds completed" if x == "rounds" else "bytes sent, up and down", ylabel=metric)
+    ax.set_xlabel("rounds completed" if x == "rounds" else "bytes sent, up and down")
+    ax.set_ylabel(metric, **_AS_TEXT)
     if x == "rounds":
         ax.locator_params(axis="x", integer=True)
     else:
         ax.xaxis.set_major_formatter(require("matplotlib.ticker", "plot", "Plotting").EngFormatter("B"))
-    for text in ax.legend(lines, list(map(_name, curves))).get_texts():
-        text.set_parse_math(False)
+    _legend(ax, lines)
     return ax
 
 
@@ -118,19 +120,26 @@ def labels(clients: Any, *, max_clients: int = 40, ax: Axes | None = None) -> Ax
         raise DataError(
             f"The labels have {len(classes)} classes, and this shows 1 to {_MAX_CLASSES}. Group them with clients.map."
         )
-    ax, bottom = _axes(ax), np.zeros(len(shown))
+    ax, bottom, bars = _axes(ax), np.zeros(len(shown)), []
     colours = _pyplot().get_cmap("tab10" if len(classes) <= 10 else "tab20")
     for number, label in enumerate(classes):
         heights = [by_class.get(label, 0) for by_class in counts]
-        ax.bar(range(len(shown)), heights, bottom=bottom, color=colours(number), label=_name(label))
+        bars.append(ax.bar(range(len(shown)), heights, bottom=bottom, color=colours(number), label=_name(label)))
         bottom += heights
     step = -(-len(shown) // 20)
-    ax.set_xticks(
-        range(0, len(shown), step), list(map(_name, shown))[::step], rotation=90 * any(len(_name(c)) > 2 for c in shown)
-    )
+    rotation = 90 * any(len(_name(client)) > 2 for client in shown)
+    ax.set_xticks(range(0, len(shown), step), list(map(_name, shown))[::step], rotation=rotation, **_AS_TEXT)
     title = "Labels per client" + f" (the first {len(shown)} of {len(population):,})" * (len(shown) < len(population))
     ax.set(xlabel="client", ylabel="examples", title=title, ylim=(0, 1.05 * bottom.max()))
-    ax.legend(title="label", loc="upper left", bbox_to_anchor=(1, 1), ncols=1 + (len(classes) > 10), fontsize="small")
+    _legend(
+        ax,
+        bars,
+        title="label",
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        ncols=1 + (len(classes) > 10),
+        fontsize="small",
+    )
     return ax
 
 
@@ -169,13 +178,14 @@ def row_readers(fed: FederatedModel, clients: Any, layer: Any = None, *, ax: Axe
         raise ArgumentError("The model has no table whose readers can be found. See fed.summary() for why.")
     if layer is not None:
         _require(name, {owner: None for owner, _, _ in tables}, "The layers with tables are")
-    ax = _axes(ax)
+    ax, lines = _axes(ax), []
     for owner, rows, readers in tables:
         if layer is None or owner == name:
             label = f"{owner}: {len(readers):,} of {rows:,} rows are read"
-            ax.loglog(np.arange(1, len(readers) + 1), np.sort(readers)[::-1], drawstyle="steps-post", label=label)
+            ranks = np.arange(1, len(readers) + 1)
+            lines += ax.loglog(ranks, np.sort(readers)[::-1], drawstyle="steps-post", label=label)
     ax.set(xlabel="rows, the most read first", ylabel="clients that read the row", title="Readers per row")
-    ax.legend(fontsize="small")
+    _legend(ax, lines, fontsize="small")
     return ax
 
 
@@ -193,9 +203,22 @@ def client_metric(per_client: Any, metric: str = "loss", *, ax: Axes | None = No
     ax = _axes(ax)
     ax.hist(values, bins=_bins(values))
     ax.axvline(np.median(values), color="black", linestyle="--", label=f"median {np.median(values):.3g}")
-    ax.set(xlabel=metric, ylabel="clients", title=f"{metric} of {len(values):,} clients")
+    ax.set_xlabel(metric, **_AS_TEXT)
+    ax.set_ylabel("clients")
+    ax.set_title(f"{metric} of {len(values):,} clients", **_AS_TEXT)
     ax.legend()
     return ax
+
+
+def _legend(ax: Axes, drawn: Sequence[Any], **options: Any) -> None:
+    """A legend of these and of what the axes already had. Matplotlib would leave out a label that starts with `_`."""
+    for artist in drawn:
+        artist.keras_fed_text = True  # for a later legend on these axes too
+    ours = [each for each in (*ax.lines, *ax.containers) if hasattr(each, "keras_fed_text")]
+    handles = [*(each for each in ax.get_legend_handles_labels()[0] if not hasattr(each, "keras_fed_text")), *ours]
+    texts = ax.legend(handles, [" "] * len(handles), **options).get_texts()
+    for text, handle in zip(texts, handles, strict=True):
+        text.set(text=handle.get_label(), **(_AS_TEXT if hasattr(handle, "keras_fed_text") else {}))
 
 
 def _histogram(ax: Axes, sizes: np.ndarray) -> Axes:
@@ -215,7 +238,7 @@ def _name(value: Any) -> str:
     return (
         value.decode(errors="replace")
         if isinstance(value, bytes)
-        else f"{value:g}"
+        else f"{value:.7g}"
         if isinstance(value, float)
         else str(value)
     )

@@ -131,6 +131,11 @@ class DataAdapter:
         seed, training = seeds.stable_hash(task.seed, task.round, client), task.training
         self._collation, batcher = collation, Batcher(task.batching, task.round)
         if isinstance(data, datasets.DATASETS):
+            if task.batching.sampler is not None or collation.collate is not None:
+                raise DataError(
+                    f"Client {client!r}: its dataset keeps its own batches, so `sampler` and `collate` cannot take "
+                    "effect. Give the client as arrays, or leave them out."
+                )
             shuffle = task.batching.shuffle and isinstance(data, datasets.PyDataset)  # as in Keras
             batches = batcher.of_batches(client, self._read(client, data, training), seed, shuffle)
         elif collation.collate is None:
@@ -288,7 +293,7 @@ class DataAdapter:
             given = {name: series if self._takes_series else grouping.array_of(series) for name, series in x.items()}
             x = examples.Table(given, self._table.client)
         try:
-            if self._preprocesses() and (raw := text.raw_inputs("x", x)) is not None:
+            if self._preprocesses() and (raw := text.raw_inputs(self._model, "x", x)) is not None:
                 return raw  # the model's `predict` preprocesses it
             matched = self._laid_out("x", self._in_order("x", (x,)), None)
         except DataError as error:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from keras_fed.core import sorting
-from keras_fed.data import examples
+from keras_fed.data import examples, names
 from keras_fed.data.columns import NamedArray, starts_of
-from keras_fed.data.examples import Table
+from keras_fed.data.examples import Spellings, Table
 from keras_fed.errors import ArgumentTypeError, DataError, suggestion
 
 
@@ -37,8 +37,15 @@ class Roles:
         return {name: role for name, role in pairs if name is not None}
 
 
-def group(arrays: Mapping[str, np.ndarray], codes: np.ndarray, ids: Sequence[Any], roles: Roles) -> dict[Any, Any]:
+def group(
+    arrays: Mapping[str, np.ndarray],
+    codes: np.ndarray,
+    ids: Sequence[Any],
+    roles: Roles,
+    spellings: Spellings | None = None,
+) -> dict[Any, Any]:
     """Each client's `(x, y)` or `(x, y, sample_weight)`. Row `i` is of `ids[codes[i]]`, and keeps its order."""
+    codes, ids = _merged(codes, ids)
     order, starts = sorting.sort_with_order(codes)[1], starts_of(np.bincount(codes, minlength=len(ids))).tolist()
     arrays = {name: array[order] for name, array in arrays.items()}
     not_features = {*roles.labels, roles.sample_weight}
@@ -49,10 +56,17 @@ def group(arrays: Mapping[str, np.ndarray], codes: np.ndarray, ids: Sequence[Any
     rest = [y, arrays[roles.sample_weight]] if roles.sample_weight is not None else [y] if roles.labels else []
 
     def rows(at: slice) -> tuple[Any, ...]:
-        x = Table({name: array[at] for name, array in features.items()}, roles.client)
+        x = Table({name: array[at] for name, array in features.items()}, roles.client, spellings)
         return (x, *(None if array is None else array[at] for array in rest))
 
     return {key: rows(slice(starts[i], starts[i + 1])) for i, key in enumerate(ids)}
+
+
+def _merged(codes: np.ndarray, ids: Sequence[Any]) -> tuple[np.ndarray, Sequence[Any]]:
+    """With one code for the ids that are equal, or differ only in their Unicode form."""
+    numbers: dict[Any, int] = {}
+    new = [numbers.setdefault(client, len(numbers)) for client in names.in_one_form(ids)]
+    return (codes, ids) if len(numbers) == len(ids) else (np.array(new)[codes], list(numbers))
 
 
 def group_frame(frame: Any, roles: Roles) -> dict[Any, Any]:
@@ -96,9 +110,10 @@ def indices_by_id(ids: Any) -> dict[Any, np.ndarray]:
     codes, keys = pd.factorize(array.reshape(-1))
     if (codes < 0).any():
         raise DataError(f"Example {codes.argmin()} has no client id. Fill it in, or drop the example.")
+    texts = [key.decode(errors="backslashreplace") if isinstance(key, bytes) else key for key in keys.tolist()]
+    codes, clients = _merged(codes, texts)
     groups = np.split(sorting.sort_with_order(codes)[1], np.bincount(codes).cumsum())
-    names = (key.decode(errors="backslashreplace") if isinstance(key, bytes) else key for key in keys.tolist())
-    return dict(zip(names, groups, strict=False))
+    return dict(zip(clients, groups, strict=False))
 
 
 def array_of(series: Any) -> np.ndarray:
@@ -110,7 +125,7 @@ def array_of(series: Any) -> np.ndarray:
     if values.dtype != object or not series.hasnans:
         return values
     present = series.dropna()
-    if isinstance(next(iter(present), ""), str):
+    if isinstance(next(iter(present), None if series.dtype == object else ""), str):
         return np.where(series.isna(), "", values)
     if all(isinstance(value, bool | np.bool_) for value in present):
         return np.where(series.isna(), np.nan, values).astype("float64")

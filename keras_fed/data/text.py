@@ -1,4 +1,4 @@
-"""Raw text for a model that brings its own preprocessor, as a KerasHub task does."""
+"""Raw text or images for a model that brings its own preprocessor, as a KerasHub task does."""
 
 from __future__ import annotations
 
@@ -12,19 +12,23 @@ import tensorflow as tf
 from keras_fed.data import columns, examples
 from keras_fed.errors import DataError, gist
 
+_PARTS = "tokenizer", "image_converter", "audio_converter"  # that a preprocessor of KerasHub may have
+
 
 def has_preprocessor(model: keras.Model) -> bool:
     """Whether the model's `fit` and `predict` pass their data through `preprocess_samples`, outside of the step."""
     return hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", None) is not None
 
 
-def raw_inputs(client: Any, x: Any) -> Any:
-    """`x` as the tensors that a preprocessor takes, or None if it holds no text and so is for the model itself."""
+def raw_inputs(model: keras.Model, client: Any, x: Any) -> Any:
+    """`x` as the tensors that the preprocessor takes, or None if it is tokenized already."""
     if examples.is_frame(x) or isinstance(x, examples.Table):
         client_column = x.client if isinstance(x, examples.Table) else None
         features = {name: values for name, values in x.items() if name != client_column}
         x = next(iter(features.values())) if len(features) == 1 else features
-    return _tensors(client, x, "x") if _holds_text(x) else None
+    parts = {part for part in _PARTS if getattr(model.preprocessor, part, None) is not None}
+    takes_numbers = bool(parts) and "tokenizer" not in parts
+    return _tensors(client, x, "x") if takes_numbers or _holds_text(x) else None
 
 
 def preprocessed(model: keras.Model, client: Any, data: Any) -> Any:
@@ -34,7 +38,7 @@ def preprocessed(model: keras.Model, client: Any, data: Any) -> Any:
     x, y, weight = examples.unpack(client, data)
     if examples.length(x) == 0:
         return None
-    if (raw := raw_inputs(client, x)) is None:
+    if (raw := raw_inputs(model, client, x)) is None:
         return data
     parts = raw, _tensors(client, y, "y"), _tensors(client, weight, "sample_weight")
     if not examples.count_examples(client, parts):
@@ -42,7 +46,7 @@ def preprocessed(model: keras.Model, client: Any, data: Any) -> Any:
     try:
         return model.preprocess_samples(*parts)
     except (ValueError, TypeError, LookupError, tf.errors.InvalidArgumentError) as error:
-        form = f"the columns {list(raw)}" if isinstance(raw, dict) else "its text"
+        form = f"the columns {list(raw)}" if isinstance(raw, dict) else "its inputs"
         raise DataError(
             f"Client {client!r}: the model's preprocessor cannot take {form} ({gist(error)}). Give `x` the form that "
             "model.fit takes. Of a table, keep only the text, as with `columns=`."

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import keras_fed as kf
-from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, SettingWarning
+from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError
 
 NAMES = ["user", "item", "y"]
 
@@ -72,6 +72,7 @@ def test_a_long_delimiter_is_kept_in_quotes_and_leaves_its_parts_alone(read, opt
         ("1::2\n3::4\n", {}),
         ("Heart study\n1,2\n3,4\n", {}),
         ("7\n8\n", {}),
+        ("0,1,2\n4,5,6\n", {}),
     ],
 )
 def test_a_row_of_numbers_is_no_header(read, content, options):
@@ -80,13 +81,16 @@ def test_a_row_of_numbers_is_no_header(read, content, options):
 
 
 @pytest.mark.parametrize(
-    "header, options", [("0,1,2", {}), ("2019,2020,2021", {"columns": ["2020"]}), ("id,2020,2021", {})]
+    "header, options",
+    [
+        ("0,1,2", {}),
+        ("2019,2020,2021", {"columns": ["2020"]}),
+        ("id,2020,2021", {"columns": ["2020"]}),
+        ("Sales,,\nid,2020,2021", {"names": ["id", "2020", "2021"]}),
+    ],
 )
-def test_columns_that_are_named_by_numbers_are_read_with_a_warning_that_names_end(read, header, options):
-    names, content = header.split(","), f"{header}\n7,8,9\n"
-    with pytest.warns(SettingWarning, match="line 1 is taken for the header"):
-        assert columns(read(content, **options)["a"])[names[1]] == [8]
-    assert columns(read(content, names=names, **options)["a"])[names[1]] == [8]
+def test_columns_may_be_named_by_numbers(read, header, options):
+    assert columns(read(f"{header}\n7.0,8.5,9.0\n", **options)["a"])[header.split(",")[-2]] == [8.5]
 
 
 @pytest.mark.parametrize(
@@ -125,12 +129,33 @@ def test_an_odd_first_row_does_not_displace_the_header(read, rows, first):
 
 
 @pytest.mark.parametrize(
-    "content, message",
-    [("a,b\nshort\nc,d\ne,f\n", "line 3 is taken for the header"), ("a,b\nx,1\nTotal,1\n", "line 3.*like a total")],
+    "content, doubt",
+    [
+        ("north,1,2\nsouth,3,4\n", "it has the value '1'"),
+        ("north,2024-01-02\nsouth,2024-01-03\n", "it has the value '2024-01-02'"),
+        ("north,TRUE\nsouth,FALSE\n", "it has the value 'TRUE'"),
+        ("good,pos\nbad,neg\nfine,pos\n", "'pos' is also a value in its column"),
+        ("a,b\nshort\nc,d\ne,f\n", "line 1 has as many values"),
+    ],
 )
-def test_a_doubtful_row_is_pointed_out_where_no_column_is_named(read, content, message):
-    with pytest.warns(SettingWarning, match=message):
+def test_a_doubtful_header_is_refused_where_no_column_is_named(read, content, doubt):
+    with pytest.raises(DataError, match=rf"line \d may be the header or a row of data, since {doubt}.*`names="):
         read(content)
+
+
+def test_a_total_is_left_out_even_if_its_title_is_in_no_chosen_column(read):
+    assert columns(read("ward,x\nn,1\ns,2\nTotal,3\n", columns=["x"])["a"]) == {"x": [1, 2]}
+
+
+def test_a_column_of_gaps_is_nan_from_every_source(read, tmp_path):
+    frame = pd.DataFrame({"site": "a", "chol": [None, None]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    for clients in (
+        read("site,chol\na,\na,NA\n", client="site"),
+        kf.Clients.from_parquet(tmp_path / "a.parquet", client="site"),
+        kf.Clients.from_dataframe(frame, client="site"),
+    ):
+        np.testing.assert_array_equal(clients["a"][0]["chol"], np.full(2, np.nan), strict=True)
 
 
 def test_na_values_mark_gaps(read):
@@ -165,19 +190,9 @@ def test_codes_are_text(read, codes):
     assert columns(read("\n".join(["code", *codes]))["a"]) == {"code": codes}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-def test_short_files_and_those_full_of_symbols_are_decoded_rightly(read, encoding):
-    for rows in [["ÅÄÖ", "é"]], [["£5x", "°C"]], [["€", "½"], ["m²", "™"], ["±", "µg"]], [["x", "ÅÄÖ"]], [["é", "ab"]]:
-        content = "".join(f"{a}|{b}\r" for a, b in [("user", "c0"), *rows])
-        assert columns(read(content.encode(encoding))["a"]) == {
-            "user": [a for a, _ in rows],
-            "c0": [b for _, b in rows],
-        }
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
-def test_a_single_line_needs_no_ending(read, encoding):
-    assert columns(read("é,12".encode(encoding), names=["a", "b"])["a"]) == {"a": ["é"], "b": [12]}
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be"])
+def test_another_encoding_is_read_when_it_is_named(read, encoding):
+    assert columns(read("user|c\r€|é".encode(encoding), encoding=encoding)["a"]) == {"user": ["€"], "c": ["é"]}
 
 
 @pytest.mark.parametrize("ids", [["a b/c", "ü=1"], [-3, 2**40], ["007", "7"]])

@@ -1,4 +1,5 @@
 import gzip
+import unicodedata
 
 import keras
 import numpy as np
@@ -6,7 +7,9 @@ import pandas as pd
 import pytest
 
 import keras_fed as kf
+from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.errors import DataError
+from tests.data.test_names import linear, taken
 from tests.models import compiled
 
 CLEAN = "user,item,price,town,y\n007,9007199254740993,1.5,Zürich,1\n7,2,0.25,NA,0\nNA,3,-2,Köln €,1\n007,4,1e3,Bern,0\n"
@@ -28,9 +31,14 @@ SAVED = {
     "CR": CLEAN.replace("\n", "\r").encode(),
     "no last newline": CLEAN.strip().encode(),
     "semicolons": SEMICOLONS.encode(),
-    "Excel's hint": ("sep=;\n" + SEMICOLONS).encode("cp1252"),
-    "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "Excel's hint": ("sep=;\n" + SEMICOLONS).encode(),
+    "tabs": CLEAN.replace(",", "\t").encode(),
+    "accents as on a Mac": unicodedata.normalize("NFD", CLEAN).encode(),
+    "a total": (CLEAN + "Total,,999.75,,2\n").encode(),
+    "subtotals": CLEAN.replace("NA,3", "A Total,,1.75,,1\nNA,3").encode() + b"B Total,,998,,1\nGrand Total,,,,2",
+    "a total in between": CLEAN.replace("NA,3", "Sum,,999.75,,2\nNA,3").encode(),
+    "two files joined": CLEAN.replace("NA,3", f"\ufeff{HEADER}\nNA,3").encode(),
+    "spaces before quotes": CLEAN.replace(",Bern,", ', "Bern" ,').replace("\n7,2,", '\n" 7"," 2 ",').encode(),
     "gzip": gzip.compress(CLEAN.encode()),
     "title": ("Sales by user, 2020,,,\n\ny\n" + CLEAN).encode(),
     "empty rows": ("\n" + CLEAN.replace("\n", "\n\n,,,,\n  \n,,\n")).encode(),
@@ -79,10 +87,17 @@ def test_a_file_as_people_save_it_gives_the_same_clients(read, name):
         ('user,y,a\n1,2,x\n1,2,"open\n1,2,z\n', r"line 3: a quoted value does not end"),
         ("user,a,a,y\n1,2,3,4\n", r"line 1: two columns are named 'a'"),
         ("user,,y\n1,2,3\n", r"line 1: column 2 has values but no name"),
-        ("user,y\n1,2\nTotal,2\n", r"line 3, column 'user': the last row looks like a total"),
+        ("user,y\n1,2\nTOTAL:,5\n", r"line 3, column 'user': the row looks like a total \('TOTAL:'\).*Delete"),
+        ("user,y\na,2\nb,5\nAverage,3.5\n", r"line 4, column 'user': the row looks like a total"),
+        ("user,a,y\na,1,2\nb,2,2\nc,4,1\nYhteensä,7,5\n", r"line 5, column 'a': .*since 7 is the sum"),
+        ("user,y\nTotal,5\na,2\nb,3\nuser,y\nc,\n", r"line 6, column 'y': the label is missing"),
+        ("a,1,2\nuser,a,y\nb,3,4\n", r"line 2 is the header, but the line above it looks like a row"),
+        ("user,a,y\n1,7,3\n1,007,3\n", r"line 3, column 'a': '007' is also.*leading zeros.*`dtypes`"),
         ("user,y\n\n", "no rows"),
         ("", "is empty"),
-        (b"user,y\n1,2\n\x81,3\n", r"line 3: this is not text.*`encoding=`"),
+        (b"user,y\r1,2\rcaf\xe9,3\r", r'line 3: .*xe9. is not text in utf-8.*encoding="cp1252".*encoding="utf-16"'),
+        (CLEAN.encode("utf-16"), "line 1: .* is not text"),
+        ("user,y\n1,2\n".encode("utf-16-le"), "line 1: .* is not text"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         (b"PK\x03\x04\x00", "spreadsheet"),
         (gzip.compress(b"user,y\n" + b"x" * 2**25, mtime=0), r"line 2: it is longer than the limit of 16 MB"),
@@ -113,6 +128,37 @@ def test_a_model_can_look_the_client_up_by_its_number(read):
     assert fed.model.get_weights()[0][7] == 1
     with pytest.raises(DataError, match="holds text, such as '007'"):
         fed.fit(read("user,y\n007,5\n7,5\n"), verbose=0)
+
+
+def test_text_keeps_quoted_spaces_and_words_that_only_resemble_totals(read):
+    content = 'user,title,size,y\nann,"Film (1995) ",average,1\nann, Up ,big,2\nann,Total Recall,average,2\n'
+    assert plain(read(content))["ann"][0]["title"] == ["Film (1995) ", "Up", "Total Recall"]
+
+
+def test_codes_reach_a_model_as_they_are_written_where_it_takes_text(read):
+    clients = read("user,zip,note,month,y\na,02134,,01,2\na,55117,,12,14\n")
+    kf.adapt(codes := keras.layers.StringLookup(), clients, column="zip")
+    assert sorted(codes.get_vocabulary()[1:]) == ["02134", "55117"]
+    inputs = [keras.Input((), dtype="string", name=name) for name in ("zip", "note")] + [keras.Input((), name="month")]
+    adapter = DataAdapter(keras.Model(inputs, keras.layers.Identity()(inputs[2])))
+    assert taken(adapter, clients.split_examples(0.5, last=True)[0]["a"]) == ["02134", "", 1, 2]
+
+
+def test_ids_in_two_unicode_forms_are_one_client_from_every_source(read, tmp_path):
+    frame = pd.DataFrame({"user": ["Gene\u0300ve", "Bern", "Genève"], "y": [1, 2, 7]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    for clients in (
+        read(frame.to_csv()),
+        kf.Clients.from_parquet(tmp_path / "a.parquet", client="user", label="y"),
+        kf.Clients.from_dataframe(frame, client="user", label="y"),
+        kf.Clients.from_arrays(np.ones(3), frame.y, client=frame.user),
+    ):
+        assert {client: list(y) for client, (_, y) in clients.items()} == {"Genève": [1, 7], "Bern": [2]}
+
+
+def test_all_columns_as_the_label_get_the_way_to_an_autoencoder(read):
+    with pytest.raises(DataError, match=r"autoencoder.*clients\.map"):
+        taken(DataAdapter(linear()), read("user,a,b\nu,1,2\n", label=["a", "b"])["u"])
 
 
 def test_a_folder_or_glob_has_a_client_per_file_or_goes_by_a_column(tmp_path):

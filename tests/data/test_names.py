@@ -32,7 +32,7 @@ def linear(width=2):
 def taken(adapter, data):
     """The first example of each array that the model would get."""
     batches = adapter.batches_of("c", data, Collation(), Task(True, 0, 0, Batching()))
-    return [column.values[0].tolist() for column in batches.epochs[0][0].examples.columns.values()]
+    return [column.values[:1].tolist()[0] for column in batches.epochs[0][0].examples.columns.values()]
 
 
 def test_clients_validation_predict_and_a_loaded_run_follow_the_first_order(tmp_path):

@@ -1,17 +1,14 @@
-"""A text file's contents as UTF-8, whatever it was packed and encoded in."""
+"""A text file's contents as UTF-8."""
 
 import gzip
-import math
 import pathlib
+import re
 import zlib
 from typing import Any
 
-import charset_normalizer
-
-from keras_fed.errors import DataError
+from keras_fed.errors import ArgumentError, DataError
 
 MAX_LINE_BYTES = 2**24
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]  # the likelier first
 _NOT_TEXT = (b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")
 
 
@@ -21,37 +18,24 @@ def read_as_utf8(path: pathlib.Path, encoding: str | None) -> bytes:
         raise DataError(
             f"{path} is a spreadsheet, archive or Parquet file, not text. Save it as CSV, or use from_parquet."
         )
-    name = encoding or _encoding_of(data)
+    name = encoding or "utf-8"
     try:
-        return data.decode(name).removeprefix("\ufeff").encode()
-    except UnicodeError as error:
-        line = 1 + data.count(b"\n", 0, getattr(error, "start", 0))
-        raise DataError(
-            f"{path}, line {line}: this is not text in {name}. Save the file as UTF-8, or pass `encoding=`."
-        ) from None
-    except LookupError:
-        raise DataError(f'There is no encoding {name!r}. Pass one such as "utf-8", or leave it out.') from None
+        text = data.decode(name)
+    except UnicodeDecodeError as error:
+        lines = re.split("\r\n?|\n", error.object[: error.start].decode(name, "replace"))
+        raise _not_text(path, len(lines), name, error.object[error.start : error.end]) from None
+    except (LookupError, TypeError):
+        raise ArgumentError(f'There is no encoding {name!r}. Pass one such as "cp1252", or leave it out.') from None
+    if re.match("[^\r\n]*\0", text):  # UTF-16 without a mark passes for UTF-8, with a NUL beside each letter
+        raise _not_text(path, 1, name, b"\0")
+    return text.replace("\ufeff", "").encode()  # files that were joined have a mark each
 
 
-def _encoding_of(data: bytes) -> str:
-    """Where none fits, UTF-8, whose error then gives the line.
-
-    The library's threshold and ranking are made for prose. They reject a table that is rich in symbols, and take some
-    short ones for Chinese in UTF-16. So it only lists the encodings that fit, and the likeliest is taken.
-    """
-    matches = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+def _not_text(path: pathlib.Path, line: int, encoding: str, found: bytes) -> DataError:
+    return DataError(
+        f"{path}, line {line}: {found!r} is not text in {encoding}. Save the file as UTF-8, or name its encoding: "
+        'encoding="cp1252" for CSV from Excel or Windows in Western languages, or encoding="utf-16" for "Unicode text".'
     )
-    tables = [match.encoding for match in matches if _is_table(str(match), match.encoding)]
-    return min(tables, key=_ENCODINGS.index, default="utf_8")
-
-
-def _is_table(text: str, encoding: str) -> bool:
-    """Most bytes also decode wrongly: UTF-16 to letters between NULs, and anything else, as UTF-16, to one line."""
-    if encoding in ("utf_16_le", "utf_16_be"):
-        return "\n" in text or "\r" in text
-    start = text[:200]
-    return 4 * start.count("\0") <= len(start)
 
 
 def _unpacked(path: pathlib.Path) -> bytes:

@@ -7,14 +7,13 @@ import dataclasses
 import itertools
 import pathlib
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 
 from keras_fed.data.examples import folded
 from keras_fed.data.files import values
 from keras_fed.data.files.options import Format
 from keras_fed.data.files.sheets import MAX_COLUMNS, Request
-from keras_fed.errors import DataError, SettingWarning
+from keras_fed.errors import DataError
 
 UNIT_SEPARATOR = "\x1f"  # stands in for a delimiter that is too long for the parsers
 _DELIMITERS = (",", ";", "\t", "|")
@@ -40,8 +39,9 @@ def find(path: pathlib.Path, all_lines: Iterable[str], request: Request, format:
         layout = _with_given_names(path, lines, filled, delimiters, list(format.names))
     else:
         layout = _with_header(path, lines, filled, delimiters, request)
-        _check_header(path, layout, request, format)
     rows = [_fields(lines[number], layout.delimiter) for number in filled if number >= len(layout.lines_above)]
+    if format.names is None:
+        _check_header(path, layout, rows, request, format)
     if rows and all(len(row) == len(layout.names) + 1 and not row[-1].strip() for row in rows):
         return dataclasses.replace(layout, names=[*layout.names, ""])  # every row ends in a delimiter
     return layout
@@ -98,8 +98,8 @@ def _rival_above(layout: Layout) -> Layout | None:
     return None
 
 
-def _check_header(path: pathlib.Path, layout: Layout, request: Request, format: Format) -> None:
-    """Objects to a row of data in the place of the header, where it would be lost."""
+def _check_header(path: pathlib.Path, layout: Layout, rows: list[list[str]], request: Request, format: Format) -> None:
+    """Refuses a header that may be a row of data, or that has such rows above it, since those would be lost."""
     where, line = f"{path}, line {len(layout.lines_above)}", layout.lines_above[-1].strip()
     names = [name.strip() for name in layout.names if name.strip()]
     wanted = set(map(folded, request.names()))
@@ -108,28 +108,45 @@ def _check_header(path: pathlib.Path, layout: Layout, request: Request, format: 
     words = set(re.split(r'[\s,;|:"]+', line.replace(layout.delimiter, " "))) - {"?"} - format.all_na_values()
     words = {word for word in words if not values.is_gap(word)}
     if words and all(map(values.is_number, words)):
-        if not _are_numbered_columns(names, is_named):
+        if not _are_numbered_columns(names, is_named, rows):
             raise DataError(
                 f"{where} holds only numbers ({line!r:.80}), so it is no header. Add a header, or name the columns "
                 "with `names=[...]`. If these numbers are the names, pass them as `names`."
             )
-    elif wanted or not (any(map(values.is_number, names)) or _rival_above(layout)):
-        return
-    warnings.warn(
-        f"{where} is taken for the header, but may be a row of data ({line!r:.80}). If it is the header, make it the "
-        "first line and repeat it in `names=[...]`. If the file has none, name its columns there.",
-        SettingWarning,
-        stacklevel=2,
-    )
+    elif not wanted and (doubt := _doubt(layout, rows)):
+        raise DataError(
+            f"{where} may be the header or a row of data, since {doubt}. If the file has a header, name one of its "
+            "columns, as with `label=` or `columns=`. If it has none, name them all with `names=[...]`."
+        )
+    if is_named and rows and len(layout.lines_above) > 1:
+        above = _fields(layout.lines_above[-2], layout.delimiter)
+        kinds = [[values.is_number(field.strip()) for field in fields] for fields in (above, rows[0])]
+        if kinds[0] == kinds[1] and sum(kinds[0]) > 1:
+            raise DataError(
+                f"{where} is the header, but the line above it looks like a row of data "
+                f"({layout.lines_above[-2].strip()!r:.80}). Move the header to the top, or delete that line."
+            )
 
 
-def _are_numbered_columns(names: list[str], is_named: bool) -> bool:
-    """Whether these are 0, 1, 2, as pandas names the columns of an array, or rise as years do and were asked for."""
+def _doubt(layout: Layout, rows: list[list[str]]) -> str | None:
+    """Why a line that the user has named no column of may not be the header."""
+    for at, name in enumerate(map(str.strip, layout.names)):
+        if values.is_value(name):
+            return f"it has the value {name!r:.80}"
+        if name and any(row != layout.names and row[at:][:1] == [layout.names[at]] for row in rows):
+            return f"{name!r:.80} is also a value in its column"
+    rival = _rival_above(layout)
+    return rival and f"line {len(rival.lines_above)} has as many values"
+
+
+def _are_numbered_columns(names: list[str], is_named: bool, rows: list[list[str]]) -> bool:
+    """Whether these rise as years do and were asked for, or are pandas's 0, 1, 2 above a row with decimals in each."""
     if len(names) < 2 or not all(map(values.is_number, names)):
         return False
-    numbers = [float(name.replace(",", ".")) for name in names]
-    rising = all(a < b for a, b in itertools.pairwise(numbers))
-    return names == [str(at) for at in range(len(names))] or (is_named and rising)
+    if is_named:
+        return all(a < b for a, b in itertools.pairwise(float(name.replace(",", ".")) for name in names))
+    has_decimals = bool(rows) and not any(field.strip().isdigit() for field in rows[0][-len(names) :])
+    return has_decimals and names == [str(at) for at in range(len(names))]
 
 
 def _with_given_names(
@@ -147,8 +164,13 @@ def _with_given_names(
             f"{path}: both {rivals[0]!r} and {rivals[1]!r} split its lines into {len(names)} values. Say which is "
             "meant with `delimiter=`."
         )
-    repeats_names = list(map(folded, _fields(lines[filled[0]], delimiter))) == list(map(folded, names))
-    return Layout(delimiter, names, lines[: filled[0] + repeats_names])
+    for number in filled:  # a header that repeats the names is skipped, with the titles above it
+        fields = _fields(lines[number], delimiter)
+        if list(map(folded, fields)) == list(map(folded, names)):
+            return Layout(delimiter, names, lines[: number + 1])
+        if len(fields) == len(names) and sum(map(bool, fields)) > (len(names) > 1):
+            break
+    return Layout(delimiter, names, lines[: filled[0]])
 
 
 def _fields(line: str, delimiter: str, lines_below: Iterable[str] = ()) -> list[str]:

@@ -3,7 +3,6 @@
 import functools
 import pathlib
 import uuid
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from keras_fed.data import grouping
+from keras_fed.data import grouping, names
 from keras_fed.data.examples import folded
 from keras_fed.data.files import partitions, sheets, text, values
 from keras_fed.data.files.options import Format
 from keras_fed.data.files.sheets import Pile, Request, Sheet
-from keras_fed.errors import ArgumentError, DataError, SettingWarning, suggestion
-
-_TOTALS = ("total", "totals", "grand total")
+from keras_fed.errors import ArgumentError, DataError, suggestion
 
 
 def read_csv(path: Any, request: Request, format: Format) -> dict[Any, Any]:
@@ -35,8 +32,9 @@ def read_csv(path: Any, request: Request, format: Format) -> dict[Any, Any]:
 
     def strings(name: str) -> values.Strings:
         chunks = [chunk for piece in pile.pieces(name) for chunk in piece.chunks]
+        column = pa.chunked_array(chunks, pa.large_string())
         return values.Strings(
-            pa.chunked_array(chunks, pa.large_string()),
+            pc.utf8_trim_whitespace(column) if name == roles.client else column,
             lambda row, problem: pile.error(row, name, problem),
             format.na_values_of(name),
         )
@@ -51,31 +49,12 @@ def read_csv(path: Any, request: Request, format: Format) -> dict[Any, Any]:
     numeric = (column for name, column in columns.items() if dtypes[name] != np.dtype(object) or dtypes[name] is None)
     mark = format.decimal or values.decimal_mark(numeric, files[0].delimiter)
     arrays = {name: column.convert(dtypes[name], mark) for name, column in columns.items()}
+    inferred = (name for name in columns if dtypes[name] is None and arrays[name].dtype.kind in "iuf")
+    spellings = {name: spelt for name in inferred if (spelt := columns[name].spellings()) is not None}
     if roles.client is None:
-        _warn_of_totals(pile)
-        return grouping.group(arrays, *pile.clients_by_file(), roles)
-    codes, ids = columns[roles.client].codes, columns[roles.client].values.to_pylist()
-    if ids[codes[-1]].lower() in _TOTALS and np.count_nonzero(codes == codes[-1]) == 1:
-        raise pile.error(
-            len(codes) - 1,
-            roles.client,
-            f"the last row looks like a total, not like client {ids[codes[-1]]!r}. Delete it, or move it up.",
-        )
-    return grouping.group(arrays, codes, ids, roles)
-
-
-def _warn_of_totals(pile: Pile) -> None:
-    """A spreadsheet's last row of sums would be trained on as one more example."""
-    for sheet in pile.sheets:
-        if sheet.table.num_rows:
-            first = sheet.table.column(0)
-            if first[-1].as_py().lower() in _TOTALS and pc.index(first, first[-1]).as_py() == len(first) - 1:
-                warnings.warn(
-                    f"{sheet.path}, {sheet.place(len(first) - 1)}: the last row looks like a total, but is read as an "
-                    "example. Delete it, or move it up.",
-                    SettingWarning,
-                    stacklevel=4,
-                )
+        return grouping.group(arrays, *pile.clients_by_file(), roles, spellings)
+    ids = columns[roles.client]
+    return grouping.group(arrays, ids.codes, ids.values.to_pylist(), roles, spellings)
 
 
 def read_parquet(path: Any, request: Request) -> dict[Any, Any]:
@@ -114,14 +93,14 @@ def _parquet_sheet(path: Any, request: Request, of_folders: Mapping[str, pa.Scal
             stored, rows = file.schema_arrow.names, file.metadata.num_rows
             taken = set(map(folded, stored))
             added = {name: pa.repeat(value, rows) for name, value in of_folders.items() if folded(name) not in taken}
-            names = [*stored, *added]
-            header = ["" if name.startswith("__index_level_") else name for name in names]  # pandas's row numbers
+            every = [*stored, *added]
+            header = ["" if name.startswith("__index_level_") else name for name in every]  # pandas's row numbers
             positions = request.positions(header, str(path))
             table = file.read([stored[at] for at in positions.values() if at < len(stored)], use_pandas_metadata=False)
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path} cannot be read as Parquet ({str(error)[:200]}). For text, use from_csv.") from None
     columns = dict(zip(table.column_names, table.columns, strict=True)) | added
-    chosen = pa.table({name: columns[names[at]] for name, at in positions.items()})
+    chosen = pa.table({name: columns[every[at]] for name, at in positions.items()})
     return Sheet(path, chosen, lambda row: f"row {row + 1}")
 
 
@@ -156,8 +135,9 @@ def _array(column: pa.Array, dtype: np.dtype | None, error: Any) -> np.ndarray:
             ) from None
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         encoded = column.fill_null("").dictionary_encode()
-        return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
-    if pa.types.is_decimal(column.type) or (pa.types.is_boolean(column.type) and column.null_count):
+        return np.array(names.in_one_form(encoded.dictionary.to_pylist()), object)[encoded.indices.to_numpy()]
+    has_gaps = pa.types.is_null(column.type) or (pa.types.is_boolean(column.type) and column.null_count)
+    if has_gaps or pa.types.is_decimal(column.type):
         column = column.cast(pa.float64())
     if pa.types.is_time64(column.type):  # Python's times of day have no nanoseconds
         column = column.cast(pa.time64("us"), safe=False)

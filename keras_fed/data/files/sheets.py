@@ -16,6 +16,7 @@ import pyarrow as pa
 from keras_fed.data.examples import folded
 from keras_fed.data.files import partitions
 from keras_fed.data.grouping import Roles
+from keras_fed.data.names import composed
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, suggestion
 
 MAX_COLUMNS = 50_000
@@ -57,7 +58,7 @@ class Request:
             raise DataError(
                 f"{where}: there are {len(header):,} columns, and the limit is {MAX_COLUMNS:,}. Use sparse data."
             )
-        header = [name.strip() for name in header]
+        header = [composed(name.strip()) for name in header]
         alike = collections.defaultdict(list)
         for at, name in enumerate(header):
             alike[folded(name)].append(at)
@@ -131,7 +132,7 @@ class Pile:
 
     def clients_by_file(self) -> tuple[np.ndarray, list[str]]:
         """For each row the number of its file, and each file's name without its endings."""
-        ids = [pathlib.Path(sheet.path.name.removesuffix(".gz")).stem for sheet in self.sheets]
+        ids = [composed(pathlib.Path(sheet.path.name.removesuffix(".gz")).stem) for sheet in self.sheets]
         first: dict[str, Sheet] = {}
         for name, sheet in zip(ids, self.sheets, strict=True):
             if first.setdefault(name, sheet) is not sheet:

@@ -7,19 +7,23 @@ import functools
 import io
 import itertools
 import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from keras_fed.data.files import decoding, layout
+from keras_fed.data.files import decoding, layout, totals
 from keras_fed.data.files.decoding import MAX_LINE_BYTES
 from keras_fed.data.files.layout import UNIT_SEPARATOR
 from keras_fed.data.files.options import Format
 from keras_fed.data.files.sheets import Request, Sheet
 from keras_fed.errors import DataError
+
+_GUARD = "\ufdd0"  # a character that Unicode keeps for use inside programs
 
 
 class TextFile:
@@ -57,14 +61,9 @@ class TextFile:
         else:
             where, hint = f"{self._path}, line {self._header_line}", " For a file without a header, pass `names=`."
         positions = self._request.positions(self._header, where, hint)
-        table = self._parse()
-        columns = table.columns
-        if self._separator != self.delimiter:  # a quoted value may hold the delimiter
-            columns = [pc.replace_substring(column, self._separator, self.delimiter) for column in columns]
-        columns = [pc.utf8_trim_whitespace(column) for column in columns]
-        if any(pc.any(pc.match_substring(column, end)).as_py() for column in table.columns for end in "\r\n"):
-            self._check_rows()  # pyarrow would take all that follows a stray quote for one value
+        columns = self._columns()
         filled = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in columns))
+        columns = columns if pc.all(filled).as_py() else [column.filter(filled) for column in columns]
         for at, name in enumerate(self._header):
             # An unnamed first column holds row numbers, as pandas and R write them.
             if (
@@ -76,8 +75,55 @@ class TextFile:
                 raise DataError(
                     f"{where}: column {at + 1} has values but no name. Name it, or choose the others with `columns=`."
                 )
+        kept = self._examples_among(columns)
         chosen = pa.table({name: columns[at] for name, at in positions.items()})
-        return Sheet(self._path, chosen if pc.all(filled).as_py() else chosen.filter(filled), self._place)
+        if kept is None:
+            return Sheet(self._path, chosen, self._place)
+        return Sheet(self._path, chosen.take(kept), lambda row: self._place(int(kept[row])))
+
+    def _examples_among(self, columns: list[pa.ChunkedArray]) -> np.ndarray | None:
+        """The rows that are neither totals nor the header again, as in files that were joined. None for all."""
+        is_header = pc.equal(columns[0], self._header[0].strip())
+        for name, column in zip(self._header[1:], columns[1:], strict=True):
+            if not pc.any(is_header).as_py():
+                break
+            is_header = pc.and_(is_header, pc.equal(column, name.strip()))
+        rows = np.arange(len(is_header))
+        if len(columns) > 1 and pc.any(is_header).as_py():
+            rows = rows[~is_header.to_numpy(zero_copy_only=False)]
+            columns = [column.take(rows) for column in columns]
+
+        def error(row: int, at: int, problem: str) -> DataError:
+            place = self._place(int(rows[row]))
+            return DataError(f"{self._path}, {place}, column {self._header[at].strip()!r}: {problem}")
+
+        kept = np.delete(rows, totals.rows_in(columns, error))
+        return kept if len(kept) < len(is_header) else None
+
+    def _columns(self) -> list[pa.ChunkedArray]:
+        """All values, without the spaces round them unless those are inside quotes."""
+        has_quotes = b'"' in self._data
+        columns = [] if b' "' in self._data else self._parse().columns
+        guards = has_quotes and not (columns and all(c.equals(pc.utf8_trim_whitespace(c)) for c in columns))
+        if guards:
+            self._guard_quoted_spaces()
+            columns = self._parse().columns
+        if any(pc.any(pc.match_substring(column, end)).as_py() for column in columns for end in "\r\n"):
+            self._check_rows()  # pyarrow would take all that follows a stray quote for one value
+        if self._separator != self.delimiter:  # a quoted value may hold the delimiter
+            columns = [pc.replace_substring(column, self._separator, self.delimiter) for column in columns]
+        columns = [pc.utf8_trim_whitespace(column) for column in columns]
+        return [pc.utf8_trim(column, _GUARD) for column in columns] if guards else columns
+
+    def _guard_quoted_spaces(self) -> None:
+        """pyarrow does not say which values were quoted, and takes a quote after a space for a part of the value."""
+        ends, spaces = re.escape(self._separator) + r"\r\n", " \t".replace(self._separator, "")
+        quoted = rf'(?<![^{ends}])[{spaces}]*"([^"]*(?:""[^"]*)*)"[{spaces}]*(?![^{ends}])'
+
+        def guarded(match: re.Match[str]) -> str:
+            return f'"{match[1]}"' if match[1] == match[1].strip() else f'"{_GUARD}{match[1]}{_GUARD}"'
+
+        self._data, self._start = re.sub(quoted, guarded, self._data[self._start :].decode()).encode(), 0
 
     def _parse(self) -> pa.Table:
         names = [str(at) for at in range(len(self._header))]

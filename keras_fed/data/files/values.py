@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from keras_fed.data import names
 from keras_fed.errors import DataError
 
 _MISSING = r"(?i)^(|na|n/a|#n/a|nan|null|none|<na>)$"
@@ -19,28 +20,39 @@ _WHOLE = r"^[+-]?\d+$"
 _GROUPED = r"^[+-]?[$€£]?\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+([.,]\d+)?$|^[-+−]?[$€£]?\d+([.,]\d+)? ?[%€]?$"  # noqa: RUF001
 
 
-def _number(mark: str) -> str:
+def number_pattern(mark: str) -> str:
     return rf"(?i)^[+-]?((\d+[{mark}]?\d*|[{mark}]\d+)(e[+-]?\d+)?|inf|infinity)$"
 
 
 def is_number(text: str) -> bool:
-    return bool(re.match(_number(".,"), text))
+    return bool(re.match(number_pattern(".,"), text))
 
 
 def is_gap(text: str) -> bool:
     return bool(re.match(_MISSING, text))
 
 
+def is_value(text: str) -> bool:
+    """Whether this is a number, a date, a boolean or the mark of a gap, and so an odd name for a column."""
+    has_only_digits = any(map(str.isdigit, text)) and not any(map(str.isalpha, text))
+    return has_only_digits or is_number(text) or bool(text and re.match(f"{_MISSING}|^(true|false)$", text))
+
+
 class Strings:
-    """A column as its distinct values, which is all that the patterns need to see."""
+    """A column as its distinct values, which is all that the patterns need to see.
+
+    Attributes:
+        values: Without the spaces round them, which only text keeps.
+    """
 
     def __init__(
         self, column: pa.ChunkedArray, error: Callable[[int, str], DataError], na_values: Collection[str] = ()
     ) -> None:
         encoded = column.combine_chunks().dictionary_encode()
-        self.values, self.codes = encoded.dictionary, encoded.indices.to_numpy()
-        self._error = error
-        self._has_na_values = False
+        self._texts, self.codes = encoded.dictionary, encoded.indices.to_numpy()
+        if not pc.all(pc.string_is_ascii(self._texts)).as_py():
+            self._texts = pa.array(map(names.composed, self._texts.to_pylist()), self._texts.type)
+        self.values, self._error = pc.utf8_trim_whitespace(self._texts), error
         if na_values:
             self._blank(na_values)
         self.matches = functools.cache(self._matches)
@@ -52,7 +64,7 @@ class Strings:
             if number := re.fullmatch(r"(-?\d+)(?:[.,](\d*?)0*)?", text):
                 whole, decimals = number.groups()
                 marked = marked | self._matches(f"^{whole}[.,]{decimals}0*$" if decimals else f"^{whole}([.,]0*)?$")
-        self.values, self._has_na_values = pc.if_else(marked, "", self.values), bool(marked.any())
+        self.values, self._texts = pc.if_else(marked, "", self.values), pc.if_else(marked, "", self._texts)
 
     def _matches(self, pattern: str) -> np.ndarray:
         return pc.match_substring_regex(self.values, pattern).to_numpy(zero_copy_only=False)
@@ -69,7 +81,7 @@ class Strings:
     def is_numeric(self) -> bool:
         """At least half of the values that are there look like numbers."""
         counts = np.bincount(self.codes, minlength=len(self.values))
-        numeric = counts[self.matches(_number(".,")) | self.matches(_GROUPED)].sum()
+        numeric = counts[self.matches(number_pattern(".,")) | self.matches(_GROUPED)].sum()
         return bool(numeric) and 2 * numeric >= counts[~self.matches(_MISSING)].sum()
 
     def _is_boolean(self) -> bool:
@@ -80,21 +92,41 @@ class Strings:
     def _is_text(self, dtype: np.dtype | None) -> bool:
         if dtype is not None:
             return dtype.kind == "O"
-        is_unmeasured = self._has_na_values and self.matches(_MISSING).all()
-        return not (self.is_numeric() or is_unmeasured or self._is_boolean())
+        return not (self.is_numeric() or self.matches(_MISSING).all() or self._is_boolean())
 
     def missing(self, dtype: np.dtype | None) -> np.ndarray:
         """Among text, "NA" is a value like any other."""
-        return self.matches("^$" if self._is_text(dtype) else _MISSING)
+        if self._is_text(dtype):
+            return pc.equal(self._texts, "").to_numpy(zero_copy_only=False)
+        return self.matches(_MISSING)
 
     def text(self) -> np.ndarray:
-        return self.values.to_numpy(zero_copy_only=False)[self.codes]
+        return self._texts.to_numpy(zero_copy_only=False)[self.codes]
+
+    def spellings(self) -> dict[int | None, str] | None:
+        """For a column of whole numbers and gaps, its part of `Table.spellings`. None if that cannot hold it."""
+        whole, gaps = self.matches(_WHOLE), self.matches(_MISSING)
+        if not (whole | gaps).all():
+            return None
+        plain = self.matches(r"^(0|-?[1-9]\d*)$") & pc.equal(self.values, self._texts).to_numpy(zero_copy_only=False)
+        if plain.all():
+            return {}
+        texts = self._texts.to_pylist()
+        numbers = [None if is_gap else int(text) for text, is_gap in zip(texts, gaps, strict=True)]
+        spelt = dict(zip(numbers, texts, strict=True))
+        clashes = {number for number, text in zip(numbers, texts, strict=True) if spelt[number] != text}
+        self.refuse(
+            self.matches(r"^0\d") & np.array([number in clashes for number in numbers]),
+            "is also in this column with other leading zeros. Give the column a type in `dtypes`: str if these are "
+            "different codes, or int if they are one number.",
+        )
+        return None if clashes else {number: text for number, text in spelt.items() if text != str(number)}
 
     def convert(self, dtype: np.dtype | None, mark: str) -> np.ndarray:
         if self._is_text(dtype):
             return self.text()
         missing = self.matches(_MISSING)
-        is_number = missing | self.matches(_number(mark))
+        is_number = missing | self.matches(number_pattern(mark))
         if not is_number.all() and self._is_boolean():
             numbers = np.where(missing, np.nan, self.matches(_TRUE)) if missing.any() else self.matches(_TRUE)
         else:
@@ -139,7 +171,7 @@ def decimal_mark(columns: Iterable[Strings], delimiter: str) -> str:
     numeric = [column for column in columns if column.is_numeric()]
 
     def having(mark: str, column: Strings, doubtful: bool) -> Any:
-        has = column.matches(_number(mark)) & column.matches(f"[{mark}]")
+        has = column.matches(number_pattern(mark)) & column.matches(f"[{mark}]")
         return has & (column.matches(rf"^[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$") == doubtful)
 
     proofs = {mark: sum(having(mark, column, False).sum() for column in numeric) for mark in ".,"}
