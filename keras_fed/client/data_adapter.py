@@ -66,16 +66,6 @@ class DataAdapter:
         composed = {place: tuple(map(names.composed, fixed[place])) for place in fixed}
         self._inputs = dataclasses.replace(self._inputs, fixed=composed)
 
-    @property
-    def columns(self) -> list[str] | None:
-        """The part of `names` for a model's only input, if that is a matrix made of a table."""
-        return self.names.get("x")
-
-    @columns.setter
-    def columns(self, columns: Sequence[str] | None) -> None:
-        others = {place: fixed for place, fixed in self.names.items() if place != "x"}
-        self.names = {"x": columns, **others} if columns else others
-
     def state(self) -> dict[str, Any]:
         """What has been settled from clients' data, for a checkpoint."""
         return {
@@ -93,9 +83,8 @@ class DataAdapter:
             single = self._inputs.single if state["single"] is None else state["single"]
             self._inputs = dataclasses.replace(self._inputs, single=single, nests=examples.Nests(*state["nests"]))
             self._tables_settled = state["single"] is not None
-        self.names = state.get("names", {})
-        if "columns" in state:  # older checkpoints have no other names
-            self.columns = state["columns"]
+        # Older checkpoints have no names, or only the columns of a model's one matrix.
+        self.names = state.get("names", {"x": state["columns"]} if state.get("columns") else {})
         self._collation = Collation(None, *state["padding"])
         self._table = None if state["table"] is None else examples.Table(client=state["table"][0])
         self._takes_series = state.get("series", True)

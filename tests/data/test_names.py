@@ -50,9 +50,9 @@ def test_clients_validation_predict_and_a_loaded_run_follow_the_first_order(tmp_
 
 def test_names_are_plain_data_that_another_adapter_can_be_given():
     first, second = DataAdapter(linear()), DataAdapter(linear())
-    assert first.names == {} and first.columns is None
+    assert first.names == {}
     taken(first, (BA.rename(columns={"b": " B"}), AB))
-    assert first.names == {"x": ["b", "a"], "y": ["a", "b"]} and first.columns == ["b", "a"]
+    assert first.names == {"x": ["b", "a"], "y": ["a", "b"]}
     second.names = json.loads(json.dumps(first.names))
     assert taken(second, (AB, BA)) == [[2, 1], [1, 2]]
 
@@ -202,3 +202,11 @@ def test_classes_end_where_the_labels_are_dropped_or_renumbered(relabel):
     adapter = DataAdapter(linear())
     taken(adapter, dataset(["dog"]).map(relabel).prefetch(1))
     assert adapter.names == {}
+
+
+@pytest.mark.parametrize("collate, sampler", [(list, None), (None, kf.samplers.Random(max_examples=1))])
+def test_a_dataset_is_refused_with_what_cannot_change_its_batches(collate, sampler):
+    with pytest.raises(DataError, match="`sampler` and `collate` cannot take effect"):
+        DataAdapter(linear()).batches_of(
+            0, dataset([]), Collation(collate), Task(True, 0, 0, Batching(sampler=sampler))
+        )

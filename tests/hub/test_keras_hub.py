@@ -111,3 +111,15 @@ def test_a_worker_trains_on_its_own_text(tmp_path):
         fed = kf.FederatedModel.from_keras(classifier(lora=True), engine=store, aggregation="mean", jit_compile=False)
         fed.fit(store.clients(1, timeout=20), verbose=0)
     assert_same_weights(fed.model, local.model)
+
+
+def test_images_pass_the_preprocessor_in_evaluate_as_in_keras():
+    backbone = keras_hub.models.ViTBackbone((4, 4, 3), 2, num_layers=1, num_heads=1, hidden_dim=4, mlp_dim=4)
+    converter = keras_hub.layers.ViTImageConverter(image_size=(4, 4), scale=1 / 255)
+    preprocessor = keras_hub.models.ViTImageClassifierPreprocessor(converter)
+    task = keras_hub.models.ViTImageClassifier(backbone, 2, preprocessor)
+    task.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False)
+    images = np.random.default_rng(0).integers(256, size=(5, 4, 4, 3)).astype("uint8")
+    expected, fed = task.evaluate(images, LABELS, verbose=0, return_dict=True)["loss"], federated(task)
+    assert fed.evaluate([(images, LABELS)], verbose=0)["loss"] == pytest.approx(expected, rel=1e-4)
+    np.testing.assert_allclose(fed.predict(images), task.predict(images, verbose=0), atol=1e-5)
