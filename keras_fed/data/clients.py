@@ -48,12 +48,14 @@ class Clients(Mapping[Any, Any]):
     ) -> None:
         self._collation = Collation(collate, pad_value, pad_side)
         self._data: Mapping[Any, Any]
+        # If the ids are only positions: the list that they are positions in, by whose data a run recognises them.
+        self._listed: Sequence[Any] | None = data._listed if isinstance(data, Clients) else None
         if isinstance(data, Clients | Lazy):
             self._data = data._data if isinstance(data, Clients) else data
         elif isinstance(data, Mapping):
             self._data = {plain_id(key): value for key, value in data.items()}
         elif isinstance(data, list | tuple) and not is_one_client(data):
-            self._data = dict(enumerate(data))
+            self._data, self._listed = dict(enumerate(data)), tuple(data)
         else:
             hint = "Clients.from_dataframe(frame, client=..., label=...)" if examples.is_frame(data) else "[(x, y)]"
             hint = "Clients.from_tff(client_data)" if hasattr(data, "create_tf_dataset_for_client") else hint
@@ -264,7 +266,7 @@ class Clients(Mapping[Any, Any]):
         checks.function("fn", fn, "(client_id, data) -> data", arguments=2)
         if self._is_lazy:
             return self._like(Lazy(self._ids, lambda client: fn(client, self[client]), self._prefetches))
-        return self._like({client: fn(client, data) for client, data in self.items()})
+        return self._derived({client: fn(client, data) for client, data in self.items()})
 
     def filter(self, keep: Callable[[Any, Any], bool]) -> Clients:
         """The clients for which `keep(client_id, data)` holds. For `from_function`, this loads each one in turn."""
@@ -339,8 +341,14 @@ class Clients(Mapping[Any, Any]):
     def _like(self, data: Mapping[Any, Any]) -> Clients:
         return Clients(data, **vars(self._collation))
 
+    def _derived(self, data: Mapping[Any, Any]) -> Clients:
+        """Some or all of the same clients, with this data."""
+        clients = self._like(data)
+        clients._listed = self._listed
+        return clients
+
     def _only(self, ids: list[Any]) -> Clients:
-        return self._like(
+        return self._derived(
             Lazy(tuple(ids), self.__getitem__, self._prefetches)
             if self._is_lazy
             else {client: self[client] for client in ids}

@@ -204,7 +204,9 @@ def test_classes_end_where_the_labels_are_dropped_or_renumbered(relabel):
     assert adapter.names == {}
 
 
-@pytest.mark.parametrize("collate, sampler", [(list, None), (None, kf.samplers.Random(max_examples=1))])
+@pytest.mark.parametrize(
+    "collate, sampler", [(lambda chosen: chosen, None), (None, kf.samplers.Random(max_examples=1))]
+)
 def test_a_dataset_is_refused_with_what_cannot_change_its_batches(collate, sampler):
     with pytest.raises(DataError, match="`sampler` and `collate` cannot take effect"):
         DataAdapter(linear()).batches_of(
