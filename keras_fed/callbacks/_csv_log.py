@@ -7,14 +7,13 @@ import contextlib
 import csv
 import io
 import pathlib
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from keras.callbacks import CSVLogger
 
 from keras_fed.core import atomic
-from keras_fed.errors import SettingWarning
+from keras_fed.errors import ArgumentError
 
 
 @contextlib.contextmanager
@@ -45,19 +44,27 @@ def match_columns(logger: CSVLogger, logs: Mapping[str, Any]) -> None:
         _add_columns(logger, path, new)
 
 
-def _adopt_header(logger: CSVLogger, path: pathlib.Path) -> None:
-    with open(path, newline="", errors="replace") as stream:
+def check(callbacks: Sequence[Any]) -> None:
+    """Raises if a logger would append rows to a file whose columns it cannot know."""
+    for logger in callbacks:
+        if isinstance(logger, CSVLogger) and logger.append and (path := pathlib.Path(logger.filename)).is_file():
+            _header(logger, path)
+
+
+def _header(logger: CSVLogger, path: pathlib.Path) -> list[str] | None:
+    with open(path, newline="", encoding="utf-8-sig", errors="replace") as stream:
         header = next(csv.reader(stream, delimiter=logger.sep), None)
-    logger.append_header, logger.keys = header is None, None
-    if header and header[0] == "epoch":
-        logger.keys = header[1:]
-    elif header is not None:
-        warnings.warn(
-            f"CSVLogger appends to {str(path)!r}, which does not begin with the header of such a log, so the rows may "
-            "not match its columns. Give it the `separator` that the file has, or another file.",
-            SettingWarning,
-            stacklevel=2,
+    if header is not None and header[:1] != ["epoch"]:
+        raise ArgumentError(
+            f"CSVLogger would append to {str(path)!r}, which does not begin with the header of such a log, so its rows "
+            "would not match the columns. Give it the `separator` that the file has, or another file."
         )
+    return header
+
+
+def _adopt_header(logger: CSVLogger, path: pathlib.Path) -> None:
+    header = _header(logger, path)
+    logger.append_header, logger.keys = header is None, header and header[1:]
 
 
 def _add_columns(logger: CSVLogger, path: pathlib.Path, names: list[str]) -> None:

@@ -9,17 +9,18 @@ from typing import Any
 
 import keras
 
-from keras_fed import _backend
+from keras_fed.callbacks import _csv_log
 from keras_fed.callbacks._history import History
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.callbacks._progress import Progress
 from keras_fed.core import interrupts
-from keras_fed.core.task import Batching
+from keras_fed.core.task import Batching, Sampling
 from keras_fed.data.clients import Clients
 from keras_fed.data.lazy import Lazy, ReadAhead
 from keras_fed.engines.http.runner import StoreRunner
 from keras_fed.engines.local import WINDOW
-from keras_fed.server import evaluation
+from keras_fed.saving import attributes, run_description
+from keras_fed.server import evaluation, fit_checks, ownership
 from keras_fed.server.local_work import LocalWork
 from keras_fed.server.round import RoundSettings
 from keras_fed.server.sampling import Cohorts
@@ -38,24 +39,28 @@ class Fit:
     cohorts: Cohorts
     work: LocalWork
     validation: Validation
+    sampling: Sampling = Sampling(())  # noqa: RUF009
 
     @property
     def batching(self) -> Batching:
         return self.work.batching
 
     def run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
-        checkpoint = self.listeners.checkpoint
+        _csv_log.check(self.listeners.all)
+        checkpoint, server = self.listeners.checkpoint, self.server
         if checkpoint is None:
             return self._run(fed, rounds, verbose)
-        settings, loss = self.work.settings(), _backend.compile_arguments(self.server.model).get("loss")
-        settings |= {"loss": loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)}
-        settings |= {} if self.clients._is_elsewhere else {"clients": len(self.clients)}
-        with checkpoint._resuming(self.server, rounds, settings, self.listeners.all, verbose) as left:
+        if ownership.keeps_state(server.config, training=True) or server.groups is not None:
+            attributes.check_ids(self.clients._ids)
+        settings = run_description.of_fit(self.sampling, self.work, self.listeners.all)
+        settings |= run_description.of_population(self.clients, server.config.privacy is not None)
+        with checkpoint._resuming(server, rounds, settings, self.listeners.all, verbose) as left:
             self.server.ledger.keep_in(checkpoint.directory)
             return self._run(fed, left, verbose)
 
     def _run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
         server, listeners = self.server, self.listeners
+        fit_checks.check_fit(server, self.work, rounds)
         server.start_fit(self.clients, self.work, self.cohorts.min_clients)
         server.optimizer.begin_fit(server.model)
         history = next((c for c in listeners.all if isinstance(c, keras.callbacks.History)), None)
@@ -72,7 +77,9 @@ class Fit:
         logs: dict[str, Any] = {}
         listeners.tell("on_train_begin", {})
         with self._following_workers(progress), self._sampler(server.round, server.round + rounds) as sample:
-            settings = RoundSettings(sample, self.work, self.cohorts.min_clients, listeners.details)
+            settings = RoundSettings(
+                sample, self.work, self.cohorts.min_clients, listeners.details, self.cohorts.repeats
+            )
             for _ in range(rounds):
                 logs = self._round(server.round, settings)
                 if server.model.stop_training:
@@ -107,9 +114,9 @@ class Fit:
             yield sample
 
     def _sample_now(self, index: int) -> tuple[Clients, Sequence[Any]]:
-        clients = self.cohorts.population()
+        clients, cohort = self.cohorts.sample(index)
         self.server.count_heat(clients, self.batching)
-        return clients, self.cohorts(index)
+        return clients, cohort
 
     def _round(self, index: int, settings: RoundSettings) -> dict[str, Any]:
         listeners = self.listeners

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import os
 import pathlib
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
@@ -14,10 +13,33 @@ from typing import Any
 
 from keras_fed.callbacks import _csv_log, _memory
 from keras_fed.callbacks.callback import Callback
-from keras_fed.core import checks
-from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning, MissingFileError
-from keras_fed.saving import archive, attributes, models, runs, series, setups
+from keras_fed.core import atomic, checks
+from keras_fed.errors import ArgumentError, CheckpointError, MissingFileError
+from keras_fed.saving import archive, attributes, changes, models, run_description, runs, series, setups
+from keras_fed.saving.run_description import Description
 from keras_fed.server.server import Server
+
+State = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Interrupted:
+    """What a call of `fit` that raised leaves for the same call, if it is made again in this process.
+
+    Attributes:
+        memory, rates: Of Keras's callbacks and of the optimizers, after the last complete round.
+        began_with, left_with: The run's description when the call began, and when it raised.
+    """
+
+    memory: Any
+    rates: Any
+    began_with: Description
+    left_with: Description
+
+    def as_begun(self, now: Description) -> Description:
+        """Returns the description without what the call itself has changed, as through a callback."""
+        kept = {name for name, value in now.items() if name in self.left_with and self.left_with[name] == value}
+        return {name: self.began_with.get(name, value) if name in kept else value for name, value in now.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +51,7 @@ class _Place:
 
     start: int
     valid_for: tuple[Any, ...]  # the folder and the federation's round, and for an interrupted call its `rounds`
-    memory: tuple[Any, Any] | None = None  # of callbacks and of learning rates, after the last complete round
+    interrupted: _Interrupted | None = None
 
 
 _PLACES: weakref.WeakKeyDictionary[Server, _Place] = weakref.WeakKeyDictionary()
@@ -44,8 +66,10 @@ class Checkpoint(Callback):
         directory: The folder, which no other run may use.
         every_rounds: Save after every so many rounds. With neither this nor `every_seconds`, after each.
         every_seconds: Save after the first round that ends so long after the last save.
-        keep: How many of the newest checkpoints stay. The end of a `fit` is always saved, and where a script calls
-            `fit` several times, so many of those ends stay as well.
+        keep: How many of the newest checkpoints stay. The end of a `fit` is always saved. Where a script calls `fit`
+            several times, so many of those ends stay as well, and more as long as they take under 1 GiB.
+        accept_changes: Whether to go on if the script differs from the one that wrote the folder. The script's
+            settings then take effect. By default, that raises an error which names the differences.
     """
 
     def __init__(
@@ -55,6 +79,7 @@ class Checkpoint(Callback):
         every_rounds: int | None = None,
         every_seconds: float | None = None,
         keep: int = 3,
+        accept_changes: bool = False,
     ) -> None:
         super().__init__()
         self.directory = checks.path("directory", directory)
@@ -63,55 +88,95 @@ class Checkpoint(Callback):
         if every_seconds is not None:
             checks.number("every_seconds", every_seconds, 0, ends="[)")
         self.every_rounds, self.every_seconds = every_rounds, every_seconds
-        self.keep = checks.whole_number("keep", keep)
+        self.keep, self.accept_changes = checks.whole_number("keep", keep), bool(accept_changes)
 
     @contextlib.contextmanager
     def _resuming(
-        self, server: Server, rounds: int, settings: Mapping[str, Any], callbacks: Sequence[Any], verbose: int
+        self, server: Server, rounds: int, settings: Description, callbacks: Sequence[Any], verbose: int
     ) -> Iterator[int]:
-        """Around a call of `fit`. Gives the number of rounds that are left of it."""
+        """Around a call of `fit`, whose arguments `settings` describes. Gives the number of rounds that are left."""
         if self.directory.exists() and not self.directory.is_dir():
             raise ArgumentError(f"{str(self.directory)!r} is a file. Give Checkpoint a folder to save into.")
+        attributes.check(setups.custom_objects_of(server))
         self._server, self._callbacks, self._verbose = server, callbacks, verbose
         folder, place = self.directory.resolve(), _PLACES.get(server)
         if place is None or place.valid_for not in ((folder, server.round), (folder, server.round, rounds)):
             place = _Place(server.round, ())
-        self._fit: dict[str, Any] = {"earlier": [], "start": place.start, "rounds": rounds, "settings": settings}
+        now = {**run_description.of_run(server), **settings}
+        script = place.interrupted.as_begun(now) if place.interrupted else now
+        self._fit: dict[str, Any] = {"earlier": [], "start": place.start, "rounds": rounds, "began_with": script}
+        self._fit["origin"] = server.config.run.origin
         self._memory: Any = []
-        self._unstorable: set[tuple[str, str]] = set()
-        ended = self._catch_up(*found) if (found := series.newest(self.directory)) else None
-        if place.memory is not None:
-            self._memory = place.memory[0]
-            models.set_rates(server.model, place.memory[1])
+        ended = self._catch_up(*found) if (found := self._newest()) else None
+        if place.interrupted:
+            self._memory = place.interrupted.memory
+            if not changes.has_client_rate(run_description.differences(now, place.interrupted.left_with)):
+                models.set_rates(server.model, place.interrupted.rates)
+        over = ended is not None or _memory.stopped_early(self._memory)
+        left = 0 if over else max(0, place.start + rounds - server.round)
+        if left:
+            atomic.check_writable(self.directory)
         logs: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if server.round > place.start:
             logs = _csv_log.continued(callbacks, max(server.round, found[1]["round"] if found else 0))
         self._saved_round, self._rates = server.round, models.tuning(server.model)
-        over = ended is not None or _memory.stopped_early(self._memory)
         try:
             with logs:
-                yield 0 if over else max(0, place.start + rounds - server.round)
+                yield left
         except BaseException:  # the same call, made again in this process, is to stop at the same round
-            _PLACES[server] = _Place(place.start, (folder, server.round, rounds), (self._memory, self._rates))
+            interrupted = _Interrupted(self._memory, self._rates, script, run_description.of_run(server))
+            _PLACES[server] = _Place(place.start, (folder, server.round, rounds), interrupted)
             raise
         _PLACES[server] = _Place(server.round if ended is None else ended, (folder, server.round))
 
-    def _catch_up(self, path: pathlib.Path, state: Mapping[str, Any]) -> int | None:
+    def _newest(self) -> tuple[pathlib.Path, State] | None:
+        """Returns the checkpoint to go on from. Raises if that would replace a run which the script has loaded."""
+        found, run, at = series.newest(self.directory), self._server.config.run, self._server.round
+        if found is None or run.origin is None:
+            return found
+        path, state = found
+        self._require_same_run(path, state)
+        if state["round"] <= at or self._was_cut_short(state):
+            return found
+        if not self.accept_changes:
+            raise CheckpointError(
+                f"The folder {str(self.directory)!r} is ahead of the run that was loaded: it has {state['round']} "
+                f"rounds, and the loaded run {at}. To go on from the folder, load the folder. To go on from the loaded "
+                "run, give Checkpoint another directory, or pass accept_changes=True, which sets the later "
+                "checkpoints aside."
+            )
+        self._say(f"Moved the checkpoints after round {at} to {series.set_aside(self.directory, at)}")
+        return series.newest(self.directory)
+
+    def _was_cut_short(self, state: State) -> bool:
+        """Whether a script that loaded the same file died before its last round. Its data can then be compared."""
+        fit = state["fit"]
+        if not fit or fit["origin"] != self._fit["origin"] or _memory.stopped_early(fit["callbacks"]):
+            return False
+        is_data_known = all(run_description.DATA in each["began_with"] for each in (fit, self._fit))
+        return is_data_known and state["round"] < fit["start"] + fit["rounds"]
+
+    def _require_same_run(self, path: pathlib.Path, state: State) -> None:
+        ours, theirs = self._server.config.run.id, state["run"]["id"]
+        if ours != theirs and state["description"] is not None:  # older formats name no run
+            raise CheckpointError(
+                f"The checkpoint {str(path)!r} is of another run: its id is {theirs}, and this run's is {ours}. Give "
+                "Checkpoint another directory."
+            )
+
+    def _catch_up(self, path: pathlib.Path, state: State) -> int | None:
         """Goes as far as this call had come. If a later one has begun since, gives the round at which it ended."""
         start, stored = self._fit["start"], state["fit"] or {**self._fit, "start": 0, "callbacks": []}
         if start == stored["start"]:
             if self._server.round <= state["round"]:
-                self._restore(path, state)
+                self._restore(path, state, self._fit["began_with"])
+            else:
+                self._require_same_run(path, state)
+                runs.check_script(self._server, state, path, self._fit["began_with"], self.accept_changes)
             self._fit["earlier"], self._memory = stored["earlier"], stored["callbacks"]
-            if changed := {
-                name: was for name, was in stored["settings"].items() if self._fit["settings"].get(name) != was
-            }:
-                _warn(
-                    f"The run in {str(path)!r} goes on with other settings: it had {changed}. For a new run, use "
-                    "another folder."
-                )
             return None
         if start >= state["round"]:
+            self._require_same_run(path, state)
             self._fit["earlier"] = [*stored["earlier"], [stored["start"], stored["rounds"], state["round"]]]
             return None
         end = next((end for *call, end in stored["earlier"] if call == [start, self._fit["rounds"]]), None)
@@ -124,21 +189,28 @@ class Checkpoint(Callback):
         try:
             end_state = archive.read(end_path)
         except MissingFileError:
-            problem = f"The fit that ended at round {end} has no checkpoint any more. A higher `keep` would keep it."
+            problem = f"The fit that ended after round {end} has no checkpoint any more. A higher `keep` would keep it."
         except (archive.Damaged, archive.Foreign) as error:
-            problem = f"The fit that ended at round {end} has no whole checkpoint. {error}"
+            problem = f"The fit that ended after round {end} has no whole checkpoint. {error}"
         else:
-            self._restore(end_path, end_state)
+            self._restore(end_path, end_state, self._fit["began_with"])
             return end
-        if self._server.round < state["round"]:
-            _warn(f"{problem} What the script does before its next fit sees the weights of round {state['round']}.")
-            self._restore(path, state)
+        if not self.accept_changes:
+            raise CheckpointError(
+                f"{problem} What the script does before its next fit would see the weights of round {state['round']}. "
+                "If that does no harm, pass accept_changes=True to Checkpoint."
+            )
+        if self._server.round < state["round"]:  # whose settings are those of a later call
+            self._restore(path, state, stored["began_with"])
         return end
 
-    def _restore(self, path: pathlib.Path, state: Mapping[str, Any]) -> None:
-        runs.resume(self._server, state, path)
+    def _restore(self, path: pathlib.Path, state: State, script: Description) -> None:
+        runs.resume(self._server, state, path, script, self.accept_changes)
+        self._say(f"Resumed from {path}, after {self._server.round} rounds")
+
+    def _say(self, text: str) -> None:
         if self._verbose:
-            print(f"Resumed from {path}, after {self._server.round} rounds", flush=True)
+            print(text, flush=True)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._saved_at, self._first = monotonic(), self._server.round
@@ -146,6 +218,9 @@ class Checkpoint(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._memory, self._rates = _memory.capture(self._callbacks), models.tuning(self._server.model)
+        attributes.check(setups.custom_objects_of(self._server))
+        if self._server.round == self._first + 1:  # the first save may be hours away
+            runs.check_storable(self._server)
         by_count = self.every_rounds is not None and self._server.round % self.every_rounds == 0
         if by_count or (self.every_seconds is not None and monotonic() - self._saved_at >= self.every_seconds):
             self._save()
@@ -159,10 +234,8 @@ class Checkpoint(Callback):
     def _save(self) -> None:
         at = self._server.round
         runs.save(self._server, series.path(self.directory, at), {**self._fit, "callbacks": self._memory})
-        attributes.warn_of_unstorable(setups.custom_objects_of(self._server), self._unstorable)
-        series.prune(self.directory, at, self.keep, [end for *_, end in self._fit["earlier"][-self.keep :]])
+        ends = [end for *_, end in self._fit["earlier"]]
+        passed_again = [end for end in ends if end > self._server.config.run.origin_round]  # by the same script
+        kept = [*ends[-self.keep :], *series.affordable(self.directory, passed_again)]
+        series.prune(self.directory, at, self.keep, kept)
         self._saved_round, self._saved_at = at, monotonic()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, CheckpointWarning, stacklevel=2)

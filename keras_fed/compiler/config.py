@@ -43,7 +43,6 @@ class Config:
     needs_tables: bool = False  # the result depends on knowing the tables, so that even an eager step is analysed
     jit_compile: bool | str = "auto"
     only_local: bool = False  # the global weights are frozen
-    finds_drawn_ids: bool = True  # if not, a table whose ids the model draws travels whole, as in the first release
 
     # Only the server needs these.
     run: Run = dataclasses.field(default_factory=Run)
@@ -60,8 +59,7 @@ class Config:
         return Config(self.algorithm, local, dense, self.needs_tables, self.jit_compile)
 
     def for_reconstruction(self) -> Config:
-        kept = {name: getattr(self, name) for name in ("local", "dense", "jit_compile", "finds_drawn_ids")}
-        return Config(**kept, only_local=True)
+        return Config(local=self.local, dense=self.dense, jit_compile=self.jit_compile, only_local=True)
 
     def trains(self, model: keras.Model, variable: Any) -> bool:
         if not self.only_local:

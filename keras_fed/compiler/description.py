@@ -1,18 +1,22 @@
-"""A model in plain values, by which the store tells whether a worker has the same one. Nothing is built from it."""
+"""A model in plain values, by which a store, a worker or a checkpoint tells if another is the same.
+
+Nothing is ever built from these values.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import inspect
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.compiler import adapted
+from keras_fed.compiler import adapted, fingerprint, optimizers
+from keras_fed.compiler.fingerprint import Plain
 from keras_fed.core.muting import muted
 
 # These differ between two makings of one model, come from the server, or are code.
@@ -39,29 +43,87 @@ _IGNORED |= {
 }
 
 
+_COMPILED = ("loss", "loss_weights", "metrics", "weighted_metrics")
+
+
 def of(model: keras.Model) -> dict[str, Any]:
-    layers = [layer for layer in _backend.layers(model) if not isinstance(layer, keras.layers.InputLayer)]
-    names = {layer.name: f"layer {i}" for i, layer in enumerate(layers)}
-    names |= {layer.name: "input" for layer in _backend.layers(model) if layer.name not in names}
-    compiled = _backend.compile_arguments(model)
+    """Returns what a worker's model must share with the server's."""
     return {
         "weights": [f"{_backend.tf_variable(w).dtype.name} of shape {tuple(w.shape)}" for w in _backend.weights(model)],
         "vocabularies": [_digest(words) for words in adapted.capture(model)],
-        "layers": [type(layer).__name__ for layer in layers],
-        "settings": {
-            **{k: v for i, layer in enumerate(layers) for k, v in _settings(layer, f"layer {i}", names)},
-            **{
-                k: v
-                for key in ("loss", "loss_weights", "metrics", "weighted_metrics")
-                for k, v in _compiled(compiled.get(key), key, names)
-            },
-        },
+        "layers": [type(layer).__name__ for layer in _layers(model)],
+        "settings": {**_layer_settings(model), **{k: v for key in _COMPILED for k, v in _argument(model, key).items()}},
     }
 
 
-def _digest(value: Any) -> str:
-    text = json.dumps(value, separators=(",", ":"), sort_keys=True, default=repr)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+def architecture(model: keras.Model) -> dict[str, Plain]:
+    """Returns the class and the settings of each layer."""
+    kinds = {f"layer {i}": type(layer).__name__ for i, layer in enumerate(_layers(model))}
+    return {"the number of layers": len(kinds), **kinds, **_layer_settings(model)}
+
+
+def making(model: keras.Model) -> dict[str, Plain]:
+    """Returns what only a script that is run again must repeat: the initializers, and the user's own code."""
+    found: dict[str, Plain] = {}
+    for i, layer in enumerate(_layers(model)):
+        found |= fingerprint.of(layer, f"layer {i}")
+        for name, value in vars(layer).items():
+            found |= fingerprint.of(value, f"layer {i}.{name}") if name.endswith("initializer") else {}
+    return found
+
+
+def training(model: keras.Model) -> dict[str, dict[str, Plain]]:
+    """Returns each argument of `compile` if the model has been compiled, and which of its parts are frozen."""
+    layers = [i for i, layer in enumerate(_layers(model)) if not layer.trainable]
+    found: dict[str, dict[str, Plain]] = {"frozen": {"the list of frozen layers": str(layers)}}
+    if _backend.is_compiled(model):
+        given = _backend.compile_arguments(model)
+        found["optimizer"] = optimizer(model.optimizer, _backend.weights(model), "client_optimizer")
+        found |= {key: _argument(model, key) | _own_code(given.get(key), key) for key in _COMPILED}
+    return found
+
+
+def optimizer(given: Any, weights: list[Any], path: str) -> dict[str, Plain]:
+    """Returns the class, the rate and the other settings of each optimizer inside any wrappers."""
+    stepping = optimizers.all_stepping(given, weights)
+    found: dict[str, Plain] = {}
+    for i, inner in enumerate(stepping):
+        at, rate = f"{path}.{i}" if i else path, _backend.rate_setting(inner)
+        found |= fingerprint.of(inner, at)
+        found |= fingerprint.of(rate.numpy()[()] if _backend.is_variable(rate) else rate, f"{at}.learning_rate")
+        for name, value in _backend.plain_attributes(inner).items():
+            found |= {} if name.startswith("_") else fingerprint.of(value, f"{at}.{name}")
+    return found
+
+
+def _own_code(given: Any, path: str) -> dict[str, Plain]:
+    """Returns what `_argument` leaves out of a loss or metric that the user has written."""
+    items = [item for item in tf.nest.flatten(given) if not isinstance(item, str | int | float | None)]
+    own = [item for item in items if not getattr(item, "__module__", "").startswith("keras.")]
+    return {k: v for i, item in enumerate(own) for k, v in fingerprint.of(item, f"{path}.own.{i}").items()}
+
+
+def _layers(model: keras.Model) -> list[Any]:
+    return [layer for layer in _backend.layers(model) if not isinstance(layer, keras.layers.InputLayer)]
+
+
+def _names(model: keras.Model) -> dict[str, str]:
+    """Returns a name by position for each layer, since Keras's own differ from one making to the next."""
+    names = {layer.name: f"layer {i}" for i, layer in enumerate(_layers(model))}
+    return names | {layer.name: "input" for layer in _backend.layers(model) if layer.name not in names}
+
+
+def _layer_settings(model: keras.Model) -> dict[str, Plain]:
+    names = _names(model)
+    return {k: v for i, layer in enumerate(_layers(model)) for k, v in _settings(layer, f"layer {i}", names)}
+
+
+def _argument(model: keras.Model, key: str) -> dict[str, Plain]:
+    return dict(_compiled(_backend.compile_arguments(model).get(key), key, _names(model)))
+
+
+def _digest(words: Mapping[str, Any]) -> str:
+    return fingerprint.digest(words).removeprefix(fingerprint.DIGEST)
 
 
 _UNADAPTED = [_digest({"vocabulary": None, "idf": None}), _digest({"boundaries": None})]
@@ -70,7 +132,8 @@ _UNADAPTED = [_digest({"vocabulary": None, "idf": None}), _digest({"boundaries":
 def _settings(layer: Any, path: str, names: Mapping[str, str]) -> list[tuple[str, Any]]:
     with contextlib.suppress(Exception), muted():  # a config is not required
         if not isinstance(layer, keras.Sequential):
-            config = keras.saving.serialize_keras_object(layer.get_config())
+            config = {name: value for name, value in layer.get_config().items() if name not in _IGNORED}
+            config = keras.saving.serialize_keras_object(config)
             if isinstance(layer, keras.Model) and "layers" in config:  # they are listed anyway, so just the wiring
                 numbers = {part["name"]: f"part {i}" for i, part in enumerate(config["layers"])}
                 parts = [[part["class_name"], part["inbound_nodes"]] for part in config["layers"]]
@@ -119,7 +182,7 @@ def _flat(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str
                 yield from _flat(item, f"{path}.{key}", names)
     elif isinstance(value, list | tuple):
         long = len(value) > 8 and not any(isinstance(item, Mapping | list | tuple) for item in value)
-        yield path, _digest(value) if long else f"{len(value)} items"
+        yield path, fingerprint.digest(value) if long else f"{len(value)} items"
         yield from (pair for i, item in enumerate(() if long else value) for pair in _flat(item, f"{path}.{i}", names))
     elif isinstance(value, str):
         yield path, names.get(value, value)
@@ -139,7 +202,7 @@ def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None
             if a != b and key == "vocabularies" and b in _UNADAPTED:
                 return (
                     f"its vocabulary {i} is not adapted. It can come from the server only if it was adapted there, "
-                    "not passed to the layer, and only to a worker whose keras_fed has fed.adapt"
+                    "not passed to the layer"
                 )
             if a != b and key == "vocabularies":
                 return f"its vocabulary {i} has other words than the server's, or the same in another order"

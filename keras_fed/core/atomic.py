@@ -6,6 +6,7 @@ import os
 import pathlib
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from typing import IO
 
@@ -15,11 +16,12 @@ from keras_fed.errors import WriteError
 
 @contextlib.contextmanager
 def file(path: pathlib.Path, secret: bool = False) -> Iterator[IO[bytes]]:
-    """Only its owner can read a `secret` file."""
+    """A file that is replaced keeps its permissions. Only its owner can read a new `secret` one."""
     with _draft(path) as (draft, target):
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-        with open(os.open(draft, flags, 0o600 if secret else 0o666), "w+b") as stream:
+        with open(os.open(draft, flags, 0o600 if secret or target.exists() else 0o666), "w+b") as stream:
             yield stream
+            _copy_permissions(target, draft, secret)
             stream.flush()
             os.fsync(stream.fileno())
         os.replace(draft, target)
@@ -30,10 +32,32 @@ def folder(path: pathlib.Path) -> Iterator[pathlib.Path]:
     """No system call replaces a folder, so between two renames an old one is missing from its path."""
     with _draft(path) as (draft, target):
         yield draft
+        _copy_permissions(target, draft, secret=False)
         with interrupts.deferred():
             if target.exists():
                 target.rename(_draft_name(target))
             draft.rename(target)
+
+
+def check_writable(directory: pathlib.Path) -> None:
+    """Makes the folder, and raises a `WriteError` unless a file can be written in it."""
+    with _draft(directory / "probe") as (draft, _):
+        draft.write_bytes(b"\0")
+
+
+def _copy_permissions(old: pathlib.Path, new: pathlib.Path, secret: bool) -> None:
+    """A secret may take the place of a file that everyone could read. It is then closed to all but its owner."""
+    if not old.exists():
+        return
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    if hasattr(os, "chown") and status.st_gid != new.stat().st_gid:
+        try:
+            os.chown(new, -1, status.st_gid)
+        except PermissionError:  # what the old group could do must not pass to another
+            mode &= ~stat.S_IRWXG
+    with contextlib.suppress(PermissionError):  # some file systems have no permissions
+        new.chmod(mode & stat.S_IRWXU if secret and mode & stat.S_IROTH else mode)
 
 
 def remove_drafts(directory: pathlib.Path, pattern: str) -> None:

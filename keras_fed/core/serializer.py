@@ -1,5 +1,6 @@
 """Plain Python values and arrays as strict JSON, with the arrays set aside. Decoding runs no code of the file's."""
 
+import collections
 import datetime
 import decimal
 import math
@@ -22,6 +23,8 @@ _TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
     "$uuid": (uuid.UUID, uuid.UUID),
 }
 _SEQUENCES = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}  # of a `defaultdict`
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 
 
 class Unsupported(TypeError):
@@ -48,6 +51,14 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return {"$bytes": value.hex()}
     if isinstance(value, list):
         return [encode(item, arrays) for item in value]
+    if isinstance(value, collections.deque):
+        return {"$deque": encode([list(value), value.maxlen], arrays)}
+    if isinstance(value, collections.defaultdict) and value.default_factory in _FACTORIES.values():
+        return {"$defaultdict": encode([getattr(value.default_factory, "__name__", ""), dict(value)], arrays)}
+    if type(value) is collections.Counter:
+        return {"$counter": encode(dict(value), arrays)}
+    if isinstance(value, np.random.Generator) and type(value.bit_generator) in _BIT_GENERATORS.values():
+        return {"$generator": encode(value.bit_generator.state, arrays)}
     if isinstance(value, Mapping):
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: encode(item, arrays) for key, item in value.items()}
@@ -79,6 +90,16 @@ def decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
         return Rows(*decode(content, array))
     if tag == "$update":
         return Update(decode(content, array))
+    if tag == "$deque":
+        return collections.deque(*decode(content, array))
+    if tag == "$defaultdict":
+        return collections.defaultdict(_FACTORIES[content[0]], decode(content[1], array))
+    if tag == "$counter":
+        return collections.Counter(decode(content, array))
+    if tag == "$generator":
+        bits = _BIT_GENERATORS[content["bit_generator"]]()
+        bits.state = decode(content, array)
+        return np.random.Generator(bits)
     if tag == "$bytes":
         return bytes.fromhex(content)
     if tag == "$timestamp":
@@ -93,9 +114,11 @@ def decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
 def survives(value: Any) -> bool:
     """Whether it would come back with all of its types."""
     if isinstance(value, Mapping):
-        return type(value) in (dict, Update) and all(map(survives, [*value, *value.values()]))
-    if isinstance(value, list | tuple | set | frozenset):
-        return type(value) in (list, *_SEQUENCES.values()) and all(map(survives, value))
+        has_default = type(value) is collections.defaultdict and value.default_factory in _FACTORIES.values()
+        is_known = has_default or type(value) in (dict, Update, collections.Counter)
+        return is_known and all(map(survives, [*value, *value.values()]))
+    if isinstance(value, list | tuple | set | frozenset | collections.deque):
+        return type(value) in (list, collections.deque, *_SEQUENCES.values()) and all(map(survives, value))
     try:
         encode(value, [])
     except Unsupported:

@@ -45,4 +45,6 @@ def of_population(clients: Clients) -> str | None:
             return None  # the user's function gives other data each time, as augmentation does
     except Exception:  # a client that cannot be loaded is reported in its round
         return None
-    return None if None in digests else of(digests)
+    if None in digests:
+        return None
+    return of(sorted(map(str, digests)) if ids[0] == 0 else digests)  # the order of a list tells nothing

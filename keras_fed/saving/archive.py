@@ -14,8 +14,9 @@ import numpy as np
 from keras_fed.core import atomic, serializer
 from keras_fed.core.stored_array import OpenFile, StoredArray
 from keras_fed.errors import CheckpointError, MissingFileError, gist
+from keras_fed.saving import migrations
 
-VERSION = 2
+VERSION = 3
 _MANIFEST, _NAME = "keras_fed.json", "keras_fed checkpoint"
 _MARK, _DIGITS = b"sha256:", 64
 _CHUNK = 2**22
@@ -46,7 +47,10 @@ def write(path: pathlib.Path, state: dict[str, Any], secret: bool = False) -> No
 
 
 def read(path: pathlib.Path) -> dict[str, Any]:
-    """The whole file is checked first. Large weights and slots then stay in it, each as a `StoredArray`."""
+    """The whole file is checked first. Large weights and slots then stay in it, each as a `StoredArray`.
+
+    The result is in the present format, and also has the file's `digest`.
+    """
     if not path.is_file():
         raise MissingFileError(f"There is no checkpoint at {str(path)!r}. Pass a path that fed.save has written.")
     try:
@@ -94,9 +98,11 @@ def _read(stream: IO[bytes], subject: str) -> dict[str, Any]:
         values = [*(weight["value"] for weight in manifest["model"]["weights"]), *manifest["optimizer"]["slots"]]
         may_stay = {value["$array"][0] for value in values if "$array" in value}
         kept = OpenFile(stream)
-        return serializer.decode(
+        manifest["digest"] = end[len(_MARK) :].decode()
+        state = serializer.decode(
             manifest, lambda number: _array(archive, unread.pop(f"{number}.npy"), kept if number in may_stay else None)
         )
+        return migrations.current(state)
 
 
 def _array(archive: zipfile.ZipFile, info: zipfile.ZipInfo, stay_in: OpenFile | None) -> Any:

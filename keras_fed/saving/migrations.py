@@ -8,8 +8,22 @@ from typing import Any
 from keras_fed.core import settings
 
 
-def current(stored: Mapping[str, Any]) -> Mapping[str, Any]:
-    return _from_format_1(stored) if stored["version"] == 1 else stored
+def current(stored: dict[str, Any]) -> dict[str, Any]:
+    stored = _from_format_1(stored) if stored["version"] == 1 else stored
+    return _from_format_2(stored) if stored["version"] == 2 else stored
+
+
+def _from_format_2(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Such a file names no run. Its digest serves as the id, so that loading it twice gives one run."""
+    run = {"id": stored["digest"][:16], "name": None, "model_as_given": None}
+    fit = stored["fit"] and {**stored["fit"], "began_with": _fit_settings(stored["fit"]["settings"]), "origin": None}
+    return {**stored, "run": run, "description": None, "listed": [], "fit": fit, "version": 3}
+
+
+def _fit_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The loss is stored there by another name than a description gives it."""
+    renamed = {"clients": "the number of clients", "loss": "the name of the loss"}
+    return {renamed.get(name, name): value for name, value in stored.items()}
 
 
 def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:

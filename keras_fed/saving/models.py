@@ -1,8 +1,7 @@
 """The Keras model in a checkpoint: its config, compile settings, weights and what its layers have learnt from data."""
 
 import contextlib
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -12,8 +11,8 @@ from keras_fed import _backend
 from keras_fed._backend import lora
 from keras_fed.compiler import adapted, devices, diagnostics, trace
 from keras_fed.data.signature import Signature
-from keras_fed.errors import CheckpointError, CheckpointWarning, gist
-from keras_fed.saving import assets, configs, growth
+from keras_fed.errors import CheckpointError, gist
+from keras_fed.saving import assets, configs, growth, id_rows
 from keras_fed.server import table_memory
 
 State = Mapping[str, Any]
@@ -49,10 +48,11 @@ def set_rates(model: keras.Model, stored: State) -> None:
         configs.set_rates(optimizer, _backend.stored_weights(model), stored.get(name, ()))
 
 
-def difference(model: keras.Model, state: State) -> str | None:
-    """A stored rate makes no sense for another kind of optimizer."""
-    ours, theirs = ([inner["class"] for inner in found["optimizer"]] for found in (tuning(model), state["tuning"]))
-    return None if ours == theirs else f"its `client_optimizer` is {theirs}, and here it is {ours}"
+def frozen_as(model: keras.Model, state: State) -> dict[str, Any]:
+    """Returns the stored model, with the `trainable` flags of this one."""
+    pairs = zip(_backend.stored_weights(model), state["weights"], strict=True)
+    weights = [{**saved, "trainable": bool(weight.trainable)} for weight, saved in pairs]
+    return {**state, "weights": weights, "trainable": [bool(layer.trainable) for layer in _weighted_layers(model)]}
 
 
 def _optimizers(model: keras.Model) -> dict[str, Any]:
@@ -76,13 +76,21 @@ def rebuild(state: State, custom_objects: Mapping[str, Any]) -> keras.Model:
         ) from why.__cause__
 
 
-def compile_settings(model: keras.Model, state: State, custom_objects: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The arguments for `compile`, with the model's own where none could be stored. None: leave it as it is."""
+def compile_settings(
+    model: keras.Model, state: State, custom_objects: Mapping[str, Any], own: Collection[str]
+) -> dict[str, Any] | None:
+    """Returns the arguments for `compile`, or None if the model is to be left as it is.
+
+    They are the stored ones, but for those named in `own` and those that could not be stored.
+    """
     is_task = hasattr(model, "preprocess_samples")  # of KerasHub, which compiles itself with defaults when it is made
     if _backend.is_compiled(model) and _backend.overrides(model, "compile") and not is_task:
         return None
     compiled_with, settings = _backend.compile_arguments(model), {}
     for name, stored in state["compile"].items():
+        if name in own:
+            settings[name] = model.optimizer if name == "optimizer" else compiled_with.get(name)
+            continue
         try:
             settings[name] = configs.rebuild(stored, custom_objects)
         except configs.NotRebuilt as why:
@@ -101,8 +109,8 @@ def fitting(
 ) -> Iterator[None]:
     """Builds the model, gives it the stored vocabularies and checks its weights. An error gives it its own back.
 
-    When `resuming`, a vocabulary that extends the stored one stays, and any other difference gets a warning.
-    With `grow`, it stays too, any other is an error, and weights may have rows for more ids.
+    When `resuming` or with `grow`, a vocabulary that extends the stored one stays, and any other is an error. With
+    `grow`, weights may also have rows for more ids.
     """
     with contextlib.ExitStack() as undo:
         early = adapted.fits(model, state["adapted"])  # a layer cannot be built without its vocabulary
@@ -117,20 +125,16 @@ def fitting(
             replaced = assets.restore(model, state["assets"], keep_longer=resuming or grow)
             if resuming or grow:
                 overruled += [f"layer {name!r} has another vocabulary than the checkpoint's" for name in replaced]
-        if overruled and grow:
-            raise CheckpointError(
-                f"In the larger model, {'; '.join(overruled)}. Each stored id must keep its row, so put new ids at the "
-                "end: old + [id for id in new if id not in old]. Nothing has been changed."
-            )
-        yield
         if overruled:
-            warnings.warn(
-                f"In this script, {'; '.join(overruled)}. The stored weights were trained with the checkpoint's, so "
-                "the run goes on with those. To add words, put them at the end of the vocabulary. For a new run, use "
-                "another folder.",
-                CheckpointWarning,
-                stacklevel=2,
+            where = "the larger model" if grow else "this script"
+            raise CheckpointError(
+                f"In {where}, {'; '.join(overruled)}. Each stored id must keep its row, so put new ids at the end: "
+                "old + [id for id in new if id not in old]. A layer that is left without a vocabulary or bins gets the "
+                "stored ones. Nothing has been changed."
             )
+        if moved := id_rows.difference(model, state, signature, grow):
+            raise CheckpointError(f"The model does not fit the checkpoint: {moved}. Nothing has been changed.")
+        yield
         undo.pop_all()
 
 

@@ -1,22 +1,35 @@
 """Saves a whole run, and brings it back into a new federation or into one that a script has set up again."""
 
 import contextlib
+import dataclasses
 import pathlib
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import keras
 
 from keras_fed import _backend
 from keras_fed.client.data_adapter import DataAdapter
-from keras_fed.compiler import devices
+from keras_fed.compiler import description, devices
 from keras_fed.core import interrupts, serializer
 from keras_fed.core.layered import LayeredDict
+from keras_fed.core.run import Run
 from keras_fed.data.signature import Signature
 from keras_fed.engines.contract import Engine
-from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning, Error, ModelError, gist
-from keras_fed.saving import archive, client_states, configs, growth, migrations, models, setups
+from keras_fed.errors import ArgumentError, CheckpointError, Error, ModelError, gist
+from keras_fed.saving import (
+    archive,
+    changes,
+    client_states,
+    configs,
+    given_model,
+    growth,
+    id_rows,
+    models,
+    run_description,
+    setups,
+)
+from keras_fed.saving.run_description import Description
 from keras_fed.server import selected_rows
 from keras_fed.server.optimizer import ServerOptimizer
 from keras_fed.server.server import Server
@@ -39,8 +52,11 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
     traffic = {name: getattr(run.traffic, name) for name in ("download_bytes", "upload_bytes", "dense_bytes")}
     state: dict[str, Any] = {
         "keras": keras.__version__,
+        "run": {name: getattr(server.config.run, name) for name in ("id", "name", "model_as_given")},
+        "description": run_description.of_run(server),
         "round": run.round,
-        "model": models.capture(server.model),
+        "model": {**models.capture(server.model), "rows": id_rows.record(server.model, server.signature, server)},
+        "listed": server.list_ids.state(),
         "setup": setups.capture(server),
         "optimizer": server.optimizer.state(weights),
         "payloads": run.payloads,
@@ -56,16 +72,25 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
     if server.groups is not None:
         state["groups"] = server.groups.standing
         state["traffic"]["plain_bytes"] = run.traffic.plain_bytes
+    check_storable(server)
     try:
-        archive.write(path, state, secret=server.config.privacy is not None)
+        archive.write(path, state, secret=server.config.privacy is not None or bool(run.clients))
     except serializer.Unsupported as error:
         raise ArgumentError(
             f"The run cannot be saved, since the id {error}. Use numbers, strings, dates, UUIDs or tuples as ids."
-            if all(map(serializer.survives, [run.aggregator, *(c.transforms for c in run.clients.values())]))
-            else f"The run cannot be saved, since the state of its aggregator or of a transform holds more than "
-            f"numbers, text, arrays and plain containers of those: {error}."
         ) from None
     server.saved_states.append(_held_by_workers(server.state))
+
+
+def check_storable(server: Server) -> None:
+    """Raises if the run's aggregator or transforms have returned state that a checkpoint cannot hold."""
+    try:
+        serializer.encode([server.state.aggregator, *(kept.transforms for kept in server.state.clients.values())], [])
+    except serializer.Unsupported as error:
+        raise ArgumentError(
+            "The run cannot be saved, since the state of its aggregator or of a transform holds more than numbers, "
+            f"text, arrays and plain containers of those: {error}."
+        ) from None
 
 
 def _held_by_workers(run: RunState) -> dict[Any, Any]:
@@ -77,40 +102,80 @@ def load(
     state: State, model: keras.Model | None, custom_objects: Mapping[str, Any], engine: Engine, grow: bool = False
 ) -> Server:
     with _reading(state):
-        state = migrations.current(state)
         made_here = model is None
         model = models.rebuild(state["model"], custom_objects) if model is None else model
+        as_given = state["run"]["model_as_given"] if made_here else description.training(model)
+        own = set() if made_here else given_model.changed_parts(model, state)
         adapter = DataAdapter(model)  # before the model is built, when a Sequential makes up an input
         with devices.scope(model):
-            settings = models.compile_settings(model, state["model"], custom_objects)
+            settings = models.compile_settings(model, state["model"], custom_objects, own)
         if settings is not None and made_here:  # the user's own is left alone until it is known to fit
             model.compile(**settings)
         with models.fitting(model, state["model"], _signature(state), grow=grow):
+            if not made_here:
+                given_model.check_layers(model, state, grow)
             config = setups.rebuild(state["setup"], model, custom_objects)
             optimizer = _optimizer(config.server_optimizer, model, state)
         if settings is not None and not made_here:
             with devices.scope(model):
                 model.compile(**settings)
-        configs.set_exemptions(model.optimizer, _backend.stored_weights(model), state["model"]["tuning"]["optimizer"])
-        server = Server(model, config, engine, adapter)
+        if "optimizer" in own:
+            state = {**state, "model": {**state["model"], "tuning": models.tuning(model)}}
+        else:
+            exemptions = state["model"]["tuning"]["optimizer"]
+            configs.set_exemptions(model.optimizer, _backend.stored_weights(model), exemptions)
+        if "server_optimizer" in custom_objects:  # it keeps its own rate
+            state = {**state, "setup": {**state["setup"], "server_tuning": ()}}
+        if "frozen" in own:
+            state = {**state, "model": models.frozen_as(model, state["model"])}
+        run = Run(state["run"]["id"], state["run"]["name"], as_given, state["digest"], state["round"])
+        server = Server(model, dataclasses.replace(config, run=run), engine, adapter)
         _restore(server, state, optimizer)
         return server
 
 
-def resume(server: Server, state: State, path: pathlib.Path) -> None:
-    """Keeps the script's own objects, and gives them the stored state."""
+def resume(server: Server, state: State, path: pathlib.Path, script: Description, accept_changes: bool) -> None:
+    """Keeps the script's own objects, and gives them the stored state.
+
+    Args:
+        script: The description of the run and of the call of `fit`, as they were when that call began.
+    """
     with _reading(state):
-        state = migrations.current(state)
         with models.fitting(server.model, state["model"], _signature(state), resuming=True):
-            difference = setups.difference(server, state["setup"]) or models.difference(server.model, state["model"])
-            if difference:
-                raise CheckpointError(
-                    f"The checkpoint {str(path)!r} is of another run: {difference}. Set the run up as before, or give "
-                    "Checkpoint another directory."
-                )
-            optimizer = _optimizer(server.config.server_optimizer, server.model, state)
-        setups.warn_of_attributes(server, state["setup"])
+            changed = check_script(server, state, path, script, accept_changes)
+            before, state = state, changes.applied(server, state, changed)
+            try:
+                optimizer = _optimizer(server.config.server_optimizer, server.model, state)
+            except CheckpointError:
+                if not run_description.is_among("server_optimizer", changed):
+                    raise
+                # The state goes into an optimizer like the stored one, which passes on what still applies.
+                like_stored = setups.server_optimizer(before["setup"], _backend.stored_weights(server.model), {})
+                optimizer = _optimizer(like_stored, server.model, state)
         _restore(server, state, optimizer)
+        optimizer.given, run = server.config.server_optimizer, server.config.run
+        run.id, run.name = state["run"]["id"], run.name or state["run"]["name"]
+
+
+def check_script(
+    server: Server, state: State, path: pathlib.Path, script: Description, accept_changes: bool
+) -> Collection[str]:
+    """Returns the names of what the script has changed, or raises if the stored run may not go on with that."""
+    began_with = state["fit"]["began_with"] if state["fit"] else {}
+    ours = {**run_description.of_run(server), **script}  # an unbuilt model has told less of itself
+    changed = run_description.differences(ours, began_with, run_description.stored(state, server))
+    obstacle = changes.obstacle(server, state, changed) if changed else None
+    if changed and (obstacle or not accept_changes):
+        way_on = (
+            f"The run cannot go on like that, since {obstacle}. Set it up as before."
+            if obstacle
+            else "To go on with the new settings, pass accept_changes=True to Checkpoint."
+        )
+        raise CheckpointError(
+            f"The script has changed since it wrote {str(path)!r}: {run_description.in_words(changed)}. {way_on} For a "
+            "new run, give Checkpoint another directory."
+        )
+    return changed
 
 
 def _signature(state: State) -> Signature | None:
@@ -152,22 +217,11 @@ def _optimizer(given: Any, model: keras.Model, state: State) -> ServerOptimizer:
 
 
 def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
-    clients = client_states.unpack(state)
-    if lost := [client for client, kept in clients.items() if bool(kept.version) != server.runner.has_workers]:
-        warnings.warn(
-            f"The local weights or other state of {len(lost)} clients start again from their initial values, since "
-            "they do not pass between workers and other engines. Use fed.reconstruct to fit local weights.",
-            CheckpointWarning,
-            stacklevel=2,
-        )
+    clients = server.list_ids.resumed(state["listed"], client_states.unpack(state))
     traffic = Traffic(**{**state["traffic"], "served": LayeredDict(dict.fromkeys(state["traffic"]["served"]))})
     run = RunState(state["round"], state["payloads"], state["aggregator"], LayeredDict(clients), traffic)
-    signature, weights = _signature(state), _backend.stored_weights(server.model)
-    if [tuple(weight.shape) for weight in weights] != _shapes(state):
-        run, signature = (
-            growth.grown_run(run, weights, _shapes(state)),
-            growth.grown_signature(signature, weights, _shapes(state)),
-        )
+    run, signature = growth.carried_over(server.model, state["model"], run, _signature(state))
+    weights = _backend.stored_weights(server.model)
     selected = selected_rows.from_state(state.get("selected", ()), weights)
     with interrupts.deferred():
         models.restore(server.model, state["model"])

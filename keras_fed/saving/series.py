@@ -1,14 +1,17 @@
 """A folder of checkpoints, one per round."""
 
+import itertools
 import pathlib
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from keras_fed.core import atomic
 from keras_fed.errors import CheckpointError, CheckpointWarning
 from keras_fed.saving import archive
+
+ENDS_BYTES = 2**30
 
 
 def path(directory: pathlib.Path, round_index: int) -> pathlib.Path:
@@ -41,6 +44,23 @@ def newest(directory: pathlib.Path) -> tuple[pathlib.Path, dict[str, Any]] | Non
             f"No checkpoint in {str(directory)!r} is whole. {damage[0]} To start again, move them away."
         ) from damage[0]
     return None
+
+
+def affordable(directory: pathlib.Path, rounds: Sequence[int]) -> list[int]:
+    """Returns the last of these rounds, as many as have checkpoints that fit into `ENDS_BYTES` together."""
+    files = {index: file for index in reversed(rounds) if (file := path(directory, index)).exists()}
+    totals = itertools.accumulate(file.stat().st_size for file in files.values())
+    return [index for index, total in zip(files, totals, strict=True) if total <= ENDS_BYTES]
+
+
+def set_aside(directory: pathlib.Path, after: int) -> pathlib.Path:
+    """Moves the checkpoints of later rounds into a new folder inside this one, and returns that."""
+    aside = next(folder for n in itertools.count(1) if not (folder := directory / f"set-aside-{n}").exists())
+    aside.mkdir()
+    for index, file in reversed(_newest_first(directory)):  # the newest goes last, so that a kill changes no outcome
+        if index > after:
+            file.rename(aside / file.name)
+    return aside
 
 
 def prune(directory: pathlib.Path, round_index: int, keep: int, also: Collection[int]) -> None:

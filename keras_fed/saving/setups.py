@@ -1,6 +1,6 @@
 """The arguments of `from_keras` in a checkpoint. Layers and variables go by the positions of their weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ from keras_fed.compiler.config import Config
 from keras_fed.core import settings
 from keras_fed.errors import CheckpointError
 from keras_fed.privacy import AdaptiveClip, GaussianDP, RowSelection, SecureAggregation
-from keras_fed.saving import attributes, configs
+from keras_fed.saving import configs
 from keras_fed.server.layer_names import find_layer
 from keras_fed.server.local_choice import LocalChoice
 from keras_fed.server.server import Server
@@ -21,7 +21,7 @@ State = Mapping[str, Any]
 
 def capture(server: Server) -> dict[str, Any]:
     config, weights = server.config, _backend.stored_weights(server.model)
-    assignments, rules = _rules(server)
+    assignments, rules = _assignments(server), _rules(server)
     local = {id(_backend.weights(server.model)[i]) for i in config.local(server.model)}
     return {
         "seed": config.seed,
@@ -61,16 +61,27 @@ def _rebuild_privacy(stored: State) -> GaussianDP:
     return GaussianDP(**arguments)
 
 
-def _rules(server: Server) -> tuple[list[dict[str, Any]], list[Any]]:
-    """Which rule each layer has, and those rules. One that several layers share is listed once."""
-    given, model, assignments = server.config.aggregation, server.model, []
+def _rule_by_layer(server: Server) -> Mapping[Any, Any]:
+    given = server.config.aggregation
+    return given if isinstance(given, Mapping) else {None: given}
+
+
+def _rules(server: Server) -> list[Any]:
+    """One that several layers share is listed once."""
     rules: list[Any] = []
-    for key, rule in given.items() if isinstance(given, Mapping) else [(None, given)]:
+    for rule in _rule_by_layer(server).values():
         for part in [rule.rule, rule] if isinstance(rule, aggregation.Clipped) else [rule]:
             rules += [] if part in rules else [part]
+    return rules
+
+
+def _assignments(server: Server) -> list[dict[str, Any]]:
+    """Which of the `_rules` each layer has."""
+    model, assignments, rules = server.model, [], _rules(server)
+    for key, rule in _rule_by_layer(server).items():
         layer = None if key is None else _positions(model, find_layer(model, key, "aggregation"))
         assignments.append({"layer": layer, "rule": rules.index(rule)})
-    return assignments, rules
+    return assignments
 
 
 def _positions(model: keras.Model, layer: Any) -> list[int]:
@@ -103,7 +114,7 @@ def rebuild(state: State, model: keras.Model, custom_objects: Mapping[str, Any])
         jit_compile=state["jit_compile"],
         seed=state["seed"],
         update_transforms=transforms,
-        server_optimizer=_server_optimizer(state, weights, custom_objects),
+        server_optimizer=server_optimizer(state, weights, custom_objects),
         aggregation=chosen.get(None, chosen),
         privacy=state["privacy"] and _rebuild_privacy(state["privacy"]),
         secure=SecureAggregation(**state["secure"]) if "secure" in state else None,
@@ -114,7 +125,7 @@ def _rebuild_transforms(stored: list[State], custom_objects: Mapping[str, Any]) 
     if "update_transforms" in custom_objects:
         return checked_transforms(custom_objects["update_transforms"])
     fix = 'Pass them all, as custom_objects={"update_transforms": [...]}.'
-    names = [_name_if_custom(each) for each in stored if _is_custom(each)]
+    names = [_name_if_custom(each) for each in stored if is_custom(each)]
     if "<lambda>" in names:
         raise settings.Missing(f"a lambda as a transform. {fix}")
     for name in names:  # one class can serve for several, since their attributes are stored
@@ -133,7 +144,7 @@ def _layer(model: keras.Model, positions: list[int] | None) -> Any:
     raise CheckpointError("The checkpoint has a rule for a layer that the model lacks. Make the model as before.")
 
 
-def _server_optimizer(state: State, weights: list[Any], custom_objects: Mapping[str, Any]) -> Any:
+def server_optimizer(state: State, weights: list[Any], custom_objects: Mapping[str, Any]) -> Any:
     if "server_optimizer" in custom_objects:
         return custom_objects["server_optimizer"]
     try:
@@ -155,57 +166,39 @@ def _rebuild_rule(stored: Any, earlier: list[Any], custom_objects: Mapping[str, 
     return settings.rebuild(stored, aggregation, custom_objects)
 
 
-def difference(server: Server, state: State) -> str | None:
-    """The first argument of `from_keras` that makes the stored run another one, with both values."""
-    ours, theirs = _identity(capture(server)), _identity(state)
-    for name, value in ours.items():
-        if value != theirs[name]:
-            return f"its `{name}` is {theirs[name]!r:.200}, and here it is {value!r:.200}"
-    return None
-
-
-def _identity(state: State) -> dict[str, Any]:
-    """Objects of the user's own go by their names, since their attributes can be state."""
-    rules, transforms = ([_name_if_custom(each) for each in state[key]] for key in ("rules", "update_transforms"))
-    return {
-        "seed": state["seed"],
-        "algorithm": _name_if_custom(state["algorithm"]),
-        "update_transforms": transforms,
-        "local_weights": state["local_weights"],
-        "privacy": state["privacy"] and {name: value for name, value in state["privacy"].items() if name != "key"},
-        "secure": state.get("secure"),
-        "aggregation": [rules, *(each for each in state["aggregation"] if each["layer"] is not None)],
-        "server_optimizer": [each["class"] for each in state["server_tuning"]],
-    }
-
-
-def _is_custom(stored: Any) -> bool:
+def is_custom(stored: Any) -> bool:
     return isinstance(stored, dict) and stored.get("class", "").startswith(settings.CUSTOM)
 
 
 def _name_if_custom(stored: Any) -> Any:
-    return stored["class"].removeprefix(settings.CUSTOM) if _is_custom(stored) else stored
+    return stored["class"].removeprefix(settings.CUSTOM) if is_custom(stored) else stored
+
+
+def methods(server: Server) -> dict[str, Any]:
+    """The algorithm, transforms and rules, by the names that a description gives them."""
+    return _by_path(server.config.algorithm, server.config.update_transforms, _rules(server))
+
+
+def stored_methods(state: State) -> dict[str, Any]:
+    return _by_path(state["algorithm"], state["update_transforms"], state["rules"])
+
+
+def _by_path(algorithm: Any, transforms: Sequence[Any], rules: Sequence[Any]) -> dict[str, Any]:
+    return {
+        "algorithm": algorithm,
+        **{f"update_transforms.{i}": transform for i, transform in enumerate(transforms)},
+        **{f"aggregation.{i}" if i else "aggregation": rule for i, rule in enumerate(rules)},
+    }
 
 
 def custom_objects_of(server: Server) -> list[Any]:
     """The algorithm, transforms and rules that are the user's own."""
-    config = server.config
-    stepping_in = [item for item in (config.algorithm, *config.update_transforms) if not settings.is_stock(item)]
-    return [*stepping_in, *server.choice.custom_rules()]
-
-
-def warn_of_attributes(server: Server, state: State) -> None:
-    """For a setup that has no `difference` from the stored one."""
-    items = [server.config.algorithm, *server.config.update_transforms, *_rules(server)[1]]
-    for item, stored in zip(items, [state["algorithm"], *state["update_transforms"], *state["rules"]], strict=True):
-        if _is_custom(stored):
-            is_rule = isinstance(item, aggregation.Rule | aggregation.Aggregator)
-            attributes.warn_on_resuming(item, stored, is_rule)
+    return [item for item in methods(server).values() if not (isinstance(item, str) or settings.is_stock(item))]
 
 
 def restore(server: Server, state: State) -> None:
-    """What a run changes of its setup, which has no `difference` from the stored one."""
-    for rule, stored in zip(_rules(server)[1], state["rules"], strict=True):
-        if _is_custom(stored):
-            vars(rule).update(settings.stored_attributes(stored))
+    """Gives the user's own methods their stored state, and the server's optimizer its rate."""
+    for item, stored in zip(methods(server).values(), stored_methods(state).values(), strict=True):
+        if is_custom(stored):
+            getattr(item, "__dict__", {}).update(settings.stored_attributes(stored))
     configs.set_rates(server.config.server_optimizer, _backend.stored_weights(server.model), state["server_tuning"])

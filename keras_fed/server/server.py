@@ -20,7 +20,7 @@ from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
 from keras_fed.client.trainer import Reading, TablesByPosition
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler import devices, guess, option_checks
+from keras_fed.compiler import devices, guess
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.program import Program, plan_without_data
@@ -33,7 +33,8 @@ from keras_fed.engines.secure.runner import SecureRunner, is_central
 from keras_fed.errors import DataError, ModelError, RoundError
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.secure.groups import Groups
-from keras_fed.server import heat, privacy, reports, secure, selected_rows
+from keras_fed.server import heat, ownership, privacy, reports, secure, selected_rows
+from keras_fed.server.list_ids import ListIds
 from keras_fed.server.local_work import LocalWork
 from keras_fed.server.optimizer import ServerOptimizer
 from keras_fed.server.rule_choice import RuleChoice
@@ -75,7 +76,7 @@ class Server:
             self.front = SecureRunner(model, self.runner, transport, self.groups, config.privacy is not None)
         self.signature: Signature | None = None
         self.saved_states: collections.deque[Mapping[Any, ClientState]] = collections.deque(maxlen=4)
-        self.turn = threading.RLock()
+        self.turn, self.list_ids = threading.RLock(), ListIds()
         self._planned: tuple[TracedPlan, Aggregator] | None = None  # the last plan for training
         self._heat: Mapping[str, Heat] = {}
         self._heat_counted_for: tuple[Any, Any] = None, None  # the population's data, and the cache's key
@@ -103,15 +104,10 @@ class Server:
 
     def start_fit(self, clients: Clients, work: LocalWork, min_clients: int) -> None:
         self.start_call()
-        optimizer, batching, algorithm = self.model.optimizer, work.batching, self.config.algorithm
-        inner = optimizer.inner_optimizer if _backend.is_loss_scaled(optimizer) else optimizer
-        is_fixed = batching.steps is None and work.function is None
-        algorithm.check(inner, batching.epochs if is_fixed else None)
-        if not self.config.algorithm.plain_sgd:
-            option_checks.check_client_optimizer(self.model)
-        self.count_heat(clients, batching)
+        ownership.check_fit(clients, self.state.clients, self.config, self.runner.has_workers)
+        self.count_heat(clients, work.batching)
         if not min_clients:  # a round needs the plan even if it has no clients
-            self.build(clients, batching)
+            self.build(clients, work.batching)
 
     def check_groups(self, clients: Clients) -> None:
         """Raises, before any task, if these clients give no groups for secure aggregation."""
@@ -134,8 +130,7 @@ class Server:
         return Task(training, self.round, self.config.seed, batching, version=self.weights.version)
 
     def training_task(self, state: RunState, batching: Batching) -> Task:
-        names = payloads.by_name(self.config.algorithm, ["down"], {})
-        down = {key: value for key, value in state.payloads.items() if payloads.name_of(key) in names}
+        down = payloads.sent_down(self.config.algorithm, state.payloads)
         return dataclasses.replace(self.task(batching, True), payloads=down, transforms=self.config.update_transforms)
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], details: Details) -> RoundResult:

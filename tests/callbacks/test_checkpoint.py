@@ -4,7 +4,7 @@ import keras
 import pytest
 
 import keras_fed as kf
-from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning
+from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning, WriteError
 from tests import reference
 from tests.models import QUIET, first_weight, scalar, sgd, towards
 from tests.saving import runs
@@ -107,17 +107,20 @@ def test_stock_callbacks_remember_what_they_had_seen(tmp_path):
     assert run(tmp_path) == ([], 32, pytest.approx(0.0025))
 
 
-def test_code_between_fits_sees_the_weights_that_it_saw_before(tmp_path):
-    def run(counts=(3, 2, 2, 2)):
-        fed, seen = kf.FederatedModel.from_keras(scalar(sgd(0.25))), []
+def test_code_between_fits_sees_the_weights_that_it_saw_before(tmp_path, monkeypatch):
+    def run(counts=(3, 2, 2, 2), **settings):
+        fed, seen = kf.FederatedModel.from_keras(scalar(sgd(0.25)), jit_compile=False), []
         for rounds in counts:
-            fed.fit([towards(512)], rounds=rounds, callbacks=[Checkpoint(tmp_path, keep=2)], **QUIET)
+            fed.fit([towards(512)], rounds=rounds, callbacks=[Checkpoint(tmp_path, keep=2, **settings)], **QUIET)
             seen.append(first_weight(fed.model)[0])
         return seen
 
-    assert run((3, 2, 2)) == run((3, 2, 2)) == [448, 496, 508] and run() == [448, 496, 508, 511]
-    with pytest.warns(CheckpointWarning, match="ended at round 3 has no checkpoint any more.*weights of round 9"):
-        assert run() == [511, 496, 508, 511]
+    assert run((3, 2, 2)) == [448, 496, 508] and run() == run() == [448, 496, 508, 511]
+    monkeypatch.setattr("keras_fed.saving.series.ENDS_BYTES", 0)
+    run((3, 2, 2, 3))
+    with pytest.raises(CheckpointError, match=r"after round 3 has no checkpoint any more.*weights of round 10"):
+        run()
+    assert run((3, 2, 2, 3), accept_changes=True) == [511.5, 496, 508, 511.5]
     with pytest.raises(CheckpointError, match="no fit of 4 rounds from round 0"):
         run((4, 2))
 
@@ -132,15 +135,6 @@ def test_a_log_goes_on_without_gaps_or_repeats(tmp_path):
     assert run() == run() == ["epoch", *"012345"]
 
 
-def test_a_script_that_has_been_edited_is_told_so(tmp_path):
-    script(tmp_path, rounds=1)
-    fed = kf.FederatedModel.from_keras(scalar())
-    with pytest.warns(CheckpointWarning, match=r"other settings: it had \{'batch_size': 32, 'clients': 1\}"):
-        fed.fit([towards(1)] * 2, batch_size=4, callbacks=[Checkpoint(tmp_path)], **QUIET)
-    with pytest.raises(CheckpointError, match=r"`client_optimizer` is \['SGD'\]"):
-        script(tmp_path, client_optimizer="adam")
-
-
 def test_a_damaged_checkpoint_is_passed_over_but_never_all(tmp_path):
     script(tmp_path, rounds=3)
     os.truncate(tmp_path / "round-000003.kfed", 100)
@@ -152,15 +146,12 @@ def test_a_damaged_checkpoint_is_passed_over_but_never_all(tmp_path):
         script(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"seed": 1}, {"aggregation": "median"}, {"server_optimizer": "adam"}, {"algorithm": kf.algorithms.FedSGD()}],
-)
-def test_the_folder_of_another_run_is_refused(tmp_path, options):
-    script(tmp_path, rounds=1)
-    with pytest.raises(CheckpointError, match=f"of another run: its `{next(iter(options))}` is"):
-        script(tmp_path, **options)
-    assert os.listdir(tmp_path) == ["round-000001.kfed"]
+def test_an_unusable_folder_is_refused_before_the_first_round(tmp_path):
+    (tmp_path / "file").touch()
+    fed = kf.FederatedModel.from_keras(scalar())
+    with pytest.raises(WriteError, match="Not a directory"):
+        fed.fit([towards(1)], callbacks=[Checkpoint(tmp_path / "file/run", every_seconds=3600)], **QUIET)
+    assert fed.round == 0
 
 
 def test_backup_and_restore_points_to_checkpoint(tmp_path):

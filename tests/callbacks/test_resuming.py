@@ -9,7 +9,7 @@ import pytest
 
 import keras_fed as kf
 from keras_fed.callbacks import Checkpoint
-from keras_fed.errors import CheckpointWarning, SettingWarning
+from keras_fed.errors import ArgumentError, CheckpointError, SettingWarning
 from tests.models import QUIET, compiled, first_weight, keras3_only, scalar, sgd, towards
 
 CLIENTS = [towards(1)]
@@ -53,7 +53,7 @@ def test_appending_goes_by_the_names_in_the_header_and_keeps_other_runs(tmp_path
         [0, -1, 1, 1],
         [1, -1, 0.25, 1],
     ]
-    with pytest.warns(SettingWarning, match="the `separator` that the file has"):
+    with pytest.raises(ArgumentError, match="the `separator` that the file has"):
         halving().fit(CLIENTS, callbacks=[logger(tmp_path, append=True, separator="\t")], **QUIET)
 
 
@@ -65,17 +65,18 @@ def test_model_checkpoint_keeps_its_count_of_rounds(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["3.weights.h5", "run"]
 
 
-def test_the_damaged_end_of_an_earlier_fit_is_passed_over(tmp_path):
-    def script():
+def test_the_damaged_end_of_an_earlier_fit_is_passed_over_only_on_request(tmp_path):
+    def script(**settings):
         fed = halving()
         for rounds in 2, 2:
-            fed.fit(CLIENTS, rounds=rounds, callbacks=[Checkpoint(tmp_path)], **QUIET)
+            fed.fit(CLIENTS, rounds=rounds, callbacks=[Checkpoint(tmp_path, **settings)], **QUIET)
         return fed.round, first_weight(fed.model)[0]
 
     script()
     os.truncate(tmp_path / "round-000002.kfed", 999)
-    with pytest.warns(CheckpointWarning, match="ended at round 2 has no whole checkpoint.*truncated.*of round 4"):
-        assert script() == (4, 15 / 16)
+    with pytest.raises(CheckpointError, match=r"after round 2 has no whole checkpoint.*truncated.*of round 4"):
+        script()
+    assert script(accept_changes=True) == (4, 15 / 16)
 
 
 @keras3_only
@@ -93,7 +94,8 @@ def train_row(folder, rounds, layer, x):
     inputs = keras.Input((), dtype="string" if isinstance(x, str) else "float32")
     model = compiled(keras.Model(inputs, table(layer(inputs))), sgd(0.5))
     clients = [(np.array([x]), np.array([7.0]))]
-    kf.FederatedModel.from_keras(model).fit(clients, rounds=rounds, callbacks=[Checkpoint(folder)], **QUIET)
+    checkpoint = Checkpoint(folder, accept_changes=True)  # the data differs
+    kf.FederatedModel.from_keras(model).fit(clients, rounds=rounds, callbacks=[checkpoint], **QUIET)
     return table.get_weights()[0].ravel().tolist()
 
 
@@ -118,10 +120,10 @@ def test_a_vocabulary_that_extends_the_stored_one_stays(tmp_path):
         (bins, (0.0, 1.0), (0.0, 3.0), 2.0, "the bin boundary 3.0 at position 1, where the checkpoint has 1.0"),
     ],
 )
-def test_any_other_difference_is_named_and_the_stored_ids_hold(tmp_path, make, before, now, x, message):
+def test_any_other_difference_is_refused_since_it_would_move_ids(tmp_path, make, before, now, x, message):
     train_row(tmp_path, 1, make(*before), x)
-    with pytest.warns(CheckpointWarning, match=message):
-        assert train_row(tmp_path, 2, make(*now), x) == [0, 0, 7, 0, 0]
+    with pytest.raises(CheckpointError, match=message):
+        train_row(tmp_path, 2, make(*now), x)
 
 
 def test_adapting_again_on_the_same_data_is_no_difference(tmp_path):

@@ -83,14 +83,16 @@ def adapted(words=("a", "b\n", "ü", "b\n")):
 
 
 def scaffold_top_k_and_krum():
-    options = {"algorithm": kf.algorithms.Scaffold(), "aggregation": kf.aggregation.Krum(0, keep=2)}
-    transforms = [kf.updates.Clip(1.0), kf.updates.TopK(0.3), kf.updates.Quantize(6)]
+    """The run of format 2 also has Krum and Clip, which a new one with Scaffold cannot."""
+    options = {"algorithm": kf.algorithms.Scaffold()}
+    transforms = [kf.updates.TopK(0.3), kf.updates.Quantize(6)]
     fed = kf.FederatedModel.from_keras(pooled(), update_transforms=transforms, **options)
     return fed, id_clients((3, 8, 9, 5)), {"clients_per_round": 3, "batch_size": 4}
 
 
 def fednova_and_the_geometric_median():
-    options = {"algorithm": kf.algorithms.FedNova(), "aggregation": kf.aggregation.GeometricMedian("examples")}
+    """Only the run of format 2 has that median, which a new one with FedNova cannot."""
+    options = {"algorithm": kf.algorithms.FedNova()}
     transforms = [kf.updates.GaussianNoise(0.01), kf.updates.TopK(0.3)]
     return (
         kf.FederatedModel.from_keras(pooled(), update_transforms=transforms, **options),

@@ -2,12 +2,14 @@
 
 import collections
 import functools
+import queue
+import threading
 
 import numpy as np
 import pytest
 
 import keras_fed as kf
-from keras_fed.errors import ArgumentError, CheckpointError, CheckpointWarning
+from keras_fed.errors import ArgumentError, CheckpointError
 from tests import methods, papers
 from tests.engines.stores import serving
 from tests.models import QUIET, first_weight, lookup, pair, scalar, sgd, towards
@@ -51,8 +53,7 @@ def test_what_a_client_keeps_here_replaces_what_its_worker_held(tmp_path):
         fed = kf.FederatedModel.from_keras(lookup(), update_transforms=EveryOther(), engine=store)
         fed.fit(store.clients(1), **QUIET)
         fed.save(path)
-    with pytest.warns(CheckpointWarning, match="start again"):
-        fed = kf.FederatedModel.load(path, **known)
+    fed = kf.FederatedModel.load(path, **known)
     fed.fit({"a": data}, **QUIET)
     fed.save(path)
     fed = kf.FederatedModel.load(path, **known)
@@ -112,27 +113,44 @@ def test_an_update_that_a_rule_keeps_is_resumed_as_an_update_with_its_norm(tmp_p
     np.testing.assert_array_equal(script(3, kf.callbacks.Checkpoint(tmp_path)), script(3))
 
 
-def checkpointed(folder, rounds, **method):
-    fed = kf.FederatedModel.from_keras(scalar(), **method)
-    fed.fit([towards(1)], rounds=rounds, callbacks=[kf.callbacks.Checkpoint(folder)], **QUIET)
+def checkpointed(folder, rounds, accept_changes=False, **method):
+    fed = kf.FederatedModel.from_keras(scalar(), jit_compile=False, **method)
+    checkpoint = kf.callbacks.Checkpoint(folder, accept_changes=accept_changes)
+    fed.fit([towards(1)], rounds=rounds, callbacks=[checkpoint], **QUIET)
+    return first_weight(fed.model)[0]
 
 
-def test_attributes_that_cannot_be_stored_are_named_on_the_first_save_and_on_resuming(tmp_path):
+class Remembering(kf.aggregation.UpdateRule):
+    def __init__(self):
+        self.past, self.counts = collections.deque(maxlen=2), collections.defaultdict(int)
+        self.random, self.code, self.lock = np.random.default_rng(0), np.sign, threading.Lock()
+
+    def aggregate(self, updates, weight):
+        self.past.append(self.random.uniform())
+        self.counts["rounds"] += 1
+        return next(iter(updates.values())) * (sum(self.past) / self.counts["rounds"])
+
+
+def test_a_rule_resumes_with_its_deque_its_counts_and_its_generator(tmp_path):
+    checkpointed(tmp_path, 2, aggregation=Remembering())
+    draws, weight = np.random.default_rng(0).uniform(size=4), 0
+    for i in range(4):
+        weight += (1 - weight) * draws[max(i - 1, 0) : i + 1].sum() / (i + 1)
+    assert checkpointed(tmp_path, 4, aggregation=Remembering()) == pytest.approx(weight)
+
+
+def test_state_that_cannot_be_stored_is_refused_before_the_first_round(tmp_path):
     rule = Heavy()
-    rule.seen, rule.code = collections.defaultdict(int), np.sign
-    with pytest.warns(CheckpointWarning, match=r"\['seen'\] of Heavy cannot be saved") as caught:
+    rule.seen = queue.Queue()
+    with pytest.raises(CheckpointError, match=r"cannot store Heavy.seen, which is a Queue"):
         checkpointed(tmp_path, 2, aggregation=rule)
-    assert [warning.category for warning in caught].count(CheckpointWarning) == 1
-    with pytest.warns(CheckpointWarning, match=r"\['seen'\] of Heavy could not be saved"):
-        checkpointed(tmp_path, 2, aggregation=rule)
+    assert not rule.steps
 
 
-def test_resuming_says_which_value_of_a_changed_setting_holds(tmp_path):
+def test_a_changed_setting_of_a_method_takes_effect_and_its_state_stays(tmp_path):
     checkpointed(tmp_path, 1, aggregation=Heavy(0.5), algorithm=methods.FedDyn(0.1))
-    rule, algorithm = Heavy(0.9), methods.FedDyn(0.2)
-    with (
-        pytest.warns(CheckpointWarning, match="Heavy.keep is 0.5 in the checkpoint, and 0.9 .* the stored value"),
-        pytest.warns(CheckpointWarning, match="FedDyn.alpha is 0.1 in the checkpoint, and 0.2 .* the script's value"),
-    ):
-        checkpointed(tmp_path, 1, aggregation=rule, algorithm=algorithm)
-    assert (rule.keep, algorithm.alpha) == (0.5, 0.2)
+    method = {"aggregation": Heavy(0.9), "algorithm": methods.FedDyn(0.2)}
+    with pytest.raises(CheckpointError, match=r"`algorithm.alpha` was 0.1 and is now 0.2; `aggregation.keep` was 0.5"):
+        checkpointed(tmp_path, 1, **method)
+    checkpointed(tmp_path, 1, accept_changes=True, **method)
+    assert (method["aggregation"].keep, method["algorithm"].alpha, len(method["aggregation"].steps)) == (0.9, 0.2, 1)

@@ -20,7 +20,7 @@ from keras_fed.errors import CheckpointError, WriteError
 from keras_fed.saving import archive
 from keras_fed.server import table_memory
 from tests import processes, reference
-from tests.models import QUIET, id_clients, pooled
+from tests.models import QUIET, id_clients, lookup, pair, pooled
 
 
 def trained(rows=30):
@@ -148,8 +148,8 @@ def test_a_truncated_or_altered_file_is_called_that(tmp_path, saved):
 
 
 def test_a_newer_version_is_called_that(tmp_path, saved):
-    with pytest.raises(CheckpointError, match=r"format version 3, which is newer.*Upgrade"):
-        load(tmp_path, rewritten(saved, lambda members: members["keras_fed.json"].update(version=3)))
+    with pytest.raises(CheckpointError, match=r"format version 4, which is newer.*Upgrade"):
+        load(tmp_path, rewritten(saved, lambda members: members["keras_fed.json"].update(version=4)))
 
 
 def npy(shape, dtype="<f4", data=b""):
@@ -189,3 +189,16 @@ def test_nothing_in_a_file_is_run(tmp_path, saved):
         load(tmp_path, rewritten(saved, with_code))
     with pytest.raises(CheckpointError, match="allow_pickle"):
         load(tmp_path, rewritten(saved, lambda members: members.update({"0.npy": npy((1,), "|O", bytes(8))})))
+
+
+def test_saving_keeps_permissions_and_closes_what_clients_keep(tmp_path):
+    def mode_after_saving(fed, before=None):
+        if before is not None:
+            path.chmod(before)
+        fed.save(path)
+        return path.stat().st_mode & 0o777
+
+    path, personal = tmp_path / "a.kfed", kf.FederatedModel.from_keras(lookup(), local_weights="table")
+    personal.fit({"a": pair([1], [1])}, **QUIET)
+    assert [mode_after_saving(personal, before) for before in (None, 0o640, 0o644)] == [0o600, 0o640, 0o600]
+    assert [mode_after_saving(trained(), before) for before in (0o600, 0o664)] == [0o600, 0o664]

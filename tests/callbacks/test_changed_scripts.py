@@ -1,0 +1,175 @@
+"""A checkpoint knows what its run was made from."""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+
+import keras_fed as kf
+from keras_fed.callbacks import Checkpoint
+from keras_fed.errors import CheckpointError
+from tests.models import QUIET, compiled, first_weight, scalar, sgd, towards
+
+load = kf.FederatedModel.load
+
+
+def line(rate=0.25, activation=None, loss="mse", start="zeros", trainable=True, **optimizer):
+    """At the rate 0.25, each round halves the distance to the target."""
+    dense = keras.layers.Dense(1, activation, False, start, trainable=trainable)
+    shift = keras.layers.Dense(1, None, False, "ones", trainable=False)
+    return compiled(keras.Sequential([keras.Input((1,)), dense, shift]), sgd(rate, **optimizer), loss=loss)
+
+
+def script(folder, rounds=1, accept=False, model=None, wrap=None, clients=None, callbacks=(), **fit):
+    fed = kf.FederatedModel.from_keras(line(**model or {}), jit_compile=False, **wrap or {})
+    callbacks = [Checkpoint(folder, accept_changes=accept), *callbacks]
+    fed.fit(clients or [towards(64)], rounds=rounds, callbacks=callbacks, **QUIET, **fit)
+    return fed
+
+
+def scaled(factor):
+    return lambda y, predicted: factor * (y - predicted) ** 2
+
+
+def test_each_change_is_refused_by_name_and_nothing_is_written(tmp_path):
+    first = script(tmp_path)
+    for change, message in [
+        ({"model": {"rate": 0.4}}, "`client_optimizer.learning_rate` was 0.25 and is now 0.4"),
+        ({"model": {"momentum": 0.5}}, "`client_optimizer.momentum` was 0.0 and is now 0.5"),
+        ({"model": {"activation": "tanh"}}, "activation` was 'linear' and is now 'tanh'"),
+        ({"model": {"start": "ones"}}, "kernel_initializer` was 'Zeros' and is now 'Ones'"),
+        ({"model": {"loss": "mae"}}, "was 'meansquarederror' and is now 'meanabsoluteerror'"),
+        ({"model": {"trainable": False}}, "the list of frozen layers was"),
+        ({"wrap": {"seed": 1}}, "`seed` was 0 and is now 1"),
+        ({"wrap": {"aggregation": "median"}}, "`aggregation` was 'auto' and is now 'median'"),
+        ({"wrap": {"server_optimizer": "adam"}}, "`server_optimizer` was 'SGD' and is now 'Adam'. To go on"),
+        ({"wrap": {"server_optimizer": sgd(0.5)}}, "`server_optimizer.learning_rate` was 1.0 and is now 0.5"),
+        ({"wrap": {"algorithm": kf.algorithms.FedProx(0.1)}}, "`algorithm` was 'FedAvg' and is now 'FedProx'"),
+        ({"wrap": {"update_transforms": kf.updates.Clip(1)}}, "the number of update transforms was 0 and is now 1"),
+        ({"batch_size": 4}, "`batch_size` was 32 and is now 4"),
+        ({"clients_per_round": 1}, "`clients_per_round` was None and is now 1"),
+        ({"class_weight": {0: 2}}, "`class_weight` was None"),
+        ({"sampler": kf.samplers.Sequential()}, "`sampler` was None and is now 'Sequential'"),
+        ({"callbacks": [keras.callbacks.LearningRateScheduler(lambda _: 0.1)]}, "`LearningRateScheduler` was"),
+        ({"clients": [towards(64)] * 2}, "the number of clients was 1 and is now 2"),
+        ({"clients": {"a": towards(64)}}, "the list of client ids has changed"),
+        ({"clients": [towards(63)]}, "the clients' data has changed"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            script(tmp_path, 2, **change)
+    assert os.listdir(tmp_path) == ["round-000001.kfed"]
+    again = script(tmp_path, 2, wrap={"metrics": ["mae"], "name": "second"})  # neither changes a weight
+    assert first_weight(again.model) == [48] and again.run_id == first.run_id == load(tmp_path).run_id
+    assert load(tmp_path).name == "second" and script(tmp_path / "other").run_id != first.run_id
+
+
+def test_the_users_own_code_is_compared_by_what_it_does(tmp_path):
+    script(tmp_path, model={"loss": scaled(1)})
+    with pytest.raises(CheckpointError, match=r"factor` was 1 and is now 2"):
+        script(tmp_path, model={"loss": scaled(2)})
+    with pytest.raises(CheckpointError, match=r"\(code under Python [\d.]+\)` has changed"):
+        script(tmp_path, model={"loss": lambda y, predicted: abs(y - predicted)})
+    assert first_weight(script(tmp_path, 2, model={"loss": scaled(1)}).model) == [48]
+
+
+@pytest.mark.parametrize(
+    "change, weight",
+    [
+        ({"model": {"rate": 0.5}}, 64),
+        ({"wrap": {"server_optimizer": sgd(0.5)}}, 40),
+        ({"wrap": {"server_optimizer": keras.optimizers.Adam(2.0)}}, 34),
+        ({"wrap": {"algorithm": kf.algorithms.FedProx(1.0)}, "local_epochs": 2}, 52),
+        ({"clients": [towards(0)]}, 16),
+    ],
+)
+def test_accepted_changes_take_effect_and_are_then_the_runs_own(tmp_path, change, weight):
+    script(tmp_path)
+    assert first_weight(script(tmp_path, 2, accept=True, **change).model) == pytest.approx([weight], rel=1e-4)
+    with pytest.raises(CheckpointError, match="has changed"):
+        script(tmp_path, 2)
+
+
+def test_a_server_optimizer_with_another_setting_keeps_its_count_of_rounds(tmp_path):
+    def server(**settings):
+        return {"server_optimizer": sgd(keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5), **settings)}
+
+    script(tmp_path, 2, wrap=server())  # to 32 at the rate 1, and to 40 at 0.5
+    assert first_weight(script(tmp_path, 3, accept=True, wrap=server(momentum=0.5)).model) == [43]
+
+
+def test_accepting_one_change_keeps_the_rate_that_a_callback_has_set(tmp_path):
+    halve = [keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)]
+    script(tmp_path, callbacks=halve)
+    fed = script(tmp_path, 2, accept=True, callbacks=halve, batch_size=4)
+    assert float(fed.model.optimizer.learning_rate) == 1 / 16
+
+
+def test_a_change_that_would_lose_local_weights_is_never_accepted(tmp_path):
+    def run(is_local):
+        model = line()
+        fed = kf.FederatedModel.from_keras(model, local_weights=model.layers[:is_local], jit_compile=False)
+        fed.fit({"a": towards(1)}, callbacks=[Checkpoint(tmp_path, accept_changes=True)], **QUIET)
+
+    run(True)
+    with pytest.raises(CheckpointError, match="local weights would be lost"):
+        run(False)
+
+
+def day(fed, folder, target, *more, **settings):
+    fed.fit([towards(target)], rounds=2, callbacks=[Checkpoint(folder / "run", **settings), *more], **QUIET)
+    return fed
+
+
+def test_a_folder_that_is_ahead_does_not_replace_a_loaded_run(tmp_path):
+    good = tmp_path / "good.kfed"
+    day(kf.FederatedModel.from_keras(line(), jit_compile=False), tmp_path, 64).save(good)
+    day(load(good), tmp_path, -1000)
+    with pytest.raises(CheckpointError, match="ahead of the run .* it has 4 rounds, and the loaded run 2"):
+        day(load(good), tmp_path, 64)
+    assert first_weight(day(load(good), tmp_path, 64, accept_changes=True).model) == [60]
+    assert first_weight(load(tmp_path / "run").model) == [60]
+    assert first_weight(load(tmp_path / "run/set-aside-1").model) == [-738]
+
+
+def test_a_script_that_loads_a_run_resumes_after_a_crash_but_not_in_another_runs_folder(tmp_path):
+    def crash(index, _):
+        if index == 2:
+            raise KeyboardInterrupt
+
+    good = tmp_path / "good.kfed"
+    script(tmp_path / "first").save(good)
+    with pytest.raises(KeyboardInterrupt):
+        day(load(good), tmp_path, 64, keras.callbacks.LambdaCallback(on_epoch_begin=crash))
+    with pytest.raises(CheckpointError, match="the clients' data has changed"):
+        day(load(good), tmp_path, 0)
+    assert first_weight(day(load(good), tmp_path, 64).model) == [56]
+    for other in script(tmp_path / "other", 5), load(tmp_path / "other"):
+        with pytest.raises(CheckpointError, match="is of another run: its id is"):
+            day(other, tmp_path, 64, accept_changes=True)
+
+
+def test_a_model_given_to_load_keeps_what_its_maker_has_changed(tmp_path):
+    def next_weight(model):
+        fed = load(tmp_path, model=model)
+        fed.fit([towards(64)], **QUIET)
+        return first_weight(fed.model)[0]
+
+    script(tmp_path, callbacks=[keras.callbacks.LearningRateScheduler(lambda _: 0.125)])  # to 16
+    assert next_weight(line()) == 28  # nothing has been changed, so the rate is the callback's
+    assert next_weight(line(0.5)) == 64
+    assert next_weight(line(loss="mae")) == 16.125
+    with pytest.raises(CheckpointError, match="activation` was 'linear' and is now 'relu'"):
+        load(tmp_path, model=line(activation="relu"))
+
+
+def test_the_compile_settings_of_from_keras_outlast_loading_into_the_same_model(tmp_path):
+    kf.FederatedModel.from_keras(scalar(), loss="mae", client_optimizer=sgd(2.0)).save(tmp_path / "a.kfed")
+    fed = load(tmp_path / "a.kfed", model=scalar())
+    fed.fit([towards(9)], **QUIET)
+    assert first_weight(fed.model) == [2]
+
+
+def test_clients_that_are_drawn_anew_each_time_are_no_change(tmp_path):
+    clients = kf.Clients.from_function([0], lambda _: towards(np.random.default_rng().normal()))
+    assert [script(tmp_path, rounds, clients=clients).round for rounds in (1, 2)] == [1, 2]
