@@ -5,6 +5,7 @@ from keras_fed._backend.fused_steps import fuse_steps
 from keras_fed._backend.graphs import (
     call_with_captures,
     copy_op,
+    eager_seed,
     eagerly,
     function_body,
     functions_of,

@@ -1,7 +1,7 @@
 """Single ops and functions of a TensorFlow graph."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +14,18 @@ from tensorflow.python.ops.parallel_for import control_flow_ops as _parallel_for
 def eagerly() -> contextlib.AbstractContextManager[Any]:
     """Even inside a `tf.Graph`, which `tf.init_scope` does not leave."""
     return _context.eager_mode()
+
+
+@contextlib.contextmanager
+def eager_seed(seed: int) -> Iterator[None]:
+    """Sets the seed of `tf.random` for a while. Afterwards the user's own seed, or the lack of one, holds again."""
+    context = _context.context()
+    before = {name: vars(context).get(name) for name in ("_seed", "_rng")}
+    tf.random.set_seed(seed)
+    try:
+        yield
+    finally:
+        vars(context).update(before)
 
 
 def unfused(value: tf.Tensor) -> tf.Tensor:

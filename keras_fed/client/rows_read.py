@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_fed.client.trainer import ClientTrainer
-from keras_fed.data.batching import ClientBatches, PackedBatches
+from keras_fed.data.batching import ClientBatches
 
 
 class RowsRead(NamedTuple):
@@ -22,10 +22,7 @@ ByTable = dict[int, RowsRead]  # a table goes by the position of its first weigh
 def of_each(trainer: ClientTrainer, group: Sequence[ClientBatches], replica: int = 0) -> dict[Any, ByTable]:
     """By client, for each table whose ids are known."""
     found: dict[Any, ByTable] = {batches.client: {} for batches in group}
-    if trainer._finder is None:
-        return found
-    packed = PackedBatches.pack(group, trainer.plan.signature, trainer.loop.columns)
-    for table, reads in trainer._finder.find(packed, True, replica).items():
+    for table, reads in trainer.reads(group, replica).items():
         for tables, start, end in zip(found.values(), reads.starts, reads.starts[1:], strict=False):
             rows = reads.rows[start:end]
             real = rows if reads.real is None else rows[reads.real[start:end]]

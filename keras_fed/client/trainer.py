@@ -6,13 +6,14 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.client import shrinkage, traffic, validation
+from keras_fed.client.in_pieces import InPieces
 from keras_fed.client.local_weights import LocalWeights
 from keras_fed.client.results import ClientResults, Failure
 from keras_fed.client.state import NO_STATE, ClientState
@@ -20,7 +21,7 @@ from keras_fed.client.transforms import TransformChain
 from keras_fed.compiler import diagnostics
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.compiled_loop import CompiledLoop
-from keras_fed.compiler.loop import CompactTable, Loop
+from keras_fed.compiler.loop import CompactTable, FastLoop, Loop
 from keras_fed.compiler.program import AllFailed, Program, on_any
 from keras_fed.compiler.row_finder import Reads, RowFinder
 from keras_fed.compiler.table_analysis import Table
@@ -81,6 +82,7 @@ class ClientTrainer:
         self.program, self.plan = program, program.plan
         self.loop: Loop = program.loop
         self._finder = RowFinder(self.plan, self.loop.columns) if self.plan.step else None
+        self._pieces = InPieces(program, self._finder)
         self._metrics_checked = False
         dense = sum(
             weight.bytes for weight in self.plan.weights if not weight.sparse and (weight.changes or weight.local)
@@ -93,17 +95,26 @@ class ClientTrainer:
 
     def memory(self, group: Sequence[ClientBatches]) -> int:
         """About how many bytes the clients take in a call, if each value of their inputs is the id of another row."""
-        epochs = len(group[0].epochs)
-        return self.dense_bytes * len(group) + estimated(
-            group, lambda name, values: values.size * (values.itemsize * epochs + self._row_bytes.get(name, 0))
-        )
+
+        def of_client(client_batches: ClientBatches) -> int:
+            held = {id(run.examples): run.examples for run in client_batches.epochs[-1]}.values()
+            rows = sum(c.values.size * self._row_bytes.get(name, 0) for e in held for name, c in e.columns.items())
+            return rows + client_batches.packed_bytes()
+
+        return self.dense_bytes * len(group) + estimated(group, of_client)
 
     def suited_to(self, task: Task, group: Sequence[ClientBatches]) -> ClientTrainer:
         """A trainer whose loop is the quickest for these clients."""
         chosen = copy.copy(self)
         if isinstance(self.loop, CompiledLoop):
-            chosen.loop = self.program.last_loop = self.loop.suited_to(group, full_size(group, task.batching))
+            if not self._runs_in_pieces(group):
+                chosen.loop = self.loop.suited_to(group, full_size(group, task.batching))
+            self.program.last_loop = chosen.loop
         return chosen
+
+    def _runs_in_pieces(self, group: Sequence[ClientBatches]) -> bool:
+        """An engine's own loop takes whole clients."""
+        return self.loop is self.program.loop and self._pieces.suits(group)
 
     def start_round(self, task: Task, group: Sequence[ClientBatches]) -> None:
         self.loop.start_round(task, full_size(group, task.batching), self.program.metrics.initial)
@@ -113,7 +124,7 @@ class ClientTrainer:
 
         def probe(client_batches: ClientBatches, start: Sequence[tf.Tensor]) -> np.ndarray:
             self.loop.start_round(dataclasses.replace(task, round=0), full_size(group, task.batching), start)
-            return self._train([client_batches.first_batch()], source, [NO_STATE], (), 0)[0].metrics[0]
+            return self._checked([client_batches.first_batch()], source, [NO_STATE], (), 0)[0].metrics[0]
 
         try:
             if not self._metrics_checked:
@@ -138,29 +149,58 @@ class ClientTrainer:
             replica: Calls that run at once each need a number of their own.
         """
         as_rows, failures = returned_by_rows(self.plan, task, needs_rows), list[Failure]()
-        results, reads = self._train(group, source, states, as_rows, replica)
+        results, reads, faulty = self._checked(group, source, states, as_rows, replica)
         if task.batching.steps:
             factors = np.array([client_batches.size / client_batches.seen() for client_batches in group])
             results = dataclasses.replace(results, metrics=self.program.metrics.rescaled(results.metrics, factors))
-        results, kept = self._screened(results, group, failures)
+        results, kept = _screened(results, faulty, group, failures)
         if (task.transforms or task.site_transforms) and kept:
             results = dataclasses.replace(results, states=results.states or [states[number] for number in kept])
             expected = validation.expected_update(self.plan, as_rows)
             chain = TransformChain(self.plan, task, expected, TablesByPosition(self.plan, source))
             results = chain.apply(results, [self._asked_for(reads, number) for number in kept])
-            results, _ = self._screened(results, [group[number] for number in kept], failures)
+            faulty = validation.faults(results, self.program)
+            results, _ = _screened(results, faulty, [group[number] for number in kept], failures)
         return results, failures
+
+    def reads(self, group: Sequence[ClientBatches], replica: int = 0) -> dict[Table, Reads]:
+        """The rows that the clients read of each table whose ids are known, with those of padding marked."""
+        if self._finder is None:
+            return {}
+        if self._pieces.suits(group):
+            return self._pieces.find(group, True, replica)
+        return self._finder.find(PackedBatches.pack(group, self.plan.signature, self.loop.columns), True, replica)
 
     def reading(self, group: Sequence[ClientBatches]) -> Reading:
         """Of each table whose ids are known."""
-        batches, tables = PackedBatches.pack(group, self.plan.signature, self.loop.columns), []
-        for table, reads in (self._finder.find(batches, mark_padding=True) if self._finder else {}).items():
+        tables = []
+        for table, reads in self.reads(group).items():
             real: Any = slice(None) if reads.real is None else reads.real
             tables.append(TableReading(self.plan.positions(table), table.rows, reads.rows[real], reads.owners()[real]))
         return Reading(np.array([client_batches.size for client_batches in group]), tables)
 
+    def _checked(self, *call: Any) -> tuple[ClientResults, dict[Table, Reads], Collection[int]]:
+        """Trains clients, and also gives the numbers of those that must not count. `call` is as for `_train`.
+
+        Whenever anything goes wrong on a fast path, the clients run again without it, and that decides their outcome.
+        """
+        loop, fast, failure = self.loop, cast(FastLoop, self.loop), None
+        if loop.is_fast:
+            try:
+                results, reads = self._train(loop, *call)
+                if np.isfinite(results.metrics).all() and not validation.faults(results, self.program):
+                    return results, reads, ()
+            except tf.errors.OpError as error:
+                failure = error
+            loop = fast.careful()
+        results, reads = self._train(loop, *call)
+        if failure is not None:
+            fast.give_up(failure)
+        return results, reads, validation.faults(results, self.program)
+
     def _train(
         self,
+        loop: Loop,
         group: Sequence[ClientBatches],
         source: RowSource,
         states: Sequence[ClientState],
@@ -168,11 +208,16 @@ class ClientTrainer:
         replica: int,
     ) -> tuple[ClientResults, dict[Table, Reads]]:
         plan, local = self.plan, LocalWeights(states)
-        batches = PackedBatches.pack(group, plan.signature, self.loop.columns)
-        reads = self._finder.find(batches, bool(as_rows), replica) if self._finder else {}
+        if self._runs_in_pieces(group):
+            reads = self._pieces.find(group, bool(as_rows), replica)
+            run: Any = functools.partial(self._pieces.run, loop, group, reads)
+        else:
+            batches = PackedBatches.pack(group, plan.signature, self.loop.columns)
+            reads = self._finder.find(batches, bool(as_rows), replica) if self._finder else {}
+            run = functools.partial(loop.run, batches)
         tables = {table: self._fetch(table, reads[table], source, local) for table in plan.sparse_tables()}
         stacked = self._stacked(states, local)
-        stepped = self.loop.run(batches, tables, stacked, replica)
+        stepped = run(tables, stacked, replica)
 
         changes: dict[Key, np.ndarray | RowBatch] = {}
         local_weights: dict[int, Sequence[Any]] = {}
@@ -266,12 +311,13 @@ class ClientTrainer:
             for i in self.plan.positions(table)
         }
 
-    def _screened(
-        self, results: ClientResults, group: Sequence[ClientBatches], failures: list[Failure]
-    ) -> tuple[ClientResults, list[int]]:
-        """Without the clients whose updates are not finite, and the numbers of those that remain."""
-        keep = np.ones(len(group), bool)
-        for number in sorted(validation.faults(results, self.program)):
-            failures.append(Failure(group[number].client, diagnostics.not_finite(group[number])))
-            keep[number] = False
-        return results if keep.all() else results.select(keep), np.flatnonzero(keep).tolist()
+
+def _screened(
+    results: ClientResults, faulty: Collection[int], group: Sequence[ClientBatches], failures: list[Failure]
+) -> tuple[ClientResults, list[int]]:
+    """Leaves out the clients whose updates are not finite, and gives the numbers of those that remain."""
+    keep = np.ones(len(group), bool)
+    for number in sorted(faulty):
+        failures.append(Failure(group[number].client, diagnostics.not_finite(group[number])))
+        keep[number] = False
+    return results if keep.all() else results.select(keep), np.flatnonzero(keep).tolist()

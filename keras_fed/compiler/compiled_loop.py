@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,6 +21,7 @@ from keras_fed.compiler import (
     optimizers,
     randomness,
     replicas,
+    safe_ops,
     stacked_loop,
     stacked_step,
     xla,
@@ -27,7 +29,7 @@ from keras_fed.compiler import (
 )
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.graph import Value
-from keras_fed.compiler.loop import CompactTable, Results, difference
+from keras_fed.compiler.loop import CompactTable, Pieces, Results, difference
 from keras_fed.compiler.metrics import MetricState
 from keras_fed.compiler.stacked_loop import StackedLoop
 from keras_fed.compiler.step import LocalStep
@@ -59,6 +61,17 @@ class Arguments:
         return Arguments(*tf.nest.pack_sequence_as(list(vars(self).values()), flat))
 
 
+class _Client(NamedTuple):
+    """One client's share of the traced function's arguments."""
+
+    given: Arguments
+    seed: tf.Tensor
+    bounds: tf.Tensor
+    spans: dict[Any, list[tf.Tensor]]  # by table
+    states: dict[Key, tf.Tensor]
+    payloads: dict[Key, tf.Tensor]
+
+
 class CompiledLoop:
     """The `Loop` that runs a rewritten trace of the model's step, for one client after the other.
 
@@ -87,6 +100,8 @@ class CompiledLoop:
         self._local = [i for i, weight in enumerate(plan.weights) if weight.local and not weight.sparse]
         apart |= {id(self._variable(i)) for i in self._local}
         written = [v for v in used if step.gradients(v) or step.assigns(v)]
+        positions = {id(_backend.tf_variable(weight.variable)): i for i, weight in enumerate(plan.weights)}
+        written.sort(key=lambda v: positions.get(id(v), len(positions)))  # the same order in every trace of the step
         self._fresh = [v for v in written if id(v) not in apart] + self._step.optimizer_state
         self.returned = [i for i, w in enumerate(plan.weights) if w.changes and (i in self.compact or not w.sparse)]
         self._down, self._kept = plan.payloads_by("down"), plan.payloads_by("client")
@@ -110,7 +125,7 @@ class CompiledLoop:
             metric_start=[tf.TensorSpec(v.shape, v.dtype) for v in self.metrics.variables],
         )
         slots = [variable for variable, _ in self._step.slots]
-        self._private = [
+        self.private = [
             *self._fresh,
             *self._step.compact.values(),
             *slots,
@@ -120,9 +135,12 @@ class CompiledLoop:
             *self.metrics.variables,
         ]
         self._fixed_specs = functools.cache(self._step.fixed_specs)
-        self._functions: dict[tuple[int | None, bool], replicas.Function] = {}
-        self._tracing = threading.Lock()
-        self._batch_size = 1
+        self._functions: dict[tuple[str, int | None, bool], replicas.Function] = {}
+        self.handles: dict[tuple[int, int], tf.Tensor] = {}  # each replica's copies of the private variables
+        self._tracing = threading.RLock()
+        self._example_bytes = functools.cache(self._measure)
+        self._batch_size, self.is_fast = 1, False
+        self._full_size: int | None = None
         self._placement = devices.of(plan.model), [weight.variable for weight in plan.weights]
         self._obstacle = "jit_compile is False" if jit_compile is False else None
         self._obstacle = self._obstacle or xla.obstacle(plan, self._step.nodes(), forced=jit_compile is True)
@@ -132,19 +150,36 @@ class CompiledLoop:
 
     def suited_to(self, group: Sequence[ClientBatches], batch_size: int) -> CompiledLoop | StackedLoop:
         """The choice goes by the sizes of the clients' batches alone, and never by timing."""
-        worthwhile = stacked_loop.is_worthwhile(group, None if self._obstacle or batch_size == ALL else batch_size)
-        return (self._stacked if worthwhile else None) or self
+        xla_size = None if self._obstacle or batch_size == ALL else batch_size
+        if not stacked_loop.is_worthwhile(group, xla_size) or not self._can_stack:
+            return self
+        largest = max(map(max, {client_batches.sizes for client_batches in group}))
+        example_bytes = self._example_bytes(1 << (largest - 1).bit_length())  # powers of two, so that few are traced
+        if example_bytes is None or not stacked_loop.is_worthwhile(group, xla_size, example_bytes):
+            return self
+        if self._stacked is None or self._stacked.has_failed:
+            return self
+        self._stacked.example_bytes = example_bytes
+        return self._stacked
+
+    @functools.cached_property
+    def _can_stack(self) -> bool:
+        is_possible = stacked_step.is_possible(self._plan, self._step.nodes())
+        return is_possible and self._plan.config.jit_compile is not True and self._is_fixed(1)
+
+    def _measure(self, size: int) -> float | None:
+        """The bytes that a step computes for each example of a batch of this size, if the model takes such a batch."""
+        try:
+            specs = self._fixed_specs(size)
+            return None if specs is None else max(self._step.activation_bytes(specs) / size, 1)
+        except ValueError:
+            return None
 
     @functools.cached_property
     def _stacked(self) -> StackedLoop | None:
-        """The loop that gives the same results for stacks of clients, if the step allows one."""
-        if self._plan.config.jit_compile is True or not self._fixed_specs(1):
-            return None
-        if not stacked_step.is_possible(self._plan, self._step.nodes()):
-            return None
         try:
-            return StackedLoop(self._plan, self.metrics, self._plain)
-        except Exception:  # TensorFlow cannot vectorize every use of every op; any other fault shows in this loop too
+            return StackedLoop(self._plan, self.metrics, self._plain, self)
+        except (ValueError, TypeError, NotImplementedError):  # TensorFlow cannot vectorize every use of every op
             return None
 
     def describe(self) -> str:
@@ -163,12 +198,16 @@ class CompiledLoop:
         # Knowing the size of full batches spares their steps all arithmetic on shapes.
         self._full_size = batch_size if self._is_fixed(batch_size) else None
         self._batch_size = batch_size
-        self._xla = not self._why_not_xla(batch_size)
+        self.is_fast = not self._why_not_xla(batch_size)
         try:
-            self.function(self._xla)
+            self.function(self.is_fast)
         except ModelError:  # a model with a batch size of its own has no step for this one
-            self._full_size, self._xla = None, False
-            self.function(self._xla)
+            self._full_size, self.is_fast = None, False
+            self.function(self.is_fast)
+        self.note_round(task, metric_start)
+
+    def note_round(self, task: Task, metric_start: Sequence[Any]) -> None:
+        """The part of `start_round` that traces nothing."""
         if self._step.optimizer:
             self._step.optimizer.set_rates(lambda original: optimizers.rate_in_round(original, task.round))
         self._step.transform.set_round(task.round)
@@ -179,20 +218,40 @@ class CompiledLoop:
         self._start = [tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype) for v in self._fresh]
         self._metric_start = list(metric_start)
 
+    def careful(self, *other_round: Any) -> CompiledLoop:
+        """Returns this loop without XLA. `other_round` has the arguments of `start_round`, if that was not called."""
+        loop = copy.copy(self)
+        loop._obstacle, loop.is_fast = "a fast path has failed", False
+        if other_round:
+            with self._tracing:
+                loop.start_round(*other_round)
+        return loop
+
+    def give_up(self, error: Exception) -> None:
+        self._obstacle = f"it could not compile or run the step ({gist(error)})"
+
     def function(self, use_xla: bool) -> replicas.Function:
-        key = self._full_size, use_xla
+        return self._traced(self._clients, use_xla)
+
+    def _traced(
+        self,
+        body: Callable[[bool, list[tf.Tensor]], list[tf.Tensor]],
+        use_xla: bool,
+        more_specs: Sequence[tf.TensorSpec] = (),
+    ) -> replicas.Function:
+        key = body.__name__, self._full_size, use_xla
         with self._tracing, devices.apart(self._plan.model):
             if key not in self._functions:
-                clients = functools.partial(self._clients, use_xla)
                 try:
                     self._functions[key] = replicas.Function(
-                        clients,
-                        self.specs.flat(),
-                        self._private,
+                        functools.partial(body, use_xla),
+                        [*self.specs.flat(), *more_specs],
+                        self.private,
                         *self._placement,
                         limits_threads=not (use_xla or self._portable),
+                        handles=self.handles,
                     )
-                except Error:
+                except (Error, MemoryError):
                     raise
                 except Exception as error:  # all else has been traced before
                     raise ModelError(
@@ -209,42 +268,44 @@ class CompiledLoop:
         replica: int,
     ) -> Results:
         joined = bundles.Joined(self._step.bundles, tables, batches.client_starts())
-        results = self._run_checked(batches, joined.tables, states, replica)
-        return dataclasses.replace(results, changes=joined.split(results.changes))
+        arguments = self.arguments(batches, joined.tables, states, self.is_fast)
+        return self.results(self.function(self.is_fast)(arguments.flat(), replica, self.one_thread), arguments, joined)
 
-    def _run_checked(
-        self,
-        batches: PackedBatches,
-        tables: Mapping[Table, CompactTable],
-        states: Mapping[Key, np.ndarray],
-        replica: int,
-    ) -> Results:
-        if not self._xla:
-            return self._run(batches, tables, states, replica, use_xla=False)
-        try:
-            results = self._run(batches, tables, states, replica, use_xla=True)
-        except tf.errors.OpError as error:
-            results = self._run(batches, tables, states, replica, use_xla=False)  # raises if a client is at fault
-            self._obstacle = f"it could not compile the step ({gist(error)})"
-        if np.isnan(results.metrics).any():  # XLA answers a label out of range with NaN, where TensorFlow raises
-            self._run(batches, tables, states, replica, use_xla=False)
-        return results
+    def run_pieces(self, seed: int, pieces: Pieces, states: Mapping[Key, np.ndarray], replica: int) -> Results:
+        """Runs one client in several calls. Between them, its weights and its optimizer stay in the replica."""
+        scales = [loss_scale.current(self._optimizer)] if loss_scale.is_dynamic(self._optimizer) else []
 
-    def _run(
-        self,
-        batches: PackedBatches,
-        tables: Mapping[Table, CompactTable],
-        states: Mapping[Key, np.ndarray],
-        replica: int,
-        use_xla: bool,
-    ) -> Results:
-        arguments = self.arguments(batches, tables, states, use_xla)
-        *outputs, state = map(_backend.view, self.function(use_xla)(arguments.flat(), replica, self.one_thread))
+        def call(loop: CompiledLoop, body: Any, arguments: Arguments, more: list[tf.Tensor]) -> list[tf.Tensor]:
+            specs = [tf.TensorSpec([None] * tensor.shape.rank, tensor.dtype) for tensor in more]
+            function = loop._traced(body, loop.is_fast and body == loop._take_piece, specs)
+            return function([*arguments.flat(), *more], replica, self.one_thread)
+
+        while True:
+            first, sums = None, self._no_sums()
+            for batches, tables, continues, loop in pieces():
+                joined = bundles.Joined(loop._step.bundles, tables, batches.client_starts())
+                arguments = loop.arguments(batches, joined.tables, states, loop.is_fast)
+                if first is None:
+                    first = loop, arguments, joined, call(loop, loop._begin_client, arguments, scales)
+                position = tf.constant([batches.first_step, continues], tf.int64)
+                sums = call(loop, loop._take_piece, arguments, [position, *sums])
+            assert first is not None
+            loop, arguments, joined, at_start = first
+            outputs = call(loop, loop._end_client, arguments, [*scales, *sums, *at_start])
+            if not scales or not outputs[0]:
+                return loop.results(outputs[2 * len(scales) :], arguments, joined)
+            scales = [outputs[1]]
+
+    def results(self, tensors: Sequence[tf.Tensor], arguments: Arguments, joined: bundles.Joined) -> Results:
+        """Turns what the traced function has returned for these arguments into changes."""
+        *outputs, state = map(_backend.view, tensors)
         changes = {
             i: after if start is None else difference(after, _backend.view(start))
             for i, after, start in zip(self.returned, outputs, self.before(arguments), strict=False)
         }
-        return Results(changes, state, dict(zip(self._ending, outputs[len(self.returned) :], strict=True)))
+        return Results(
+            joined.split(changes), state, dict(zip(self._ending, outputs[len(self.returned) :], strict=True))
+        )
 
     def before(self, given: Arguments) -> list[tf.Tensor | None]:
         """What each of the `returned` weights starts from. None where the traced function gives the change itself."""
@@ -312,31 +373,63 @@ class CompiledLoop:
         )
         return [array.concat() for array in filled]
 
-    def _client(self, use_xla: bool, given: Arguments, client: tf.Tensor) -> list[tf.Tensor]:
-        """The weights that the client ends with, its payloads and its metrics."""
-        step = self._step
-        seed, bounds = tf.gather(given.seeds, client), tf.gather(given.bounds, client)
-        spans = {table: tf.unstack(tf.gather(s, client)) for table, s in zip(step.tables, given.spans, strict=True)}
-        states = dict(zip([*self._local, *self._kept], (tf.gather(s, client) for s in given.states), strict=True))
-        payloads = dict(zip(self._down, given.down, strict=True)) | {key: states[key] for key in self._kept}
+    def _client(self, use_xla: bool, given: Arguments, number: tf.Tensor) -> list[tf.Tensor]:
+        client = self._client_in(given, number)
 
-        def start() -> None:
-            self._start_client(given, states, spans, seed)
-            step.transform.start(self._optimizer, payloads)
+        def train() -> list[tf.Tensor]:
+            sums = self._epochs(use_xla, client, self._no_sums())
+            self._last_step()
+            return sums
 
-        start()
-        weights_at_start = step.transform.weights() if step.transform.ending else {}
-        train = functools.partial(self._epochs, use_xla, given, bounds, seed)
+        self._start_client(client)
+        weights_at_start = self._step.transform.weights() if self._step.transform.ending else {}
+        start = functools.partial(self._start_client, client)
         sums = self._until_scaled(start, train) if loss_scale.is_dynamic(self._optimizer) else train()
-        changes, payloads = step.transform.end(self._optimizer, weights_at_start, payloads)
+        return self._outputs(client, weights_at_start, sums)
 
-        results = []
+    def _client_in(self, given: Arguments, number: Any) -> _Client:
+        tables = self._step.tables
+        spans = {table: tf.unstack(tf.gather(s, number)) for table, s in zip(tables, given.spans, strict=True)}
+        states = dict(zip([*self._local, *self._kept], (tf.gather(s, number) for s in given.states), strict=True))
+        payloads = dict(zip(self._down, given.down, strict=True)) | {key: states[key] for key in self._kept}
+        return _Client(given, tf.gather(given.seeds, number), tf.gather(given.bounds, number), spans, states, payloads)
+
+    def _outputs(self, client: _Client, at_start: dict[int, tf.Tensor], sums: list[tf.Tensor]) -> list[tf.Tensor]:
+        """The weights that the client ends with, its payloads and its metrics."""
+        changes, payloads = self._step.transform.end(self._optimizer, at_start, client.payloads)
+        results, spans = [], client.spans
         for i in self.returned:
             value = changes[i] if i in changes else tf.convert_to_tensor(self._variable(i))
             table = self._plan.weights[i].table
             results.append(value[: spans[table][1] - spans[table][0]] if table in spans else value[None])
         results += [payloads[key][None] for key in self._ending]
-        return [*results, self.metrics.vector(given.metric_start, sums)[None]]
+        return [*results, self.metrics.vector(client.given.metric_start, sums)[None]]
+
+    # The three functions of `run_pieces`. Each takes the arguments of one client, and some more.
+
+    def _only_client(self, flat: list[tf.Tensor]) -> tuple[_Client, list[tf.Tensor]]:
+        count = len(self.specs.flat())
+        return self._client_in(self.specs.like(flat[:count]), 0), flat[count:]
+
+    def _begin_client(self, use_xla: bool, flat: list[tf.Tensor]) -> list[tf.Tensor]:
+        client, scales = self._only_client(flat)
+        self._start_client(client)
+        for scale in scales:
+            loss_scale.start_from(self._optimizer, scale)
+        return list(self._step.transform.weights().values()) if self._step.transform.ending else []
+
+    def _take_piece(self, use_xla: bool, flat: list[tf.Tensor]) -> list[tf.Tensor]:
+        client, (position, *sums) = self._only_client(flat)
+        sums = [tf.ensure_shape(total, value.shape) for total, value in zip(sums, self._plain, strict=True)]
+        return self._epochs(use_xla, client, sums, position[0], position[1] > 0)
+
+    def _end_client(self, use_xla: bool, flat: list[tf.Tensor]) -> list[tf.Tensor]:
+        """With a dynamic loss scale, the outputs follow whether to run the client again, and from which scale."""
+        client, more = self._only_client(flat)
+        self._last_step()
+        retry = loss_scale.retry(self._optimizer, more.pop(0)) if loss_scale.is_dynamic(self._optimizer) else ()
+        at_start = dict(zip(self._step.transform.ending, more[len(self._plain) :], strict=True))
+        return [*retry, *self._outputs(client, at_start, more[: len(self._plain)])]
 
     def _until_scaled(self, start: Callable[[], None], train: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
         """Runs a client again, from a lower loss scale, for as long as it skips too many steps."""
@@ -353,46 +446,65 @@ class CompiledLoop:
     def _no_sums(self) -> list[tf.Tensor]:
         return [tf.zeros(value.shape, tf.float64) for value in self._plain]
 
-    def _epochs(self, use_xla: bool, given: Arguments, bounds: tf.Tensor, seed: tf.Tensor) -> list[tf.Tensor]:
-        """Takes all of a client's steps. Gives the last epoch's sums of the plain numbers, times their examples."""
-        step = self._step
-        first_batch = bounds[0, 0]
+    def _epochs(
+        self, use_xla: bool, client: _Client, sums: list[tf.Tensor], first_step: Any = 0, continues: Any = None
+    ) -> list[tf.Tensor]:
+        """Takes a client's steps. Gives the last epoch's sums of the plain numbers, times their examples.
+
+        `first_step` and `continues` are as for a `Piece`, and `sums` are then those that the previous piece gave.
+        """
+        step, (given, seed, bounds, *_) = self._step, client
+        first_batch = bounds[0, 0] - first_step
         fixed = self._fixed_specs(self._full_size) if self._full_size else None
 
         def take_step(
-            batch: feeds.Parts, size: Any, number: tf.Tensor, sums: list[Any], xla: bool = False
+            batch: feeds.Parts, size: Any, number: tf.Tensor, sums: list[Any], guards: Any = None
         ) -> list[Any]:
-            numbers = step.emit(batch, size, seed, number - first_batch, xla)
+            numbers = step.emit(batch, size, seed, number - first_batch, guards is not None, guards)
             return [s + tf.cast(n, tf.float64) * tf.cast(size, tf.float64) for s, n in zip(sums, numbers, strict=True)]
 
         def step_in_graph(specs: Sequence[tf.TensorSpec], number: tf.Tensor, sums: list[Any]) -> list[Any]:
             batch = feeds.Batch(specs, given.batches, number)
             return take_step(batch, batch.size, number, sums)
 
-        def step_in_xla(batch: feeds.Parts, number: tf.Tensor, sums: list[Any]) -> list[Any]:
-            return take_step(batch, self._full_size, number, sums, xla=True)
+        def step_in_xla(batch: feeds.Parts, number: tf.Tensor, state: list[Any]) -> list[Any]:
+            *sums, was_valid = state
+            verdicts = [was_valid]
+            guards = safe_ops.guarded(xla.unchecked(self._plan, step.nodes()), verdicts)
+            sums = take_step(batch, self._full_size, number, sums, guards)
+            return [*sums, functools.reduce(tf.logical_and, verdicts)]
 
-        def epoch(number: tf.Tensor, sums: list[tf.Tensor]) -> list[tf.Tensor]:
+        def reset_metrics() -> None:
             for variable, value in zip(self.metrics.variables, given.metric_start, strict=True):
                 variable.assign(value, read_value=False)
-            sums = [tf.zeros_like(total) for total in sums]
+
+        def epoch(number: tf.Tensor, sums: list[tf.Tensor]) -> list[tf.Tensor]:
+            if continues is None:
+                reset_metrics()
+                sums = [tf.zeros_like(total) for total in sums]
+            else:
+                is_new = (number > 0) | ~continues
+                replicas.when(is_new, reset_metrics)
+                sums = [tf.where(is_new, tf.zeros_like(total), total) for total in sums]
             first, middle, end = tf.unstack(tf.gather(bounds, number))
             if fixed and use_xla:
-                sums = xla_blocks.run(fixed, given.batches, first, middle, step_in_xla, sums)
+                *sums, valid = xla_blocks.run(
+                    fixed, given.batches, first, middle, step_in_xla, [*sums, tf.constant(True)]
+                )
+                safe_ops.assertion([valid])
             elif fixed:
                 sums = replicas.repeat(first, middle, functools.partial(step_in_graph, fixed), sums)
             return replicas.repeat(middle, end, functools.partial(step_in_graph, step.specs), sums)
 
-        sums = replicas.repeat(0, tf.shape(bounds, tf.int64)[0], epoch, self._no_sums())
-        if self._optimizer is not None:
-            step.transform.last_step(self._optimizer, self._optimizer.apply_gradients)
-            self._optimizer.finalize_variable_values(step.trained)
-        return sums
+        return replicas.repeat(0, tf.shape(bounds, tf.int64)[0], epoch, sums)
 
-    def _start_client(
-        self, given: Arguments, states: Mapping[Key, tf.Tensor], spans: Mapping[Any, list[tf.Tensor]], seed: tf.Tensor
-    ) -> None:
-        step = self._step
+    def _last_step(self) -> None:
+        if self._optimizer is not None:
+            self._step.transform.last_step(self._optimizer, self._optimizer.apply_gradients)
+            self._optimizer.finalize_variable_values(self._step.trained)
+
+    def _start_client(self, client: _Client) -> None:
+        step, (given, seed, _, spans, states, payloads) = self._step, client
         for variable, value in zip(self._fresh, given.start, strict=True):
             variable.assign(value, read_value=False)
         for (i, variable), values in zip(step.compact.items(), given.rows, strict=True):
@@ -408,3 +520,4 @@ class CompiledLoop:
         randomness.reseed(self._seed_states, seed)
         if step.optimizer:
             step.optimizer.start(step.trained)
+        step.transform.start(self._optimizer, payloads)

@@ -124,14 +124,16 @@ def _max_pool(size: Sequence[int], x: tf.Tensor) -> tf.Tensor:
 def _max_pool_gradient(size: Sequence[int], x: tf.Tensor, pooled: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
     """All of it goes to the first maximum of each tile.
 
-    This multiplies where it could select: with few channels XLA selects by branches, which a CPU cannot predict.
+    This masks bits where it could select: with few channels XLA selects by branches, which a CPU cannot predict. A
+    product with zero would turn an infinite gradient into NaN.
     """
     first = tf.zeros_like(pooled)
     for tile in reversed(_tiles(size, x)[:-1]):
         first = (first + 1) * tf.cast(tf.not_equal(tile, pooled), tf.float32)
     positions = tf.reshape(tf.range(size[0] * size[1], dtype=tf.float32), [size[0], 1, size[1], 1])
     is_first = tf.maximum(1 - tf.abs(first[:, :, None, :, None] - positions), 0.0)
-    spread = is_first * _backend.unfused(gradient)[:, :, None, :, None]
+    bits = tf.bitcast(_backend.unfused(gradient), tf.int32)[:, :, None, :, None]
+    spread = tf.bitcast(tf.bitwise.bitwise_and(bits, -tf.cast(is_first, tf.int32)), tf.float32)
     height, width = pooled.shape[1] * size[0], pooled.shape[2] * size[1]
     spread = tf.reshape(spread, [-1, height, width, x.shape[3]])
     return tf.pad(spread, [(0, 0), (0, x.shape[1] - height), (0, x.shape[2] - width), (0, 0)])

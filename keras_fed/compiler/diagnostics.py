@@ -38,6 +38,8 @@ def accepts(model: keras.Model, signature: Signature) -> bool:
                 call(*(tf.zeros([size or 1 for size in spec.shape], spec.dtype) for spec in specs))
             else:
                 tf.function(call, autograph=_backend.AUTOGRAPH).get_concrete_function(*specs)
+        except MemoryError:
+            raise
         except Exception:
             return False
     return True

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -40,12 +40,35 @@ class Results:
     metrics: np.ndarray  # one vector of `MetricState` per client
     payloads: dict[Key, np.ndarray] = dataclasses.field(default_factory=dict)  # that go up or stay; one per client
 
+    @classmethod
+    def join(cls, each: Sequence[Results]) -> Results:
+        if len(each) == 1:
+            return each[0]
+        return cls(
+            {i: np.concatenate([results.changes[i] for results in each]) for i in each[0].changes},
+            np.concatenate([results.metrics for results in each]),
+            {key: np.concatenate([results.payloads[key] for results in each]) for key in each[0].payloads},
+        )
+
+
+class PackedPiece(NamedTuple):
+    """Consecutive batches of one client, with all the rows that the client reads in any of its pieces."""
+
+    batches: PackedBatches
+    tables: Mapping[Table, CompactTable]
+    continues: bool = False  # whether its first epoch is the rest of the previous piece's last
+    loop: Any = None  # the compiled loop whose step takes these batches
+
+
+Pieces = Callable[[], Iterator[PackedPiece]]  # each call goes through one client's work from the start
+
 
 class Loop(Protocol):
     """Runs the local steps of several clients."""
 
     columns: list[str]  # those that the step uses
     threads: bool  # whether several replicas may run at once
+    is_fast: bool  # whether this round runs on a fast path, which makes it a `FastLoop`
 
     def describe(self) -> str:
         """A sentence on how the last round ran, or the next will."""
@@ -64,6 +87,16 @@ class Loop(Protocol):
 
         `states` has an entry per client for each dense local weight, and for each payload that stays on the client.
         """
+
+
+class FastLoop(Loop, Protocol):
+    """A loop under XLA or with stacked clients. Only its finite results count: it has no say in how a client fails."""
+
+    def careful(self) -> Loop:
+        """The loop that runs this round's clients one by one on TensorFlow's own kernels."""
+
+    def give_up(self, error: Exception) -> None:
+        """Ends the use of a fast path that has raised on clients with whom nothing is wrong."""
 
 
 def difference(after: np.ndarray, before: np.ndarray) -> np.ndarray:

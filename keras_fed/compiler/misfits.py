@@ -25,7 +25,7 @@ def is_misfit(error: BaseException) -> bool:
         return _is_of_a_kernel(error)
     if not isinstance(error, ValueError):
         return False
-    package = _raised_in(error)
+    package = raised_in(error)
     if package == "keras_fed":  # the TFF engine passes on what TensorFlow said inside its executor
         return _is_of_a_kernel(error)
     return package in ("keras", "tensorflow")  # an eager step checks shapes in Python
@@ -35,7 +35,7 @@ def _is_of_a_kernel(error: BaseException) -> bool:
     return bool(_FROM_AN_OP.search(str(error))) and not _FROM_AN_ASSERTION_OR_PYTHON.search(str(error))
 
 
-def _raised_in(error: BaseException) -> str:
+def raised_in(error: BaseException) -> str:
     """The package whose code raised it. Keras raises a copy for each layer that an error passes through."""
     while error.__suppress_context__ and error.__cause__ is None and type(error.__context__) is type(error):
         error = error.__context__

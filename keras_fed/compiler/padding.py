@@ -21,6 +21,7 @@ from keras_fed.compiler.graph import Graph, Node, Override, Value, is_row_gather
 from keras_fed.core.muting import muted
 from keras_fed.data.columns import STRING, Spec
 from keras_fed.data.signature import Signature
+from keras_fed.errors import Error
 
 PADDED = "padded"
 COUNTED = "padded, and counted"  # the model computes with the padding, and cannot do without it
@@ -78,7 +79,7 @@ def _fits_step(model: keras.Model, signature: Signature, training: bool) -> bool
             trace.trace(model, signature, training, lambda _: True)
         except trace.HiddenUpdate:
             return True
-        except Exception:
+        except (trace.Untraceable, Error):
             return False
     return True
 

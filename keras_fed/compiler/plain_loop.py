@@ -18,7 +18,7 @@ from keras_fed.compiler import held_optimizer, loss_scale, optimizers, randomnes
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.gradient_transform import GradientTransform
-from keras_fed.compiler.loop import CompactTable, Results, difference
+from keras_fed.compiler.loop import CompactTable, PackedPiece, Pieces, Results, difference
 from keras_fed.compiler.metrics import MetricState
 from keras_fed.compiler.optimizers import FreshOptimizer
 from keras_fed.compiler.table_analysis import Table
@@ -96,7 +96,7 @@ class PlainStep:
         # An eager step builds its optimizer and changes it in one go, so there is no fresh state to return to.
         if self._eager:
             self._optimizers = self._fresh_optimizers()
-        self._round = round_index
+        self._round, self._seed = round_index, np.int64(seed >> 1)
         states = randomness.seed_states(self._model)
         try:
             self.save([*_backend.weights(self._model), *_backend.held_variables(self._model), *states])
@@ -106,7 +106,8 @@ class PlainStep:
                 variable.assign(value)
             for fresh in self._optimizers.values():
                 fresh.start(_backend.weights(self._model))
-            with _backend.attributes(self._model, **{name: f.optimizer for name, f in self._optimizers.items()}):
+            draws = _backend.eager_seed(seed >> 33) if self._eager else contextlib.nullcontext()
+            with _backend.attributes(self._model, **{name: f.optimizer for name, f in self._optimizers.items()}), draws:
                 yield
         finally:
             with interrupts.deferred():
@@ -139,10 +140,12 @@ class PlainStep:
             for part, (name, spec) in zip(parts, self._signature.parts(), strict=True)
         )
         if specs not in self._traces:
-            self._traces[specs] = self._function.get_concrete_function(*specs)
+            traced = self._function.get_concrete_function(*specs)
+            self._traces[specs] = traced.variables, randomness.seeded(traced)
             self._set_rates()
-        self.save(self._traces[specs].variables)
-        return self._traces[specs](*parts)
+        variables, function = self._traces[specs]
+        self.save(variables)
+        return function(self._seed, np.int64(batches.first_step + number), *parts)
 
     def start_loss_scale(self, scale: tf.Tensor | None) -> tf.Tensor | None:
         """Starts a client from this loss scale, or from the usual one. Gives it, unless there is no dynamic scale."""
@@ -184,7 +187,7 @@ class PlainStep:
 class PlainLoop:
     """The `Loop` that calls a `PlainStep` batch by batch."""
 
-    threads = False
+    threads = is_fast = False
 
     def __init__(
         self, plan: TracedPlan, metrics: MetricState, step: PlainStep, logs: Mapping[str, tuple[int, ...] | None]
@@ -213,51 +216,58 @@ class PlainLoop:
     ) -> Results:
         each = []
         for number in range(len(batches.group)):
-            state, result, scale = {key: values[number] for key, values in states.items()}, None, None
-            while result is None:
-                result, scale = self._client(batches.of_client(number), state, scale)
-            each.append(result)
-        return Results(
-            {i: np.stack([result.changes[i] for result in each]) for i in each[0].changes},
-            np.stack([result.metrics for result in each]),
-            {key: np.stack([result.payloads[key] for result in each]) for key in each[0].payloads},
-        )
+            pieces = functools.partial(iter, [PackedPiece(batches.of_client(number), {})])
+            own = {key: values[number : number + 1] for key, values in states.items()}
+            each.append(self.run_pieces(batches.group[number].seed, pieces, own, replica))
+        return Results.join(each)
+
+    def run_pieces(self, seed: int, pieces: Pieces, states: Mapping[Key, np.ndarray], replica: int) -> Results:
+        """Runs one client."""
+        result, scale = None, None
+        while result is None:
+            result, scale = self._client(seed, pieces, {key: values[0] for key, values in states.items()}, scale)
+        return result
 
     def _client(
-        self, batches: PackedBatches, state: Mapping[Key, np.ndarray], scale: tf.Tensor | None
+        self, seed: int, pieces: Pieces, state: Mapping[Key, np.ndarray], scale: tf.Tensor | None
     ) -> tuple[Results | None, tf.Tensor | None]:
         """One client's results. Or None, with the lower loss scale from which it is to be run again."""
         step, weights = self._step, self._plan.weights
         local = [(weights[key].variable, value) for key, value in state.items() if isinstance(key, int)]
         payloads = self._down | {key: tf.constant(value) for key, value in state.items() if not isinstance(key, int)}
-        with step.client(self._round, batches.group[0].seed, local):
+        with step.client(self._round, seed, local):
             scale = step.start_loss_scale(scale)
             if step.transform is not None:
                 at_start = step.transform.weights()
                 step.transform.start(step.optimizer, payloads)
-            for first, end in itertools.pairwise(batches.epoch_starts):
-                sums = self._epoch(batches, range(first, end))
+            for batches, _, continues, _ in pieces():
+                for first, end in itertools.pairwise(batches.epoch_starts):
+                    if first or not continues:
+                        sums = self._start_epoch()
+                    self._take_steps(batches, range(first, end), sums)
             step.finish()
             if scale is not None:
                 again, scale = loss_scale.retry(step.optimizer, scale)
                 if again:
                     return None, scale
             ended, payloads = step.transform.end(step.optimizer, at_start, payloads) if step.transform else ({}, {})
-            changes = {i: change.numpy() for i, change in ended.items()}
+            changes = {i: np.array(change) for i, change in ended.items()}
             for i, weight in enumerate(weights):
                 if weight.changes and i not in changes:
                     after = np.array(_backend.tf_variable(weight.variable).numpy())
                     before = state[i] if i in state else _backend.view(step.saved(weight.variable))
                     changes[i] = np.where(after == before, 0, difference(after, before))  # a mask may be -inf
             metrics = self.metrics.vector(self._metric_start, sums).numpy()
-        return Results(dict(sorted(changes.items())), metrics, {k: v.numpy() for k, v in payloads.items()}), None
+        changes = {i: changes[i][None] for i in sorted(changes)}
+        return Results(changes, metrics[None], {key: np.array(value)[None] for key, value in payloads.items()}), None
 
-    def _epoch(self, batches: PackedBatches, numbers: range) -> list[np.ndarray]:
+    def _start_epoch(self) -> list[np.ndarray]:
         for variable, value in zip(self.metrics.variables, self._metric_start, strict=True):
             variable.assign(value)
-        sums = [np.zeros(shape) for shape in self._plain.values()]
+        return [np.zeros(shape) for shape in self._plain.values()]
+
+    def _take_steps(self, batches: PackedBatches, numbers: range, sums: list[np.ndarray]) -> None:
         for number in numbers:
             logs = self._step(batches, number)
             for total, name in zip(sums, self._plain, strict=True):
                 total += np.asarray(logs[name], np.float64) * batches.sizes[number]
-        return sums

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -12,16 +11,18 @@ import keras
 
 from keras_fed import _backend
 from keras_fed.algorithms.algorithm import overrides
-from keras_fed.compiler import analysis, diagnostics, metrics, trace
+from keras_fed.compiler import analysis, dense_tables, diagnostics, metrics, trace
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.compiled_loop import CompiledLoop
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.loop import Loop
 from keras_fed.compiler.metrics import MetricState
 from keras_fed.compiler.plain_loop import PlainLoop, PlainStep, runs_eagerly
+from keras_fed.compiler.sized_loop import SizedLoop
+from keras_fed.compiler.trace import HiddenUpdate, Untraceable
 from keras_fed.data.batching import ClientBatches, PackedBatches
 from keras_fed.data.signature import Signature
-from keras_fed.errors import Error, ModelError, gist
+from keras_fed.errors import Error, ModelError
 
 T = TypeVar("T")
 _EAGER = "run_eagerly is on, which runs the step on whole weights"
@@ -44,20 +45,15 @@ class Program:
 def compile_program(
     model: keras.Model, config: Config, signature: Signature, training: bool, samples: Sequence[ClientBatches]
 ) -> Program:
-    """`samples` are clients whose first batch can be tried, where the step cannot be traced."""
+    """Compiles the model's step into a client program. If tracing fails, the step is tried on a batch of `samples`."""
     _check_other_optimizers(model, config)
-    why_plain = _EAGER if runs_eagerly(model) else None
-    plan = None
-    if not why_plain or config.needs_tables:
-        try:
-            plan = _analyse(model, config, signature, training, why_plain)
-        except Error:
-            raise
-        except Exception as error:
-            why_plain = why_plain or f"the step could not be traced for batches of any size ({gist(error)})"
-    if plan is not None and plan.step is not None and not plan.why_plain:
+    plan, why_plain = _plan(model, config, signature, training, int(samples[0].first_batch().size))
+    if plan is not None and plan.step is not None and (not plan.why_plain or plan.sparse_tables()):
         state, plain_numbers = metrics.of_step(model, plan.step)
-        return Program(plan, state, functools.partial(CompiledLoop, plan, state, plain_numbers))
+        if not plan.why_plain:
+            return Program(plan, state, functools.partial(CompiledLoop, plan, state, plain_numbers))
+        of_size = functools.partial(_analyse, model, config, signature, training, None)
+        return Program(plan, state, functools.partial(SizedLoop, plan, state, plain_numbers, of_size))
     step = PlainStep(model, signature, training, config)
     try:
         logs = on_any(
@@ -66,25 +62,57 @@ def compile_program(
     except AllFailed as failed:
         raise diagnostics.explain(samples[0], failed.first) from failed.first
     plan = plan or analysis.without_step(model, signature, training, config, str(why_plain))
+    dense_tables.check(plan)
     state = metrics.of_model(model, logs)
     return Program(plan, state, functools.partial(PlainLoop, plan, state, step, logs))
 
 
 def plan_without_data(model: keras.Model, config: Config, signatures: Iterable[Signature]) -> TracedPlan | None:
     """The plan for training on the first of these kinds of batch that the model takes."""
-    why_plain = _EAGER if runs_eagerly(model) else None
     for signature in signatures:
-        if why_plain and not config.needs_tables:
-            return analysis.without_step(model, signature, True, config, why_plain)
-        with contextlib.suppress(Exception):
-            return _analyse(model, config, signature, True, why_plain)
+        if runs_eagerly(model) and not config.needs_tables:
+            return analysis.without_step(model, signature, True, config, _EAGER)
+        if (plan := _plan(model, config, signature, True, 1)[0]) is not None:
+            return plan
     return None
 
 
+def _plan(
+    model: keras.Model, config: Config, signature: Signature, training: bool, size: int
+) -> tuple[TracedPlan | None, str | None]:
+    """Gives the plan if the step can be traced, and the reason for the plain loop that holds if it cannot.
+
+    A step that needs to know the size of its batch is traced for `size`, if that keeps a large table sparse.
+    """
+    why_plain = _EAGER if runs_eagerly(model) else None
+    if why_plain and not config.needs_tables:
+        return None, why_plain
+    try:
+        return _analyse(model, config, signature, training, why_plain), why_plain
+    except Untraceable as error:
+        may_need_size = not why_plain and not isinstance(error, HiddenUpdate)
+        why_plain = why_plain or f"the step could not be traced for batches of any size ({error})"
+    if not may_need_size or (model.built and not dense_tables.has_large_weight(model)):
+        return None, why_plain
+    try:
+        plan = _analyse(model, config, signature, training, None, size)
+    except Untraceable:
+        return None, why_plain
+    large = any(weight.sparse and weight.bytes >= dense_tables.LARGE for weight in plan.weights)
+    if not large or any(table.drawn for table in plan.tables):  # draws of ids could not go on from size to size
+        return None, why_plain
+    return dataclasses.replace(plan, why_plain=why_plain), why_plain
+
+
 def _analyse(
-    model: keras.Model, config: Config, signature: Signature, training: bool, why_plain: str | None
+    model: keras.Model,
+    config: Config,
+    signature: Signature,
+    training: bool,
+    why_plain: str | None,
+    size: int | None = None,
 ) -> TracedPlan:
-    step = trace.trace(model, signature, training, functools.partial(config.trains, model))
+    step = trace.trace(model, signature, training, functools.partial(config.trains, model), size)
     for name, optimizer in _backend.other_optimizers(model).items():
         if any(map(step.assigns, _backend.optimizer_variables(optimizer))):
             why_plain = why_plain or f"the step uses the optimizer {name!r} and not model.optimizer"
@@ -114,7 +142,7 @@ def on_any(group: Sequence[ClientBatches], function: Callable[[ClientBatches], T
     for client_batches in group:
         try:
             return function(client_batches)
-        except Error:
+        except (Error, MemoryError):
             raise
         except Exception as error:
             errors.append(error)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_fed import _backend
 from keras_fed.compiler import control_flow, stateless_ops
 from keras_fed.compiler.graph import Graph, Node, Override
-from keras_fed.errors import SettingWarning
+from keras_fed.errors import ModelError, SettingWarning
 
 
 def seed_states(model: keras.Model, others: Sequence[tf.Variable] = ()) -> list[tf.Variable]:
@@ -74,16 +74,37 @@ def _uniform(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(tf.bitwise.bitwise_or(tf.bitwise.bitwise_and(bits, 0x7FFFFF), 0x3F800000), tf.float32) - 1
 
 
-def warn_if_unseeded(graph: Graph) -> None:
-    found = {kind for node in graph.nodes for kind in _types_in(node)} & stateless_ops.WITHOUT_FORM
-    if found:
+def check_draws(graph: Graph) -> None:
+    """Refuses ops that would learn from one client for the next, and warns of those that ignore `seed`."""
+    kinds = {kind for node in graph.nodes for kind in _types_in(node)}
+    if found := kinds & stateless_ops.LEARNING:
+        raise ModelError(
+            f"The model's {min(found)} op learns from all the labels that it has seen, and nothing resets it, so one "
+            "client's labels would decide the next one's draws. Use tf.random.log_uniform_candidate_sampler, or "
+            "fixed_unigram_candidate_sampler with the counts."
+        )
+    if found := kinds & stateless_ops.WITHOUT_FORM:
         warnings.warn(
-            f"The model's {min(found)} op keeps a hidden state that passes from one client to the next, so its draws "
-            "do not follow `seed` and runs may differ. The uniform, log-uniform and fixed-unigram candidate samplers "
-            "do follow it, as do the other ops of tf.random.",
+            f"The draws of the model's {min(found)} op do not follow `seed`, so runs may differ.",
             SettingWarning,
             stacklevel=2,
         )
+
+
+def seeded(function: Any) -> Callable[..., Any]:
+    """Gives a traced function two more arguments at the front, a client's seed and step, which its draws follow."""
+    if {*stateless_ops.FORMS, *stateless_ops.LEARNING}.isdisjoint(node.op for node in _backend.nodes_of(function)):
+        return lambda seed, step, *arguments: function(*arguments)
+    graph = control_flow.runnable_graph(function.graph)
+    check_draws(graph)
+
+    def run(seed: tf.Tensor, step: tf.Tensor, *arguments: tf.Tensor) -> Any:
+        feeds = dict(zip(graph.inputs, [*arguments, *function.captured_inputs], strict=True))
+        outputs = graph.emit(feeds, graph.outputs, graph.effects(), stateless_draws(graph, seed, step))
+        return tf.nest.pack_sequence_as(function.structured_outputs, outputs)
+
+    numbers = [tf.TensorSpec((), tf.int64)] * 2
+    return tf.function(run, autograph=False).get_concrete_function(*numbers, *function.structured_input_signature[0])
 
 
 def _draws(node: Node) -> bool:

@@ -19,6 +19,8 @@ class Function:
         shared: Variables that it may read. Of a mirrored one, a replica reads the copy on its device.
         limits_threads: Whether a call can keep its ops to `one_thread`. While every core runs a replica, an op that
             spreads over several threads only waits for them, and a step can take three times as long.
+        handles: The copies of the private variables, by replica and position. Functions that are given the same dict
+            work on the same copies.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class Function:
         devices: Sequence[str] = (),
         shared: Sequence[Any] = (),
         limits_threads: bool = False,
+        handles: dict[tuple[int, int], tf.Tensor] | None = None,
     ) -> None:
         def run(*args: tf.Tensor) -> list[tf.Tensor]:
             if limits_threads:
@@ -46,6 +49,10 @@ class Function:
         }
         self._inline = not devices and not any(map(_may_wait, _backend.nodes_of(self.traced)))
         self.private = {id(variable.handle): variable for variable in private}
+        self._positions, self._handles = (
+            {key: i for i, key in enumerate(self.private)},
+            {} if handles is None else handles,
+        )
         self._captures: dict[int, list[tf.Tensor]] = {}
 
     def __call__(self, arguments: list[Any], replica: int = 0, one_thread: bool = False) -> list[tf.Tensor]:
@@ -59,7 +66,10 @@ class Function:
 
     def _capture(self, tensor: tf.Tensor, replica: int) -> tf.Tensor:
         if id(tensor) in self.private:
-            return _backend.empty_handle(self.private[id(tensor)])
+            key = replica, self._positions[id(tensor)]
+            if key not in self._handles:
+                self._handles[key] = _backend.empty_handle(self.private[id(tensor)])
+            return self._handles[key]
         replicas = self._replicas.get(id(tensor))
         return tensor if replicas is None else replicas[replica % len(replicas)].handle
 
@@ -87,6 +97,16 @@ def repeat(
         parallel_iterations=1,
     )
     return loop[1]
+
+
+def when(condition: tf.Tensor, body: Callable[[], None]) -> None:
+    """`if condition: body()`, as a loop, which the single-threaded executor runs where it would wait for a branch."""
+
+    def once(_: tf.Tensor, state: list[Any]) -> list[Any]:
+        body()
+        return state
+
+    repeat(0, tf.cast(condition, tf.int64), once)
 
 
 def collector(dtype: tf.DType, count: tf.Tensor, shape: Sequence[int | None]) -> tf.TensorArray:

@@ -68,7 +68,7 @@ class RowFinder:
             and batchwise.is_per_example(self._step, [ids.value for ids in self._wanted])
         )
         if self.tables:
-            specs = feeds.argument_specs(self._specs) + [tf.TensorSpec((None,), tf.int64)] * (2 * self._draws)
+            specs = feeds.argument_specs(self._specs) + [tf.TensorSpec((None,), tf.int64)] * (3 * self._draws)
             self._function = replicas.Function(self._all_ids, specs, self._seed_states)
 
     def find(self, batches: PackedBatches, mark_padding: bool = False, replica: int = 0) -> dict[Table, Reads]:
@@ -80,7 +80,9 @@ class RowFinder:
         reads = self._group(batches, found)
         if mark_padding and batches.is_padded():
             unpadded = PackedBatches.pack(batches.group, self._plan.signature, self._columns, real_padding=True)
-            for table, real in self._group(unpadded, self._ids(unpadded, replica)).items():
+            unpadded = dataclasses.replace(unpadded, first_step=batches.first_step)
+            # As a replica of its own, since the next piece goes on with the seed generators of each.
+            for table, real in self._group(unpadded, self._ids(unpadded, -1 - replica)).items():
                 keys = [r.owners() * table.rows + r.rows for r in (reads[table], real)]
                 reads[table] = dataclasses.replace(reads[table], real=np.isin(*keys))
         return reads
@@ -106,10 +108,9 @@ class RowFinder:
         empty = [replicas.collector(spec.dtype, count, [None]) for spec in specs]
         empty += [replicas.collector(tf.int64, count, [1, spec.shape.rank]) for spec in specs]
         if self._draws:
-            *arguments, seeds, starts = arguments
-            filled = replicas.repeat(
-                0, tf.size(seeds, tf.int64), functools.partial(self._drawn_by_client, arguments, seeds, starts), empty
-            )
+            *arguments, seeds, starts, first_step = arguments
+            of_client = functools.partial(self._drawn_by_client, arguments, seeds, starts, first_step[0])
+            filled = replicas.repeat(0, tf.size(seeds, tf.int64), of_client, empty)
         else:
             filled = replicas.repeat(
                 0, count, lambda i, arrays: replicas.collect(arrays, i, self._batch_ids(arguments, i)), empty
@@ -117,14 +118,21 @@ class RowFinder:
         return [array.concat() for array in filled]
 
     def _drawn_by_client(
-        self, arguments: list[tf.Tensor], seeds: tf.Tensor, starts: tf.Tensor, client: tf.Tensor, arrays: list[Any]
+        self,
+        arguments: list[tf.Tensor],
+        seeds: tf.Tensor,
+        starts: tf.Tensor,
+        first_step: tf.Tensor,
+        client: tf.Tensor,
+        arrays: list[Any],
     ) -> list[Any]:
         """Goes through one client's batches with the randomness that its steps will have."""
         seed, first = tf.gather(seeds, client), tf.gather(starts, client)
-        randomness.reseed(self._seed_states if self._advances else [], seed)
+        if self._advances:
+            replicas.when(tf.equal(first_step, 0), lambda: randomness.reseed(self._seed_states, seed))
 
         def one_batch(number: tf.Tensor, arrays: list[Any]) -> list[Any]:
-            draws = randomness.stateless_draws(self._step.graph, seed, number - first)
+            draws = randomness.stateless_draws(self._step.graph, seed, first_step + number - first)
             return replicas.collect(arrays, number, self._batch_ids(arguments, number, draws))
 
         return replicas.repeat(first, tf.gather(starts, client + 1), one_batch, arrays)
@@ -136,7 +144,8 @@ class RowFinder:
             parts = [Part.of(part.values, sizes, *part.shapes[0, 1:]) for part in parts]
         arguments = feeds.arguments(self._specs, parts, sizes)
         if self._draws:
-            arguments += map(_backend.tensor, (batches.seeds(), batches.client_starts().astype(np.int64)))
+            more = batches.seeds(), batches.client_starts(), [batches.first_step]
+            arguments += (_backend.tensor(np.asarray(values, np.int64)) for values in more)
         results = [_backend.view(tensor) for tensor in self._function(arguments, replica)]
         found = map(Part, results, results[len(self._wanted) :])
         if self._at_once:

@@ -6,8 +6,9 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -26,19 +27,34 @@ from keras_fed.core.update import Key
 from keras_fed.data.batching import ClientBatches, PackedBatches
 from keras_fed.data.columns import Part, starts_of
 
+if TYPE_CHECKING:
+    from keras_fed.compiler.compiled_loop import CompiledLoop
+
 _MIN_CLIENTS = 64  # with fewer, a round is short anyway
 _MIN_DEPTH = 6  # clients in an average step. A step of a stack costs about as much as three of one client
+_STACK_BYTES = 2**26  # of all that one step of a stack computes
 
 
-def is_worthwhile(group: Sequence[ClientBatches], xla_size: int | None) -> bool:
-    """`xla_size` is that of the batches which XLA would run, for one client at a time and faster than a stack."""
+def is_worthwhile(group: Sequence[ClientBatches], xla_size: int | None, example_bytes: float = 1) -> bool:
+    """Whether stacks of these clients would be deep enough to save time.
+
+    Args:
+        xla_size: That of the batches which XLA would run, for one client at a time and faster than a stack.
+        example_bytes: What a step computes for each example.
+    """
     if len(group) < _MIN_CLIENTS:
         return False
     depths = collections.Counter(client_batches.sizes for client_batches in group)
     steps = {sizes: len(sizes) - sizes.count(0) for sizes in depths}
     without_xla = sum(depth * (steps[sizes] - sizes.count(xla_size)) for sizes, depth in depths.items())
     all_steps = sum(depth * steps[sizes] for sizes, depth in depths.items())
-    return without_xla >= _MIN_DEPTH * sum(steps.values()) and 2 * without_xla > all_steps
+    stacked = sum(steps[sizes] * math.ceil(depth / _room(sizes, example_bytes)) for sizes, depth in depths.items())
+    return without_xla >= _MIN_DEPTH * stacked and 2 * without_xla > all_steps
+
+
+def _room(sizes: tuple[int, ...], example_bytes: float) -> int:
+    """How many clients with batches of these sizes fit into one stack."""
+    return max(int(_STACK_BYTES / (max(sizes) * example_bytes)), 1)
 
 
 @dataclasses.dataclass
@@ -57,16 +73,24 @@ class _Arguments:
 
 
 class StackedLoop:
-    """The `Loop` that runs neighbours with the same batch sizes in one step. Any number and size take one trace."""
+    """The `Loop` that runs neighbours with the same batch sizes in one step. Any number and size take one trace.
 
-    threads = True
+    Args:
+        single: The loop that runs the same clients one after the other.
+    """
 
-    def __init__(self, plan: TracedPlan, metrics: MetricState, plain_numbers: Sequence[Value]) -> None:
+    threads = is_fast = True
+
+    def __init__(
+        self, plan: TracedPlan, metrics: MetricState, plain_numbers: Sequence[Value], single: CompiledLoop
+    ) -> None:
         step = plan.step
         assert step is not None
         self._plan, self._metrics, self._plain = plan, metrics, plain_numbers
         self._step = local = LocalStep(plan, plain_numbers, bundles.of(plan), stacked=True)
-        self.columns = local.columns
+        self.columns, self._single = local.columns, single
+        self.example_bytes = 1.0  # that a step computes
+        self.has_failed = False
         self.one_thread = False  # for each op, since all cores run clients
         used, variables = list(step.variables.values()), [_backend.tf_variable(w.variable) for w in plan.weights]
         self._variables, self._seed_states = variables, randomness.seed_states(plan.model, used)
@@ -113,6 +137,13 @@ class StackedLoop:
         shared = (*self._fresh, *self._step.optimizer_state)
         self._start = [tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype) for v in shared]
         self._metric_start = list(metric_start)
+        self._round = task, batch_size, metric_start
+
+    def careful(self) -> CompiledLoop:
+        return self._single.careful(*self._round)
+
+    def give_up(self, error: Exception) -> None:
+        self.has_failed = True
 
     def run(
         self,
@@ -135,7 +166,7 @@ class StackedLoop:
     def _arguments(
         self, batches: PackedBatches, tables: Sequence[CompactTable], states: Mapping[Key, np.ndarray]
     ) -> _Arguments:
-        stacks, parts = _Stacks(batches), list(batches.parts)
+        stacks, parts = _Stacks(batches, self.example_bytes), list(batches.parts)
         for table in tables:
             first_rows = table.starts[:-1] - np.repeat(table.starts[stacks.clients[:-1]], stacks.depths)
             parts += [bundles.shifted(ids, first_rows, batches.client_starts()) for ids in table.local]
@@ -229,9 +260,10 @@ class _Stacks:
         epochs: Per stack and epoch, its first step and the end.
     """
 
-    def __init__(self, batches: PackedBatches) -> None:
+    def __init__(self, batches: PackedBatches, example_bytes: float) -> None:
         runs = itertools.groupby(client_batches.sizes for client_batches in batches.group)
-        self.depths = np.array([len(list(alike)) for _, alike in runs])
+        counts = [(len(list(alike)), _room(sizes, example_bytes)) for sizes, alike in runs]
+        self.depths = np.array([min(count - done, room) for count, room in counts for done in range(0, count, room)])
         self.clients, starts = starts_of(self.depths), batches.client_starts()
         firsts, steps = starts[self.clients[:-1]], np.diff(starts)[self.clients[:-1]]
         by_step = [

@@ -13,13 +13,12 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.compiler import bundles, feeds, optimizers, xla
+from keras_fed.compiler import bundles, feeds, optimizers, safe_ops
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.graph import MARKER, Node, Override, Value
 from keras_fed.compiler.step import LocalStep
 
 _MAX_BYTES = 2**16  # of a client's dense weights; with more, a step is bound by arithmetic and gains nothing
-_OPS = {*xla.KNOWN_OPS, "RandomUniform"}  # which is Keras 2's dropout, and gets each client's own seed
 _NEW_VALUE = {
     "AssignVariableOp": lambda old, new: new,
     "AssignAddVariableOp": tf.add,
@@ -35,10 +34,11 @@ def is_possible(plan: TracedPlan, nodes: Sequence[Node]) -> bool:
     assert step is not None
     trained = [weight for weight in plan.weights if step.gradients(weight.variable)]
     dense = [weight for weight in plan.weights if not weight.sparse and (weight.changes or weight.local)]
+    varying = safe_ops.varying(step.graph)
     return (
         not plan.payloads
         and sum(weight.bytes for weight in dense) <= _MAX_BYTES
-        and all(node.type in _OPS for node in nodes)
+        and all(safe_ops.in_stacks(node, varying) for node in nodes)
         and all(bundles.is_plain(plan, table) for table in plan.sparse_tables())
         and all(_moves_number_by_number(plan, weight) for weight in trained)
         and all(user.type in ("ReadVariableOp", *_NEW_VALUE, "VariableShape") for user in _users(plan, dense))
@@ -100,7 +100,7 @@ def emit(
     looked_up = {node: tf.gather(variable, parts[place]) for node, (variable, place) in local.row_lookups().items()}
     variables: list[Any] = []  # those that get gradients
 
-    def one_client(client: tf.Tensor) -> tuple[State, list[tf.Tensor], list[list[tf.Tensor]]]:
+    def one_client(client: tf.Tensor) -> tuple[State, list[tf.Tensor], list[list[tf.Tensor]], list[tf.Tensor]]:
         held = {key: tf.gather(value, client) for key, value in (weights | state).items()}
         gradients: list[list[tf.Tensor]] = []
 
@@ -109,12 +109,17 @@ def emit(
             gradients.extend([g.values, g.indices] if isinstance(g, tf.IndexedSlices) else [g] for g, _ in pairs)
 
         overrides = {node: Override([], functools.partial(tf.gather, rows, client)) for node, rows in looked_up.items()}
-        overrides |= _without_variables(step.variables, held) | _checked_segment_sums(step.graph.nodes)
+        # Vectorized, a segment sum would add to the next client's sums for an id that is too large. Other ops raise.
+        verdicts: list[tf.Tensor] = []
+        overrides |= safe_ops.guarded((n for n in step.graph.nodes if n.type == "UnsortedSegmentSum"), verdicts)
+        overrides |= _without_variables(step.variables, held)
         seed = tf.gather(seeds, client)
         fetched = local.emit(_OneClient(parts, client), batch.size, seed, number, replaced=overrides, apply=keep)
-        return {key: held[key] for key in state}, fetched, gradients
+        return {key: held[key] for key in state}, fetched, gradients, verdicts
 
-    state, fetched, gradients = _backend.vectorized(one_client, tf.size(seeds))
+    state, fetched, gradients, verdicts = _backend.vectorized(one_client, tf.size(seeds))
+    if verdicts:
+        safe_ops.assertion(verdicts)
     if local.optimizer and gradients:
         local.optimizer.optimizer.apply_gradients(zip(map(_joined, gradients, variables), variables, strict=True))
     return state, fetched
@@ -135,17 +140,6 @@ def _without_variables(variables: Mapping[Value, tf.Variable], held: State) -> d
             elif node.type != "VariableShape":
                 overrides[node] = Override(node.inputs[1:], functools.partial(write, node.type, id(variable)))
     return overrides
-
-
-def _checked_segment_sums(nodes: Sequence[Node]) -> dict[Node, Override]:
-    """Vectorized, the op would add to the next client's sums for an id that is too large, where it should raise."""
-
-    def checked(values: tf.Tensor, ids: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        valid = tf.reduce_all(ids < tf.cast(count, ids.dtype))
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=valid, data=["A segment id is out of range."])]):
-            return tf.math.unsorted_segment_sum(values, ids, count)
-
-    return {node: Override(node.inputs, checked) for node in nodes if node.type == "UnsortedSegmentSum"}
 
 
 def _joined(gradient: list[tf.Tensor], variable: Any) -> Any:

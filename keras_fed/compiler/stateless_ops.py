@@ -187,10 +187,5 @@ FORMS: dict[str, Callable[..., Any]] = {
     "LogUniformCandidateSampler": functools.partial(_candidates, _LogUniform),
     "FixedUnigramCandidateSampler": functools.partial(_candidates, _FixedUnigram),
 }
-# The first two learn from all the labels that they have seen, and TensorFlow has no stateless kernel for the others.
-WITHOUT_FORM = {
-    "LearnedUnigramCandidateSampler",
-    "ThreadUnsafeUnigramCandidateSampler",
-    "FractionalMaxPool",
-    "FractionalAvgPool",
-}
+LEARNING = {"LearnedUnigramCandidateSampler", "ThreadUnsafeUnigramCandidateSampler"}  # from the labels that they see
+WITHOUT_FORM = {"FractionalMaxPool", "FractionalAvgPool"}  # TensorFlow has no stateless kernel for these

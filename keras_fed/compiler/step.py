@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -129,6 +130,16 @@ class LocalStep:
         outputs = tf.function(all_ids, autograph=False).get_concrete_function(*specs).outputs
         specs += [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in outputs]
         return specs if all(spec.shape.is_fully_defined() for spec in specs) else None
+
+    def activation_bytes(self, fixed_specs: Sequence[tf.TensorSpec]) -> int:
+        """What all tensors take that the step computes from one batch, which is more than it holds at any time."""
+        made = [value for node in self.nodes() if not node.stateful and node.inputs for value in node.outputs]
+
+        def activations(*parts: tf.Tensor) -> list[tf.Tensor]:
+            return self._step.graph.emit(self._step.captured | dict(zip(self.data, parts, strict=True)), made)
+
+        traced = tf.function(activations, autograph=False).get_concrete_function(*fixed_specs[: len(self.data)])
+        return sum(t.dtype.size * math.prod(filter(None, t.shape if t.shape.rank else ())) for t in traced.outputs)
 
     def ids_per_batch(self, fixed_specs: Sequence[tf.TensorSpec]) -> dict[Table, int]:
         counts = dict.fromkeys(self.tables, 0)

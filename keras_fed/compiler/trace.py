@@ -11,11 +11,14 @@ import keras
 import tensorflow as tf
 
 from keras_fed import _backend
-from keras_fed.compiler import control_flow, held_optimizer, optimizers, randomness, recurrent_layers
+from keras_fed.compiler import control_flow, held_optimizer, misfits, optimizers, randomness, recurrent_layers
 from keras_fed.compiler.graph import MARKER, Graph, Node, Value
 from keras_fed.compiler.optimizers import FreshOptimizer
 from keras_fed.core.muting import muted
 from keras_fed.data.signature import Signature
+from keras_fed.errors import Error, gist
+
+_OF_THE_MACHINE = MemoryError, RecursionError, OSError, ImportError, SystemError, tf.errors.ResourceExhaustedError
 
 
 class Gradient(NamedTuple):
@@ -79,12 +82,36 @@ class Step:
         )
 
 
-class HiddenUpdate(Exception):
+class Untraceable(Exception):
+    """The model's own code cannot be traced as one step, though it may well run."""
+
+
+class HiddenUpdate(Untraceable):
     """The step uses its optimizer where that cannot be replaced, such as in a branch, a loop or a nested function."""
 
 
-def trace(model: keras.Model, signature: Signature, training: bool, trains: Callable[[Any], bool]) -> Step:
-    """Builds whatever is unbuilt, and runs nothing."""
+@contextlib.contextmanager
+def users_code() -> Iterator[None]:
+    """Turns what the model's code raises into `Untraceable`. Faults of keras_fed and of the machine pass through."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        first: BaseException = error
+        while first.__suppress_context__ and first.__cause__ is None and first.__context__ is not None:
+            first = first.__context__  # Keras and AutoGraph raise errors of their own in its place
+        if isinstance(first, (*_OF_THE_MACHINE, Untraceable)):
+            raise first from first.__cause__
+        if misfits.raised_in(error) == "keras_fed":
+            raise
+        raise Untraceable(gist(error)) from error
+
+
+def trace(
+    model: keras.Model, signature: Signature, training: bool, trains: Callable[[Any], bool], size: int | None = None
+) -> Step:
+    """Traces the step for batches of `size` examples, or of any. It builds whatever is unbuilt, and runs nothing."""
     fresh = FreshOptimizer(model.optimizer) if training and model.optimizer is not None else None
     recorded: list[tuple[str, list[tuple[Any, bool]]]] = []
     names: list[str] = []
@@ -95,7 +122,7 @@ def trace(model: keras.Model, signature: Signature, training: bool, trains: Call
             raise HiddenUpdate("its optimizer is called inside a branch, a loop or a nested tf.function")
         pairs = [(g, v) for g, v in _backend.applied_pairs(*args, **kwargs) if g is not None]
         if not pairs:
-            raise ValueError("No gradients provided for any variable")
+            raise Untraceable("No gradients provided for any variable")
         pairs = [(g, v) for g, v in pairs if trains(v)]
         if not pairs:
             return
@@ -123,10 +150,12 @@ def trace(model: keras.Model, signature: Signature, training: bool, trains: Call
         vars(fresh.optimizer)[_backend.APPLY] = record
         swapped["optimizer"] = fresh.optimizer
     rates = held_optimizer.rates_of_copies(fresh.pairs if fresh else ())
-    with _backend.attributes(model, **swapped), rates, recurrent_layers.in_use(model), tracing():
-        traced = tf.function(step, autograph=_backend.AUTOGRAPH).get_concrete_function(
-            *(p for _, p in signature.parts())
-        )
+    specs = [
+        tf.TensorSpec([size, *part.shape[1:]], part.dtype) if column.kind == "dense" and not column.shared else part
+        for column, part in ((signature.specs[name], part) for name, part in signature.parts())
+    ]
+    with _backend.attributes(model, **swapped), rates, recurrent_layers.in_use(model), tracing(), users_code():
+        traced = tf.function(step, autograph=_backend.AUTOGRAPH).get_concrete_function(*specs)
 
     graph = control_flow.runnable_graph(traced.graph)
     count = len(signature.parts())
@@ -134,7 +163,7 @@ def trace(model: keras.Model, signature: Signature, training: bool, trains: Call
     known = [*_backend.weights(model), *_backend.metric_variables(model)]
     by_handle = {id(v.handle): v for v in map(_backend.tf_variable, _backend.distinct([*known, *traced.variables]))}
     markers = {node.name: node for node in graph.nodes if node.type == MARKER}
-    randomness.warn_if_unseeded(graph)
+    randomness.check_draws(graph)
     result = Step(
         graph=graph,
         batch={value: name for value, (name, _) in zip(graph.inputs, signature.parts(), strict=False)},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -13,15 +14,21 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
+from keras_fed.core import checks
 from keras_fed.core.task import ALL, Batching
 from keras_fed.data import columns, inputs
 from keras_fed.data.columns import STRING, Column, Dense, Part, Sequences, starts_of
 from keras_fed.data.info import ExampleInfo, ListInfo, classes_of
 from keras_fed.data.inputs import Examples
 from keras_fed.data.signature import WEIGHT, Signature
-from keras_fed.errors import DataError
+from keras_fed.errors import ArgumentError, DataError
 
+MAX_AMOUNT = 1_000_000  # of a client's epochs or steps in one round
 _MEASURED_CLIENTS = 64
+_PIECE_BYTES = 2**24  # of packed batches. A client that repeats its data beyond this runs in pieces
+_ORDER_BYTES = 2**18  # of a client's orders of examples. Beyond this they are drawn when needed, where that is possible
+_MAX_HELD_BYTES = 2**30  # of what a sampler or `collate` has made for one client, which cannot be made again
+_RUN_BYTES, _BATCH_BYTES = 400, 200  # of the objects around a run's arrays, and of a packed batch's indexes
 _size = operator.attrgetter("size")
 
 
@@ -42,6 +49,29 @@ class Run(NamedTuple):
         count = self.sizes[:batches].sum()
         return Run(self.examples, np.arange(count) if self.order is None else self.order[:count], self.sizes[:batches])
 
+    def packed_bytes(self) -> int:
+        share = (self.examples.size if self.order is None else len(self.order)) / self.examples.size
+        return int(share * _data_bytes(self.examples)) + _BATCH_BYTES * len(self.sizes)
+
+    def order_bytes(self) -> int:
+        return _RUN_BYTES + self.sizes.nbytes + (0 if self.order is None else self.order.nbytes)
+
+
+Epochs = Iterable[Iterable[Run]]
+
+
+def _data_bytes(examples: Examples) -> int:
+    return sum(column.values.nbytes for column in examples.columns.values())
+
+
+def checked_amount(name: str, value: Any) -> int:
+    """Checks a number of local epochs or steps."""
+    if checks.whole_number(name, value) > MAX_AMOUNT:
+        raise ArgumentError(
+            f"`{name}` must be at most {MAX_AMOUNT:,}. Received: {value!r}. Lower it, and train for more rounds."
+        )
+    return int(value)
+
 
 def _examples_in(runs: Iterable[Run]) -> int:
     return sum(int(run.sizes.sum()) for run in runs)
@@ -49,13 +79,47 @@ def _examples_in(runs: Iterable[Run]) -> int:
 
 @dataclasses.dataclass(slots=True)
 class ClientBatches:
-    """The batches that one client works through in one round."""
+    """The batches that one client works through in one round.
+
+    Attributes:
+        epochs: All its batches. If it has a `replay`, only its first pass, which is like every other.
+        is_long: Whether it repeats its data so often that it is to run in `pieces`.
+        replay: Makes all its epochs again, one run at a time.
+    """
 
     client: Any
     epochs: list[list[Run]]
     size: int  # examples in one pass, which is its weight in the average
     seed: int
     _sizes: tuple[int, ...] | None = dataclasses.field(default=None, repr=False, compare=False)
+    is_long: bool = False
+    replay: Callable[[], Epochs] | None = None
+
+    def all_epochs(self) -> Epochs:
+        return self.epochs if self.replay is None else self.replay()
+
+    def packed_bytes(self) -> int:
+        """What its batches take in one call."""
+        return _PIECE_BYTES if self.is_long else sum(run.packed_bytes() for epoch in self.epochs for run in epoch)
+
+    def pieces(self, one_size: bool = False) -> Iterator[Piece]:
+        """Cuts its work into parts of bounded size. With `one_size`, all batches of a part are equally large."""
+        epochs: list[list[Run]] = []
+        steps, first_step, held, continues, size = 0, 0, 0, False, 0
+
+        def piece() -> Piece:
+            return Piece(ClientBatches(self.client, epochs, self.size, self.seed), first_step, continues)
+
+        for epoch in self.all_epochs():
+            for i, run in enumerate(itertools.chain.from_iterable(map(_by_size, epoch)) if one_size else epoch):
+                if epochs and (held + run.packed_bytes() > _PIECE_BYTES or (one_size and run.sizes[0] != size)):
+                    yield piece()
+                    epochs, first_step, held, continues = [], steps, 0, i > 0
+                if not (i and epochs):
+                    epochs.append([])
+                epochs[-1].append(run)
+                steps, held, size = steps + len(run.sizes), held + run.packed_bytes() + _RUN_BYTES, run.sizes[0]
+        yield piece()
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -89,7 +153,26 @@ class ClientBatches:
 
     def seen(self) -> int:
         """The examples that its metrics cover. That differs from `size` if it takes a fixed number of steps."""
-        return _examples_in(self.epochs[-1])
+        return collections.deque(map(_examples_in, self.all_epochs()), maxlen=1)[0]
+
+
+class Piece(NamedTuple):
+    """Consecutive batches of one client."""
+
+    batches: ClientBatches
+    first_step: int  # how many steps the client has taken before
+    continues: bool  # whether its first epoch is the rest of the previous piece's last
+
+
+def _by_size(run: Run) -> Iterator[Run]:
+    """Cuts a run wherever the size of its batches changes."""
+    cuts = [0, *(np.flatnonzero(np.diff(run.sizes)) + 1).tolist(), len(run.sizes)]
+    if len(cuts) == 2:
+        yield run
+        return
+    starts, order = starts_of(run.sizes), np.arange(run.examples.size) if run.order is None else run.order
+    for first, end in itertools.pairwise(cuts):
+        yield Run(run.examples, order[starts[first] : starts[end]], run.sizes[first:end])
 
 
 @dataclasses.dataclass(slots=True)
@@ -116,12 +199,24 @@ class Batcher:
             return ClientBatches(client, [[]], 0, seed)
         examples = self._weighted(client, examples)
         count, settings = examples.size, self.settings
-        if settings.sampler is None and settings.steps is None and settings.by_client is None:
-            batch_size = settings.batch_size or count  # the usual case, which a round may meet thousands of times
+        batch_size, is_plain = settings.batch_size or count, settings.sampler is None
+        # The usual case, which a round may meet thousands of times.
+        if is_plain and settings.steps is None and settings.by_client is None and self._is_short(examples):
             runs = [[Run(examples, order, even_sizes(count, batch_size))] for order in self._shuffles(count, seed)]
             return ClientBatches(client, runs, count, seed, _all_sizes(count, batch_size, settings.epochs))
-        orders = self.orders(client, ExampleInfo(examples, client, self.round), seed)
-        return self._taken(client, ([Run(examples, *pair)] if len(pair[1]) else [] for pair in orders), seed)
+
+        def passes() -> Iterator[list[Run]]:
+            orders = self.orders(client, ExampleInfo(examples, client, self.round), seed)
+            return ([Run(examples, *pair)] if len(pair[1]) else [] for pair in orders)
+
+        return self._taken(client, passes, seed, repeatable=is_plain)
+
+    def _is_short(self, examples: Examples) -> bool:
+        epochs = self.settings.epochs
+        return epochs == 1 or (
+            epochs * (_RUN_BYTES + 16 * examples.size) <= _ORDER_BYTES
+            and epochs * _data_bytes(examples) <= _PIECE_BYTES
+        )
 
     def _shuffles(self, count: int, seed: int) -> list[np.ndarray | None]:
         if not self.settings.shuffle or count == 1:
@@ -141,35 +236,79 @@ class Batcher:
         if not items:
             return ClientBatches(client, [[]], 0, seed)
         info = ListInfo(items, client, self.round)
-        return self._taken(client, itertools.starmap(collated, self.orders(client, info, seed)), seed)
+        return self._taken(
+            client, lambda: itertools.starmap(collated, self.orders(client, info, seed)), seed, copies=True
+        )
 
     def of_batches(self, client: Any, batches: Iterable[Examples], seed: int, shuffle: bool = False) -> ClientBatches:
         """For data that comes in batches of its own. With `shuffle`, each pass takes them in another order."""
-        runs, rng = self._runs(client, batches), np.random.default_rng(seed)
+        runs = self._runs(client, batches)
         if self.settings.batch_size == ALL and len(runs) > 1:
             raise DataError(
                 f'Client {client!r}: its dataset keeps its own {len(runs)} batches, so batch_size="all" cannot take '
                 "effect. Give the client as arrays, or make its dataset one batch."
             )
-        passes = ([runs[i] for i in rng.permutation(len(runs))] if shuffle else runs for _ in itertools.count())
-        return self._taken(client, passes, seed)
+
+        def passes() -> Iterator[list[Run]]:
+            rng = np.random.default_rng(seed)
+            return ([runs[i] for i in rng.permutation(len(runs))] if shuffle else runs for _ in itertools.count())
+
+        return self._taken(client, passes, seed, repeatable=True)
 
     def _runs(self, client: Any, batches: Iterable[Examples]) -> list[Run]:
         return [Run(self._weighted(client, batch), None, np.array([batch.size])) for batch in batches if batch.size]
 
-    def _taken(self, client: Any, passes: Iterator[list[Run]], seed: int) -> ClientBatches:
-        """The client's epochs, or its steps as one epoch. Its size is that of a whole pass, however far it goes."""
-        left = self.settings.amount(client)
-        if self.settings.steps is None:  # all clients of a call need as many epochs, so some begin with empty ones
-            epochs = [*([] for _ in range(self.settings.epochs - left)), *itertools.islice(passes, left)]
-            return ClientBatches(client, epochs, _examples_in(epochs[-1]), seed)
-        taken, size = list[Run](), 0
-        while left and (runs := next(passes)):
-            size = _examples_in(runs)
-            for run in runs:
-                taken += [run.first(left)] if left else []
-                left = max(left - len(run.sizes), 0)
-        return ClientBatches(client, [taken], size, seed)
+    def _taken(
+        self,
+        client: Any,
+        passes: Callable[[], Iterator[list[Run]]],
+        seed: int,
+        repeatable: bool = False,
+        copies: bool = False,
+    ) -> ClientBatches:
+        """The client's epochs, or its steps as one epoch. Its size is that of a whole pass, however far it goes.
+
+        Args:
+            repeatable: Whether each call of `passes` gives the same passes, and these differ only in their order.
+            copies: Whether each pass has examples of its own.
+        """
+        name = "local_epochs" if self.settings.steps is None else "local_steps"
+        amount, made = checked_amount(name, self.settings.amount(client)), passes()
+        first = next(made)
+        batches, size = sum(len(run.sizes) for run in first), _examples_in(first)
+        count = amount if self.settings.steps is None else -(-amount // (batches or amount))  # of passes
+        packed = count * sum(map(Run.packed_bytes, first)) if count > 1 else 0
+        held = count * sum(map(Run.order_bytes, first)) + copies * packed if count > 1 else 0
+        is_long = packed > _PIECE_BYTES or (count > 2 and held > _ORDER_BYTES and not copies)
+        if is_long and repeatable:
+            replay = functools.partial(self._epochs, amount)
+            return ClientBatches(client, [first], size, seed, is_long=True, replay=lambda: replay(passes()))
+        if held > _MAX_HELD_BYTES:
+            raise ArgumentError(
+                f"Client {client!r}: with `{name}={amount}`, the batches that the sampler or `collate` makes for one "
+                f"round would take {held / 1e9:,.1f} GB, and at most {_MAX_HELD_BYTES / 1e9:.1f} GB are held. Lower "
+                f"`{name}`, and train for more rounds."
+            )
+        sizes: list[int] = []
+
+        def measured() -> Iterator[list[Run]]:
+            for runs in itertools.chain([first], made):
+                sizes.append(_examples_in(runs))
+                yield runs
+
+        epochs = [list(epoch) for epoch in self._epochs(amount, measured())]
+        size = sizes[-1] if self.settings.steps is None else next(filter(None, reversed(sizes)), 0)
+        return ClientBatches(client, epochs, size, seed, is_long=is_long)
+
+    def _epochs(self, amount: int, passes: Iterator[list[Run]]) -> Epochs:
+        def steps(left: int) -> Iterator[Run]:
+            while left and (runs := next(passes)):
+                for run in runs:
+                    if left:
+                        yield run.first(left)
+                    left = max(left - len(run.sizes), 0)
+
+        return itertools.islice(passes, amount) if self.settings.steps is None else [steps(amount)]
 
     def _weighted(self, client: Any, examples: Examples) -> Examples:
         if self.settings.class_weight is None:
@@ -192,12 +331,17 @@ class Batcher:
         return examples._replace(columns={**examples.columns, WEIGHT: column}, signature=signature)
 
 
-def estimated(group: Sequence[ClientBatches], measure: Callable[[str, np.ndarray], int]) -> int:
-    """The sum of `measure(name, values)` over all clients' columns. Of many clients, some stand for all."""
+def estimated(group: Sequence[ClientBatches], measure: Callable[[ClientBatches], int]) -> int:
+    """The sum of `measure` over the clients. Of many clients, some stand for all."""
     some = group[:: len(group) // _MEASURED_CLIENTS + 1]
-    held = [run.examples for client_batches in some for run in client_batches.epochs[-1]]
-    total = sum(measure(name, column.values) for examples in held for name, column in examples.columns.items())
-    return total * sum(map(_size, group)) // max(sum(map(_size, some)), 1)
+    return sum(map(measure, some)) * sum(map(_size, group)) // max(sum(map(_size, some)), 1)
+
+
+def held_bytes(client_batches: ClientBatches) -> int:
+    """What a client's examples and their orders take."""
+    runs = [run for epoch in client_batches.epochs for run in epoch]
+    distinct = {id(run.examples): run.examples for run in runs}
+    return sum(map(_data_bytes, distinct.values())) + sum(map(Run.order_bytes, runs[1:]))
 
 
 def full_size(group: Sequence[ClientBatches], batching: Batching) -> int:
@@ -216,7 +360,7 @@ def even_sizes(count: int, batch_size: int) -> np.ndarray:
     return np.minimum(batch_size, count - np.arange(0, count, batch_size))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _all_sizes(count: int, batch_size: int, epochs: int) -> tuple[int, ...]:
     return ((*even_sizes(count, batch_size).tolist(), 0) * epochs)[:-1]
 
@@ -246,13 +390,16 @@ class PackedBatches:
     parts: list[Part]
     sizes: np.ndarray  # examples in each batch
     epoch_starts: np.ndarray  # the first batch of each epoch of each client, and the end
+    first_step: int = 0  # as for a `Piece`
 
     @classmethod
     def pack(
         cls, group: Sequence[ClientBatches], signature: Signature, names: Collection[str], real_padding: bool = False
     ) -> PackedBatches:
         """Packs the named columns. With `real_padding`, sequences are padded with one of their client's own values."""
-        epochs = [epoch for client_batches in group for epoch in client_batches.epochs]
+        each = [c.epochs if c.replay is None else [*map(list, c.replay())] for c in group]
+        most = max(map(len, each))  # all clients of a call need as many epochs, so some begin with empty ones
+        epochs = [epoch for own in each for epoch in (own if len(own) == most else [[]] * (most - len(own)) + own)]
         runs = [run for epoch in epochs for run in epoch]
         sizes, parts = np.concatenate([run.sizes for run in runs]), []
         for name, spec in signature.specs.items():
@@ -269,17 +416,21 @@ class PackedBatches:
                 parts += [Part.join(list(same)) for same in zip(*packed, strict=True)]
         return cls(group, parts, sizes, starts_of([sum(len(run.sizes) for run in epoch) for epoch in epochs]))
 
+    @property
+    def epochs(self) -> int:
+        """Of each client."""
+        return (len(self.epoch_starts) - 1) // len(self.group)
+
     def client_starts(self) -> np.ndarray:
         """The first batch of each client, and the end."""
-        return self.epoch_starts[:: len(self.group[0].epochs)]
+        return self.epoch_starts[:: self.epochs]
 
     def seeds(self) -> np.ndarray:
         """Each client's, as TensorFlow takes it."""
         return np.array([client_batches.seed >> 1 for client_batches in self.group], np.int64)
 
     def of_client(self, number: int) -> PackedBatches:
-        epochs = len(self.group[0].epochs)
-        starts = self.epoch_starts[number * epochs : (number + 1) * epochs + 1]
+        starts = self.epoch_starts[number * self.epochs : (number + 1) * self.epochs + 1]
         parts = [part.of_batches(starts[0], starts[-1]) for part in self.parts]
         return PackedBatches([self.group[number]], parts, self.sizes[starts[0] : starts[-1]], starts - starts[0])
 

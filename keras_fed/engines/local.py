@@ -25,7 +25,7 @@ from keras_fed.compiler.program import Program
 from keras_fed.compiler.stacked_loop import StackedLoop
 from keras_fed.core import parallel
 from keras_fed.core.task import Task
-from keras_fed.data.batching import ClientBatches, estimated
+from keras_fed.data.batching import ClientBatches, estimated, held_bytes
 from keras_fed.data.clients import Clients
 from keras_fed.engines.contract import Engine, Gathered, Job, PlanChanged, Runner, Survey, layout
 from keras_fed.engines.round_result import RoundResult
@@ -67,7 +67,7 @@ class LocalRunner:
     def run(self, job: Job) -> RoundResult:
         """Timing has no say in the order of folding, so the same cohort gives the same bits."""
         result = RoundResult()
-        for group in self._windows(job, result.failures):
+        for group in itertools.chain.from_iterable(map(_by_length, self._windows(job, result.failures))):
             trainer = self._trainer(group, job)
             if result.program not in (None, trainer.program) and layout(result.program) != layout(trainer.program):
                 raise PlanChanged
@@ -132,11 +132,13 @@ class LocalRunner:
             yield job.loaded
             return
         group: list[ClientBatches] = []
-        held = 0
-        for start in range(0, len(job.cohort), WINDOW):
-            loaded = self.load(job.task, job.clients, job.cohort[start : start + WINDOW], failures)
+        held, count, batching = 0, WINDOW, job.task.batching
+        if batching.sampler is not None or job.clients._collation.collate is not None:  # every pass of theirs is held
+            count = max(WINDOW // (batching.steps or batching.epochs), self._threads)
+        for start in range(0, len(job.cohort), count):
+            loaded = self.load(job.task, job.clients, job.cohort[start : start + count], failures)
             group += loaded
-            is_last = start + WINDOW >= len(job.cohort)
+            is_last = start + count >= len(job.cohort)
             if group and (is_last or (held := held + _data_bytes(loaded)) >= _WINDOW_BYTES):
                 yield group
                 group, held = [], 0
@@ -166,9 +168,15 @@ class LocalRunner:
         return divide(group, threads, trainer.memory(group) / call_bytes), threads
 
 
+def _by_length(group: list[ClientBatches]) -> list[list[ClientBatches]]:
+    """Sets the clients that run in pieces apart, so that the others can still share calls and stacks."""
+    long = [client_batches for client_batches in group if client_batches.is_long]
+    return [part for part in ([c for c in group if not c.is_long] if long else group, long) if part] or [group]
+
+
 def _data_bytes(group: Sequence[ClientBatches]) -> int:
     """With what the objects around a client's arrays take."""
-    return 2**10 * len(group) + estimated(group, lambda name, values: values.nbytes)
+    return 2**10 * len(group) + estimated(group, held_bytes)
 
 
 def _each(items: Iterable[tuple[Any, Any]], function: Callable[[Any, Any], Any], failures: list[Failure]) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from keras_fed.core import checks
 from keras_fed.core.task import Batching
+from keras_fed.data.batching import checked_amount
 from keras_fed.errors import ArgumentError
 
 Amount = int | Callable[[int, Any], int]
@@ -31,7 +32,7 @@ class LocalWork:
         name, amount = ("local_epochs", local_epochs) if local_steps is None else ("local_steps", local_steps)
         if callable(amount):
             checks.function(name, amount, "(round_index, client_id) -> a whole number", 2)
-        number = 1 if callable(amount) else checks.whole_number(name, amount)
+        number = 1 if callable(amount) else checked_amount(name, amount)
         epochs, steps = (number, None) if local_steps is None else (1, number)
         return cls(dataclasses.replace(batching, epochs=epochs, steps=steps), amount if callable(amount) else None)
 
@@ -42,7 +43,7 @@ class LocalWork:
     def in_round(self, index: int, cohort: Sequence[Any]) -> Batching:
         if (function := self.function) is None:
             return self.batching
-        amounts = {c: checks.whole_number(f"{self.name}({index}, {c!r})", function(index, c)) for c in cohort}
+        amounts = {c: checked_amount(f"{self.name}({index}, {c!r})", function(index, c)) for c in cohort}
         return self.batching.with_amounts(amounts)
 
     def settings(self) -> dict[str, Any]:

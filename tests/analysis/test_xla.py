@@ -43,12 +43,12 @@ def test_a_convolution_by_runs_of_any_length_has_tensorflows_value_and_gradients
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 2), (3, 2)])
-def test_the_gradient_of_pooling_equals_tensorflows_exactly_also_where_maxima_tie(size):
+def test_the_gradient_of_pooling_equals_tensorflows_exactly_also_where_maxima_tie_or_it_is_infinite(size):
     x = tf.round(tf.random.normal((2, 7, 9, 3)))
     with tf.GradientTape() as tape:
         tape.watch(x)
         pooled = tf.nn.max_pool2d(x, size, size, "VALID")
-    upstream = tf.random.normal(pooled.shape)
+    upstream = tf.where(pooled == 2, np.inf, tf.random.normal(pooled.shape))
     ours = tf.function(lambda *given: conv_rewrite._max_pool_gradient(size, *given), jit_compile=True)
     np.testing.assert_array_equal(ours(x, pooled, upstream), tape.gradient(pooled, x, upstream))
 
@@ -97,7 +97,7 @@ def test_dropout_draws_the_same_numbers_under_xla(capsys):
         np.testing.assert_allclose(with_xla, without, atol=1e-6)
 
 
-def test_forcing_xla_on_a_step_that_it_cannot_compile_falls_back(capsys):
+def test_forcing_xla_leaves_out_a_step_whose_ops_are_not_listed(capsys):
     def through_python(h):
         return h + tf.stop_gradient(0 * tf.ensure_shape(tf.numpy_function(abs, [h], h.dtype), h.shape))
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.compiler import control_flow, randomness
-from keras_fed.errors import SettingWarning
+from keras_fed.errors import ModelError
 from tests import reference
 from tests.compiler.nets import Net
 from tests.models import QUIET, compiled, equals_keras, id_clients
@@ -114,10 +114,28 @@ def test_same_seed_gives_the_same_bits():
     reference.assert_same_bits(*found)
 
 
-def test_an_op_that_cannot_follow_the_seed_is_named():
+@pytest.mark.parametrize("eager", [False, True])
+def test_on_the_plain_loop_draws_follow_the_seed_and_differ_between_clients_and_steps(eager):
+    def draws(seed, global_seed):
+        def noisy(ids, table):
+            int(ids.shape[0])  # which takes the plain loop
+            noise = tf.random.uniform(())
+            tf.numpy_function(seen.append, [noise], [])
+            return tf.gather(table, ids) * noise
+
+        seen, model = [], compiled(Net(noisy), run_eagerly=eager)
+        keras.utils.set_random_seed(global_seed)
+        kf.FederatedModel.from_keras(model, seed=seed).fit(id_clients([2, 2]), batch_size=1, **QUIET)
+        return list(map(float, seen[-4:]))
+
+    first = draws(0, 1)
+    assert len(set(first)) == 4 and first == draws(0, 2) != draws(1, 1)
+
+
+def test_a_sampler_that_would_learn_from_other_clients_is_refused():
     def learned(ids, table):
         drawn = tf.random.learned_unigram_candidate_sampler(tf.cast(ids, tf.int64), 3, 3, False, 30)
         return tf.gather(table, ids) * tf.gather(table, drawn.sampled_candidates)
 
-    with pytest.warns(SettingWarning, match="LearnedUnigramCandidateSampler"):
+    with pytest.raises(ModelError, match=r"LearnedUnigramCandidateSampler.*fixed_unigram"):
         kf.FederatedModel.from_keras(Net(learned)).build(id_clients())

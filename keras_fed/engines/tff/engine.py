@@ -55,7 +55,7 @@ class _TFFRunner(LocalRunner):
     def _executing(
         self, trainer: ClientTrainer, group: Sequence[ClientBatches], aggregator: Aggregator, job: Job
     ) -> ClientTrainer:
-        if not isinstance(trainer.loop, CompiledLoop):
+        if trainer.plan.why_plain or not isinstance(trainer.loop, CompiledLoop):
             raise ModelError(f'engine="tff" needs the step as one graph, but {trainer.plan.why_plain}. Use "local".')
         needs_each = bool(job.task.transforms or job.details.update_bytes)
         loops = self._loops.setdefault(trainer, {})

@@ -23,7 +23,7 @@ from keras_fed.engines.tff.computation import Round
 class TFFLoop:
     """The `Loop` that runs a compiled loop's function inside TFF. `averaged` is as for `Round`."""
 
-    threads = False
+    threads = is_fast = False
 
     def __init__(self, plan: TracedPlan, inner: CompiledLoop, averaged: Mapping[int, str]) -> None:
         self._plan, self._inner, self._averaged = plan, inner.portable(), averaged

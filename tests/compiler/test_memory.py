@@ -1,0 +1,96 @@
+"""What one call holds does not grow with a client's work or with the cohort."""
+
+import tracemalloc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_fed as kf
+from keras_fed.compiler import stacked_loop
+from keras_fed.core.task import Batching
+from keras_fed.data import batching
+from keras_fed.errors import ArgumentError
+from tests import reference
+from tests.compiler.nets import Net
+from tests.models import QUIET, compiled, id_clients, pooled, scalar, sgd, towards
+
+layers = keras.layers
+
+
+def test_many_epochs_copy_no_more_data_than_a_few(monkeypatch):
+    monkeypatch.setattr(batching, "_PIECE_BYTES", 2**20)
+    model = compiled(keras.Sequential([keras.Input((250,)), layers.Dense(1)]), sgd(1e-4))
+    fed, client = kf.FederatedModel.from_keras(model, jit_compile=False), (np.ones((500, 250), "f4"), np.ones(500))
+    fed.fit([client], local_epochs=3, verbose=0)
+    tracemalloc.start()
+    fed.fit([client], local_epochs=60, verbose=0)  # 30 MB of batches
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8e6
+
+
+def with_negatives():
+    def scores(ids, table):
+        return tf.gather(table, ids) * tf.gather(table, tf.random.uniform([3], 0, 30, tf.int32)) / 4
+
+    return compiled(Net(scores), sgd(0.05, momentum=0.5), metrics=["mae"])
+
+
+@pytest.mark.parametrize(
+    "build, options, work",
+    [
+        (with_negatives, {"aggregation": "row_mean", "algorithm": kf.algorithms.FedNova()}, {"local_steps": 7}),
+        (
+            lambda: pooled(layers.Dropout(0.3), optimizer=keras.mixed_precision.LossScaleOptimizer(sgd())),
+            {"algorithm": kf.algorithms.FedProx(0.5)},
+            {"local_epochs": lambda _, client: 1 + client},
+        ),
+        (lambda: pooled(run_eagerly=True), {}, {"local_steps": 5}),
+    ],
+)
+def test_a_client_in_pieces_gets_what_it_gets_in_one_call(build, options, work, monkeypatch):
+    found = []
+    for piece_bytes in 2**24, 1:
+        monkeypatch.setattr(batching, "_PIECE_BYTES", piece_bytes)
+        keras.utils.set_random_seed(0)
+        fed = kf.FederatedModel.from_keras(build(), jit_compile=False, **options)
+        history = fed.fit(id_clients(), batch_size=4, verbose=0, **work).history
+        found.append([*reference.weights(fed.model), history["loss"], history["download_bytes"]])
+    reference.assert_close(*found, 1e-6)
+
+
+def test_a_stack_is_as_deep_as_its_activations_allow(monkeypatch):
+    depths, init = [], stacked_loop._Stacks.__init__
+    monkeypatch.setattr(stacked_loop._Stacks, "__init__", lambda s, *a: (init(s, *a), depths.extend(s.depths))[0])
+    monkeypatch.setattr(stacked_loop, "_STACK_BYTES", 2**20)
+    wide = [layers.RepeatVector(2000), layers.Activation("tanh"), layers.GlobalAveragePooling1D()]
+    model = compiled(keras.Sequential([keras.Input((1,)), layers.Dense(1), *wide]))
+    fed = kf.FederatedModel.from_keras(model, jit_compile=False)
+    fed.fit([towards(1)] * 200, **QUIET)
+    assert sum(depths) == 200 and max(depths) * 2 * 8000 < 2**20  # two tensors of the forward pass alone
+    depths.clear()
+    fed.fit([towards(*range(30))] * 200, **QUIET)
+    assert not depths
+
+
+@pytest.mark.parametrize("name", ["local_epochs", "local_steps"])
+@pytest.mark.parametrize("amount", [10**12, lambda round_index, client: 10**12])
+def test_an_absurd_amount_of_work_is_refused(name, amount):
+    with pytest.raises(ArgumentError, match=rf"`{name}.*must be at most 1,000,000"):
+        kf.FederatedModel.from_keras(scalar()).fit([towards(1)], **{name: amount}, **QUIET)
+
+
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        (Batching(steps=10**12), "at most 1,000,000"),
+        (Batching(epochs=10**12), "at most 1,000,000"),
+        (Batching(epochs=10**6, sampler=lambda info, size, rng: [range(len(info))]), "at most 1.1 GB"),
+    ],
+)
+def test_a_client_refuses_absurd_work_whoever_asks(settings, message):
+    examples = kf.FederatedModel.from_keras(scalar())._server.cache.adapter.matched("c", towards(*range(500)))
+    with pytest.raises(ArgumentError, match=message):
+        batching.Batcher(settings).of_examples("c", examples, 0)
