@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -40,7 +40,17 @@ class TrainerCache:
         self._awaits_adapt = unadapted.hinders_calls(model)
         self._programs: dict[Program, ClientTrainer | None] = {}
         self._seen: dict[tuple[bool, bool], tuple[Signature, set[Any]]] = {}  # in this call, by kind of task
+        self._is_running, self._fit_to_run = False, set[tuple[bool, bool]]()  # the kinds of task checked in this call
         self.key = self._latest_key = self._current_key()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a task that trains or evaluates, which unlike building needs the moments of every `Normalization`."""
+        self._is_running = True
+        try:
+            yield
+        finally:
+            self._is_running = False
 
     def start_call(self) -> None:
         """The model may have been changed since the user's last call, and the data may be of another form."""
@@ -50,6 +60,7 @@ class TrainerCache:
         if self.holds_global_weights:
             adapted.refresh_stale(self.model)
         self._seen.clear()
+        self._fit_to_run.clear()
         self.adapter.forget_clients()
         self.drop_stale()
 
@@ -115,10 +126,12 @@ class TrainerCache:
             program = compile_program(self.model, config, signature, task.training, group)
             if program.plan.step is not None and not program.plan.why_plain:
                 diagnostics.warn_if_densified(program.plan, task.batching.batch_size or group[0].size)
-            if task.training and self.holds_global_weights:
-                unadapted.warn(self.model, config.local(self.model))
             self._programs = dict(list(self._programs.items())[1 - _KEPT_PROGRAMS :]) | {program: None}
             self.key = self._latest_key = self._current_key()  # tracing may have built the model
+        if self._is_running and _kind(task) not in self._fit_to_run:
+            unadapted.check_moments(self.model, signature, self.config.local(self.model))
+            self.adapter.follow_moments(signature)
+            self._fit_to_run.add(_kind(task))
         return program
 
     def _current_key(self) -> tuple[Any, ...]:

@@ -85,25 +85,31 @@ def check_class_weight(model: keras.Model, client_batches: ClientBatches) -> Non
 
 def not_finite(client_batches: ClientBatches) -> FloatingPointError:
     """Why a client's update is not finite. It quotes no values, since a worker sends it to the server."""
+    if not (places := where_not_finite(client_batches)):
+        return FloatingPointError(f"{_NOT_FINITE}, though its data is; lower the learning rate, or scale the data")
+    return FloatingPointError(
+        f"{_NOT_FINITE}, and there is NaN or infinity in {places}; fill in those values, or drop those examples"
+    )
+
+
+def where_not_finite(client_batches: ClientBatches) -> str:
+    """Names the inputs and columns of a client's data that hold NaN or infinity. It is empty if none does."""
     found: dict[str, dict[Any, None]] = {}
     every = {id(run.examples): run.examples for epoch in client_batches.epochs for run in epoch}
     for examples in every.values():
         for name, column in examples.columns.items():
             if column.values.dtype.kind == "f" and (bad := ~np.isfinite(column.values)).any():
                 found.setdefault(name, {}).update(dict.fromkeys(_table_columns(examples, name, bad)))
-    if not found:
-        return FloatingPointError(f"{_NOT_FINITE}; look for NaN in its data, or lower the learning rate")
-    places = " and ".join(_described(name, list(columns)) for name, columns in list(found.items())[:12])
-    return FloatingPointError(
-        f"{_NOT_FINITE}, and there is NaN or infinity in {places}; fill in those values, or drop those examples"
-    )
+    return " and ".join(_described(name, list(columns)) for name, columns in list(found.items())[:12])
 
 
 def _table_columns(examples: Examples, name: str, marked: np.ndarray) -> list[Any]:
-    """Those of the user's columns that the marked values came from, if they came from a table."""
+    """The user's columns that the marked values came from: by name for a table, and by number for a plain matrix."""
     matrix = examples.matrices.get(name)
-    if matrix is None or len(matrix.names) == 1:
-        return [] if matrix is None else list(matrix.names)
+    if matrix is None:
+        return np.flatnonzero(marked.any(axis=0)).tolist() if marked.ndim == 2 and marked.shape[1] > 1 else []
+    if len(matrix.names) == 1:
+        return list(matrix.names)
     sources = np.repeat(np.arange(len(matrix.names)), matrix.widths)
     column = examples.columns[name]
     positions = column.coordinates[marked, 0] if isinstance(column, Sparse) else np.nonzero(marked)[1]

@@ -98,6 +98,17 @@ class ClientBatches:
     def all_epochs(self) -> Epochs:
         return self.epochs if self.replay is None else self.replay()
 
+    def with_examples(self, function: Callable[[Examples], Examples]) -> ClientBatches:
+        """The same batches of other values. `function` is called once for each of its `Examples`."""
+        distinct = {id(run.examples): run.examples for epoch in self.epochs for run in epoch}
+        new = {key: function(examples) for key, examples in distinct.items()}
+
+        def replaced(epochs: Epochs) -> Epochs:
+            return ((run._replace(examples=new[id(run.examples)]) for run in epoch) for epoch in epochs)
+
+        replay = None if self.replay is None else lambda: replaced(self.all_epochs())
+        return dataclasses.replace(self, epochs=[*map(list, replaced(self.epochs))], replay=replay)
+
     def packed_bytes(self) -> int:
         """What its batches take in one call."""
         return _PIECE_BYTES if self.is_long else sum(run.packed_bytes() for epoch in self.epochs for run in epoch)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from keras_fed.aggregation import Aggregator, Context
-from keras_fed.client import rows_read
+from keras_fed.client import missing_values, rows_read
 from keras_fed.client.results import Failure
 from keras_fed.client.statistics import Summarizer
 from keras_fed.client.trainer import ClientTrainer, Reading, TablesByPosition
@@ -58,6 +58,7 @@ class LocalRunner:
     """Loads a cohort in windows, groups each window into a few calls, and folds their results in a fixed order."""
 
     loads_here, has_workers = True, False
+    simulates = True  # whoever runs it can mend the clients' data, so gaps in that are an error
 
     def __init__(self, cache: TrainerCache, threads: int | None = None) -> None:
         self.cache = cache
@@ -72,7 +73,7 @@ class LocalRunner:
             if result.program not in (None, trainer.program) and layout(result.program) != layout(trainer.program):
                 raise PlanChanged
             aggregator = job.aggregator(trainer.plan)
-            call = _Call(job, self._executing(trainer, group, aggregator, job), aggregator)
+            call = _Call(job, self._executing(trainer, group, aggregator, job), aggregator, self.simulates)
             call.trainer.start_round(job.task, group)
             result.program = trainer.program
             calls, threads = self._divide(call.trainer, group)
@@ -198,14 +199,19 @@ class _Call:
     job: Job
     trainer: ClientTrainer
     aggregator: Aggregator
+    simulates: bool
 
     def run(self, group: Sequence[ClientBatches], replica: int) -> RoundResult:
         job, program = self.job, self.trainer.program
-        states = [job.state_of(client_batches.client) for client_batches in group]
+
+        def run(*some: ClientBatches) -> missing_values.Outcome:
+            states = [job.state_of(client_batches.client) for client_batches in some]
+            return self.trainer.run(job.task, some, job.source, states, self.aggregator.needs_rows(), replica)
+
         try:
-            results, failures = self.trainer.run(
-                job.task, group, job.source, states, self.aggregator.needs_rows(), replica
-            )
+            results, failures = run(*group)
+            if self.simulates:
+                missing_values.check(group, (results, failures), program, run)
         except Error:
             raise
         except Exception as error:

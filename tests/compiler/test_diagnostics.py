@@ -122,11 +122,4 @@ def test_the_columns_that_are_not_finite_are_named_and_no_value_is(sparse):
         "fill in those values, or drop those examples"
     )
     cause = diagnostics.not_finite(batches(model, (np.ones((2, 3)), ONES)))
-    assert isinstance(cause, FloatingPointError) and str(cause).endswith("or lower the learning rate")
-
-
-def test_a_round_that_fails_on_gaps_names_their_column():
-    frame = pd.DataFrame({"site": ["a", "b"], "I1": np.nan, "I2": 1.0, "y": 1.0})
-    fed = kf.FederatedModel.from_keras(compiled(keras.Sequential([keras.Input((2,)), layers.Dense(1)])))
-    with pytest.raises(kf.errors.RoundError, match=r"the column \['I1'\]"):
-        fed.fit(kf.Clients.from_dataframe(frame, client="site", label="y"), **QUIET)
+    assert isinstance(cause, FloatingPointError) and str(cause).endswith("or scale the data")

@@ -125,7 +125,7 @@ def test_a_round_in_which_nobody_finishes_moves_nothing_not_even_momentum():
         def transform_metrics(self, metrics, context):
             return {**metrics, "rows": len(context.updates["norm"]) + len(context.clients["loss"])}
 
-    clients, cohorts = {"a": towards(8), "broken": towards(np.nan)}, [[], ["a"], ["broken"], ["a"]]
+    clients, cohorts = {"a": towards(8), "broken": towards(1e30)}, [[], ["a"], ["broken"], ["a"]]
     options = {"server_optimizer": sgd(1.0, momentum=0.5), "algorithm": kf.algorithms.FedNova()}
     fit = {"rounds": 4, "client_sampler": lambda index, _: cohorts[index], "min_clients": 0, "callbacks": [Looks()]}
     with pytest.warns(kf.errors.ClientWarning, match="Round 2 left out client 'broken'"):
