@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import _backend
+from keras_fed.algorithms import means
 from keras_fed.client import shrinkage, traffic, validation
 from keras_fed.client.in_pieces import InPieces
 from keras_fed.client.local_weights import LocalWeights
@@ -217,6 +218,8 @@ class ClientTrainer:
             run = functools.partial(loop.run, batches)
         tables = {table: self._fetch(table, reads[table], source, local) for table in plan.sparse_tables()}
         stacked = self._stacked(states, local)
+        if means.EXAMPLES in stacked:
+            stacked[means.EXAMPLES] = np.array([client_batches.size for client_batches in group], np.float32)
         stepped = run(tables, stacked, replica)
 
         changes: dict[Key, np.ndarray | RowBatch] = {}

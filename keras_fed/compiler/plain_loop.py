@@ -163,9 +163,11 @@ class PlainStep:
     def finish(self) -> None:
         if self.transform is not None:
             self.transform.last_step(self.optimizer, self._apply)
-        fresh = self._optimizers.get("optimizer")
-        if fresh is not None and any(copy.use_ema for _, copy in fresh.pairs):
-            fresh.optimizer.finalize_variable_values(self._model.trainable_weights)
+        for name, fresh in self._optimizers.items():
+            averages = any(copy.use_ema for _, copy in fresh.pairs)  # which Keras applies only for `model.optimizer`
+            accumulates = any(getattr(copy, "gradient_accumulation_steps", None) for _, copy in fresh.pairs)
+            if name == "optimizer" if averages else accumulates:
+                fresh.optimizer.finalize_variable_values(self._model.trainable_weights)
 
     def try_out(self, batches: PackedBatches) -> dict[str, tuple[int, ...] | None]:
         """Runs the first batch, and gives for each log None if it is a metric's result, else its shape."""

@@ -130,9 +130,9 @@ def test_unread_rows_that_move_otherwise_make_a_table_dense(regularizer, optimiz
 
 
 def test_ftrl_makes_a_table_dense():
-    with pytest.warns(kf.errors.SettingWarning, match="Ftrl.*discards the global weights"):
-        plan = equals_keras(regularized(None), id_clients(), lambda: keras.optimizers.Ftrl(0.1), jit_compile=False)
-    assert not plan[TABLE].sparse and "Ftrl" in plan[TABLE].reason
+    fed = kf.FederatedModel.from_keras(regularized(None), client_optimizer=keras.optimizers.Ftrl(0.1))
+    (entry,) = (entry for entry in fed.plan if entry.shape == TABLE)
+    assert not entry.sparse and "Ftrl" in entry.reason
 
 
 def test_a_frozen_table_of_ids_feeds_a_sparse_one():

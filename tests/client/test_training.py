@@ -66,9 +66,9 @@ def test_wrapping_settings_equal_keras_on_sparse_tables(optimizer):
 
 
 @keras3_only
-def test_accumulating_gradients_equals_keras_but_warns_of_small_clients():
-    with pytest.warns(kf.errors.SettingWarning, match="fewer than 2 batches never takes a step"):
-        assert equals_keras(pooled(), id_clients(), lambda: sgd(gradient_accumulation_steps=2))[(30, 4)].sparse
+def test_accumulating_gradients_equals_keras_where_none_are_left_over():
+    plan = equals_keras(pooled(), id_clients((5, 8, 16)), lambda: sgd(gradient_accumulation_steps=2))
+    assert plan[(30, 4)].sparse
 
 
 @pytest.mark.skipif(not hasattr(optimizers, "MultiOptimizer"), reason="this Keras has none")

@@ -128,7 +128,7 @@ def test_a_round_in_which_nobody_finishes_moves_nothing_not_even_momentum():
     clients, cohorts = {"a": towards(8), "broken": towards(1e30)}, [[], ["a"], ["broken"], ["a"]]
     options = {"server_optimizer": sgd(1.0, momentum=0.5), "algorithm": kf.algorithms.FedNova()}
     fit = {"rounds": 4, "client_sampler": lambda index, _: cohorts[index], "min_clients": 0, "callbacks": [Looks()]}
-    with pytest.warns(kf.errors.ClientWarning, match="Round 2 left out client 'broken'"):
+    with pytest.warns(kf.errors.ClientWarning, match="Round 3 left out client 'broken'"):
         weight, history = trained(clients, options=options, **fit)
     assert weight == 4 + 2 + 0.5 * 4 and history["num_clients"] == [0, 1, 0, 1] and history["rows"] == [0, 2, 0, 2]
     assert np.isnan(history["loss"]).tolist() == [True, False, True, False]
