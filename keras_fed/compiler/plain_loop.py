@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from keras_fed import _backend
 from keras_fed.algorithms.algorithm import HOOKS, overrides
-from keras_fed.compiler import held_optimizer, loss_scale, optimizers, randomness, trace
+from keras_fed.compiler import adapted, held_optimizer, loss_scale, optimizers, randomness, trace
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.gradient_transform import GradientTransform
@@ -107,7 +107,8 @@ class PlainStep:
             for fresh in self._optimizers.values():
                 fresh.start(_backend.weights(self._model))
             draws = _backend.eager_seed(seed >> 33) if self._eager else contextlib.nullcontext()
-            with _backend.attributes(self._model, **{name: f.optimizer for name, f in self._optimizers.items()}), draws:
+            swapped = _backend.attributes(self._model, **{name: f.optimizer for name, f in self._optimizers.items()})
+            with swapped, draws, adapted.local_moments(self._model, self._config.local):
                 yield
         finally:
             with interrupts.deferred():

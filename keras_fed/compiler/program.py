@@ -11,7 +11,7 @@ import keras
 
 from keras_fed import _backend
 from keras_fed.algorithms.algorithm import overrides
-from keras_fed.compiler import analysis, dense_tables, diagnostics, metrics, trace
+from keras_fed.compiler import adapted, analysis, dense_tables, diagnostics, metrics, trace
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.compiled_loop import CompiledLoop
 from keras_fed.compiler.config import Config
@@ -112,7 +112,8 @@ def _analyse(
     why_plain: str | None,
     size: int | None = None,
 ) -> TracedPlan:
-    step = trace.trace(model, signature, training, functools.partial(config.trains, model), size)
+    with adapted.local_moments(model, config.local):
+        step = trace.trace(model, signature, training, functools.partial(config.trains, model), size)
     for name, optimizer in _backend.other_optimizers(model).items():
         if any(map(step.assigns, _backend.optimizer_variables(optimizer))):
             why_plain = why_plain or f"the step uses the optimizer {name!r} and not model.optimizer"
