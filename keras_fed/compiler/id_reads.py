@@ -24,6 +24,7 @@ Batch = Mapping[str, np.ndarray]  # by column, the values of some examples in th
 _FIND = "LookupTableFindV2"
 _ENCODERS = {"OneHot": 0, "DenseBincount": 0, "SparseBincount": 1, "RaggedBincount": 1}  # the input that has the ids
 _DRAWS = {f"{kind}RandomUniform{of}{v}" for kind in ("", "Stateless") for of in ("", "Int") for v in ("", "V2")}
+_SPLITS = ("StringSplit", "UnicodeDecode")
 _NO_ROW = -(2**30)
 _MAX_ID_WIDTH = 8  # values per example, above which a column is taken for a sequence
 
@@ -127,6 +128,12 @@ class IdReads:
     def columns_of(self, lookup: Value) -> list[str]:
         """The columns whose values the lookup gets."""
         return self.columns(node.inputs[1] for node in _finds(lookup))
+
+    def gets_one_id(self, lookup: Value) -> bool:
+        """Whether the lookup gets one value for each example, from one column, and not the words of a text."""
+        shapes = [self.signature.specs[name].shape for name in self.columns_of(lookup)]
+        sources = self._sources(node.inputs[1] for node in _finds(lookup))
+        return shapes in ([()], [(1,)]) and not any(node.type.startswith(_SPLITS) for node in sources)
 
     def vocabulary(self, lookup: Value) -> Vocabulary:
         _, keys, default = _finds(lookup)[0].inputs

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import tensorflow as tf
 from keras_fed import _backend
 from keras_fed.client.state import ClientState, trained_rows
 from keras_fed.compiler.graph import Value
-from keras_fed.compiler.id_reads import IdReads, example_shape
+from keras_fed.compiler.id_reads import IdReads
 from keras_fed.errors import ModelError
 from keras_fed.server import personal
 from keras_fed.server.ownership import spelling
@@ -34,7 +33,7 @@ class _Lookup:
 
     handle: Value
     columns: list[str]
-    is_scalar: bool
+    gets_one_id: bool
     numbers: dict[Any, Any]
     spellings: set[str]
     trained: dict[Any, set[Any]]
@@ -95,11 +94,8 @@ def _described(server: Server, traced: IdReads, handle: Value, states: Mapping[A
             for row in trained_rows(state.weights[i], initial).tolist() if i in state.weights else ():
                 if row in by_row or row in unknown:
                     trained.setdefault(client, set()).update([by_row[row]] if row in by_row else [])
-    is_scalar = [math.prod(example_shape(traced.signature.specs[name])) for name in columns] == [1] and all(
-        None not in traced.signature.specs[name].shape for name in columns
-    )
     by_word = dict(zip(words.tolist(), numbers.tolist(), strict=True))
-    return _Lookup(handle, columns, is_scalar, by_word, set(map(spelling, by_word)), trained)
+    return _Lookup(handle, columns, traced.gets_one_id(handle), by_word, set(map(spelling, by_word)), trained)
 
 
 def _of_users(server: Server, lookups: Sequence[_Lookup], has_other_inputs: bool) -> list[_Lookup]:
@@ -111,7 +107,7 @@ def _of_users(server: Server, lookups: Sequence[_Lookup], has_other_inputs: bool
     def lists_names(lookup: _Lookup) -> bool:
         return 2 * len(names & lookup.spellings) > len(names)
 
-    scalars = [lookup for lookup in lookups if lookup.is_scalar]
+    scalars = [lookup for lookup in lookups if lookup.gets_one_id]
     personal_ones = [lookup for lookup in scalars if lookup.has_a_word_per_client()]
     of_client_column = [lookup for lookup in lookups if f"input {client_column!r}" in lookup.columns]
     named = [lookup for lookup in personal_ones if lookup.is_trained_by_name()]
