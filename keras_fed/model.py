@@ -400,6 +400,9 @@ class FederatedModel:
                 "'y'. Pass it in a list: [data]."
             )
         clients, server = _clients(name, given), self._server
+        if ownership.keeps_state(server.config, training):
+            with server.turn:
+                clients = server.list_ids.identified(name, clients, server.state.clients, keeping)
         server.check_groups(clients)
         return clients
 
