@@ -15,7 +15,7 @@ from keras_fed.algorithms import Algorithm, FedAvg
 from keras_fed.callbacks import _fit_loop, _progress
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.callbacks._sums_only import SumsOnlyListeners
-from keras_fed.compiler import preparation
+from keras_fed.compiler import description, preparation
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.trace_key import TraceKey
 from keras_fed.core import checks
@@ -111,12 +111,14 @@ class FederatedModel:
         seed, transforms = checks.whole_number("seed", seed, 0), checked_transforms(update_transforms)
         rule_choice.check_payloads(algorithm or FedAvg(), aggregation, transforms)
         optimizer = preparation.optimizer("server_optimizer", server_optimizer)
+        preparation.check(model)
+        run = Run(name=name, model_as_given=description.training(model))
         preparation.prepare(model, loss, metrics, client_optimizer)
         config = Config(
             algorithm=algorithm or FedAvg(),
             local=LocalChoice(model, local_weights),
             jit_compile=jit_compile,
-            run=Run(name=name),
+            run=run,
             seed=seed,
             update_transforms=transforms,
             server_optimizer=optimizer or keras.optimizers.SGD(1.0, name="server"),
@@ -141,7 +143,7 @@ class FederatedModel:
         Args:
             path: The file, or the folder of a `Checkpoint` callback for its newest whole checkpoint.
             model: The model made as before, built or not, where its config is not enough to make it. It gets the
-                stored weights, vocabularies and compile settings.
+                stored weights, vocabularies and compile settings, but keeps those that you have changed since.
             custom_objects: Your own layers, losses, metrics, schedules, rules, algorithms and transforms, by name.
             engine: As for `from_keras`. A checkpoint does not depend on the engine that it was trained with.
             grow: Whether `model` has rows for more ids than the stored one. They come after the stored rows, and keep
@@ -294,7 +296,7 @@ class FederatedModel:
         validation = Validation.of(held_out, validation_freq, validation_clients_per_round, server.config)
         with server.turn:
             cohorts = Cohorts(population, server.aggregation.sampling(sampling), server.config.seed)
-            fit = _fit_loop.Fit(server, listeners, population, cohorts, work, validation)
+            fit = _fit_loop.Fit(server, listeners, population, cohorts, work, validation, sampling)
             return fit.run(self, checks.whole_number("rounds", rounds, 0), _verbosity(verbose))
 
     def evaluate(
