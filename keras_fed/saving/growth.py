@@ -80,7 +80,7 @@ def carried_over(
     shapes = [value.shape for value in stored]
     signature, before = grown_signature(signature, weights, shapes), run.clients
     if [tuple(weight.shape) for weight in weights] != shapes:
-        run = grown_run(run, weights, shapes)
+        run = _grown_run(run, weights, shapes)
     local = {i for kept in before.values() for i in kept.weights}
     longer = adapted.extended(model, state["adapted"]) if local else []
     traced = IdReads.of(model, signature, weights) if longer else None
@@ -129,7 +129,7 @@ def _with_newcomers(
     return dataclasses.replace(run, clients=run.clients.updated(changed))
 
 
-def grown_run(run: RunState, weights: Sequence[Any], old_shapes: Sequence[Shape]) -> RunState:
+def _grown_run(run: RunState, weights: Sequence[Any], old_shapes: Sequence[Shape]) -> RunState:
     """New rows of local weights get their initial values, and those of all other state zeros."""
     grown = {i: weight for i, weight in enumerate(weights) if tuple(weight.shape) != old_shapes[i]}
 
