@@ -45,7 +45,7 @@ class Config:
     only_local: bool = False  # the global weights are frozen
 
     # Only the server needs these.
-    run: Run = dataclasses.field(default_factory=Run)
+    run: Run = dataclasses.field(default_factory=Run, compare=False)
     seed: int = 0
     update_transforms: tuple[Any, ...] = ()
     server_optimizer: Any = None
