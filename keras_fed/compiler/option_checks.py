@@ -15,10 +15,6 @@ _LONG_AVERAGE = 0.9  # from this `ema_momentum` on, an average goes over ten ste
 _SPANS = 3  # of `1 / (1 - ema_momentum)` steps, after which a twentieth of an average is still its start
 
 
-def check_client_optimizer(model: keras.Model) -> None:
-    """Until the server calls `fit_checks`."""
-
-
 def check_client_settings(optimizer: Any, fewest_steps: int) -> None:
     """For an optimizer inside any wrappers, with which every client takes at least so many steps."""
     for problem in *_idle_settings(optimizer), *_harm_of_starting_afresh(optimizer, fewest_steps):
