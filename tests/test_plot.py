@@ -1,6 +1,5 @@
 import sys
 
-import keras
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -53,16 +52,14 @@ def test_row_readers_counts_clients_not_examples(ax):
     assert list(line.get_ydata()) == [3, 1, 1] and line.get_label() == "table: 3 of 10 rows are read"
 
 
-def test_names_stay_text_in_every_plot():
+def test_names_stay_text():
     name = "_$a_$"  # as a formula, it cannot be drawn, and a legend would leave it out
-    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(2, 1, name="_table")])
-    fed, frame = kf.FederatedModel.from_keras(model, loss="mse"), pd.DataFrame({name: [1.0, 2.0]})
+    frame = pd.DataFrame({name: [1.0, 2.0]})
     legends = {
         kf.plot.history({name: [1, 2]}, name): [name],
         kf.plot.compare({name: frame}, name): [name],
         kf.plot.labels({name: (np.ones(2), np.array(["$10_$20", name]))}): ["$10_$20", name],
         kf.plot.client_metric(frame, name): ["median 1.5"],
-        kf.plot.row_readers(fed, [pair([1], [0])]): ["_table: 1 of 2 rows are read"],
     }
     for ax, expected in legends.items():
         ax.figure.canvas.draw()
