@@ -135,7 +135,7 @@ class Server:
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], details: Details) -> RoundResult:
         job = dataclasses.replace(self._job(task, clients, cohort), details=details)
-        with devices.apart(self.model):
+        with devices.apart(self.model), self.cache.running():
             while True:  # each new start is for a wider form of data, of which there are few
                 try:
                     result = self.front.run(job)
