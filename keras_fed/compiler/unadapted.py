@@ -64,10 +64,6 @@ def check_moments(model: keras.Model, signature: Signature, local: Collection[in
         )
 
 
-def warn(model: keras.Model, local: Collection[int]) -> None:
-    """To be deleted with its last caller."""
-
-
 def _called(model: keras.Model, signature: Signature, found: list[Any]) -> list[Any]:
     """Without the layers that the model is known to hold and never call, which do no harm."""
     if found and not _backend.overrides(model, "train_step"):
