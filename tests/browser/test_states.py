@@ -30,7 +30,7 @@ FORMAT_1 = """{ VERSION: {
 } }"""
 
 
-def test_each_run_has_its_own_local_weights_and_a_record_of_format_1_opens_whole(site):
+def test_each_run_has_its_own_local_weights_a_record_of_format_1_opens_whole_and_a_loss_is_told(site):
     data = nets.table()[1](np.random.default_rng(0), 12)
     assert 2 in data[0]["user"]
 
@@ -59,6 +59,12 @@ def test_each_run_has_its_own_local_weights_and_a_record_of_format_1_opens_whole
         expected.set_local_weights("keeper", [users, np.array([[2.0]]), np.array([-0.5])])
         for fed, local in pairs[1], pairs[0], pairs[0]:
             assert losses(fed, store.clients()) == pytest.approx(losses(local, {"keeper": data}), rel=1e-5)
+
+        page.evaluate(f"({IN_STORE})((store) => store.clear())")
+        with pytest.raises(kf.errors.Error, match="lost its local weights"):
+            first.evaluate(store.clients(), verbose=0)
+        with pytest.warns(kf.errors.ClientWarning, match="afresh for keeper"):
+            losses(first, store.clients())
 
 
 def test_a_kept_weight_serves_whole_or_by_rows_and_in_a_model_that_has_grown_but_not_in_another(site):
