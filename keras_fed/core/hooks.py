@@ -59,8 +59,8 @@ def _takes(signature: inspect.Signature, count: int) -> bool:
 
 def _function(value: Any) -> types.FunctionType | None:
     """The function behind a method, a property or a decorator."""
-    inner = value.fget if isinstance(value, property) else getattr(value, "func", value)
-    inner = inspect.unwrap(inner) if callable(inner) or isinstance(inner, classmethod) else None
+    inner: Any = value.fget if isinstance(value, property) else getattr(value, "func", value)
+    inner = inspect.unwrap(inner)
     return inner if inspect.isfunction(inner) else None
 
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.engines import local
-from keras_fed.errors import ClientWarning, SettingWarning
+from keras_fed.errors import ClientWarning
 from tests import methods, reference
 from tests.models import (
     QUIET,
