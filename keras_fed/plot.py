@@ -215,7 +215,10 @@ def _legend(ax: Axes, drawn: Sequence[Any], **options: Any) -> None:
     for artist in drawn:
         artist.keras_fed_text = True  # for a later legend on these axes too
     ours = [each for each in (*ax.lines, *ax.containers) if hasattr(each, "keras_fed_text")]
-    handles = [*(each for each in ax.get_legend_handles_labels()[0] if not hasattr(each, "keras_fed_text")), *ours]
+    handles: list[Any] = [
+        *(each for each in ax.get_legend_handles_labels()[0] if not hasattr(each, "keras_fed_text")),
+        *ours,
+    ]
     texts = ax.legend(handles, [" "] * len(handles), **options).get_texts()
     for text, handle in zip(texts, handles, strict=True):
         text.set(text=handle.get_label(), **(_AS_TEXT if hasattr(handle, "keras_fed_text") else {}))

@@ -23,6 +23,7 @@ from keras_fed.data.batching import Batcher, ClientBatches, PackedBatches
 from keras_fed.data.collation import Collation
 from keras_fed.data.columns import is_instance
 from keras_fed.data.inputs import Examples, Inputs, SizeHint
+from keras_fed.data.names import Names
 from keras_fed.data.signature import WEIGHT, Signature
 from keras_fed.errors import DataError
 
@@ -148,7 +149,7 @@ class DataAdapter:
         """Ties the moments that these layers have just taken from data of this form to its columns."""
         self._adapted.note(layers, signature, self._inputs.fixed)
 
-    def follow_moments(self, signature: Signature, given: names.Names | None = None) -> bool:
+    def follow_moments(self, signature: Signature, given: Names | None = None) -> bool:
         """Fixes the order of columns that the model's moments were taken in, or raises. Says whether any is new."""
         if orders := self._adapted.orders(signature, self._inputs.fixed, given or {}):
             self.names = {**self.names, **orders}

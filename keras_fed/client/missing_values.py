@@ -42,7 +42,7 @@ def _spoilt(outcome: Outcome, program: Program) -> set[Any]:
     """The clients whose update or loss is not finite. Another metric may be, beside a loss that masks the gaps."""
     results, failures = outcome
     found = {failure.client for failure in failures if isinstance(failure.error, FloatingPointError)}
-    for number in np.flatnonzero(~np.isfinite(results.metrics).all(axis=1)):
+    for number in np.flatnonzero(~np.isfinite(results.metrics).all(axis=1)).tolist():
         with _FINALIZING:
             logs = program.metrics.finalize(results.metrics[number], 1)
         if not np.isfinite(logs.get("loss", np.nan)).all():

@@ -106,7 +106,7 @@ class Inputs:
         known = self._as_they_are.get(form)
         if known is not None and len({len(array) for array in arrays}) == 1:
             specs = known.signature.specs
-            taken = dict(zip(specs, map(Dense, arrays), strict=True))
+            taken: dict[str, Column] = dict(zip(specs, map(Dense, arrays), strict=True))
             return Examples(taken, Signature(known.signature.structure, specs, client), len(arrays[0]), known.matrices)
         matched = self._match(client, data, from_dataset, hint)
         if hint is not None and any(spec.shared for spec in matched.signature.specs.values()):

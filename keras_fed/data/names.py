@@ -95,7 +95,7 @@ def common_classes(classes: Sequence[str], fixed: Sequence[str]) -> tuple[str, .
             "`class_names=`, and with an empty folder for each class that it lacks. If you renumber the labels "
             "yourself, set `class_names` on the dataset that you pass"
         )
-    return tuple(max(fixed, classes, key=len))
+    return (*fixed, *classes[len(fixed) :])
 
 
 def merged(fixed: Mapping[str, Sequence[str]], given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:

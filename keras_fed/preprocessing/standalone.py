@@ -144,14 +144,14 @@ class _Reader:
             if isinstance(name, list | tuple):
                 self.order = names.keys_of(tuple(name))
                 return tables.join("x", {key: _pick(client, x, y, key) for key in name}, None)[0]
-            value = x if name is None else _pick(client, x, y, name)
+            value: Any = x if name is None else _pick(client, x, y, name)
             if isinstance(value, examples.Table) or examples.is_frame(value):
                 column, matrix = tables.join("x", tables.features(value, None), self.order)
                 if len(column) and names.replace(self.order, keys := names.keys_of(matrix.names)):
                     self.order = keys
                 return column
             if isinstance(value, Mapping | tuple):
-                parts = list(value) if isinstance(value, Mapping) else list(range(len(value)))
+                parts: list[Any] = list(value) if isinstance(value, Mapping) else list(range(len(value)))
                 if len(parts) != 1:
                     raise DataError(f"Client {client!r}: x has the parts {parts}. Choose the layer's with `column=`.")
                 value = value[parts[0]]

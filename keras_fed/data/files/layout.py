@@ -136,7 +136,7 @@ def _doubt(layout: Layout, rows: list[list[str]]) -> str | None:
         if name and any(row != layout.names and row[at:][:1] == [layout.names[at]] for row in rows):
             return f"{name!r:.80} is also a value in its column"
     rival = _rival_above(layout)
-    return rival and f"line {len(rival.lines_above)} has as many values"
+    return f"line {len(rival.lines_above)} has as many values" if rival else None
 
 
 def _are_numbered_columns(names: list[str], is_named: bool, rows: list[list[str]]) -> bool:

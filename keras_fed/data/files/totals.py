@@ -64,7 +64,7 @@ def _sums_up(numbers: np.ndarray, rows: np.ndarray) -> tuple[bool, bool]:
         sums = [part for part in parts if _is_close(value, part.sum())]
         means = [part for part in parts if len(part) and value not in part and _is_close(value, part.mean())]
         are_sums, are_summaries = are_sums and bool(sums), are_summaries and bool(sums or means)
-        addends = max([addends, *map(np.count_nonzero, sums + means)])
+        addends = max([addends, *(int(np.count_nonzero(part)) for part in sums + means)])
     return are_sums, are_summaries and addends > 1
 
 
