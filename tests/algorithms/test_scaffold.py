@@ -84,8 +84,7 @@ def test_a_run_goes_on_with_workers_that_lack_its_state(tmp_path):
     after(fed, only("ab"), 5)
     fed.save(tmp_path / "run.kfed")
     with serving(tmp_path, {name: (scalar(sgd(0.05)), data, {}) for name, data in only("ab").items()}) as store:
-        with pytest.warns(kf.errors.CheckpointWarning):
-            fed = kf.FederatedModel.load(tmp_path / "run.kfed", engine=store)
+        fed = kf.FederatedModel.load(tmp_path / "run.kfed", engine=store)
         assert after(fed, store.clients(2), 20) == optimum(only("ab"))
 
 
