@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_fed import _backend
 from keras_fed._backend import preprocessing as backend
+from keras_fed.compiler.config import Selection
 from keras_fed.preprocessing import layers
 
 
@@ -100,7 +101,7 @@ def copies(model: keras.Model, weight: Any) -> bool:
 
 
 @contextlib.contextmanager
-def local_moments(model: keras.Model, local: Callable[[keras.Model], Collection[int]]) -> Iterator[None]:
+def local_moments(model: keras.Model, local: Selection) -> Iterator[None]:
     """While a step is traced or run, a `Normalization` among the `local` weights uses each client's own moments."""
 
     def is_local(layer: Any) -> bool:  # asked during the call, which may be the one that builds the layer

@@ -83,9 +83,9 @@ def carried_over(
         run = _grown_run(run, weights, shapes)
     local = {i for kept in before.values() for i in kept.weights}
     longer = adapted.extended(model, state["adapted"]) if local else []
-    traced = IdReads.of(model, signature, weights) if longer else None
-    for i in sorted(local) if traced else ():
-        assert traced is not None
+    if not longer or (traced := IdReads.of(model, signature, weights)) is None:
+        return run, signature
+    for i in sorted(local):
         for lookup in traced.lookups(traced.reads.get(i, ())):
             for size in (size for table, size in longer if table.resource_handle is traced.captured[lookup]):
                 words, numbers = traced.vocabulary(lookup)

@@ -73,7 +73,7 @@ def _record(model: keras.Model, signature: Signature | None) -> list[dict[str, A
 
 def _traces(model: keras.Model, signature: Signature | None) -> list[tuple[bool, IdReads, Collection[int]]]:
     """Whether each is of the training step, the trace, and the weights that it is the first to read."""
-    weights, traces = _backend.stored_weights(model), []
+    weights, traces = _backend.stored_weights(model), list[tuple[bool, IdReads, Collection[int]]]()
     left = set(range(len(weights)))
     for training in False, True:
         if training and not (_has_own_step(model) and any(weights[i].trainable for i in left)):
@@ -231,12 +231,12 @@ def _are_plain(traced: IdReads, reads: Sequence[Value]) -> bool:
     if not reads or any(spec.kind == "sparse" and spec.dtype != STRING for spec in specs.values()):
         return True
     largest = int(min([2**24 - 1, *map(_largest, specs.values())]))
-    results = []
+    results: list[tuple[int, np.ndarray]] = []
     for number in 2, 3, 11, 101, largest - 7, largest - 1:
         batch = {name: id_reads.column(spec, np.array([number])) for name, spec in specs.items()}
         given = dict.fromkeys(traced.lookups(reads), lambda found, _, number=number: tf.zeros_like(found) + number)
-        found = traced.rows(reads, batch, given)
-        if any(rows is None for rows in found):
+        found = [rows for rows in traced.rows(reads, batch, given) if rows is not None]
+        if len(found) < len(reads):
             return False
         results.append((number, np.concatenate(found)))
     (first, rows), *others = results

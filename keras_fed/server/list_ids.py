@@ -80,8 +80,9 @@ class ListIds:
         return clients._like({ids[i]: data for i, data in clients.items()})
 
     def _note_named(self, only_known: bool) -> None:
-        """A dict can have the ids of a list. It is looked at only once a list has been seen."""
-        named, self._named = self._named or {}, self._named if only_known else None
+        """Notes the data of the last clients that came with ids, since those may be the positions of a list."""
+        named: Mapping[Any, Any] = self._named or {}
+        self._named = self._named if only_known else None
         ids = [i for i in self._known if i in named] if only_known else [i for i in named if type(i) is int]
         for i in ids:
             if i not in self._known or self._known[i].data is not named[i]:
@@ -113,7 +114,8 @@ def _matched(given: Mapping[int, _Member], known: Mapping[int, _Member]) -> dict
     found: dict[int, int] = {}
     key: Callable[[_Member], Any]
     for key in operator.attrgetter("arrays"), operator.attrgetter("digest"):
-        left, free = sorted(given.keys() - found), collections.defaultdict(collections.deque)
+        left = sorted(given.keys() - found)
+        free: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
         for client in sorted(known.keys() - found.values()) if left else ():
             free[key(known[client])].append(client)
         free.pop(None, None)
