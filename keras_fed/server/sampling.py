@@ -34,6 +34,8 @@ class Cohorts:
         self._store: TaskQueue | None = clients[clients._ids[0]].store if waits else None
         self._attending: set[Any] = set()  # the workers of the last cohort that were present when it was drawn
         self._prepare(clients)
+        while self._store is not None and not (self._store.members() or self._store.refused):
+            self._store.idle(time.monotonic())  # all have left, and `fit` begins with a plan for some worker's data
 
     def _prepare(self, clients: Clients) -> None:
         sampler = self._sampler

@@ -108,19 +108,22 @@ def test_the_progress_line_names_whom_a_round_waits_for_and_both_sides_count_ali
 def test_without_a_minimum_no_round_is_spent_on_nobody(tmp_path):
     with serving(tmp_path) as store, concurrent.futures.ThreadPoolExecutor(1) as pool:
         fed = kf.FederatedModel.from_keras(lookup(), engine=store, jit_compile=False)
-        a, _ = Bare(store, "a").join(), Bare(store, "silent").join()
-        store._task_queue._members["silent"].heard -= 3600
+        a, clients = Bare(store, "a").join(), store.clients()
+        a.post("leave", {"session": a.session})
         idle, waits = store._task_queue.idle, []
         store._task_queue.idle = lambda began: waits.append(fed.round) or idle(began)
-        fit = pool.submit(fed.fit, store.clients(), rounds=5, clients_per_round=1, min_clients=0, **QUIET)
-        a.post(f"{a.poll()}/result", *update(1, 1))
-        a.poll()
-        a.post("leave", {"session": a.session})
+        fit = pool.submit(fed.fit, clients, rounds=5, clients_per_round=1, min_clients=0, **QUIET)
         until(lambda: waits)
+        a.post(f"{a.join().poll()}/result", *update(1, 1))
+        a.poll()
+        Bare(store, "silent").join()
+        store._task_queue._members["silent"].heard -= 3600
+        a.post("leave", {"session": a.session})
+        until(lambda: 1 in waits)
         b = Bare(store, "b").join()
         for _ in range(4):
             b.post(f"{b.poll()}/result", *update(1, 1))
-        assert fit.result().history["num_clients"] == [1] * 5 and set(waits) == {1}
+        assert fit.result().history["num_clients"] == [1] * 5 and set(waits) == {0, 1}
         fit = pool.submit(fed.fit, store.clients(), rounds=5, min_clients=0, **QUIET)
         b.post(f"{b.poll()}/result", {"error": "never", "declined": True})
         with pytest.raises(RoundError, match=r"Every site has declined.*'b' \(Declined: never"):
