@@ -21,6 +21,7 @@ export class Connection {
   traffic = { bytesSent: 0, bytesReceived: 0 };
   #hasAnswered = false;
   #settings;
+  #root;
   #onTrouble;
 
   /**
@@ -29,6 +30,7 @@ export class Connection {
    */
   constructor(settings, onTrouble = () => {}) {
     this.#settings = settings;
+    this.#root = `${settings.url}/v${VERSION}/`;
     this.#onTrouble = onTrouble;
   }
 
@@ -70,13 +72,13 @@ export class Connection {
    * @returns {Promise<Message>}
    */
   async once(path, body = new Uint8Array(), options = {}) {
-    const { url, token } = this.#settings;
+    const { token } = this.#settings;
     const late = new AbortController();
     const timer = setTimeout(() => late.abort(), TIMEOUT + body.length / 10);
     const request = { method: "POST", headers: { Authorization: `Bearer ${token}` }, body, signal: late.signal };
     let response, content;
     try {
-      response = await fetch(`${url}/v${VERSION}/${path}`, { ...request, redirect: "error", credentials: "omit", ...options });
+      response = await fetch(this.#root + path, { ...request, redirect: "error", credentials: "omit", ...options });
       clearTimeout(timer);
       content = await response.arrayBuffer();
     } catch (cause) {
@@ -93,10 +95,9 @@ export class Connection {
 
   /** A browser hides why a request has failed. If only one that asks to read the answer does, it is the origin. */
   async #checkOrigin() {
-    const root = `${this.#settings.url}/v${VERSION}/`;
     /** @param {RequestMode} mode */
     const reaches = (mode) =>
-      fetch(root, { method: "POST", mode, signal: AbortSignal.timeout(TIMEOUT) }).then(
+      fetch(this.#root, { method: "POST", mode, signal: AbortSignal.timeout(TIMEOUT) }).then(
         () => true,
         () => false,
       );
