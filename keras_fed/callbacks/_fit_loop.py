@@ -39,7 +39,7 @@ class Fit:
     cohorts: Cohorts
     work: LocalWork
     validation: Validation
-    sampling: Sampling = Sampling(())  # noqa: RUF009
+    sampling: Sampling
 
     @property
     def batching(self) -> Batching:

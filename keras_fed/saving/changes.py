@@ -39,9 +39,9 @@ def applied(server: Server, state: State, changed: Collection[str]) -> State:
         "privacy.clip_norm", changed
     ):
         new["aggregator"] = None
-    lost = {"payloads": {}} if _is_other_algorithm(changed) else {}
+    lost: dict[str, Any] = {"payloads": {}} if _is_other_algorithm(changed) else {}
     new |= lost
-    lost |= {"transforms": ()} if _are_other_transforms(changed) else {}  # type: ignore[dict-item]
+    lost |= {"transforms": ()} if _are_other_transforms(changed) else {}
     return {**new, "clients": {client: {**kept, **lost} for client, kept in state["clients"].items()}}
 
 

@@ -116,7 +116,8 @@ def stored(state: Mapping[str, Any], server: Server) -> Description:
             continue
         is_function = fingerprint.of(ours.get(path), path)[path] == "a function"
         found |= {} if is_function else {path: method["class"].removeprefix(settings.CUSTOM)}
-        arguments = inspect.signature(type(ours.get(path)).__init__).parameters  # other attributes may be state
+        constructor: Any = inspect.getattr_static(type(ours.get(path)), "__init__")
+        arguments = inspect.signature(constructor).parameters  # other attributes may be state
         for name, value in settings.stored_attributes(method).items():
             found |= fingerprint.of(value, f"{path}.{name}") if name in arguments else {}
     return found
