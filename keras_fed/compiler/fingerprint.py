@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
@@ -131,7 +132,7 @@ def _attributes(item: Any) -> dict[str, Any]:
 def _function(function: Any, path: str, inside: tuple[int, ...]) -> Pairs:
     """Yields its code, and the numbers, text and other functions of the user's that it reads from outside."""
     yield f"{path} ({_CODE})", digest(_instructions(function.__code__, function.__doc__))
-    read = {name: function.__globals__.get(name) for name in _names(function.__code__)}
+    read = {name: function.__globals__.get(name) for name in _globals(function.__code__)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable is not assigned yet
             read[name] = cell.cell_contents
@@ -154,5 +155,6 @@ def _instructions(code: types.CodeType, doc: str | None) -> list[Any]:
     return [code.co_code.hex(), code.co_names, constants]
 
 
-def _names(code: types.CodeType) -> list[str]:
-    return [*code.co_names, *(name for inner in filter(inspect.iscode, code.co_consts) for name in _names(inner))]
+def _globals(code: types.CodeType) -> list[str]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    return [*own, *(name for inner in filter(inspect.iscode, code.co_consts) for name in _globals(inner))]
