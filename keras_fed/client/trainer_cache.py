@@ -13,6 +13,7 @@ from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.trainer import ClientTrainer
 from keras_fed.compiler import adapted, diagnostics, guess, stand_ins, unadapted
 from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.compiler.compiled_loop import CompiledLoop
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.program import Program, compile_program
 from keras_fed.compiler.trace_key import TraceKey
@@ -23,6 +24,7 @@ from keras_fed.data.signature import Signature
 from keras_fed.errors import DataError
 
 _KEPT_PROGRAMS = 6
+_ROUNDS_PER_LOSS = 5  # that a program waits for XLA, for each change but the first that made compiled code useless
 
 
 class TrainerCache:
@@ -37,6 +39,7 @@ class TrainerCache:
     def __init__(self, model: keras.Model, config: Config, adapter: DataAdapter | None = None) -> None:
         self.model, self.config, self.adapter = model, config, adapter or DataAdapter(model)
         self.calls, self.holds_global_weights = 0, False
+        self._xla_losses = 0  # TensorFlow never frees what XLA has compiled
         self._awaits_adapt = unadapted.hinders_calls(model)
         self._programs: dict[Program, ClientTrainer | None] = {}
         self._seen: dict[tuple[bool, bool], tuple[Signature, set[Any]]] = {}  # in this call, by kind of task
@@ -71,6 +74,8 @@ class TrainerCache:
     def drop_stale(self) -> None:
         self._latest_key = self._current_key()
         if self.key != self._latest_key:
+            loops = (trainer.loop for trainer in self._programs.values() if trainer is not None)
+            self._xla_losses += any(isinstance(loop, CompiledLoop) and loop.has_used_xla() for loop in loops)
             self._programs.clear()
             self.key = self._latest_key
 
@@ -97,6 +102,8 @@ class TrainerCache:
         program = self._program(group, task)
         if (trainer := self._programs[program]) is None:
             trainer = self._programs[program] = ClientTrainer(program)
+            if isinstance(trainer.loop, CompiledLoop) and self.config.jit_compile == "auto":
+                trainer.loop.rounds_before_xla = _ROUNDS_PER_LOSS * (self._xla_losses - 1)
         return trainer
 
     def program_for(self, signature: Signature, task: Task, alone: bool = False) -> Program:

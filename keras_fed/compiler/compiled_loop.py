@@ -139,8 +139,9 @@ class CompiledLoop:
         self.handles: dict[tuple[int, int], tf.Tensor] = {}  # each replica's copies of the private variables
         self._tracing = threading.RLock()
         self._example_bytes = functools.cache(self._measure)
-        self._batch_size, self.is_fast = 1, False
+        self._batch_size, self.is_fast, self._waits = 1, False, False
         self._full_size: int | None = None
+        self.rounds_before_xla = 0  # that this loop is still to run without it
         self._placement = devices.of(plan.model), [weight.variable for weight in plan.weights]
         self._obstacle = "jit_compile is False" if jit_compile is False else None
         self._obstacle = self._obstacle or xla.obstacle(plan, self._step.nodes(), forced=jit_compile is True)
@@ -168,10 +169,11 @@ class CompiledLoop:
         return is_possible and self._plan.config.jit_compile is not True and self._is_fixed(1)
 
     def _measure(self, size: int) -> float | None:
-        """The bytes that a step computes for each example of a batch of this size, if the model takes such a batch."""
+        """The most that a step computes for each example, in batches of up to this size. None if it takes no such."""
         try:
             specs = self._fixed_specs(size)
-            return None if specs is None else max(self._step.activation_bytes(specs) / size, 1)
+            alone = size > 1 and self._example_bytes(1)  # a single example bears all that does not grow with the batch
+            return None if specs is None else max(self._step.activation_bytes(specs) / size, alone or 1)
         except ValueError:
             return None
 
@@ -189,6 +191,8 @@ class CompiledLoop:
         )
 
     def _why_not_xla(self, batch_size: int) -> str | None:
+        if not self._obstacle and self._waits:
+            return "the model keeps changing, and TensorFlow never frees what XLA has compiled"
         return self._obstacle or (None if self._is_fixed(batch_size) else "the shapes of its batches vary")
 
     def _is_fixed(self, batch_size: int) -> bool:
@@ -198,6 +202,7 @@ class CompiledLoop:
         # Knowing the size of full batches spares their steps all arithmetic on shapes.
         self._full_size = batch_size if self._is_fixed(batch_size) else None
         self._batch_size = batch_size
+        self._waits, self.rounds_before_xla = self.rounds_before_xla > 0, self.rounds_before_xla - 1
         self.is_fast = not self._why_not_xla(batch_size)
         try:
             self.function(self.is_fast)
@@ -217,6 +222,9 @@ class CompiledLoop:
         ]
         self._start = [tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype) for v in self._fresh]
         self._metric_start = list(metric_start)
+
+    def has_used_xla(self) -> bool:
+        return any(use_xla for _, _, use_xla in self._functions)
 
     def careful(self, *other_round: Any) -> CompiledLoop:
         """Returns this loop without XLA. `other_round` has the arguments of `start_round`, if that was not called."""

@@ -127,7 +127,10 @@ class LocalStep:
             inputs = self._step.captured | dict(zip(self.data, parts, strict=True))
             return self._step.graph.emit(inputs, [ids.value for _, ids in self.lookups])
 
-        outputs = tf.function(all_ids, autograph=False).get_concrete_function(*specs).outputs
+        try:
+            outputs = tf.function(all_ids, autograph=False).get_concrete_function(*specs).outputs
+        except ValueError:  # the model takes no batch of this size, which a client that has one will learn
+            return None
         specs += [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in outputs]
         return specs if all(spec.shape.is_fully_defined() for spec in specs) else None
 

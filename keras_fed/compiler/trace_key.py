@@ -2,13 +2,15 @@
 
 A trace holds by value whatever Python read while it ran: a dropout rate, an activation, a loss's threshold, a hash
 table. So the key is a snapshot of every attribute of the model's layers, losses, metrics and optimizers, and of what
-those attributes hold. Only Keras's own bookkeeping is left out. Something noted in vain costs one more trace, where
-something missed would give a stale result.
+those attributes hold. Of the user's own classes and functions, it also has the class attributes and the global
+variables that they read. Something noted in vain costs one more trace, where something missed would give a stale
+result.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import dis
 import functools
 import itertools
 import operator
@@ -45,6 +47,7 @@ class _Watched:
         self._containers: list[Iterable[Any]] = []
         self._items: list[Any] = []  # of all containers, end to end, with None after each container's
         self._values: list[tuple[Callable[[], Any], Any]] = []
+        self._objects: list[tuple[Callable[[], Any], Any]] = []
 
     def items_of(self, container: Iterable[Any]) -> None:
         self._containers += container, [None]
@@ -53,9 +56,13 @@ class _Watched:
     def value_of(self, read: Callable[[], Any]) -> None:
         self._values.append((read, read()))
 
+    def object_of(self, read: Callable[[], Any]) -> None:
+        self._objects.append((read, read()))
+
     def is_unchanged(self) -> bool:
         items = list(itertools.chain.from_iterable(self._containers))
         same = len(items) == len(self._items) and all(map(operator.is_, items, self._items))
+        same = same and all(read() is before for read, before in self._objects)
         return same and all(read() == before for read, before in self._values)
 
 
@@ -76,7 +83,7 @@ class TraceKey:
         for part in (*_backend.layers(model), *weights, *stepping):
             values.append(snapshot.part(part))
         values.append(snapshot.attributes(_backend.compile_arguments(model).items()))
-        values += snapshot.settings_of_parts()
+        values += snapshot.settings_of_parts_and_code()
         snapshot.watched.value_of(lambda: runs_eagerly(model))
         return cls(values, snapshot.kept, snapshot.watched)
 
@@ -100,6 +107,7 @@ class _Snapshot:
         self._items_left = 0  # of the attribute that is being read
         self._entered: set[int] = set()  # the objects in that attribute, which may refer to one another
         self._notes_variables = True
+        self._code: dict[int, Any] = {}  # the user's classes and functions that have been met
 
     def identity(self, value: Any) -> tuple[str, int]:
         self.kept.append(value)
@@ -111,13 +119,42 @@ class _Snapshot:
             self._parts.append(part)
         return self.identity(part)
 
-    def settings_of_parts(self) -> list[Any]:
+    def settings_of_parts_and_code(self) -> list[Any]:
+        found, parts, code = [], 0, 0
+        while parts < len(self._parts) or code < len(self._code):  # which grow as one leads to others
+            for part in self._parts[parts:]:
+                # Metrics and optimizers make their variables when they are first used.
+                self._notes_variables = not isinstance(part, keras.metrics.Metric) and not _backend.is_optimizer(part)
+                self.watched.items_of(getattr(part, "__dict__", {}).values())
+                found.append(self.attributes(_backend.settings_of(part).items()))
+                self._meet(type(part))
+                parts += 1
+            self._notes_variables = True
+            for met in list(self._code.values())[code:]:
+                found.append(self.attributes(self._read_by(met)))
+                code += 1
+        return found
+
+    def _meet(self, code: type | types.FunctionType) -> None:
+        for each in code.__mro__ if isinstance(code, type) else [code]:
+            if _is_the_users(each.__module__ if isinstance(each, type) else each.__globals__.get("__name__")):
+                self._code.setdefault(id(each), each)
+
+    def _read_by(self, code: type | types.FunctionType) -> list[tuple[str, Any]]:
+        """A class's attributes, or the global variables that a function reads, also as in `settings.RATE`."""
+        if isinstance(code, type):
+            self.watched.items_of(vars(code).values())
+            return [(name, value) for name, value in vars(code).items() if name == "__call__" or name[:2] != "__"]
         found = []
-        for part in self._parts:  # which grows as parts lead to others
-            # Metrics and optimizers make their variables when they are first used.
-            self._notes_variables = not isinstance(part, keras.metrics.Metric) and not _backend.is_optimizer(part)
-            self.watched.items_of(getattr(part, "__dict__", {}).values())
-            found.append(self.attributes(_backend.settings_of(part).items()))
+        for path in _global_names(code.__code__):
+            names: Mapping[str, Any] = code.__globals__
+            for name in path:
+                value = names.get(name)
+                self.watched.object_of(functools.partial(names.get, name))
+                if not (isinstance(value, types.ModuleType) and _is_the_users(value.__name__)):
+                    found.append((".".join(path), value))
+                    break
+                names = vars(value)
         return found
 
     def attributes(self, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -145,6 +182,7 @@ class _Snapshot:
             return str(value)
         if _backend.is_symbolic(value):  # left behind by a trace
             return None
+        self._meet(value if isinstance(value, type | types.FunctionType) else type(value))
         held = () if id(value) in self._entered else _held_by(value)
         self._entered.add(id(value))
         if isinstance(held, Mapping):
@@ -175,6 +213,32 @@ class _Snapshot:
         return tuple(found) or None
 
 
+def _is_the_users(module: str | None) -> bool:
+    """Whether a module is not installed. Libraries keep caches in their globals, and lead on to all their code."""
+    package = (module or "builtins").partition(".")[0]
+    if package == "keras" or package in _OPAQUE_PACKAGES or package in sys.stdlib_module_names:
+        return False
+    path = str(getattr(sys.modules.get(module or package), "__dict__", {}).get("__file__"))
+    return not ("site-packages" in path or "dist-packages" in path)
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> tuple[tuple[str, ...], ...]:
+    """Each global variable that the code loads, with the attributes that it goes on to take of it."""
+    paths: list[list[str]] = []
+    goes_on = False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            paths.append([])
+            goes_on = True
+        elif instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD", "EXTENDED_ARG"):
+            goes_on = False
+        if goes_on and instruction.opname != "EXTENDED_ARG":
+            paths[-1].append(instruction.argval)
+    inner = (path for value in code.co_consts if isinstance(value, types.CodeType) for path in _global_names(value))
+    return tuple(dict.fromkeys([*map(tuple, paths), *inner]))
+
+
 def _held_by(value: Any) -> Collection[Any]:
     """What a function closes over, or an object's attributes."""
     if isinstance(value, types.FunctionType):
@@ -186,6 +250,8 @@ def _held_by(value: Any) -> Collection[Any]:
             return ()
     if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
+    if isinstance(value, staticmethod | classmethod | property):
+        return (value.fget if isinstance(value, property) else value.__func__,)
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, type) or type(value).__module__.partition(".")[0] in _OPAQUE_PACKAGES:

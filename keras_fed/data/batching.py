@@ -27,7 +27,7 @@ MAX_AMOUNT = 1_000_000  # of a client's epochs or steps in one round
 _MEASURED_CLIENTS = 64
 _PIECE_BYTES = 2**24  # of packed batches. A client that repeats its data beyond this runs in pieces
 _ORDER_BYTES = 2**18  # of a client's orders of examples. Beyond this they are drawn when needed, where that is possible
-_MAX_HELD_BYTES = 2**30  # of what a sampler or `collate` has made for one client, which cannot be made again
+_MAX_HELD_BYTES = 8 * 10**9  # of what a sampler or `collate` has made for one client, which cannot be made again
 _RUN_BYTES, _BATCH_BYTES = 400, 200  # of the objects around a run's arrays, and of a packed batch's indexes
 _size = operator.attrgetter("size")
 
@@ -292,12 +292,13 @@ class Batcher:
         held = count * sum(map(Run.order_bytes, first)) + copies * packed if count > 1 else 0
         is_long = packed > _PIECE_BYTES or (count > 2 and held > _ORDER_BYTES and not copies)
         if is_long and repeatable:
-            replay = functools.partial(self._epochs, amount)
-            return ClientBatches(client, [first], size, seed, is_long=True, replay=lambda: replay(passes()))
+            return ClientBatches(
+                client, [first], size, seed, is_long=True, replay=lambda: self._epochs(amount, passes())
+            )
         if held > _MAX_HELD_BYTES:
             raise ArgumentError(
                 f"Client {client!r}: with `{name}={amount}`, the batches that the sampler or `collate` makes for one "
-                f"round would take {held / 1e9:,.1f} GB, and at most {_MAX_HELD_BYTES / 1e9:.1f} GB are held. Lower "
+                f"round would take {held / 1e9:,.1f} GB, and at most {_MAX_HELD_BYTES / 1e9:.0f} GB are held. Lower "
                 f"`{name}`, and train for more rounds."
             )
         sizes: list[int] = []

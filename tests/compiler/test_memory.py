@@ -75,6 +75,16 @@ def test_a_stack_is_as_deep_as_its_activations_allow(monkeypatch):
     assert not depths
 
 
+def test_a_model_that_keeps_changing_is_not_compiled_by_xla_again_until_it_has_settled():
+    model, used = scalar(), []
+    fed = kf.FederatedModel.from_keras(model)
+    for number in range(9):
+        model.layers[0].setting = min(number, 3)
+        fed.fit([towards(1)], batch_size=1, **QUIET)
+        used.append(next(iter(fed._server.cache._programs)).loop.is_fast)
+    assert used == [True] * 2 + [False] * 6 + [True]
+
+
 @pytest.mark.parametrize("name", ["local_epochs", "local_steps"])
 @pytest.mark.parametrize("amount", [10**12, lambda round_index, client: 10**12])
 def test_an_absurd_amount_of_work_is_refused(name, amount):
@@ -87,10 +97,10 @@ def test_an_absurd_amount_of_work_is_refused(name, amount):
     [
         (Batching(steps=10**12), "at most 1,000,000"),
         (Batching(epochs=10**12), "at most 1,000,000"),
-        (Batching(epochs=10**6, sampler=lambda info, size, rng: [range(len(info))]), "at most 1.1 GB"),
+        (Batching(epochs=10**6, sampler=lambda info, size, rng: [range(len(info))]), "at most 8 GB"),
     ],
 )
 def test_a_client_refuses_absurd_work_whoever_asks(settings, message):
-    examples = kf.FederatedModel.from_keras(scalar())._server.cache.adapter.matched("c", towards(*range(500)))
+    examples = kf.FederatedModel.from_keras(scalar())._server.cache.adapter.matched("c", towards(*range(2000)))
     with pytest.raises(ArgumentError, match=message):
         batching.Batcher(settings).of_examples("c", examples, 0)

@@ -10,12 +10,22 @@ import tensorflow as tf
 import keras_fed as kf
 from keras_fed import _backend
 from keras_fed.compiler.trace_key import TraceKey
-from tests.models import compiled, identity, keras3_only, pooled, towards
+from tests.models import compiled, identity, keras3_only, pooled, sgd, towards
 
 layers = keras.layers
 
 
+SHIFT, tuning = 0.0, types.ModuleType("tuning")
+tuning.slope = 1.0
+
+
+def shifted(x):
+    return x * tuning.slope + SHIFT
+
+
 class Scale(layers.Layer):
+    gain = 1.0
+
     def __init__(self):
         super().__init__()
         self.settings = types.SimpleNamespace(factors={"all": [1.0]}, mask=np.ones(1, "float32"))
@@ -25,7 +35,7 @@ class Scale(layers.Layer):
 
     def call(self, x):
         self.last_input = x if tf.inside_function() else None
-        return self.function(x) * self.settings.factors["all"][0] * self.settings.mask
+        return shifted(self.function(x)) * self.gain * self.settings.factors["all"][0] * self.settings.mask
 
 
 def varied():
@@ -74,6 +84,9 @@ CHANGES = {
     "array in place": lambda p: p.scale.settings.mask.fill(0),
     "partial": lambda p: p.scale.function.keywords.update(alpha=0.3),
     "closure": lambda p: p.offsets.insert(0, 1.0),
+    "class attribute": lambda p: setattr(Scale, "gain", Scale.gain + 1),
+    "global variable": lambda p: globals().update(SHIFT=SHIFT + 1),
+    "another module's variable": lambda p: setattr(tuning, "slope", tuning.slope + 1),
 }
 
 
@@ -92,6 +105,18 @@ def test_lora_gives_another_key():
     before = TraceKey.of(model)
     model.get_layer("table").enable_lora(2)
     assert TraceKey.of(model) != before
+
+
+def test_a_global_variable_that_a_callback_changes_takes_effect_in_the_next_round(monkeypatch):
+    def shift(value):
+        monkeypatch.setitem(globals(), "SHIFT", value)
+
+    shift(0.0)
+    model = compiled(keras.Sequential([keras.Input((1,)), layers.Lambda(shifted), identity()]), sgd(0.0))
+    anneal = keras.callbacks.LambdaCallback(on_epoch_end=lambda index, _: shift(index + 1.0))
+    fed = kf.FederatedModel.from_keras(model, jit_compile=False)
+    history = fed.fit([(np.zeros((1, 1)), np.zeros(1))], rounds=3, callbacks=[anneal], verbose=0).history
+    assert history["loss"] == [0, 1, 4]
 
 
 def test_using_a_model_leaves_its_key():
