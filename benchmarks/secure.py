@@ -25,12 +25,12 @@ from keras_fed.privacy.secure.terms import STAGES, Terms
 def simulated(rows, members):
     """The steps of the first round, and a client's bytes in each of two rounds and with dense FedAvg."""
     work, steps, unrecorded = workloads.clicks(rows), [], sums.GroupSums._sum
-    sums.GroupSums._sum = lambda group, step: steps.append(step) or unrecorded(group, step)
+    sums.GroupSums._sum = lambda group, step, *more: steps.append(step) or unrecorded(group, step, *more)
     fed = kf.FederatedModel.from_keras(
         work.build(),
         loss=work.loss,
         client_optimizer=keras.optimizers.SGD(0.5),
-        secure=kf.privacy.SecureAggregation(members),
+        secure=kf.privacy.SecureAggregation(members, min_readers=1),
     )
     history = fed.fit(work.clients[:members], rounds=2, batch_size=16, verbose=0).history
     sums.GroupSums._sum = unrecorded

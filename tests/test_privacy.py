@@ -9,6 +9,8 @@ from keras_fed.privacy import GaussianDP
 from keras_fed.privacy.secret_random import SecretRandom
 from tests.models import first_weight, id_clients, lookup, pair, pooled, scalar, towards
 
+KEY = bytes(range(32))
+
 
 def accounted(multiplier, *rates_and_rounds):
     accountant = dp_accounting.rdp.RdpAccountant()
@@ -19,7 +21,7 @@ def accounted(multiplier, *rates_and_rounds):
 
 def test_epsilon_is_that_of_the_poisson_sampling_that_ran():
     fed, clients = (
-        kf.FederatedModel.from_keras(scalar(), privacy=GaussianDP(1.0, 1.1, 1e-5, key=1)),
+        kf.FederatedModel.from_keras(scalar(), privacy=GaussianDP(1.0, 1.1, 1e-5, key=KEY)),
         [towards(1, 1, 1)] * 100,
     )
     first = fed.fit(clients, rounds=25, clients_per_round=10, batch_size=2, verbose=0).history
@@ -45,17 +47,17 @@ def noised(key, rate=1.0, seed=0):
 
 
 def test_noise_reaches_every_row_even_in_a_round_without_clients():
-    _, table = noised(b"k")
+    _, table = noised(KEY)
     assert table.all() and table.std() == pytest.approx(0.5 * 4 / 2, rel=0.1)
-    history, table = noised(b"k", rate=1e-4)
+    history, table = noised(KEY, rate=1e-4)
     assert (
         history["num_clients"] == [0] and np.isnan(history["loss"]) and table.std() == pytest.approx(2 / 2e-4, rel=0.1)
     )
 
 
 def test_noise_comes_from_the_key_and_not_from_the_seed():
-    assert (noised("k")[1] == noised("k", seed=5)[1]).all() and (noised(None)[1] != noised(None)[1]).all()
-    assert "secret" not in repr(GaussianDP(1.0, 1.0, 1e-5, key="secret"))
+    assert (noised(KEY)[1] == noised(KEY, seed=5)[1]).all() and (noised(None)[1] != noised(None)[1]).all()
+    assert "secret" not in repr(GaussianDP(1.0, 1.0, 1e-5, key="a secret of some length"))
 
 
 def test_the_multiplier_for_a_target_epsilon():
@@ -93,7 +95,7 @@ def crash_in_second_round(seen, model):
     return kf.callbacks.MetricsTransform(watch)
 
 
-@pytest.mark.parametrize("key, new_process", [(None, False), (None, True), (b"k", False)])
+@pytest.mark.parametrize("key, new_process", [(None, False), (None, True), (KEY, False)])
 def test_a_round_that_is_run_again_has_new_noise_and_both_releases_count(tmp_path, key, new_process):
     def wrap():
         return kf.FederatedModel.from_keras(lookup(50), privacy=GaussianDP(1.0, 5.0, 1e-5, key=key))
@@ -105,16 +107,16 @@ def test_a_round_that_is_run_again_has_new_noise_and_both_releases_count(tmp_pat
     seen, fed = [], wrap()
     with pytest.raises(RuntimeError):
         fit(fed)
-    for path in tmp_path, tmp_path / "round-000001.kfed":
+    for released, path in (3, tmp_path), (4, tmp_path / "round-000001.kfed"):
         history = kf.FederatedModel.load(path).fit([pair([1], [1])], verbose=0).history
-        assert history["epsilon"] == pytest.approx([accounted(5.0, (1.0, 3))])
+        assert history["epsilon"] == pytest.approx([accounted(5.0, (1.0, released))])
     fit(wrap() if new_process else fed)
     assert (seen[2][0] != seen[1][0]).all()
-    assert [epsilon for _, epsilon in seen] == pytest.approx([accounted(5.0, (1.0, n)) for n in (1, 2, 3)])
+    assert [epsilon for _, epsilon in seen] == pytest.approx([accounted(5.0, (1.0, n)) for n in (1, 2, 5)])
 
 
 def test_two_continuations_of_a_checkpoint_share_their_noise_only_if_the_user_passed_a_key(tmp_path):
-    for key in None, "mine":
+    for key in None, KEY:
         kf.FederatedModel.from_keras(lookup(50), privacy=GaussianDP(1.0, 1.0, 1e-5, key=key)).save(tmp_path / "a.kfed")
         one, other = (kf.FederatedModel.load(tmp_path / "a.kfed") for _ in range(2))
         for fed in one, other:

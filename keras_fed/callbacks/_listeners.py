@@ -3,7 +3,6 @@
 import inspect
 import math
 import types
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +11,17 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.callbacks import _csv_log
+from keras_fed.callbacks._steering import Steering
 from keras_fed.callbacks._tensorboard import TensorBoardAdapter
 from keras_fed.callbacks.callback import Callback, Context
 from keras_fed.callbacks.checkpoint import Checkpoint
 from keras_fed.callbacks.metrics_transform import MetricsTransform
 from keras_fed.compiler import option_checks
+from keras_fed.data.clients import Clients
 from keras_fed.engines.round_result import Details
-from keras_fed.errors import ArgumentError, ArgumentTypeError, SettingWarning
+from keras_fed.errors import ArgumentError, ArgumentTypeError
 from keras_fed.server.reports import Report
+from keras_fed.server.server import Server
 
 _KEPT_UPDATE_BYTES = 2**28
 
@@ -39,16 +41,12 @@ class Listeners:
                     "BackupAndRestore saves the model alone, and would lose the round and the server's optimizer. "
                     "Use kf.callbacks.Checkpoint(directory), which saves and resumes the whole run."
                 )
-        usable = [c for c in self.all if not isinstance(c, getattr(keras.callbacks, "SwapEMAWeights", ()))]
-        if len(usable) < len(self.all):
-            warnings.warn(
-                "SwapEMAWeights is left out: it swaps in the averages of the model's optimizer, but only clients' "
-                "copies of that ever take a step. To end a fit on averaged weights, pass "
-                "server_optimizer=keras.optimizers.SGD(1.0, use_ema=True, ema_momentum=0.9), and evaluate afterwards.",
-                SettingWarning,
-                stacklevel=3,
-            )
-            self.all = usable
+            if isinstance(callback, getattr(keras.callbacks, "SwapEMAWeights", ())):
+                raise ArgumentError(
+                    "SwapEMAWeights swaps in the averages of the model's optimizer, but only clients' copies of that "
+                    "ever take a step. Leave it out. To end a fit on averaged weights, pass "
+                    "server_optimizer=keras.optimizers.SGD(1.0, use_ema=True, ema_momentum=0.9)."
+                )
         checkpoints = [callback for callback in self.all if isinstance(callback, Checkpoint)]
         if len(checkpoints) > 1:
             raise ArgumentError("`callbacks` has two Checkpoints, but a run can resume from only one. Drop one.")
@@ -58,6 +56,7 @@ class Listeners:
             id(c): TensorBoardAdapter(c) for c in self.all if isinstance(c, keras.callbacks.TensorBoard)
         }
         self.round = 0
+        self._steering: Steering | None = None
         self.may_change_model = any(type(callback) not in (Checkpoint, MetricsTransform) for callback in self.all)
         self._transforms = [
             callback
@@ -76,6 +75,11 @@ class Listeners:
         update_bytes = max(map(_update_bytes, self._transforms), default=0)
         return Details(metrics=bool(self._transforms or self._tensorboards), update_bytes=update_bytes)
 
+    def guard(self, server: Server, clients: Clients, validation: Clients | None) -> None:
+        """For a fit: if it has a guarantee of privacy, keeps the callbacks from voiding it."""
+        if server.config.privacy is not None and server.config.privacy.noise_multiplier:
+            self._steering = Steering(server, self.all, clients, validation)
+
     def attach(self, fed: Any, **params: Any) -> None:
         for callback in self.all:
             if isinstance(callback, Callback):
@@ -92,12 +96,18 @@ class Listeners:
                 continue
             if hook == "on_epoch_end" and isinstance(callback, keras.callbacks.CSVLogger):
                 _csv_log.match_columns(callback, args[-1])
-            getattr(callback, hook)(*args)
+            if self._steering is None:
+                getattr(callback, hook)(*args)
+            else:
+                self._steering.tell(callback, hook, *args)
 
     def transform(self, report: Report, round_index: int, phase: str) -> dict[str, Any]:
         metrics, context = dict(report.metrics), Context(round_index, phase, report)
         for callback in self._transforms:
-            result = callback.transform_metrics(metrics, context)
+            if self._steering is None:
+                result = callback.transform_metrics(metrics, context)
+            else:
+                result = self._steering.transform(callback, metrics, context)
             if result is not None and not (isinstance(result, Mapping) and all(isinstance(k, str) for k in result)):
                 raise ArgumentTypeError(
                     f"The metrics transform {type(callback).__name__} returned {result!r:.80}, a "

@@ -14,16 +14,26 @@ from keras_fed.core.update import GlobalTables, RowBatch, Update, UpdateBatch
 _MEAN = PerWeight(weighting="uniform")
 
 
+class NoiseShare(NamedTuple):
+    """The `share` of a round's noise, by variance, that clients have added to some `rows` of a table, or to all."""
+
+    position: int
+    rows: np.ndarray | None
+    share: float
+
+
 class Sums(NamedTuple):
     """All that a private round needs of its clients.
 
     Attributes:
         update: The sum of their clipped updates.
         votes: The sum of +1/2 for each client that was not clipped, and -1/2 for each that was.
+        noised: The noise that the sum has already, which members of a secure group have added.
     """
 
     update: Update
     votes: float
+    noised: tuple[NoiseShare, ...] = ()
 
 
 class ClippedPartial(NamedTuple):
@@ -31,6 +41,7 @@ class ClippedPartial(NamedTuple):
 
     updates: Any
     votes: float
+    noised: tuple[NoiseShare, ...] = ()
 
 
 class ClippedSum(Aggregator):
@@ -70,12 +81,15 @@ class ClippedSum(Aggregator):
         return added if partial is None else self.merge(partial, added)
 
     def merge(self, one: ClippedPartial, other: ClippedPartial) -> ClippedPartial:
-        return ClippedPartial(_MEAN.merge(one.updates, other.updates), one.votes + other.votes)
+        return ClippedPartial(
+            _MEAN.merge(one.updates, other.updates), one.votes + other.votes, one.noised + other.noised
+        )
 
     def sums(self, partial: ClippedPartial | None, context: Context) -> Sums:
         if partial is None:
             return Sums(Update(), 0.0)
-        return Sums(Update(_MEAN.finish(None, partial.updates, context).update) * context.num_clients, partial.votes)
+        total = Update(_MEAN.finish(None, partial.updates, context).update) * context.num_clients
+        return Sums(total, partial.votes, partial.noised)
 
 
 @dataclasses.dataclass(frozen=True)

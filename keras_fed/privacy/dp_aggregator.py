@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_fed.aggregation import Aggregate, Aggregator, Context, UpdateBatch
 from keras_fed.core.plan import Plan
-from keras_fed.core.rows import Rows
+from keras_fed.core.rows import Rows, as_matrix
 from keras_fed.core.task import Sampling
-from keras_fed.core.update import SHRINK, Change, Key, Update
+from keras_fed.core.update import SHRINK, Change, Key
 from keras_fed.errors import ModelError
 from keras_fed.privacy import accountant, adaptive_clip
 from keras_fed.privacy.adaptive_clip import AdaptiveClip, NoiseSplit
-from keras_fed.privacy.clipped_sum import ClippedSum, Sums
+from keras_fed.privacy.clipped_sum import ClippedSum, NoiseShare, Sums
 from keras_fed.privacy.gaussian_dp import GaussianDP
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.poisson_cohorts import PoissonCohorts
@@ -46,7 +46,7 @@ class DPAggregator(Aggregator):
         cohorts: GroupCohorts | None = None,
     ) -> None:
         self._settings, self._ledger, self._selected = settings, ledger, selected
-        self._generators = Generators(settings.key)
+        self._generators = Generators(settings.key, ledger)
         self._cohorts = cohorts or PoissonCohorts(self._generators)
         self.adapts = isinstance(settings.clip_norm, AdaptiveClip)
 
@@ -77,6 +77,10 @@ class DPAggregator(Aggregator):
     def collector(self) -> ClippedSum:
         return self._sum
 
+    def shared_deviation(self) -> float:
+        """That of the noise, if members of secure groups may add some of it. Under a key, all must derive from that."""
+        return self._noise().multiplier * self._sum.norm if self._settings.key is None else 0.0
+
     def add(self, partial: Any, updates: UpdateBatch, context: Context) -> Any:
         return self._sum.add(partial, updates, context)
 
@@ -89,23 +93,30 @@ class DPAggregator(Aggregator):
     def release(self, sums: Sums, context: Context) -> Aggregate:
         """Adds the noise, and counts the round in epsilon."""
         clip, norm, noise = self._settings.clip_norm, self._sum.norm, self._noise()
-        update = self._noisy_mean(sums.update, noise.multiplier * norm, context)
-        self._ledger.record(self._cohorts.rate, self._settings.noise_multiplier)
+        deviation, rate = noise.multiplier * norm, self._cohorts.rate
+        hidden: dict[Any, Change] = {**sums.update, "votes": np.array([norm * sums.votes * self.adapts])}
+        earlier = self._generators.claim("noise", context.round, hidden, deviation, norm)
+        update = self._noisy_mean(sums, deviation, context)
+        # A key has then given the same cohort before, and so many releases of one cohort are one with less noise.
+        self._ledger.record(rate, self._settings.noise_multiplier / (1 + earlier * (rate < 1)) ** 0.5)
         if not isinstance(clip, AdaptiveClip):
             return Aggregate(update, metrics={"epsilon": self._epsilon()})
         (count_noise,) = self._generators.new("count", context.round).normal((1,), noise.count_stddev)
         next_norm = adaptive_clip.next_norm(clip, norm, sums.votes + float(count_noise), self._cohorts.expected)
         return Aggregate(update, {"clip_norm": next_norm}, {"epsilon": self._epsilon(), "clip_norm": norm})
 
-    def _noisy_mean(self, total: Update, deviation: float, context: Context) -> dict[Key, Change]:
+    def _noisy_mean(self, sums: Sums, deviation: float, context: Context) -> dict[Key, Change]:
         """Every row that is not frozen gets noise, since the set of rows that moved would otherwise leak."""
         random, share = self._generators.new("noise", context.round), 1 / self._cohorts.expected
         noisy: dict[Key, Change] = {}
+        total = sums.update
         for i, weight in enumerate(context.weights):
             if not weight.returns:
                 continue
             rows = self._sum.selected.get(i)
             mean = random.normal(weight.shape if rows is None else (len(rows), *weight.shape[1:]), share * deviation)
+            if noised := [each for each in sums.noised if each.position == i]:
+                as_matrix(mean)[:] *= _still_needed(noised, rows, len(mean))[:, None]
             if isinstance(change := total.get(i), Rows):
                 mean[change.rows if rows is None else np.searchsorted(rows, change.rows)] += share * change.values
             elif change is not None:
@@ -135,3 +146,11 @@ class DPAggregator(Aggregator):
 
     def _epsilon(self) -> float:
         return accountant.epsilon(self._ledger.rounds(), self._settings.delta)
+
+
+def _still_needed(noised: Sequence[NoiseShare], selected: np.ndarray | None, size: int) -> np.ndarray:
+    """For each trained row, the factor on the server's noise that gives it the full variance, whoever has read it."""
+    missing = np.ones(size)
+    for _, rows, share in noised:
+        missing[slice(None) if rows is None else rows if selected is None else np.searchsorted(selected, rows)] -= share
+    return np.sqrt(np.maximum(missing, 0))

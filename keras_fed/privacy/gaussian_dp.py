@@ -1,6 +1,7 @@
 """The settings of a private run."""
 
 import dataclasses
+from typing import Any
 
 from keras_fed.core import checks
 from keras_fed.errors import ArgumentError
@@ -22,8 +23,8 @@ class GaussianDP:
         delta: Usually well below one over the number of clients.
         select_rows: A `RowSelection`, so that only some rows of the embedding tables are trained and get noise.
         key: By default the noise and the choice of clients come from the operating system's randomness, and never
-            repeat. Pass a key, such as `secrets.token_bytes(32)`, only to repeat a run: whoever knows it can take the
-            noise out.
+            repeat. Pass a key of at least 16 random bytes, such as `secrets.token_bytes(32)`, only to repeat a run:
+            whoever knows it can take the noise out.
     """
 
     clip_norm: float | AdaptiveClip
@@ -38,9 +39,27 @@ class GaussianDP:
         row_selection.check_argument(self.select_rows)
         checks.number("noise_multiplier", self.noise_multiplier, 0, ends="[)")
         checks.number("delta", self.delta, 0, 1)
-        if not isinstance(self.key, bytes | str | int | None):
-            raise ArgumentError(
-                f"`key` must be bytes, such as secrets.token_bytes(32). Received a {type(self.key).__name__}."
-            )
+        if self.key is not None:
+            _check_key(self.key)
         accountant.library()
         secret_random.library()
+
+
+def with_stored_key(key: Any, **settings: Any) -> GaussianDP:
+    """The settings of a checkpoint, whose key may be shorter than a new run's can be."""
+    privacy = GaussianDP(**settings)
+    object.__setattr__(privacy, "key", key)
+    return privacy
+
+
+def _check_key(key: Any) -> None:
+    """Refuses a key with too few symbols, or too few different ones, to have been drawn from about 100 random bits."""
+    fix = "Leave `key` out, or to repeat a run, make one with secrets.token_bytes(32) and keep it secret."
+    if not isinstance(key, bytes | str | int):
+        raise ArgumentError(f"`key` must be bytes. Received a {type(key).__name__}. {fix}")
+    symbols = f"{key:x}" if isinstance(key, int) else key
+    if len(symbols) < (16 if isinstance(key, bytes) else 22) or len(set(symbols)) < 8:
+        raise ArgumentError(
+            "`key` must be at least 16 random bytes. This one is so short or so regular that it can be guessed, and "
+            f"whoever guesses it can subtract the noise. {fix}"
+        )

@@ -6,14 +6,14 @@ import collections
 import json
 import pathlib
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from keras_fed.core import atomic
 from keras_fed.errors import CheckpointError
 
-FILE = "privacy.json"
 _VERSION = 1
+_OF_THIS_PROCESS: dict[str, Ledger] = {}  # all that have counted something, by name
 
 
 class Ledger:
@@ -21,19 +21,29 @@ class Ledger:
 
     Each ledger counts under a name of its own. So two can be merged, as often as it happens and in any order, and every
     round is counted once.
+
+    Attributes:
+        runs: The ids of the runs whose weights it goes on from.
+        files: Those that each round is written into before it is released.
+        draws: Under a `key`, for each noise that has been drawn, a masked digest of what it has hidden.
+        branch: Under a `key`, which of its sequences of random numbers the run has got to.
     """
 
     def __init__(self) -> None:
         self._name = secrets.token_hex(8)
         self._counts: collections.Counter[tuple[str, float, float]] = collections.Counter()
-        self._file: pathlib.Path | None = None
+        self.runs: set[str] = set()
+        self.files: set[pathlib.Path] = set()
+        self.draws: dict[str, int] = {}
+        self.branch = 0
 
     def record(self, rate: float, multiplier: float) -> None:
-        """To be called before anyone can see the round's weights."""
+        """Counts one round. To be called before anyone can see its weights."""
         self._counts[self._name, float(rate), float(multiplier)] += 1
-        if self._file is not None:
-            with atomic.file(self._file) as stream:
-                stream.write(json.dumps({"version": _VERSION, "released": self.entries()}).encode())
+        _OF_THIS_PROCESS[self._name] = self
+        self.files = {path for path in self.files if path.parent.is_dir()}  # the saves in a removed folder are gone
+        for path in self.files:
+            self.write(path)
 
     def rounds(self) -> dict[tuple[float, float], int]:
         totals: collections.Counter[tuple[float, float]] = collections.Counter()
@@ -44,26 +54,41 @@ class Ledger:
     def entries(self) -> list[list[Any]]:
         return [[*key, count] for key, count in self._counts.items()]
 
-    def merge(self, entries: Iterable[Sequence[Any]]) -> None:
+    def merge(self, entries: Iterable[Sequence[Any]], draws: Mapping[str, int] | None = None) -> None:
         self._counts |= collections.Counter({(name, float(q), float(z)): int(n) for name, q, z, n in entries})
+        self.draws |= {name: int(digest) for name, digest in dict(draws or {}).items()}
 
-    def merge_file(self, directory: pathlib.Path) -> None:
-        """Takes in the rounds that a run with checkpoints in this folder released, whether it saved them or not."""
-        path = directory / FILE
+    def relatives(self) -> list[Ledger]:
+        """The other ledgers of this process that have counted rounds of one of its runs."""
+        return [other for other in list(_OF_THIS_PROCESS.values()) if other is not self and other.runs & self.runs]
+
+    def take_over(self, other: Ledger) -> None:
+        """Goes on from all that another ledger has counted, and writes wherever that one does."""
+        self.merge(other.entries(), other.draws)
+        if not other.runs <= self.runs:  # round numbers start again, and a key must not repeat its numbers with them
+            self.branch = sum(self._counts.values())
+        self.runs |= other.runs
+        self.files |= other.files
+
+    def read(self, path: pathlib.Path) -> None:
+        """Takes in the rounds that a file counts, if it exists."""
         if not path.exists():
             return
         try:
             content = json.loads(path.read_bytes())
             if content["version"] != _VERSION:
                 raise ValueError(f"it has version {content['version']!r}, which needs a newer keras_fed")
-            self.merge(content["released"])
+            self.merge(content["released"], content.get("draws"))
         except (ValueError, LookupError, TypeError) as error:
             raise CheckpointError(
                 f"{str(path)!r}, which counts the private rounds that were released, cannot be read ({error}). Restore "
                 "it. If you remove it, epsilon leaves out the rounds after the last checkpoint."
             ) from error
 
-    def keep_in(self, directory: pathlib.Path) -> None:
-        """From now on, writes each round into this folder before it is released."""
-        self.merge_file(directory)
-        self._file = directory / FILE
+    def write(self, path: pathlib.Path) -> None:
+        """Adds its rounds to a file. Another continuation of the run may have added its own since."""
+        both = Ledger()
+        both.read(path)
+        both.merge(self.entries(), self.draws)
+        with atomic.file(path) as stream:
+            stream.write(json.dumps({"version": _VERSION, "released": both.entries(), "draws": both.draws}).encode())

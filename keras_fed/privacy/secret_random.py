@@ -4,13 +4,19 @@ import collections
 import hmac
 import math
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from keras_fed.core import seeds
+from keras_fed.core.rows import Rows, as_matrix
+from keras_fed.core.update import Change, values_of
 from keras_fed.errors import require
+from keras_fed.privacy.ledger import Ledger
 
 _BLOCK_PAIRS = 2**15  # of normal numbers that are made at a time, so that they stay in the cache
+_TOLERANCE = 1e-4
 
 
 def library() -> Any:
@@ -49,8 +55,8 @@ class SecretRandom:
 class Generators:
     """Makes a generator for each use: from the user's `key`, or without one from the operating system's randomness."""
 
-    def __init__(self, key: bytes | str | int | None) -> None:
-        self._key = key
+    def __init__(self, key: bytes | str | int | None, ledger: Ledger) -> None:
+        self._key, self._ledger = key, ledger
         self._attempts: collections.Counter[tuple[str, int]] = collections.Counter()
 
     def new(self, purpose: str, round_index: int) -> SecretRandom:
@@ -58,5 +64,42 @@ class Generators:
         if self._key is None:
             return SecretRandom(secrets.token_bytes(32))
         self._attempts[purpose, round_index] += 1
-        use = f"{purpose} {round_index} {self._attempts[purpose, round_index]}"
-        return SecretRandom(hmac.digest(repr(self._key).encode(), use.encode(), "sha256"))
+        return SecretRandom(self._secret(self._use(purpose, round_index, self._attempts[purpose, round_index])))
+
+    def claim(self, purpose: str, round_index: int, values: Mapping[Any, Change], deviation: float, unit: float) -> int:
+        """Makes sure that the next generator's noise has hidden no other values, or a difference would cancel it.
+
+        If it has, the run moves on to another branch of the key's numbers. Returns how many it has passed over.
+
+        Args:
+            unit: The most that one client adds. Values that differ by far less, as on two engines, count as the same.
+        """
+        if self._key is None:
+            return 0
+        ledger, digest = self._ledger, round(_projection(values) / unit / _TOLERANCE)
+        known = collections.ChainMap(ledger.draws, *(other.draws for other in ledger.relatives()))
+        first = ledger.branch
+        while True:
+            use = self._use(purpose, round_index, self._attempts[purpose, round_index] + 1)
+            name, mask = self._secret(f"name of {use}")[:8].hex(), self._secret(f"mask of {use} {deviation:.6g}")
+            masked = (digest + int.from_bytes(mask[:8], "little")) % 2**64
+            if abs(known.setdefault(name, masked) - masked) <= 1:
+                return ledger.branch - first
+            ledger.branch += 1
+
+    def _use(self, purpose: str, round_index: int, attempt: int) -> str:
+        return f"{purpose} {round_index} {attempt}" + f" {self._ledger.branch}" * bool(self._ledger.branch)
+
+    def _secret(self, use: str) -> bytes:
+        return hmac.digest(repr(self._key).encode(), use.encode(), "sha256")
+
+
+def _projection(values: Mapping[Any, Change]) -> float:
+    """One number that depends on every entry, and is the same whether a table comes whole or by rows."""
+    total = 0.0
+    for key, change in values.items():
+        matrix = as_matrix(np.atleast_1d(values_of(change)))
+        rows = change.rows if isinstance(change, Rows) else np.arange(len(matrix))
+        phase = seeds.stable_hash(key) % 1000
+        total += float(np.sin(rows + phase) @ (matrix @ np.cos(np.arange(matrix.shape[1]), dtype=matrix.dtype)))
+    return total if math.isfinite(total) else 0.0

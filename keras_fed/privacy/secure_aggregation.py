@@ -4,6 +4,7 @@ import dataclasses
 
 from keras_fed.core import checks
 from keras_fed.errors import ArgumentError
+from keras_fed.privacy.gaussian_dp import GaussianDP
 from keras_fed.privacy.secure import primitives
 
 _LARGEST_GROUP = 2**16 - 1  # so that a row's count of readers fits into two bytes
@@ -21,19 +22,25 @@ class SecureAggregation:
         min_survivors: A group of which fewer members finish is left out. It must be above half of each group. By
             default, a third of a group may drop out.
         min_readers: Only rows of an embedding table that so many members of a group read are trained by that group.
+            By default that is 2, so that no row shows one client's change. With `privacy`, the default trains all rows
+            and has the members add the noise to them.
     """
 
     group_size: int = 100
     min_survivors: int | None = None
-    min_readers: int = 1
+    min_readers: int | None = None
 
     def __post_init__(self) -> None:
         if checks.whole_number("group_size", self.group_size, 2) > _LARGEST_GROUP:
             raise ArgumentError(f"`group_size` must be at most {_LARGEST_GROUP}. Received: {self.group_size!r}.")
         for name, value, least in ("min_survivors", self.min_survivors, 2), ("min_readers", self.min_readers, 1):
-            if (name, value) != ("min_survivors", None) and checks.whole_number(name, value, least) > self.group_size:
+            if value is not None and checks.whole_number(name, value, least) > self.group_size:
                 raise ArgumentError(f"`{name}` must be at most `group_size`, {self.group_size}. Received: {value!r}.")
         primitives.library()
+
+    def _readers(self, privacy: GaussianDP | None) -> int:
+        """How many readers a row needs. A guarantee of privacy rules out that one client decides what others send."""
+        return int(self.min_readers or (1 if privacy is not None and privacy.noise_multiplier else 2))
 
     def _threshold(self, members: int) -> int:
         """How many of so many members must finish. It stays above half of a group that grows during a fit."""

@@ -13,7 +13,7 @@ from keras_fed.core.task import Batching, Task
 from keras_fed.data.clients import Clients
 from keras_fed.engines.round_result import Details
 from keras_fed.errors import DataError, ModelError, RoundError
-from keras_fed.server import heat, reports
+from keras_fed.server import heat, ownership, reports
 from keras_fed.server.reports import Report
 from keras_fed.server.server import Server
 
@@ -55,6 +55,8 @@ def _of_everyone(
     finally:
         server.weights.release()
     counts = {"num_examples": result.num_examples}
+    if server.config.local and not task.training:
+        counts["num_untrained"] = sum(ownership.untrained(server.state.clients, result.examples))
     if server.runner.has_workers and result.examples:
         reports.warn(what, result.failures)
         counts["num_failed"] = len(result.failures)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
+import keras
+
+from keras_fed import _backend
 from keras_fed.aggregation import Aggregator, HeatCorrected, Mean, RowMean, Sum
 from keras_fed.aggregation.wrapper import Wrapper
 from keras_fed.compiler.analysis import TracedPlan
@@ -37,7 +40,7 @@ def check(config: Config, choice: RuleChoice) -> None:
                 f"With `secure`, {type(transform).__name__} would save no bytes: every client sends 64 masked bits for "
                 "each value of its group's union. Leave it out."
             )
-    if config.privacy is not None and config.secure.min_readers > 1:
+    if config.privacy is not None and (config.secure.min_readers or 1) > 1:
         raise ArgumentError(
             "With `privacy`, `min_readers` above 1 would void the guarantee: one client's rows would decide what "
             "others send. Leave it out, and use `select_rows` to train only the rows that many clients read."
@@ -66,23 +69,24 @@ class InGroups(Wrapper):
 
     def for_plan(self, plan: Plan) -> Aggregator:
         assert isinstance(plan, TracedPlan)
-        if self.groups.settings.min_readers > 1:
-            _check_readers(plan)
+        _check_readers(plan)
         return self.inner.for_plan(plan)
 
 
 def _check_readers(plan: TracedPlan) -> None:
+    """Raises if the rows with one reader cannot be found, or if `min_readers` asks for what the model does not have."""
+    settings = plan.config.secure
+    assert settings is not None
+    if settings.min_readers == 1:
+        return
+    fix = "If the server may see the change of a row that one client reads, pass SecureAggregation(min_readers=1)."
     tables = [(weight.path, weight.table) for weight in plan.weights if weight.returns and weight.table]
-    if not tables:
-        why = f"none can be found, since {plan.why_plain}" if plan.step is None else "the model trains none"
-        raise ModelError(f"`min_readers` is for embedding tables, but {why}. Leave it out.")
-    for path, table in tables:
-        if problem := table.hidden_ids or table.moves_unread:
-            raise ModelError(f"`min_readers` goes by the readers of each row of {path!r}, but {problem}. Leave it out.")
-    for key in plan.payloads_by("up"):
-        if isinstance(key, tuple) and (weight := plan.weights[key[1]]).is_table:
-            raise ModelError(
-                f"`min_readers` would hide nothing: {type(plan.config.algorithm).__name__} uploads {key[0]!r} for "
-                f"every row of {weight.path!r}. Leave it out, or have the algorithm's `applies_to` pass over "
-                "embedding tables."
-            )
+    trained = {id(weight.variable) for weight in plan.weights if weight.returns}
+    for layer in _backend.layers(plan.model) if plan.step is None else ():
+        if isinstance(layer, keras.layers.Embedding) and not trained.isdisjoint(map(id, layer.weights)):
+            raise ModelError(f"With `secure`, the readers of {layer.name!r} must be known, but {plan.why_plain}. {fix}")
+    if settings.min_readers and not tables:
+        raise ModelError("`min_readers` is for embedding tables, but the model trains none. Leave it out.")
+    for path, table in tables if settings._readers(plan.config.privacy) > 1 else ():
+        if table.hidden_ids:
+            raise ModelError(f"With `secure`, the readers of {path!r} must be known, but {table.hidden_ids}. {fix}")

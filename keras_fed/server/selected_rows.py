@@ -32,7 +32,7 @@ class SelectedRows:
 
     def __init__(self, privacy: GaussianDP | None, ledger: Ledger) -> None:
         self._selection, self._ledger = None if privacy is None else privacy.select_rows, ledger
-        self._generators = Generators(None if privacy is None else privacy.key)
+        self._generators = Generators(None if privacy is None else privacy.key, ledger)
         self._choices: dict[int, Choice] = {}  # by the `id` of a variable, since positions can change
 
     @property
@@ -51,13 +51,24 @@ class SelectedRows:
                 found[waiting[0]] = range(min(self._choice(plan.weights[i]).among for i in waiting), table.rows)
         return found
 
+    def check_population(self, clients: int) -> None:
+        """Raises before the first selection if there are too few clients for any row, since each scores at most 1."""
+        assert self._selection is not None
+        if not self._choices and clients <= (needed := row_selection.THRESHOLD * self._selection.noise_multiplier):
+            raise ArgumentError(
+                f"With {self._selection}, a row needs more than {needed:.3g} readers to be trained, but there are only "
+                f"{clients} clients. Pass more clients, lower that `noise_multiplier`, or leave `select_rows` out."
+            )
+
     def choose(
         self, plan: TracedPlan, candidates: Mapping[int, range], scores: Mapping[int, np.ndarray], round_index: int
     ) -> None:
         """`scores` has the sum of all clients' scores for the `candidates`."""
         assert self._selection is not None
         multiplier = float(self._selection.noise_multiplier)
-        random = self._generators.new(f"selection among {candidates}", round_index)
+        purpose = f"selection among {candidates}"
+        self._generators.claim(purpose, round_index, scores, multiplier, 1.0)
+        random = self._generators.new(purpose, round_index)
         choices, hardly_read = [], []
         for first, among in candidates.items():
             places, is_noise = row_selection.select(scores[first], multiplier, random)

@@ -125,8 +125,9 @@ def _notes(server: Server, plan: TracedPlan) -> Iterator[str]:
         total = traffic.download_bytes + traffic.upload_bytes
         saved = f", {traffic.dense_bytes / total:,.1f} times as much" * (traffic.dense_bytes > total > 0)
         plain = f" Sparse but not secure, it would be {size(traffic.plain_bytes)}." * bool(traffic.plain_bytes)
+        rounds = server.round - traffic.since
         yield (
-            f"Traffic in {server.round} round{'s' * (server.round != 1)}: {size(traffic.download_bytes)} down, "
+            f"Traffic in {rounds} round{'s' * (rounds != 1)}: {size(traffic.download_bytes)} down, "
             f"{size(traffic.upload_bytes)} up.{plain} All dense, it would be {size(traffic.dense_bytes)}{saved}."
         )
 
@@ -148,9 +149,9 @@ def _secure(server: Server) -> Iterator[str]:
             f"Last round, a group's union had {sum(rows) / len(rows):,.0f} rows of {path}, and "
             f"{sum(lone) / max(sum(rows), 1):.0%} of them had one reader."
         )
-    if settings.min_readers > 1:
-        yield f"A group trains only the rows that at least {settings.min_readers} of its members read."
-    elif any(union.lone for union in unions):
+    if unions and (readers := settings._readers(server.config.privacy)) > 1:
+        yield f"A group trains only the rows that at least {readers} of its members read (`min_readers`)."
+    elif settings.min_readers and any(union.lone for union in unions):
         yield "The change of a row with one reader is that client's own, without its name. See `min_readers`."
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.core.layered import LayeredDict
@@ -21,6 +22,13 @@ class Traffic:
     shares_read: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of each table, in the last round
     plain_bytes: int = 0  # what a secure run would have taken without secure aggregation
     unions: Sequence[UnionSize] = ()  # of its last round
+    since: int = 0  # the first round that is counted
+
+    def stored(self, private: bool, round_index: int) -> dict[str, Any]:
+        """For a checkpoint. A private run stores nothing: its cohorts are secret, and their bytes have no noise."""
+        traffic = Traffic(since=round_index) if private else self
+        names = "download_bytes", "upload_bytes", "dense_bytes", "plain_bytes", "since"
+        return {**{name: getattr(traffic, name) for name in names}, "served": set(traffic.served)}
 
     def after(self, plan: TracedPlan, result: RoundResult) -> Traffic:
         clients, shared = result.examples, [weight for weight in plan.weights if not weight.local]
@@ -37,4 +45,5 @@ class Traffic:
             {weight.path: result.rows_read[i] / len(clients) / weight.shape[0] for i, weight in tables.items()},
             self.plain_bytes + result.plain_bytes + (frozen * len(new) if result.plain_bytes else 0),
             result.unions,
+            self.since,
         )

@@ -31,7 +31,7 @@ from tests.engines.stores import Bare, serving, update
 from tests.engines.test_protocol import corrupted, refused
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled
 
-SECURE = SecureAggregation()
+SECURE = SecureAggregation(min_readers=1)
 DISJOINT = {"a": pair([1], [2]), "b": pair([20, 21], [4, 6]), "c": pair(range(100, 130), range(30))}
 
 
@@ -65,6 +65,7 @@ def test_the_store_receives_the_same_from_all_members_and_nothing_of_their_updat
             fed = kf.FederatedModel.from_keras(lookup(1000), engine=store, secure=SECURE, aggregation="sum")
             history = fed.fit(store.clients(3), **QUIET).history
         metrics = fed.evaluate(store.clients(3), verbose=0)
+        store.publish(fed)
         assert store.status()["rounds_done"].loc[list(DISJOINT)].tolist() == [2] * 3
     assert first_weight(fed.model)[[1, 20, 21, 115]].tolist() == pytest.approx([2, 2, 3, 0.5])
     assert history["num_examples"] == [metrics["num_examples"]] == [33]
@@ -75,15 +76,15 @@ def test_the_store_receives_the_same_from_all_members_and_nothing_of_their_updat
     results = {content for requests in sent.values() for name, content in requests if name == "result"}
     assert [Message.decode(content).fields for content in results] == [{"secure": True}]
     keys = [key.tobytes() for requests in sent.values() for both in tensors(requests, "keys") for key in both]
-    assert len(set(keys)) == len(keys) == 3 * 9 * 2
+    assert len(set(keys)) == len(keys) == 3 * 10 * 2
     for requests in sent.values():
         masked = tensors(requests, "masked")
         assert np.unpackbits(np.concatenate([m.view(np.uint8) for m in masked])).mean() == pytest.approx(0.5, abs=0.01)
         assert np.count_nonzero(masked[0] <= 1) < 40  # the count, which in the clear is all zeros and ones
-        assert (masked[2] != masked[5]).all()  # the same update twice
+        assert (masked[2] != masked[6]).all()  # the same update twice
     logged = [json.loads(line) for line in audit["audit"].read_text().splitlines()]
-    first_round = [line for line in logged if line["request"] == "answer"][:12]
-    assert 3 * sum(t["bytes"] for line in first_round for t in line["tensors"]) == history["upload_bytes"][0]
+    second_fit = [line for line in logged if line["request"] == "answer"][12:28]
+    assert 3 * sum(t["bytes"] for line in second_fit for t in line["tensors"]) == history["upload_bytes"][0]
 
 
 def decaying():
@@ -95,7 +96,7 @@ def private():
 
 
 def stateful():
-    rule = kf.aggregation.Clipped(kf.aggregation.HeatCorrected("uniform"), 0.05)
+    rule = {"table": kf.aggregation.Clipped(kf.aggregation.HeatCorrected("uniform"), 0.05)}
     return {"algorithm": kf.algorithms.Scaffold(correct_tables=False), "local_weights": "head", "aggregation": rule}
 
 
@@ -160,21 +161,18 @@ def test_a_site_has_its_say(tmp_path):
         kf.run_worker(store.url, lookup(), pair([1], [1]), token="t", require_secure=1)
 
 
-def test_a_worker_that_lacks_the_protocol_gets_no_task_and_plain_requests_are_refused(tmp_path):
+def test_plain_requests_are_refused_in_a_secure_task(tmp_path):
     with serving(tmp_path) as store, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        old = Bare(store, "old").join()
         fed = kf.FederatedModel.from_keras(lookup(), engine=store, secure=SECURE)
-        assert refused(old.post("poll", {"session": old.session})) == (409, "unable")
-        a, b, c = (Bare(store, name).join(capabilities=["SecureAggregation"]) for name in "abc")
-        with pytest.warns(ClientWarning, match="'old'.*uses SecureAggregation"):
-            future, leases = pool.submit(lambda: fed.fit(store.clients(3), **QUIET)), [w.poll() for w in (a, b, c)]
-            assert refused(a.post(f"{leases[0]}/rows", {"weight": 0}, {"rows": np.array([1])})) == (400, "malformed")
-            assert refused(a.post(f"{leases[0]}/result", *update(1, 1))) == (400, "malformed")
-            assert refused(b.post(f"{leases[1]}/order", {"answered": 3})) == (409, "stale")
-            c.post(f"{leases[2]}/order", {"answered": 0})
-            c.post(f"{leases[2]}/answer", {"number": 1}, {"keys": np.zeros((2, 32), np.uint8)})
-            with pytest.raises(RoundError, match=r"'a' .*no tensors.*'b' .*started again.*'c' .*two keys"):
-                future.result()
+        a, b, c = (Bare(store, name).join() for name in "abc")
+        future, leases = pool.submit(lambda: fed.fit(store.clients(3), **QUIET)), [w.poll() for w in (a, b, c)]
+        assert refused(a.post(f"{leases[0]}/rows", {"weight": 0}, {"rows": np.array([1])})) == (400, "malformed")
+        assert refused(a.post(f"{leases[0]}/result", *update(1, 1))) == (400, "malformed")
+        assert refused(b.post(f"{leases[1]}/order", {"answered": 3})) == (409, "stale")
+        c.post(f"{leases[2]}/order", {"answered": 0})
+        c.post(f"{leases[2]}/answer", {"number": 1}, {"keys": np.zeros((2, 32), np.uint8)})
+        with pytest.raises(RoundError, match=r"'a' .*no tensors.*'b' .*started again.*'c' .*two keys"):
+            future.result()
         store._task_queue.lease = 0
     assert fed.round == 0
 
@@ -243,6 +241,27 @@ def test_a_worker_is_killed_at_each_stage(tmp_path, stage, counts):
     assert first_weight(fed.model)[:4].tolist() == [0, 4, 3, 5 * counts]
     assert (history["num_clients"], history["num_examples"]) == ([2 + counts], [3 + counts])
     assert any("left out client 'c'" in str(warning.message) for warning in warned) != counts
+
+
+def test_workers_that_drop_out_at_the_last_moment_are_in_no_difference(tmp_path, monkeypatch):
+    """Worker d fails when it is asked for its values, after the server has settled which rows to sum."""
+    data = {client: pair([1, 2 + i // 2], [2, 4]) for i, client in enumerate("abcd")}
+    fails, answer = [], SumMember.answer
+
+    def failing(member, stage, request):
+        if member._number == 3 and stage == "masked" and fails and '"values"' in member._terms.label:
+            raise Violation("it is told to fail")
+        return answer(member, stage, request)
+
+    monkeypatch.setattr(SumMember, "answer", failing)
+    with serving(tmp_path, workers(data)) as store, pytest.warns(ClientWarning) as warned:
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store, secure=SecureAggregation(), aggregation="sum")
+        first = fed.evaluate(store.clients(4), verbose=0)
+        fails.append(True)
+        assert fed.evaluate(store.clients(4), verbose=0) == first
+        assert fed.fit(store.clients(4), **QUIET).history["num_clients"] == [3]
+    assert first_weight(fed.model)[:4].tolist() == [0, 3, 0, 0]  # for all the server knows, d has read row 2 or 3
+    assert any("keeps its first sum" in str(warning.message) for warning in warned)
 
 
 def on_ray():

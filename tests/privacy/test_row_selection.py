@@ -10,12 +10,13 @@ from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.secret_random import SecretRandom
 from keras_fed.server import table_memory
 from tests.models import compiled, first_weight, lookup, pair, scalar, sgd, towards
+from tests.test_privacy import KEY
 
 # Under a multiplier of 1, rows 1 and 2 score 30 / sqrt(2), and row 3 scores 1, against a threshold of 3.72.
 CLIENTS = [pair([1, 2], [1, 1])] * 30 + [pair([3], [1])]
 
 
-def private(model, noise=2.0, selection=1.0, clip=1.0, key=1, **options):
+def private(model, noise=2.0, selection=1.0, clip=1.0, key=KEY, **options):
     privacy = GaussianDP(clip, noise, 1e-5, select_rows=RowSelection(selection), key=key)
     return kf.FederatedModel.from_keras(model, privacy=privacy, **options)
 
@@ -97,8 +98,9 @@ def test_rows_are_selected_once_through_undo_other_clients_and_loading(tmp_path,
         epsilon_after(fed, callbacks=[kf.callbacks.MetricsTransform(lambda _: 1 / 0)])
     assert not moved(fed.model)
     fed.save(tmp_path / "run.kfed")
-    for run in fed, kf.FederatedModel.load(tmp_path / "run.kfed"):
-        assert epsilon_after(run, others) == pytest.approx(accounted(1, 2)) and moved(run.model) == [1, 2]
+    assert epsilon_after(fed, others) == pytest.approx(accounted(1, 2)) and moved(fed.model) == [1, 2]
+    loaded = kf.FederatedModel.load(tmp_path / "run.kfed")
+    assert epsilon_after(loaded, others) == pytest.approx(accounted(1, 3)) and moved(loaded.model) == [1, 2]
     fed.summary()
     assert "2 of the 10 rows" in capsys.readouterr().out
 
@@ -153,7 +155,8 @@ def test_a_table_whose_ids_are_unknown_gets_noise_on_every_row(capsys):
 @pytest.mark.parametrize("options", [{}, {"server_optimizer": "adam", "aggregation": "dense"}])
 def test_too_few_readers_give_a_warning_and_a_frozen_table(options):
     with pytest.warns(kf.errors.SettingWarning, match="kept 0 of 10 rows"):
-        epsilon_after(fed := private(lookup(), selection=50.0, client_optimizer=sgd(weight_decay=0.1), **options))
+        fed = private(lookup(), selection=5.0, client_optimizer=sgd(weight_decay=0.1), **options)
+        epsilon_after(fed, [pair([i % 10], [1]) for i in range(20)])
     assert not moved(fed.model)
 
 
@@ -163,6 +166,8 @@ def test_what_cannot_take_effect_is_refused_before_anything_is_spent():
     for optimizer, cause in (sgd(1.0, weight_decay=0.1), "weight decay"), ("ftrl", "Ftrl"):
         with pytest.raises(kf.errors.ArgumentError, match=f"{cause} would move them"):
             epsilon_after(fed := private(lookup(), server_optimizer=optimizer))
-        assert not fed._server.ledger.rounds()
+        assert not fed._server.records.ledger.rounds()
+    with pytest.raises(kf.errors.ArgumentError, match=r"more than 186 readers .* only 31 clients"):
+        epsilon_after(private(lookup(), selection=50.0))
     with pytest.raises(kf.errors.ArgumentTypeError, match="RowSelection"):
         GaussianDP(1.0, 1.0, 1e-5, select_rows=True)

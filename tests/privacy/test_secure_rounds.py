@@ -15,8 +15,9 @@ SIZES = (3, 8, 9, 0, 5, 4, 6, 7)
 UNIFORM = kf.aggregation.RowMean(weighting="uniform")
 
 
-def secure(model, *settings, **options):
-    return kf.FederatedModel.from_keras(model, secure=SecureAggregation(*settings), **options)
+def secure(model, group_size=100, min_survivors=None, min_readers=1, **options):
+    settings = SecureAggregation(group_size, min_survivors, min_readers)
+    return kf.FederatedModel.from_keras(model, secure=settings, **options)
 
 
 def decaying():
@@ -29,7 +30,7 @@ def of_sequences():
 
 def equals_plain(make, clients, options=dict, group_size=4, **fit):
     runs = []
-    for settings in None, SecureAggregation(group_size):
+    for settings in None, SecureAggregation(group_size, min_readers=1):
         keras.utils.set_random_seed(0)
         fed = kf.FederatedModel.from_keras(make(), secure=settings, **options())
         history = fed.fit(clients, rounds=2, batch_size=4, validation_data=clients, verbose=0, **fit).history
@@ -87,8 +88,8 @@ THREE = [pair([1, 2], [2, 4]), pair([2, 3], [8, 6]), pair([2, 3], [12, 10])]  # 
 
 
 @pytest.mark.parametrize("eager", [False, True])
-def test_min_readers_leaves_lone_rows_still(eager):
-    fed = secure(lookup(run_eagerly=eager), 3, None, 2, aggregation="sum")
+def test_lone_rows_stay_still_by_default(eager):
+    fed = secure(lookup(run_eagerly=eager), min_readers=None, aggregation="sum")
     fed.fit(THREE, **QUIET)
     assert first_weight(fed.model)[:4].tolist() == [0, 0, 12, 8]
 
@@ -103,9 +104,12 @@ class SendsChange(kf.algorithms.Algorithm):
         return change, {"copy": change}
 
 
-def test_min_readers_refuses_a_payload_that_would_carry_the_lone_rows():
-    with pytest.raises(ModelError, match=r"`min_readers` .*uploads 'copy' for"):
-        secure(lookup(), 3, None, 2, algorithm=SendsChange()).fit(THREE, **QUIET)
+def test_a_payload_does_not_carry_the_lone_rows(monkeypatch):
+    seen, values = [], GroupSums.values
+    monkeypatch.setattr(GroupSums, "values", lambda *arguments: seen.append(values(*arguments)) or seen[-1])
+    secure(lookup(), min_readers=None, algorithm=SendsChange()).fit(THREE, **QUIET)
+    (payload,) = (total for name, total in seen[0].items() if name.startswith("payload"))
+    assert np.flatnonzero(payload).tolist() == [2, 3]
 
 
 def test_reconstruction_equals_the_plain_one():
@@ -120,18 +124,18 @@ def test_reconstruction_equals_the_plain_one():
 def test_the_union_is_counted_once_and_again_when_data_changes(capsys):
     fed = secure(lookup(1000), aggregation=UNIFORM)
     uploads = fed.fit(THREE, rounds=3, **QUIET).history["upload_bytes"]
-    assert uploads[0] - uploads[1] == 3 * (2 * 1000 - 8) and uploads[1] == uploads[2]
+    assert uploads[0] - uploads[1] == 3 * (2 * 1000 - 4) and uploads[1] == uploads[2]
     fed.summary()
     text = " ".join(capsys.readouterr().out.split())
     assert "union had 3 rows of" in text and "33% of them had one reader" in text and "only simulates" in text
     assert "Sparse but not secure, it would be 216 B. All dense, it would be 72.0 kB" in text
     fed.model.set_weights([np.zeros((1000, 1))])
-    fed.fit([*THREE[:2], pair([1, 2], [6, 12])], **QUIET)  # no new row, but other counts
-    assert first_weight(fed.model)[:4].tolist() == [0, 2, 4, 3]
+    fed.fit([THREE[0], pair([2, 3], [4, 6]), pair([1, 2], [6, 12])], **QUIET)  # no new row, but other counts
+    assert first_weight(fed.model)[:4].tolist() == pytest.approx([0, 2, 10 / 3, 3])
 
 
 def test_a_third_may_fail_and_below_that_the_group_is_named():
-    fed, bad = secure(scalar()), towards(np.nan)
+    fed, bad = secure(scalar()), towards(3e38)
     with pytest.warns(ClientWarning, match="client 2 "):
         history = fed.fit([towards(1), towards(3, 5), bad], **QUIET).history
     assert first_weight(fed.model).tolist() == [3] and history["num_examples"] == [3] and history["num_failed"] == [1]
@@ -174,7 +178,7 @@ def test_privacy_gives_the_same_sums_and_gains_nothing_from_sampling():
 def test_under_privacy_one_clients_data_cannot_drop_its_group():
     fed = secure(scalar(), privacy=GaussianDP(1.0, 0.0, 1e-5))
     with pytest.warns(ClientWarning, match="client 2 "):
-        fed.fit([towards(6), towards(), towards(np.nan)], **QUIET)
+        fed.fit([towards(6), towards(), towards(3e38)], **QUIET)
     assert first_weight(fed.model) == pytest.approx([1 / 3])
 
 

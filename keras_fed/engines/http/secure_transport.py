@@ -6,7 +6,7 @@ import concurrent.futures
 import contextlib
 import queue
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from keras_fed.engines.http.posted_task import PostedTask, WorkerFailed
 from keras_fed.engines.http.secure_task import SecureTask
 from keras_fed.engines.http.task_queue import TaskQueue
 from keras_fed.engines.http.wire import Message, Refusal, malformed
-from keras_fed.engines.secure import sums
+from keras_fed.engines.secure import record, sums
 from keras_fed.engines.secure.members import Assignment, Members, Step, T
 from keras_fed.privacy.secure.collector import GroupLost, SumCollector
 from keras_fed.privacy.secure.groups import Group
@@ -38,6 +38,7 @@ class StoreTransport:
 
     def __init__(self, runner: StoreRunner, task_queue: TaskQueue, deadline: float) -> None:
         self.runner, self.task_queue, self.deadline = runner, task_queue, deadline
+        self.store = task_queue
 
     def each(self, assignment: Assignment, course: Callable[[Members], T]) -> Iterator[T]:
         job, failures = assignment.job, list[Failure]()
@@ -48,7 +49,7 @@ class StoreTransport:
             plain = self.runner.open_task(assignment.kind, job, program)
         else:
             for group in assignment.groups:
-                members = Members(group, (), assignment.kind, None)
+                members = Members(group, {}, assignment.kind, None)
                 members.failures = [failure for failure in failures if failure.client in group.members]
                 yield course(members)
             return
@@ -83,11 +84,11 @@ class _Workers(Members):
     ) -> None:
         runner, job = transport.runner, assignment.job
         ids = [client for client in group.members if assignment.everyone_counts or runner.may_have_data(client, job)]
-        super().__init__(group, ids, f"{assignment.kind} {runner.data_of(job.clients)}", program)
+        data = runner.data_of(job.clients)
+        super().__init__(group, {c: record.digest(data, c) for c in ids}, f"{assignment.kind} {data}", program)
         self.idle = {client for client in ids if not runner.may_have_data(client, job)}
         self._queue, self._deadline, self._job = transport.task_queue, transport.deadline, job
         self._numbers = {client: number for number, client in enumerate(ids)}
-        self._present = set(ids)
         self._gone: list[Failure] = []  # but counted in the last sum, so they have failed only if another follows
         self.final_states: Mapping[Any, ClientState] = {}
         self.is_abandoned = False
@@ -100,15 +101,19 @@ class _Workers(Members):
             found = course(self)
             if self.lost is None:
                 self.final_states = {client: self.states[client] for client in self.counted if client in self.states}
-                self._exchange(dict.fromkeys(self._present, Message({"stage": secure_task.END})), lambda *_: None)
+                self._exchange(dict.fromkeys(self.present, Message({"stage": secure_task.END})), lambda *_: None)
             return found
         finally:
             self._queue.end(self._task, self.ids, self.lost or GroupLost("the server has given the task up"))
             self._task.close()
 
-    def sum(self, step: Step, threshold: int) -> np.ndarray:
+    def leave_out(self, ids: Collection[Any], cause: Exception) -> None:
+        super().leave_out(ids, cause)
+        self._queue.end(self._task, ids, cause)
+
+    def sum(self, step: Step, threshold: int, approve: Callable[[Sequence[Any]], None]) -> np.ndarray:
         terms = secure_worker.terms_of(self._task.fields, step, threshold)
-        collector = SumCollector(terms, [self._numbers[client] for client in self._present])
+        collector = SumCollector(terms, [self._numbers[client] for client in self.present])
         self._task.answer_bytes = secure_task.FIELD_BYTES + max(
             step.word_bytes * terms.masked_size, SEALED_BYTES * len(self.ids)
         )
@@ -124,11 +129,14 @@ class _Workers(Members):
         try:
             for stage in STAGES:
                 requests = {self.ids[number]: arrays for number, arrays in collector.requests(stage).items()}
+                if stage == STAGES[-1]:
+                    approve([self.ids[number] for number in collector.survivors])
                 orders = {c: Message({"stage": stage}, arrays) for c, arrays in requests.items()}
                 self._exchange(dict.fromkeys(orders, first) if stage == STAGES[0] else orders, take)
             total = collector.total()
-        except GroupLost:
+        except Exception:
             self.failures += self._gone
+            self._gone = []
             raise
         self.counted = [self.ids[number] for number in collector.survivors]
         self.failures += [failure for failure in self._gone if failure.client not in self.counted]
@@ -149,7 +157,7 @@ class _Workers(Members):
 
     def _exchange(self, orders: Mapping[str, Message], take: Callable[[str, Message], None]) -> None:
         """Returns when each member has answered its order or has dropped out."""
-        waiting, end = self._present.intersection(orders), time.monotonic() + self._deadline
+        waiting, end = self.present.intersection(orders), time.monotonic() + self._deadline
         for client in waiting:
             self._task.mailboxes.send(client, orders[client])
         while waiting:
@@ -162,7 +170,7 @@ class _Workers(Members):
                     late = TimeoutError(f"its answer did not come within {self._deadline:g} s (`deadline`)")
                     self._queue.end(self._task, list(waiting), late)
                 continue
-            if client not in self._present:
+            if client not in self.present:
                 continue
             waiting.discard(client)
             if isinstance(found, Message):
@@ -172,6 +180,6 @@ class _Workers(Members):
                 except (Violation, Refusal) as problem:
                     found = problem if isinstance(problem, Refusal) else malformed(str(problem))
                     self._queue.end(self._task, [client], found)
-            self._present.remove(client)
+            self.present.remove(client)
             if found != secure_task.FINISHED:
                 self._gone.append(Failure(client, found or WorkerFailed("it has no examples for this task")))

@@ -5,7 +5,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,15 +25,19 @@ from keras_fed.engines.round_result import RoundResult, UnionSize
 from keras_fed.engines.secure import contributions, sums
 from keras_fed.engines.secure.members import Members
 from keras_fed.engines.secure.sums import Counted, GroupSums, Union
-from keras_fed.privacy.clipped_sum import ClippedPartial
+from keras_fed.privacy.clipped_sum import ClippedPartial, NoiseShare
 from keras_fed.privacy.dp_aggregator import DPAggregator
 from keras_fed.privacy.secure.layout import Part
 
 
 def needs_rows(plan: TracedPlan, aggregator: Aggregator, min_readers: int) -> Collection[int]:
     """The tables that must come by rows, with their readers, even if they travel whole."""
-    shared = [i for i, weight in enumerate(plan.weights) if weight.returns and weight.is_table and min_readers > 1]
-    return sorted({*aggregator.needs_rows(), *shared})
+    tables = {i: weight.table for i, weight in enumerate(plan.weights) if weight.returns and min_readers > 1}
+    return sorted({*aggregator.needs_rows(), *(i for i, table in tables.items() if table and not table.moves_unread)})
+
+
+def _hides_by_default(plan: TracedPlan) -> bool:
+    return plan.config.secure is not None and plan.config.secure.min_readers is None
 
 
 class Recipe:
@@ -57,28 +62,42 @@ class Recipe:
             aggregator = aggregator.inner
         self._private = aggregator.collector() if isinstance(aggregator, DPAggregator) else None
         self._votes = isinstance(aggregator, DPAggregator) and aggregator.adapts
+        self._noise: tuple[float, float] | None = None  # the round's deviation, and each member's share of its variance
+        if isinstance(aggregator, DPAggregator) and aggregator.shared_deviation() and _hides_by_default(plan):
+            self._noise = aggregator.shared_deviation(), 1 / len(job.cohort)
         self._rules = aggregator if isinstance(aggregator, PerWeight) else PerWeight(weighting="uniform")
 
+        self._hiding = min_readers > 1 and bool(self._expected)
         self.tables: list[Counted] = []
         for table in plan.tables:
             positions = plan.positions(table)
-            if not table.why_dense or any(i in self._expected and self._expected[i].by_rows for i in positions):
-                self.tables.append(Counted(positions[0], table.rows, any(i in by_readers for i in positions)))
-        self.exact = bool(self._expected) and (min_readers > 1 or any(table.apart for table in self.tables))
+            returned = [self._expected[i] for i in positions if i in self._expected]
+            is_hidden = self._hiding and bool(returned)
+            if not table.why_dense or is_hidden or any(form.by_rows for form in returned):
+                apart = is_hidden or any(i in by_readers for i in positions)
+                self.tables.append(Counted(positions[0], table.rows, apart))
+        self.exact = bool(self._expected) and any(table.apart for table in self.tables)
 
-    def result(self, group: GroupSums, members: Members, union: Union) -> RoundResult:
+    def result(self, group: GroupSums, members: Members, question: str) -> RoundResult:
         """Has the members run, and sums their results."""
         plan, payloads = self._plan, self._plan.payloads_by("up")
+        union = group.union(self.tables, self.exact, needed=self.exact or bool(self._expected and not self._private))
         changes = {key: Part(name_of(key), form.shape, self._rows(key, union)) for key, form in self._expected.items()}
+        uploads = {key: Part(contributions.payload(key), spec.shape) for key, spec in payloads.items()}
         metrics = [
             Part(contributions.metric(i), (size,))
             for i, size in enumerate(np.diff(self._program.metrics._cuts).tolist())
         ]
-        parts = [*changes.values(), *metrics, Part(contributions.EXAMPLES, ())]
-        parts += [Part(contributions.payload(key), spec.shape) for key, spec in payloads.items()]
+        parts = [*changes.values(), *metrics, Part(contributions.EXAMPLES, ()), *uploads.values()]
         parts += [Part(contributions.VOTES, ())] * self._votes
+        of_weights = [(key, part) for key, part in changes.items() if isinstance(key, int)]
+        of_weights += [(key[1], part) for key, part in uploads.items() if isinstance(key, tuple)]
+        of_tables = [(i, part) for i, part in of_weights if plan.weights[i].is_table and plan.weights[i].returns]
+        withheld = functools.partial(self._withheld, of_tables if self._hiding else [], union)
 
-        totals = group.values(parts, self._instructions(), union.arrays())
+        # A sum that is released twice would have the same noise of the members both times.
+        reusable = self._private is None
+        totals = group.values(question, parts, self._instructions(), union.arrays(), withheld, reusable)
 
         examples, count = float(totals[contributions.EXAMPLES]), len(members.counted)
         if not examples.is_integer() or examples < (0 if self._private else count):
@@ -90,7 +109,7 @@ class Recipe:
             return RoundResult(self._program)
         return RoundResult(
             self._program,
-            partial=self._partial(changes, totals, union),
+            partial=self._partial(changes, totals, union, withheld(members.marks_of(members.counted)), count),
             examples={client: 0 for client in members.counted if client not in members.idle},
             pooled_examples=int(examples),
             metrics=np.concatenate([np.zeros(0), *(totals[part.name] for part in metrics)]),
@@ -115,10 +134,26 @@ class Recipe:
         selected = self._private.selected.get(key) if self._private and isinstance(key, int) else None
         if not self._expected[key].by_rows:
             return selected
-        rows, readers = union.rows[self._table(key)], union.readers[self._table(key)]
-        if selected is not None:
-            return rows[np.isin(rows, selected)]
-        return rows if self._min_readers == 1 else rows[readers >= self._min_readers]
+        table = self._table(key)
+        if self._hiding:
+            rows = union.rows[table][union.movers(table) >= self._min_readers]
+        else:  # under differential privacy, no client's rows may decide what another sends
+            rows = union.fetched[table] if self._private else union.rows[table]
+        return rows if selected is None else rows[np.isin(rows, selected)]
+
+    def _withheld(
+        self, of_tables: Sequence[tuple[int, Part]], union: Union, marks: frozenset[str]
+    ) -> dict[str, np.ndarray]:
+        """By part, the places of the rows that may have too few readers among these members.
+
+        The count does not say whose rows it has. So a member that has gone or changed since may have read any of them.
+        """
+        needed, found = max(self._min_readers, 2 + union.changed + len(union.marks - marks)), {}
+        for position, part in of_tables:
+            rows = np.arange(part.shape[0]) if part.rows is None else part.rows
+            readers = union.at(table := self._table(position), rows, union.movers(table))
+            found[part.name] = np.flatnonzero((readers < needed) & (union.lacking | (readers >= 0)))
+        return found
 
     def _instructions(self) -> dict[str, Any]:
         """For `contributions.of_results`."""
@@ -132,38 +167,47 @@ class Recipe:
             norms = [[i, self._private.squared_norm(i, self._global_tables)] for i in shrinking]
             private = {"norm": self._private.norm, "selected": list(self._private.selected), "squared_norms": norms}
         tables = [[key, self._table(key)] for key, form in self._expected.items() if form.by_rows]
-        dithered = [
-            key
-            for key in self._expected
-            if isinstance(key, int) and self._plan.weights[key].is_table
-            if name_of(key) in weighted or self._clips or private
-        ]
-        return {"weighted": weighted, "clips": self._clips, "private": private, "tables": tables, "dithered": dithered}
+        dithered = [key for key in self._table_keys() if name_of(key) in weighted or self._clips or private]
+        fields = {"weighted": weighted, "clips": self._clips, "private": private, "tables": tables}
+        if self._noise is not None:
+            deviation, share = self._noise
+            fields["noise"] = {"parts": list(map(name_of, self._table_keys())), "deviation": deviation * share**0.5}
+        return {**fields, "dithered": dithered}
 
-    def _partial(self, changes: Mapping[Key, Part], totals: Mapping[str, np.ndarray], union: Union) -> Any:
-        """What the aggregator would have made of the members' updates."""
+    def _table_keys(self) -> list[int]:
+        return [key for key in self._expected if isinstance(key, int) and self._plan.weights[key].is_table]
+
+    def _partial(
+        self, changes: Mapping[Key, Part], totals: sums.Arrays, union: Union, withheld: sums.Arrays, count: int
+    ) -> Any:
+        """What the aggregator would have made of the updates of `count` members."""
         partial = {}
         for key, part in changes.items():
             values = totals[part.name].astype(self._expected[key].dtype)
             if part.rows is None:
                 partial[key] = False, [Entries(np.zeros(1, np.int64), values[None], np.ones(1))]
                 continue
-            readers = np.ones(len(part.rows))
+            rows = part.rows.astype(np.int64)
+            if len(left_out := withheld.get(part.name, ())):
+                rows, values = np.delete(rows, left_out), np.delete(values, left_out, axis=0)
+            readers = np.ones(len(rows))
             if self._expected[key].by_rows:
-                table = self._table(key)
-                readers = union.real_readers[table][np.searchsorted(union.rows[table], part.rows)].astype(np.float64)
-            partial[key] = True, [Entries(part.rows.astype(np.int64), values, readers)]
-        return ClippedPartial(partial, float(totals.get(contributions.VOTES, 0))) if self._private else partial
+                readers = union.at(table := self._table(key), rows, union.real_readers[table]).clip(0)
+            partial[key] = True, [Entries(rows, values, readers.astype(np.float64))]
+        if self._private is None:
+            return partial
+        noised = [NoiseShare(i, changes[i].rows, count * self._noise[1]) for i in self._table_keys() if self._noise]
+        return ClippedPartial(partial, float(totals.get(contributions.VOTES, 0)), tuple(noised))
 
     def _weight_bytes(self, union: Union) -> int:
         """What a member downloads of the weights. That includes the initial rows of local tables."""
         sparse = [(i, weight) for i, weight in enumerate(self._plan.weights) if weight.sparse]
-        rows = sum(len(union.rows[self._table(i)]) * weight.bytes // weight.shape[0] for i, weight in sparse)
+        rows = sum(len(union.fetched[self._table(i)]) * weight.bytes // weight.shape[0] for i, weight in sparse)
         return rows + int(traffic.down_and_up(self._plan, {}, 1)[0][0])
 
     def _plain_bytes(self, union: Union, count: int) -> int:
         """What `count` members would have exchanged without secure aggregation. The counts give their rows together."""
-        plan, share = self._plan, count / max(len(union.members), 1)
+        plan, share = self._plan, count / max(len(union.marks), 1)
         rows = {table: np.zeros(count, np.int64) for table in plan.sparse_tables()}
         for table, each in rows.items():
             each[0] = round(share * int(union.readers[plan.positions(table)[0]].sum()))

@@ -17,13 +17,14 @@ from keras_fed.compiler.program import Program
 from keras_fed.data.clients import Clients
 from keras_fed.engines.contract import Gathered, Job, PlanChanged, Runner, Survey, layout
 from keras_fed.engines.round_result import RoundResult
-from keras_fed.engines.secure import contributions, recipe
+from keras_fed.engines.secure import contributions, recipe, record
 from keras_fed.engines.secure.members import Assignment, Members, T, Transport, Unaggregated
-from keras_fed.engines.secure.sums import Counted, GroupSums, Union
+from keras_fed.engines.secure.sums import Counted, GroupSums
 from keras_fed.errors import ArgumentError
 from keras_fed.preprocessing import layers
 from keras_fed.preprocessing.request import Statistics
 from keras_fed.preprocessing.statistic import Arrays
+from keras_fed.privacy import GaussianDP
 from keras_fed.privacy.secure.collector import GroupLost
 from keras_fed.privacy.secure.groups import Groups
 from keras_fed.privacy.secure.layout import Part
@@ -32,15 +33,17 @@ from keras_fed.privacy.secure.layout import Part
 class SecureRunner:
     """Stands before an engine's own runner. The cohort of each job must be whole groups.
 
-    Args:
-        private: Whether the run has differential privacy.
+    Attributes:
+        record: The sums that have been unmasked.
     """
 
-    def __init__(self, model: keras.Model, runner: Runner, transport: Transport, groups: Groups, private: bool) -> None:
+    def __init__(
+        self, model: keras.Model, runner: Runner, transport: Transport, groups: Groups, privacy: GaussianDP | None
+    ) -> None:
         self._model = model
-        self._runner, self._transport, self.groups, self._private = runner, transport, groups, private
-        self._settings = groups.settings
-        self._unions: dict[tuple[Any, str], Union] = {}  # by group and purpose
+        self._runner, self._transport, self.groups, self._private = runner, transport, groups, privacy is not None
+        self._min_readers = groups.settings._readers(privacy)
+        self.record = record.SumRecord(model if transport.store is None else transport.store, self._private)
         self.loads_here, self.has_workers = runner.loads_here, runner.has_workers
 
     def run(self, job: Job) -> RoundResult:
@@ -48,7 +51,8 @@ class SecureRunner:
             return self._runner.run(job)
         kind = "reconstruct" if job.task.reconstructing else "train" if job.task.training else "evaluate"
         result = RoundResult(kept=None)
-        course = functools.partial(self._results, job)
+        question = functools.cache(lambda: f"{kind}-{record.of_weights(self._model)}")  # once the model is built
+        course = functools.partial(self._results, job, question)
         for part in self._each(kind, job, course, result.failures, self._private and job.task.returns_update):
             assert part.program is not None
             if result.program not in (None, part.program) and layout(result.program) != layout(part.program):
@@ -82,7 +86,7 @@ class SecureRunner:
                     "or use Hashing."
                 )
         total, clients = Statistics(adaptable, request), 0
-        course = functools.partial(_moments, total.arrays())
+        course = functools.partial(_moments, total.arrays(), record.digest(request))
         for count, arrays in self._each("adapt", job, course, failures, survey=survey):
             total.check(arrays)
             total.merge(arrays)
@@ -107,36 +111,39 @@ class SecureRunner:
             try:
                 if (members.program is None and survey is None) or not members.ids:
                     return [], members.failures
-                return [
-                    course(GroupSums(members, self._settings._threshold(len(members.ids))), members)
-                ], members.failures
+                of_all = not self.has_workers and kind in ("evaluate", "reconstruct", "adapt")
+                sums = GroupSums(members, self._threshold(kind, members, len(job.cohort)), self.record, of_all)
+                return [course(sums, members)], members.failures
             except GroupLost as lost:
                 members.lost = lost
                 failed = {failure.client for failure in members.failures}
                 return [], [*members.failures, *(Failure(c, lost) for c in members.ids if c not in failed)]
 
         def unaggregated(plan: TracedPlan) -> Unaggregated:
-            return Unaggregated(recipe.needs_rows(plan, job.aggregator(plan), self._settings.min_readers))
+            return Unaggregated(recipe.needs_rows(plan, job.aggregator(plan), self._min_readers))
 
         cohort = set(job.cohort)
         groups = [group for group in self.groups.of(job.clients._ids) if group.members[0] in cohort]
         if {client for group in groups for client in group.members} != cohort:
             raise AssertionError("the cohort of a secure task must be whole groups")
         assignment = Assignment(
-            kind, dataclasses.replace(job, aggregator=unaggregated), groups, everyone_counts, survey
+            kind, dataclasses.replace(job, aggregator=unaggregated), groups, everyone_counts, self._private, survey
         )
         for found, failed in self._transport.each(assignment, of_group):
             failures += failed
             yield from found
 
-    def _results(self, job: Job, sums: GroupSums, members: Members) -> RoundResult:
+    def _threshold(self, kind: str, members: Members, cohort: int) -> int:
+        """How many must finish. Members that have left the population do not lower that, but those without data do."""
+        group, threshold = members.group, self.groups.settings._threshold(len(members.ids))
+        if self.has_workers or kind == "train":  # otherwise the ids may be those of other clients
+            threshold = max(threshold, group.threshold - (len(group.members) - len(members.ids)))
+        # A sum that `min_clients` turns down would be spent, and would bar the one with the member that it lacked.
+        return max(threshold, self.groups.min_clients - (cohort - len(group.members))) if kind == "train" else threshold
+
+    def _results(self, job: Job, question: Callable[[], str], sums: GroupSums, members: Members) -> RoundResult:
         assert members.program is not None
-        asked, key = (
-            recipe.Recipe(job, members.program, self._settings.min_readers),
-            (members.group.dealt, members.purpose),
-        )
-        self._unions[key] = union = sums.union(asked.tables, self._unions.get(key), asked.exact)
-        return asked.result(sums, members, union)
+        return recipe.Recipe(job, members.program, self._min_readers).result(sums, members, question())
 
 
 def is_central(clients: Clients) -> bool:
@@ -144,9 +151,10 @@ def is_central(clients: Clients) -> bool:
     return len(clients) == 1 and "validation_data" in clients
 
 
-def _moments(zeros: Arrays, sums: GroupSums, members: Members) -> tuple[int, Arrays]:
+def _moments(zeros: Arrays, request: str, sums: GroupSums, members: Members) -> tuple[int, Arrays]:
     """Features can be of any size, so each has a scale of its own."""
-    totals = sums.values([Part(name, array.shape, scale_each=True) for name, array in zeros.items()], {}, {})
+    parts = [Part(name, array.shape, scale_each=True) for name, array in zeros.items()]
+    totals = sums.values(f"moments-{record.OF_DATA}", parts, {"request": request}, {})
     return len(members.counted), totals
 
 
@@ -154,13 +162,13 @@ def _stand_ins(sums: GroupSums, members: Members) -> Reading:
     assert members.program is not None
     plan = members.program.plan
     tables = {plan.positions(table)[0]: table for table in plan.tables if not table.hidden_ids}
-    union = sums.count([Counted(first, table.rows, False) for first, table in tables.items()])
+    union = sums.union([Counted(first, table.rows, False) for first, table in tables.items()], exact=True, needed=True)
     readings = []
     for first, table in tables.items():
-        counts = union.readers[first].astype(np.int64)
+        counts = union.real_readers[first].astype(np.int64)
         readers = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         readings.append(TableReading(plan.positions(table), table.rows, np.repeat(union.rows[first], counts), readers))
-    return Reading(np.ones(len(members.counted), np.int64), readings)
+    return Reading(np.ones(len(union.marks) or len(members.present), np.int64), readings)
 
 
 def _scores(candidates: Mapping[int, range], sums: GroupSums, members: Members) -> dict[int, np.ndarray]:
@@ -168,5 +176,6 @@ def _scores(candidates: Mapping[int, range], sums: GroupSums, members: Members) 
     plan = members.program.plan
     tables = {i: plan.positions(table)[0] for table in plan.tables for i in plan.positions(table) if i in candidates}
     parts = [Part(contributions.scores(table), (len(candidates[i]),)) for i, table in tables.items()]
-    totals = sums.values(parts, {"candidates": [[table, candidates[i].start] for i, table in tables.items()]}, {})
+    fields = {"candidates": [[table, candidates[i].start] for i, table in tables.items()]}
+    totals = sums.values(f"scores{record.digest(fields)}-{record.OF_DATA}", parts, fields, {})
     return {i: totals[contributions.scores(table)] for i, table in tables.items()}

@@ -16,6 +16,7 @@ from keras_fed.client.rows_read import ByTable, RowsRead
 from keras_fed.client.trainer import Reading, TablesByPosition
 from keras_fed.engines.round_result import Details, RoundResult
 from keras_fed.engines.secure import contributions
+from keras_fed.engines.secure.marks import Marks
 from keras_fed.engines.secure.members import Assignment, Members, Step, T
 from keras_fed.engines.secure.participant import Participant
 from keras_fed.privacy.secure.collector import too_few
@@ -32,10 +33,12 @@ class Simulation:
     """The `Transport` of the local engine and of Ray. It runs a group as usual, and then adds its members' vectors."""
 
     note = "This engine only simulates it, without masks, so nothing is hidden from this process."
+    store = None
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._memories: dict[tuple[str, Any], dict[str, bytes]] = collections.defaultdict(dict)
+        self._marks: collections.deque[Marks] = collections.deque(maxlen=2)  # of the last populations
 
     def each(self, assignment: Assignment, course: Callable[[Members], T]) -> Iterator[T]:
         for group in assignment.groups:
@@ -44,41 +47,55 @@ class Simulation:
 
     def _members(self, assignment: Assignment, group: Group, job: Job) -> Members:
         values: Callable[[Any, Step], Values]
-        if assignment.survey is not None:
+        if (survey := assignment.survey) is not None:
             result = RoundResult()
-            gathered = self._runner.gather(job, assignment.survey, result.failures)
-            failed = {failure.client for failure in result.failures}
-            result.rows = {client: {} for client in [c for c in group.members if c not in failed][: gathered.clients]}
+            gathered = self._runner.gather(job, survey, result.failures)
+            ids = _answering(job, result, gathered.clients, lambda one: self._runner.gather(one, survey, []).clients)
+            result.rows = {client: {} for client in ids}
             # The engine has added the group's moments already, so the first member stands for all.
             once = iter([gathered.statistics.arrays()] if gathered.statistics else [])
             values = lambda client, step: next(once, {})  # noqa: E731
         elif assignment.kind == "reads":
             result = RoundResult(self._runner.prepare(job, []))
             readings = [rows for reading in self._runner.readings(job, result.failures) for rows in _split(reading)]
-            # A reading does not say whose rows it has, and a sum does not depend on it.
-            failed = {failure.client for failure in result.failures}
-            result.rows = dict(zip((c for c in group.members if c not in failed), readings, strict=False))
+            ids = _answering(job, result, len(readings), lambda one: self._runner.prepare(one, []))
+            result.rows = dict(zip(ids, readings, strict=False))
             values = functools.partial(_scores, result.rows)
         else:
             result = self._runner.run(job)
             values = _Results(result, job, assignment.everyone_counts).values
 
         if assignment.everyone_counts:
-            ids: Sequence[Any] = group.members
+            ids = group.members
             taking_part = group.members
         else:
             known = {*result.rows, *(failure.client for failure in result.failures)}
             ids = [client for client in group.members if client in known]
             taking_part = tuple(client for client in ids if client in result.rows)
-        members = _Simulated(group, ids, assignment.kind, result.program)
-        members.failures, members.states = result.failures, result.states
+        members = _Simulated(group, self._marks_for(assignment).of(ids), assignment.kind, result.program)
+        members.failures, members.states, members.present = result.failures, result.states, set(taking_part)
         members.idle = set(ids).difference(result.rows)
-        for client in taking_part:
-            memory = self._memories[assignment.kind, client]
-            members.present[client] = Participant(
-                result.rows.get(client, {}), functools.partial(values, client), memory
+        for number, client in enumerate(taking_part):
+            memory, shares = self._memories[assignment.kind, members.marks[client]], 0 if number else len(taking_part)
+            members.participants[client] = Participant(
+                result.rows.get(client, {}), functools.partial(values, client), memory, shares
             )
         return members
+
+    def _marks_for(self, assignment: Assignment) -> Marks:
+        clients = assignment.job.clients
+        for marks in self._marks:
+            if marks.data is clients._data:
+                return marks
+        self._marks.append(Marks(clients, assignment.private))
+        return self._marks[-1]
+
+
+def _answering(job: Job, result: RoundResult, count: int, has_examples: Callable[[Job], Any]) -> Sequence[Any]:
+    """The `count` clients that have answered. An engine does not name them, so if some are empty, each is tried."""
+    failed = {failure.client for failure in result.failures}
+    ids = [client for client in job.cohort if client not in failed]
+    return ids if len(ids) == count else [c for c in ids if has_examples(dataclasses.replace(job, cohort=[c]))]
 
 
 class _DropOut(Exception):
@@ -90,18 +107,20 @@ class _Simulated(Members):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.present: dict[Any, Participant] = {}
+        self.participants: dict[Any, Participant] = {}
 
-    def sum(self, step: Step, threshold: int) -> np.ndarray:
+    def sum(self, step: Step, threshold: int, approve: Callable[[Sequence[Any]], None]) -> np.ndarray:
         total = step.zeros()
-        for client, participant in list(self.present.items()):
+        for client, participant in self.participants.items():
             try:
-                participant.add(step, total)
+                if client in self.present:
+                    participant.add(step, total)
             except _DropOut:
-                del self.present[client]
-        if len(self.present) < threshold:
-            raise too_few(len(self.present), threshold)
-        self.counted, self.idle = list(self.present), {*self.idle, *(failure.client for failure in self.failures)}
+                self.present.remove(client)
+        if len(survivors := [client for client in self.ids if client in self.present]) < threshold:
+            raise too_few(len(survivors), threshold)
+        approve(survivors)
+        self.counted, self.idle = survivors, {*self.idle, *self.present.intersection(f.client for f in self.failures)}
         return total
 
 

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import secrets
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_fed.engines.secure import record
 from keras_fed.engines.secure.members import Members, Step
+from keras_fed.engines.secure.record import SumRecord, Unmasked
+from keras_fed.errors import ClientWarning
 from keras_fed.privacy.secure import fixed_point, terms
-from keras_fed.privacy.secure.collector import GroupLost
+from keras_fed.privacy.secure.collector import GroupLost, too_few
 from keras_fed.privacy.secure.layout import Layout, Part
+
+Arrays = dict[str, np.ndarray]
+Withheld = Callable[[frozenset[str]], Arrays]  # for the marks of those who add: by part, the rows to leave out
+
+_ONE_APART = "beside an earlier sum, this one would show a single member's values"
 
 
 class Counted(NamedTuple):
@@ -25,73 +35,178 @@ class Counted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Union:
-    """The rows that some members of a group read, by table.
+    """The rows that the members of a group read when they were counted, by table.
 
     Attributes:
-        name: Of the count that gave it. Members remember under that name what they added.
-        readers: For each of the `rows`, how many members read it.
+        marks: Of the members that were counted.
+        readers: For each of the `rows`, how many of them read it.
         real_readers: The same without padding, where that was counted apart.
+        changed: How many of them read other rows by now.
+        fetched: The rows that members download: the `rows`, or all if the union is `lacking`.
+        lacking: Whether some member reads a row that was not counted.
     """
 
-    name: str = ""
-    tables: Sequence[Counted] = ()
-    members: frozenset[Any] = frozenset()
+    marks: frozenset[str] = frozenset()
     rows: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
     readers: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
     real_readers: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    changed: int = 0
+    fetched: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    lacking: bool = False
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {union_name(table): rows for table, rows in self.rows.items()}
+    @classmethod
+    def of(cls, count: Unmasked | None, tables: Sequence[Counted], changed: int = 0, lacking: bool = False) -> Union:
+        arrays, none = (count and count.arrays) or {}, np.zeros(0, np.int32)
+        rows, readers, real = ({t: arrays.get(f"{name}.{t}", none) for t, *_ in tables} for name in _COUNT_ARRAYS)
+        fetched = {table: np.arange(size, dtype=_index_type(size)) for table, size, _ in tables} if lacking else rows
+        return cls(count.marks if count else frozenset(), rows, readers, real, changed, fetched, lacking)
+
+    def arrays(self) -> Arrays:
+        return {union_name(table): rows for table, rows in self.fetched.items()}
+
+    def movers(self, table: int) -> np.ndarray:
+        """For each row, how many members are sure to move it if any does. Padding may be masked, and move nothing."""
+        return np.where(self.real_readers[table], self.real_readers[table], self.readers[table])
+
+    def at(self, table: int, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The entries of `counts` for these rows, and -1 for a row that was not counted."""
+        places = np.searchsorted(self.rows[table], rows)
+        return np.where(np.append(self.rows[table], -1)[places] == rows, np.append(counts, 0)[places], -1)
+
+
+_COUNT_ARRAYS = "rows", "readers", "real"
+
+
+def _index_type(size: int) -> type:
+    return np.int32 if size < 2**31 else np.int64
 
 
 def union_name(table: int) -> str:
     return f"union.{table}"
 
 
+def withheld_name(part: str) -> str:
+    return f"withheld.{part}"
+
+
+class _Overtaken(Exception):
+    """Members have dropped out of a sum, which must not be unmasked without them. It is asked for anew."""
+
+
 class GroupSums:
-    """Asks one group for its sums.
+    """Asks one group for its sums, and unmasks none that would show one member beside those in the `record`.
+
+    Args:
+        of_all: Whether a sum is of use only if every member is in it.
 
     Attributes:
         download_bytes: What a member has got so far, without the weights, if nobody drops out.
         upload_bytes: What it has sent.
     """
 
-    def __init__(self, members: Members, threshold: int) -> None:
-        self._members, self._threshold = members, threshold
+    def __init__(self, members: Members, threshold: int, sums: SumRecord, of_all: bool) -> None:
+        self._members, self._threshold, self._record, self._of_all = members, threshold, sums, of_all
         self.download_bytes = self.upload_bytes = 0
 
-    def union(self, tables: Sequence[Counted], held: Union | None, exact: bool) -> Union:
-        """Counts only if the union that is held will not do, since the difference of two counts gives rows away.
+    def union(self, tables: Sequence[Counted], exact: bool, needed: bool) -> Union:
+        """Keeps to an earlier count where it can, since the difference of two counts gives rows away.
 
         Args:
-            exact: Whether results depend on the counts. Otherwise it is enough that no row is missing.
+            exact: Whether results depend on the numbers of readers.
+            needed: Whether the group cannot do without a count. Otherwise it can download whole tables.
         """
-        if not tables:
-            return Union()
-        members = self._members
-        if held is None or held.tables != tables or (exact and not held.members <= set(members.ids)):
-            return self.count(tables)
-        changed = self._sum(Step("changed", 1, 8, {"count": held.name, "exact": exact}, held.arrays()))
-        return self.count(tables) if changed.any() or not held.members >= set(members.counted) else held
+        while tables:
+            try:
+                return self._union(tables, exact, needed)
+            except _Overtaken:
+                continue
+        return Union()
 
-    def count(self, tables: Sequence[Counted]) -> Union:
+    def _union(self, tables: Sequence[Counted], exact: bool, needed: bool) -> Union:
+        members, question = self._members, self._rows_question()
+        assert members.program is not None
+        purpose = record.digest(members.purpose, [(table, apart) for table, _, apart in tables])
+        form = purpose + members.program.plan.config.run.id
+        held, union = self._held(question, purpose, tables), Union.of(None, tables, lacking=True)
+        if held is not None and (held.form.startswith(purpose) or not self._record.allows(question, self._marks())):
+            union = self._checked(held, tables)
+            if union.changed > 1:
+                return self._count(tables, question, form, always=True)
+            has_lost_several = len(held.marks - members.marks_of(members.ids)) > 1
+            # Another run may give the same data other rows, so it counts for itself unless that shows one change.
+            is_own = held.form == form or union.changed
+            if is_own and self._marks() <= held.marks and not (exact and has_lost_several):
+                return union
+        if not self._record.allows(question, self._marks()):
+            is_close = bool(union.marks) and len(union.marks - self._marks()) < 2
+            if is_close or not needed:
+                return union
+            if not self._leave_some_out(question):
+                if not union.marks:
+                    raise _refused()
+                return union
+        return self._count(tables, question, form)
+
+    def _rows_question(self) -> str:
+        """It stays the same when tables grow."""
+        assert self._members.program is not None
+        shapes = sorted(weight.shape[1:] for weight in self._members.program.plan.weights if weight.is_table)
+        return f"rows{record.digest(*shapes)}-{record.OF_DATA}"
+
+    def _held(self, question: str, purpose: str, tables: Sequence[Counted]) -> Unmasked | None:
+        """The kept count of these tables that suits the members best. Of equal ones, the latest."""
+        marks = self._members.marks_of(self._members.ids)
+
+        def has_tables(arrays: Mapping[str, np.ndarray]) -> bool:
+            return all(f"rows.{t}" in arrays and (arrays[f"rows.{t}"][-1:] < size).all() for t, size, _ in tables)
+
+        counts = [c for c in self._record.of(question) if c.arrays and marks & c.marks and has_tables(c.arrays)]
+        return max(
+            reversed(counts),
+            key=lambda count: (count.form.startswith(purpose), -len(count.marks ^ marks)),
+            default=None,
+        )
+
+    def _checked(self, held: Unmasked, tables: Sequence[Counted]) -> Union:
+        """Asks how many members read other rows than they did for this count, and how many need rows outside it."""
+        assert held.arrays is not None
+        step = Step("changed", 2, 2, {"count": str(held.arrays["name"])}, Union.of(held, tables).arrays())
+        changed, lacking = self._sum(step).tolist()
+        return Union.of(held, tables, max(changed, lacking - len(self._marks() - held.marks)), lacking > 0)
+
+    def _count(self, tables: Sequence[Counted], question: str, form: str, always: bool = False) -> Union:
+        """With `always`, several members' rows have changed, so no difference is that of one."""
         size, name = sum(table.size * (1 + table.apart) for table in tables), secrets.token_hex(8)
         fields = {"count": name, "tables": [list(table) for table in tables]}
-        total = self._sum(Step("count", size, 1 if len(self._members.ids) < 2**8 else 2, fields))
-        if total.max(initial=0) > len(self._members.counted):
-            raise implausible("a row has more readers than the group has members")
-        rows: dict[int, np.ndarray] = {}
-        readers, real_readers = {}, {}
+        step = Step("count", size, 1 if len(self._members.ids) < 2**8 else 2, fields)
+        total, count = self._recorded(step, question, form, always=always)
+        is_plausible, arrays = total.max(initial=0) <= len(self._members.counted), {"name": np.array(name)}
         for table, size, apart in tables:
-            rows[table] = np.flatnonzero(total[:size]).astype(np.int32 if size < 2**31 else np.int64)
-            readers[table], real_readers[table] = total[rows[table]], total[size * apart :][rows[table]]
+            rows = np.flatnonzero(total[:size]).astype(_index_type(size))
+            found = rows, total[rows].astype(np.int32), total[size * apart :][rows].astype(np.int32)
+            arrays |= {f"{what}.{table}": array for what, array in zip(_COUNT_ARRAYS, found, strict=True)}
             total = total[size * (1 + apart) :]
-        return Union(name, tables, frozenset(self._members.counted), rows, readers, real_readers)
+        count.arrays = arrays if is_plausible else None
+        union = Union.of(count, tables)
+        self._record.keep(count)
+        if not is_plausible:
+            raise implausible("a row has more readers than the group has members")
+        return union
 
     def values(
-        self, parts: Sequence[Part], fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
-        """The sum of each part. Members make theirs from `fields` and `arrays`. A first sum finds the scales."""
+        self,
+        question: str,
+        parts: Sequence[Part],
+        fields: Mapping[str, Any],
+        arrays: Mapping[str, np.ndarray],
+        withheld: Withheld = lambda _: {},
+        reusable: bool = True,
+    ) -> Arrays:
+        """The sum of each part. Members make theirs from `fields` and `arrays`. A first sum finds the scales.
+
+        Args:
+            reusable: Whether the result may be kept, to stand in if the question comes again with one member less.
+        """
         layout, arrays = Layout(parts, len(self._members.ids)), dict(arrays)
         names = {id(array): name for name, array in arrays.items()}  # rows that several parts share are sent once
         described = []
@@ -101,15 +216,111 @@ class GroupSums:
                 rows = names.setdefault(id(part.rows), f"rows.{part.name}")
                 arrays[rows] = part.rows
             described.append([part.name, list(part.shape), rows, part.scale_each])
+        form = record.digest(fields, [(part.name, part.shape, _digest(part.rows)) for part in parts])
         fields = {**fields, "parts": described, "members": layout.members}
         levels = fixed_point.highest(self._sum(Step("levels", layout.scales * fixed_point.BEYOND, 8, fields, arrays)))
-        return layout.read(self._sum(Step("values", layout.size, 8, {}, {"levels": levels})), levels)
+        if self._of_all and self._members.failures:  # or the sum with them, once they are mended, would be one apart
+            raise GroupLost("another member of its group has failed")
+        while True:
+            if not self._record.allows(question, self._marks()):
+                if (kept := self._kept(question, form)) is not None:
+                    return kept
+                if not self._leave_some_out(question):
+                    raise _refused()
+            try:
+                total, unmasked = self._values(layout, levels, question, form, withheld)
+            except _Overtaken:
+                continue
+            totals = layout.read(total, levels)
+            unmasked.arrays = totals if reusable else None
+            self._record.keep(unmasked)
+            return totals
 
-    def _sum(self, step: Step) -> np.ndarray:
+    def _values(
+        self, layout: Layout, levels: np.ndarray, question: str, form: str, withheld: Withheld
+    ) -> tuple[np.ndarray, Unmasked]:
+        asked = self._marks()
+        rows = withheld(asked)
+
+        def withholds_enough(marks: frozenset[str]) -> bool:
+            return marks == asked or all(len(at) == len(rows[name]) for name, at in withheld(marks).items())
+
+        arrays = {"levels": levels, **{withheld_name(name): at for name, at in rows.items() if len(at)}}
+        return self._recorded(Step("values", layout.size, 8, {}, arrays), question, form, withholds_enough)
+
+    def _kept(self, question: str, form: str) -> Arrays | None:
+        """The earlier sum that is one member apart. Its members then count in place of those who are there."""
+        members, marks = self._members, self._marks()
+        for earlier in () if self._of_all else reversed(self._record.of(question)):
+            is_near = len(earlier.marks - marks) < 2 and len(marks - earlier.marks) < 2
+            if is_near and earlier.form == form and (arrays := earlier.arrays):
+                members.leave_out([c for c in members.present if members.marks[c] not in earlier.marks], _left_out())
+                members.count_instead(earlier.marks)
+                warnings.warn(
+                    f"The group of client {members.ids[0]!r} keeps its first sum for this task: {_ONE_APART}.",
+                    ClientWarning,
+                    stacklevel=2,
+                )
+                return dict(arrays)
+        return None
+
+    def _leave_some_out(self, question: str) -> bool:
+        """Looks for enough members whose sum is allowed: those of an earlier one, or all but one."""
+        members, marks = self._members, self._marks()
+        earlier = [each.marks for each in self._record.of(question)]
+        fewer = [marks - {mark} for mark in sorted(marks, key=lambda m: (any(m in each for each in earlier), m))]
+        for chosen in () if self._of_all else (*fewer[:8], *(each for each in earlier if each < marks)):
+            if len(chosen) >= self._threshold and self._record.allows(question, chosen):
+                members.leave_out([c for c in members.present if members.marks[c] in marks - chosen], _left_out())
+                return True
+        return False
+
+    def _marks(self) -> frozenset[str]:
+        return self._members.marks_of(self._members.present)
+
+    def _recorded(
+        self,
+        step: Step,
+        question: str,
+        form: str,
+        accepts: Callable[[frozenset[str]], bool] = lambda _: True,
+        always: bool = False,
+    ) -> tuple[np.ndarray, Unmasked]:
+        """A sum that is unmasked only if the record allows it for those whose vectors have come."""
+        reserved: list[Unmasked] = []
+
+        def approve(survivors: Sequence[Any]) -> None:
+            new = Unmasked(question, self._members.marks_of(survivors), form)
+            if not (accepts(new.marks) and self._record.reserve(new, always)):
+                raise _Overtaken
+            reserved.append(new)
+
+        try:
+            return self._sum(step, approve), reserved[0]
+        except GroupLost:
+            for each in reserved:
+                self._record.cancel(each)
+            raise
+
+    def _sum(self, step: Step, approve: Callable[[Sequence[Any]], None] = lambda _: None) -> np.ndarray:
+        if len(self._members.present) < self._threshold:
+            raise too_few(len(self._members.present), self._threshold)
         down, up = terms.traffic(len(self._members.ids), step.size, step.word_bytes)
         self.download_bytes += down + sum(array.nbytes for array in step.arrays.values())
         self.upload_bytes += up
-        return self._members.sum(step, self._threshold)
+        return self._members.sum(step, self._threshold, approve)
+
+
+def _digest(rows: np.ndarray | None) -> str | None:
+    return None if rows is None else hashlib.sha256(rows.astype(np.int64).tobytes()).hexdigest()
+
+
+def _left_out() -> GroupLost:
+    return GroupLost(f"it is left out, since {_ONE_APART}")
+
+
+def _refused() -> GroupLost:
+    return GroupLost(f"{_ONE_APART}. Use the same clients as before, or ones that differ by several, or other weights")
 
 
 def layout_of(step: Step) -> Layout:

@@ -18,10 +18,15 @@ from keras_fed.samplers.across import Population, UniformClients
 
 
 class Group(NamedTuple):
-    """The clients that were `dealt` together, and the `members` of those that are in the present population."""
+    """The clients that were `dealt` together, and the `members` of those that are in the present population.
+
+    Attributes:
+        threshold: How many must finish. It does not fall when members leave.
+    """
 
     dealt: tuple[Any, ...]
     members: tuple[Any, ...]
+    threshold: int
 
 
 class Groups:
@@ -29,20 +34,31 @@ class Groups:
 
     Attributes:
         standing: The groups that training has used. They are saved with the run.
+        thresholds: Theirs, which are saved too.
+        min_clients: That of the present `fit`.
     """
 
     def __init__(self, settings: SecureAggregation, seed: int) -> None:
-        self.settings, self.seed = settings, seed
-        self.standing: list[tuple[Any, ...]] = []
+        self.settings, self.seed, self.min_clients = settings, seed, 0
+        self.restore(())
+
+    def restore(self, standing: Sequence[Sequence[Any]], thresholds: Sequence[int] = ()) -> None:
+        self.standing, self.thresholds = [tuple(dealt) for dealt in standing], list(thresholds) or [0] * len(standing)
         self._recent: list[tuple[Sequence[Any], list[Group]]] = []  # by population
 
-    def restore(self, standing: Sequence[Sequence[Any]]) -> None:
-        self.standing, self._recent = [tuple(dealt) for dealt in standing], []
-
     def for_training(self, ids: Sequence[Any]) -> list[Group]:
+        """Raises if too few are left of a group, and there is no other for them to join."""
         groups = self.of(ids)
+        for group in groups:
+            if (left := len(group.members)) < group.threshold:
+                way_out = f", or accept smaller sums with SecureAggregation(min_survivors={left})" * (left > 1)
+                raise ArgumentError(
+                    f"With `secure`, this run's sums are over at least {group.threshold} clients, but only {left} are "
+                    f"left. Wait for the others, or add new ones{way_out}."
+                )
         if (standing := [group.dealt for group in groups]) != self.standing:
-            self.standing, self._recent = standing, [(ids, groups)]
+            self.restore(standing, [group.threshold for group in groups])
+            self._recent = [(ids, groups)]
         return groups
 
     def of(self, ids: Sequence[Any]) -> list[Group]:
@@ -55,18 +71,35 @@ class Groups:
 
     def _grouped(self, ids: Sequence[Any]) -> list[Group]:
         """A standing group holds if enough of it is there. Others form new groups, or if few, join the smallest."""
-        present = set(ids)
-        found = [Group(dealt, tuple(client for client in dealt if client in present)) for dealt in self.standing]
-        kept = [group for group in found if len(group.members) >= self.settings._threshold(len(group.dealt))]
+        present, size = set(ids), self.settings.group_size
+        found = [
+            self._group(dealt, tuple(client for client in dealt if client in present), threshold)
+            for dealt, threshold in zip(self.standing, self.thresholds, strict=True)
+        ]
+        kept = [group for group in found if len(group.members) >= group.threshold]
+        broken = [group for group in found if 0 < len(group.members) < group.threshold]
         rest = present.difference(*(group.members for group in kept))
-        if kept and 0 < len(rest) <= self.settings.group_size // 2:
+        if kept and 0 < len(rest) < max(size // 2 + 1, self._floor(broken)):
             smallest = min(kept, key=lambda group: len(group.members))
             kept.remove(smallest)
+            broken.append(smallest)
             rest.update(smallest.members)
+        floor = self._floor(broken)
         shuffled = sorted(rest, key=lambda client: seeds.stable_hash(self.seed, "group", client))
-        count = math.ceil(len(shuffled) / self.settings.group_size)
+        count = min(math.ceil(len(rest) / size), max(len(rest) // max(floor, 1), 1))
         new = [tuple(in_order(shuffled[number::count])) for number in range(count)]
-        return kept + [Group(members, members) for members in new]
+        return kept + [self._group(members, members, floor) for members in new]
+
+    def _group(self, dealt: tuple[Any, ...], members: tuple[Any, ...], floor: int) -> Group:
+        """The user's own `min_survivors` overrules the threshold that members had before."""
+        return Group(
+            dealt, members, max(self.settings._threshold(len(dealt)), 0 if self.settings.min_survivors else floor)
+        )
+
+    def _floor(self, broken: Sequence[Group]) -> int:
+        """The threshold that new groups take over from those that have lost members, now or before."""
+        shrunk = [group for group in broken if group.threshold > self.settings._threshold(len(group.members))]
+        return self.settings.min_survivors or max((group.threshold for group in shrunk), default=0)
 
     def check(self, ids: Sequence[Any]) -> None:
         """Raises if a group of this population could never give a sum, or not with these settings."""
@@ -88,7 +121,7 @@ class Groups:
                 f"{said}, so `min_survivors` must be from {size // 2 + 1} to {size}: above half of the group, and no "
                 f"more than all of it. It is {settings.min_survivors}. Change it, or leave it out."
             )
-        if settings.min_readers > size:
+        if settings.min_readers and settings.min_readers > size:
             raise ArgumentError(f"{said}, so no row could have {settings.min_readers} readers. Lower `min_readers`.")
 
 
@@ -127,6 +160,7 @@ class GroupCohorts:
                 f"`min_clients` is {sampling.min_clients}, but a round has at most {sum(sizes[-count:])} clients. "
                 "Lower it."
             )
+        self._groups.min_clients = sampling.min_clients
         self.expected = count * len(ids) / len(groups)
         sampler = functools.partial(self._cohort, sampling.clients_per_round)
         if self._private:  # its noise is fitted to this population, and every round must be released

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,16 +50,30 @@ class Layout:
             largest.append(np.ravel(magnitudes if part.scale_each else magnitudes.max(initial=0)))
         return fixed_point.levels(np.concatenate(largest, dtype=np.float64))
 
-    def add(self, vector: np.ndarray, values: Values, levels: np.ndarray) -> None:
-        """Adds one member's values, whose rows must have places. `levels` are the group's."""
+    def plus(self, values: Values, names: Collection[str], make: Callable[[tuple[int, ...]], np.ndarray]) -> Values:
+        """Adds an array that `make` gives to all places of each of these parts."""
+        result = dict(values)
+        for part in (part for part in self.parts if part.name in names):
+            total = make(part.laid_out).astype(np.float64)
+            if (value := values.get(part.name)) is not None:
+                total[_places_of(value, part)] += values_of(value)
+            result[part.name] = total if part.rows is None else Rows(part.rows, total)
+        return result
+
+    def add(
+        self, vector: np.ndarray, values: Values, levels: np.ndarray, withheld: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        """Adds one member's values, whose rows must have places. `levels` are the group's.
+
+        Args:
+            withheld: By part, the places of rows that are to stay zero.
+        """
         for part, level, place in self._places(vector, levels):
             if (value := values.get(part.name)) is None:
                 continue
-            words = fixed_point.encode(values_of(value), level, self.members)
-            if isinstance(value, Rows):
-                place[value.rows if part.rows is None else np.searchsorted(part.rows, value.rows)] += words
-            else:
-                place += words
+            place[_places_of(value, part)] += fixed_point.encode(values_of(value), level, self.members)
+            if withheld and part.name in withheld:
+                place[withheld[part.name]] = 0
 
     def read(self, total: np.ndarray, levels: np.ndarray) -> dict[str, np.ndarray]:
         """The sum of each part, in float64."""
@@ -71,3 +85,9 @@ class Layout:
             size, scales = math.prod(part.laid_out), math.prod(part.scales)
             yield part, levels[:scales].reshape(part.scales), vector[:size].reshape(part.laid_out)
             vector, levels = vector[size:], levels[scales:]
+
+
+def _places_of(value: Change, part: Part) -> Any:
+    if not isinstance(value, Rows):
+        return ...
+    return value.rows if part.rows is None else np.searchsorted(part.rows, value.rows)

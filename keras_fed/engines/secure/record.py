@@ -1,0 +1,215 @@
+"""The secure sums that have been unmasked, so that no later one gives a single member away as a difference."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import hashlib
+import json
+import pathlib
+import shutil
+import threading
+import weakref
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fed import _backend
+from keras_fed.core import atomic
+from keras_fed.errors import CheckpointError, gist
+
+OF_DATA = "data"  # in place of the weights, in a question whose answer does not depend on them
+_QUESTIONS = 100  # that are remembered, besides those about the data alone or about saved weights
+_KEPT_BYTES = 2**28
+_SAVES = 4
+
+
+@dataclasses.dataclass
+class Unmasked:
+    """One sum over one group.
+
+    Attributes:
+        question: What each member has added, as "<kind>-<weights>". Only sums of one question can be subtracted.
+        marks: Stand for the members that are in it, each with its data.
+        form: Tells apart sums whose arrays mean different things.
+        arrays: The result, as long as it is kept.
+    """
+
+    question: str
+    marks: frozenset[str]
+    form: str
+    arrays: Mapping[str, np.ndarray] | None = None
+
+    @property
+    def key(self) -> str:
+        return digest(self.form, *sorted(self.marks))
+
+    def plain(self) -> list[Any]:
+        return [self.question, sorted(self.marks), self.form]
+
+
+_BY_SCOPE: weakref.WeakKeyDictionary[Any, dict[str, dict[str, Unmasked]]] = weakref.WeakKeyDictionary()
+_LOCK = threading.RLock()
+
+
+class SumRecord:
+    """Remembers who was in each sum, and keeps recent results to answer a question that cannot be asked again.
+
+    Args:
+        scope: A task store, or in a simulation the model. All runs with the same one share what is remembered.
+        private: Whether the run has differential privacy. Results have no noise, so none is then written to a file.
+    """
+
+    def __init__(self, scope: Any, private: bool) -> None:
+        self._sums = _BY_SCOPE.setdefault(scope, {})  # by question, the least recent first, and then by key
+        self._private = private
+        self._folders: set[pathlib.Path] = set()
+        self._saved: collections.deque[str] = collections.deque(maxlen=_SAVES)  # the weights of the last saves
+
+    def of(self, question: str) -> list[Unmasked]:
+        """The oldest first."""
+        with _LOCK:
+            return list(self._sums.get(question, {}).values())
+
+    def allows(self, question: str, marks: frozenset[str]) -> bool:
+        return not singles_out({each.marks for each in self.of(question)}, marks)
+
+    def reserve(self, new: Unmasked, always: bool = False) -> bool:
+        """Enters a sum that is about to be unmasked, if it is allowed. Groups do so on several threads."""
+        with _LOCK:
+            if not (always or self.allows(new.question, new.marks)):
+                return False
+            self._sums.setdefault(new.question, {}).setdefault(new.key, new)
+            return True
+
+    def cancel(self, reserved: Unmasked) -> None:
+        with _LOCK:
+            if self._sums.get(reserved.question, {}).get(reserved.key) is reserved:
+                del self._sums[reserved.question][reserved.key]
+
+    def keep(self, new: Unmasked) -> None:
+        """Enters a sum that has been unmasked. Its result replaces an older one of much the same members."""
+        with _LOCK:
+            self._sums[new.question] = sums = self._sums.pop(new.question, {})
+            sums.pop(new.key, None)
+            self._drop_results(
+                old for old in sums.values() if old.form == new.form and 2 * len(old.marks & new.marks) > len(old.marks)
+            )
+            sums[new.key] = new
+            self._write(new, self._folders)
+            self._trim()
+
+    def state(self, model: keras.Model) -> list[Any]:
+        """For a checkpoint: who was in the sums that a run from these weights can meet again."""
+        with _LOCK:
+            self._saved.append(weights := of_weights(model))
+            self._drop_results(each for question in self._passing() for each in self._sums[question].values())
+            return [each.plain() for each in self._all() if each.question.endswith((OF_DATA, weights))]
+
+    def restore(self, state: Iterable[Sequence[Any]], model: keras.Model) -> None:
+        self._saved.append(of_weights(model))
+        for question, marks, form in state:
+            self._take(question, marks, form, None)
+
+    def keep_in(self, folder: pathlib.Path) -> None:
+        """Takes in the sums that a folder has, and from now on writes each one there before it is used."""
+        with _LOCK:
+            if folder in self._folders:
+                return
+            with atomic.file(folder / "README.txt") as stream:
+                stream.write(b"The secure sums of a keras_fed run. Keep this folder with the run's checkpoints.\n")
+            for each in self._all():
+                if each.arrays and each.question.endswith((OF_DATA, *self._saved)):
+                    self._write(each, [folder], replace=False)
+            for path in sorted(folder.glob("*/*.npz"), key=lambda path: path.stat().st_mtime_ns):
+                self._read(path)
+            self._folders.add(folder)
+
+    def _all(self) -> list[Unmasked]:
+        return [each for sums in self._sums.values() for each in sums.values()]
+
+    def _passing(self) -> list[str]:
+        """The questions about weights that no recent save has."""
+        return [question for question in self._sums if not question.endswith((OF_DATA, *self._saved))]
+
+    def _trim(self) -> None:
+        passing = self._passing()
+        for question in passing[:-_QUESTIONS]:
+            del self._sums[question]
+            for folder in self._folders:
+                shutil.rmtree(folder / question, ignore_errors=True)
+        room = _KEPT_BYTES
+        for each in reversed([each for question in passing[-_QUESTIONS:] for each in self._sums[question].values()]):
+            if each.arrays and (room := room - sum(array.nbytes for array in each.arrays.values())) < 0:
+                self._drop_results([each])
+
+    def _drop_results(self, sums: Iterable[Unmasked]) -> None:
+        for each in sums:
+            if each.arrays is not None:
+                each.arrays = None
+                self._write(each, self._folders)
+
+    def _write(self, each: Unmasked, folders: Iterable[pathlib.Path], replace: bool = True) -> None:
+        arrays: dict[str, Any] = {} if self._private else dict(each.arrays or {})
+        for path in (folder / each.question / f"{each.key}.npz" for folder in folders if folder.parent.is_dir()):
+            if replace or not path.exists():
+                with atomic.file(path, secret=True) as stream:
+                    np.savez(stream, _sum=np.array(json.dumps(each.plain())), **arrays)
+
+    def _read(self, path: pathlib.Path) -> None:
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                arrays = dict(file)
+            question, marks, form = json.loads(str(arrays.pop("_sum")))
+            self._take(question, marks, form, arrays or None)
+        except (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise CheckpointError(
+                f"{str(path)!r}, which records a secure sum, cannot be read ({gist(error)}). Restore it. If you remove "
+                "it, that sum may be repeated without one member."
+            ) from error
+
+    def _take(self, question: str, marks: Iterable[str], form: str, arrays: Mapping[str, np.ndarray] | None) -> None:
+        if not question.replace("-", "").isalnum():  # it names a folder
+            raise ValueError(f"{question!r:.40} is no question of a secure sum")
+        new = Unmasked(question, frozenset(marks), form)
+        with _LOCK:
+            known = self._sums.setdefault(question, {}).setdefault(new.key, new)
+            known.arrays = known.arrays or arrays
+
+
+def singles_out(earlier: set[frozenset[str]], new: frozenset[str]) -> bool:
+    """Whether a sum over `new` would show a member alone, or one in place of another, given sums over `earlier`."""
+    if new in earlier:
+        return False
+    members, related = set(new), list[frozenset[str]]()
+    while found := {each for each in earlier if not members.isdisjoint(each)}:
+        earlier = earlier - found
+        related += found
+        members.update(*found)
+    if any(len(new - each) == len(each - new) == 1 for each in related):
+        return True
+    matrix = np.array([[member in each for member in members] for each in (*related, new)], float)
+    return bool(related) and _solvable(matrix) > _solvable(matrix[:-1])
+
+
+def _solvable(matrix: np.ndarray) -> int:
+    """The number of columns that some linear combination of the rows picks out."""
+    _, sizes, basis = np.linalg.svd(matrix, full_matrices=False)
+    return int(np.count_nonzero(np.square(basis[sizes > 1e-8]).sum(axis=0) > 1 - 1e-8))
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def of_weights(model: keras.Model) -> str:
+    """A checksum of the model's weights, which is as quick as reading them."""
+    checksums = []
+    for weight in _backend.stored_weights(model):
+        content = np.ravel(_backend.view(_backend.read(weight))).view(np.uint8)
+        words = content[: len(content) // 8 * 8].view(np.uint64)
+        checksums.append((int(words.sum()), content[:256].tobytes(), content[-8:].tobytes()))
+    return digest(*checksums)

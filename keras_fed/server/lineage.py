@@ -1,0 +1,63 @@
+"""Finds the private rounds that a model's weights have come through, whichever `FederatedModel` ran them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import _backend
+from keras_fed.privacy.ledger import Ledger
+
+_HEAD = 256  # entries, by which a copy of a weight is known
+
+_BY_VARIABLE: dict[int, Ledger] = {}  # by `id`, for as long as the variable lives
+_BY_VALUE: dict[int, Ledger] = {}  # by the hash of a value that a round has left in it
+
+
+class Lineage:
+    """Ties one ledger to the weights that it covers."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._at_start: set[int | None] = set()
+
+    def inherit(self, weights: Sequence[Any]) -> None:
+        """Takes over the ledgers of these variables, or else of the weights that their values were copied from."""
+        found = [_BY_VARIABLE.get(id(_backend.tf_variable(weight))) for weight in weights]
+        if _BY_VALUE and not any(found) and not self._ledger.rounds():
+            found = [_BY_VALUE.get(value) for value in map(_value, weights) if value is not None]
+        for other in set(found) - {self._ledger}:
+            if other is not None:
+                self._ledger.take_over(other)
+
+    def start_fit(self, weights: Sequence[Any]) -> None:
+        self._at_start = set(map(_value, weights))
+
+    def moved(self, weights: Sequence[Any]) -> None:
+        """Notes the weights that a counted round has trained."""
+        self.hold(weights)
+        # A frozen row still has its initial value, as it has in an unrelated model with the same seed.
+        values = set(map(_value, weights)) - self._at_start
+        _BY_VALUE.update({value: self._ledger for value in values if value is not None})
+
+    def hold(self, weights: Iterable[Any]) -> None:
+        """Has this ledger alone answer for these variables."""
+        is_empty = not self._ledger.rounds()
+        for variable in map(_backend.tf_variable, weights):
+            if is_empty:
+                _BY_VARIABLE.pop(id(variable), None)
+                continue
+            if id(variable) not in _BY_VARIABLE:
+                weakref.finalize(variable, _BY_VARIABLE.pop, id(variable), None)
+            _BY_VARIABLE[id(variable)] = self._ledger
+
+
+def _value(weight: Any) -> int | None:
+    """A hash of the weight's first entries. None for round numbers, which unrelated models can share."""
+    head = tf.reshape(_backend.read(weight), [-1])[:_HEAD].numpy().astype(np.float64)
+    is_round = np.allclose(head, head.round(3), rtol=2e-7, atol=0, equal_nan=True)
+    return None if is_round else hash(head.tobytes())
