@@ -55,7 +55,7 @@ class Fit:
         settings = run_description.of_fit(self.sampling, self.work, self.listeners.all)
         settings |= run_description.of_population(self.clients, server.config.privacy is not None)
         with checkpoint._resuming(server, rounds, settings, self.listeners.all, verbose) as left:
-            self.server.ledger.keep_in(checkpoint.directory)
+            self.server.records.keep_with(checkpoint.directory)
             return self._run(fed, left, verbose)
 
     def _run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
@@ -74,6 +74,7 @@ class Fit:
             server.build(self.clients, self.batching, self.cohorts(server.round))
         listeners.attach(fed, verbose=verbose, epochs=server.round + rounds, steps=1, rounds=rounds)
         server.model.stop_training = False
+        listeners.guard(server, self.clients, self.validation.clients)
         logs: dict[str, Any] = {}
         listeners.tell("on_train_begin", {})
         with self._following_workers(progress), self._sampler(server.round, server.round + rounds) as sample:

@@ -27,6 +27,7 @@ from keras_fed.saving import (
     id_rows,
     models,
     run_description,
+    series,
     setups,
 )
 from keras_fed.saving.run_description import Description
@@ -49,7 +50,6 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
     server.look_at_model()
     weights = _backend.stored_weights(server.model)
     run = server.state.rekeyed(new_positions(_backend.weights(server.model), weights))
-    traffic = {name: getattr(run.traffic, name) for name in ("download_bytes", "upload_bytes", "dense_bytes")}
     state: dict[str, Any] = {
         "keras": keras.__version__,
         "run": {name: getattr(server.config.run, name) for name in ("id", "name", "model_as_given")},
@@ -62,16 +62,15 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         "payloads": run.payloads,
         "aggregator": run.aggregator,
         **client_states.pack(run.clients),
-        "released": server.ledger.entries(),
+        **server.records.state(),
         "selected": server.selected.state(weights),
-        "traffic": {**traffic, "served": set(run.traffic.served)},
+        "traffic": run.traffic.stored(server.config.privacy is not None, run.round),
         "signature": server.signature and server.signature.plain(),
         "intake": server.cache.adapter.state(),  # the key is part of the stored format
         "fit": fit,
     }
     if server.groups is not None:
-        state["groups"] = server.groups.standing
-        state["traffic"]["plain_bytes"] = run.traffic.plain_bytes
+        state |= {"groups": server.groups.standing, "thresholds": server.groups.thresholds}
     check_storable(server)
     try:
         archive.write(path, state, secret=server.config.privacy is not None or bool(run.clients))
@@ -80,6 +79,7 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
             f"The run cannot be saved, since the id {error}. Use numbers, strings, dates, UUIDs or tuples as ids."
         ) from None
     server.saved_states.append(_held_by_workers(server.state))
+    server.records.keep_with(path.parent if series.is_member(path) else path)
 
 
 def check_storable(server: Server) -> None:
@@ -231,7 +231,7 @@ def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
         server.restore(run.rekeyed(new_positions(weights, _backend.weights(server.model))))
         server.saved_states.append(_held_by_workers(run))
         server.cache.adapter.restore(state["intake"])
-        server.ledger.merge(state["released"])
+        server.records.restore(state)
         server.selected.restore(selected)
         if server.groups is not None:
-            server.groups.restore(state["groups"])
+            server.groups.restore(state["groups"], state.get("thresholds", ()))

@@ -9,7 +9,7 @@ from keras_fed import _backend, aggregation, algorithms, updates
 from keras_fed.compiler.config import Config
 from keras_fed.core import settings
 from keras_fed.errors import CheckpointError
-from keras_fed.privacy import AdaptiveClip, GaussianDP, RowSelection, SecureAggregation
+from keras_fed.privacy import AdaptiveClip, GaussianDP, RowSelection, SecureAggregation, gaussian_dp
 from keras_fed.saving import configs
 from keras_fed.server.layer_names import find_layer
 from keras_fed.server.local_choice import LocalChoice
@@ -58,7 +58,7 @@ def _rebuild_privacy(stored: State) -> GaussianDP:
         arguments["clip_norm"] = AdaptiveClip(**stored["clip_norm"])
     if "select_rows" in stored:
         arguments["select_rows"] = RowSelection(**stored["select_rows"])
-    return GaussianDP(**arguments)
+    return gaussian_dp.with_stored_key(**arguments)
 
 
 def _rule_by_layer(server: Server) -> Mapping[Any, Any]:

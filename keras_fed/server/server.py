@@ -31,12 +31,12 @@ from keras_fed.engines.contract import Engine, Job, PlanChanged
 from keras_fed.engines.round_result import Details, RoundResult
 from keras_fed.engines.secure.runner import SecureRunner, is_central
 from keras_fed.errors import DataError, ModelError, RoundError
-from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.secure.groups import Groups
 from keras_fed.server import heat, ownership, privacy, reports, secure, selected_rows
 from keras_fed.server.list_ids import ListIds
 from keras_fed.server.local_work import LocalWork
 from keras_fed.server.optimizer import ServerOptimizer
+from keras_fed.server.records import Records
 from keras_fed.server.rule_choice import RuleChoice
 from keras_fed.server.selected_rows import SelectedRows
 from keras_fed.server.state import RunState, new_positions
@@ -55,25 +55,26 @@ class Server:
     """
 
     def __init__(self, model: keras.Model, config: Config, engine: Engine, adapter: DataAdapter | None = None) -> None:
-        self.model, self.state, self.ledger = model, RunState(), Ledger()
+        self.model, self.state, self.records = model, RunState(), Records(model, config)
         self.weights = WeightStore(model, ServerOptimizer(config.server_optimizer))
         self.choice = RuleChoice(model, config.aggregation)
-        self.selected = SelectedRows(config.privacy, self.ledger)
+        self.selected = SelectedRows(config.privacy, self.records.ledger)
         self.groups = None if config.secure is None else Groups(config.secure, config.seed)
-        self.aggregation = privacy.aggregator(config, self.choice, self.ledger, self.selected, self.groups)
+        self.aggregation = privacy.aggregator(config, self.choice, self.records.ledger, self.selected, self.groups)
         if self.groups is not None:
             secure.check(config, self.choice)
             self.aggregation = secure.InGroups(self.aggregation, self.groups, config.privacy is not None)
         needs_tables = self.choice.by_readers() or self.optimizer.is_lazy() or self.selected.is_asked_for
         needs_tables |= bool(config.update_transforms or payloads.declared(config.algorithm))
-        needs_tables |= config.secure is not None and config.secure.min_readers > 1
+        needs_tables |= config.secure is not None and config.secure.min_readers != 1
         self.config = dataclasses.replace(config, dense=self.choice.dense_positions, needs_tables=needs_tables)
         self.cache = TrainerCache(model, self.config, adapter)
         self._followed = self.cache.key  # the model as it was when its weights' positions were last looked at
         self.runner = self.front = engine._start(self.cache)
         if self.groups is not None:
             transport = engine._transport(self.runner)
-            self.front = SecureRunner(model, self.runner, transport, self.groups, config.privacy is not None)
+            self.front = SecureRunner(model, self.runner, transport, self.groups, config.privacy)
+            self.records.sums = self.front.record
         self.signature: Signature | None = None
         self.saved_states: collections.deque[Mapping[Any, ClientState]] = collections.deque(maxlen=4)
         self.turn, self.list_ids = threading.RLock(), ListIds()
@@ -105,6 +106,7 @@ class Server:
     def start_fit(self, clients: Clients, work: LocalWork, min_clients: int) -> None:
         self.start_call()
         ownership.check_fit(clients, self.state.clients, self.config, self.runner.has_workers)
+        self.records.start_fit()
         self.count_heat(clients, work.batching)
         if not min_clients:  # a round needs the plan even if it has no clients
             self.build(clients, work.batching)
@@ -195,6 +197,7 @@ class Server:
         plan = self.plan()
         selected_rows.check(plan, self.optimizer)
         if candidates := self.selected.candidates(plan):
+            self.selected.check_population(len(clients))
             failures: list[Failure] = []
             scores = self._scores(clients, batching.batch_size, candidates, failures)
             if scores is None:

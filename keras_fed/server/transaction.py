@@ -36,6 +36,7 @@ class Transaction:
         server = self._server
         with devices.apart(server.model), server.weights.writing(self._undo):
             server.state, self.report = run_round(server, server.state, fit)
+            server.records.after_round(self.report)
         return self.report
 
     def __exit__(self, kind: Any, *_: object) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 import keras_fed as kf
 from keras_fed.callbacks import Checkpoint
-from keras_fed.errors import ArgumentError, CheckpointError, SettingWarning
+from keras_fed.errors import ArgumentError, CheckpointError
 from tests.models import QUIET, compiled, first_weight, keras3_only, scalar, sgd, towards
 
 CLIENTS = [towards(1)]
@@ -80,12 +80,9 @@ def test_the_damaged_end_of_an_earlier_fit_is_passed_over_only_on_request(tmp_pa
 
 
 @keras3_only
-def test_swapping_in_averages_is_left_out_by_name():
-    fed, swap = halving(sgd(0.25, use_ema=True, ema_momentum=0.5)), keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
-    fed.model.optimizer.build(fed.model.trainable_weights)  # its averages are zero, and would replace the weights
-    with pytest.warns(SettingWarning, match="SwapEMAWeights is left out"):
-        history = fed.fit(CLIENTS, rounds=2, validation_data=CLIENTS, callbacks=[swap], **QUIET)
-    assert history.history["val_loss"] == [1 / 4, 1 / 16] and first_weight(fed.model) == [0.75]
+def test_swapping_in_averages_is_refused_by_name():
+    with pytest.raises(kf.errors.ArgumentError, match="SwapEMAWeights swaps in the averages of the model's optimizer"):
+        halving(sgd(0.25)).fit(CLIENTS, callbacks=[keras.callbacks.SwapEMAWeights()], **QUIET)
 
 
 def train_row(folder, rounds, layer, x):

@@ -84,12 +84,20 @@ SCENARIOS = {
         }
     ),
     "privacy": Scenario(
-        lambda: {"privacy": kf.privacy.GaussianDP(0.05, 0.5, 1e-3, key=1), "update_transforms": [Quantize()]}, fit={}
+        lambda: {
+            "privacy": kf.privacy.GaussianDP(0.05, 0.5, 1e-3, key=bytes(range(32))),
+            "update_transforms": [Quantize()],
+        },
+        fit={},
     ),
     "adaptive clipping of selected rows": Scenario(
         lambda: {
             "privacy": kf.privacy.GaussianDP(
-                kf.privacy.AdaptiveClip(count_stddev=1.0), 0.5, 1e-3, key=1, select_rows=kf.privacy.RowSelection(0.05)
+                kf.privacy.AdaptiveClip(count_stddev=1.0),
+                0.5,
+                1e-3,
+                key=bytes(range(32)),
+                select_rows=kf.privacy.RowSelection(0.05),
             )
         },
         fit={"rounds": 2},

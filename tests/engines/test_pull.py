@@ -91,7 +91,7 @@ def test_the_servers_settings_reach_the_workers(tmp_path):
     [
         lambda: {"aggregation": kf.aggregation.Clipped("heat_corrected", 0.05), "algorithm": kf.algorithms.FedSGD()},
         lambda: {"aggregation": runs.Momentum(0.5), "server_optimizer": sgd(0.5, momentum=0.5)},
-        lambda: {"privacy": kf.privacy.GaussianDP(0.05, 0.5, 1e-3, key=1)},
+        lambda: {"privacy": kf.privacy.GaussianDP(0.05, 0.5, 1e-3, key=bytes(range(32)))},
     ],
     ids=["clipped heat", "own rule", "privacy"],
 )

@@ -65,7 +65,7 @@ def sparse_input():
 
 
 def private():
-    fed = kf.FederatedModel.from_keras(pooled(), privacy=kf.privacy.GaussianDP(0.1, 1.0, 1e-3, key=b"k"))
+    fed = kf.FederatedModel.from_keras(pooled(), privacy=kf.privacy.GaussianDP(0.1, 1.0, 1e-3, key=bytes(range(32))))
     return fed, id_clients(), {"clients_per_round": 2}
 
 
