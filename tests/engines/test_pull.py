@@ -117,7 +117,7 @@ def test_local_weights_reconstruction_and_freezing(tmp_path):
         fed.fit(clients, rounds=2, batch_size=1, **QUIET)  # each round halves the distance
         assert fed.evaluate_clients(clients)["loss"].to_dict() == {"a": 1, "b": 4} and not first_weight(fed.model).any()
         fed.reconstruct(clients, batch_size=1, verbose=0)
-        assert fed.evaluate(clients, verbose=0) == {"loss": 12, "num_examples": 3, "num_failed": 0}
+        assert fed.evaluate(clients, verbose=0) == {"loss": 12, "num_examples": 3, "num_untrained": 0, "num_failed": 0}
         with pytest.raises(DataError, match="keeps its data on its worker"):
             kf.FederatedModel.from_keras(lookup()).fit(clients)
         with pytest.raises(ArgumentError, match=r"Pass store.clients\(\)"):
