@@ -264,6 +264,20 @@ def test_workers_that_drop_out_at_the_last_moment_are_in_no_difference(tmp_path,
     assert any("keeps its first sum" in str(warning.message) for warning in warned)
 
 
+def test_a_late_worker_downloads_the_whole_table_and_revoking_does_not_lower_the_threshold(tmp_path):
+    data = {client: pair([1, i], [2, 2]) for i, client in enumerate("abc", 2)}
+    with serving(tmp_path, workers(data)) as store:
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store, secure=SECURE, aggregation="sum")
+        fed.fit(store.clients(3), **QUIET)
+        fed.model.set_weights([first_weight(fed.model)[:, None] + 4 * np.eye(10, 1, -9)])
+        store.start("d", lookup(), pair([1, 9], [5, 6]))
+        history = fed.fit(store.clients(4), **QUIET).history
+        assert first_weight(fed.model)[[1, 9]].tolist() == [2.5, 4] and history["loss"] == [(3 * 2 + 8) / 8]
+        store._joined = lambda: ["a", "b"]
+        with pytest.raises(ArgumentError, match="at least 3 clients, but only 2 are left"):
+            fed.fit(store.clients(2), **QUIET)
+
+
 def on_ray():
     with kf.engines.Ray(workers=2, num_cpus=0.5) as engine:
         for options in private, stateful:

@@ -122,6 +122,8 @@ class SecureRunner:
         def unaggregated(plan: TracedPlan) -> Unaggregated:
             return Unaggregated(recipe.needs_rows(plan, job.aggregator(plan), self._min_readers))
 
+        if self.has_workers and not self.groups.standing:  # so that revoking members cannot lower a threshold
+            self.groups.for_training(job.clients._ids)
         cohort = set(job.cohort)
         groups = [group for group in self.groups.of(job.clients._ids) if group.members[0] in cohort]
         if {client for group in groups for client in group.members} != cohort:

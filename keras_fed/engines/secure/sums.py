@@ -182,7 +182,7 @@ class GroupSums:
         total, count = self._recorded(step, question, form, always=always)
         is_plausible, arrays = total.max(initial=0) <= len(self._members.counted), {"name": np.array(name)}
         for table, size, apart in tables:
-            rows = np.flatnonzero(total[:size]).astype(_index_type(size))
+            rows: np.ndarray = np.flatnonzero(total[:size]).astype(_index_type(size))
             found = rows, total[rows].astype(np.int32), total[size * apart :][rows].astype(np.int32)
             arrays |= {f"{what}.{table}": array for what, array in zip(_COUNT_ARRAYS, found, strict=True)}
             total = total[size * (1 + apart) :]
