@@ -20,11 +20,11 @@ def obstacle(plan: TracedPlan, nodes: list[Node], forced: bool) -> str | None:
             return f"the step has a loop, a branch or an assertion ({node.name!r})"
         if drawn_ids.draws([node]) and not randomness.same_under_xla(node):
             return "it would draw other random numbers from the same seed"
-        if not safe_ops.under_xla(node, varying):
-            return f"it could not compile the {node.type} op {node.name!r} with results that are known to be the same"
         picks_by_data = node.type in ("GatherV2", "ResourceGather") and node.inputs[1] in varying
         if not forced and (picks_by_data or not (node.type in safe_ops.SMALL or conv_rewrite.restated(node))):
             return f"it is not known to be faster on {node.type} ops"
+        if not safe_ops.under_xla(node, varying):
+            return f"it could not compile the {node.type} op {node.name!r} with results that are known to be the same"
     draws = any(node.type.startswith("StatelessRandom") for node in nodes)
     is_large = len(nodes) > (_MAX_NODES_WITH_DRAWS if draws else _MAX_NODES)
     return "the step is large" if is_large and not forced else None

@@ -19,7 +19,9 @@ def every_table_is_large(monkeypatch):
 
 
 def through(function, **settings):
-    return pooled(layers.Lambda(function, output_shape=(4,)), **settings)
+    model = pooled(layers.Lambda(lambda h: h, output_shape=(4,)), **settings)
+    model.layers[2].function = function  # Keras 2 would trace it as it builds the model
+    return model
 
 
 def test_a_step_that_needs_its_batch_size_stays_sparse_and_equals_keras():
@@ -63,10 +65,8 @@ def test_a_fault_that_is_not_the_models_surfaces(monkeypatch):
             raise MemoryError
         return h
 
-    model = through(lambda h: h)
-    model.layers[2].function = exhausted
     with pytest.raises(MemoryError):
-        kf.FederatedModel.from_keras(model).fit(id_clients(), **QUIET)
+        kf.FederatedModel.from_keras(through(exhausted)).fit(id_clients(), **QUIET)
 
     if keras.__version__.startswith("3"):
         monkeypatch.setattr(recurrent_layers, "_FORMS", {layers.GRU: (layers.GRUCell,)})  # fails while it is traced
