@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from keras_fed.model import FederatedModel
     from keras_fed.preprocessing.standalone import adapt
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Clients",
     "Error",
