@@ -261,6 +261,7 @@ def test_giving_some_compile_settings_keeps_the_others():
 def test_statistics_that_were_loaded_since_are_used():
     normalize = keras.layers.Normalization()
     fed = kf.FederatedModel.from_keras(compiled(keras.Sequential([keras.Input((1,)), normalize])))
+    normalize.adapt(np.array([[1.0], [3.0]]))
     assert fed.evaluate([towards(0)], verbose=0)["loss"] == 1
     normalize.adapt(np.array([[2.0], [4.0]]))
     assert fed.evaluate([towards(0)], verbose=0)["loss"] == 4
