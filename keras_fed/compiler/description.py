@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,6 +44,7 @@ _IGNORED |= {
 }
 
 
+_WIRING = re.compile(r"\.(wiring|outputs|inbound_nodes|input_layers|output_layers)\b")  # where text names a layer
 _COMPILED = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
@@ -185,7 +187,7 @@ def _flat(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str
         yield path, fingerprint.digest(value) if long else f"{len(value)} items"
         yield from (pair for i, item in enumerate(() if long else value) for pair in _flat(item, f"{path}.{i}", names))
     elif isinstance(value, str):
-        yield path, names.get(value, value)
+        yield path, names.get(value, value) if _WIRING.search(path) else value
     else:
         yield path, json.loads(json.dumps(value), parse_constant=str)
 
