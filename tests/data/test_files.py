@@ -90,6 +90,9 @@ def test_a_file_as_people_save_it_gives_the_same_clients(read, name):
         ("user,y\n1,2\nTOTAL:,5\n", r"line 3, column 'user': the row looks like a total \('TOTAL:'\).*Delete"),
         ("user,y\na,2\nb,5\nAverage,3.5\n", r"line 4, column 'user': the row looks like a total"),
         ("user,a,y\na,1,2\nb,2,2\nc,4,1\nYhteensä,7,5\n", r"line 5, column 'a': .*since 7 is the sum"),
+        ("user,a,y\nWorld,7,5\na,1,2\nb,2,2\nc,4,1\n", r"line 2, column 'a': .*since 7 is the sum of those below"),
+        ("user,y\na,1\nb,2\nAll,3\n", r"line 4, column 'user': the row looks like a total"),
+        ("user,y\na,1\nb,2\nTotal,3\nCount,2\n", r"line 5, column 'user': the row follows the last total"),
         ("user,y\nTotal,5\na,2\nb,3\nuser,y\nc,\n", r"line 6, column 'y': the label is missing"),
         ("a,1,2\nuser,a,y\nb,3,4\n", r"line 2 is the header, but the line above it looks like a row"),
         ("user,a,y\n1,7,3\n1,007,3\n", r"line 3, column 'a': '007' is also.*leading zeros.*`dtypes`"),
@@ -133,6 +136,22 @@ def test_a_model_can_look_the_client_up_by_its_number(read):
 def test_text_keeps_quoted_spaces_and_words_that_only_resemble_totals(read):
     content = 'user,title,size,y\nann,"Film (1995) ",average,1\nann, Up ,big,2\nann,Total Recall,average,2\n'
     assert plain(read(content))["ann"][0]["title"] == ["Film (1995) ", "Up", "Total Recall"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "a,Total,2020,3 a,n,2020,1 a,s,2020,2 b,Total,2020,9 b,n,2020,4 b,s,2020,5",
+        "a,n,2020,1 a,s,2020,2 ,Total,,12 b,n,2020,4 b,s,2020,5",
+    ],
+)
+def test_totals_are_left_out_wherever_they_stand(read, rows):
+    clients = read("user,ward,year,y\n" + rows.replace(" ", "\n"))
+    assert {name: list(y) for name, (_, y) in clients.items()} == {"a": [1, 2], "b": [4, 5]}
+
+
+def test_a_last_row_of_zeros_is_no_total_of_centred_columns(read):
+    assert list(read("user,x,y\na,-1,-2\na,1,2\na,-2,-4\na,2,4\na,0,0\n")["a"][1]) == [-2, 2, -4, 4, 0]
 
 
 def test_codes_reach_a_model_as_they_are_written_where_it_takes_text(read):
