@@ -226,15 +226,11 @@ class DataAdapter:
 
     def _fix_classes(self, client: Any, classes: tuple[str, ...]) -> None:
         fixed = self._inputs.fixed.get(names.CLASSES, ())
-        try:
-            common = names.common_classes(classes, fixed)
-        except ValueError as error:
-            raise DataError(f"Client {client!r}: its dataset {error}.") from None
-        if common != fixed:
+        if (common := datasets.with_classes(client, classes, fixed)) != fixed:
             self.names = {**self.names, names.CLASSES: common}
 
     def _read(self, client: Any, dataset: Any, training: bool) -> Iterator[Examples]:
-        classes = datasets.class_names(dataset)
+        classes = datasets.class_names(client, dataset)
         for batch in datasets.batches(client, dataset):
             try:
                 matched = self._match(

@@ -30,8 +30,8 @@ class ReadDataset:
         """Reads any of `DATASETS` once."""
         read = list(batches(client, dataset))
         if isinstance(dataset, PyDataset):
-            return ReadPyDataset(read, class_names(dataset))
-        return ReadDataset(read, dataset.element_spec, class_names(dataset))
+            return ReadPyDataset(read, class_names(client, dataset))
+        return ReadDataset(read, dataset.element_spec, class_names(client, dataset))
 
 
 class ReadPyDataset(keras.utils.Sequence):
@@ -85,7 +85,7 @@ def may_be_unbatched(dataset: Any) -> bool:
     return not any(getattr(spec, "shape", None) and spec.shape[0] is None for spec in specs)
 
 
-def class_names(dataset: Any) -> tuple[str, ...]:
+def class_names(client: Any, dataset: Any) -> tuple[str, ...]:
     """The classes that Keras's loaders note on a dataset, in the order of their numbers.
 
     A dataset that was made from another, as by `prefetch` or `map`, has that one's classes if it has its labels.
@@ -95,15 +95,27 @@ def class_names(dataset: Any) -> tuple[str, ...]:
         found = sorted(numbers, key=numbers.__getitem__)
     if found is not None:
         return tuple(names.composed(str(name)) for name in found)
+    common: tuple[str, ...] = ()
     for source in backend.sources(dataset) if isinstance(dataset, tf.data.Dataset) else ():
-        if (classes := class_names(source)) and _keeps_labels(dataset, source.element_spec):
-            return classes
-    return ()
+        if (classes := class_names(client, source)) and _keeps_labels(dataset, source):
+            if len(tf.nest.flatten(source.element_spec)) < len(tf.nest.flatten(dataset.element_spec)):
+                return classes  # datasets that are zipped may each have labels of their own
+            common = with_classes(client, classes, common)
+    return common
 
 
-def _keeps_labels(dataset: tf.data.Dataset, given: Any) -> bool:
+def with_classes(client: Any, classes: tuple[str, ...], fixed: tuple[str, ...]) -> tuple[str, ...]:
+    """The classes that are fixed once a dataset with these has been taken in."""
+    try:
+        return names.common_classes(classes, fixed)
+    except ValueError as error:
+        raise DataError(f"Client {client!r}: its dataset {error}.") from None
+
+
+def _keeps_labels(dataset: tf.data.Dataset, source: tf.data.Dataset) -> bool:
     """A `map` that drops the labels, or looks up other numbers for them, ends their tie to the classes."""
-    if isinstance(given, tf.TypeSpec):  # inputs alone
+    given = source.element_spec
+    if isinstance(given, tf.TypeSpec) and hasattr(source, "class_names"):  # a loader's inputs alone
         return False
     parts = given[:2] if isinstance(given, tuple) and len(given) > 1 else ((), given)
     inputs, labels = (len(tf.nest.flatten(part)) for part in parts)

@@ -38,10 +38,10 @@ def split(
         chosen = (np.flatnonzero(mask == wanted) for mask in masks)
         taken = [take(batch, at) for batch, at in zip(batches, chosen, strict=False) if len(at)]
         if isinstance(data, datasets.PyDataset):
-            return datasets.ReadPyDataset(taken, datasets.class_names(data))
+            return datasets.ReadPyDataset(taken, datasets.class_names(client, data))
         spec = tf.nest.map_structure(_backend.with_any_batch_size, data.element_spec)
         dataset = tf.data.Dataset.from_generator(lambda: iter(taken), output_signature=spec)
-        if classes := datasets.class_names(data):
+        if classes := datasets.class_names(client, data):
             dataset.class_names = list(classes)
         return dataset
 

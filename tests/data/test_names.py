@@ -184,6 +184,8 @@ def dataset(class_names):
         lambda data: examples.ReadDataset.of("c", data.prefetch(1)),
         lambda data: data.unbatch().filter(lambda x, y: y >= 0).cache().shuffle(2).batch(1).prefetch(1),
         lambda data: data.map(lambda x, y: (x / 2, 0.9 * tf.one_hot(y, 2), tf.gather([1.0, 2.0], y)), 2).take(1),
+        lambda data: tf.data.Dataset.zip((data.map(lambda x, _: x), data.map(lambda _, y: y))),
+        lambda data: dataset(["cat", "dog"]).concatenate(data),
         lambda data: data.concatenate(data).map(lambda x, y: {"x": x, "y": y}).map(dict),
     ],
 )
