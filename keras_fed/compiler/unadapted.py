@@ -25,6 +25,8 @@ def hinders_calls(model: keras.Model) -> bool:
 
 def check(model: keras.Model, signature: Signature) -> None:
     """Raises unless the model can be traced as it will run."""
+    if any(isinstance(layer, keras.layers.Normalization) and not layer.built for layer in layers.adaptable(model)):
+        layer_inputs.trace(model, signature)  # built inside the step, it would keep tensors of that one trace
     found = _called(model, signature, unusable(model))
     for space in layers.feature_spaces(model):
         if not backend.is_complete(space):

@@ -132,3 +132,15 @@ def test_a_lookup_that_the_model_never_calls_does_no_harm():
     fed.fit(data, verbose=0)
     with pytest.warns(SettingWarning, match="left out StringLookup 'names'"):
         fed.adapt(data)
+
+
+def test_a_normalization_that_the_first_data_builds_scales_it_or_is_refused():
+    def fed(**moments):
+        parts = [keras.layers.Normalization(**moments), keras.layers.Dense(1, kernel_initializer="ones")]
+        model = keras.Sequential(parts)
+        return kf.FederatedModel.from_keras(model, loss="mse", client_optimizer="sgd", jit_compile=False)
+
+    clients = [(np.array([[7.0]]), np.zeros(1))]
+    assert fed(mean=1.0, variance=4.0).fit(clients, verbose=0).history["loss"] == pytest.approx([9])
+    with pytest.raises(kf.errors.ModelError, match="not been adapted"):
+        fed().fit(clients, verbose=0)
