@@ -11,12 +11,13 @@ from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.plain_loop import runs_eagerly
 from keras_fed.errors import ModelError
 
-LARGE = 16_000_000  # bytes
+LARGE = 16_000_000  # bytes of a table that is refused
+SIZEABLE = 1_000_000  # and of one that is worth tracing the step for each size of batch, if that keeps it sparse
 
 
-def has_large_weight(model: keras.Model) -> bool:
+def has_sizeable_weight(model: keras.Model) -> bool:
     variables = map(_backend.tf_variable, _backend.weights(model))
-    return any(variable.shape.num_elements() * variable.dtype.size >= LARGE for variable in variables)
+    return any(variable.shape.num_elements() * variable.dtype.size >= SIZEABLE for variable in variables)
 
 
 def check(plan: TracedPlan) -> None:

@@ -92,13 +92,13 @@ def _plan(
     except Untraceable as error:
         may_need_size = not why_plain and not isinstance(error, HiddenUpdate)
         why_plain = why_plain or f"the step could not be traced for batches of any size ({error})"
-    if not may_need_size or (model.built and not dense_tables.has_large_weight(model)):
+    if not may_need_size or (model.built and not dense_tables.has_sizeable_weight(model)):
         return None, why_plain
     try:
         plan = _analyse(model, config, signature, training, None, size)
     except Untraceable:
         return None, why_plain
-    large = any(weight.sparse and weight.bytes >= dense_tables.LARGE for weight in plan.weights)
+    large = any(weight.sparse and weight.bytes >= dense_tables.SIZEABLE for weight in plan.weights)
     if not large or any(table.drawn for table in plan.tables):  # draws of ids could not go on from size to size
         return None, why_plain
     return dataclasses.replace(plan, why_plain=why_plain), why_plain

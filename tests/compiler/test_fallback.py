@@ -16,6 +16,7 @@ layers = keras.layers
 @pytest.fixture(autouse=True)
 def every_table_is_large(monkeypatch):
     monkeypatch.setattr(dense_tables, "LARGE", 400)
+    monkeypatch.setattr(dense_tables, "SIZEABLE", 400)
 
 
 def through(function, **settings):
