@@ -45,10 +45,3 @@ class LocalWork:
             return self.batching
         amounts = {c: checked_amount(f"{self.name}({index}, {c!r})", function(index, c)) for c in cohort}
         return self.batching.with_amounts(amounts)
-
-    def settings(self) -> dict[str, Any]:
-        """For a checkpoint, to tell whether a resumed run has others."""
-        batching = self.batching
-        amounts = {"local_epochs": batching.epochs, "local_steps": batching.steps}
-        amounts_shown = {**amounts, self.name: "a function"} if self.function else amounts
-        return {"batch_size": batching.batch_size or "all", **amounts_shown, "shuffle": batching.shuffle}
