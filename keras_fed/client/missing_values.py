@@ -30,12 +30,23 @@ def check(
     """
     spoilt = _spoilt(outcome, program)
     for batches in group if spoilt else ():
-        places = diagnostics.where_not_finite(batches) if batches.client in spoilt else ""
-        if places and not _spoilt(run(_filled(batches)), program):
-            raise DataError(
-                f"Client {batches.client!r}: there is NaN or infinity in {places}, which the model cannot compute "
-                "with. Fill in those values or drop those examples, as with clients.map, or let the model replace them."
-            )
+        if batches.client in spoilt:
+            check_failed(batches, program, run)
+
+
+def check_failed(batches: ClientBatches, program: Program, run: Callable[[ClientBatches], Outcome]) -> None:
+    """The same for one client that is known to fail, be it with such a result or with an error."""
+    if not (places := diagnostics.where_not_finite(batches)):
+        return
+    try:
+        outcome = run(batches.with_examples(_filled))
+    except Exception:  # so the gaps are not what is wrong
+        return
+    if not _spoilt(outcome, program):
+        raise DataError(
+            f"Client {batches.client!r}: there is NaN or infinity in {places}, which the model cannot compute "
+            "with. Fill in those values or drop those examples, as with clients.map, or let the model replace them."
+        ) from None
 
 
 def _spoilt(outcome: Outcome, program: Program) -> set[Any]:
@@ -50,14 +61,8 @@ def _spoilt(outcome: Outcome, program: Program) -> set[Any]:
     return found
 
 
-def _filled(batches: ClientBatches) -> ClientBatches:
-    def filled(examples: Examples) -> Examples:
-        return examples._replace(columns={name: _without_gaps(column) for name, column in examples.columns.items()})
-
-    distinct = {id(run.examples): run.examples for epoch in batches.epochs for run in epoch}
-    whole = {key: filled(examples) for key, examples in distinct.items()}
-    epochs = [[run._replace(examples=whole[id(run.examples)]) for run in epoch] for epoch in batches.epochs]
-    return dataclasses.replace(batches, epochs=epochs)
+def _filled(examples: Examples) -> Examples:
+    return examples._replace(columns={name: _without_gaps(column) for name, column in examples.columns.items()})
 
 
 def _without_gaps(column: Column) -> Column:

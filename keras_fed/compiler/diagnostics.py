@@ -95,8 +95,7 @@ def not_finite(client_batches: ClientBatches) -> FloatingPointError:
 def where_not_finite(client_batches: ClientBatches) -> str:
     """Names the inputs and columns of a client's data that hold NaN or infinity. It is empty if none does."""
     found: dict[str, dict[Any, None]] = {}
-    every = {id(run.examples): run.examples for epoch in client_batches.epochs for run in epoch}
-    for examples in every.values():
+    for examples in client_batches.all_examples():
         for name, column in examples.columns.items():
             if column.values.dtype.kind == "f" and (bad := ~np.isfinite(column.values)).any():
                 found.setdefault(name, {}).update(dict.fromkeys(_table_columns(examples, name, bad)))

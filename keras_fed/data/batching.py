@@ -17,18 +17,21 @@ from keras_fed import _backend
 from keras_fed.core import checks
 from keras_fed.core.task import ALL, Batching
 from keras_fed.data import columns, inputs
-from keras_fed.data.columns import STRING, Column, Dense, Part, Sequences, starts_of
+from keras_fed.data.columns import STRING, Column, Dense, Part, Sequences, Sparse, starts_of
 from keras_fed.data.info import ExampleInfo, ListInfo, classes_of
 from keras_fed.data.inputs import Examples
 from keras_fed.data.signature import WEIGHT, Signature
+from keras_fed.data.spool import Spool
 from keras_fed.errors import ArgumentError, DataError
 
 MAX_AMOUNT = 1_000_000  # of a client's epochs or steps in one round
-_MEASURED_CLIENTS = 64
-_PIECE_BYTES = 2**24  # of packed batches. A client that repeats its data beyond this runs in pieces
-_ORDER_BYTES = 2**18  # of a client's orders of examples. Beyond this they are drawn when needed, where that is possible
-_MAX_HELD_BYTES = 8 * 10**9  # of what a sampler or `collate` has made for one client, which cannot be made again
+_MAX_STEPS = 100 * MAX_AMOUNT  # that its epochs may come to
+_MEASURED_CLIENTS, _MEASURED_TEXTS = 64, 16
+_PIECE_BYTES = 2**24  # of packed batches. A client that repeats its data beyond this runs in pieces of a quarter
+_ORDER_BYTES = 2**18  # of a client's orders of examples. Beyond this they are not held in memory
+_MAX_SPOOL_BYTES = 8 * 10**9  # of what a sampler or `collate` has made for one client
 _RUN_BYTES, _BATCH_BYTES = 400, 200  # of the objects around a run's arrays, and of a packed batch's indexes
+_COLUMN_BYTES = 1000  # of the objects around a column that `collate` has made
 _size = operator.attrgetter("size")
 
 
@@ -51,7 +54,7 @@ class Run(NamedTuple):
 
     def packed_bytes(self) -> int:
         share = (self.examples.size if self.order is None else len(self.order)) / self.examples.size
-        return int(share * _data_bytes(self.examples)) + _BATCH_BYTES * len(self.sizes)
+        return int(share * _data_bytes(self.examples, int(self.sizes[0]))) + _BATCH_BYTES * len(self.sizes)
 
     def order_bytes(self) -> int:
         return _RUN_BYTES + self.sizes.nbytes + (0 if self.order is None else self.order.nbytes)
@@ -60,8 +63,27 @@ class Run(NamedTuple):
 Epochs = Iterable[Iterable[Run]]
 
 
-def _data_bytes(examples: Examples) -> int:
-    return sum(column.values.nbytes for column in examples.columns.values())
+def _data_bytes(examples: Examples, batch_size: int = 1) -> int:
+    """About what they take as tensors, in batches of this size."""
+    return sum(_column_bytes(column, batch_size) for column in examples.columns.values())
+
+
+def _column_bytes(column: Column, batch_size: int) -> int:
+    values = column.values
+    count, each = values.size, values.itemsize
+    if count and values.dtype == STRING:  # an array only points to its texts, but a tensor copies them
+        some = values.flat[:: count // _MEASURED_TEXTS + 1]
+        each = 32 + sum(map(len, some)) // len(some)
+    if type(column) is Dense:
+        return count * each
+    if count and isinstance(column, Sequences):
+        padded = len(column) * (column.length or int(column.lengths().max())) * (count // len(values))
+        count = padded if column.length else min(padded, count * batch_size)
+    return 8 * len(column) + count * (each + (8 + 8 * len(column.shape) if isinstance(column, Sparse) else 0))
+
+
+def _object_bytes(run: Run) -> int:
+    return _COLUMN_BYTES * len(run.examples.columns)
 
 
 def checked_amount(name: str, value: Any) -> int:
@@ -82,9 +104,10 @@ class ClientBatches:
     """The batches that one client works through in one round.
 
     Attributes:
-        epochs: All its batches. If it has a `replay`, only its first pass, which is like every other.
+        epochs: All its batches. If it has a `replay`, only its first pass.
         is_long: Whether it repeats its data so often that it is to run in `pieces`.
         replay: Makes all its epochs again, one run at a time.
+        spool: What `replay` reads, if the passes may differ in more than their order.
     """
 
     client: Any
@@ -94,17 +117,33 @@ class ClientBatches:
     _sizes: tuple[int, ...] | None = dataclasses.field(default=None, repr=False, compare=False)
     is_long: bool = False
     replay: Callable[[], Epochs] | None = None
+    spool: Spool | None = None
 
     def all_epochs(self) -> Epochs:
         return self.epochs if self.replay is None else self.replay()
 
+    def varied_epochs(self) -> Epochs:
+        """Its epochs, less those that just repeat the first in another order."""
+        return self.epochs if self.spool is None else self.all_epochs()
+
+    def held_examples(self) -> dict[int, Examples]:
+        """Those that stay in memory, by their `id`."""
+        return {id(run.examples): run.examples for epoch in self.epochs for run in epoch}
+
+    def all_examples(self) -> Iterator[Examples]:
+        held = self.held_examples()
+        yield from held.values()
+        yield from (run.examples for epoch in self.varied_epochs() for run in epoch if id(run.examples) not in held)
+
     def with_examples(self, function: Callable[[Examples], Examples]) -> ClientBatches:
-        """The same batches of other values. `function` is called once for each of its `Examples`."""
-        distinct = {id(run.examples): run.examples for epoch in self.epochs for run in epoch}
-        new = {key: function(examples) for key, examples in distinct.items()}
+        """The same batches of other values."""
+        new = {key: function(examples) for key, examples in self.held_examples().items()}
 
         def replaced(epochs: Epochs) -> Epochs:
-            return ((run._replace(examples=new[id(run.examples)]) for run in epoch) for epoch in epochs)
+            return (
+                (run._replace(examples=new.get(id(run.examples)) or function(run.examples)) for run in epoch)
+                for epoch in epochs
+            )
 
         replay = None if self.replay is None else lambda: replaced(self.all_epochs())
         return dataclasses.replace(self, epochs=[*map(list, replaced(self.epochs))], replay=replay)
@@ -123,7 +162,7 @@ class ClientBatches:
 
         for epoch in self.all_epochs():
             for i, run in enumerate(itertools.chain.from_iterable(map(_by_size, epoch)) if one_size else epoch):
-                if epochs and (held + run.packed_bytes() > _PIECE_BYTES or (one_size and run.sizes[0] != size)):
+                if epochs and (held + run.packed_bytes() > _PIECE_BYTES // 4 or (one_size and run.sizes[0] != size)):
                     yield piece()
                     epochs, first_step, held, continues = [], steps, 0, i > 0
                 if not (i and epochs):
@@ -145,7 +184,8 @@ class ClientBatches:
         return self._sizes
 
     def signatures(self) -> list[Signature]:
-        return [run.examples.signature for epoch in self.epochs for run in epoch]
+        held = [run.examples.signature for epoch in self.epochs for run in epoch]
+        return held if self.spool is None else held + [examples.signature for examples in self.spool.forms]
 
     def cost(self) -> int:
         """A measure of the time that it takes: its steps, each counted as often as its sequences are long."""
@@ -226,7 +266,7 @@ class Batcher:
         epochs = self.settings.epochs
         return epochs == 1 or (
             epochs * (_RUN_BYTES + 16 * examples.size) <= _ORDER_BYTES
-            and epochs * _data_bytes(examples) <= _PIECE_BYTES
+            and epochs * _data_bytes(examples, self.settings.batch_size or examples.size) <= _PIECE_BYTES
         )
 
     def _shuffles(self, count: int, seed: int) -> list[np.ndarray | None]:
@@ -288,29 +328,48 @@ class Batcher:
         first = next(made)
         batches, size = sum(len(run.sizes) for run in first), _examples_in(first)
         count = amount if self.settings.steps is None else -(-amount // (batches or amount))  # of passes
+        if count > 1 and count * batches > _MAX_STEPS:
+            raise ArgumentError(
+                f"Client {client!r}: with `{name}={amount}` it would take {count * batches:,} steps in one round, and "
+                f"the limit is {_MAX_STEPS:,}. Lower `{name}`, and train for more rounds."
+            )
         packed = count * sum(map(Run.packed_bytes, first)) if count > 1 else 0
-        held = count * sum(map(Run.order_bytes, first)) + copies * packed if count > 1 else 0
-        is_long = packed > _PIECE_BYTES or (count > 2 and held > _ORDER_BYTES and not copies)
+        if copies:
+            stored = packed
+            is_long = count > 1 and packed + count * sum(map(_object_bytes, first)) > _PIECE_BYTES
+        else:
+            stored = count * sum(map(Run.order_bytes, first)) if count > 1 else 0
+            is_long = packed > _PIECE_BYTES or (count > 2 and stored > _ORDER_BYTES)
         if is_long and repeatable:
             return ClientBatches(
                 client, [first], size, seed, is_long=True, replay=lambda: self._epochs(amount, passes())
             )
-        if held > _MAX_HELD_BYTES:
+        if stored > _MAX_SPOOL_BYTES:
             raise ArgumentError(
                 f"Client {client!r}: with `{name}={amount}`, the batches that the sampler or `collate` makes for one "
-                f"round would take {held / 1e9:,.1f} GB, and at most {_MAX_HELD_BYTES / 1e9:.0f} GB are held. Lower "
-                f"`{name}`, and train for more rounds."
+                f"round would take {stored / 1e9:,.1f} GB, and at most {_MAX_SPOOL_BYTES / 1e9:.0f} GB are stored. "
+                f"Lower `{name}`, and train for more rounds."
             )
-        sizes: list[int] = []
 
         def measured() -> Iterator[list[Run]]:
+            nonlocal size
             for runs in itertools.chain([first], made):
-                sizes.append(_examples_in(runs))
+                size = _examples_in(runs) if runs or self.settings.steps is None else size
                 yield runs
 
-        epochs = [list(epoch) for epoch in self._epochs(amount, measured())]
-        size = sizes[-1] if self.settings.steps is None else next(filter(None, reversed(sizes)), 0)
-        return ClientBatches(client, epochs, size, seed, is_long=is_long)
+        if not is_long:
+            epochs = [list(epoch) for epoch in self._epochs(amount, measured())]
+            return ClientBatches(client, epochs, size, seed)
+        spool = Spool(self._epochs(amount, measured()), (run.examples for run in first))
+        return ClientBatches(
+            client,
+            [first],
+            size,
+            seed,
+            is_long=True,
+            replay=lambda: (itertools.starmap(Run, epoch) for epoch in spool.epochs()),
+            spool=spool,
+        )
 
     def _epochs(self, amount: int, passes: Iterator[list[Run]]) -> Epochs:
         def steps(left: int) -> Iterator[Run]:
@@ -350,10 +409,11 @@ def estimated(group: Sequence[ClientBatches], measure: Callable[[ClientBatches],
 
 
 def held_bytes(client_batches: ClientBatches) -> int:
-    """What a client's examples and their orders take."""
+    """What a client's examples and their orders take. A file counts for much, since few can be open at once."""
     runs = [run for epoch in client_batches.epochs for run in epoch]
-    distinct = {id(run.examples): run.examples for run in runs}
-    return sum(map(_data_bytes, distinct.values())) + sum(map(Run.order_bytes, runs[1:]))
+    in_file = 0 if client_batches.spool is None else max(client_batches.spool.size, _PIECE_BYTES // 8)
+    data = sum(map(_data_bytes, client_batches.held_examples().values()))
+    return data + sum(map(Run.order_bytes, runs[1:])) + in_file
 
 
 def full_size(group: Sequence[ClientBatches], batching: Batching) -> int:

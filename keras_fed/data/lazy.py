@@ -5,9 +5,15 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+_AHEAD_BYTES = 2**27  # of data that has been loaded and not yet asked for
 
 
 class Lazy(Mapping[Any, Any]):
@@ -50,26 +56,51 @@ class OneAtATime:
 
 
 class ReadAhead:
-    """Loads clients that will be needed on a thread of its own, and forgets each once it has been handed over."""
+    """Loads clients that will be needed on a thread of its own, and forgets each once it has been handed over.
+
+    Those for whom there is no room are loaded only when they are asked for.
+    """
 
     def __init__(self, clients: Mapping[Any, Any]) -> None:
         self._clients = clients
         self._pool = concurrent.futures.ThreadPoolExecutor(1, "keras_fed_loader")
         self._loading: dict[Any, collections.deque[concurrent.futures.Future[Any]]] = {}
+        self._held, self._lock = 0, threading.Lock()
 
     def expect(self, ids: Sequence[Any]) -> None:
         for client in ids:
-            self._loading.setdefault(client, collections.deque()).append(
-                self._pool.submit(self._clients.__getitem__, client)
-            )
+            self._loading.setdefault(client, collections.deque()).append(self._pool.submit(self._if_room, client))
+
+    def _if_room(self, client: Any) -> tuple[Any, int] | None:
+        if self._held >= _AHEAD_BYTES:
+            return None
+        data = self._clients[client]
+        size = _bytes_of(data)
+        with self._lock:
+            self._held += size
+        return data, size
 
     def load(self, client: Any) -> Any:
-        if client not in self._loading:
-            self.expect([client])
-        future = self._loading[client].popleft()
-        if not self._loading[client]:
-            del self._loading[client]
-        return future.result()
+        if client in self._loading:
+            future = self._loading[client].popleft()
+            if not self._loading[client]:
+                del self._loading[client]
+            if (loaded := future.result()) is not None:
+                with self._lock:
+                    self._held -= loaded[1]
+                return loaded[0]
+        return self._pool.submit(self._clients.__getitem__, client).result()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+def _bytes_of(data: Any) -> int:
+    """Roughly. Of a long list, the first entry stands for all."""
+    if isinstance(data, list) and len(data) > 16:
+        return len(data) * _bytes_of(data[0])
+    if isinstance(data, tuple | list | Mapping):
+        return sum(map(_bytes_of, data.values() if isinstance(data, Mapping) else data))
+    if isinstance(data, tf.Tensor):
+        return data.shape.num_elements() * data.dtype.size
+    return data.nbytes if isinstance(data, np.ndarray) else sys.getsizeof(data)  # pandas counts its values there

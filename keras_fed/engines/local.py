@@ -37,6 +37,8 @@ from keras_fed.preprocessing.request import Statistics
 WINDOW = 256  # clients that are loaded at a time
 _SURVEY_WINDOW = 16  # the same in `adapt`, which gains nothing from more
 _WINDOW_BYTES = 2**22  # of data, below which a window takes in further clients
+_MAX_WINDOW_BYTES = 2**26  # from which it takes in no more, if it has enough for all threads
+_FEWEST_CLIENTS = 4  # in a window, for each thread
 _CALL_BYTES = 2**24  # of data, rows and dense changes, in one call
 _TABLE_BYTES = 2**19  # more for each table, since a call takes time for each: more calls would make that quadratic
 _CALL_COST = 1000  # steps, beside which a call's own price is small
@@ -128,21 +130,25 @@ class LocalRunner:
         return [client_batches for _, client_batches in batched if client_batches.size]
 
     def _windows(self, job: Job, failures: list[Failure]) -> Iterator[list[ClientBatches]]:
-        """Clients with little data make a longer window, in which more of them have the same batch sizes."""
+        """Clients with little data make a longer window, in which more of them have the same batch sizes.
+
+        Those with much make a shorter one. The first few tell how many more there is room for.
+        """
         if job.loaded is not None:
             yield job.loaded
             return
         group: list[ClientBatches] = []
-        held, count, batching = 0, WINDOW, job.task.batching
-        if batching.sampler is not None or job.clients._collation.collate is not None:  # every pass of theirs is held
-            count = max(WINDOW // (batching.steps or batching.epochs), self._threads)
-        for start in range(0, len(job.cohort), count):
+        start, tried, held, count = 0, 0, 0, min(fewest := _FEWEST_CLIENTS * self._threads, WINDOW)
+        while start < len(job.cohort):
             loaded = self.load(job.task, job.clients, job.cohort[start : start + count], failures)
             group += loaded
-            is_last = start + count >= len(job.cohort)
-            if group and (is_last or (held := held + _data_bytes(loaded)) >= _WINDOW_BYTES):
-                yield group
-                group, held = [], 0
+            start, tried, held = start + count, tried + count, held + _data_bytes(loaded)
+            room = max(_MAX_WINDOW_BYTES * tried // (held + 1), fewest)
+            is_full = tried >= room or (tried % WINDOW == 0 and held >= _WINDOW_BYTES)
+            if is_full or start >= len(job.cohort):
+                yield from [group] if group else []
+                group, loaded, tried, held = [], [], 0, 0
+            count = min(room - tried, WINDOW - tried % WINDOW)
 
     # Other engines override the rest.
 
@@ -217,6 +223,8 @@ class _Call:
         except Exception as error:
             if len(group) > 1:
                 return self._in_halves(group, replica)
+            if self.simulates:
+                missing_values.check_failed(group[0], program, run)
             if diagnostics.is_misfit(error):
                 raise diagnostics.explain(group[0], error) from error
             return RoundResult(failures=[Failure(group[0].client, error)])

@@ -9,9 +9,11 @@ import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.compiler import stacked_loop
+from keras_fed.core import parallel
 from keras_fed.core.task import Batching
-from keras_fed.data import batching
-from keras_fed.errors import ArgumentError
+from keras_fed.data import batching, lazy
+from keras_fed.engines import local
+from keras_fed.errors import ArgumentError, DataError
 from tests import reference
 from tests.compiler.nets import Net
 from tests.models import QUIET, compiled, id_clients, pooled, scalar, sgd, towards
@@ -19,16 +21,75 @@ from tests.models import QUIET, compiled, id_clients, pooled, scalar, sgd, towar
 layers = keras.layers
 
 
-def test_many_epochs_copy_no_more_data_than_a_few(monkeypatch):
+def stacked(examples):
+    return tuple(map(np.stack, zip(*examples, strict=True)))
+
+
+@pytest.mark.parametrize("collate", [None, stacked])
+def test_many_epochs_copy_no_more_data_than_a_few(collate, monkeypatch):
     monkeypatch.setattr(batching, "_PIECE_BYTES", 2**20)
     model = compiled(keras.Sequential([keras.Input((250,)), layers.Dense(1)]), sgd(1e-4))
     fed, client = kf.FederatedModel.from_keras(model, jit_compile=False), (np.ones((500, 250), "f4"), np.ones(500))
-    fed.fit([client], local_epochs=3, verbose=0)
+    clients = kf.Clients([client], collate=collate)
+    fed.fit(clients, local_epochs=3, verbose=0)
     tracemalloc.start()
-    fed.fit([client], local_epochs=60, verbose=0)  # 30 MB of batches
+    fed.fit(clients, local_epochs=60, verbose=0)  # 30 MB of batches
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8e6
+
+
+def test_large_clients_are_loaded_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(local, "_MAX_WINDOW_BYTES", 2**20)
+    monkeypatch.setattr(lazy, "_AHEAD_BYTES", 2**20)
+    monkeypatch.setattr(parallel, "cores", lambda: 2)
+    model = compiled(keras.Sequential([keras.Input((250,)), layers.Dense(1)]), sgd(1e-4))
+    clients = kf.Clients.from_function(range(120), lambda _: (np.ones((250, 250), "f4"), np.ones(250)))
+    fed = kf.FederatedModel.from_keras(model, jit_compile=False)
+    fed.fit(clients, clients_per_round=2, verbose=0)
+    tracemalloc.start()
+    history = fed.fit(clients, rounds=2, verbose=0).history  # 30 MB in each
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 15e6 and history["num_clients"] == [120, 120]
+
+
+@pytest.mark.parametrize("work", [{"local_epochs": 3}, {"local_steps": 7}])
+def test_a_sampler_and_collate_with_state_are_called_once_for_a_client_in_pieces(work, monkeypatch):
+    def sampler(examples, batch_size, rng):
+        return [state.integers(0, len(examples), size) for size in (2, 1, state.integers(1, 4))]
+
+    def collate(chosen):
+        words = tf.ragged.constant([[f"é{state.integers(9)}"] * state.integers(1, 4) for _ in chosen])
+        counts = tf.sparse.from_dense(state.integers(0, 2, (len(chosen), 5)).astype("f4"))
+        return (words, counts), np.array(chosen, "f4")
+
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table, self.kernel = (self.add_weight(shape=(n, 1), initializer="ones") for n in (20, 5))
+
+        def call(self, x):
+            rows = tf.gather(self.table, tf.strings.to_hash_bucket_fast(x[0].values, 20))
+            sums = tf.math.unsorted_segment_sum(rows, x[0].value_rowids(), x[0].nrows())
+            return sums + tf.sparse.sparse_dense_matmul(x[1], self.kernel)
+
+    found = []
+    for piece_bytes in 2**24, 1:
+        monkeypatch.setattr(batching, "_PIECE_BYTES", piece_bytes)
+        state, clients = np.random.default_rng(0), kf.Clients([[1, 2, 3], [4, 5]], collate=collate)
+        fed = kf.FederatedModel.from_keras(model := compiled(Model(), sgd(0.02, momentum=0.5)))
+        history = fed.fit(clients, sampler=sampler, verbose=0, **work).history
+        found.append([*reference.weights(model), history["loss"], history["num_examples"], state.random()])
+    reference.assert_close(*found, 1e-5)
+
+
+def test_a_gap_is_a_data_error_for_a_client_in_pieces(monkeypatch):
+    monkeypatch.setattr(batching, "_PIECE_BYTES", 1)
+    fed, labels = kf.FederatedModel.from_keras(scalar(), jit_compile=False), iter([1, 1, np.nan])
+    for clients in [towards(1, np.nan)], kf.Clients([[0]], collate=lambda _: towards(next(labels))):
+        with pytest.raises(DataError, match="Client 0: there is NaN or infinity in y"):
+            fed.fit(clients, local_epochs=3, verbose=0)
 
 
 def with_negatives():
@@ -97,6 +158,7 @@ def test_an_absurd_amount_of_work_is_refused(name, amount):
     [
         (Batching(steps=10**12), "at most 1,000,000"),
         (Batching(epochs=10**12), "at most 1,000,000"),
+        (Batching(1, epochs=10**6), "2,000,000,000 steps"),
         (Batching(epochs=10**6, sampler=lambda info, size, rng: [range(len(info))]), "at most 8 GB"),
     ],
 )
