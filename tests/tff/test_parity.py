@@ -98,7 +98,7 @@ def test_fed_sgd_and_fed_eval(build):
 def test_a_client_that_returns_nan():
     """TFF too leaves it out of the weights. It keeps it in the metrics, so those are compared without it."""
     pair = Pair(table)
-    pair.clients[1][1][5] = 3e38  # the gradient overflows
+    pair.clients[1][1][0] = 3e38  # the second step overflows
     pair.model_fn = lambda: tff.learning.models.from_keras_model(
         table(), keras.losses.MeanSquaredError(), (tf.TensorSpec((None, 3), tf.int32), tf.TensorSpec((None, 1)))
     )
