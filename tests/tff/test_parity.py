@@ -98,13 +98,13 @@ def test_fed_sgd_and_fed_eval(build):
 def test_a_client_that_returns_nan():
     """TFF too leaves it out of the weights. It keeps it in the metrics, so those are compared without it."""
     pair = Pair(table)
-    pair.clients[1][1][0] = 3e38  # the second step overflows
+    pair.clients[2][1][8] = 3e38  # alone in its batch, so that the gradient overflows
     pair.model_fn = lambda: tff.learning.models.from_keras_model(
         table(), keras.losses.MeanSquaredError(), (tf.TensorSpec((None, 3), tf.int32), tf.TensorSpec((None, 1)))
     )
     process = tff.learning.algorithms.build_weighted_fed_avg(pair.model_fn, theirs.build_sgdm(0.5))
-    with pytest.warns(kf.errors.ClientWarning, match="client 1"):
+    with pytest.warns(kf.errors.ClientWarning, match="client 2"):
         pair.compare(process, same_metrics=False, client_optimizer=keras.optimizers.SGD(0.5))
-        others = process.next(pair.start(process), pair.datasets()[::2]).metrics["client_work"]["train"]
+        others = process.next(pair.start(process), pair.datasets()[:2]).metrics["client_work"]["train"]
         history = pair.wrap().fit(pair.clients, batch_size=4, **QUIET).history
     assert history["num_failed"] == [1] and history["loss"] == pytest.approx([others["loss"]], abs=1e-5)
