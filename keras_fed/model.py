@@ -15,10 +15,10 @@ from keras_fed.algorithms import Algorithm, FedAvg
 from keras_fed.callbacks import _fit_loop, _progress
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.callbacks._sums_only import SumsOnlyListeners
-from keras_fed.compiler import description, preparation
+from keras_fed.compiler import description, fingerprint, preparation
 from keras_fed.compiler.config import Config
 from keras_fed.compiler.trace_key import TraceKey
-from keras_fed.core import checks
+from keras_fed.core import checks, hooks
 from keras_fed.core.run import Run
 from keras_fed.core.task import ALL, Batching, Sampler, Sampling
 from keras_fed.data.clients import Clients, as_clients, is_one_client
@@ -386,7 +386,11 @@ class FederatedModel:
             yield
 
     def _listeners(self, callbacks: Any) -> Listeners:
-        return Listeners(callbacks) if self._server.config.secure is None else SumsOnlyListeners(callbacks)
+        listeners = Listeners(callbacks) if self._server.config.secure is None else SumsOnlyListeners(callbacks)
+        for callback in listeners.all:
+            if any(map(fingerprint.is_own, vars(type(callback)).values())):  # a library's may serve other loops too
+                hooks.check_spelling(callback)
+        return listeners
 
     def _clients(self, name: str, given: Any, training: bool = False, keeping: bool = False) -> Clients:
         """Converts an argument to `Clients`, under the ids by which their local weights and state are stored.

@@ -52,15 +52,18 @@ class Fit:
             return self._run(fed, rounds, verbose)
         if ownership.keeps_state(server.config, training=True) or server.groups is not None:
             attributes.check_ids(self.clients._ids)
-        settings = run_description.of_fit(self.sampling, self.work, self.listeners.all)
-        settings |= run_description.of_population(self.clients, server.config.privacy is not None)
-        with checkpoint._resuming(server, rounds, settings, self.listeners.all, verbose) as left:
+        population = run_description.of_population(self.clients, server.config.privacy is not None)
+
+        def described() -> run_description.Description:
+            return run_description.of_fit(self.sampling, self.work, self.listeners.all) | population
+
+        with checkpoint._resuming(server, rounds, described, self.listeners.all, verbose) as left:
             self.server.records.keep_with(checkpoint.directory)
             return self._run(fed, left, verbose)
 
     def _run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
         server, listeners = self.server, self.listeners
-        fit_checks.check_fit(server, self.work, rounds)
+        fit_checks.check_fit(server, self.clients, self.work, rounds)
         server.start_fit(self.clients, self.work, self.cohorts.min_clients)
         server.optimizer.begin_fit(server.model)
         history = next((c for c in listeners.all if isinstance(c, keras.callbacks.History)), None)
@@ -81,8 +84,9 @@ class Fit:
             settings = RoundSettings(
                 sample, self.work, self.cohorts.min_clients, listeners.details, self.cohorts.repeats
             )
+            scheduler = fit_checks.SchedulerWatch(server, listeners.all)
             for _ in range(rounds):
-                logs = self._round(server.round, settings)
+                logs = self._round(server.round, settings, scheduler)
                 if server.model.stop_training:
                     break
         server.optimizer.end_fit()
@@ -119,10 +123,11 @@ class Fit:
         self.server.count_heat(clients, self.batching)
         return clients, cohort
 
-    def _round(self, index: int, settings: RoundSettings) -> dict[str, Any]:
+    def _round(self, index: int, settings: RoundSettings, scheduler: fit_checks.SchedulerWatch) -> dict[str, Any]:
         listeners = self.listeners
         listeners.round = index
         listeners.tell("on_epoch_begin", index, {})
+        scheduler.check()
         listeners.tell("on_train_batch_begin", 0, {})
         self._look_at_model()
         validates = self.validation.is_due(index)

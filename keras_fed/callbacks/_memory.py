@@ -34,10 +34,20 @@ def capture(callbacks: Sequence[Any]) -> list[Any]:
 
 
 def restore(callbacks: Sequence[Any], memory: Sequence[Any]) -> None:
-    """After their `on_train_begin`, and only if they are the same kinds with the same monitors as before."""
-    if [name for name, _ in capture(callbacks)] == [name for name, _ in memory]:
-        for (kind, callback), (_, stored) in zip(_known(callbacks), memory, strict=True):
-            vars(callback).update({name: stored[name] for name in _ATTRIBUTES[kind] if name in stored})
+    """To be called after their `on_train_begin`. Each gets the memory of one of its kind with the same monitor."""
+    left = list(memory)
+    for kind, callback in _known(callbacks):
+        names = [name for name, _ in left]
+        if (name := f"{kind}({callback.monitor})") in names:
+            _, stored = left.pop(names.index(name))
+            vars(callback).update({key: stored[key] for key in _ATTRIBUTES[kind] if key in stored})
+
+
+def going_on(memory: Sequence[Any]) -> list[Any]:
+    """Returns the memory for a run that is to train further, though `EarlyStopping` may have ended it."""
+    return [
+        [name, {**kept, "stopped_epoch": 0, "wait": 0} if kept.get("stopped_epoch") else kept] for name, kept in memory
+    ]
 
 
 def stopped_early(memory: Sequence[Any]) -> bool:

@@ -7,13 +7,13 @@ import dataclasses
 import os
 import pathlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
 from keras_fed.callbacks import _csv_log, _memory
 from keras_fed.callbacks.callback import Callback
-from keras_fed.core import atomic, checks
+from keras_fed.core import atomic, checks, hooks
 from keras_fed.errors import ArgumentError, CheckpointError, MissingFileError
 from keras_fed.saving import archive, attributes, changes, models, run_description, runs, series, setups
 from keras_fed.saving.run_description import Description
@@ -23,21 +23,17 @@ State = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Interrupted:
-    """What a call of `fit` that raised leaves for the same call, if it is made again in this process.
+class _Call:
+    """The run's description when a call of `fit` began, and when it ended."""
 
-    Attributes:
-        memory, rates: Of Keras's callbacks and of the optimizers, after the last complete round.
-        began_with, left_with: The run's description when the call began, and when it raised.
-    """
-
-    memory: Any
-    rates: Any
     began_with: Description
     left_with: Description
 
     def as_begun(self, now: Description) -> Description:
-        """Returns the description without what the call itself has changed, as through a callback."""
+        """Returns the description without what the call itself has changed, as through a callback.
+
+        A script that is run again skips finished calls, so only the rest is sure to be the same each time.
+        """
         kept = {name for name, value in now.items() if name in self.left_with and self.left_with[name] == value}
         return {name: self.began_with.get(name, value) if name in kept else value for name, value in now.items()}
 
@@ -47,11 +43,16 @@ class _Place:
     """Where the next call of `fit` stands in its script, if that is not the round that the federation is at.
 
     A script can call `fit` several times, and each call is known by the round at which it began.
+
+    Attributes:
+        interrupted: If the last call raised, the memory of Keras's callbacks and the optimizers' rates after its last
+            complete round. They are for the same call, if it is made again in this process.
     """
 
     start: int
     valid_for: tuple[Any, ...]  # the folder and the federation's round, and for an interrupted call its `rounds`
-    interrupted: _Interrupted | None = None
+    last: _Call = _Call({}, {})
+    interrupted: tuple[Any, Any] | None = None
 
 
 _PLACES: weakref.WeakKeyDictionary[Server, _Place] = weakref.WeakKeyDictionary()
@@ -92,69 +93,87 @@ class Checkpoint(Callback):
 
     @contextlib.contextmanager
     def _resuming(
-        self, server: Server, rounds: int, settings: Description, callbacks: Sequence[Any], verbose: int
+        self,
+        server: Server,
+        rounds: int,
+        describe_fit: Callable[[], Description],
+        callbacks: Sequence[Any],
+        verbose: int,
     ) -> Iterator[int]:
-        """Around a call of `fit`, whose arguments `settings` describes. Gives the number of rounds that are left."""
+        """Around a call of `fit`. Gives the number of rounds that are left."""
         if self.directory.exists() and not self.directory.is_dir():
             raise ArgumentError(f"{str(self.directory)!r} is a file. Give Checkpoint a folder to save into.")
         attributes.check(setups.custom_objects_of(server))
         self._server, self._callbacks, self._verbose = server, callbacks, verbose
-        folder, place = self.directory.resolve(), _PLACES.get(server)
-        if place is None or place.valid_for not in ((folder, server.round), (folder, server.round, rounds)):
-            place = _Place(server.round, ())
-        now = {**run_description.of_run(server), **settings}
-        script = place.interrupted.as_begun(now) if place.interrupted else now
+        folder, place = self.directory.resolve(), _PLACES.get(server, _Place(server.round, ()))
+        if place.valid_for not in ((folder, server.round), (folder, server.round, rounds)):
+            place = _Place(server.round, (), place.last)
+        now = {**run_description.of_run(server), **describe_fit()}
+        script = place.last.as_begun(now)
         self._fit: dict[str, Any] = {"earlier": [], "start": place.start, "rounds": rounds, "began_with": script}
         self._fit["origin"] = server.config.run.origin
         self._memory: Any = []
-        ended = self._catch_up(*found) if (found := self._newest()) else None
-        if place.interrupted:
-            self._memory = place.interrupted.memory
-            if not changes.has_client_rate(run_description.differences(now, place.interrupted.left_with)):
-                models.set_rates(server.model, place.interrupted.rates)
-        over = ended is not None or _memory.stopped_early(self._memory)
-        left = 0 if over else max(0, place.start + rounds - server.round)
-        if left:
-            atomic.check_writable(self.directory)
-        logs: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if server.round > place.start:
-            logs = _csv_log.continued(callbacks, max(server.round, found[1]["round"] if found else 0))
-        self._saved_round, self._rates = server.round, models.tuning(server.model)
-        try:
-            with logs:
-                yield left
-        except BaseException:  # the same call, made again in this process, is to stop at the same round
-            interrupted = _Interrupted(self._memory, self._rates, script, run_description.of_run(server))
-            _PLACES[server] = _Place(place.start, (folder, server.round, rounds), interrupted)
-            raise
-        _PLACES[server] = _Place(server.round if ended is None else ended, (folder, server.round))
+        with series.held(self.directory) as hold:
+            ended = self._catch_up(*found) if (found := self._newest()) else None
+            if place.interrupted:
+                self._memory, rates = place.interrupted
+                if not changes.has_client_rate(run_description.differences(now, place.last.left_with)):
+                    models.set_rates(server.model, rates)
+            over = ended is not None or _memory.stopped_early(self._memory)
+            left = 0 if over else max(0, place.start + rounds - server.round)
+            if left:
+                atomic.check_writable(self.directory)
+                hold()
+            logs: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+            if server.round > place.start:
+                logs = _csv_log.continued(callbacks, max(server.round, found[1]["round"] if found else 0))
+            self._saved_round, self._rates = server.round, models.tuning(server.model)
+
+            def call() -> _Call:
+                return _Call(script, {**run_description.of_run(server), **describe_fit()})
+
+            try:
+                with logs:
+                    yield left
+            except BaseException:  # the same call, made again in this process, is to stop at the same round
+                interrupted = self._memory, self._rates
+                _PLACES[server] = _Place(place.start, (folder, server.round, rounds), call(), interrupted)
+                raise
+            _PLACES[server] = _Place(server.round if ended is None else ended, (folder, server.round), call())
 
     def _newest(self) -> tuple[pathlib.Path, State] | None:
-        """Returns the checkpoint to go on from. Raises if that would replace a run which the script has loaded."""
-        found, run, at = series.newest(self.directory), self._server.config.run, self._server.round
-        if found is None or run.origin is None:
-            return found
-        path, state = found
-        self._require_same_run(path, state)
-        if state["round"] <= at or self._was_cut_short(state):
+        """Returns the checkpoint to go on from. Raises if that is further than the script means to be."""
+        found, at = series.newest(self.directory), self._server.round
+        if found is None:
+            return None
+        (path, state), end = found, self._fit["start"] + self._fit["rounds"]
+        is_loaded = self._server.config.run.origin is not None
+        if is_loaded:
+            self._require_same_run(path, state)
+        if is_loaded and state["round"] > at and not self._was_cut_short(state):
+            last, problem = at, f"the run that was loaded: it has {state['round']} rounds, and the loaded run {at}"
+            ways = "To go on from the folder, load the folder. To go on from the loaded run"
+        elif self._fit["rounds"] and state["round"] > end and (state["fit"] or {}).get("start") == self._fit["start"]:
+            last, problem = end, f"this fit: it has {state['round']} rounds, and `rounds` asks for {end} in all"
+            ways = "To go on from the folder, raise `rounds`. To end at that round"
+        else:
             return found
         if not self.accept_changes:
             raise CheckpointError(
-                f"The folder {str(self.directory)!r} is ahead of the run that was loaded: it has {state['round']} "
-                f"rounds, and the loaded run {at}. To go on from the folder, load the folder. To go on from the loaded "
-                "run, give Checkpoint another directory, or pass accept_changes=True, which sets the later "
-                "checkpoints aside."
+                f"The folder {str(self.directory)!r} is ahead of {problem}. {ways}, give Checkpoint another directory, "
+                "or pass accept_changes=True, which sets the later checkpoints aside."
             )
-        self._say(f"Moved the checkpoints after round {at} to {series.set_aside(self.directory, at)}")
+        self._say(f"Moved the checkpoints after round {last} to {series.set_aside(self.directory, last)}")
         return series.newest(self.directory)
 
     def _was_cut_short(self, state: State) -> bool:
-        """Whether a script that loaded the same file died before its last round. Its data can then be compared."""
+        """Whether a script that loaded the same file, and trained on the same data, died before its last round."""
         fit = state["fit"]
         if not fit or fit["origin"] != self._fit["origin"] or _memory.stopped_early(fit["callbacks"]):
             return False
-        is_data_known = all(run_description.DATA in each["began_with"] for each in (fit, self._fit))
-        return is_data_known and state["round"] < fit["start"] + fit["rounds"]
+        theirs, ours = (each["began_with"].get(run_description.DATA) for each in (fit, self._fit))
+        is_same_data = ours is not None and (theirs == ours or fit["start"] != self._fit["start"])
+        return is_same_data and state["round"] < fit["start"] + fit["rounds"]
 
     def _require_same_run(self, path: pathlib.Path, state: State) -> None:
         ours, theirs = self._server.config.run.id, state["run"]["id"]
@@ -169,11 +188,12 @@ class Checkpoint(Callback):
         start, stored = self._fit["start"], state["fit"] or {**self._fit, "start": 0, "callbacks": []}
         if start == stored["start"]:
             if self._server.round <= state["round"]:
-                self._restore(path, state, self._fit["began_with"])
+                changed = self._restore(path, state, self._fit["began_with"])
             else:
                 self._require_same_run(path, state)
-                runs.check_script(self._server, state, path, self._fit["began_with"], self.accept_changes)
-            self._fit["earlier"], self._memory = stored["earlier"], stored["callbacks"]
+                changed = runs.check_script(self._server, state, path, self._script(self._fit["began_with"]))
+            self._fit["earlier"] = stored["earlier"]
+            self._memory = _memory.going_on(stored["callbacks"]) if changed else stored["callbacks"]
             return None
         if start >= state["round"]:
             self._require_same_run(path, state)
@@ -204,9 +224,17 @@ class Checkpoint(Callback):
             self._restore(path, state, stored["began_with"])
         return end
 
-    def _restore(self, path: pathlib.Path, state: State, script: Description) -> None:
-        runs.resume(self._server, state, path, script, self.accept_changes)
+    def _script(self, description: Description) -> runs.Script:
+        steered = {name for c in self._callbacks if c is not self for name in hooks.mentioned_by(c)}
+        return runs.Script(
+            description, self.accept_changes, steered | ({"learning_rate"} if "lr" in steered else set())
+        )
+
+    def _restore(self, path: pathlib.Path, state: State, description: Description) -> Collection[str]:
+        """Returns the names of what the script has changed."""
+        changed = runs.resume(self._server, state, path, self._script(description))
         self._say(f"Resumed from {path}, after {self._server.round} rounds")
+        return changed
 
     def _say(self, text: str) -> None:
         if self._verbose:

@@ -98,6 +98,19 @@ def optimizer(given: Any, weights: list[Any], path: str) -> dict[str, Plain]:
     return found
 
 
+def of_config(config: Any, path: str) -> dict[str, Plain]:
+    """Returns the settings in a serialized Keras object, without the names of layers."""
+    found = ((at.replace(".config.", "."), value) for at, value in _flat(config, path, {}))
+    return {at: value for at, value in found if not _WIRING.search(at) and not at.endswith(".jit_compile")}
+
+
+def holders(model: keras.Model) -> dict[str, Any]:
+    """Returns the layers and the client optimizers, by the names that a description gives them."""
+    stepping = optimizers.all_stepping(getattr(model, "optimizer", None), _backend.weights(model))
+    found = {f"client_optimizer.{i}" if i else "client_optimizer": inner for i, inner in enumerate(stepping)}
+    return found | {f"layer {i}": layer for i, layer in enumerate(_layers(model))}
+
+
 def _own_code(given: Any, path: str) -> dict[str, Plain]:
     """Returns what `_argument` leaves out of a loss or metric that the user has written."""
     items = [item for item in tf.nest.flatten(given) if not isinstance(item, str | int | float | None)]

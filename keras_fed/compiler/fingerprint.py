@@ -5,6 +5,7 @@ A `TraceKey` does the like by identity, which holds only within one process.
 
 from __future__ import annotations
 
+import argparse
 import collections
 import contextlib
 import dataclasses
@@ -24,6 +25,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_fed import _backend
 
@@ -34,6 +36,8 @@ DIGEST = "#"  # before a value that stands for a longer one
 _CODE = "code under Python {}.{}".format(*sys.version_info)  # other versions compile other bytecode
 _MAX_ITEMS, _MAX_DEPTH = 8, 8
 _SCALARS = (bool, int, float, str, np.number, np.bool_, enum.Enum)
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_WRITERS = {"append", "extend", "pop", "update", "setdefault", "insert", "remove", "clear"}
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(pathlib.Path(__file__).parents[1]) + "/", "<frozen")
 
 
@@ -58,11 +62,16 @@ def is_own(function: Any) -> bool:
 def _pairs(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
     if value is None or isinstance(value, _SCALARS):
         yield path, _plain(value)
-    elif isinstance(value, np.ndarray):
+    elif isinstance(value, np.ndarray) or _is_constant(value):
+        value = np.asarray(value)
         content = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
         yield path, digest([value.shape, hashlib.sha256(content).hexdigest()])
     elif id(value) not in inside and len(inside) < _MAX_DEPTH:
         yield from _parts(value, path, (*inside, id(value)))
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and not _backend.is_symbolic(value)
 
 
 def _plain(value: Any) -> Plain:
@@ -98,8 +107,25 @@ def _parts(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
         yield path, type(value).__name__
         for name, attribute in _attributes(value).items():
             yield from _pairs(attribute, f"{path}.{name}", inside)
+        for name, setting in _class_settings(value).items():
+            yield from _setting(setting, f"{path}.{name}", inside)
         for name, method in _own_methods(type(value)).items():
             yield from _function(method, f"{path}.{name}", inside)
+
+
+def changes_itself(item: Any) -> bool:
+    """Whether a method of the user's, other than the constructor, assigns one of the item's attributes."""
+    methods = {name: m for name, m in _own_methods(type(item)).items() if name not in ("__init__", "build")}
+    return any(_names(m.__code__, "STORE_ATTR") & getattr(item, "__dict__", {}).keys() for m in methods.values())
+
+
+def _class_settings(item: Any) -> dict[str, Any]:
+    """Returns the class attributes that the user's methods read, and that neither they nor the item have replaced."""
+    codes = [method.__code__ for method in _own_methods(type(item)).values()]
+    read, written = ({name for code in codes for name in _names(code, op)} for op in ("LOAD_ATTR", "STORE_ATTR"))
+    own = [kind for kind in reversed(type(item).__mro__) if codes and not kind.__module__.startswith("keras.")]
+    names = read - written - getattr(item, "__dict__", {}).keys()
+    return {name: value for kind in own for name, value in vars(kind).items() if name in names and not callable(value)}
 
 
 def _own_methods(kind: type) -> dict[str, Any]:
@@ -130,19 +156,42 @@ def _attributes(item: Any) -> dict[str, Any]:
 
 
 def _function(function: Any, path: str, inside: tuple[int, ...]) -> Pairs:
-    """Yields its code, and the numbers, text and other functions of the user's that it reads from outside."""
-    yield f"{path} ({_CODE})", digest(_instructions(function.__code__, function.__doc__))
-    read = {name: function.__globals__.get(name) for name in _globals(function.__code__)}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    """Yields its code, and the settings that it reads from outside. What it writes to, such as a count, is none."""
+    code = function.__code__
+    yield f"{path} ({_CODE})", digest(_instructions(code, function.__doc__))
+    read = {name: function.__globals__.get(name) for name in sorted(_names(code, "LOAD_GLOBAL"))}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable is not assigned yet
             read[name] = cell.cell_contents
     read |= {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
     for name, value in read.items():
-        items = value if isinstance(value, tuple) else [value]
-        if any(isinstance(item, str) for item in items):  # which may be a password
-            yield f"{path}.{name}", digest(dict(_pairs(value, "", inside)))
-        elif is_own(value) or all(isinstance(item, _SCALARS) for item in items):
-            yield from _pairs(value, f"{path}.{name}", inside)
+        if name not in _names(code, "STORE_GLOBAL", "STORE_DEREF"):
+            for part, setting in _read_of(value, code).items():
+                yield from _setting(setting, f"{path}.{name}{part}", inside)
+
+
+def _read_of(value: Any, code: types.CodeType) -> dict[str, Any]:
+    """Returns the parts of an outside value that this code reads, as in `args.rate`, by the end of their names."""
+    may_write = bool(_names(code, "STORE_SUBSCR") or _names(code, "LOAD_METHOD", "LOAD_ATTR") & _WRITERS)
+    if isinstance(value, np.ndarray | list | dict) and may_write:
+        return {}
+    if isinstance(value, dict):
+        held, names = value, _names(code, "LOAD_CONST")
+    elif isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(value):
+        held, names = getattr(value, "__dict__", {}), _names(code, "LOAD_ATTR") - _names(code, "STORE_ATTR")
+    else:
+        return {"": value}
+    return {f".{name}": held[name] for name in sorted(filter(held.__contains__, names))}
+
+
+def _setting(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
+    """Yields numbers, text, arrays and functions of the user's. Other objects may be logs, which each run fills."""
+    is_rates = isinstance(value, list) and value and all(isinstance(item, float) for item in value)
+    items = value if isinstance(value, tuple) or is_rates else [value]
+    if any(isinstance(item, str) for item in items):  # which may be a password
+        yield path, digest(dict(_pairs(value, "", inside)))
+    elif is_own(value) or _is_constant(value) or all(isinstance(item, (*_SCALARS, np.ndarray)) for item in items):
+        yield from _pairs(value, path, inside)
 
 
 def _instructions(code: types.CodeType, doc: str | None) -> list[Any]:
@@ -155,6 +204,8 @@ def _instructions(code: types.CodeType, doc: str | None) -> list[Any]:
     return [code.co_code.hex(), code.co_names, constants]
 
 
-def _globals(code: types.CodeType) -> list[str]:
-    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    return [*own, *(name for inner in filter(inspect.iscode, code.co_consts) for name in _globals(inner))]
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType, *ops: str) -> frozenset[str]:
+    """Returns the arguments of these instructions as text, also of those in inner functions."""
+    own = {str(step.argval) for step in dis.get_instructions(code) if step.opname in ops}
+    return frozenset(own.union(*(_names(inner, *ops) for inner in filter(inspect.iscode, code.co_consts))))

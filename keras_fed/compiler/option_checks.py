@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -15,24 +15,24 @@ _LONG_AVERAGE = 0.9  # from this `ema_momentum` on, an average goes over ten ste
 _SPANS = 3  # of `1 / (1 - ema_momentum)` steps, after which a twentieth of an average is still its start
 
 
-def check_client_settings(optimizer: Any, fewest_steps: int) -> None:
-    """For an optimizer inside any wrappers, with which every client takes at least so many steps."""
-    for problem in *_idle_settings(optimizer), *_harm_of_starting_afresh(optimizer, fewest_steps):
+def check_client_settings(optimizer: Any, count_steps: Callable[[], int]) -> None:
+    """For an optimizer inside any wrappers. `count_steps` gives the steps that a client can be expected to take."""
+    for problem in *_idle_settings(optimizer), *_harm_of_starting_afresh(optimizer, count_steps):
         raise ArgumentError(f"The client optimizer {type(optimizer).__name__} {problem}")
 
 
-def _harm_of_starting_afresh(optimizer: Any, fewest_steps: int) -> Iterator[str]:
+def _harm_of_starting_afresh(optimizer: Any, count_steps: Callable[[], int]) -> Iterator[str]:
     """Each client has a fresh optimizer in each round, often for just a few steps."""
     if optimizer.use_ema and optimizer.ema_momentum >= _LONG_AVERAGE:
         needed = math.ceil(round(_SPANS / max(1 - optimizer.ema_momentum, 1e-9), 6))
-        if fewest_steps < needed:
+        if count_steps() < needed:
             yield (
                 f"has `use_ema` with `ema_momentum={optimizer.ema_momentum}`. Each client would return the average "
                 "over its own steps, which after a few steps has hardly moved. To average over rounds, set `use_ema` "
                 f"on the `server_optimizer` instead. Or lower `ema_momentum` below {_LONG_AVERAGE}, or pass "
                 f"`local_steps={needed}` or more."
             )
-    if (steps := getattr(optimizer, "warmup_steps", None)) and fewest_steps < steps:
+    if (steps := getattr(optimizer, "warmup_steps", None)) and count_steps() < steps:
         yield (
             f"has `warmup_steps={steps}`, which start again on each client in each round, so a client may never reach "
             "its rate. To warm up over rounds, give it a learning-rate schedule instead. Or pass "

@@ -1,8 +1,9 @@
 """Tells a learning-rate schedule that has run down to 0 from one that warms up or pauses."""
 
 import bisect
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -26,6 +27,18 @@ def end(stepping: Sequence[Any], first: int, count: int) -> int | None:
         return None
     ends = [_end(optimizer, first, count) for optimizer in scheduled]
     return None if count in ends else max(ends)
+
+
+def rises_again(schedule: Callable[..., Any], step: int) -> bool:
+    """Whether the function of a `LearningRateScheduler`, which has come to 0 at this step, gives a rate later."""
+
+    def rate(later: int) -> float:
+        for arguments in (later, 0.0), (later,):  # as Keras calls it
+            with contextlib.suppress(Exception):  # or it does not reach that far
+                return float(schedule(*arguments))
+        return 0.0
+
+    return any(rate(step + ahead) > 0 for ahead in _AHEAD[1:])
 
 
 def is_scheduled(optimizer: Any) -> bool:

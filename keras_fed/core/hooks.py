@@ -1,4 +1,4 @@
-"""Finds a misspelt hook in a user's subclass of one of the public base classes."""
+"""Finds a misspelt hook in a user's subclass of one of the public base classes, or of Keras's callbacks."""
 
 import difflib
 import inspect
@@ -15,7 +15,7 @@ def check_spelling(item: Any) -> None:
     A helper is no such thing: it is private, or the class's own code names it, or it is not made like the hook.
     """
     classes = type(item).__mro__[:-1]
-    stock = [kind for kind in classes if kind.__module__.startswith("keras_fed.")]
+    stock = [kind for kind in classes if kind.__module__.startswith(("keras_fed.", "keras."))]
     known = {name: value for kind in stock for name, value in vars(kind).items() if not name.startswith("_")}
     own = {name: value for kind in reversed(classes) if kind not in stock for name, value in vars(kind).items()}
     writes_hooks = any(inspect.isfunction(known.get(name)) for name in own)
@@ -34,6 +34,12 @@ def check_spelling(item: Any) -> None:
             )
 
 
+def mentioned_by(item: Any) -> set[str]:
+    """Returns the attributes and the text that the item's methods, and functions that it holds, mention."""
+    members = (member for holder in (item, *type(item).__mro__) for member in vars(holder).values())
+    return {name for member in members for name in _names_in(member)}
+
+
 def _meant(name: str, value: Any, hooks: dict[str, Any], writes_hooks: bool) -> list[str]:
     """Those of the hooks and flags that this attribute looks like, the likeliest first."""
     if isinstance(value, bool):
@@ -42,6 +48,9 @@ def _meant(name: str, value: Any, hooks: dict[str, Any], writes_hooks: bool) -> 
         return []
     signature = inspect.signature(function)
     methods = {hook: list(inspect.signature(f).parameters) for hook, f in hooks.items() if inspect.isfunction(f)}
+    if name.startswith("on_") and any(hook.startswith("on_") for hook in hooks):  # Keras calls a round an epoch
+        return difflib.get_close_matches(name.replace("round", "epoch"), methods, cutoff=0.8)
+    methods = {hook: parameters for hook, parameters in methods.items() if not hook.startswith(("on_", "set_"))}
     near = difflib.get_close_matches(name, methods, cutoff=0.8)
     alike = [
         hook for hook, parameters in methods.items() if parameters == list(signature.parameters) and parameters[2:]

@@ -8,9 +8,11 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_fed.compiler import fingerprint
 from keras_fed.core import serializer, settings
 from keras_fed.errors import CheckpointError
 
@@ -48,5 +50,7 @@ def _is_stateless(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
         parts = value.values() if isinstance(value, Mapping) else value
         return bool(parts) and all(map(_is_stateless, parts))
+    if isinstance(value, keras.metrics.Metric) or fingerprint.changes_itself(value):
+        return False
     is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
     return callable(value) or is_frozen or settings.is_stock(value) or isinstance(value, (*_UNCHANGING, *_LOCKS))

@@ -3,8 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from keras_fed.compiler import description
 from keras_fed.core import settings
-from keras_fed.saving import models, setups
+from keras_fed.saving import models, run_description, setups
 from keras_fed.saving.run_description import is_among
 from keras_fed.server.server import Server
 
@@ -55,6 +56,19 @@ def _setup(server: Server, stored: State, changed: Collection[str]) -> State:
     if any(_is_rate(name, ("server_optimizer",)) for name in changed):
         return setup
     return {**setup, "server_tuning": stored["server_tuning"]}
+
+
+def set_tuned(server: Server, state: State, changed: Collection[str]) -> None:
+    """Gives layers and client optimizers the numbers that callbacks had set, such as an annealed dropout rate."""
+    holders = description.holders(server.model)
+    for name, (was, now) in run_description.differences(
+        run_description.of_run(server), state["description"] or {}
+    ).items():
+        path, _, attribute = name.rpartition(".")
+        is_number = isinstance(was, int | float) and isinstance(now, int | float)
+        held = vars(holders[path]).get(attribute) if path in holders and name not in changed else None
+        if is_number and isinstance(held, int | float) and held == now:
+            setattr(holders[path], attribute, was)
 
 
 def has_client_rate(changed: Collection[str]) -> bool:

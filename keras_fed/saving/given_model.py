@@ -34,9 +34,12 @@ def changed_parts(model: keras.Model, state: State) -> set[str]:
     return {part for part in parts if part not in as_given or run_description.differences(ours[part], as_given[part])}
 
 
-def check_layers(model: keras.Model, state: State, grow: bool) -> None:
-    """Raises if the model would compute something else with the stored weights."""
+def check(model: keras.Model, state: State, grow: bool) -> None:
+    """Raises if the model would compute something else with the stored weights, or might lose its own settings."""
+    older = run_description.older_differences(model, state)
+    _check_older_optimizer(model, state, {n: pair for n, pair in older.items() if n.startswith("client_optimizer")})
     changed = run_description.differences(description.architecture(model), state["description"] or {})
+    changed |= {name: pair for name, pair in older.items() if name.startswith("architecture.")}
     changed = {name: pair for name, pair in changed.items() if not _OF_TRAINING.search(name)}
     if grow:  # sizes and offsets differ, and whether each id keeps its row is checked by itself
         changed = {
@@ -47,6 +50,20 @@ def check_layers(model: keras.Model, state: State, grow: bool) -> None:
             f"The model differs from the one in the checkpoint: {run_description.in_words(changed)}. Make it as it was "
             "made for the run. To use the weights in another model, load the run, and copy them with set_weights. "
             "Nothing has been changed."
+        )
+
+
+def _check_older_optimizer(model: keras.Model, state: State, changed: dict[str, Any]) -> None:
+    """Formats 1 and 2 do not say how the model was compiled at first, so a difference may not be the user's."""
+    if not changed or not _backend.is_compiled(model) or "optimizer" in changed_parts(model, state):
+        return
+    if any(name.startswith("ReduceLROnPlateau") for name, _ in (state["fit"] or {}).get("callbacks", ())):
+        changed = {name: pair for name, pair in changed.items() if not name.endswith(".learning_rate")}
+    if changed:
+        raise CheckpointError(
+            f"The model's optimizer differs from the stored one: {run_description.in_words(changed)}. This older "
+            "checkpoint does not say whether you or the run have changed that. Pass the model uncompiled, or compiled "
+            "as stored. To go on with other settings, compile fed.model after loading."
         )
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +19,6 @@ from keras_fed import _backend
 from keras_fed.compiler import adapted, id_reads
 from keras_fed.compiler.graph import Value
 from keras_fed.compiler.id_reads import IdReads, Vocabulary
-from keras_fed.compiler.trace_key import TraceKey
 from keras_fed.data.columns import STRING, Spec
 from keras_fed.data.signature import Signature
 from keras_fed.errors import CheckpointError
@@ -31,20 +29,10 @@ State = Mapping[str, Any]
 _PROBES = 256  # examples, if they are narrow
 _PROBE_VALUES = 2**12  # in one column
 _KEEP = "Keep the number of hash bins, the modulus, offsets and all else that the row is computed from"
-_RECORDS: weakref.WeakKeyDictionary[Any, tuple[Any, list[dict[str, Any]]]] = weakref.WeakKeyDictionary()
 
 
-def record(model: keras.Model, signature: Signature | None, run: Any) -> list[dict[str, Any]]:
-    """Returns the record for a checkpoint. It is kept as long as the object `run`, and until the model changes."""
-    key, parts = _RECORDS.get(run, (None, []))
-    if key != (TraceKey.of(model), signature):
-        parts = _record(model, signature)
-        _RECORDS[run] = (TraceKey.of(model), signature), parts
-    return parts
-
-
-def _record(model: keras.Model, signature: Signature | None) -> list[dict[str, Any]]:
-    """A part for the model's call, and one for the weights that only its loss or its own step reads."""
+def record(model: keras.Model, signature: Signature | None) -> list[dict[str, Any]]:
+    """Returns a part for the model's call, and one for the weights that only its loss or its own step reads."""
     parts = []
     for training, traced, positions in _traces(model, signature):
         tables = {i: reads for i, reads in traced.reads.items() if i in positions}
@@ -198,7 +186,7 @@ def _record_from_config(model: keras.Model, state: State, signature: Signature |
         adapted.restore(stored, state["adapted"])
     except (configs.NotRebuilt, CheckpointError, ValueError, RuntimeError):
         return None
-    parts = _record(stored, signature)
+    parts = record(stored, signature)
     is_same = [tuple(weight.shape) for weight in _backend.stored_weights(stored)] == [v.shape for v in values]
     return parts if is_same else None
 

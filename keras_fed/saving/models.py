@@ -19,13 +19,9 @@ State = Mapping[str, Any]
 
 
 def capture(model: keras.Model) -> dict[str, Any]:
-    settings = _backend.compile_arguments(model) | {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
     weights = _backend.stored_weights(model)
-    with _backend.attributes(model, get_compile_config=dict):  # which is stored piece by piece
-        architecture = configs.describe(model)
     return {
-        "architecture": architecture,
-        "compile": {name: configs.describe(value) for name, value in settings.items()},
+        **configs_of(model),
         "tuning": tuning(model),
         "weights": [
             {"path": _backend.path(w), "trainable": bool(w.trainable), "value": _backend.view(_backend.read(w))}
@@ -36,6 +32,14 @@ def capture(model: keras.Model) -> dict[str, Any]:
         "assets": assets.capture(model),
         "lora": lora.capture(model),
     }
+
+
+def configs_of(model: keras.Model) -> dict[str, Any]:
+    settings = _backend.compile_arguments(model)
+    settings |= {"optimizer": getattr(model, "optimizer", None), "run_eagerly": model.run_eagerly}
+    with _backend.attributes(model, get_compile_config=dict):  # which is stored piece by piece
+        architecture = configs.describe(model)
+    return {"architecture": architecture, "compile": {name: configs.describe(v) for name, v in settings.items()}}
 
 
 def tuning(model: keras.Model) -> dict[str, Any]:

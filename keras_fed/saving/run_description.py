@@ -18,7 +18,7 @@ from keras_fed.core import serializer, settings
 from keras_fed.core.task import Sampling
 from keras_fed.data import digest
 from keras_fed.data.clients import Clients
-from keras_fed.saving import setups
+from keras_fed.saving import models, setups
 from keras_fed.server.local_work import LocalWork
 from keras_fed.server.server import Server
 
@@ -26,22 +26,29 @@ Description = Mapping[str, Plain]
 
 DATA = "the clients' data"
 _SHOWN = 4
+_STOPPING = ("monitor", "patience", "baseline", "restore_best_weights", "start_from_epoch")
 
 
 def of_run(server: Server) -> dict[str, Plain]:
     """Describes the model, its loss and optimizers, and the other arguments of `from_keras`."""
-    model, config = server.model, server.config
+    model, weights = server.model, _backend.weights(server.model)
+    held = {f"model.{name}": optimizer for name, optimizer in _backend.other_optimizers(model).items()}
+    held |= {"client_optimizer": model.optimizer} if _backend.is_compiled(model) else {}
+    held |= {"server_optimizer": server.config.server_optimizer}
+    found = dict(server.derived(_of_model))
+    found |= _joined(description.optimizer(optimizer, weights, path) for path, optimizer in held.items())
+    found |= _joined(fingerprint.of(item, path) for path, item in setups.methods(server).items())
+    found |= _of_setup(setups.capture(server)) if model.built else {}
+    return found
+
+
+def _of_model(model: keras.Model, _: Any) -> dict[str, Plain]:
     training = description.training(model)
     found = description.architecture(model) | description.making(model)
-    for part in "optimizer", "frozen", "loss", "loss_weights":  # other metrics change no weight
+    for part in "frozen", "loss", "loss_weights":  # other metrics change no weight
         found |= training.get(part, {})
     loss = _backend.compile_arguments(model).get("loss")
     found["the name of the loss"] = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    for name, held in _backend.other_optimizers(model).items():
-        found |= description.optimizer(held, _backend.weights(model), f"model.{name}")
-    found |= description.optimizer(config.server_optimizer, _backend.weights(model), "server_optimizer")
-    found |= _joined(fingerprint.of(item, path) for path, item in setups.methods(server).items())
-    found |= _of_setup(setups.capture(server)) if model.built else {}
     return found
 
 
@@ -65,6 +72,11 @@ def of_fit(sampling: Sampling, work: LocalWork, callbacks: Sequence[Any]) -> dic
             {name: getattr(c, name) for name in ("monitor", "factor", "patience", "cooldown", "min_lr")}
             for c in callbacks
             if isinstance(c, keras.callbacks.ReduceLROnPlateau)
+        ],
+        "EarlyStopping": [
+            {name: getattr(c, name) for name in _STOPPING} | {"min_delta": abs(c.min_delta)}  # Keras changes its sign
+            for c in callbacks
+            if isinstance(c, keras.callbacks.EarlyStopping)
         ],
     }
     return _joined(fingerprint.of(value, name) for name, value in arguments.items())
@@ -121,6 +133,28 @@ def stored(state: Mapping[str, Any], server: Server) -> Description:
         for name, value in settings.stored_attributes(method).items():
             found |= fingerprint.of(value, f"{path}.{name}") if name in arguments else {}
     return found
+
+
+def older_differences(
+    model: keras.Model, state: Mapping[str, Any], setup: Any = None
+) -> dict[str, tuple[Plain, Plain]]:
+    """Compares the Keras configs in a checkpoint of format 1 or 2, which has no description, with those of a model.
+
+    Args:
+        setup: That of our run, if the servers' optimizers are to be compared too.
+    """
+    if state["description"] is not None:
+        return {}
+
+    def described(configs: Mapping[str, Any], setup: Any) -> dict[str, Plain]:
+        parts = {"client_optimizer": configs["compile"]["optimizer"], "loss": configs["compile"].get("loss", {})}
+        parts |= {"server_optimizer": setup["server_optimizer"]} if setup else {}
+        if state["keras"] == keras.__version__:  # other releases write the same layer differently
+            parts["architecture"] = configs["architecture"]
+        found = _joined(description.of_config(part["config"], path) for path, part in parts.items() if "config" in part)
+        return {name: value for name, value in found.items() if name not in ("loss", "loss.config")}  # it has aliases
+
+    return differences(described(models.configs_of(model), setup), described(state["model"], state["setup"]))
 
 
 def differences(ours: Description, *theirs: Description) -> dict[str, tuple[Plain, Plain]]:

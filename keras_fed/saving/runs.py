@@ -55,7 +55,7 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         "run": {name: getattr(server.config.run, name) for name in ("id", "name", "model_as_given")},
         "description": run_description.of_run(server),
         "round": run.round,
-        "model": {**models.capture(server.model), "rows": id_rows.record(server.model, server.signature, server)},
+        "model": {**models.capture(server.model), "rows": server.derived(id_rows.record)},
         "listed": server.list_ids.state(),
         "setup": setups.capture(server),
         "optimizer": server.optimizer.state(weights),
@@ -113,7 +113,7 @@ def load(
             model.compile(**settings)
         with models.fitting(model, state["model"], _signature(state), grow=grow):
             if not made_here:
-                given_model.check_layers(model, state, grow)
+                given_model.check(model, state, grow)
             config = setups.rebuild(state["setup"], model, custom_objects)
             optimizer = _optimizer(config.server_optimizer, model, state)
         if settings is not None and not made_here:
@@ -134,15 +134,26 @@ def load(
         return server
 
 
-def resume(server: Server, state: State, path: pathlib.Path, script: Description, accept_changes: bool) -> None:
-    """Keeps the script's own objects, and gives them the stored state.
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """A script that is resuming.
 
-    Args:
-        script: The description of the run and of the call of `fit`, as they were when that call began.
+    Attributes:
+        description: Of the run and of the call of `fit`, as the script itself has set them up.
+        accepts_changes: Whether it goes on if that is not what the checkpoint was made from.
+        steered: The attributes that its callbacks mention, and so may have set.
     """
+
+    description: Description
+    accepts_changes: bool
+    steered: Collection[str]
+
+
+def resume(server: Server, state: State, path: pathlib.Path, script: Script) -> Collection[str]:
+    """Keeps the script's own objects, and gives them the stored state. Returns the names of what it has changed."""
     with _reading(state):
         with models.fitting(server.model, state["model"], _signature(state), resuming=True):
-            changed = check_script(server, state, path, script, accept_changes)
+            changed = check_script(server, state, path, script)
             before, state = state, changes.applied(server, state, changed)
             try:
                 optimizer = _optimizer(server.config.server_optimizer, server.model, state)
@@ -155,17 +166,20 @@ def resume(server: Server, state: State, path: pathlib.Path, script: Description
         _restore(server, state, optimizer)
         optimizer.given, run = server.config.server_optimizer, server.config.run
         run.id, run.name = state["run"]["id"], run.name or state["run"]["name"]
+        changes.set_tuned(server, state, changed)
+    return changed
 
 
-def check_script(
-    server: Server, state: State, path: pathlib.Path, script: Description, accept_changes: bool
-) -> Collection[str]:
+def check_script(server: Server, state: State, path: pathlib.Path, script: Script) -> Collection[str]:
     """Returns the names of what the script has changed, or raises if the stored run may not go on with that."""
     began_with = state["fit"]["began_with"] if state["fit"] else {}
-    ours = {**run_description.of_run(server), **script}  # an unbuilt model has told less of itself
+    ours = {**run_description.of_run(server), **script.description}  # an unbuilt model has told less of itself
     changed = run_description.differences(ours, began_with, run_description.stored(state, server))
+    if state["description"] is None:
+        older = run_description.older_differences(server.model, state, setups.capture(server))
+        changed |= {name: pair for name, pair in older.items() if name.rpartition(".")[2] not in script.steered}
     obstacle = changes.obstacle(server, state, changed) if changed else None
-    if changed and (obstacle or not accept_changes):
+    if changed and (obstacle or not script.accepts_changes):
         way_on = (
             f"The run cannot go on like that, since {obstacle}. Set it up as before."
             if obstacle

@@ -1,10 +1,13 @@
 """A folder of checkpoints, one per round."""
 
+import contextlib
 import itertools
+import os
 import pathlib
 import re
+import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from keras_fed.core import atomic
@@ -44,6 +47,31 @@ def newest(directory: pathlib.Path) -> tuple[pathlib.Path, dict[str, Any]] | Non
             f"No checkpoint in {str(directory)!r} is whole. {damage[0]} To start again, move them away."
         ) from damage[0]
     return None
+
+
+@contextlib.contextmanager
+def held(directory: pathlib.Path) -> Iterator[Callable[[], None]]:
+    """Gives a function that takes the folder for one run until the block ends, or raises if another run has it."""
+    with contextlib.ExitStack() as stack:
+
+        def hold() -> None:
+            if sys.platform == "win32":
+                return
+            import fcntl
+
+            try:
+                stack.callback(os.close, folder := os.open(directory, os.O_RDONLY))
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # a forked child would go on holding it
+            except BlockingIOError:
+                raise CheckpointError(
+                    f"Another fit is saving into {str(directory)!r} right now, and each would replace the other's "
+                    "checkpoints. Wait until it has ended, or give Checkpoint another directory."
+                ) from None
+            except OSError:  # some network file systems have no locks
+                pass
+
+        yield hold
 
 
 def affordable(directory: pathlib.Path, rounds: Sequence[int]) -> list[int]:

@@ -1,17 +1,23 @@
 """Refuses, before its first round, a call that could not train as its settings say."""
 
+import math
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_fed import _backend
 from keras_fed.compiler import optimizers, option_checks, schedules
 from keras_fed.core import hooks
+from keras_fed.data.clients import Clients
+from keras_fed.data.examples import DATASETS, count_examples, lists_are_nests
 from keras_fed.errors import ArgumentError, SettingWarning
 from keras_fed.server.local_work import LocalWork
 from keras_fed.server.server import Server
 
+_ROUNDING = 1e-12  # by which a formula for a rate may miss 0
 _NEW_CLIENT_RATE = "Compile fed.model again, with an optimizer that has a longer schedule or a number as its rate."
 _NEW_SERVER_RATE = (
     "Set a longer schedule as the server optimizer's `learning_rate`. For a stored run, pass another optimizer to "
@@ -19,13 +25,13 @@ _NEW_SERVER_RATE = (
 )
 
 
-def check_fit(server: Server, work: LocalWork, rounds: int) -> None:
+def check_fit(server: Server, clients: Clients, work: LocalWork, rounds: int) -> None:
     """For each `fit`, since the model may have been compiled again."""
     optimizer, batching, algorithm = server.model.optimizer, work.batching, server.config.algorithm
     hooks.check_spelling(algorithm)
     inner = optimizer.inner_optimizer if _backend.is_loss_scaled(optimizer) else optimizer
     algorithm.check(inner, batching.epochs if batching.steps is None and work.function is None else None)
-    _check_client_optimizers(server, batching.steps or batching.epochs)
+    _check_client_optimizers(server, lambda: _usual_steps(clients, work))
 
     clients_end = schedules.end(_client_optimizers(server.model), server.round, rounds)
     _report_end("clients'", clients_end, server.round, _NEW_CLIENT_RATE)
@@ -34,7 +40,7 @@ def check_fit(server: Server, work: LocalWork, rounds: int) -> None:
 
 def check_reconstruction(server: Server, epochs: int) -> None:
     """All its steps have the rate of the next round, so a warm-up or a pause stops it too."""
-    _check_client_optimizers(server, epochs)
+    _check_client_optimizers(server, lambda: epochs)
     stepping = _client_optimizers(server.model)
     stands_still = not any(optimizers.rate_in_round(optimizer, server.round) for optimizer in stepping)
     if (stands_still and any(map(schedules.is_scheduled, stepping))) or schedules.end(stepping, server.round, 1) == 0:
@@ -44,9 +50,47 @@ def check_reconstruction(server: Server, epochs: int) -> None:
         )
 
 
-def _check_client_optimizers(server: Server, fewest_steps: int) -> None:
+class SchedulerWatch:
+    """Notices when the `LearningRateScheduler` of one fit has run down, which shows only once it has set the rate."""
+
+    def __init__(self, server: Server, callbacks: Sequence[Any]) -> None:
+        self._server, self._first = server, server.round
+        self._schedules = [c.schedule for c in callbacks if isinstance(c, keras.callbacks.LearningRateScheduler)]
+        self._has_warned = False
+
+    def check(self) -> None:
+        """To be called before each round, after `on_epoch_begin`."""
+        if not self._schedules:
+            return
+        at, fix = self._server.round, "Give it a longer schedule, or one that ends above 0."
+        rate = max(optimizers.rate_in_round(optimizer, at) for optimizer in _client_optimizers(self._server.model))
+        if rate < -_ROUNDING:
+            raise ArgumentError(
+                f"LearningRateScheduler has set the rate {rate:.3g} for round {at + 1}, which would undo training. "
+                f"{fix}"
+            )
+        if rate <= 0 and at and not self._has_warned and not schedules.rises_again(self._schedules[-1], at):
+            self._has_warned = True
+            _report_end("clients'", at - self._first, self._first, fix)
+
+
+def _usual_steps(clients: Clients, work: LocalWork) -> int:
+    """Returns a number of steps that the clients with at least half of all examples take, as far as that is known."""
+    batching = work.batching
+    is_unknown = work.function or batching.sampler or clients._is_lazy or clients._is_elsewhere
+    is_unknown = is_unknown or any(isinstance(data, DATASETS) for data in clients.values())
+    if batching.steps or not batching.batch_size or is_unknown:
+        return batching.steps or batching.epochs
+    if None in (nests := lists_are_nests(clients.items())):
+        return batching.epochs
+    sizes = np.sort([count_examples(client, data, nests) for client, data in clients.items()])
+    size = int(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)])
+    return batching.epochs * math.ceil(size / batching.batch_size)
+
+
+def _check_client_optimizers(server: Server, steps: Callable[[], int]) -> None:
     for optimizer in () if server.config.algorithm.plain_sgd else _client_optimizers(server.model):
-        option_checks.check_client_settings(optimizer, fewest_steps)
+        option_checks.check_client_settings(optimizer, steps)
 
 
 def _client_optimizers(model: keras.Model) -> list[Any]:

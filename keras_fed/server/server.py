@@ -7,8 +7,8 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import keras
 
@@ -41,6 +41,8 @@ from keras_fed.server.rule_choice import RuleChoice
 from keras_fed.server.selected_rows import SelectedRows
 from keras_fed.server.state import RunState, new_positions
 from keras_fed.server.weight_store import WeightStore
+
+T = TypeVar("T")
 
 
 class Server:
@@ -82,6 +84,7 @@ class Server:
         self._heat: Mapping[str, Heat] = {}
         self._heat_counted_for: tuple[Any, Any] = None, None  # the population's data, and the cache's key
         self._keyed_by = _backend.weights(model)  # the weights that the positions in `state` refer to
+        self._derived: dict[Any, tuple[Any, Signature | None, Any]] = {}
 
     @property
     def round(self) -> int:
@@ -102,6 +105,16 @@ class Server:
             self.cache.drop_stale()
         if self._followed is not self.cache.key:
             self._follow_weights()
+
+    def derived(self, compute: Callable[[keras.Model, Signature | None], T]) -> T:
+        """Returns `compute(model, signature)`, which is kept until either changes."""
+        if self.cache.may_be_stale():
+            self.cache.drop_stale()
+        key, signature, value = self._derived.get(compute, (None, None, None))
+        if key is not self.cache.key or signature != self.signature:
+            value = compute(self.model, self.signature)
+            self._derived[compute] = self.cache.key, self.signature, value
+        return value
 
     def start_fit(self, clients: Clients, work: LocalWork, min_clients: int) -> None:
         self.start_call()

@@ -151,3 +151,10 @@ def test_callbacks_that_cannot_work_are_refused(tmp_path):
         fed.fit(clients, callbacks=[lambda metrics: metrics])
     with pytest.raises(ArgumentError, match="BackupAndRestore"):
         fed.fit(clients, callbacks=[stock.BackupAndRestore(str(tmp_path))])
+
+
+@pytest.mark.parametrize("name, meant", [("transform_metric", "transform_metrics"), ("on_round_end", "on_epoch_end")])
+def test_a_misspelt_hook_is_refused(name, meant):
+    mine = type("Mine", (kf.callbacks.Callback,), {name: lambda self, first, second: None})
+    with pytest.raises(kf.Error, match=f"never uses Mine.{name}. Did you mean '{meant}'"):
+        kf.FederatedModel.from_keras(scalar()).fit([towards(1)], callbacks=[mine()], verbose=0)

@@ -1,6 +1,9 @@
 """A checkpoint knows what its run was made from."""
 
+import argparse
 import os
+import pathlib
+import shutil
 
 import keras
 import numpy as np
@@ -10,6 +13,7 @@ import keras_fed as kf
 from keras_fed.callbacks import Checkpoint
 from keras_fed.errors import CheckpointError
 from tests.models import QUIET, compiled, first_weight, scalar, sgd, towards
+from tests.saving import runs
 
 load = kf.FederatedModel.load
 
@@ -125,7 +129,7 @@ def test_a_folder_that_is_ahead_does_not_replace_a_loaded_run(tmp_path):
     good = tmp_path / "good.kfed"
     day(kf.FederatedModel.from_keras(line(), jit_compile=False), tmp_path, 64).save(good)
     day(load(good), tmp_path, -1000)
-    with pytest.raises(CheckpointError, match="ahead of the run .* it has 4 rounds, and the loaded run 2"):
+    with pytest.raises(CheckpointError, match=r"ahead of the run .* it has 4 rounds, and the loaded run 2"):
         day(load(good), tmp_path, 64)
     assert first_weight(day(load(good), tmp_path, 64, accept_changes=True).model) == [60]
     assert first_weight(load(tmp_path / "run").model) == [60]
@@ -141,7 +145,7 @@ def test_a_script_that_loads_a_run_resumes_after_a_crash_but_not_in_another_runs
     script(tmp_path / "first").save(good)
     with pytest.raises(KeyboardInterrupt):
         day(load(good), tmp_path, 64, keras.callbacks.LambdaCallback(on_epoch_begin=crash))
-    with pytest.raises(CheckpointError, match="the clients' data has changed"):
+    with pytest.raises(CheckpointError, match="ahead of the run that was loaded"):  # other data: a step back
         day(load(good), tmp_path, 0)
     assert first_weight(day(load(good), tmp_path, 64).model) == [56]
     for other in script(tmp_path / "other", 5), load(tmp_path / "other"):
@@ -173,3 +177,128 @@ def test_the_compile_settings_of_from_keras_outlast_loading_into_the_same_model(
 def test_clients_that_are_drawn_anew_each_time_are_no_change(tmp_path):
     clients = kf.Clients.from_function([0], lambda _: towards(np.random.default_rng().normal()))
     assert [script(tmp_path, rounds, clients=clients).round for rounds in (1, 2)] == [1, 2]
+
+
+def test_settings_that_code_reads_from_outside_are_compared_but_not_what_it_writes(tmp_path):
+    calls, log = 0, []
+
+    def run(rate=0.25, factor=1, rates=(0.0,), weight=1.0, power=2):
+        args, config, extra, weights = (
+            argparse.Namespace(rate=rate),
+            {"factor": factor},
+            list(rates),
+            np.array([weight]),
+        )
+
+        class Loss(keras.losses.Loss):
+            exponent = power
+
+            def call(self, y, predicted):
+                return (y - predicted) ** self.exponent * weights
+
+        def sample(_, ids):
+            nonlocal calls
+            calls += 1
+            log.append(0.5)
+            return ids
+
+        scheduler = keras.callbacks.LearningRateScheduler(lambda _: args.rate * config["factor"] + extra[0])
+        return script(tmp_path, model={"loss": Loss()}, callbacks=[scheduler], client_sampler=sample)
+
+    assert run().run_id == run().run_id
+    for change, name in [
+        ({"rate": 0.5}, "args.rate"),
+        ({"factor": 2}, "config.factor"),
+        ({"rates": [0.5]}, "extra.0"),
+        ({"weight": 2.0}, "weights"),
+        ({"power": 4}, "exponent"),
+    ]:
+        with pytest.raises(CheckpointError, match=f"{name}`"):
+            run(**change)
+
+
+def test_what_a_callback_changed_in_a_finished_fit_is_no_change_of_the_script(tmp_path):
+    def run(rounds):
+        factor, model = 1.0, scalar(sgd(0.25))
+
+        def begin(index, _):
+            nonlocal factor
+            factor = 1 / (index + 1)
+            model.optimizer.weight_decay = (model.optimizer.weight_decay or 0) + 0.25
+
+        model.optimizer.weight_decay = 0.25
+        fed = kf.FederatedModel.from_keras(model, loss=lambda y, p: factor * (y - p) ** 2, jit_compile=False)
+        for count in 2, rounds:
+            callbacks = [Checkpoint(tmp_path), keras.callbacks.LambdaCallback(on_epoch_begin=begin)]
+            fed.fit([towards(64)], rounds=count, callbacks=callbacks, **QUIET)
+        return first_weight(model)
+
+    weight = 0
+    for n in 1, 2, 3, 4:
+        weight += (64 - weight) / (2 * n) - weight * (n + 1) / 16
+    run(1)
+    assert run(2) == pytest.approx([weight])
+
+
+def test_fewer_rounds_than_the_folder_has_do_not_give_its_weights(tmp_path):
+    script(tmp_path, 3)
+    with pytest.raises(CheckpointError, match="it has 3 rounds, and `rounds` asks for 2"):
+        script(tmp_path, 2)
+    assert first_weight(script(tmp_path, 2, accept=True).model) == [48] and load(tmp_path / "set-aside-1").round == 3
+
+
+def test_a_run_that_stopped_early_goes_on_once_a_change_is_accepted(tmp_path):
+    def run(patience, accept=False):
+        stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=patience)
+        return script(tmp_path, 4, accept, callbacks=[stop]).round
+
+    assert run(1) == run(1) == 2
+    with pytest.raises(CheckpointError, match="patience` was 1 and is now 9"):
+        run(9)
+    assert run(9, accept=True) == 4
+
+
+def test_a_folder_serves_one_fit_at_a_time(tmp_path):
+    second = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: script(tmp_path))
+    with pytest.raises(CheckpointError, match="Another fit is saving into"):
+        script(tmp_path, callbacks=[second])
+    assert script(tmp_path).round == 1
+
+
+def test_a_callable_that_counts_is_state_that_cannot_be_stored(tmp_path):
+    class Count:
+        def __init__(self):
+            self.calls = 0
+
+        def __call__(self):
+            self.calls += 1
+
+    class Holding(kf.aggregation.Mean):
+        pass
+
+    for held in Count(), keras.metrics.Mean():
+        rule = Holding()
+        rule.held = held
+        with pytest.raises(CheckpointError, match=r"cannot store Holding.held"):
+            script(tmp_path, wrap={"aggregation": rule})
+
+
+def test_an_older_checkpoint_is_compared_by_its_configs(tmp_path):
+    name = f"format-2-keras-{keras.__version__[0]}-private.kfed"
+    shutil.copy(pathlib.Path(runs.__file__).with_name("fixtures") / name, tmp_path / "round-000002.kfed")
+
+    def run(rate=None, *callbacks):
+        fed, clients, fit = runs.private()
+        if rate:
+            fed.model.optimizer.learning_rate = rate
+        fed.fit(clients, rounds=2, callbacks=[Checkpoint(tmp_path), *callbacks], **QUIET, **fit)
+        return fed.model
+
+    stored = float(run().optimizer.learning_rate)
+    with pytest.raises(CheckpointError, match=r"`client_optimizer.learning_rate` was .* and is now 8.0"):
+        run(8.0)
+    model = run(8.0, keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2))  # which may have lowered it
+    assert float(model.optimizer.learning_rate) == stored and load(tmp_path, model=model).round == 2
+    model.optimizer.learning_rate = 8.0
+    with pytest.raises(CheckpointError, match="optimizer differs from the stored one"):
+        load(tmp_path, model=model)

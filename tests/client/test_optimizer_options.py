@@ -1,6 +1,7 @@
 """Each setting of the clients' optimizer takes effect, or is refused by name."""
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -31,6 +32,15 @@ def test_an_average_is_taken_where_clients_have_the_steps_for_it():
     fed = kf.FederatedModel.from_keras(scalar(sgd(0.5, use_ema=True, ema_momentum=0.9)), jit_compile=False)
     fed.fit([towards(1)], local_steps=30, **QUIET)
     assert first_weight(fed.model) == pytest.approx([1 - 0.9**30 * keras.__version__.startswith("2")], abs=1e-5)
+
+
+def test_the_steps_for_an_average_are_those_of_the_clients_with_most_examples():
+    fed = kf.FederatedModel.from_keras(scalar(sgd(0.5, use_ema=True, ema_momentum=0.9)), jit_compile=False)
+    small, large = ((np.ones((n, 1)), np.ones(n)) for n in (20, 30))
+    with pytest.raises(ArgumentError, match="`use_ema`"):
+        fed.fit([small, small, large], batch_size=1, **QUIET)
+    fed.fit([small, large], batch_size=1, **QUIET)
+    assert first_weight(fed.model) == pytest.approx([1], abs=0.1)
 
 
 def test_a_callback_that_cannot_set_a_scheduled_rate_is_refused():

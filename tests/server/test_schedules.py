@@ -42,3 +42,19 @@ def test_a_reconstruction_at_the_end_is_refused():
     fed.fit({"a": towards(8)}, **QUIET)
     with pytest.raises(ArgumentError, match="`reconstruct` would fit nothing"):
         fed.reconstruct({"b": towards(8)}, verbose=0)
+
+
+def test_a_scheduler_callback_may_pause_but_not_end_or_go_below_zero():
+    fed = kf.FederatedModel.from_keras(scalar(), jit_compile=False)
+
+    def fit(rounds, last=0.0):
+        scheduler = keras.callbacks.LearningRateScheduler(lambda index: [0.25, 0.0, 0.25, last][min(index, 3)])
+        fed.fit([towards(8)], rounds=rounds, callbacks=[scheduler], **QUIET)
+
+    with pytest.raises(SettingWarning, match="from round 4 on, so only the first 3"):
+        fit(5)
+    with pytest.raises(ArgumentError, match="from round 4 on, so this fit would train nothing"):
+        fit(1)
+    with pytest.raises(ArgumentError, match=r"the rate -0.25 for round 4"):
+        fit(1, -0.25)
+    assert first_weight(fed.model) == [6] and fed.round == 3
