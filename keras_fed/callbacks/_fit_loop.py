@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_fed.callbacks import _csv_log
+from keras_fed.callbacks import _best_local, _csv_log
 from keras_fed.callbacks._history import History
 from keras_fed.callbacks._listeners import Listeners
 from keras_fed.callbacks._progress import Progress
@@ -64,6 +64,7 @@ class Fit:
     def _run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
         server, listeners = self.server, self.listeners
         fit_checks.check_fit(server, self.clients, self.work, rounds)
+        _best_local.add(server, listeners.all)
         server.start_fit(self.clients, self.work, self.cohorts.min_clients)
         server.optimizer.begin_fit(server.model)
         history = next((c for c in listeners.all if isinstance(c, keras.callbacks.History)), None)

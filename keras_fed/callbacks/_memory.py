@@ -8,7 +8,7 @@ import keras
 from keras_fed import _backend
 
 _ATTRIBUTES = {
-    "EarlyStopping": ("best", "wait", "best_epoch", "best_weights", "stopped_epoch"),
+    "EarlyStopping": ("best", "wait", "best_epoch", "best_weights", "best_local", "stopped_epoch"),
     "ReduceLROnPlateau": ("best", "wait", "cooldown_counter"),
     "ModelCheckpoint": ("best", *_backend.SAVE_COUNTERS),
 }

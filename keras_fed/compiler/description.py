@@ -65,10 +65,10 @@ def architecture(model: keras.Model) -> dict[str, Plain]:
 
 
 def making(model: keras.Model) -> dict[str, Plain]:
-    """Returns what only a script that is run again must repeat: the initializers, and the user's own code."""
+    """Returns what only a script that is run again must repeat: initializers, precision and the user's code."""
     found: dict[str, Plain] = {}
     for i, layer in enumerate(_layers(model)):
-        found |= fingerprint.of(layer, f"layer {i}")
+        found |= fingerprint.of(layer, f"layer {i}") | {f"layer {i}.compute_dtype": str(layer.compute_dtype)}
         for name, value in vars(layer).items():
             found |= fingerprint.of(value, f"layer {i}.{name}") if name.endswith("initializer") else {}
     return found

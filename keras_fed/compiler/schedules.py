@@ -11,8 +11,10 @@ import numpy as np
 
 from keras_fed import _backend
 from keras_fed.compiler import optimizers
+from keras_fed.errors import ArgumentError
 
 _NEGLIGIBLE = 1e-8  # as a share of a schedule's highest rate; float32 loses a step that is so much shorter
+_ROUNDING = 1e-6  # as such a share, by which a formula in float32 may miss 0
 _AHEAD = np.unique([*range(16), *np.geomspace(16, 1e6, 60).astype(int)]).tolist()  # where a schedule is looked at
 
 
@@ -49,18 +51,23 @@ def _end(optimizer: Any, first: int, count: int) -> int:
     @functools.cache
     def rate(step: int) -> float:
         try:
-            return abs(optimizers.rate_in_round(optimizer, step))
+            return optimizers.rate_in_round(optimizer, step)
         except Exception:
             if step == first:
                 raise
             return 0.0  # a schedule of the user's, such as a list of rates, need not reach that far
 
     last = first + count - 1
+    if (lowest := min(rate(first), rate(last))) < -_ROUNDING * max(rate(0), rate(1), 0):
+        raise ArgumentError(
+            f"The learning-rate schedule {type(_backend.rate_setting(optimizer)).__name__} goes down to {lowest:.3g} "
+            "in this call, which would undo training. Train for fewer rounds, or use a schedule that stays above 0."
+        )
     if rate(last) > _NEGLIGIBLE * max(rate(0), rate(1)):
         return count
     bends = [int(step) + 1 for step in getattr(_backend.rate_setting(optimizer), "boundaries", ())]
     steps = {*bends, *(start + ahead for start in (0, first, last) for ahead in _AHEAD)}
-    floor = _NEGLIGIBLE * max(rate(step) for step in steps if step <= last)
+    floor = _NEGLIGIBLE * max(0, *(rate(step) for step in steps if step <= last))
     alive = max((step for step in steps if step >= first and rate(step) > floor), default=None)
     if alive is None or alive >= last:
         return 0 if alive is None else count

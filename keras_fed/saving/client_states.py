@@ -13,7 +13,7 @@ from keras_fed.data.columns import starts_of
 def pack(states: Mapping[Any, ClientState]) -> dict[str, Any]:
     """The entries `local`, `held` and `clients` of a checkpoint."""
     return {
-        "local": _pack_weights(states),
+        "local": pack_weights(states),
         "held": {client: state.version for client, state in states.items() if state.version},
         "clients": {
             client: {"payloads": state.payloads, "transforms": state.transforms}
@@ -25,12 +25,12 @@ def pack(states: Mapping[Any, ClientState]) -> dict[str, Any]:
 
 def unpack(stored: Mapping[str, Any]) -> dict[Any, ClientState]:
     states = {client: ClientState(**rest) for client, rest in stored["clients"].items()}
-    for client, weights in _unpack_weights(stored["local"]).items():
+    for client, weights in unpack_weights(stored["local"]).items():
         states[client] = dataclasses.replace(states.get(client, NO_STATE), weights=weights)
     return states | {client: ClientState(version=version) for client, version in stored["held"].items()}
 
 
-def _pack_weights(states: Mapping[Any, ClientState]) -> list[dict[str, Any]]:
+def pack_weights(states: Mapping[Any, ClientState]) -> list[dict[str, Any]]:
     """A few large arrays per weight, however many clients there are."""
     packed = []
     for position in sorted({position for state in states.values() for position in state.weights}):
@@ -72,7 +72,7 @@ def _unpack_spans(part: Mapping[str, Any]) -> dict[int, list[Span]]:
     return spans
 
 
-def _unpack_weights(packed: list[Mapping[str, Any]]) -> dict[Any, dict[int, Any]]:
+def unpack_weights(packed: list[Mapping[str, Any]]) -> dict[Any, dict[int, Any]]:
     weights: dict[Any, dict[int, Any]] = {}
     for part in packed:
         spans = _unpack_spans(part)

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from keras_fed import _backend
-from keras_fed.compiler import description, fingerprint
+from keras_fed.compiler import description, fingerprint, optimizers
 from keras_fed.compiler.fingerprint import Plain
 from keras_fed.core import serializer, settings
 from keras_fed.core.task import Sampling
@@ -38,7 +38,12 @@ def of_run(server: Server) -> dict[str, Plain]:
     found = dict(server.derived(_of_model))
     found |= _joined(description.optimizer(optimizer, weights, path) for path, optimizer in held.items())
     found |= _joined(fingerprint.of(item, path) for path, item in setups.methods(server).items())
-    found |= _of_setup(setups.capture(server)) if model.built else {}
+    if model.built:
+        found |= _of_setup(setups.capture(server))
+        for path, optimizer in held.items():
+            for i, inner in enumerate(optimizers.all_stepping(optimizer, weights)):
+                exempt = [at for at, w in enumerate(weights) if inner.weight_decay and not _backend.decays(inner, w)]
+                found[f"{path}.{i}.exclude_from_weight_decay"] = f"the weights at {exempt}"
     return found
 
 

@@ -93,6 +93,10 @@ class ListIds:
         self._note_named(only_known=True)
         return [[client, member.digest] for client, member in self._known.items() if member.digest]
 
+    def renumbered(self, stored: Collection[Any]) -> dict[Any, int]:
+        """Returns the present id of each client in an earlier `state`. A resumed script may list them otherwise."""
+        return dict(_matched({client: _Member(stored=digest) for client, digest in stored}, self._known))
+
     def resumed(self, stored: Collection[Any], states: dict[Any, ClientState]) -> dict[Any, ClientState]:
         """Takes in a checkpoint's `state`, and returns its clients' states under the ids of the script's list."""
         theirs = {client: _Member(stored=digest) for client, digest in stored}

@@ -26,7 +26,9 @@ class Transaction:
     def __init__(self, server: Server, undoable: bool) -> None:
         self._server, self._undo = server, Undo() if undoable else None
         self._before, self._names = server.state, server.cache.adapter.names
-        self._rules = [(rule, copy.deepcopy(settings.attributes(rule))) for rule in server.choice.custom_rules()]
+        algorithm = server.config.algorithm
+        own = server.choice.custom_rules() + ([] if settings.is_stock(algorithm) else [algorithm])
+        self._methods = [(method, copy.deepcopy(settings.attributes(method))) for method in own]
         self.report: Report | None = None
 
     def __enter__(self) -> Transaction:
@@ -48,7 +50,7 @@ class Transaction:
                 self._server.weights.take_back(self._undo)
             self._server.state, self.report = self._before, None
             self._server.cache.adapter.names = self._names  # or a wrong first client would lock out the mended data
-            for rule, attributes in self._rules:
-                for name in settings.attributes(rule).keys() - attributes.keys():
-                    del vars(rule)[name]
-                vars(rule).update(attributes)
+            for method, attributes in self._methods:
+                for name in settings.attributes(method).keys() - attributes.keys():
+                    del vars(method)[name]
+                vars(method).update(attributes)

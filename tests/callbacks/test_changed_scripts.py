@@ -12,7 +12,7 @@ import pytest
 import keras_fed as kf
 from keras_fed.callbacks import Checkpoint
 from keras_fed.errors import CheckpointError
-from tests.models import QUIET, compiled, first_weight, scalar, sgd, towards
+from tests.models import QUIET, compiled, first_weight, keras3_only, scalar, sgd, towards
 from tests.saving import runs
 
 load = kf.FederatedModel.load
@@ -68,6 +68,35 @@ def test_each_change_is_refused_by_name_and_nothing_is_written(tmp_path):
     assert load(tmp_path).name == "second" and script(tmp_path / "other").run_id != first.run_id
 
 
+def test_precision_and_exemptions_from_weight_decay_are_compared(tmp_path):
+    def run(dtype="float32", exempt=False):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, dtype=dtype)])
+        compiled(model, sgd(weight_decay=0.1)).optimizer.exclude_from_weight_decay(model.weights[:exempt])
+        fed = kf.FederatedModel.from_keras(model, jit_compile=False)
+        fed.fit([towards(1)], callbacks=[Checkpoint(tmp_path)], **QUIET)
+
+    run()
+    for change, name in ({"dtype": "mixed_bfloat16"}, "dtype"), ({"exempt": True}, "exclude_from_weight_decay"):
+        with pytest.raises(CheckpointError, match=name):
+            run(**change)
+
+
+def test_an_algorithms_attributes_go_back_with_a_round_that_is_undone():
+    class Counting(kf.algorithms.Algorithm):
+        def __init__(self):
+            self.rounds = 0
+
+        def server_update(self, change, payloads, server):
+            self.rounds += 1
+            return change, {}
+
+    fed = kf.FederatedModel.from_keras(scalar(), algorithm=(algorithm := Counting()), jit_compile=False)
+    fed.fit([towards(1)], **QUIET)
+    with pytest.raises(ZeroDivisionError):
+        fed.fit([towards(1)], callbacks=[kf.callbacks.MetricsTransform(lambda *_: 1 / 0)], **QUIET)
+    assert fed.round == algorithm.rounds == 1
+
+
 def test_the_users_own_code_is_compared_by_what_it_does(tmp_path):
     script(tmp_path, model={"loss": scaled(1)})
     with pytest.raises(CheckpointError, match=r"factor` was 1 and is now 2"):
@@ -94,6 +123,7 @@ def test_accepted_changes_take_effect_and_are_then_the_runs_own(tmp_path, change
         script(tmp_path, 2)
 
 
+@keras3_only  # the SGD of Keras 2 keeps a velocity even without momentum, so it goes on from that
 def test_a_server_optimizer_with_another_setting_keeps_its_count_of_rounds(tmp_path):
     def server(**settings):
         return {"server_optimizer": sgd(keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5), **settings)}

@@ -172,3 +172,19 @@ def test_mistakes_are_named():
     with pytest.raises(ArgumentError, match="no `local_weights`"):
         kf.FederatedModel.from_keras(lookup()).get_local_weights("ann")
     assert fed.get_local_weights("ann")[0][1] == 4
+
+
+def test_restoring_the_best_weights_takes_local_weights_back_too_also_after_a_resume(tmp_path):
+    def run(rounds, targets):
+        model = scalar(sgd(0.25))  # which halves the distance in each round
+        fed = kf.FederatedModel.from_keras(model, local_weights=model.layers, jit_compile=False)
+        stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=3, restore_best_weights=True)
+        callbacks = [stop, kf.callbacks.Checkpoint(tmp_path)]
+        crash = keras.callbacks.LambdaCallback(on_epoch_begin=lambda index, _: 1 / (rounds - index))
+        fed.fit([towards(target) for target in targets], rounds=9, callbacks=[*callbacks, crash], **QUIET)
+        return fed
+
+    with pytest.raises(ZeroDivisionError):
+        run(2, [8, 16])
+    for fed in run(9, [16, 8]), kf.FederatedModel.load(tmp_path):
+        assert fed.round == 4 and [fed.get_local_weights(client)[0].item() for client in (0, 1)] == [8, 4]

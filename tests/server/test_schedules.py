@@ -58,3 +58,9 @@ def test_a_scheduler_callback_may_pause_but_not_end_or_go_below_zero():
     with pytest.raises(ArgumentError, match=r"the rate -0.25 for round 4"):
         fit(1, -0.25)
     assert first_weight(fed.model) == [6] and fed.round == 3
+
+
+def test_a_schedule_that_goes_below_zero_is_refused():
+    fed = kf.FederatedModel.from_keras(scalar(sgd(schedules.PolynomialDecay(0.1, 4, -0.1))))
+    with pytest.raises(ArgumentError, match=r"goes down to -0.05"):
+        fed.fit([towards(8)], rounds=4, **QUIET)
