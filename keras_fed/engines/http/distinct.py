@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
@@ -22,7 +22,8 @@ _GAP, _SHARE = 100, 0.9  # examples that each weigh so many times any other, and
 
 def count(batches: ClientBatches, clients: Clients, batching: Batching, round_index: int = 0) -> int:
     """That of the epoch with the fewest, since the metrics that leave are those of a single epoch."""
-    epochs = [_used(runs) for runs in batches.epochs]
+    held = batches.held_examples()
+    epochs = (_used(runs, held) for runs in batches.varied_epochs())
     data = None if clients._collation.collate is None else clients[batches.client]
     if data is None or isinstance(data, DATASETS):
         return min(_count(numbers, weights) for numbers, weights in epochs if len(numbers))
@@ -30,7 +31,7 @@ def count(batches: ClientBatches, clients: Clients, batching: Batching, round_in
     # `collate` makes new examples for each batch, so a repeat shows only in what it was given.
     items = ListInfo(clients._collation.single_examples(batches.client, data), batches.client, round_index)
     counts = []
-    for (numbers, weights), given in zip(epochs, _given(batches, items, batching), strict=True):
+    for (numbers, weights), given in zip(epochs, _given(batches, items, batching), strict=False):
         if len(given) and len(given) == len(numbers):
             counts.append(_count(given, weights))
         elif len(given):  # it adds or drops examples, so each that has a weight may be a copy of the most repeated
@@ -39,15 +40,15 @@ def count(batches: ClientBatches, clients: Clients, batching: Batching, round_in
     return min(counts)
 
 
-def _given(batches: ClientBatches, items: ListInfo, batching: Batching) -> list[np.ndarray]:
+def _given(batches: ClientBatches, items: ListInfo, batching: Batching) -> Iterator[np.ndarray]:
     """For each epoch, the numbers of the items that `collate` got."""
     passes = (
         np.split(np.arange(sizes.sum()) if order is None else order, sizes.cumsum()[:-1])
         for order, sizes in Batcher(batching).orders(batches.client, items, batches.seed)
     )
     if batching.steps:
-        return [np.concatenate(list(itertools.islice(itertools.chain.from_iterable(passes), batching.steps)))]
-    return [np.concatenate(next(passes)) for _ in batches.epochs]
+        return iter([np.concatenate(list(itertools.islice(itertools.chain.from_iterable(passes), batching.steps)))])
+    return map(np.concatenate, passes)
 
 
 def _count(numbers: np.ndarray, weights: np.ndarray) -> int:
@@ -58,13 +59,13 @@ def _count(numbers: np.ndarray, weights: np.ndarray) -> int:
     return int(cuts[0]) + 1 if len(cuts) else len(totals)
 
 
-def _used(runs: Sequence[Run]) -> tuple[np.ndarray, np.ndarray]:
+def _used(runs: Iterable[Run], held: Container[int]) -> tuple[np.ndarray, np.ndarray]:
     """For each place in an epoch's batches: a number that stands for its example, and that example's weight."""
     numbers, weights = [np.zeros(0, np.int64)], [np.zeros(0)]
     firsts: dict[int, int] = {}  # by `id` of an `Examples`, the number of its first example
     total = 0
     for run in runs:
-        if id(run.examples) not in firsts:
+        if id(run.examples) not in firsts or id(run.examples) not in held:  # another's `id` may be used again
             firsts[id(run.examples)] = total
             total += run.examples.size
         order = np.arange(run.sizes.sum()) if run.order is None else run.order
