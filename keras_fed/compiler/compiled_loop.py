@@ -39,6 +39,8 @@ from keras_fed.core.update import Key
 from keras_fed.data.batching import ClientBatches, PackedBatches
 from keras_fed.errors import Error, ModelError, gist
 
+_KEPT_FUNCTIONS = 4  # for other sizes of batch than the current one
+
 
 @dataclasses.dataclass
 class Arguments:
@@ -250,6 +252,8 @@ class CompiledLoop:
         key = body.__name__, self._full_size, use_xla
         with self._tracing, devices.apart(self._plan.model):
             if key not in self._functions:
+                for old in [old for old in self._functions if old[1] != self._full_size][:-_KEPT_FUNCTIONS]:
+                    del self._functions[old]
                 try:
                     self._functions[key] = replicas.Function(
                         functools.partial(body, use_xla),
@@ -266,7 +270,7 @@ class CompiledLoop:
                         f"The client optimizer cannot take a step on this model ({gist(error)}). "
                         "Check that model.fit works with it, or choose other settings for it."
                     ) from error
-        return self._functions[key]
+            return self._functions[key]
 
     def run(
         self,

@@ -28,6 +28,8 @@ from keras_fed.core.update import Key
 from keras_fed.data.batching import PackedBatches
 from keras_fed.data.signature import Signature
 
+_KEPT_TRACES = 256  # of a step that must know every dimension of its batch
+
 
 def runs_eagerly(model: keras.Model) -> bool:
     return bool(model.run_eagerly) or tf.config.functions_run_eagerly()
@@ -46,8 +48,8 @@ class PlainStep:
         self._saved: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
 
     def _forget_traces(self) -> None:
-        self._function = tf.function(self._step, autograph=_backend.AUTOGRAPH, reduce_retracing=False)
         self._traces: dict[Any, Any] = {}
+        self._takes_any_length = True
 
     def use_algorithm(self, plan: TracedPlan) -> None:
         """The plan can be made only once the step has been tried out, which it is without the algorithm."""
@@ -134,19 +136,40 @@ class PlainStep:
         self._examples.assign(int(batches.sizes[number]))
         if self._eager:
             return self._step(*parts)
-        # Sparse and ragged parts have another length in every batch; dense ones get a trace per shape, as in Keras.
-        kinds = self._signature.specs
-        specs = tuple(
-            tf.TensorSpec.from_tensor(part) if kinds[name].kind == "dense" else spec
-            for part, (name, spec) in zip(parts, self._signature.parts(), strict=True)
-        )
-        if specs not in self._traces:
-            traced = self._function.get_concrete_function(*specs)
-            self._traces[specs] = traced.variables, randomness.seeded(traced)
-            self._set_rates()
-        variables, function = self._traces[specs]
+        variables, function = self._trace_for(parts)
         self.save(variables)
         return function(self._seed, np.int64(batches.first_step + number), *parts)
+
+    def _trace_for(self, parts: Sequence[tf.Tensor]) -> tuple[Any, Any]:
+        """One trace serves all batches of one size, unless the step must also know the length of their sequences."""
+        if not self._traces:  # whatever the step builds, it builds for a real batch
+            self._traced(self._specs(parts, None))
+        if self._takes_any_length:
+            try:
+                with trace.users_code():
+                    return self._traced(self._specs(parts, 1))
+            except trace.Untraceable:
+                self._takes_any_length = False
+        return self._traced(self._specs(parts, None))
+
+    def _specs(self, parts: Sequence[tf.Tensor], known: int | None) -> tuple[tf.TensorSpec, ...]:
+        """With the first `known` dimensions of dense parts, or all. Other parts have another length in every batch."""
+        specs = []
+        for part, (name, spec) in zip(parts, self._signature.parts(), strict=True):
+            column = self._signature.specs[name]
+            first = part.shape[: known and known + column.shared] if column.kind == "dense" else ()
+            specs.append(tf.TensorSpec([*first, *spec.shape[len(first) :]], spec.dtype))
+        return tuple(specs)
+
+    def _traced(self, specs: tuple[tf.TensorSpec, ...]) -> tuple[Any, Any]:
+        if specs not in self._traces:
+            # A function of its own, since one that has a more general trace would give that.
+            traced = tf.function(self._step, autograph=_backend.AUTOGRAPH).get_concrete_function(*specs)
+            if len(self._traces) >= _KEPT_TRACES:
+                del self._traces[next(iter(self._traces))]
+            self._traces[specs] = traced.variables, randomness.seeded(traced)
+            self._set_rates()
+        return self._traces[specs]
 
     def start_loss_scale(self, scale: tf.Tensor | None) -> tf.Tensor | None:
         """Starts a client from this loss scale, or from the usual one. Gives it, unless there is no dynamic scale."""

@@ -166,3 +166,23 @@ def test_a_client_refuses_absurd_work_whoever_asks(settings, message):
     examples = kf.FederatedModel.from_keras(scalar())._server.cache.adapter.matched("c", towards(*range(2000)))
     with pytest.raises(ArgumentError, match=message):
         batching.Batcher(settings).of_examples("c", examples, 0)
+
+
+@pytest.mark.parametrize("needs_length", [False, True])
+def test_the_plain_loop_traces_each_length_only_for_a_step_that_needs_it(needs_length):
+    traced = []
+
+    class Mean(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.w = self.add_weight(shape=(), initializer="zeros")
+
+        def call(self, x):
+            traced.append(tuple(x.shape))
+            total = tf.reduce_sum(tf.reshape(x, [x.shape[0], -1]), 1, keepdims=True)
+            return self.w * total / (float(x.shape[1]) if needs_length else tf.cast(tf.shape(x)[1], "float32"))
+
+    fed = kf.FederatedModel.from_keras(model := compiled(Mean(), sgd(0.5)))
+    fed.fit([(np.ones((2, n), "f4"), np.full((2, 1), n, "f4")) for n in range(2, 7)], **QUIET)
+    assert model.w.numpy() == pytest.approx(4)  # one step goes to each client's label
+    assert {shape[1] for shape in traced if shape[0]} == ({None, 2, 3, 4, 5, 6} if needs_length else {None, 2})
