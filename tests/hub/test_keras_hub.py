@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.errors import CheckpointWarning, DataError
+from keras_fed.errors import CheckpointError, DataError
 from tests.engines.stores import serving
 from tests.hub.packages import real
 
@@ -98,8 +98,9 @@ def test_a_task_with_lora_loads_and_resumes(tmp_path):
     fed.fit(CLIENTS, verbose=0)
     loaded.fit(CLIENTS, verbose=0)
     assert_same_weights(loaded.model, fed.model)
-    with pytest.warns(CheckpointWarning, match="another vocabulary"):
-        resumed = run(classifier(lora=True, words=[*WORDS[:5], *WORDS[:4:-1]]), 2)
+    with pytest.raises(CheckpointError, match="another vocabulary"):
+        run(classifier(lora=True, words=[*WORDS[:5], *WORDS[:4:-1]]), 2)
+    resumed = run(classifier(lora=True), 2)
     assert resumed.round == 2
     assert_same_weights(resumed.model, fed.model)
 
