@@ -1,6 +1,7 @@
 """Keras objects as their configs, and back in Keras's safe mode."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
@@ -64,7 +65,8 @@ def rebuild(
             _variables_for(weights),
             muted(".* is unseeded and being called multiple times"),  # once, to measure
         ):
-            item = keras.saving.deserialize_keras_object(stored["config"], dict(custom_objects), safe_mode=True)
+            config = copy.deepcopy(stored["config"])  # Keras writes objects into it
+            item = keras.saving.deserialize_keras_object(config, dict(custom_objects), safe_mode=True)
             complete(item)
             return item
     except Exception as error:

@@ -12,10 +12,12 @@ import pytest
 import keras_fed as kf
 from keras_fed.callbacks import Checkpoint
 from keras_fed.errors import CheckpointError
+from keras_fed.saving import archive
 from tests.models import QUIET, compiled, first_weight, keras3_only, scalar, sgd, towards
 from tests.saving import runs
 
 load = kf.FederatedModel.load
+FIXTURES = pathlib.Path(runs.__file__).with_name("fixtures")
 
 
 def line(rate=0.25, activation=None, loss="mse", start="zeros", trainable=True, **optimizer):
@@ -315,7 +317,7 @@ def test_a_callable_that_counts_is_state_that_cannot_be_stored(tmp_path):
 
 def test_an_older_checkpoint_is_compared_by_its_configs(tmp_path):
     name = f"format-2-keras-{keras.__version__[0]}-private.kfed"
-    shutil.copy(pathlib.Path(runs.__file__).with_name("fixtures") / name, tmp_path / "round-000002.kfed")
+    shutil.copy(FIXTURES / name, tmp_path / "round-000002.kfed")
 
     def run(rate=None, *callbacks):
         fed, clients, fit = runs.private()
@@ -332,3 +334,14 @@ def test_an_older_checkpoint_is_compared_by_its_configs(tmp_path):
     model.optimizer.learning_rate = 8.0
     with pytest.raises(CheckpointError, match="optimizer differs from the stored one"):
         load(tmp_path, model=model)
+
+
+def test_an_older_checkpoint_takes_the_model_as_it_was_made_but_no_other_layer():
+    make = runs.dropout_schedule_and_server_adam
+    path = FIXTURES / f"format-1-keras-{keras.__version__[0]}-{make.__name__}.kfed"
+    model = make()[0].model
+    assert load(path, model=model).round == 2
+    next(layer for layer in model.layers if hasattr(layer, "epsilon")).epsilon = 0.5
+    if archive.read(path)["keras"] == keras.__version__:  # other releases write layers differently
+        with pytest.raises(CheckpointError, match=r"epsilon` was 0.001 and is now 0.5"):
+            load(path, model=model)
