@@ -377,3 +377,19 @@ def test_nothing_is_sent_that_cannot_be_recorded(tmp_path):
 def test_bad_arguments_are_refused_before_anything_is_sent(tmp_path, arguments, message):
     with serving(tmp_path) as store, pytest.raises((ArgumentError, ArgumentTypeError), match=message):
         kf.run_worker(store.url, **{"model": scalar(), "data": towards(1), "token": "kf_a", **arguments})
+
+
+def test_numpys_generator_is_a_sites_secret_during_a_task(tmp_path):
+    drawn = []
+
+    def draw(update, context):
+        drawn.append(np.random.random())
+        return update
+
+    worker = lookup(), pair([1], [4]), {"seed": None, "update_transforms": [draw]}
+    with serving(tmp_path, {"a": worker}) as store:
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store, jit_compile=False)
+        for _ in range(2):
+            np.random.seed(0)
+            fed.fit(store.clients(), **QUIET)
+    assert len(set(drawn)) == 2 and np.random.random() == np.random.RandomState(0).random()

@@ -69,7 +69,7 @@ def test_local_weights_are_those_of_the_last_round_that_counted(tmp_path, aggreg
     data = {"a": pair([1], [4]), "b": pair([1, 2], [8, 8]), "never": pair([3], [1])}
     workers = {client: (build(), each, {}) for client, each in data.items()}
     with (
-        pytest.warns(ClientWarning, match="initial values of the local") as warned,
+        pytest.warns(ClientWarning, match="No round has trained its local weights") as warned,
         serving(tmp_path, workers) as store,
     ):
         trained(store, store.clients(3))
@@ -77,7 +77,20 @@ def test_local_weights_are_those_of_the_last_round_that_counted(tmp_path, aggreg
     simulated = trained("local", data)
     for client in "ab":
         reference.assert_close(reference.weights(store.models[client]), simulated.get_local_weights(client))
-    assert first_weight(store.models["never"]).tolist() == list(range(10))
+    assert store.models["never"] is None
+
+
+def test_a_second_load_of_a_save_leaves_the_first_ones_local_weights(tmp_path):
+    with serving(tmp_path, {"a": (lookup(), pair([1], [4]), {})}) as store:
+        fed = kf.FederatedModel.from_keras(
+            lookup(), engine=store, local_weights="table", client_optimizer=sgd(0.25), jit_compile=False
+        )
+        fed.fit(clients := store.clients(), **QUIET)
+        fed.save(tmp_path / "run.kfed")
+        fed.fit(clients, **QUIET)
+        kf.FederatedModel.load(tmp_path / "run.kfed", engine=store).fit(clients, rounds=2, **QUIET)
+        store.publish(fed)
+    assert first_weight(store.models["a"])[1] == 3
 
 
 def test_a_model_that_does_not_get_the_final_weights_is_as_it_was(tmp_path, monkeypatch):

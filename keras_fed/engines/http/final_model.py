@@ -118,8 +118,8 @@ class FinalFetch:
     states: ClientStateStore
     large: Unallocated | None
 
-    def run(self, outline: Message) -> list[str]:
-        """Gives the paths of the local weights that the worker has never trained, and which so have initial values."""
+    def run(self, outline: Message) -> None:
+        """Raises unless the worker has trained its local weights, since the model would be half trained."""
         tasks.adopt_frozen(outline.fields, self.model)  # in Keras 2, freezing changes the order of the weights
         weights, local = _backend.weights(self.model), outline.field("local", list)
         if [list(weight.shape) for weight in weights] != outline.field("shapes", list):
@@ -128,6 +128,11 @@ class FinalFetch:
         if state is None:
             raise EngineError("It has lost the local weights that go with them. Give it the `directory` with those.")
         own = state.weights
+        if local and not own:
+            raise EngineError(
+                "No round has trained its local weights. To train them, call fed.reconstruct(store.clients()) on the "
+                "server before the store closes."
+            )
         for i, weight in enumerate(weights):
             variable = _backend.tf_variable(weight)
             _backend.read(variable)  # without this, a table that has been gathered from would be copied
@@ -135,7 +140,6 @@ class FinalFetch:
         devices.mirror(weights)
         adapted.refresh(self.model)
         _backend.forget_traces(self.model)
-        return [_backend.path(weights[i]) for i in local if i not in own]
 
     def _value(self, position: int, variable: Any, own: np.ndarray | LocalRows | None) -> np.ndarray:
         shape, dtype = tuple(variable.shape), np.dtype(variable.dtype.as_numpy_dtype)

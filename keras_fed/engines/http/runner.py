@@ -53,7 +53,7 @@ class StoreRunner:
     def __init__(self, cache: TrainerCache, task_queue: TaskQueue, limits: Limits) -> None:
         self._cache, self._task_queue, self._limits = cache, task_queue, limits
         self._pages = Pages(cache, task_queue) if task_queue.takes_pages else None
-        self._versions = remote.Versions()
+        self._versions, self._fork = remote.Versions(), object()
         self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key at that time
         as_made = description.of(cache.model) if unadapted.hinders_calls(cache.model) else None
         self.final = FinalModel(cache, expected=Expected(None, as_made, custom_code.names(cache.config)))
@@ -78,7 +78,7 @@ class StoreRunner:
 
     def note_states(self, job: Job, kept: Mapping[Any, ClientState]) -> None:
         """For the final model, after a job from which clients have `kept` these states."""
-        self.final.states = {**job.states, **kept} if job.task.reconstructing else job.states
+        self._hold({**job.states, **kept} if job.task.reconstructing else job.states)
         if job.task.training and self.final.first_round is None:
             self.final.first_round = job.task.round
         self._task_queue.final.note(self.final, trained=job.task.training)
@@ -98,7 +98,11 @@ class StoreRunner:
             yield
             self._task_queue.final.note(self.final, trained=True)  # also if a checkpoint has left it no rounds
         finally:
-            self._task_queue.on_wait, self.final.states = None, states()
+            self._task_queue.on_wait = None
+            self._hold(states())
+
+    def _hold(self, states: Mapping[Any, ClientState]) -> None:
+        self.final.states = self._task_queue.forks[self._cache.config.run.id][self._fork] = states
 
     def prepare(self, job: Job, failures: list[Failure]) -> Program | None:
         """Goes by the form of data that most workers have. Each checks that its own gives the same plan."""
@@ -221,6 +225,10 @@ class StoreRunner:
         for_pages = self._pages.prepare(job.task, self.data_of(job.clients), program, by_rows) if self._pages else None
         extra = {**self._common_fields(kind, job), "by_readers": by_rows}
         message = tasks.write(kind, job.task, program, self._cache.config, extra)
+        # Workers know only the run's id, so they would delete what another load of the same save has trained.
+        forks = self._task_queue.forks[self._cache.config.run.id]
+        others = [states for fork, states in forks.items() if fork is not self._fork and states]
+        job = dataclasses.replace(job, saved_states=[*job.saved_states, *others])
         return OpenTask(message, self._describe(), job, program, needs_rows, self._versions, self._limits, for_pages)
 
     def open_survey(self, job: Job, survey: Survey) -> OpenSurvey:

@@ -41,6 +41,7 @@ from keras_fed.engines.http import (
 from keras_fed.engines.http.connection import Connection
 from keras_fed.engines.http.consent import Consent, Declined, describe
 from keras_fed.engines.http.lent_model import LentModel
+from keras_fed.engines.http.secret_draws import SecretDraws
 from keras_fed.engines.http.site_executor import SiteExecutor
 from keras_fed.engines.http.state_store import ClientStateStore
 from keras_fed.engines.http.unallocated import Unallocated
@@ -78,6 +79,7 @@ class TaskHandler:
         self._model, self._data, self._seed, self._states = model, data, seed, states
         self._custom_objects, self._adapter = custom_objects, DataAdapter(model)
         self._setup: Any = None
+        self._drawing: Any = SecretDraws(model).during_task if seed is None else contextlib.nullcontext
         self._consent, self._large = consent, large
         self._counts: dict[tuple[str, ...], dict[str, bytes]] = {}  # what it remembers, by run, kind and data
         self.lent = LentModel(model, keeps_values=large is None)
@@ -147,7 +149,8 @@ class TaskHandler:
         if (self.is_unadapted or is_survey) and fields["adapted"] != self._adapted:
             self.take_adapted(f"tasks/{fields['lease']}", connection)
             self._adapted = fields["adapted"]
-        return self._survey(client, message, connection) if is_survey else self._perform(client, message, connection)
+        with self._drawing():
+            return (self._survey if is_survey else self._perform)(client, message, connection)
 
     def _survey(self, client: str, message: Message, connection: Connection) -> Message:
         summarize = functools.partial(self._summarized, client, message)

@@ -40,6 +40,7 @@ class TaskQueue:
 
     Attributes:
         final: Chooses what workers fetch once the store has closed.
+        forks: By run id, the clients' states in each `FederatedModel` that has trained that run here.
         on_wait: During `fit`, is told several times a second for whom it waits, and for how many seconds it has.
         wrong_tokens: How many times someone has tried to join with a token that is none of the store's.
     """
@@ -56,6 +57,7 @@ class TaskQueue:
         self._told: dict[str, str] = {}  # the refusals that the server has been warned of
         self._left: dict[str, list[str]] = {}  # each client's last few sessions that have left
         self.final = FinalChoice()
+        self.forks: dict[str, dict[object, Any]] = collections.defaultdict(dict)
         self.on_wait: Callable[[str, float], None] | None = None
         self.wrong_tokens = 0
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_fed.compiler import preparation
 from keras_fed.core import checks
@@ -107,18 +105,10 @@ def run_worker(
     with contextlib.closing(Connection(url, token, cafile, insecure, patience, say, log)) as connection:
         built = model if large is None else _made_by(model, large)
         preparation.prepare(built, None, None, None)
-        if seed is None:
-            _replace_global_seed()
         states = ClientStateStore(folder)
         handler = TaskHandler(built, both, custom_objects, states, consent, large, seed)
         final = FinalFetch(connection, built, states, large) if final_weights else None
         return built if WorkerLoop(connection, handler, final, say).run() else None
-
-
-def _replace_global_seed() -> None:
-    """A step on the plain loop draws from TensorFlow's global seed, which a script that the server shares may set."""
-    if tf.compat.v1.random.get_seed(None)[0] is not None:
-        tf.random.set_seed(secrets.randbits(62))
 
 
 def _made_by(function: Callable[[], Any], large: Unallocated) -> keras.Model:

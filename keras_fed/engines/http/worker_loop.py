@@ -133,16 +133,11 @@ class WorkerLoop:
             if self.handler.is_unadapted:
                 self.handler.take_adapted("final", connection)
             self.handler.lent.note()
-            untrained = final.run(outline)
+            final.run(outline)
             complete = True
         finally:
             with contextlib.suppress(Refusal, Unreachable, Error):
                 connection.once("final/done", Message({"complete": complete}).encode())
-        if untrained:
-            _warn(
-                f"The final model has the initial values of the local weights {untrained}, since the server knows of "
-                "no round that has trained them here."
-            )
 
 
 def _warn(text: str) -> None:
