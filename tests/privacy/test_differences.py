@@ -113,3 +113,12 @@ def test_under_privacy_members_add_the_noise_of_their_rows_and_the_server_the_re
     fed.fit([pair(range(1000 * i, 1000 * i + 1000), [0] * 1000) for i in range(4)], batch_size="all", **QUIET)
     assert [totals["0"].std() for totals in seen] == pytest.approx([4 / 2**0.5] * 2, rel=0.1)
     assert first_weight(fed.model).reshape(3, -1).std(axis=1) == pytest.approx([4 / 4] * 3, rel=0.1)
+
+
+def test_a_first_sum_does_not_stand_in_for_a_round_with_another_rate():
+    model, clients = scalar(), {name: towards(2) for name in "abcdef"}
+    secure(model).fit(clients, **QUIET)
+    model.set_weights([0 * weight for weight in model.get_weights()])
+    with pytest.warns(ClientWarning, match="left out"):
+        secure(model, client_optimizer=sgd(0.125)).fit(without(clients, "f"), **QUIET)
+    assert first_weight(model).item() == pytest.approx(0.5)

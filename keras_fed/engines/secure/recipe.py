@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -16,11 +18,15 @@ from keras_fed.aggregation.clipped import ClippingAggregator
 from keras_fed.client import traffic, validation
 from keras_fed.client.named_arrays import name_of
 from keras_fed.client.trainer import TablesByPosition, returned_by_rows
+from keras_fed.compiler import description, fingerprint
 from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.compiler.program import Program
+from keras_fed.core import settings
 from keras_fed.core.rows import Entries
+from keras_fed.core.task import Task
 from keras_fed.core.update import SHRINK, Key
 from keras_fed.engines.contract import Job
+from keras_fed.engines.remote import Rates
 from keras_fed.engines.round_result import RoundResult, UnionSize
 from keras_fed.engines.secure import contributions, sums
 from keras_fed.engines.secure.members import Members
@@ -28,6 +34,8 @@ from keras_fed.engines.secure.sums import Counted, GroupSums, Union
 from keras_fed.privacy.clipped_sum import ClippedPartial, NoiseShare
 from keras_fed.privacy.dp_aggregator import DPAggregator
 from keras_fed.privacy.secure.layout import Part
+
+_OF_PLAN: dict[int, str] = {}  # by `id`, a digest of how its model is compiled
 
 
 def needs_rows(plan: TracedPlan, aggregator: Aggregator, min_readers: int) -> Collection[int]:
@@ -40,6 +48,19 @@ def _hides_by_default(plan: TracedPlan) -> bool:
     return plan.config.secure is not None and plan.config.secure.min_readers is None
 
 
+def _settings(task: Task, plan: TracedPlan) -> str:
+    """A digest of what members do with the same weights and data, which is the same after a resume."""
+    if (of_plan := _OF_PLAN.get(id(plan))) is None:
+        of_plan = _OF_PLAN[id(plan)] = fingerprint.digest(description.training(plan.model))
+        weakref.finalize(plan, _OF_PLAN.pop, id(plan))
+    if not task.training:
+        return of_plan
+    # Of the user's own methods only the kind counts, since their attributes may be state.
+    methods = [each if settings.is_stock(each) else type(each) for each in (plan.config.algorithm, *task.transforms)]
+    work = dataclasses.replace(task.batching, by_client=None), methods
+    return fingerprint.digest([of_plan, Rates(plan.model).of_round(task.round), fingerprint.of(work, "")])
+
+
 class Recipe:
     """How the results of one job become sums, under one program.
 
@@ -50,6 +71,7 @@ class Recipe:
 
     def __init__(self, job: Job, program: Program, min_readers: int) -> None:
         self._program, self._plan, self._min_readers = program, program.plan, min_readers
+        self._settings = _settings(job.task, program.plan)
         self._global_tables = TablesByPosition(self._plan, job.source)
         plan, aggregator = self._plan, job.aggregator(self._plan)
         by_readers = aggregator.needs_rows()
@@ -97,7 +119,7 @@ class Recipe:
 
         # A sum that is released twice would have the same noise of the members both times.
         reusable = self._private is None
-        totals = group.values(question, parts, self._instructions(), union.arrays(), withheld, reusable)
+        totals = group.values(question, parts, self._instructions(), union.arrays(), withheld, reusable, self._settings)
 
         examples, count = float(totals[contributions.EXAMPLES]), len(members.counted)
         if not examples.is_integer() or examples < (0 if self._private else count):

@@ -201,11 +201,13 @@ class GroupSums:
         arrays: Mapping[str, np.ndarray],
         withheld: Withheld = lambda _: {},
         reusable: bool = True,
+        settings: str = "",
     ) -> Arrays:
         """The sum of each part. Members make theirs from `fields` and `arrays`. A first sum finds the scales.
 
         Args:
             reusable: Whether the result may be kept, to stand in if the question comes again with one member less.
+            settings: Stands for how members make their values. A kept result stands in only under the same.
         """
         layout, arrays = Layout(parts, len(self._members.ids)), dict(arrays)
         names = {id(array): name for name, array in arrays.items()}  # rows that several parts share are sent once
@@ -216,7 +218,7 @@ class GroupSums:
                 rows = names.setdefault(id(part.rows), f"rows.{part.name}")
                 arrays[rows] = part.rows
             described.append([part.name, list(part.shape), rows, part.scale_each])
-        form = record.digest(fields, [(part.name, part.shape, _digest(part.rows)) for part in parts])
+        form = record.digest(settings, fields, [(part.name, part.shape, _digest(part.rows)) for part in parts])
         fields = {**fields, "parts": described, "members": layout.members}
         levels = fixed_point.highest(self._sum(Step("levels", layout.scales * fixed_point.BEYOND, 8, fields, arrays)))
         if self._of_all and self._members.failures:  # or the sum with them, once they are mended, would be one apart
