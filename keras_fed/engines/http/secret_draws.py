@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_fed import _backend
 
 _LOCK = threading.Lock()
-_SCRIPTS_STATES: list[Any] = []  # of Python and NumPy, once for each task that is running in this process
+_SCRIPTS_STATES: list[Any] = []  # of Python and NumPy, for each task that runs here. The first is the script's
 
 
 class SecretDraws:
@@ -27,9 +27,7 @@ class SecretDraws:
     def during_task(self) -> Iterator[None]:
         """Python's and NumPy's generators get their state back, since other threads of the script may count on it."""
         with _LOCK:
-            _SCRIPTS_STATES.append(
-                _SCRIPTS_STATES[0] if _SCRIPTS_STATES else (random.getstate(), np.random.get_state())
-            )
+            _SCRIPTS_STATES.append((random.getstate(), np.random.get_state()))
             if self._is_first:
                 self._is_first = False
                 self._replace_lasting_seeds()
