@@ -21,6 +21,8 @@ from keras_fed.server.server import Server
 def evaluate(
     server: Server, clients: Clients, batch_size: int, per_client: bool, cohort: Sequence[Any] | None = None
 ) -> Report:
+    if server.records.on_evaluation is not None:
+        server.records.on_evaluation(clients)
     task, clients = server.task(Batching(batch_size), training=False), clients._current()
     return _of_everyone(server, task, clients, cohort or clients._sorted_ids, "An evaluation", Details(per_client))
 

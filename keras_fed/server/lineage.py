@@ -16,6 +16,8 @@ _HEAD = 256  # entries, by which a copy of a weight is known
 
 _BY_VARIABLE: dict[int, Ledger] = {}  # by `id`, for as long as the variable lives
 _BY_VALUE: dict[int, Ledger] = {}  # by the hash of a value that a round has left in it
+# The values that each ledger is known to cover. Under one key, another run can have the same ones without copying them.
+_OWN: weakref.WeakKeyDictionary[Ledger, set[int | None]] = weakref.WeakKeyDictionary()
 
 
 class Lineage:
@@ -26,10 +28,11 @@ class Lineage:
         self._at_start: set[int | None] = set()
 
     def inherit(self, weights: Sequence[Any]) -> None:
-        """Takes over the ledgers of these variables, or else of the weights that their values were copied from."""
+        """Takes over the ledgers of these variables, and of the weights that their values were copied from."""
         found = [_BY_VARIABLE.get(id(_backend.tf_variable(weight))) for weight in weights]
-        if _BY_VALUE and not any(found) and not self._ledger.rounds():
-            found = [_BY_VALUE.get(value) for value in map(_value, weights) if value is not None]
+        if _BY_VALUE:
+            own = {value for ledger in (self._ledger, *found) if ledger for value in _OWN.get(ledger, ())}
+            found += [_BY_VALUE.get(value) for value in set(map(_value, weights)) - own if value is not None]
         for other in set(found) - {self._ledger}:
             if other is not None:
                 self._ledger.take_over(other)
@@ -43,6 +46,13 @@ class Lineage:
         # A frozen row still has its initial value, as it has in an unrelated model with the same seed.
         values = set(map(_value, weights)) - self._at_start
         _BY_VALUE.update({value: self._ledger for value in values if value is not None})
+        _OWN.setdefault(self._ledger, set()).update(values)
+
+    def restored(self, weights: Sequence[Any]) -> None:
+        """Notes the weights of a checkpoint, whose rounds the ledger has counted."""
+        self.hold(weights)
+        if self._ledger.rounds():
+            _OWN.setdefault(self._ledger, set()).update(map(_value, weights))
 
     def hold(self, weights: Iterable[Any]) -> None:
         """Has this ledger alone answer for these variables."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 
 from keras_fed import _backend
 from keras_fed.compiler.config import Config
+from keras_fed.data.clients import Clients
 from keras_fed.engines.secure.record import SumRecord
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.server.lineage import Lineage
@@ -24,12 +25,14 @@ class Records:
     Attributes:
         ledger: The private rounds.
         sums: The secure sums that have been unmasked. The run's `SecureRunner` sets it.
+        on_evaluation: Is told whose metrics are about to be computed.
     """
 
     def __init__(self, model: keras.Model, config: Config) -> None:
         self._model, self._run, self._private = model, config.run, config.privacy is not None
         self.ledger = Ledger()
         self.sums: SumRecord | None = None
+        self.on_evaluation: Callable[[Clients], None] | None = None
         self._lineage = Lineage(self.ledger)
 
     def start_fit(self) -> None:
@@ -43,6 +46,11 @@ class Records:
             self.ledger.record(1.0, 0.0)
         if self._is_counting():
             self._lineage.moved([weight.variable for weight in report.program.plan.weights if weight.returns])
+
+    def end_fit(self) -> None:
+        """The model may now hold averages, which no round has left in it."""
+        if self.ledger.rounds():
+            self._lineage.moved(self._model.trainable_weights)
 
     def state(self) -> dict[str, Any]:
         """Two entries of a checkpoint."""
@@ -58,7 +66,7 @@ class Records:
         for other in ledger.relatives():
             ledger.take_over(other)
         ledger.branch = int(shown.get("branch", 0))
-        self._lineage.hold(_backend.weights(self._model))
+        self._lineage.restored(_backend.weights(self._model))
         if self.sums is not None:
             self.sums.restore(shown.get("sums", ()), self._model)
 

@@ -97,3 +97,10 @@ def test_a_checkpoint_has_neither_the_cohort_nor_its_traffic(tmp_path):
     assert not any(b"patient" in path.read_bytes() for path in tmp_path.iterdir())
     with zipfile.ZipFile(tmp_path / "round-000001.kfed") as archive:
         assert json.loads(archive.read("keras_fed.json"))["traffic"]["upload_bytes"] == 0
+
+
+def test_weights_that_are_copied_into_a_trained_model_bring_their_rounds():
+    one, other = private(scalar()), private(scalar())
+    spent(one, rounds=3), spent(other)
+    other.model.set_weights(one.model.get_weights())
+    assert spent(other) == after(5)
