@@ -75,10 +75,10 @@ class Listeners:
         update_bytes = max(map(_update_bytes, self._transforms), default=0)
         return Details(metrics=bool(self._transforms or self._tensorboards), update_bytes=update_bytes)
 
-    def guard(self, server: Server, clients: Clients, validation: Clients | None) -> None:
-        """For a fit: if it has a guarantee of privacy, keeps the callbacks from voiding it."""
+    def guard(self, server: Server, clients: Clients, validation: Clients | None, amount: Any = None) -> None:
+        """Keeps the callbacks of a private fit from voiding its guarantee. `amount` is its `LocalWork.function`."""
         if server.config.privacy is not None and server.config.privacy.noise_multiplier:
-            self._steering = Steering(server, self.all, clients, validation)
+            self._steering = Steering(server, self.all, clients, validation, amount)
 
     def attach(self, fed: Any, **params: Any) -> None:
         for callback in self.all:

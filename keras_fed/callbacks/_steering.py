@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ import keras
 import numpy as np
 
 from keras_fed import _backend
+from keras_fed.callbacks import _reach
 from keras_fed.callbacks.callback import Context
 from keras_fed.compiler import devices, optimizers
 from keras_fed.compiler.trace_key import TraceKey
+from keras_fed.data import digest
 from keras_fed.data.clients import Clients
 from keras_fed.errors import ArgumentError
 from keras_fed.server.server import Server
@@ -24,12 +27,19 @@ _LOGGERS = (keras.callbacks.CSVLogger, keras.callbacks.History)
 class Steering:
     """Watches the callbacks of one private fit. Each may read the training clients' metrics or change the run.
 
-    One that has read them and then makes a change gets an error, and the change is taken back.
+    One that has read them and then makes a change gets an error, and the change is taken back. So does one that
+    shares a variable with it.
+
+    Args:
+        amount: The function that gives clients their `local_epochs` or `local_steps`, if there is one.
     """
 
-    def __init__(self, server: Server, callbacks: Sequence[Any], clients: Clients, validation: Clients | None) -> None:
-        self._server, self._callbacks = server, callbacks
-        self._is_held_out = validation is not None and not _share_data(clients, validation)
+    def __init__(
+        self, server: Server, callbacks: Sequence[Any], clients: Clients, validation: Clients | None, amount: Any
+    ) -> None:
+        self._server, self._callbacks, self._amount = server, callbacks, amount
+        self._clients, self._validation = clients, validation
+        self._overwritten: set[str] = set()  # the covered names under which a transform has put other values
         self._key = TraceKey.of(server.model)
         self._has_read: dict[int, str] = {}  # what, by `id` of the callback
         for callback in callbacks:
@@ -60,10 +70,18 @@ class Steering:
             result = callback.transform_metrics(watched, context)
             for name in vars(context).keys() & {"clients", "updates"}:  # each is there once it has been asked for
                 on_read(f"context.{name}")
-        return dict(dict.items(watched)) if result is None or result is watched else result
+        result = dict(dict.items(watched)) if result is None or result is watched else result
+        if id(callback) in self._has_read and context.phase == "train" and isinstance(result, Mapping):
+            changed = (name for name, value in result.items() if value is not metrics.get(name))
+            self._overwritten |= {name for name in changed if name in _COVERED or str(name).startswith("val_")}
+        return result
+
+    @functools.cached_property
+    def _is_held_out(self) -> bool:
+        return self._validation is not None and not _share_data(self._clients, self._validation)
 
     def _is_covered(self, name: str) -> bool:
-        return name in _COVERED or (self._is_held_out and name.startswith("val_"))
+        return name not in self._overwritten and (name in _COVERED or (name.startswith("val_") and self._is_held_out))
 
     def _on_read(self, callback: Any, prefix: str = "") -> Callable[[Any], None]:
         def on_read(name: Any) -> None:
@@ -77,14 +95,35 @@ class Steering:
         if not self._key.is_current():
             self._key = TraceKey.of(self._server.model)
         before = _Controls(self._server, self._key)
+        others = [each for each in (*self._callbacks, self._amount) if each is not callback and _may_act(each)]
+        reached = list(map(_reach.snapshot, others))
+
+        def on_evaluation(clients: Clients) -> None:
+            if _share_data(self._clients, clients):
+                self._on_read(callback)("an evaluation of the training clients")
+
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self._server.records, "on_evaluation", None)
+            self._server.records.on_evaluation = on_evaluation
             for history in self._callbacks:  # which `model.history` leads to
                 if isinstance(history, keras.callbacks.History) and history is not callback:
                     stack.callback(setattr, history, "history", history.history)
                     history.history = _Watched(history.history, self._on_read(callback))
             yield
-        if id(callback) in self._has_read and (change := before.take_back()):
-            raise _refusal(callback, f"has read {self._has_read[id(callback)]!r} and then {change}")
+        if (read := self._has_read.get(id(callback))) is None:
+            return
+        change = before.take_back()
+        for other, was in zip(others, reached, strict=True):
+            if _reach.snapshot(other) != was:
+                self._has_read.setdefault(id(other), read)
+        if self._amount is not None and id(self._amount) in self._has_read:
+            change = change or "changed a variable that the function for `local_epochs` or `local_steps` reads"
+        if change:
+            raise _refusal(callback, f"has read {read!r} and then {change}")
+
+
+def _may_act(item: Any) -> bool:
+    return item is not None and not _only_logs(item)
 
 
 def _only_logs(callback: Any) -> bool:
@@ -109,7 +148,7 @@ def _refusal(callback: Any, what: str) -> ArgumentError:
 
 
 def _share_data(clients: Clients, validation: Clients) -> bool:
-    """Whether some validation client is a training client, with the very same arrays."""
+    """Whether some validation client is a training client, with the very same arrays, or all have equal ones."""
     if clients._is_elsewhere:
         return clients[clients._ids[0]].validation == validation[validation._ids[0]].validation
     if clients._is_lazy or validation._is_lazy:
@@ -118,7 +157,10 @@ def _share_data(clients: Clients, validation: Clients) -> bool:
     def identities(population: Clients) -> set[Any]:
         return {tuple(map(id, data[:2])) if isinstance(data, tuple) else id(data) for data in population.values()}
 
-    return not identities(clients).isdisjoint(identities(validation))
+    if not identities(clients).isdisjoint(identities(validation)):
+        return True
+    ours = digest.of_population(clients) if len(clients) == len(validation) else None
+    return ours is not None and ours == digest.of_population(validation)
 
 
 class _Controls:

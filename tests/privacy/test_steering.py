@@ -80,3 +80,18 @@ def test_logging_and_steering_by_what_is_covered_go_on(fed):
     assert len(fed.fit(DATA, rounds=2, callbacks=[callbacks[0], Acts(len, stop)], verbose=0).epoch) == 2
     nobody = fed.fit(DATA, rounds=2, clients_per_round=1e-9, callbacks=[keras.callbacks.TerminateOnNaN()], verbose=0)
     assert nobody.history["num_clients"] == [0, 0]
+
+
+def test_training_metrics_do_not_steer_by_a_detour(fed):
+    losses = [1.0]
+    logger = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: losses.append(logs["loss"]))
+    scheduler = keras.callbacks.LearningRateScheduler(lambda _: 0.5 / len(losses))
+    renaming = kf.callbacks.MetricsTransform(lambda metrics: {**metrics, "epsilon": metrics["loss"]})
+    for callbacks, validation, message in [
+        ([logger, scheduler], None, "LearningRateScheduler has read 'loss'"),
+        ([renaming, Acts(lambda logs: logs["epsilon"], stop)], None, "has read 'epsilon'"),
+        ([Acts(lambda _: fed.evaluate(DATA, verbose=0), stop)], None, "an evaluation of the training clients"),
+        ([keras.callbacks.EarlyStopping()], [towards(1), towards(2)], "goes by 'val_loss'"),
+    ]:
+        with pytest.raises(ArgumentError, match=message):
+            fed.fit(DATA, rounds=2, validation_data=validation, callbacks=callbacks, verbose=0)
