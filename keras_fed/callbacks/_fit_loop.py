@@ -78,7 +78,7 @@ class Fit:
             server.build(self.clients, self.batching, self.cohorts(server.round))
         listeners.attach(fed, verbose=verbose, epochs=server.round + rounds, steps=1, rounds=rounds)
         server.model.stop_training = False
-        listeners.guard(server, self.clients, self.validation.clients)
+        listeners.guard(server, self.clients, self.validation.clients, self.work.function)
         logs: dict[str, Any] = {}
         listeners.tell("on_train_begin", {})
         with self._following_workers(progress), self._sampler(server.round, server.round + rounds) as sample:
@@ -91,6 +91,7 @@ class Fit:
                 if server.model.stop_training:
                     break
         server.optimizer.end_fit()
+        server.records.end_fit()
         listeners.tell("on_train_end", logs)
         return history
 

@@ -79,6 +79,7 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
             f"The run cannot be saved, since the id {error}. Use numbers, strings, dates, UUIDs or tuples as ids."
         ) from None
     server.saved_states.append(_held_by_workers(server.state))
+    server.saved_by_file[path.resolve()] = server.saved_states[-1]
     server.records.keep_with(path.parent if series.is_member(path) else path)
 
 

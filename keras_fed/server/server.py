@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import pathlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -51,6 +52,7 @@ class Server:
     Attributes:
         signature: The form of the data that was last trained on.
         saved_states: The clients' states as the last few checkpoints have them, which workers must still hold.
+        saved_by_file: The same for each save of this process, for as long as its file exists.
         groups: Those of secure aggregation, if the run has it.
         front: What jobs go through: the engine's `runner`, or the `SecureRunner` that stands before it.
         turn: Is held during each call of the user's, so that calls from several threads take turns.
@@ -79,6 +81,7 @@ class Server:
             self.records.sums = self.front.record
         self.signature: Signature | None = None
         self.saved_states: collections.deque[Mapping[Any, ClientState]] = collections.deque(maxlen=4)
+        self.saved_by_file: dict[pathlib.Path, Mapping[Any, ClientState]] = {}
         self.turn, self.list_ids = threading.RLock(), ListIds()
         self._planned: tuple[TracedPlan, Aggregator] | None = None  # the last plan for training
         self._heat: Mapping[str, Heat] = {}
@@ -176,9 +179,9 @@ class Server:
             self.weights.release()
 
     def _job(self, task: Task, clients: Clients, cohort: Sequence[Any]) -> Job:
-        job = Job(
-            task, clients, cohort, self.weights.reader(), states=self.state.clients, saved_states=self.saved_states
-        )
+        self.saved_by_file = {path: held for path, held in self.saved_by_file.items() if held and path.exists()}
+        saved = [*self.saved_states, *self.saved_by_file.values()]
+        job = Job(task, clients, cohort, self.weights.reader(), states=self.state.clients, saved_states=saved)
         return dataclasses.replace(job, aggregator=self.aggregator) if task.returns_update else job
 
     # Aggregation.
