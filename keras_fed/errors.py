@@ -73,11 +73,11 @@ class ClientWarning(UserWarning):
 
 
 class CheckpointWarning(UserWarning):
-    """A run is resumed, but not quite as it was: a damaged checkpoint was passed over, or settings have changed."""
+    """A damaged checkpoint was passed over, and the run goes on from an earlier one."""
 
 
 class SettingWarning(UserWarning):
-    """A setting has no effect here, or another than its name suggests."""
+    """A setting is valid, but may cost more or do less than its name suggests."""
 
 
 class DensifiedWarning(UserWarning):

@@ -68,6 +68,7 @@ class Reading(NamedTuple):
 
     examples: np.ndarray
     tables: list[TableReading]
+    clients: Sequence[Any] = ()  # their ids, where they are simulated
 
 
 def returned_by_rows(plan: TracedPlan, task: Task, for_aggregator: Collection[int]) -> set[int]:
@@ -178,7 +179,7 @@ class ClientTrainer:
         for table, reads in self.reads(group).items():
             real: Any = slice(None) if reads.real is None else reads.real
             tables.append(TableReading(self.plan.positions(table), table.rows, reads.rows[real], reads.owners()[real]))
-        return Reading(np.array([client_batches.size for client_batches in group]), tables)
+        return Reading(np.array([batches.size for batches in group]), tables, [batches.client for batches in group])
 
     def _checked(self, *call: Any) -> tuple[ClientResults, dict[Table, Reads], Collection[int]]:
         """Trains clients, and also gives the numbers of those that must not count. `call` is as for `_train`.

@@ -11,7 +11,7 @@ from keras_fed import _backend
 from keras_fed.compiler import optimizers
 from keras_fed.errors import ArgumentError
 
-_LONG_AVERAGE = 0.9  # from this `ema_momentum` on, an average goes over ten steps or more
+_SHORT_AVERAGE = 0.5  # up to this `ema_momentum`, an average lags by one step at most
 _SPANS = 3  # of `1 / (1 - ema_momentum)` steps, after which a twentieth of an average is still its start
 
 
@@ -23,13 +23,13 @@ def check_client_settings(optimizer: Any, count_steps: Callable[[], int]) -> Non
 
 def _harm_of_starting_afresh(optimizer: Any, count_steps: Callable[[], int]) -> Iterator[str]:
     """Each client has a fresh optimizer in each round, often for just a few steps."""
-    if optimizer.use_ema and optimizer.ema_momentum >= _LONG_AVERAGE:
+    if optimizer.use_ema and optimizer.ema_momentum > _SHORT_AVERAGE:
         needed = math.ceil(round(_SPANS / max(1 - optimizer.ema_momentum, 1e-9), 6))
         if count_steps() < needed:
             yield (
                 f"has `use_ema` with `ema_momentum={optimizer.ema_momentum}`. Each client would return the average "
                 "over its own steps, which after a few steps has hardly moved. To average over rounds, set `use_ema` "
-                f"on the `server_optimizer` instead. Or lower `ema_momentum` below {_LONG_AVERAGE}, or pass "
+                f"on the `server_optimizer` instead. Or lower `ema_momentum` to {_SHORT_AVERAGE}, or pass "
                 f"`local_steps={needed}` or more."
             )
     if (steps := getattr(optimizer, "warmup_steps", None)) and count_steps() < steps:

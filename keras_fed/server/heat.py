@@ -12,7 +12,7 @@ from keras_fed.client.trainer import Reading
 
 def count(population: Iterable[Reading], weightings: Iterable[str]) -> dict[str, Heat]:
     heats = {weighting: Heat() for weighting in weightings}
-    for examples, tables in population:
+    for examples, tables, _ in population:
         for weighting, heat in heats.items():
             weights = examples.astype(np.float64) if weighting == "examples" else np.ones(len(examples))
             heat.everyone += weights.sum()

@@ -128,7 +128,7 @@ def from_state(state: Iterable[Mapping[str, Any]], weights: Sequence[Any]) -> li
 def scores(population: Iterable[Reading], candidates: Mapping[int, range]) -> dict[int, np.ndarray] | None:
     """The sum of all clients' scores, or None if there is no client."""
     total = None
-    for examples, tables in population:
+    for examples, tables, _ in population:
         total = total or row_selection.no_scores(candidates)
         reads = {i: row_selection.Read(t.rows, t.readers) for t in tables for i in t.positions if i in candidates}
         row_selection.add_scores(total, candidates, reads, len(examples))

@@ -18,6 +18,7 @@ schedule_free = pytest.mark.skipif(not hasattr(optimizers, "ScheduleFreeAdamW"),
     [
         (lambda: keras.mixed_precision.LossScaleOptimizer(sgd(use_ema=True)), "`local_steps=300`"),
         (lambda: sgd(use_ema=True), "`use_ema` with `ema_momentum=0.99`"),
+        (lambda: sgd(use_ema=True, ema_momentum=0.8), "`use_ema` with `ema_momentum=0.8`"),
         (lambda: sgd(nesterov=True), "ignores `nesterov`"),
         pytest.param(lambda: optimizers.ScheduleFreeAdamW(warmup_steps=9), "`warmup_steps=9`", marks=schedule_free),
     ],

@@ -4,7 +4,7 @@ import keras
 import pytest
 
 import keras_fed as kf
-from keras_fed.engines.secure import record
+from keras_fed.engines.secure import checksum, record
 from keras_fed.engines.secure.sums import GroupSums
 from keras_fed.errors import ArgumentError, ClientWarning, RoundError
 from keras_fed.privacy import GaussianDP, SecureAggregation
@@ -122,3 +122,15 @@ def test_a_first_sum_does_not_stand_in_for_a_round_with_another_rate():
     with pytest.warns(ClientWarning, match="left out"):
         secure(model, client_optimizer=sgd(0.125)).fit(without(clients, "f"), **QUIET)
     assert first_weight(model).item() == pytest.approx(0.5)
+
+
+def test_the_checksum_of_a_large_table_is_that_of_all_rows_but_reads_few(monkeypatch):
+    fed = secure(lookup(2**20), server_optimizer=sgd(1.0, momentum=0.5))
+    kept = fed._server.records.sums.checksum
+    fed.fit([pair([1], [2])] * 2, rounds=2, **QUIET)
+    sizes, total = [], checksum._sum
+    monkeypatch.setattr(checksum, "_sum", lambda words: sizes.append(words.size) or total(words))
+    fed.fit([pair([70_001], [2])] * 2, rounds=2, **QUIET)
+    assert max(sizes) == 2 and kept.of(fed.model) == checksum.Checksum().of(fed.model)
+    fed.model.set_weights([first_weight(fed.model)[:, None] + 1])
+    assert kept.of(fed.model) == checksum.Checksum().of(fed.model)

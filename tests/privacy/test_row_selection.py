@@ -113,7 +113,7 @@ def test_a_selection_that_a_crash_loses_still_counts_and_a_saved_one_is_resumed(
         epsilon = epsilon_after(private(lookup()), rounds=rounds, callbacks=[kf.callbacks.Checkpoint(tmp_path)])
         assert epsilon == pytest.approx(accounted(2, 1 + rounds))
     with pytest.raises(kf.errors.CheckpointError, match="privacy"):
-        epsilon_after(private(lookup(), selection=2.0), callbacks=[kf.callbacks.Checkpoint(tmp_path)])
+        epsilon_after(private(lookup(), selection=2.0), rounds=2, callbacks=[kf.callbacks.Checkpoint(tmp_path)])
 
 
 def test_a_grown_table_has_a_counted_selection_among_its_new_rows_alone(tmp_path):

@@ -29,6 +29,7 @@ from keras_fed.engines.contract import Job
 from keras_fed.engines.remote import Rates
 from keras_fed.engines.round_result import RoundResult, UnionSize
 from keras_fed.engines.secure import contributions, sums
+from keras_fed.engines.secure.checksum import Checksum
 from keras_fed.engines.secure.members import Members
 from keras_fed.engines.secure.sums import Counted, GroupSums, Union
 from keras_fed.privacy.clipped_sum import ClippedPartial, NoiseShare
@@ -100,10 +101,13 @@ class Recipe:
                 self.tables.append(Counted(positions[0], table.rows, apart))
         self.exact = bool(self._expected) and any(table.apart for table in self.tables)
 
-    def result(self, group: GroupSums, members: Members, question: str) -> RoundResult:
+    def result(self, group: GroupSums, members: Members, question: str, checksum: Checksum) -> RoundResult:
         """Has the members run, and sums their results."""
         plan, payloads = self._plan, self._plan.payloads_by("up")
         union = group.union(self.tables, self.exact, needed=self.exact or bool(self._expected and not self._private))
+        for table in plan.sparse_tables():
+            for i in plan.positions(table):
+                checksum.note_read(plan.weights[i].variable, union.fetched[self._table(i)])
         changes = {key: Part(name_of(key), form.shape, self._rows(key, union)) for key, form in self._expected.items()}
         uploads = {key: Part(contributions.payload(key), spec.shape) for key, spec in payloads.items()}
         metrics = [

@@ -17,8 +17,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import _backend
 from keras_fed.core import atomic
+from keras_fed.engines.secure.checksum import Checksum
 from keras_fed.errors import CheckpointError, gist
 
 OF_DATA = "data"  # in place of the weights, in a question whose answer does not depend on them
@@ -65,7 +65,7 @@ class SumRecord:
 
     def __init__(self, scope: Any, private: bool) -> None:
         self._sums = _BY_SCOPE.setdefault(scope, {})  # by question, the least recent first, and then by key
-        self._private = private
+        self._private, self.checksum = private, Checksum()
         self._folders: set[pathlib.Path] = set()
         self._saved: collections.deque[str] = collections.deque(maxlen=_SAVES)  # the weights of the last saves
 
@@ -105,12 +105,12 @@ class SumRecord:
     def state(self, model: keras.Model) -> list[Any]:
         """For a checkpoint: who was in the sums that a run from these weights can meet again."""
         with _LOCK:
-            self._saved.append(weights := of_weights(model))
+            self._saved.append(weights := self.checksum.of(model, afresh=True))
             self._drop_results(each for question in self._passing() for each in self._sums[question].values())
             return [each.plain() for each in self._all() if each.question.endswith((OF_DATA, weights))]
 
     def restore(self, state: Iterable[Sequence[Any]], model: keras.Model) -> None:
-        self._saved.append(of_weights(model))
+        self._saved.append(self.checksum.of(model, afresh=True))
         for question, marks, form in state:
             self._take(question, marks, form, None)
 
@@ -203,13 +203,3 @@ def _solvable(matrix: np.ndarray) -> int:
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
-def of_weights(model: keras.Model) -> str:
-    """A checksum of the model's weights, which is as quick as reading them."""
-    checksums = []
-    for weight in _backend.stored_weights(model):
-        content = np.ravel(_backend.view(_backend.read(weight))).view(np.uint8)
-        words = content[: len(content) // 8 * 8].view(np.uint64)
-        checksums.append((int(words.sum()), content[:256].tobytes(), content[-8:].tobytes()))
-    return digest(*checksums)

@@ -51,7 +51,7 @@ class SecureRunner:
             return self._runner.run(job)
         kind = "reconstruct" if job.task.reconstructing else "train" if job.task.training else "evaluate"
         result = RoundResult(kept=None)
-        question = functools.cache(lambda: f"{kind}-{record.of_weights(self._model)}")  # once the model is built
+        question = functools.cache(lambda: f"{kind}-{self.record.checksum.of(self._model)}")  # once the model is built
         course = functools.partial(self._results, job, question)
         for part in self._each(kind, job, course, result.failures, self._private and job.task.returns_update):
             assert part.program is not None
@@ -145,7 +145,9 @@ class SecureRunner:
 
     def _results(self, job: Job, question: Callable[[], str], sums: GroupSums, members: Members) -> RoundResult:
         assert members.program is not None
-        return recipe.Recipe(job, members.program, self._min_readers).result(sums, members, question())
+        return recipe.Recipe(job, members.program, self._min_readers).result(
+            sums, members, question(), self.record.checksum
+        )
 
 
 def is_central(clients: Clients) -> bool:

@@ -57,9 +57,8 @@ class Simulation:
             values = lambda client, step: next(once, {})  # noqa: E731
         elif assignment.kind == "reads":
             result = RoundResult(self._runner.prepare(job, []))
-            readings = [rows for reading in self._runner.readings(job, result.failures) for rows in _split(reading)]
-            ids = _answering(job, result, len(readings), lambda one: self._runner.prepare(one, []))
-            result.rows = dict(zip(ids, readings, strict=False))
+            for reading in self._runner.readings(job, result.failures):
+                result.rows |= zip(reading.clients, _split(reading), strict=True)
             values = functools.partial(_scores, result.rows)
         else:
             result = self._runner.run(job)

@@ -127,7 +127,7 @@ class GroupSums:
         assert members.program is not None
         purpose = record.digest(members.purpose, [(table, apart) for table, _, apart in tables])
         form = purpose + members.program.plan.config.run.id
-        held, union = self._held(question, purpose, tables), Union.of(None, tables, lacking=True)
+        held, union = self._held(question, purpose, tables), None
         if held is not None and (held.form.startswith(purpose) or not self._record.allows(question, self._marks())):
             union = self._checked(held, tables)
             if union.changed > 1:
@@ -138,6 +138,7 @@ class GroupSums:
             if is_own and self._marks() <= held.marks and not (exact and has_lost_several):
                 return union
         if not self._record.allows(question, self._marks()):
+            union = union or Union.of(None, tables, lacking=True)
             is_close = bool(union.marks) and len(union.marks - self._marks()) < 2
             if is_close or not needed:
                 return union
