@@ -107,9 +107,15 @@ def methods_of_ones_own():
     return fed, dict(zip("abc", id_clients(), strict=True)), {"clients_per_round": 2, "batch_size": 4}
 
 
+def secure():
+    fed = kf.FederatedModel.from_keras(pooled(), secure=kf.privacy.SecureAggregation(), name="three sites")
+    return fed, id_clients(), {"batch_size": 4}
+
+
 OF_FORMAT_1 = [dropout_schedule_and_server_adam, subclassed_with_local_weights, sparse_input, private, adapted]
 ALL = [*OF_FORMAT_1, scaffold_top_k_and_krum, fednova_and_the_geometric_median, methods_of_ones_own]
 OF_FORMAT_2 = [subclassed_with_local_weights, private, *ALL[len(OF_FORMAT_1) :]]
+OF_FORMAT_3 = [subclassed_with_local_weights, private, secure, adapted, scaffold_top_k_and_krum]
 
 
 def load(make, path):

@@ -3,6 +3,7 @@
 import datetime
 import json
 import pathlib
+import shutil
 import uuid
 
 import keras
@@ -43,11 +44,11 @@ def test_four_rounds_equal_two_and_two_more_in_a_new_process(tmp_path):
     assert processes.run(resume_all, tmp_path).splitlines() == expected
 
 
-def opened(version, make):
+def opened(version, make, folder=FIXTURES):
     """The files are of two rounds of each run, and are never written again. Also runs the next round."""
     name = f"format-{version}-keras-{keras.__version__[0]}"
     expected = json.loads((FIXTURES / f"{name}.json").read_text())[make.__name__]
-    fed, clients = runs.load(make, FIXTURES / f"{name}-{make.__name__}.kfed"), make()[1]
+    fed, clients = runs.load(make, folder / f"{name}-{make.__name__}.kfed"), make()[1]
     assert fed.round == 2 and [entry.rule for entry in fed.plan] == expected["rules"]
     assert fed.evaluate(clients, verbose=0)["loss"] == pytest.approx(expected["loss"], rel=1e-5)
     fed.history = fed.fit(clients, verbose=0, **make()[2]).history
@@ -60,6 +61,13 @@ def opened(version, make):
 )
 def test_stored_checkpoints_open_and_go_on_as_they_would_have(version, make):
     _, loss, expected = opened(version, make)
+    assert loss == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("make", runs.OF_FORMAT_3)
+def test_checkpoints_of_format_3_go_on_with_the_records_beside_them(tmp_path, make):
+    shutil.copytree(FIXTURES / f"format-3-keras-{keras.__version__[0]}", tmp_path / "copy")  # the run writes into those
+    _, loss, expected = opened(3, make, tmp_path / "copy")
     assert loss == pytest.approx(expected, rel=1e-4)
 
 
