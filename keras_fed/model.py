@@ -290,7 +290,10 @@ class FederatedModel:
         is_keyed = self._server.cache.adapter.is_one_keyed_client(validation_data)
         if is_keyed or isinstance(validation_data, DATASETS) or is_one_client(validation_data):
             validation_data = {"validation_data": validation_data}
-        held_out = None if validation_data is None else self._evaluated("validation_data", validation_data, population)
+        held_out = None
+        if validation_data is not None:
+            listed = population._ids if as_clients(clients)._listed is not None else ()
+            held_out = self._evaluated("validation_data", validation_data, population, listed)
         server, listeners = self._server, self._listeners(callbacks)
         validation = Validation.of(held_out, validation_freq, validation_clients_per_round, server.config)
         with server.turn:
@@ -392,12 +395,15 @@ class FederatedModel:
                 hooks.check_spelling(callback)
         return listeners
 
-    def _clients(self, name: str, given: Any, training: bool = False, keeping: bool = False) -> Clients:
+    def _clients(
+        self, name: str, given: Any, training: bool = False, keeping: bool = False, beside: Sequence[Any] = ()
+    ) -> Clients:
         """Converts an argument to `Clients`, under the ids by which their local weights and state are stored.
 
         Args:
             training: Whether they run the algorithm and the update transforms.
             keeping: Whether they keep something from this call.
+            beside: The ids of the list of clients that the same call trains.
         """
         if self._server.cache.adapter.is_one_keyed_client(given):
             raise ArgumentTypeError(
@@ -407,12 +413,12 @@ class FederatedModel:
         clients, server = _clients(name, given), self._server
         if ownership.keeps_state(server.config, training):
             with server.turn:
-                clients = server.list_ids.identified(name, clients, server.state.clients, keeping)
+                clients = server.list_ids.identified(name, clients, server.state.clients, keeping, beside)
         server.check_groups(clients)
         return clients
 
-    def _evaluated(self, name: str, given: Any, training: Clients | None = None) -> Clients:
-        clients = self._clients(name, given)
+    def _evaluated(self, name: str, given: Any, training: Clients | None = None, beside: Sequence[Any] = ()) -> Clients:
+        clients = self._clients(name, given, beside=beside)
         personal.check_evaluable(self._server, name, clients, training)
         return clients
 

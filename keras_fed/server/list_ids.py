@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -45,14 +45,19 @@ class ListIds:
 
     def __init__(self) -> None:
         self._known: dict[int, _Member] = {}
+        self._held_out: dict[int, _Member] = {}  # the last list of validation data, by id
         self._named: Clients | None = None  # the last clients that trained, if they came with ids
 
-    def identified(self, argument: str, clients: Clients, states: Collection[Any], trains: bool) -> Clients:
+    def identified(
+        self, argument: str, clients: Clients, states: Collection[Any], trains: bool, beside: Sequence[int] = ()
+    ) -> Clients:
         """Returns the clients under the ids that they had before. A new one has its position, if that is free.
 
         Args:
             states: The ids of the clients that keep something.
             trains: Whether the call gives these clients something to keep.
+            beside: For validation data, the ids of the list that the same call trains, in its order. A list of that
+                length has the same clients in the same order, unless its data shows otherwise.
         """
         if clients._listed is None:
             if trains and not clients._is_lazy:
@@ -65,6 +70,10 @@ class ListIds:
             return clients
         given = dict(enumerate(map(_Member, clients._listed)))
         found = _matched(given, known)
+        if len(beside) == len(given) and all(beside[i] == client for i, client in found.items()):
+            found, self._held_out = dict(enumerate(beside)), dict(zip(beside, given.values(), strict=True))
+        elif not (found or trains):
+            found = _matched(given, self._held_out)
         absent = [i for i in known.keys() - found.values() if i in states or not trains]
         if absent and len(found) < len(given):
             raise ArgumentError(

@@ -74,10 +74,9 @@ def everything_at_once(engine):
     fed = agrees(engine, make, options=lambda: options, fit=fit)
     fed.model.layers[0].trainable = False  # which the actors must learn of
     before = reference.weights(fed.model)[0]
-    fed.fit(make()[1], **QUIET)
-    assert (reference.weights(fed.model)[0] == before).all() and fed.reconstruct(make()[1], verbose=0)[
-        "num_examples"
-    ] == 24
+    again = dict(enumerate(make()[1]))  # a dataset that is made anew cannot be recognised in a list
+    fed.fit(again, **QUIET)
+    assert (reference.weights(fed.model)[0] == before).all() and fed.reconstruct(again, verbose=0)["num_examples"] == 24
 
 
 def failures(engine):

@@ -81,6 +81,14 @@ def test_the_clients_of_a_list_are_recognised_by_their_data(tmp_path):
     assert [fed.get_local_weights(i)[0][1] for i in range(3)] == [2, 4, 6]
 
 
+def test_a_list_of_validation_data_goes_with_the_list_that_trains():
+    fed = kf.FederatedModel.from_keras(lookup(), local_weights="table", jit_compile=False)
+    a, b, held_a, held_b = (pair([1], [label]) for label in (2, 6, 3, 9))
+    assert fed.fit([a, b], validation_data=[held_a, held_b], **QUIET).history["val_loss"] == [(1 + 9) / 2]
+    assert fed.fit([b, a], validation_data=[held_b, held_a], **QUIET).history["val_loss"] == [(9 + 1) / 2]
+    assert fed.evaluate_clients([held_a, held_b])["loss"].to_dict() == {0: 1, 1: 9}
+
+
 def test_a_list_in_another_order_gets_its_own_state_under_scaffold():
     def weight(order):
         fed, clients = kf.FederatedModel.from_keras(scalar(sgd()), algorithm=kf.algorithms.Scaffold()), [a, b]
