@@ -156,7 +156,7 @@ class FederatedModel:
         custom_objects = checks.custom_objects(custom_objects)
         newest = series.newest(source) if source.is_dir() else None
         server = runs.load(newest[1] if newest else archive.read(source), model, custom_objects, engine, bool(grow))
-        server.records.keep_with(source.parent if series.is_member(source) else source, loaded=True)
+        server.records.keep_with(series.home(source), loaded=True)
         return cls(server)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -36,9 +36,8 @@ def applied(server: Server, state: State, changed: Collection[str]) -> State:
     new = {**state, "model": model, "setup": setup}
     if "server_optimizer" in changed:  # one of another class has no use for the state
         new["optimizer"] = {"weights": [], "iterations": 0, "slots": []}
-    if {"aggregation", "the choice of a rule for each layer", "privacy"} & set(changed) or is_among(
-        "privacy.clip_norm", changed
-    ):
+    is_other_rule = not {"aggregation", "the choice of a rule for each layer", "privacy"}.isdisjoint(changed)
+    if is_other_rule or is_among("privacy.clip_norm", changed):
         new["aggregator"] = None
     lost: dict[str, Any] = {"payloads": {}} if _is_other_algorithm(changed) else {}
     new |= lost
@@ -77,7 +76,8 @@ def has_client_rate(changed: Collection[str]) -> bool:
 
 def _is_rate(name: str, optimizers: tuple[str, ...]) -> bool:
     """Whether a difference of this name is in the class or the learning rate of one of these optimizers."""
-    return name.startswith(optimizers) and (".learning_rate" in name or name.count(".") == name.startswith("model."))
+    is_class = "." not in name.removeprefix("model.")
+    return name.startswith(optimizers) and (is_class or ".learning_rate" in name)
 
 
 def _is_other_algorithm(changed: Collection[str]) -> bool:

@@ -12,13 +12,13 @@ from typing import Any
 import keras
 
 from keras_fed import _backend
-from keras_fed.compiler import description, fingerprint, optimizers
+from keras_fed.compiler import description, fingerprint
 from keras_fed.compiler.fingerprint import Plain
 from keras_fed.core import serializer, settings
 from keras_fed.core.task import Sampling
 from keras_fed.data import digest
 from keras_fed.data.clients import Clients
-from keras_fed.saving import models, setups
+from keras_fed.saving import configs, models, setups
 from keras_fed.server.local_work import LocalWork
 from keras_fed.server.server import Server
 
@@ -41,9 +41,8 @@ def of_run(server: Server) -> dict[str, Plain]:
     if model.built:
         found |= _of_setup(setups.capture(server))
         for path, optimizer in held.items():
-            for i, inner in enumerate(optimizers.all_stepping(optimizer, weights)):
-                exempt = [at for at, w in enumerate(weights) if inner.weight_decay and not _backend.decays(inner, w)]
-                found[f"{path}.{i}.exclude_from_weight_decay"] = f"the weights at {exempt}"
+            for i, inner in enumerate(configs.tuning(optimizer, weights)):
+                found[f"{path}.{i}.exclude_from_weight_decay"] = f"the weights at {inner['undecayed']}"
     return found
 
 
@@ -151,11 +150,11 @@ def older_differences(
     if state["description"] is not None:
         return {}
 
-    def described(configs: Mapping[str, Any], setup: Any) -> dict[str, Plain]:
-        parts = {"client_optimizer": configs["compile"]["optimizer"], "loss": configs["compile"].get("loss", {})}
+    def described(held: Mapping[str, Any], setup: Any) -> dict[str, Plain]:
+        parts = {"client_optimizer": held["compile"]["optimizer"], "loss": held["compile"].get("loss", {})}
         parts |= {"server_optimizer": setup["server_optimizer"]} if setup else {}
         if state["keras"] == keras.__version__:  # other releases write the same layer differently
-            parts["architecture"] = configs["architecture"]
+            parts["architecture"] = held["architecture"]
         found = _joined(description.of_config(part["config"], path) for path, part in parts.items() if "config" in part)
         return {name: value for name, value in found.items() if name not in ("loss", "loss.config")}  # it has aliases
 

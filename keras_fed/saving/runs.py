@@ -71,16 +71,16 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
     }
     if server.groups is not None:
         state |= {"groups": server.groups.standing, "thresholds": server.groups.thresholds}
-    check_storable(server)
     try:
         archive.write(path, state, secret=server.config.privacy is not None or bool(run.clients))
     except serializer.Unsupported as error:
+        check_storable(server)
         raise ArgumentError(
             f"The run cannot be saved, since the id {error}. Use numbers, strings, dates, UUIDs or tuples as ids."
         ) from None
     server.saved_states.append(_held_by_workers(server.state))
     server.saved_by_file[path.resolve()] = server.saved_states[-1]
-    server.records.keep_with(path.parent if series.is_member(path) else path)
+    server.records.keep_with(series.home(path))
 
 
 def check_storable(server: Server) -> None:

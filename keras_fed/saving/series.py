@@ -21,8 +21,9 @@ def path(directory: pathlib.Path, round_index: int) -> pathlib.Path:
     return directory / f"round-{round_index:06}.kfed"
 
 
-def is_member(file: pathlib.Path) -> bool:
-    return re.fullmatch(r"round-\d+\.kfed", file.name) is not None
+def home(file: pathlib.Path) -> pathlib.Path:
+    """Returns the folder of a checkpoint that is one of a series, and any other path as it is."""
+    return file.parent if re.fullmatch(r"round-\d+\.kfed", file.name) else file
 
 
 def _newest_first(directory: pathlib.Path) -> list[tuple[int, pathlib.Path]]:
