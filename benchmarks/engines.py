@@ -24,8 +24,8 @@ import workloads
 from compare import CONFINED
 
 import keras_fed as kf
-from keras_fed.core import tokens
-from keras_fed.engines.http.wire import Message
+from keras_fed.core import token_file
+from keras_fed.engines.http.protocol.wire import Message
 from keras_fed.engines.ray import runner
 
 
@@ -157,7 +157,7 @@ def store(crowd_size=500):
     work, spawn = cached("clicks"), multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder) / "tokens.json"
-        issued = tokens.issue(path, *(f"site-{i}" for i in range(crowd_size)))
+        issued = token_file.issue(path, *(f"site-{i}" for i in range(crowd_size)))
         with kf.engines.TaskStore(port=0, tokens=path) as real:
             for i in range(2):
                 spawn.Process(target=real_worker, args=(real.url, issued[i], i)).start()
@@ -205,7 +205,7 @@ def worker_memory():
     spawn = multiprocessing.get_context("spawn")
     peaks = spawn.Queue()
     with tempfile.TemporaryDirectory() as folder:
-        (token,) = tokens.issue(path := pathlib.Path(folder) / "tokens.json", "site")
+        (token,) = token_file.issue(path := pathlib.Path(folder) / "tokens.json", "site")
         for rows in 10**4, 10**7:
             with kf.engines.TaskStore(port=0, tokens=path) as real:
                 worker = spawn.Process(target=lean_worker, args=(real.url, token, rows, peaks))

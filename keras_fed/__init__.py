@@ -7,7 +7,7 @@ used, so that the `keras-fed` command starts without TensorFlow.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from keras_fed.core import import_hook
+from keras_fed.plumbing import import_hook
 
 if TYPE_CHECKING:
     from keras_fed import (
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
         tff,
         updates,
     )
+    from keras_fed.adaptation.standalone import adapt
     from keras_fed.data.clients import Clients
-    from keras_fed.engines.http.worker import run_worker
+    from keras_fed.engines.http.worker.run import run_worker
     from keras_fed.errors import Error
     from keras_fed.model import FederatedModel
-    from keras_fed.preprocessing.standalone import adapt
 
 __version__ = "0.3.0"
 __all__ = [
@@ -56,8 +56,8 @@ _HOMES = {
     "Clients": "data.clients",
     "Error": "errors",
     "FederatedModel": "model",
-    "adapt": "preprocessing.standalone",
-    "run_worker": "engines.http.worker",
+    "adapt": "adaptation.standalone",
+    "run_worker": "engines.http.worker.run",
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these

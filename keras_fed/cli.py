@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from keras_fed import __version__
 from keras_fed.browser import files
-from keras_fed.core import tokens
+from keras_fed.core import token_file
 from keras_fed.errors import Error
 
 
@@ -28,9 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.command == "browser":
             print(f"Wrote {files.write(given.folder)}")
         elif given.revoke:
-            tokens.revoke(given.file, *given.clients)
+            token_file.revoke(given.file, *given.clients)
         else:
-            print(*tokens.issue(given.file, *given.clients), sep="\n")
+            print(*token_file.issue(given.file, *given.clients), sep="\n")
     except Error as error:
         print(f"keras-fed: {error}", file=sys.stderr)
         return 1

@@ -10,31 +10,37 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_fed import _backend
+from keras_fed import keras_internals
+from keras_fed.adaptation import passes
 from keras_fed.algorithms import Algorithm, FedAvg
-from keras_fed.callbacks import _fit_loop, _progress
-from keras_fed.callbacks._listeners import Listeners
-from keras_fed.callbacks._sums_only import SumsOnlyListeners
-from keras_fed.compiler import description, fingerprint, preparation
-from keras_fed.compiler.config import Config
-from keras_fed.compiler.trace_key import TraceKey
-from keras_fed.core import checks, hooks
-from keras_fed.core.run import Run
+from keras_fed.backends.config import Config
+from keras_fed.client import preparation
+from keras_fed.core import hooks
+from keras_fed.core.run import RunIdentity
 from keras_fed.core.task import ALL, Batching, Sampler, Sampling
 from keras_fed.data.clients import Clients, as_clients, is_one_client
 from keras_fed.data.examples import DATASETS
 from keras_fed.engines import choice
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_fed.fit import checks as fit_checks
+from keras_fed.fit import loop, progress
+from keras_fed.fit.listeners import Listeners
+from keras_fed.fit.secure_listeners import SumsOnlyListeners
+from keras_fed.fit.validation import Validation
+from keras_fed.inspection import description, fingerprint
+from keras_fed.inspection.trace_key import TraceKey
+from keras_fed.plumbing import checks
 from keras_fed.privacy import GaussianDP, SecureAggregation
-from keras_fed.saving import archive, export, runs, series
-from keras_fed.server import adaptation, evaluation, fit_checks, ownership, personal, rule_choice, summary
-from keras_fed.server.local_choice import LocalChoice
-from keras_fed.server.local_work import Amount, LocalWork
+from keras_fed.saving.checkpoint import archive, runs, series
+from keras_fed.saving.export import formats
+from keras_fed.server import evaluation, ownership, personal, summary
 from keras_fed.server.sampling import Cohorts
-from keras_fed.server.secure import single_clients
 from keras_fed.server.server import Server
+from keras_fed.server.setup import rule_choice
+from keras_fed.server.setup.local_choice import LocalChoice
+from keras_fed.server.setup.local_work import Amount, LocalWork
+from keras_fed.server.setup.secure import single_clients
 from keras_fed.server.summary import PlanEntry
-from keras_fed.server.validation import Validation
 from keras_fed.updates.transform import checked_transforms
 
 if TYPE_CHECKING:
@@ -112,7 +118,7 @@ class FederatedModel:
         rule_choice.check_payloads(algorithm or FedAvg(), aggregation, transforms)
         optimizer = preparation.optimizer("server_optimizer", server_optimizer)
         preparation.check(model)
-        run = Run(name=name, model_as_given=description.training(model))
+        run = RunIdentity(name=name, model_as_given=description.training(model))
         preparation.prepare(model, loss, metrics, client_optimizer)
         config = Config(
             algorithm=algorithm or FedAvg(),
@@ -184,7 +190,7 @@ class FederatedModel:
         """
         batch_size = None if batch_size is None else checks.whole_number("batch_size", batch_size)
         with self._server.turn:
-            export.write(self._server, checks.path("path", path), format, client, quantize, batch_size)
+            formats.write(self._server, checks.path("path", path), format, client, quantize, batch_size)
 
     @property
     def model(self) -> keras.Model:
@@ -222,7 +228,7 @@ class FederatedModel:
         population = _clients("clients", clients)
         with self._call():
             self._server.check_groups(population)
-            adaptation.adapt(self._server, population, min_clients)
+            passes.adapt(self._server, population, min_clients)
 
     def build(self, clients: ClientsLike) -> None:
         """Builds the model and its plan from the first client that has examples, without training."""
@@ -298,7 +304,7 @@ class FederatedModel:
         validation = Validation.of(held_out, validation_freq, validation_clients_per_round, server.config)
         with server.turn:
             cohorts = Cohorts(population, server.aggregation.sampling(sampling), server.config.seed)
-            fit = _fit_loop.Fit(server, listeners, population, cohorts, work, validation, sampling)
+            fit = loop.Fit(server, listeners, population, cohorts, work, validation, sampling)
             return fit.run(self, checks.whole_number("rounds", rounds, 0), _verbosity(verbose))
 
     def evaluate(
@@ -313,9 +319,9 @@ class FederatedModel:
         size = _batch_size(batch_size)
         with self._call():
             listeners.attach(self, verbose=verbosity, epochs=1, steps=1)
-            results = _fit_loop.evaluate(self._server, listeners, population, size, self.round, "evaluate")
+            results = loop.evaluate(self._server, listeners, population, size, self.round, "evaluate")
         if verbosity:
-            print(_progress.result_line("Evaluated", len(population), results))
+            print(progress.result_line("Evaluated", len(population), results))
         return results
 
     def evaluate_clients(self, clients: ClientsLike, *, batch_size: int | str = 32) -> pd.DataFrame:
@@ -350,7 +356,7 @@ class FederatedModel:
             fit_checks.check_reconstruction(self._server, batching.epochs)
             results = evaluation.reconstruct(self._server, population, batching).metrics
         if verbosity:
-            print(_progress.result_line("Reconstructed", len(population), results))
+            print(progress.result_line("Reconstructed", len(population), results))
         return results
 
     def predict(self, x: Any, *, client: Any = None, **kwargs: Any) -> Any:
@@ -362,7 +368,7 @@ class FederatedModel:
         server = self._server
         with server.turn:
             if self._predicts_with != TraceKey.of(self.model):  # Keras would go on with the function that it has traced
-                _backend.forget_traces(self.model)
+                keras_internals.forget_traces(self.model)
             inputs = server.cache.adapter.prediction_inputs(x)
             with personal.in_model(server, client, inputs):
                 predictions = self.model.predict(inputs, **{"verbose": 0, **kwargs})

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fed import _backend
+from keras_fed import keras_internals
 
 __all__ = ["LazyAdam", "Yogi"]
 
@@ -27,10 +27,10 @@ class LazyAdam(keras.optimizers.Adam):
     _tables: Mapping[int, Callable[[tf.Tensor], tf.Tensor]] = types.MappingProxyType({})
 
     def add_variable_from_reference(self, *args: Any, **kwargs: Any) -> Any:
-        return _backend.add_slot(super().add_variable_from_reference, *args, **kwargs)
+        return keras_internals.add_slot(super().add_variable_from_reference, *args, **kwargs)
 
     def update_step(self, gradient: Any, variable: Any, *learning_rate: Any) -> None:
-        index = _backend.slot_index(self, variable)
+        index = keras_internals.slot_index(self, variable)
         if index in self._tables and not isinstance(gradient, tf.IndexedSlices):
             # Keras makes a gradient dense where it clips or accumulates it.
             moved = tf.where(tf.reduce_any(gradient != 0, list(range(1, len(variable.shape)))))[:, 0]
@@ -43,18 +43,18 @@ class LazyAdam(keras.optimizers.Adam):
         places = self._tables.get(index, tf.identity)(rows)
 
         def update(slots: list[Any], rule: Any) -> tf.Tensor:
-            slot = _backend.tf_variable(slots[index])
+            slot = keras_internals.storage(slots[index])
             new = rule(slot.sparse_read(places))
             slot.scatter_update(tf.IndexedSlices(new, places))
             return new
 
-        momentums, velocities, largest = _backend.adam_slots(self)
+        momentums, velocities, largest = keras_internals.adam_slots(self)
         momentum = update(momentums, lambda old: old + (values - old) * (1 - self.beta_1))
         velocity = update(velocities, lambda old: old + (tf.square(values) - old) * (1 - self.beta_2))
         if self.amsgrad:
             velocity = update(largest, lambda old: tf.maximum(old, velocity))
         change = _corrected_rate(self, learning_rate, variable.dtype) * momentum / (tf.sqrt(velocity) + self.epsilon)
-        _backend.tf_variable(variable).scatter_sub(tf.IndexedSlices(change, rows))
+        keras_internals.storage(variable).scatter_sub(tf.IndexedSlices(change, rows))
 
 
 @keras.saving.register_keras_serializable("keras_fed")
@@ -81,19 +81,22 @@ class Yogi(keras.optimizers.Adam):
         self.initial_accumulator_value = initial_accumulator_value
 
     def build(self, variables: Any) -> None:
-        if not _backend.is_built(self):
+        if not keras_internals.is_built(self):
             super().build(variables)
             with tf.init_scope():
-                for slot in map(_backend.tf_variable, _backend.adam_slots(self)[1]):
+                for slot in map(keras_internals.storage, keras_internals.adam_slots(self)[1]):
                     slot.assign(tf.ones_like(slot) * self.initial_accumulator_value)
 
     def update_step(self, gradient: Any, variable: Any, *learning_rate: Any) -> None:
-        gradient, index = tf.cast(tf.convert_to_tensor(gradient), variable.dtype), _backend.slot_index(self, variable)
-        momentum, velocity = (_backend.tf_variable(slots[index]) for slots in _backend.adam_slots(self)[:2])
+        gradient, index = (
+            tf.cast(tf.convert_to_tensor(gradient), variable.dtype),
+            keras_internals.slot_index(self, variable),
+        )
+        momentum, velocity = (keras_internals.storage(slots[index]) for slots in keras_internals.adam_slots(self)[:2])
         momentum.assign_add((gradient - momentum) * (1 - self.beta_1))
         velocity.assign_add((1 - self.beta_2) * tf.sign(tf.square(gradient) - velocity) * tf.square(gradient))
         rate = _corrected_rate(self, learning_rate, variable.dtype)
-        _backend.tf_variable(variable).assign_sub(rate * momentum / (tf.sqrt(velocity) + self.epsilon))
+        keras_internals.storage(variable).assign_sub(rate * momentum / (tf.sqrt(velocity) + self.epsilon))
 
     def get_config(self) -> dict[str, Any]:
         config = {name: value for name, value in super().get_config().items() if name != "amsgrad"}

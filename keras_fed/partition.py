@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed.core import checks, seeds, sorting
+from keras_fed.core import seeds
 from keras_fed.data import examples, grouping
 from keras_fed.data.info import class_numbers
 from keras_fed.errors import ArgumentError, DataError
+from keras_fed.plumbing import checks, sorting
 
 __all__ = ["IID", "ByColumn", "Dirichlet", "Shards", "SizeSkew"]
 

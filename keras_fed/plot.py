@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_fed.callbacks._history import History
-from keras_fed.core import checks, seeds
+from keras_fed.core import seeds
 from keras_fed.core.task import Batching, Sampler
-from keras_fed.data.batching import Batcher
+from keras_fed.data.batches.batching import Batcher
 from keras_fed.data.clients import as_clients
 from keras_fed.errors import ArgumentError, DataError, require, suggestion
+from keras_fed.fit.history import History
+from keras_fed.plumbing import checks
 from keras_fed.server import evaluation
 
 if TYPE_CHECKING:

@@ -17,13 +17,14 @@ def printed(*arguments):
 
 def test_the_token_command_imports_neither_tensorflow_nor_numpy(tmp_path):
     token, imports = printed("-X", "importtime", "-m", "keras_fed.cli", "token", "a", "--file", tmp_path / "t.json")
-    assert len(token.split()) == 1 and "keras_fed.core.tokens" in imports
+    assert len(token.split()) == 1 and "keras_fed.core.token_file" in imports
     assert "tensorflow" not in imports and "numpy" not in imports
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "modules", ["keras_fed, keras", "keras, keras_fed", "keras_fed, tensorflow, keras", "keras_fed._backend, keras"]
+    "modules",
+    ["keras_fed, keras", "keras, keras_fed", "keras_fed, tensorflow, keras", "keras_fed.keras_internals, keras"],
 )
 def test_keras_knows_our_optimizers_in_any_order_of_imports(modules):
     code = f"import {modules}; print(keras.saving.get_registered_object('keras_fed>Yogi').__name__)"

@@ -1,6 +1,7 @@
 """How clients' updates become one change, for `from_keras(aggregation=)`."""
 
-from keras_fed.aggregation.aggregator import Aggregate, Aggregator, Context, Heat
+from keras_fed.aggregation.aggregator import Aggregate, Aggregator, Heat
+from keras_fed.aggregation.aggregator import AggregationContext as Context
 from keras_fed.aggregation.clipped import Clipped
 from keras_fed.aggregation.geometric_median import GeometricMedian
 from keras_fed.aggregation.heat_corrected import HeatCorrected

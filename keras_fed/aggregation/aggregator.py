@@ -27,7 +27,7 @@ class Heat:
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
+class AggregationContext:
     """What an aggregator knows about a round. The counts and the heat are there only in `finish`.
 
     Attributes:
@@ -75,7 +75,7 @@ class Aggregator:
 
     accepts_payloads = False
 
-    def add(self, partial: Any, updates: UpdateBatch, context: Context) -> Any:
+    def add(self, partial: Any, updates: UpdateBatch, context: AggregationContext) -> Any:
         """Returns `partial`, which is None at first, with these updates folded in."""
         raise NotImplementedError
 
@@ -83,7 +83,7 @@ class Aggregator:
         """Returns two partial results as one."""
         raise NotImplementedError
 
-    def finish(self, state: Any, partial: Any, context: Context) -> Aggregate:
+    def finish(self, state: Any, partial: Any, context: AggregationContext) -> Aggregate:
         """`state` is that of the last round's `Aggregate`, at first None. Return a new one, and leave this as it is."""
         raise NotImplementedError
 

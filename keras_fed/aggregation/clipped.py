@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.aggregation.aggregator import Context
+from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.aggregation.wrapper import Wrapper
-from keras_fed.core import checks
 from keras_fed.core.update import GlobalTables, UpdateBatch
+from keras_fed.plumbing import checks
 
 
 class Clipped:
@@ -35,7 +35,7 @@ class ClippingAggregator(Wrapper):
     norm: float
     positions: frozenset[int] | None = None
 
-    def add(self, partial: Any, updates: UpdateBatch, context: Context) -> Any:
+    def add(self, partial: Any, updates: UpdateBatch, context: AggregationContext) -> Any:
         return self.inner.add(partial, clip(updates, self.norm, self.positions, context.tables), context)
 
     def notes(self) -> list[str]:

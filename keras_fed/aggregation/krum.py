@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from keras_fed.aggregation.update_rule import UpdateRule
-from keras_fed.core import checks
 from keras_fed.core.geometry import inner_products
 from keras_fed.core.task import Sampling
 from keras_fed.core.update import Update
 from keras_fed.errors import ArgumentError, RoundError
+from keras_fed.plumbing import checks
 
 
 class Krum(UpdateRule):

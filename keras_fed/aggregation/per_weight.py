@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.aggregation.aggregator import Aggregate, Aggregator, Context
+from keras_fed.aggregation.aggregator import Aggregate, AggregationContext, Aggregator
 from keras_fed.aggregation.mean import Mean
 from keras_fed.aggregation.rule import Rule, RuleContext
-from keras_fed.core import checks
 from keras_fed.core.rows import Entries, Rows
 from keras_fed.core.update import Change, Key, RowBatch, UpdateBatch, position_of
+from keras_fed.plumbing import checks
 
 _UNMERGED_BYTES = 2**25  # per weight; merging is cheaper when it is done seldom
 
@@ -50,7 +50,7 @@ class PerWeight(Aggregator):
             return self._mean
         return Mean(rule.weighting) if rule.tables_only and not isinstance(key, int) else rule
 
-    def add(self, partial: Partial | None, updates: UpdateBatch, context: Context) -> Partial:
+    def add(self, partial: Partial | None, updates: UpdateBatch, context: AggregationContext) -> Partial:
         added: Partial = {}
         for key, change in updates.changes.items():
             rule = self.rule_for(key)
@@ -73,7 +73,7 @@ class PerWeight(Aggregator):
             merged[key] = by_rows, self.rule_for(key).merge_partials(parts) if full else parts
         return merged
 
-    def finish(self, state: Any, partial: Partial | None, context: Context) -> Aggregate:
+    def finish(self, state: Any, partial: Partial | None, context: AggregationContext) -> Aggregate:
         update: dict[Key, Change] = {}
         for key, (by_rows, parts) in (partial or {}).items():
             rule = self.rule_for(key)
@@ -82,7 +82,7 @@ class PerWeight(Aggregator):
         return Aggregate(update)
 
     @staticmethod
-    def _context(rule: Rule, key: Key, context: Context) -> RuleContext:
+    def _context(rule: Rule, key: Key, context: AggregationContext) -> RuleContext:
         cohort = context.num_examples if rule.weighting == "examples" else context.num_clients
         heat = context.heat.get(rule.weighting) if rule.uses_heat else None
         if heat is None or not isinstance(key, int):

@@ -6,8 +6,8 @@ import numpy as np
 
 from keras_fed.aggregation.rule import RuleContext
 from keras_fed.aggregation.sum_rule import SumRule
-from keras_fed.core import sorting
 from keras_fed.core.rows import Entries, Piece, Rows
+from keras_fed.plumbing import sorting
 
 
 class RowMean(SumRule):

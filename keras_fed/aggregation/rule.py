@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import checks, sorting
 from keras_fed.core.rows import Entries, Rows
 from keras_fed.errors import ArgumentError
+from keras_fed.plumbing import checks, sorting
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from keras_fed.aggregation.ranking import middle_mean
 from keras_fed.aggregation.rule import Rule
-from keras_fed.core import checks
+from keras_fed.plumbing import checks
 
 
 class TrimmedMean(Rule):

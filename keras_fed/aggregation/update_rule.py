@@ -6,12 +6,12 @@ import contextvars
 from collections.abc import Mapping
 from typing import Any
 
-from keras_fed.aggregation.aggregator import Aggregate, Aggregator, Context
-from keras_fed.core import checks
+from keras_fed.aggregation.aggregator import Aggregate, AggregationContext, Aggregator
 from keras_fed.core.update import Change, Key, Update, UpdateBatch
 from keras_fed.data.clients import in_order
+from keras_fed.plumbing import checks
 
-_CURRENT: contextvars.ContextVar[Context] = contextvars.ContextVar("the context of the running `aggregate`")
+_CURRENT: contextvars.ContextVar[AggregationContext] = contextvars.ContextVar("the context of the running `aggregate`")
 
 
 class UpdateRule(Aggregator):
@@ -30,7 +30,7 @@ class UpdateRule(Aggregator):
         self.weighting = checks.weighting(weighting)
 
     @property
-    def context(self) -> Context:
+    def context(self) -> AggregationContext:
         """Within `aggregate`: the round's number, the model's weights and the global tables."""
         try:
             return _CURRENT.get()
@@ -41,13 +41,15 @@ class UpdateRule(Aggregator):
         """Returns the change of the global weights. Both arguments are by client id, in the order of the ids."""
         raise NotImplementedError
 
-    def add(self, partial: list[UpdateBatch] | None, updates: UpdateBatch, context: Context) -> list[UpdateBatch]:
+    def add(
+        self, partial: list[UpdateBatch] | None, updates: UpdateBatch, context: AggregationContext
+    ) -> list[UpdateBatch]:
         return [*(partial or ()), updates]
 
     def merge(self, one: list[UpdateBatch], other: list[UpdateBatch]) -> list[UpdateBatch]:
         return one + other
 
-    def finish(self, state: Any, partial: list[UpdateBatch], context: Context) -> Aggregate:
+    def finish(self, state: Any, partial: list[UpdateBatch], context: AggregationContext) -> Aggregate:
         updates: dict[Any, Update] = {}
         weight: dict[Any, float] = {}
         for batch in partial:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from keras_fed.aggregation.aggregator import Aggregate, Aggregator, Context
+from keras_fed.aggregation.aggregator import Aggregate, AggregationContext, Aggregator
 from keras_fed.core.update import UpdateBatch
 
 
@@ -16,13 +16,13 @@ class Wrapper(Aggregator):
 
     inner: Aggregator
 
-    def add(self, partial: Any, updates: UpdateBatch, context: Context) -> Any:
+    def add(self, partial: Any, updates: UpdateBatch, context: AggregationContext) -> Any:
         return self.inner.add(partial, updates, context)
 
     def merge(self, one: Any, other: Any) -> Any:
         return self.inner.merge(one, other)
 
-    def finish(self, state: Any, partial: Any, context: Context) -> Aggregate:
+    def finish(self, state: Any, partial: Any, context: AggregationContext) -> Aggregate:
         return self.inner.finish(state, partial, context)
 
     def for_round(self, state: Any) -> Aggregator:

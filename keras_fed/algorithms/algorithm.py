@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed.core import checks
 from keras_fed.core.plan import Weight
 from keras_fed.core.update import Update
 from keras_fed.errors import ArgumentError
+from keras_fed.plumbing import checks
 
 Tensors = dict[int, tf.Tensor]  # by the position of a weight in `model.weights`
 

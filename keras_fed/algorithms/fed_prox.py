@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from keras_fed.algorithms.algorithm import Algorithm, ClientContext, Tensors
-from keras_fed.core import checks
 from keras_fed.core.plan import Weight
+from keras_fed.plumbing import checks
 
 
 @dataclasses.dataclass(frozen=True)

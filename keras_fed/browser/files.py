@@ -5,8 +5,8 @@ import shutil
 import subprocess
 import tempfile
 
-from keras_fed.core import atomic
 from keras_fed.errors import EngineError
+from keras_fed.plumbing import atomic
 
 _HERE = pathlib.Path(__file__).parent
 _RUNTIME = "litert_wasm_compat_internal"  # the build that runs in every browser

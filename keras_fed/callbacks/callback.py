@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from keras_fed.server.reports import Report
 
 
-class Context:
+class MetricsContext:
     """Where the metrics that a transform gets come from. Made by keras_fed.
 
     Attributes:
@@ -51,7 +51,7 @@ class Callback(keras.callbacks.Callback):
     fed: FederatedModel
     needs_updates: bool | None = None
 
-    def transform_metrics(self, metrics: dict[str, Any], context: Context) -> dict[str, Any] | None:
+    def transform_metrics(self, metrics: dict[str, Any], context: MetricsContext) -> dict[str, Any] | None:
         """Changes the aggregated metrics before any other callback, the progress bar or History sees them.
 
         Names have no `val_` prefix in any phase. Return the dict that is to replace `metrics`, or None after

@@ -11,12 +11,23 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from keras_fed.callbacks import _csv_log, _memory
 from keras_fed.callbacks.callback import Callback
-from keras_fed.core import atomic, checks, hooks
+from keras_fed.core import hooks
 from keras_fed.errors import ArgumentError, CheckpointError, MissingFileError
-from keras_fed.saving import archive, attributes, changes, models, run_description, runs, series, setups
-from keras_fed.saving.run_description import Description
+from keras_fed.plumbing import atomic, checks
+from keras_fed.saving.checkpoint import (
+    archive,
+    attributes,
+    callback_state,
+    changes,
+    csv_log,
+    models,
+    run_description,
+    runs,
+    series,
+    setups,
+)
+from keras_fed.saving.checkpoint.run_description import Description
 from keras_fed.server.server import Server
 
 State = Mapping[str, Any]
@@ -119,14 +130,14 @@ class Checkpoint(Callback):
                 self._memory, rates = place.interrupted
                 if not changes.has_client_rate(run_description.differences(now, place.last.left_with)):
                     models.set_rates(server.model, rates)
-            over = ended is not None or _memory.stopped_early(self._memory)
+            over = ended is not None or callback_state.stopped_early(self._memory)
             left = 0 if over else max(0, place.start + rounds - server.round)
             if left:
                 atomic.check_writable(self.directory)
                 hold()
             logs: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
             if server.round > place.start:
-                logs = _csv_log.continued(callbacks, max(server.round, found[1]["round"] if found else 0))
+                logs = csv_log.continued(callbacks, max(server.round, found[1]["round"] if found else 0))
             self._saved_round, self._rates = server.round, models.tuning(server.model)
 
             def call() -> _Call:
@@ -169,7 +180,7 @@ class Checkpoint(Callback):
     def _was_cut_short(self, state: State) -> bool:
         """Whether a script that loaded the same file, and trained on the same data, died before its last round."""
         fit = state["fit"]
-        if not fit or fit["origin"] != self._fit["origin"] or _memory.stopped_early(fit["callbacks"]):
+        if not fit or fit["origin"] != self._fit["origin"] or callback_state.stopped_early(fit["callbacks"]):
             return False
         theirs, ours = (each["began_with"].get(run_description.DATA) for each in (fit, self._fit))
         is_same_data = ours is not None and (theirs == ours or fit["start"] != self._fit["start"])
@@ -193,7 +204,7 @@ class Checkpoint(Callback):
                 self._require_same_run(path, state)
                 changed = runs.check_script(self._server, state, path, self._script(self._fit["began_with"]))
             self._fit["earlier"] = stored["earlier"]
-            self._memory = _memory.going_on(stored["callbacks"]) if changed else stored["callbacks"]
+            self._memory = callback_state.going_on(stored["callbacks"]) if changed else stored["callbacks"]
             return None
         if start >= state["round"]:
             self._require_same_run(path, state)
@@ -242,10 +253,10 @@ class Checkpoint(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._saved_at, self._first = monotonic(), self._server.round
-        _memory.restore(self._callbacks, self._memory)
+        callback_state.restore(self._callbacks, self._memory)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._memory, self._rates = _memory.capture(self._callbacks), models.tuning(self._server.model)
+        self._memory, self._rates = callback_state.capture(self._callbacks), models.tuning(self._server.model)
         attributes.check(setups.custom_objects_of(self._server))
         if self._server.round == self._first + 1:  # the first save may be hours away
             runs.check_storable(self._server)

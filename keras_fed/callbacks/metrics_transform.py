@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from keras_fed.callbacks.callback import Callback, Context
-from keras_fed.core import checks
+from keras_fed.callbacks.callback import Callback, MetricsContext
+from keras_fed.plumbing import checks
 
 
 class MetricsTransform(Callback):
@@ -22,5 +22,5 @@ class MetricsTransform(Callback):
         checks.function("fn", fn, "metrics -> metrics")
         self.fn = fn
 
-    def transform_metrics(self, metrics: dict[str, Any], context: Context) -> dict[str, Any] | None:
+    def transform_metrics(self, metrics: dict[str, Any], context: MetricsContext) -> dict[str, Any] | None:
         return self.fn(metrics)

@@ -12,19 +12,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fed.client.adapted_columns import AdaptedColumns
+from keras_fed.adaptation.column_moments import AdaptedColumns
+from keras_fed.backends.common import diagnostics
 from keras_fed.client.list_layouts import ListLayouts
 from keras_fed.client.shared_inputs import SharedInputs
-from keras_fed.compiler import diagnostics
 from keras_fed.core import seeds
 from keras_fed.core.task import Batching, Task
-from keras_fed.data import datasets, examples, grouping, names, text
-from keras_fed.data.batching import Batcher, ClientBatches, PackedBatches
-from keras_fed.data.collation import Collation
+from keras_fed.data import datasets, examples, grouping, names
+from keras_fed.data.batches.batching import Batcher, ClientBatches, PackedBatches
+from keras_fed.data.batches.collation import Collation
+from keras_fed.data.batches.signature import WEIGHT, Signature
 from keras_fed.data.columns import is_instance
-from keras_fed.data.inputs import Examples, Inputs, SizeHint
+from keras_fed.data.matching import text
+from keras_fed.data.matching.inputs import Examples, Inputs, SizeHint
 from keras_fed.data.names import Names
-from keras_fed.data.signature import WEIGHT, Signature
 from keras_fed.errors import DataError
 
 _REMEMBERED_CLIENTS = 2**15
@@ -38,7 +39,7 @@ class DataAdapter:
         self._model, self._inputs = model, Inputs.of(model)
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
         self._collation = Collation()  # the last that was used, so that `predict` pads alike
-        self._table: examples.Table | None = None  # an empty one, if the clients' data came from a table
+        self._table: examples.NamedColumns | None = None  # an empty one, if the clients' data came from a table
         self._matched: dict[Any, tuple[Any, Examples]] = {}  # by client, in this call: its data and its examples
         self._takes_series = True  # whether its columns were Series, which unlike arrays get an axis of size 1
         self._shared, self._lists = SharedInputs(model, self._inputs.own_step), ListLayouts(model)
@@ -87,7 +88,7 @@ class DataAdapter:
         # Older checkpoints have no names, or only the columns of a model's one matrix.
         self.names = state.get("names", {"x": state["columns"]} if state.get("columns") else {})
         self._collation = Collation(None, *state["padding"])
-        self._table = None if state["table"] is None else examples.Table(client=state["table"][0])
+        self._table = None if state["table"] is None else examples.NamedColumns(client=state["table"][0])
         self._takes_series = state.get("series", True)
         self._lists.chosen = {**self._lists.chosen, **state.get("lists", {})}
 
@@ -104,9 +105,9 @@ class DataAdapter:
         for client, data in clients:
             data = self._labelled(data)
             x = None if isinstance(data, datasets.DATASETS) else examples.unpack(client, data)[0]
-            if not isinstance(x, examples.Table):
+            if not isinstance(x, examples.NamedColumns):
                 return
-            self._table = examples.Table(client=x.client)
+            self._table = examples.NamedColumns(client=x.client)
             self._takes_series = is_instance(next(iter(x.values()), None), "pandas", "Series")
             if not self._tables_settled and (matched := self._inputs.match(client, data)).size:
                 single = not diagnostics.accepts(self._model, matched.signature)
@@ -270,14 +271,14 @@ class DataAdapter:
         """Keras takes arrays as they are, but would take tables by position."""
         labelled = self._labelled(batch)
         x = keras.utils.unpack_x_y_sample_weight(labelled)[0]
-        if isinstance(x, examples.Table) or any(map(examples.is_frame, tf.nest.flatten(x))):
+        if isinstance(x, examples.NamedColumns) or any(map(examples.is_frame, tf.nest.flatten(x))):
             return (self._prediction_arrays(x),)
         return labelled
 
     def _prediction_arrays(self, x: Any) -> Any:
         if examples.is_frame(x) and self._table is not None:
             given = {name: series if self._takes_series else grouping.array_of(series) for name, series in x.items()}
-            x = examples.Table(given, self._table.client)
+            x = examples.NamedColumns(given, self._table.client)
         try:
             if self._preprocesses() and (raw := text.raw_inputs(self._model, "x", x)) is not None:
                 return raw  # the model's `predict` preprocesses it

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.compiler.loop import CompactTable, PackedPiece, Results
-from keras_fed.compiler.program import Program
-from keras_fed.compiler.row_finder import Reads, RowFinder
-from keras_fed.compiler.sized_loop import SizedLoop
-from keras_fed.compiler.table_analysis import Table
+from keras_fed.backends.contract import CompactTable, LoopResults, PackedPiece
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop
+from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder, TableReads
+from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.core.update import Key
-from keras_fed.data.batching import ClientBatches, PackedBatches
-from keras_fed.data.columns import Part, starts_of
+from keras_fed.data.batches.batching import ClientBatches, PackedBatches
+from keras_fed.data.columns import PackedTensor, starts_of
 
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -34,7 +34,7 @@ class InPieces:
     def suits(self, group: Sequence[ClientBatches]) -> bool:
         return self._sized is not None or any(client_batches.is_long for client_batches in group)
 
-    def find(self, group: Sequence[ClientBatches], mark_padding: bool, replica: int) -> dict[Table, Reads]:
+    def find(self, group: Sequence[ClientBatches], mark_padding: bool, replica: int) -> dict[Table, TableReads]:
         """As `RowFinder.find`, but without the positions of the ids."""
         tables = self._finder.tables if self._finder else []
         rows = {table: [_NO_ROWS] * len(group) for table in tables}
@@ -50,18 +50,18 @@ class InPieces:
         for table in tables:
             is_real = np.concatenate([*map(np.isin, rows[table], real[table])])
             starts = starts_of([*map(len, rows[table])])
-            found[table] = Reads(np.concatenate(rows[table]), starts, [], None if is_real.all() else is_real)
+            found[table] = TableReads(np.concatenate(rows[table]), starts, [], None if is_real.all() else is_real)
         return found
 
     def run(
         self,
         loop: Any,
         group: Sequence[ClientBatches],
-        reads: Mapping[Table, Reads],
+        reads: Mapping[Table, TableReads],
         tables: Mapping[Table, CompactTable],
         states: Mapping[Key, np.ndarray],
         replica: int,
-    ) -> Results:
+    ) -> LoopResults:
         """As `Loop.run`, with the `reads` that `find` gave."""
         each = []
         for i, client_batches in enumerate(group):
@@ -74,7 +74,7 @@ class InPieces:
             pieces = functools.partial(self._with_rows, loop, client_batches, own, replica)
             own_states = {key: values[i : i + 1] for key, values in states.items()}
             each.append(loop.run_pieces(client_batches.seed, pieces, own_states, replica))
-        return Results.join(each)
+        return LoopResults.join(each)
 
     def _packed(self, loop: Any, client_batches: ClientBatches) -> Iterator[tuple[PackedBatches, bool, Any, Any]]:
         """Each piece's batches, whether it continues an epoch, and the loop and the finder that take it."""
@@ -97,6 +97,8 @@ class InPieces:
                 ):
                     if table in tables:
                         places = np.searchsorted(tables[table].rows, reads.rows)
-                        local = [Part(places[ids.values].astype(ids.values.dtype), ids.shapes) for ids in reads.local]
+                        local = [
+                            PackedTensor(places[ids.values].astype(ids.values.dtype), ids.shapes) for ids in reads.local
+                        ]
                         placed[own] = dataclasses.replace(tables[table], local=local)
             yield PackedPiece(batches, placed, continues, taker)

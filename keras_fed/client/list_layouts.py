@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import keras
 
-from keras_fed.compiler import padding
+from keras_fed.backends.tensorflow.probes import padding
 from keras_fed.data.columns import Ragged, Sequences
-from keras_fed.data.inputs import Examples
+from keras_fed.data.matching.inputs import Examples
 from keras_fed.errors import ModelError
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from keras_fed.backends.tensorflow.sparsity.row_finder import TableReads
 from keras_fed.client.state import ClientState, LocalRows, as_rows, as_whole
-from keras_fed.compiler.row_finder import Reads
 from keras_fed.core.update import RowBatch
 
 
@@ -22,7 +22,7 @@ class LocalWeights:
     def whole(self, position: int, initial: np.ndarray) -> np.ndarray:
         return np.stack([as_whole(state.weights.get(position), initial) for state in self.states])
 
-    def overlay(self, position: int, reads: Reads, values: np.ndarray) -> None:
+    def overlay(self, position: int, reads: TableReads, values: np.ndarray) -> None:
         """Turns the model's `values` of the rows that were read into each client's own."""
         for state, start, end in zip(self.states, reads.starts, reads.starts[1:], strict=False):
             if position in state.weights:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from keras_fed.backends.common import diagnostics
+from keras_fed.backends.tensorflow.compiler import Program
 from keras_fed.client.results import ClientResults, Failure
-from keras_fed.compiler import diagnostics
-from keras_fed.compiler.program import Program
-from keras_fed.data.batching import ClientBatches
+from keras_fed.data.batches.batching import ClientBatches
 from keras_fed.data.columns import Column
-from keras_fed.data.inputs import Examples
+from keras_fed.data.matching.inputs import Examples
 from keras_fed.errors import DataError
 
 Outcome = tuple[ClientResults, list[Failure]]

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fed import _backend
-from keras_fed.core.muting import muted
-from keras_fed.data import shared
-from keras_fed.data.inputs import Examples
-from keras_fed.data.signature import Signature
+from keras_fed import keras_internals
+from keras_fed.data.batches.signature import Signature
+from keras_fed.data.matching import shared
+from keras_fed.data.matching.inputs import Examples
+from keras_fed.plumbing.muting import muted
 
 
 class SharedInputs:
@@ -70,7 +70,7 @@ class SharedInputs:
 
         with muted():
             try:
-                tf.function(call, autograph=_backend.AUTOGRAPH).get_concrete_function(*specs)
+                tf.function(call, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*specs)
             except Exception:
                 return None
         return found

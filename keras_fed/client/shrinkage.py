@@ -6,7 +6,7 @@ rows, so penalties and clipping come out as on the whole table, and it shrinks a
 
 import numpy as np
 
-from keras_fed.compiler.row_finder import Reads
+from keras_fed.backends.tensorflow.sparsity.row_finder import TableReads
 from keras_fed.core.update import RowBatch
 
 # The rows that were read, less their shrinkage, and for each client the fraction of itself by which every row changed.
@@ -15,7 +15,7 @@ RowsAndShrink = tuple[RowBatch, np.ndarray | None]
 _SMALLEST = 2.0**-40  # too small to show in a norm, yet large enough to show the factor
 
 
-def with_proxy_rows(values: np.ndarray, reads: Reads, squared_norm: float | np.ndarray) -> np.ndarray:
+def with_proxy_rows(values: np.ndarray, reads: TableReads, squared_norm: float | np.ndarray) -> np.ndarray:
     """`squared_norm` is that of the whole table, or of each client's own, or 0 if no penalty needs it."""
     flat = values.reshape(len(values), np.prod(values.shape[1:], dtype=int))
     count = len(reads.starts) - 1
@@ -29,11 +29,11 @@ def with_proxy_rows(values: np.ndarray, reads: Reads, squared_norm: float | np.n
     return np.insert(flat, reads.starts[1:], proxies, axis=0).reshape(-1, *values.shape[1:])
 
 
-def proxy_rows(reads: Reads) -> np.ndarray:
+def proxy_rows(reads: TableReads) -> np.ndarray:
     return reads.starts[1:] + np.arange(len(reads.starts) - 1)
 
 
-def without_proxy_rows(before: np.ndarray, change: np.ndarray, reads: Reads, shrinks: bool) -> RowsAndShrink:
+def without_proxy_rows(before: np.ndarray, change: np.ndarray, reads: TableReads, shrinks: bool) -> RowsAndShrink:
     proxies = proxy_rows(reads)
     shrink = None
     if shrinks:
@@ -43,7 +43,7 @@ def without_proxy_rows(before: np.ndarray, change: np.ndarray, reads: Reads, shr
     return rows, None if shrink is None else shrink.astype(np.float64)[:, None]
 
 
-def from_whole_table(before: np.ndarray, changes: np.ndarray, reads: Reads, shrinks: bool) -> RowsAndShrink | None:
+def from_whole_table(before: np.ndarray, changes: np.ndarray, reads: TableReads, shrinks: bool) -> RowsAndShrink | None:
     """The same from changes of the whole table. None if unread rows have moved other than by one factor."""
     values, factors = [], []
     for change, start, end in zip(changes, reads.starts, reads.starts[1:], strict=False):

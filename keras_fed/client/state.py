@@ -11,7 +11,7 @@ import numpy as np
 from keras_fed.core.update import Key, rekeyed
 
 
-class Span(NamedTuple):
+class AddedRows(NamedTuple):
     """Rows that were given to new ids after a client's table began. Each is `scale` times `vector`, or the model's."""
 
     start: int
@@ -31,7 +31,7 @@ class LocalRows:
     rows: np.ndarray  # sorted
     values: np.ndarray
     scale: float = 1.0
-    spans: tuple[Span, ...] = ()
+    spans: tuple[AddedRows, ...] = ()
 
     def overlay(self, rows: np.ndarray, values: np.ndarray) -> None:
         """Turns the model's `values` of these rows into the client's."""
@@ -56,7 +56,7 @@ class LocalRows:
         spans = tuple(span._replace(scale=span.scale * (1 + shrink)) for span in self.spans)
         return LocalRows(every[order], joined[order], self.scale * (1 + shrink), spans)
 
-    def with_span(self, new: Span) -> LocalRows:
+    def with_span(self, new: AddedRows) -> LocalRows:
         """Returns the table with this span in place of what held there. Neighbours that agree become one span."""
         before = [span._replace(end=min(span.end, new.start)) for span in self.spans if span.start < new.start]
         after = [span._replace(start=max(span.start, new.end)) for span in self.spans if span.end > new.end]

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.table_analysis import Table
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 
 
-def down_and_up(plan: TracedPlan, rows_read: Mapping[Table, np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+def down_and_up(plan: ModelPlan, rows_read: Mapping[Table, np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
     """For `count` clients, from the number of rows that each reads of each sparse table."""
     dense = sum(weight.bytes for weight in plan.weights if weight.returns and not weight.sparse)
     down, up = np.full(count, dense + plan.payload_bytes("down")), np.full(count, dense + plan.payload_bytes("up"))

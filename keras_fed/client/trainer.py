@@ -11,25 +11,26 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _backend
 from keras_fed.algorithms import means
+from keras_fed.backends.common import diagnostics
+from keras_fed.backends.contract import CompactTable, FastLoop, Loop
+from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow.compiler import AllFailed, Program, on_any
+from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder, TableReads
+from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.client import shrinkage, traffic, validation
 from keras_fed.client.in_pieces import InPieces
 from keras_fed.client.local_weights import LocalWeights
 from keras_fed.client.results import ClientResults, Failure
 from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.transforms import TransformChain
-from keras_fed.compiler import diagnostics
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.compiled_loop import CompiledLoop
-from keras_fed.compiler.loop import CompactTable, FastLoop, Loop
-from keras_fed.compiler.program import AllFailed, Program, on_any
-from keras_fed.compiler.row_finder import Reads, RowFinder
-from keras_fed.compiler.table_analysis import Table
 from keras_fed.core.task import Task
 from keras_fed.core.update import SHRINK, Key, RowBatch, UpdateBatch
-from keras_fed.data.batching import ClientBatches, PackedBatches, estimated, full_size
+from keras_fed.data.batches.batching import ClientBatches, PackedBatches, estimated, full_size
 from keras_fed.errors import ModelError
+from keras_fed.plumbing import aligned
 
 
 class RowSource(Protocol):
@@ -44,7 +45,7 @@ class RowSource(Protocol):
 class TablesByPosition:
     """A `RowSource` as the `GlobalTables` of one plan."""
 
-    plan: TracedPlan
+    plan: ModelPlan
     source: RowSource
 
     def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
@@ -71,7 +72,7 @@ class Reading(NamedTuple):
     clients: Sequence[Any] = ()  # their ids, where they are simulated
 
 
-def returned_by_rows(plan: TracedPlan, task: Task, for_aggregator: Collection[int]) -> set[int]:
+def returned_by_rows(plan: ModelPlan, task: Task, for_aggregator: Collection[int]) -> set[int]:
     """Transforms get a table by rows whenever it could be sparse, so that how it travels has no say in the result."""
     could = (table for table in plan.tables if table.could_be_sparse and task.transforms)
     return {*for_aggregator, *(i for table in could for i in plan.positions(table))}
@@ -165,7 +166,7 @@ class ClientTrainer:
             results, _ = _screened(results, faulty, [group[number] for number in kept], failures)
         return results, failures
 
-    def reads(self, group: Sequence[ClientBatches], replica: int = 0) -> dict[Table, Reads]:
+    def reads(self, group: Sequence[ClientBatches], replica: int = 0) -> dict[Table, TableReads]:
         """The rows that the clients read of each table whose ids are known, with those of padding marked."""
         if self._finder is None:
             return {}
@@ -181,7 +182,7 @@ class ClientTrainer:
             tables.append(TableReading(self.plan.positions(table), table.rows, reads.rows[real], reads.owners()[real]))
         return Reading(np.array([batches.size for batches in group]), tables, [batches.client for batches in group])
 
-    def _checked(self, *call: Any) -> tuple[ClientResults, dict[Table, Reads], Collection[int]]:
+    def _checked(self, *call: Any) -> tuple[ClientResults, dict[Table, TableReads], Collection[int]]:
         """Trains clients, and also gives the numbers of those that must not count. `call` is as for `_train`.
 
         Whenever anything goes wrong on a fast path, the clients run again without it, and that decides their outcome.
@@ -208,7 +209,7 @@ class ClientTrainer:
         states: Sequence[ClientState],
         as_rows: Collection[int],
         replica: int,
-    ) -> tuple[ClientResults, dict[Table, Reads]]:
+    ) -> tuple[ClientResults, dict[Table, TableReads]]:
         plan, local = self.plan, LocalWeights(states)
         if self._runs_in_pieces(group):
             reads = self._pieces.find(group, bool(as_rows), replica)
@@ -247,7 +248,7 @@ class ClientTrainer:
         after = self._states_after(states, local_weights, stepped.payloads)
         return ClientResults(updates, stepped.metrics, payloads, down, up, after), reads
 
-    def _fetch(self, table: Table, reads: Reads, source: RowSource, local: LocalWeights) -> CompactTable:
+    def _fetch(self, table: Table, reads: TableReads, source: RowSource, local: LocalWeights) -> CompactTable:
         values = {}
         for i in self.plan.positions(table):
             weight, variable = self.plan.weights[i], self.plan.weights[i].variable
@@ -265,18 +266,18 @@ class ClientTrainer:
     def _stacked(self, states: Sequence[ClientState], local: LocalWeights) -> dict[Key, np.ndarray]:
         """The clients' dense local weights and payloads, with an entry per client."""
         stacked: dict[Key, np.ndarray] = {
-            i: local.whole(i, _backend.view(_backend.read(weight.variable)))
+            i: local.whole(i, tf_internals.view(tf_internals.read(weight.variable)))
             for i, weight in enumerate(self.plan.weights)
             if weight.local and not weight.sparse
         }
         for key, spec in self.plan.payloads_by("client").items():
-            stacked[key] = _backend.joined(
+            stacked[key] = aligned.joined(
                 [(s.payloads[key] if key in s.payloads else spec.zeros())[None] for s in states]
             )
         return stacked
 
     def _by_rows(
-        self, position: int, change: np.ndarray, before: np.ndarray | None, reads: Reads
+        self, position: int, change: np.ndarray, before: np.ndarray | None, reads: TableReads
     ) -> tuple[RowBatch, np.ndarray | None]:
         """A table's change as rows and shrinkage. `before` is the compact table, or None if it travelled whole."""
         weight = self.plan.weights[position]
@@ -284,7 +285,9 @@ class ClientTrainer:
             if weight.table is not None and weight.table.has_proxy_row:
                 return shrinkage.without_proxy_rows(before, change, reads, weight.shrinks)
             return RowBatch(reads.rows, change, reads.starts, reads.real), None
-        found = shrinkage.from_whole_table(_backend.view(_backend.read(weight.variable)), change, reads, weight.shrinks)
+        found = shrinkage.from_whole_table(
+            tf_internals.view(tf_internals.read(weight.variable)), change, reads, weight.shrinks
+        )
         if found is None:
             raise ModelError(
                 f"The rule for {weight.path!r} goes by the readers of each row, but training also moves rows that a "
@@ -307,7 +310,7 @@ class ClientTrainer:
             for number, state in enumerate(before)
         ]
 
-    def _asked_for(self, reads: Mapping[Table, Reads], number: int) -> dict[int, np.ndarray]:
+    def _asked_for(self, reads: Mapping[Table, TableReads], number: int) -> dict[int, np.ndarray]:
         """By sparse weight, the rows that one client has asked the server for."""
         return {
             i: reads[table].rows[slice(*reads[table].starts[number : number + 2])]

@@ -8,20 +8,23 @@ from typing import Any
 
 import keras
 
-from keras_fed import _backend
+from keras_fed import keras_internals
+from keras_fed.adaptation import layer_state, readiness, stand_ins
+from keras_fed.backends.common import diagnostics
+from keras_fed.backends.config import Config
+from keras_fed.backends.tensorflow.compiler import Program, compile_program
+from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.trainer import ClientTrainer
-from keras_fed.compiler import adapted, diagnostics, guess, stand_ins, unadapted
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.compiled_loop import CompiledLoop
-from keras_fed.compiler.config import Config
-from keras_fed.compiler.program import Program, compile_program
-from keras_fed.compiler.trace_key import TraceKey
-from keras_fed.core import serializer, settings
+from keras_fed.core import settings
 from keras_fed.core.task import Task
-from keras_fed.data.batching import ClientBatches
-from keras_fed.data.signature import Signature
+from keras_fed.data.batches import sample_batches
+from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import DataError
+from keras_fed.inspection.trace_key import TraceKey
+from keras_fed.plumbing import serializer
 
 _KEPT_PROGRAMS = 6
 _ROUNDS_PER_LOSS = 5  # that a program waits for XLA, for each change but the first that made compiled code useless
@@ -40,7 +43,7 @@ class TrainerCache:
         self.model, self.config, self.adapter = model, config, adapter or DataAdapter(model)
         self.calls, self.holds_global_weights = 0, False
         self._xla_losses = 0  # TensorFlow never frees what XLA has compiled
-        self._awaits_adapt = unadapted.hinders_calls(model)
+        self._awaits_adapt = readiness.hinders_calls(model)
         self._programs: dict[Program, ClientTrainer | None] = {}
         self._seen: dict[tuple[bool, bool], tuple[Signature, set[Any]]] = {}  # in this call, by kind of task
         self._is_running, self._fit_to_run = False, set[tuple[bool, bool]]()  # the kinds of task checked in this call
@@ -57,11 +60,11 @@ class TrainerCache:
 
     def start_call(self) -> None:
         """The model may have been changed since the user's last call, and the data may be of another form."""
-        _backend.use_eager_classes(self.model)
+        keras_internals.use_eager_classes(self.model)
         self.calls += 1
-        self._awaits_adapt = unadapted.hinders_calls(self.model)
+        self._awaits_adapt = readiness.hinders_calls(self.model)
         if self.holds_global_weights:
-            adapted.refresh_stale(self.model)
+            layer_state.refresh_stale(self.model)
         self._seen.clear()
         self._fit_to_run.clear()
         self.adapter.forget_clients()
@@ -92,7 +95,7 @@ class TrainerCache:
         """Has programs serve data of this form too, which another process has seen."""
         self._seen[_kind(task)] = signature.covering(self.seen(task) or signature), set()
 
-    def program_of(self, plan: TracedPlan) -> Program | None:
+    def program_of(self, plan: ModelPlan) -> Program | None:
         """The program of this plan, if a round would still go by it."""
         self.drop_stale()
         return next((program for program in self._programs if program.plan is plan), None)
@@ -110,7 +113,7 @@ class TrainerCache:
         """For data that is elsewhere. With `alone`, it need not also serve the data that this call has seen before."""
         if alone:
             self._seen.pop(_kind(task), None)
-        return self._program([guess.client_batches(signature)], task)
+        return self._program([sample_batches.client_batches(signature)], task)
 
     def _program(self, group: Sequence[ClientBatches], task: Task) -> Program:
         signature, known = self._seen.get(_kind(task), (group[0].signatures()[0], set()))
@@ -127,7 +130,7 @@ class TrainerCache:
         program = next((program for program in self._programs if _serves(program.plan, signature, task)), None)
         if program is None:
             self.drop_stale()
-            unadapted.check(self.model, signature)
+            readiness.check(self.model, signature)
             diagnostics.check_signatures(self.model, forms, task.training)
             config = self.config.for_reconstruction() if task.reconstructing else self.config
             program = compile_program(self.model, config, signature, task.training, group)
@@ -136,7 +139,7 @@ class TrainerCache:
             self._programs = dict(list(self._programs.items())[1 - _KEPT_PROGRAMS :]) | {program: None}
             self.key = self._latest_key = self._current_key()  # tracing may have built the model
         if self._is_running and _kind(task) not in self._fit_to_run:
-            unadapted.check_moments(self.model, signature, self.config.local(self.model))
+            readiness.check_moments(self.model, signature, self.config.local(self.model))
             self.adapter.follow_moments(signature)
             self._fit_to_run.add(_kind(task))
         return program
@@ -154,7 +157,7 @@ def _kind(task: Task) -> tuple[bool, bool]:
     return task.training, task.reconstructing
 
 
-def _serves(plan: TracedPlan, signature: Signature, task: Task) -> bool:
+def _serves(plan: ModelPlan, signature: Signature, task: Task) -> bool:
     ours = plan.signature
     if (plan.training, plan.config.only_local) != _kind(task) or ours.structure != signature.structure:
         return False

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client import named_arrays, packing, validation
 from keras_fed.client.named_arrays import InvalidUpdate
 from keras_fed.client.packing import Packed
 from keras_fed.client.results import ClientResults
 from keras_fed.client.state import NO_STATE
-from keras_fed.client.validation import Expected
-from keras_fed.compiler.analysis import TracedPlan
+from keras_fed.client.validation import ExpectedEntry
 from keras_fed.core import seeds, settings
 from keras_fed.core.rows import Rows
 from keras_fed.core.task import Task
 from keras_fed.core.update import GlobalTables, Key, RowBatch, Update, UpdateBatch, values_of
 from keras_fed.errors import ArgumentError, Error, gist
-from keras_fed.updates.transform import Context, Transform, as_transform
+from keras_fed.updates.transform import Transform, TransformContext, as_transform
 
 
-class _SiteContext(Context):
+class _SiteContext(TransformContext):
     """That of a site's own transform, whose noise has all the bits of the site's secret seed."""
 
     @functools.cached_property
@@ -36,9 +36,9 @@ class _SiteContext(Context):
 class TransformChain:
     """The update transforms of a task, and then a site's own. Each sees what the last one's message decodes to."""
 
-    plan: TracedPlan
+    plan: ModelPlan
     task: Task
-    expected: Mapping[Key, Expected]
+    expected: Mapping[Key, ExpectedEntry]
     tables: GlobalTables
 
     @functools.cached_property
@@ -97,12 +97,12 @@ class TransformChain:
             states.append(state)
         return arrays, update, tuple(states)
 
-    def _context(self, client: Any, number: int) -> Context:
+    def _context(self, client: Any, number: int) -> TransformContext:
         """On a worker the seed is its own secret, unless a `decode` of the user's may repeat draws on the server."""
         task, transform = self.task, as_transform(self._all[number])
         decodes = not settings.is_stock(transform) and type(transform).decode is not Transform.decode
         seed = task.shared_seed if decodes and number == len(task.transforms) - 1 else None
-        kind = Context if number < len(task.transforms) else _SiteContext
+        kind = TransformContext if number < len(task.transforms) else _SiteContext
         return kind(client, task.round, self.plan.weights, (task.seed if seed is None else seed, number))
 
 
@@ -110,7 +110,7 @@ def known_rows(asked: Mapping[int, np.ndarray]) -> dict[str, np.ndarray]:
     return {f"{i}.rows": rows for i, rows in asked.items()}
 
 
-def upload_bytes(plan: TracedPlan, message: Packed, asked: Mapping[int, np.ndarray]) -> int:
+def upload_bytes(plan: ModelPlan, message: Packed, asked: Mapping[int, np.ndarray]) -> int:
     """The message, the packed ids of each request for rows, and the algorithm's payloads."""
     requests = sum(len(packing.pack({"rows": rows}).content) for rows in asked.values())
     return len(message.content) + requests + plan.payload_bytes("up")

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed import _backend
+from keras_fed import keras_internals
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client.named_arrays import InvalidUpdate, name_of
 from keras_fed.client.results import ClientResults
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.program import Program
 from keras_fed.core.rows import Rows, as_matrix
 from keras_fed.core.update import SHRINK, Change, Key, RowBatch
 
 
-class Expected(NamedTuple):
+class ExpectedEntry(NamedTuple):
     """The form of one entry of an update."""
 
     shape: tuple[int, ...]
@@ -25,19 +25,19 @@ class Expected(NamedTuple):
     path: str = ""  # of its weight, for errors
 
 
-def expected_update(plan: TracedPlan, as_rows: Collection[int]) -> dict[Key, Expected]:
+def expected_update(plan: ModelPlan, as_rows: Collection[int]) -> dict[Key, ExpectedEntry]:
     """`as_rows` has the tables that come back by rows even if they were sent whole."""
-    expected: dict[Key, Expected] = {}
+    expected: dict[Key, ExpectedEntry] = {}
     for i, weight in enumerate(plan.weights):
         if weight.returns:
             by_rows = weight.sparse or (weight.is_table and i in as_rows)
-            expected[i] = Expected(weight.shape, weight.dtype, by_rows, weight.path)
+            expected[i] = ExpectedEntry(weight.shape, weight.dtype, by_rows, weight.path)
             if by_rows and weight.shrinks:
-                expected[SHRINK, i] = Expected((1,), np.dtype(np.float64), path=weight.path)
+                expected[SHRINK, i] = ExpectedEntry((1,), np.dtype(np.float64), path=weight.path)
     return expected
 
 
-def converted(arrays: Mapping[str, np.ndarray], expected: Mapping[Key, Expected]) -> dict[str, np.ndarray]:
+def converted(arrays: Mapping[str, np.ndarray], expected: Mapping[Key, ExpectedEntry]) -> dict[str, np.ndarray]:
     """In the expected types, for arrays from users' code, whose arithmetic widens types without being asked to."""
     result = dict(arrays)
     for key, form in expected.items():
@@ -49,7 +49,7 @@ def converted(arrays: Mapping[str, np.ndarray], expected: Mapping[Key, Expected]
     return result
 
 
-def read_update(arrays: Mapping[str, np.ndarray], expected: Mapping[Key, Expected]) -> dict[Key, Change]:
+def read_update(arrays: Mapping[str, np.ndarray], expected: Mapping[Key, ExpectedEntry]) -> dict[Key, Change]:
     """From named arrays, which must be just those that are expected."""
     update: dict[Key, Change] = {}
     names = set()
@@ -112,7 +112,9 @@ def faults(results: ClientResults, program: Program, trusted: bool = True) -> di
     note([not state.is_finite() for state in results.states], "the client's state")
     if plan.training and not trusted:
         note(~np.isfinite(results.metrics).all(axis=1), "metrics")
-    elif plan.training and _backend.is_loss_scaled(plan.model.optimizer):  # it skips such steps, so they look fine
+    elif plan.training and keras_internals.is_loss_scaled(
+        plan.model.optimizer
+    ):  # it skips such steps, so they look fine
         note(np.isnan(results.metrics).any(axis=1), "metrics")
     return found
 

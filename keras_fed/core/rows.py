@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed.core import sorting
+from keras_fed.plumbing import sorting
 
 _BUFFER_FROM = 1.0  # entries per row of the table; `benchmarks/scaling.py --only merging` shows the crossover
 

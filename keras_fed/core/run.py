@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclasses.dataclass(eq=False)
-class Run:
+class RunIdentity:
     """Names a run, so that what outlives a call can say which run it belongs to.
 
     Resuming from a checkpoint changes it in place. So hold this object, and read it when needed.

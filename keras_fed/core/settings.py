@@ -9,7 +9,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from keras_fed.core import serializer
+from keras_fed.plumbing import serializer
 
 CUSTOM = "custom."  # before the name of a class that is not ours, which may well share a name with one that is
 LEFT_OUT = "left out"  # no attribute has a space in its name

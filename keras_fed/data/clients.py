@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed.core import checks, seeds
+from keras_fed.core import seeds
 from keras_fed.data import examples, grouping, pooled, splitting, survey, tff_reader
-from keras_fed.data.collation import Collation
+from keras_fed.data.batches.collation import Collation
 from keras_fed.data.grouping import Roles
 from keras_fed.data.lazy import Lazy, OneAtATime
 from keras_fed.data.pooled import Partitioner
 from keras_fed.errors import ArgumentError, ArgumentTypeError
+from keras_fed.plumbing import checks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -129,7 +130,7 @@ class Clients(Mapping[Any, Any]):
         """
         from keras_fed.data.files import options, readers, sheets
 
-        request = sheets.Request(Roles(client, label, sample_weight), columns, dtypes or {})
+        request = sheets.ColumnRequest(Roles(client, label, sample_weight), columns, dtypes or {})
         return cls(readers.read_csv(path, request, options.Format(delimiter, decimal, encoding, names, na_values)))
 
     @classmethod
@@ -150,7 +151,7 @@ class Clients(Mapping[Any, Any]):
         from keras_fed.data.files import readers, sheets
 
         return cls(
-            readers.read_parquet(path, sheets.Request(Roles(client, label, sample_weight), columns, dtypes or {}))
+            readers.read_parquet(path, sheets.ColumnRequest(Roles(client, label, sample_weight), columns, dtypes or {}))
         )
 
     @classmethod
@@ -254,7 +255,7 @@ class Clients(Mapping[Any, Any]):
             batched: Whether the elements are batches, which are then kept. By default they are taken for batches after
                 a `.batch(size)`, or if every first dimension is unknown.
         """
-        reader = tff_reader.Reader(client_data, label, columns, batched)
+        reader = tff_reader.ClientDataReader(client_data, label, columns, batched)
         return cls.from_function(client_data.client_ids, reader)
 
     def map(self, fn: Callable[[Any, Any], Any]) -> Clients:
@@ -314,8 +315,8 @@ class Clients(Mapping[Any, Any]):
         """Returns the current population. With a task store it can grow between rounds."""
         return self
 
-    def _surveys(self) -> Iterator[survey.Survey]:
-        return (survey.Survey.of(client, self[client], self._collation) for client in self)
+    def _surveys(self) -> Iterator[survey.ClientSurvey]:
+        return (survey.ClientSurvey.of(client, self[client], self._collation) for client in self)
 
     @property
     def _is_lazy(self) -> bool:

@@ -15,7 +15,7 @@ import tensorflow as tf
 STRING = np.dtype(object)
 
 
-class Spec(NamedTuple):
+class ColumnSpec(NamedTuple):
     """The type of one example of a column.
 
     A `shared` column has a length of its own in each batch. A dense one counts as a single value of varying size, so
@@ -34,26 +34,26 @@ class Spec(NamedTuple):
         kind = "shared " * self.shared + ("" if self.kind == "dense" else self.kind + " ")
         return f"{kind}{dtype} of shape {(None, *self.of_rows().shape)}"
 
-    def as_shared(self) -> Spec:
+    def as_shared(self) -> ColumnSpec:
         if self.shared:
             return self
         return self._replace(shared=True, shape=(None, *self.shape) if self.kind == "dense" else self.shape)
 
-    def of_rows(self) -> Spec:
+    def of_rows(self) -> ColumnSpec:
         """The type of one entry along the column's first axis, whether or not that is an example."""
         if not self.shared:
             return self
         return self._replace(shared=False, shape=self.shape[1:] if self.kind == "dense" else self.shape)
 
 
-class Part(NamedTuple):
+class PackedTensor(NamedTuple):
     """One dense tensor of each of several batches: all values end to end, and a shape per batch."""
 
     values: np.ndarray
     shapes: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, *dimensions: Any) -> Part:
+    def of(cls, values: np.ndarray, *dimensions: Any) -> PackedTensor:
         """The first dimension has an entry per batch; the others may be single numbers."""
         shapes = np.empty((len(dimensions[0]), len(dimensions)), np.int64)
         for axis, size in enumerate(dimensions):
@@ -61,7 +61,7 @@ class Part(NamedTuple):
         return cls(values.reshape(-1), shapes)
 
     @classmethod
-    def join(cls, parts: list[Part]) -> Part:
+    def join(cls, parts: list[PackedTensor]) -> PackedTensor:
         if len(parts) == 1:
             return parts[0]
         return cls(np.concatenate([p.values for p in parts]), np.concatenate([p.shapes for p in parts]))
@@ -69,9 +69,9 @@ class Part(NamedTuple):
     def starts(self) -> np.ndarray:
         return starts_of(self.shapes.prod(axis=1))
 
-    def of_batches(self, first: int, end: int) -> Part:
+    def of_batches(self, first: int, end: int) -> PackedTensor:
         starts = self.starts()
-        return Part(self.values[starts[first] : starts[end]], self.shapes[first:end])
+        return PackedTensor(self.values[starts[first] : starts[end]], self.shapes[first:end])
 
 
 @dataclasses.dataclass(slots=True)
@@ -83,15 +83,15 @@ class Dense:
     def __len__(self) -> int:
         return len(self.values)
 
-    def spec(self) -> Spec:
-        return Spec("dense", self.values.dtype, self.values.shape[1:])
+    def spec(self) -> ColumnSpec:
+        return ColumnSpec("dense", self.values.dtype, self.values.shape[1:])
 
     def take(self, indices: np.ndarray) -> Dense:
         return Dense(self.values.take(indices, axis=0))
 
-    def pack(self, sizes: np.ndarray) -> list[Part]:
+    def pack(self, sizes: np.ndarray) -> list[PackedTensor]:
         """Cuts the examples, in order, into batches of these sizes."""
-        return [Part.of(self.values, sizes, *self.values.shape[1:])]
+        return [PackedTensor.of(self.values, sizes, *self.values.shape[1:])]
 
 
 @dataclasses.dataclass(slots=True)
@@ -116,14 +116,14 @@ class Sequences(_Uneven):
     pad_value: Any = 0
     pad_left: bool = False
 
-    def spec(self) -> Spec:
-        return Spec("dense", self.values.dtype, (self.length, *self.values.shape[1:]))
+    def spec(self) -> ColumnSpec:
+        return ColumnSpec("dense", self.values.dtype, (self.length, *self.values.shape[1:]))
 
     def take(self, indices: np.ndarray) -> Sequences:
         positions, starts = _spans(self.starts, indices)
         return dataclasses.replace(self, values=self.values[positions], starts=starts)
 
-    def pack(self, sizes: np.ndarray) -> list[Part]:
+    def pack(self, sizes: np.ndarray) -> list[PackedTensor]:
         lengths = self.lengths()
         if self.length is None:  # a batch of empty sequences gets one step, since recurrent layers need one
             widths = np.maximum(np.maximum.reduceat(lengths, starts_of(sizes)[:-1]), 1)
@@ -134,7 +134,7 @@ class Sequences(_Uneven):
         padded = np.full((cells[-1], *self.values.shape[1:]), fill, self.values.dtype)
         first = cells[1:] - lengths if self.pad_left else cells[:-1]
         padded[np.arange(len(self.values)) + np.repeat(first - self.starts[:-1], lengths)] = self.values
-        return [Part.of(padded, sizes, widths, *self.values.shape[1:])]
+        return [PackedTensor.of(padded, sizes, widths, *self.values.shape[1:])]
 
 
 @dataclasses.dataclass(slots=True)
@@ -152,25 +152,25 @@ class Sparse(_Uneven):
         starts = starts_of(np.bincount(indices[:, 0], minlength=shape[0]))
         return cls(values[order], starts, indices[order, 1:], tuple(map(int, shape[1:])))
 
-    def spec(self) -> Spec:
-        return Spec("sparse", self.values.dtype, self.shape)
+    def spec(self) -> ColumnSpec:
+        return ColumnSpec("sparse", self.values.dtype, self.shape)
 
     def take(self, indices: np.ndarray) -> Sparse:
         positions, starts = _spans(self.starts, indices)
         return Sparse(self.values[positions], starts, self.coordinates[positions], self.shape)
 
-    def pack(self, sizes: np.ndarray) -> list[Part]:
+    def pack(self, sizes: np.ndarray) -> list[PackedTensor]:
         first = starts_of(sizes)
         counts = np.diff(self.starts[first])
         rank = 1 + len(self.shape)
         indices = np.empty((len(self.values), rank), np.int64)
         indices[:, 0] = np.repeat(np.arange(len(self)) - np.repeat(first[:-1], sizes), self.lengths())
         indices[:, 1:] = self.coordinates
-        dense_shapes = Part.of(indices, sizes, *self.shape).shapes
+        dense_shapes = PackedTensor.of(indices, sizes, *self.shape).shapes
         return [
-            Part.of(indices, counts, rank),
-            Part.of(self.values, counts),
-            Part.of(dense_shapes, np.full(len(sizes), rank)),
+            PackedTensor.of(indices, counts, rank),
+            PackedTensor.of(self.values, counts),
+            PackedTensor.of(dense_shapes, np.full(len(sizes), rank)),
         ]
 
     def to_dense(self) -> Dense:
@@ -185,9 +185,9 @@ class Ragged(_Uneven):
 
     inner_starts: tuple[np.ndarray, ...] = ()  # further ragged dimensions, between `starts` and `values`
 
-    def spec(self) -> Spec:
+    def spec(self) -> ColumnSpec:
         rank = 1 + len(self.inner_starts)
-        return Spec("ragged", self.values.dtype, (None,) * rank + self.values.shape[1:], rank)
+        return ColumnSpec("ragged", self.values.dtype, (None,) * rank + self.values.shape[1:], rank)
 
     def take(self, indices: np.ndarray) -> Ragged:
         levels = []
@@ -196,12 +196,12 @@ class Ragged(_Uneven):
             levels.append(starts)
         return Ragged(self.values[indices], levels[0], tuple(levels[1:]))
 
-    def pack(self, sizes: np.ndarray) -> list[Part]:
+    def pack(self, sizes: np.ndarray) -> list[PackedTensor]:
         parts = []
         for level in (self.starts, *self.inner_starts):
-            parts.append(Part.of(np.diff(level), sizes))
+            parts.append(PackedTensor.of(np.diff(level), sizes))
             sizes = np.diff(level[starts_of(sizes)])
-        return [*parts, Part.of(self.values, sizes, *self.values.shape[1:])]
+        return [*parts, PackedTensor.of(self.values, sizes, *self.values.shape[1:])]
 
 
 Column = Dense | Sequences | Sparse | Ragged

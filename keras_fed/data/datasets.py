@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fed._backend import datasets as backend
+from keras_fed.data import dataset_graph as backend
 from keras_fed.data import names
 from keras_fed.errors import DataError
 

@@ -17,7 +17,7 @@ from keras_fed.errors import DataError
 Spellings = Mapping[str, Mapping[Any, str]]
 
 
-class Table(dict[str, Any]):
+class NamedColumns(dict[str, Any]):
     """Named columns from a table.
 
     Attributes:
@@ -42,12 +42,12 @@ class Table(dict[str, Any]):
         texts = [spelt.get(number, "" if number is None else str(int(number))) for number in numbers]
         return np.array(texts, object)[codes].reshape(values.shape)
 
-    def as_text(self) -> "Table":
+    def as_text(self) -> "NamedColumns":
         """The table with each column as `text_of` gives it."""
         return type(self)({name: self.text_of(name) for name in self}, self.client)
 
 
-class KeyedTable(Table):
+class KeyedColumns(NamedColumns):
     """A dict with the keys `x` and `y` that also has a column of client ids."""
 
 
@@ -61,9 +61,9 @@ class Elsewhere:
 
 def is_keyed(data: Any, client: str | None = None) -> bool:
     """Whether this is `{"x": ..., "y": ...}`, as in TFF and LEAF. It may also have weights and the `client` column."""
-    if not isinstance(data, Mapping) or type(data) is Table:  # a table's columns may have these names by chance
+    if not isinstance(data, Mapping) or type(data) is NamedColumns:  # a table's columns may have these names by chance
         return False
-    client = data.client if isinstance(data, Table) else client
+    client = data.client if isinstance(data, NamedColumns) else client
     return data.keys() - {client, "sample_weight"} == {"x", "y"}
 
 
@@ -201,9 +201,9 @@ def map_arrays(
     """
     if value is None:
         return None
-    if isinstance(value, Mapping) and not (tables and isinstance(value, Table)):
+    if isinstance(value, Mapping) and not (tables and isinstance(value, NamedColumns)):
         mapped = {k: map_arrays(function, item, f"{name}[{k!r}]", count, nests, tables) for k, item in value.items()}
-        return type(value)(mapped, value.client, value.spellings) if isinstance(value, Table) else mapped
+        return type(value)(mapped, value.client, value.spellings) if isinstance(value, NamedColumns) else mapped
     verdict = list_is_nest(value, count) if isinstance(value, list) else isinstance(value, tuple)
     if verdict or (verdict is None and nests):
         items = [map_arrays(function, item, f"{name}[{i}]", count, nests, tables) for i, item in enumerate(value)]

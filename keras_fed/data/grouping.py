@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import sorting
 from keras_fed.data import examples, names
 from keras_fed.data.columns import NamedArray, starts_of
-from keras_fed.data.examples import Spellings, Table
+from keras_fed.data.examples import NamedColumns, Spellings
 from keras_fed.errors import ArgumentTypeError, DataError, suggestion
+from keras_fed.plumbing import sorting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ def group(
     rest = [y, arrays[roles.sample_weight]] if roles.sample_weight is not None else [y] if roles.labels else []
 
     def rows(at: slice) -> tuple[Any, ...]:
-        x = Table({name: array[at] for name, array in features.items()}, roles.client, spellings)
+        x = NamedColumns({name: array[at] for name, array in features.items()}, roles.client, spellings)
         return (x, *(None if array is None else array[at] for array in rest))
 
     return {key: rows(slice(starts[i], starts[i + 1])) for i, key in enumerate(ids)}

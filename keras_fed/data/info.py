@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_fed.data.columns import Dense, Sparse
 from keras_fed.data.examples import with_labels
-from keras_fed.data.inputs import Examples
+from keras_fed.data.matching.inputs import Examples
 
 
 class ExampleInfo:

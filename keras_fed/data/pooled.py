@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed.core import checks
 from keras_fed.data import columns, examples, grouping
-from keras_fed.data.examples import KeyedTable, Table
+from keras_fed.data.examples import KeyedColumns, NamedColumns
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, MissingExtraError, gist, suggestion
+from keras_fed.plumbing import checks
 
 Partitioner = Callable[[Any, Any], Any]
 _POOL = "(all examples)"
@@ -35,7 +35,7 @@ def deal(data: tuple[Any, ...], client: Any, partitioner: Partitioner | None) ->
             )
         groups = grouping.indices_by_id(ids)
     if isinstance(client, str):
-        table = KeyedTable if len(data) == 1 and examples.is_keyed(x, client) else Table
+        table = KeyedColumns if len(data) == 1 and examples.is_keyed(x, client) else NamedColumns
         data = (table(dict(x.items()), client), *data[1:])
     data = examples.map_data(_indexable, _POOL, data, nests)
     return {key: examples.take(key, data, indices, nests) for key, indices in groups.items()}

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _backend
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.core import seeds
-from keras_fed.data import datasets, examples, shared
-from keras_fed.data.collation import Collation
+from keras_fed.data import datasets, examples
+from keras_fed.data.batches.collation import Collation
+from keras_fed.data.matching import shared
 
 
 def split(
@@ -39,7 +40,7 @@ def split(
         taken = [take(batch, at) for batch, at in zip(batches, chosen, strict=False) if len(at)]
         if isinstance(data, datasets.PyDataset):
             return datasets.ReadPyDataset(taken, datasets.class_names(client, data))
-        spec = tf.nest.map_structure(_backend.with_any_batch_size, data.element_spec)
+        spec = tf.nest.map_structure(tf_internals.with_any_batch_size, data.element_spec)
         dataset = tf.data.Dataset.from_generator(lambda: iter(taken), output_signature=spec)
         if classes := datasets.class_names(client, data):
             dataset.class_names = list(classes)

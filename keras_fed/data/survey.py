@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from keras_fed.data import datasets, examples
-from keras_fed.data.collation import Collation
+from keras_fed.data.batches.collation import Collation
 from keras_fed.data.info import ExampleInfo, ListInfo, class_numbers
-from keras_fed.data.inputs import Inputs
+from keras_fed.data.matching.inputs import Inputs
 
 MAX_CLASSES = 1000  # labels with more distinct values are taken for measurements
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
+class ClientSurvey:
     """One client, in the form that a sampler takes."""
 
     client: Any
@@ -29,7 +29,7 @@ class Survey:
         return len(self.lengths)
 
     @classmethod
-    def of(cls, client: Any, data: Any, collation: Collation) -> Survey:
+    def of(cls, client: Any, data: Any, collation: Collation) -> ClientSurvey:
         infos: list[ExampleInfo]
         if isinstance(data, datasets.DATASETS):
             nests = examples.lists_are_nests([(client, data)])
@@ -52,15 +52,15 @@ class Survey:
 
 def _info(client: Any, data: Any, nests: examples.Nests, is_batch: bool = False) -> ExampleInfo:
     x, y, weight = examples.unpack(client, examples.with_labels(data))
-    x = examples.Table(dict(x.items())) if examples.is_frame(x) else x
-    y = None if isinstance(y, examples.Table) else y  # an autoencoder's, which has no classes
+    x = examples.NamedColumns(dict(x.items())) if examples.is_frame(x) else x
+    y = None if isinstance(y, examples.NamedColumns) else y  # an autoencoder's, which has no classes
     inputs = Inputs(None, False, nests, own_step=True)
     if is_batch:  # there is no model to give a hint
         return ExampleInfo(inputs.match(client, (x, y, weight if y is None else None), hint=lambda _: ()))
     return ExampleInfo(inputs.match(client, (x, y)))
 
 
-def describe(surveys: Iterable[Survey]) -> Any:
+def describe(surveys: Iterable[ClientSurvey]) -> Any:
     import pandas as pd
 
     sizes, longest, cells, classes, classes_per_client = [], 0, 0, set[Any](), []

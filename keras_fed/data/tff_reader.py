@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _backend
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.data import pooled
 from keras_fed.errors import ArgumentTypeError
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class ClientDataReader:
     """The function that loads one client of a `ClientData`."""
 
     source: Any
@@ -34,7 +34,7 @@ class Reader:
         spec = dataset.element_spec
         if isinstance(spec, Mapping) and set(spec) == {"x", "y"} and self.label is None and self.columns is None:
             dataset = dataset.map(lambda element: (element["x"], element["y"]))  # as TFF's own models take it
-        batched = _backend.was_batched(dataset) if self.batched is None else self.batched
+        batched = tf_internals.was_batched(dataset) if self.batched is None else self.batched
         dataset = pooled.labelled(dataset, None, self.label, self.columns)
         if pooled.is_batched(dataset) if batched is None else batched:
             return dataset

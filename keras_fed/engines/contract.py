@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from keras_fed.adaptation.request import Statistics, StatisticsRequest
 from keras_fed.aggregation import Aggregator, PerWeight
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client.results import Failure
 from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.trainer import Reading, RowSource
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.program import Program
 from keras_fed.core.task import Task
-from keras_fed.data.batching import ClientBatches
+from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.batches.signature import Signature
 from keras_fed.data.clients import Clients
-from keras_fed.data.signature import Signature
 from keras_fed.engines.round_result import Details, RoundResult
 from keras_fed.errors import ArgumentError
-from keras_fed.preprocessing.request import Request, Statistics
 
 if TYPE_CHECKING:
     from keras_fed.engines.secure.members import Transport
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _NOTHING_TO_AGGREGATE = PerWeight()
 
 
-def no_aggregator(plan: TracedPlan) -> Aggregator:
+def no_aggregator(plan: ModelPlan) -> Aggregator:
     return _NOTHING_TO_AGGREGATE
 
 
@@ -49,7 +49,7 @@ class Job:
     clients: Clients
     cohort: Sequence[Any]
     source: RowSource
-    aggregator: Callable[[TracedPlan], Aggregator] = no_aggregator
+    aggregator: Callable[[ModelPlan], Aggregator] = no_aggregator
     states: Mapping[Any, ClientState] = dataclasses.field(default_factory=dict)
     saved_states: Iterable[Mapping[Any, ClientState]] = ()
     details: Details = dataclasses.field(default_factory=Details)
@@ -62,18 +62,18 @@ class Job:
         return dataclasses.replace(state, weights={}) if self.task.reconstructing else state
 
 
-class Survey(NamedTuple):
+class AdaptPass(NamedTuple):
     """One pass of `adapt` over the clients.
 
     Attributes:
         weights: The global values of the weights that lie before the requested layers. Usually there are none.
     """
 
-    request: Request
+    request: StatisticsRequest
     weights: Sequence[np.ndarray] = ()
 
 
-class Gathered(NamedTuple):
+class AdaptResult(NamedTuple):
     """The outcome of a survey.
 
     Attributes:
@@ -109,7 +109,7 @@ class Runner(Protocol):
     def describe(self, program: Program) -> str:
         """A sentence for the summary, on how clients run."""
 
-    def gather(self, job: Job, survey: Survey, failures: list[Failure]) -> Gathered:
+    def gather(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
         """Merges the cohort's statistics. For a request without layers, the first client with examples is enough."""
 
 

@@ -13,26 +13,29 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.aggregation import Aggregator, Context
+from keras_fed.adaptation import layers
+from keras_fed.adaptation.request import Statistics
+from keras_fed.adaptation.summarizer import Summarizer
+from keras_fed.aggregation import Aggregator
+from keras_fed.aggregation.aggregator import AggregationContext
+from keras_fed.backends.common import diagnostics
+from keras_fed.backends.tensorflow import devices
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
+from keras_fed.backends.tensorflow.loops.stacked_loop import StackedLoop
+from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.client import missing_values, rows_read
 from keras_fed.client.results import Failure
-from keras_fed.client.statistics import Summarizer
 from keras_fed.client.trainer import ClientTrainer, Reading, TablesByPosition
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler import devices, diagnostics, trace
-from keras_fed.compiler.compiled_loop import CompiledLoop
-from keras_fed.compiler.program import Program
-from keras_fed.compiler.stacked_loop import StackedLoop
-from keras_fed.core import parallel
 from keras_fed.core.task import Task
-from keras_fed.data.batching import ClientBatches, estimated, held_bytes
+from keras_fed.data.batches.batching import ClientBatches, estimated, held_bytes
 from keras_fed.data.clients import Clients
-from keras_fed.engines.contract import Engine, Gathered, Job, PlanChanged, Runner, Survey, layout
+from keras_fed.engines.contract import AdaptPass, AdaptResult, Engine, Job, PlanChanged, Runner, layout
 from keras_fed.engines.round_result import RoundResult
 from keras_fed.engines.secure.simulation import Simulation
 from keras_fed.errors import Error
-from keras_fed.preprocessing import layers
-from keras_fed.preprocessing.request import Statistics
+from keras_fed.plumbing import parallel
 
 WINDOW = 256  # clients that are loaded at a time
 _SURVEY_WINDOW = 16  # the same in `adapt`, which gains nothing from more
@@ -96,20 +99,20 @@ class LocalRunner:
         for group in self._windows(job, failures):
             yield self._trainer(group, job).reading(group)
 
-    def gather(self, job: Job, survey: Survey, failures: list[Failure]) -> Gathered:
+    def gather(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
         model, request = self.cache.model, survey.request
         summarizer = Summarizer(model, request, None if self.cache.holds_global_weights else survey.weights)
         total, count = None, 0
         for start in range(0, len(job.cohort), _SURVEY_WINDOW):
             group = self.load(job.task, job.clients, job.cohort[start : start + _SURVEY_WINDOW], failures)
             if group and not request.positions:
-                return Gathered(1, group[0].signatures()[0])
+                return AdaptResult(1, group[0].signatures()[0])
             pairs = [(batches.client, batches) for batches in group]
             for _, arrays in _each(pairs, lambda _, batches: summarizer.arrays(batches), failures):
                 total = total or Statistics(layers.adaptable(model), request)  # whose layers are built by now
                 total.merge(arrays)
                 count += 1
-        return Gathered(count, None, total)
+        return AdaptResult(count, None, total)
 
     def describe(self, program: Program) -> str:
         spread = f" Clients run on {', '.join(self._devices)}." if self._devices and program.loop.threads else ""
@@ -228,7 +231,7 @@ class _Call:
             if diagnostics.is_misfit(error):
                 raise diagnostics.explain(group[0], error) from error
             return RoundResult(failures=[Failure(group[0].client, error)])
-        context = Context(job.task.round, program.plan.weights, TablesByPosition(program.plan, job.source))
+        context = AggregationContext(job.task.round, program.plan.weights, TablesByPosition(program.plan, job.source))
         result = RoundResult.of(results, program, self.aggregator, context, job.details)
         result.failures += failures
         if job.details.rows:

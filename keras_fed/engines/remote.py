@@ -10,15 +10,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _backend
+from keras_fed import keras_internals
+from keras_fed.adaptation import layer_state
+from keras_fed.backends.common import optimizers
+from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client.trainer import ClientTrainer
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler import adapted, optimizers
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.program import Program
 from keras_fed.core.task import Task
-from keras_fed.data.batching import ClientBatches
+from keras_fed.data.batches.batching import ClientBatches
 from keras_fed.engines.local import LocalRunner
+from keras_fed.plumbing import aligned
 
 Whole = dict[int, tuple[np.ndarray, str]]  # by position: a weight's value, and its version if that was asked for
 
@@ -52,7 +55,7 @@ class RemoteExecutor(LocalRunner):
         self._versions: dict[int, str] = {}  # by `id`, of the variables that are held here and not trained
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
-        values = _backend.shareable((len(rows), *variable.shape[1:]), _dtype(variable))
+        values = aligned.shareable((len(rows), *variable.shape[1:]), _dtype(variable))
         values[:] = self.server.rows(self._positions[id(variable)], rows)
         return values
 
@@ -70,24 +73,24 @@ class RemoteExecutor(LocalRunner):
         }
         changed = False
         for i, (value, version) in (self.server.whole(held) if held else {}).items():
-            variable = _backend.tf_variable(variables[i])
-            changed |= adapted.copies(plan.model, variables[i]) and (variable.numpy() != value).any()
+            variable = keras_internals.storage(variables[i])
+            changed |= layer_state.copies(plan.model, variables[i]) and (variable.numpy() != value).any()
             variable.assign(value.astype(_dtype(variable), copy=False))
             self._versions[id(variables[i])] = version
         if changed:  # the trace holds the old statistics by value
-            adapted.refresh(plan.model)
+            layer_state.refresh(plan.model)
             self.cache.drop_stale()
             return self._with_weights(group, task)
         return trainer
 
 
-def whole_positions(plan: TracedPlan) -> list[int]:
+def whole_positions(plan: ModelPlan) -> list[int]:
     """Those among `plan.variables` that are not fetched by rows."""
     return [i for i in range(len(plan.variables)) if i >= len(plan.weights) or not plan.weights[i].sparse]
 
 
 def _dtype(variable: Any) -> np.dtype:
-    return np.dtype(_backend.tf_variable(variable).dtype.as_numpy_dtype)
+    return np.dtype(keras_internals.storage(variable).dtype.as_numpy_dtype)
 
 
 class Versions:
@@ -99,16 +102,16 @@ class Versions:
     def serve(self, variables: Sequence[Any], held: Mapping[int, str | None]) -> Whole:
         found = {}
         for i, theirs in held.items():
-            tensor = _backend.read(variables[i])
+            tensor = tf_internals.read(variables[i])
             ours = "" if theirs is None else self._version(id(variables[i]), tensor)
             if ours != theirs:
-                found[i] = np.asarray(_backend.view(tensor)), ours
+                found[i] = np.asarray(tf_internals.view(tensor)), ours
         return found
 
     def _version(self, key: int, tensor: tf.Tensor) -> str:
         """While a read is held, a write moves the variable to other memory, so the same address has the same value."""
-        known, value = self._known.get(key), np.asarray(_backend.view(tensor))
-        if known is None or np.asarray(_backend.view(known[0])).ctypes.data != value.ctypes.data:
+        known, value = self._known.get(key), np.asarray(tf_internals.view(tensor))
+        if known is None or np.asarray(tf_internals.view(known[0])).ctypes.data != value.ctypes.data:
             known = self._known[key] = tensor, hashlib.sha256(value.tobytes()).hexdigest()[:32]
         return known[1]
 
@@ -117,7 +120,10 @@ class Rates:
     """The learning rates of a model's optimizers, which the server reads and the other side sets."""
 
     def __init__(self, model: keras.Model) -> None:
-        held, weights = [model.optimizer, *_backend.other_optimizers(model).values()], _backend.weights(model)
+        held, weights = (
+            [model.optimizer, *keras_internals.other_optimizers(model).values()],
+            keras_internals.weights(model),
+        )
         self._stepping = [inner for optimizer in held for inner in optimizers.all_stepping(optimizer, weights)]
 
     def of_round(self, round_index: int) -> list[float]:
@@ -125,4 +131,4 @@ class Rates:
 
     def set(self, values: Sequence[float]) -> None:
         for optimizer, value in zip(self._stepping, values, strict=False):
-            _backend.fix_rate(optimizer, value)
+            keras_internals.fix_rate(optimizer, value)

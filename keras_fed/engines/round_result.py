@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed.aggregation import Aggregator, Context
+from keras_fed.aggregation import Aggregator
+from keras_fed.aggregation.aggregator import AggregationContext
+from keras_fed.backends.tensorflow.compiler import Program
 from keras_fed.client.results import ClientResults, Failure
 from keras_fed.client.rows_read import ByTable
 from keras_fed.client.state import NO_STATE, ClientState
-from keras_fed.compiler.program import Program
 from keras_fed.core.rows import as_matrix
 from keras_fed.core.update import Key, RowBatch
 
@@ -25,7 +26,7 @@ class Details(NamedTuple):
     rows: bool = False  # the rows that each reads, for a simulation of secure aggregation
 
 
-class Record(NamedTuple):
+class ClientRecord(NamedTuple):
     """One client's number of examples, and its vector of `MetricState`."""
 
     examples: int
@@ -70,7 +71,7 @@ class RoundResult:
     upload_bytes: int = 0
     rows_read: dict[Key, int] = dataclasses.field(default_factory=dict)
     states: dict[Any, ClientState] = dataclasses.field(default_factory=dict)
-    records: dict[Any, Record] = dataclasses.field(default_factory=dict)
+    records: dict[Any, ClientRecord] = dataclasses.field(default_factory=dict)
     kept: list[ClientResults] | None = dataclasses.field(default_factory=list)
     rows: dict[Any, ByTable] = dataclasses.field(default_factory=dict)
     pooled_examples: int = 0
@@ -79,7 +80,12 @@ class RoundResult:
 
     @classmethod
     def of(
-        cls, results: ClientResults, program: Program, aggregator: Aggregator, context: Context, details: Details
+        cls,
+        results: ClientResults,
+        program: Program,
+        aggregator: Aggregator,
+        context: AggregationContext,
+        details: Details,
     ) -> RoundResult:
         updates, clients = results.updates, results.clients
         if not clients:
@@ -100,7 +106,9 @@ class RoundResult:
             states={
                 client: state for client, state in zip(clients, results.states, strict=False) if state is not NO_STATE
             },
-            records=dict(zip(clients, map(Record, sizes, results.metrics), strict=True)) if details.metrics else {},
+            records=dict(zip(clients, map(ClientRecord, sizes, results.metrics), strict=True))
+            if details.metrics
+            else {},
             kept=[results] if details.update_bytes else None,
         )
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import checks
 from keras_fed.errors import ArgumentError, require
+from keras_fed.plumbing import checks
 from keras_fed.privacy import row_selection
 from keras_fed.privacy.row_selection import RowSelection
 

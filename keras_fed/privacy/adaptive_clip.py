@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from keras_fed.core import checks
 from keras_fed.errors import ArgumentError
+from keras_fed.plumbing import checks
 
 _SMALLEST, _LARGEST = 1e-20, 1e20  # of the norm, so that float32 always holds the noise that is fitted to it
 

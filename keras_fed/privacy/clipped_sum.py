@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed.aggregation import Aggregator, Context, PerWeight
+from keras_fed.aggregation import Aggregator, PerWeight
+from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.core.update import GlobalTables, RowBatch, Update, UpdateBatch
 
 _MEAN = PerWeight(weighting="uniform")
@@ -75,7 +76,7 @@ class ClippedSum(Aggregator):
         norms[np.isnan(norms)] = np.inf  # from an overflow
         return updates.scaled(self.norm / np.maximum(norms, self.norm)), np.where(norms <= self.norm, 0.5, -0.5)
 
-    def add(self, partial: ClippedPartial | None, updates: UpdateBatch, context: Context) -> ClippedPartial:
+    def add(self, partial: ClippedPartial | None, updates: UpdateBatch, context: AggregationContext) -> ClippedPartial:
         clipped, votes = self.contributions(updates, context.tables)
         added = ClippedPartial(_MEAN.add(None, clipped, context), float(votes.sum()))
         return added if partial is None else self.merge(partial, added)
@@ -85,7 +86,7 @@ class ClippedSum(Aggregator):
             _MEAN.merge(one.updates, other.updates), one.votes + other.votes, one.noised + other.noised
         )
 
-    def sums(self, partial: ClippedPartial | None, context: Context) -> Sums:
+    def sums(self, partial: ClippedPartial | None, context: AggregationContext) -> Sums:
         if partial is None:
             return Sums(Update(), 0.0)
         total = Update(_MEAN.finish(None, partial.updates, context).update) * context.num_clients

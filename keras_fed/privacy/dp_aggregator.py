@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.aggregation import Aggregate, Aggregator, Context, UpdateBatch
+from keras_fed.aggregation import Aggregate, Aggregator, UpdateBatch
+from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.core.plan import Plan
 from keras_fed.core.rows import Rows, as_matrix
 from keras_fed.core.task import Sampling
@@ -21,7 +22,6 @@ from keras_fed.privacy.gaussian_dp import GaussianDP
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.poisson_cohorts import PoissonCohorts
 from keras_fed.privacy.secret_random import Generators
-from keras_fed.privacy.secure.groups import GroupCohorts
 
 
 class DPAggregator(Aggregator):
@@ -43,7 +43,7 @@ class DPAggregator(Aggregator):
         settings: GaussianDP,
         ledger: Ledger,
         selected: Callable[[Any], Mapping[int, np.ndarray]],
-        cohorts: GroupCohorts | None = None,
+        cohorts: Any = None,
     ) -> None:
         self._settings, self._ledger, self._selected = settings, ledger, selected
         self._generators = Generators(settings.key, ledger)
@@ -81,16 +81,16 @@ class DPAggregator(Aggregator):
         """That of the noise, if members of secure groups may add some of it. Under a key, all must derive from that."""
         return self._noise().multiplier * self._sum.norm if self._settings.key is None else 0.0
 
-    def add(self, partial: Any, updates: UpdateBatch, context: Context) -> Any:
+    def add(self, partial: Any, updates: UpdateBatch, context: AggregationContext) -> Any:
         return self._sum.add(partial, updates, context)
 
     def merge(self, one: Any, other: Any) -> Any:
         return self._sum.merge(one, other)
 
-    def finish(self, state: Any, partial: Any, context: Context) -> Aggregate:
+    def finish(self, state: Any, partial: Any, context: AggregationContext) -> Aggregate:
         return self.release(self._sum.sums(partial, context), context)
 
-    def release(self, sums: Sums, context: Context) -> Aggregate:
+    def release(self, sums: Sums, context: AggregationContext) -> Aggregate:
         """Adds the noise, and counts the round in epsilon."""
         clip, norm, noise = self._settings.clip_norm, self._sum.norm, self._noise()
         deviation, rate = noise.multiplier * norm, self._cohorts.rate
@@ -105,7 +105,7 @@ class DPAggregator(Aggregator):
         next_norm = adaptive_clip.next_norm(clip, norm, sums.votes + float(count_noise), self._cohorts.expected)
         return Aggregate(update, {"clip_norm": next_norm}, {"epsilon": self._epsilon(), "clip_norm": norm})
 
-    def _noisy_mean(self, sums: Sums, deviation: float, context: Context) -> dict[Key, Change]:
+    def _noisy_mean(self, sums: Sums, deviation: float, context: AggregationContext) -> dict[Key, Change]:
         """Every row that is not frozen gets noise, since the set of rows that moved would otherwise leak."""
         random, share = self._generators.new("noise", context.round), 1 / self._cohorts.expected
         noisy: dict[Key, Change] = {}

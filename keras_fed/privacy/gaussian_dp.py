@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from keras_fed.core import checks
 from keras_fed.errors import ArgumentError
+from keras_fed.plumbing import checks
 from keras_fed.privacy import accountant, row_selection, secret_random
 from keras_fed.privacy.adaptive_clip import AdaptiveClip
 from keras_fed.privacy.row_selection import RowSelection

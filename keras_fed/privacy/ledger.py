@@ -9,8 +9,8 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from keras_fed.core import atomic
 from keras_fed.errors import CheckpointError
+from keras_fed.plumbing import atomic
 
 _VERSION = 1
 _OF_THIS_PROCESS: dict[str, Ledger] = {}  # all that have counted something, by name

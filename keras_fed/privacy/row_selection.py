@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_fed.core import checks
 from keras_fed.errors import ArgumentTypeError
+from keras_fed.plumbing import checks
 from keras_fed.privacy.secret_random import SecretRandom
 
 THRESHOLD = 3.72  # deviations of the noise
@@ -38,7 +38,7 @@ def check_argument(select_rows: object) -> None:
         raise ArgumentTypeError(f"`select_rows` must be a kf.privacy.RowSelection(...). Received: {select_rows!r}.")
 
 
-class Read(NamedTuple):
+class RowReaders(NamedTuple):
     """The rows of one table that some clients read: client number `readers[i]` reads row `rows[i]`."""
 
     rows: np.ndarray
@@ -51,7 +51,7 @@ def no_scores(candidates: Mapping[int, range]) -> dict[int, np.ndarray]:
 
 
 def add_scores(
-    scores: Mapping[int, np.ndarray], candidates: Mapping[int, range], reads: Mapping[int, Read], num_clients: int
+    scores: Mapping[int, np.ndarray], candidates: Mapping[int, range], reads: Mapping[int, RowReaders], num_clients: int
 ) -> None:
     """Adds each client's scores. Whatever rows it names, they have a norm of at most 1 over all tables together."""
     counted, totals = {}, np.zeros(num_clients)
@@ -59,7 +59,7 @@ def add_scores(
         among = candidates[table]
         inside = (rows >= among.start) & (rows < among.stop)
         pairs = np.unique(readers[inside].astype(np.int64) * len(among) + (rows[inside] - among.start))
-        counted[table] = Read(pairs % len(among), pairs // len(among))
+        counted[table] = RowReaders(pairs % len(among), pairs // len(among))
         totals += np.bincount(counted[table].readers, minlength=num_clients)
     for table, (places, readers) in counted.items():
         np.add.at(scores[table], places, 1 / np.sqrt(totals[readers]))

@@ -2,10 +2,9 @@
 
 import dataclasses
 
-from keras_fed.core import checks
-from keras_fed.errors import ArgumentError
+from keras_fed.errors import ArgumentError, require
+from keras_fed.plumbing import checks
 from keras_fed.privacy.gaussian_dp import GaussianDP
-from keras_fed.privacy.secure import primitives
 
 _LARGEST_GROUP = 2**16 - 1  # so that a row's count of readers fits into two bytes
 
@@ -36,7 +35,7 @@ class SecureAggregation:
         for name, value, least in ("min_survivors", self.min_survivors, 2), ("min_readers", self.min_readers, 1):
             if value is not None and checks.whole_number(name, value, least) > self.group_size:
                 raise ArgumentError(f"`{name}` must be at most `group_size`, {self.group_size}. Received: {value!r}.")
-        primitives.library()
+        require("cryptography.hazmat.primitives.ciphers", "privacy", "Secure aggregation")
 
     def _readers(self, privacy: GaussianDP | None) -> int:
         """How many readers a row needs. A guarantee of privacy rules out that one client decides what others send."""

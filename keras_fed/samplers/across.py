@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import checks, seeds
+from keras_fed.core import seeds
 from keras_fed.data.clients import Clients, in_order
 from keras_fed.errors import ArgumentError
+from keras_fed.plumbing import checks
 
 Draw = Callable[[int], np.ndarray]  # from a round to positions among the sorted ids
 

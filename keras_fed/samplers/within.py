@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import checks
-from keras_fed.data.batching import SamplerError
+from keras_fed.data.batches.batching import SamplerError
 from keras_fed.data.info import class_numbers
 from keras_fed.errors import ArgumentError
+from keras_fed.plumbing import checks
 
 Batches = list[np.ndarray]
 

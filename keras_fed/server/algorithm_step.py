@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.aggregation import Context
+from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.algorithms import ServerContext
 from keras_fed.algorithms import payloads as payload_arrays
 from keras_fed.algorithms.algorithm import overrides
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client import named_arrays, validation
 from keras_fed.client.named_arrays import InvalidUpdate
-from keras_fed.compiler.analysis import TracedPlan
 from keras_fed.core import settings
 from keras_fed.core.rows import Rows
 from keras_fed.core.update import SHRINK, Change, Key, Update, position_of
@@ -22,11 +22,11 @@ _ON_SERVER = ("down", "server")
 
 
 def run(
-    plan: TracedPlan,
+    plan: ModelPlan,
     change: Mapping[Key, Change],
     payloads: Mapping[Key, np.ndarray],
     result: RoundResult,
-    context: Context,
+    context: AggregationContext,
     population: int,
 ) -> tuple[Mapping[Key, Change], Mapping[Key, np.ndarray]]:
     """Calls `Algorithm.server_update`. Returns the change to apply, and the server's payloads for the next round."""
@@ -56,19 +56,19 @@ def run(
     return {**change, **(ours if settings.is_stock(algorithm) else checked(method, ours, plan))}, {**payloads, **after}
 
 
-def checked(who: str, change: Any, plan: TracedPlan) -> dict[Key, Change]:
+def checked(who: str, change: Any, plan: ModelPlan) -> dict[Key, Change]:
     """A change of the global weights from users' code. Any weight may be left out, and a table be rows or whole."""
     try:
         arrays = named_arrays.flatten(change)
-        expected: dict[Key, validation.Expected] = {}
+        expected: dict[Key, validation.ExpectedEntry] = {}
         for key, value in change.items():
             position = position_of(key)
             weight = plan.weights[position] if position is not None and position < len(plan.weights) else None
             if weight is not None and weight.returns and isinstance(key, int):
                 by_rows = isinstance(value, Rows) and weight.is_table
-                expected[key] = validation.Expected(weight.shape, weight.dtype, by_rows, weight.path)
+                expected[key] = validation.ExpectedEntry(weight.shape, weight.dtype, by_rows, weight.path)
             elif weight is not None and weight.shrinks and key == (SHRINK, position):
-                expected[key] = validation.Expected((1,), np.dtype(np.float64))
+                expected[key] = validation.ExpectedEntry((1,), np.dtype(np.float64))
         arrays = validation.converted(arrays, expected)
         for name, array in arrays.items():
             if not np.isfinite(array).all():

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import _backend
+from keras_fed import keras_internals
+from keras_fed.backends.tensorflow.sparsity.analysis import owner
 from keras_fed.client.results import Failure
-from keras_fed.compiler.analysis import owner
 from keras_fed.core.task import Batching, Task
 from keras_fed.data.clients import Clients
 from keras_fed.engines.round_result import Details
@@ -43,7 +43,7 @@ def readers(server: Server, clients: Clients) -> list[tuple[str, int, np.ndarray
     counts = heat.count(server.readings(clients, 32, failures), ["uniform"])["uniform"].rows
     if failures:
         raise RoundError(f"Reading failed for {reports.describe(failures)}.") from failures[0].error
-    weights = _backend.weights(server.model)
+    weights = keras_internals.weights(server.model)
     tables = {id(rows): (owner(server.model, weights[i]), len(rows), rows[rows > 0]) for i, rows in counts.items()}
     return list(tables.values())
 

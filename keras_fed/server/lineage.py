@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _backend
+from keras_fed import keras_internals
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.privacy.ledger import Ledger
 
 _HEAD = 256  # entries, by which a copy of a weight is known
@@ -29,7 +30,7 @@ class Lineage:
 
     def inherit(self, weights: Sequence[Any]) -> None:
         """Takes over the ledgers of these variables, and of the weights that their values were copied from."""
-        found = [_BY_VARIABLE.get(id(_backend.tf_variable(weight))) for weight in weights]
+        found = [_BY_VARIABLE.get(id(keras_internals.storage(weight))) for weight in weights]
         if _BY_VALUE:
             own = {value for ledger in (self._ledger, *found) if ledger for value in _OWN.get(ledger, ())}
             found += [_BY_VALUE.get(value) for value in set(map(_value, weights)) - own if value is not None]
@@ -57,7 +58,7 @@ class Lineage:
     def hold(self, weights: Iterable[Any]) -> None:
         """Has this ledger alone answer for these variables."""
         is_empty = not self._ledger.rounds()
-        for variable in map(_backend.tf_variable, weights):
+        for variable in map(keras_internals.storage, weights):
             if is_empty:
                 _BY_VARIABLE.pop(id(variable), None)
                 continue
@@ -68,6 +69,6 @@ class Lineage:
 
 def _value(weight: Any) -> int | None:
     """A hash of the weight's first entries. None for round numbers, which unrelated models can share."""
-    head = tf.reshape(_backend.read(weight), [-1])[:_HEAD].numpy().astype(np.float64)
+    head = tf.reshape(tf_internals.read(weight), [-1])[:_HEAD].numpy().astype(np.float64)
     is_round = np.allclose(head, head.round(3), rtol=2e-7, atol=0, equal_nan=True)
     return None if is_round else hash(head.tobytes())

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from keras_fed.algorithms import payloads
+from keras_fed.backends.config import Config
 from keras_fed.client.state import NO_STATE, ClientState
-from keras_fed.compiler.config import Config
 from keras_fed.data.clients import Clients, plain_id
 from keras_fed.errors import ArgumentError
 from keras_fed.updates.transform import as_transform

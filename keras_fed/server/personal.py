@@ -9,15 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import _backend
+from keras_fed import keras_internals
+from keras_fed.adaptation import layer_state
+from keras_fed.backends.tensorflow import devices, tf_internals
+from keras_fed.backends.tensorflow.probes import predicted_rows
 from keras_fed.client.state import NO_STATE, ClientState, LocalRows, as_whole
-from keras_fed.compiler import adapted, devices, predicted_rows
-from keras_fed.core import interrupts
 from keras_fed.core.rows import as_matrix
 from keras_fed.data.clients import Clients, plain_id
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, suggestion
-from keras_fed.server import ownership, table_memory
+from keras_fed.plumbing import interrupts
+from keras_fed.server import ownership
 from keras_fed.server.server import Server
+from keras_fed.server.weights import table_memory
 
 _SMALL_BYTES = 2**22  # of a table that is quicker to write whole than to find the rows that a prediction reads
 
@@ -29,14 +32,14 @@ def get(server: Server, client: Any) -> list[np.ndarray]:
 
 def put(server: Server, client: Any, given: Sequence[Any]) -> None:
     client, local = _checked_id(server, client), local_weights(server)
-    if not all(layer.built for layer in _backend.layers(server.model)) and not local:
+    if not all(layer.built for layer in keras_internals.layers(server.model)) and not local:
         raise ModelError("The model has no weights yet. Call fed.build(clients) or fed.fit first.")
     shapes = [tuple(weight.shape) for weight in local.values()]
     received = [np.shape(value) for value in given] if isinstance(given, list | tuple) else type(given).__name__
     if received != shapes:
         raise ArgumentError(
             f"Expected a list of arrays with the shapes {shapes}, for the local weights "
-            f"{[_backend.path(weight) for weight in local.values()]}. Received: {received}."
+            f"{[keras_internals.path(weight) for weight in local.values()]}. Received: {received}."
         )
     weights = {i: _as_kept(value, weight) for (i, weight), value in zip(local.items(), given, strict=True)}
     state = dataclasses.replace(server.state.clients.get(client, NO_STATE), weights=weights, version=None)
@@ -58,20 +61,20 @@ def in_model(server: Server, client: Any, inputs: Any = None) -> Iterator[None]:
 
     def tell_model() -> None:
         devices.mirror(local.values(), written)
-        if any(adapted.copies(server.model, weight) for weight in local.values()):
-            adapted.refresh(server.model)
-            _backend.forget_traces(server.model)
+        if any(layer_state.copies(server.model, weight) for weight in local.values()):
+            layer_state.refresh(server.model)
+            keras_internals.forget_traces(server.model)
 
     undo = contextlib.ExitStack()
     try:
         undo.callback(tell_model)
         for i, value in held.items():
-            weight, variable = local[i], _backend.tf_variable(local[i])
+            weight, variable = local[i], keras_internals.storage(local[i])
             rows = _differing_rows(server, weight, value, inputs)
             if rows is None or not isinstance(value, LocalRows):
-                initial = _backend.read(weight)
+                initial = tf_internals.read(weight)
                 undo.callback(variable.assign, initial)
-                variable.assign(as_whole(value, _backend.view(initial)))
+                variable.assign(as_whole(value, tf_internals.view(initial)))
                 continue
             values = table_memory.read_rows(weight, rows)
             undo.callback(table_memory.write_rows, variable, rows, values.copy())
@@ -133,9 +136,11 @@ def _as_kept(given: Any, weight: Any) -> np.ndarray | LocalRows:
     try:
         value = np.array(given, initial.dtype)
     except (TypeError, ValueError):
-        raise ArgumentTypeError(f"The values for {_backend.path(weight)!r} must be numbers.") from None
+        raise ArgumentTypeError(f"The values for {keras_internals.path(weight)!r} must be numbers.") from None
     if (np.isfinite(initial) & ~np.isfinite(value)).any():
-        raise ArgumentError(f"The values for {_backend.path(weight)!r} hold NaN or infinity. Pass finite numbers.")
+        raise ArgumentError(
+            f"The values for {keras_internals.path(weight)!r} hold NaN or infinity. Pass finite numbers."
+        )
     if value.ndim < 2:
         return value
     rows = np.flatnonzero(as_matrix(value != initial).any(axis=1))
@@ -144,12 +149,12 @@ def _as_kept(given: Any, weight: Any) -> np.ndarray | LocalRows:
 
 def local_weights(server: Server) -> dict[int, Any]:
     """The model's local weights, by position."""
-    weights = _backend.weights(server.model)
+    weights = keras_internals.weights(server.model)
     return {i: weights[i] for i in server.config.local(server.model)}
 
 
 def _value(weight: Any) -> np.ndarray:
-    return _backend.view(_backend.read(weight))
+    return tf_internals.view(tf_internals.read(weight))
 
 
 def _checked_id(server: Server, client: Any) -> Any:

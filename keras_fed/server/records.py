@@ -8,8 +8,8 @@ from typing import Any
 
 import keras
 
-from keras_fed import _backend
-from keras_fed.compiler.config import Config
+from keras_fed import keras_internals
+from keras_fed.backends.config import Config
 from keras_fed.data.clients import Clients
 from keras_fed.engines.secure.record import SumRecord
 from keras_fed.privacy.ledger import Ledger
@@ -38,7 +38,7 @@ class Records:
     def start_fit(self) -> None:
         self._inherit()
         if self._is_counting():
-            self._lineage.start_fit(_backend.weights(self._model))
+            self._lineage.start_fit(keras_internals.weights(self._model))
 
     def after_round(self, report: Report) -> None:
         """A round without noise, on weights that had a guarantee, makes their epsilon infinite."""
@@ -66,7 +66,7 @@ class Records:
         for other in ledger.relatives():
             ledger.take_over(other)
         ledger.branch = int(shown.get("branch", 0))
-        self._lineage.restored(_backend.weights(self._model))
+        self._lineage.restored(keras_internals.weights(self._model))
         if self.sums is not None:
             self.sums.restore(shown.get("sums", ()), self._model)
 
@@ -88,7 +88,7 @@ class Records:
 
     def _inherit(self) -> None:
         self.ledger.runs.add(self._run.id)
-        self._lineage.inherit(_backend.weights(self._model))
+        self._lineage.inherit(keras_internals.weights(self._model))
 
     def _is_counting(self) -> bool:
         return self._private or bool(self.ledger.rounds())

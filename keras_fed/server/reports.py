@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.aggregation import Context
+from keras_fed.aggregation.aggregator import AggregationContext
+from keras_fed.backends.tensorflow.compiler import Program
 from keras_fed.client.results import Failure
-from keras_fed.compiler.program import Program
 from keras_fed.core.geometry import inner_products
 from keras_fed.core.update import Change, Key, Update
 from keras_fed.data.clients import in_order
 from keras_fed.engines.round_result import RoundResult
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, RoundError, gist
-from keras_fed.server import secure
+from keras_fed.server.setup import secure
 from keras_fed.server.traffic import Traffic
 
 
@@ -64,7 +64,7 @@ class Report:
 class UpdateStatistics:
     """Each client's update norm, and its cosine to the aggregate."""
 
-    def __init__(self, result: RoundResult, aggregate: Mapping[Key, Change], context: Context) -> None:
+    def __init__(self, result: RoundResult, aggregate: Mapping[Key, Change], context: AggregationContext) -> None:
         self._kept, self._aggregate, self._tables = result.kept, aggregate, context.tables
         if self._kept and not all(isinstance(key, int) for key in self._kept[0].updates.changes):
             _ = self.frame  # shrinkage goes by the tables as they are now, before the server's step

@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keras_fed.compiler.program import Program
+from keras_fed.backends.tensorflow.compiler import Program
 from keras_fed.data.clients import Clients
 from keras_fed.engines.round_result import Details, RoundResult
 from keras_fed.server import algorithm_step, payload_means, reports
-from keras_fed.server.local_work import LocalWork
 from keras_fed.server.payload_means import PayloadMeans
 from keras_fed.server.reports import Report
 from keras_fed.server.server import Server
+from keras_fed.server.setup.local_work import LocalWork
 from keras_fed.server.state import RunState
 
 

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed import _backend
+from keras_fed import keras_internals
+from keras_fed.backends.common import optimizers
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan, ModelWeight
 from keras_fed.client.trainer import Reading
-from keras_fed.compiler import optimizers
-from keras_fed.compiler.analysis import TracedPlan, TracedWeight
 from keras_fed.errors import ArgumentError, ModelError, SettingWarning
 from keras_fed.privacy import GaussianDP, row_selection
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.secret_random import Generators
-from keras_fed.server.optimizer import ServerOptimizer
+from keras_fed.server.weights.optimizer import ServerOptimizer
 
 
-class Choice(NamedTuple):
+class RowChoice(NamedTuple):
     """The `rows` that were selected `among` so many of a weight's first rows. It has more if it has grown since."""
 
     variable: Any
@@ -33,17 +33,17 @@ class SelectedRows:
     def __init__(self, privacy: GaussianDP | None, ledger: Ledger) -> None:
         self._selection, self._ledger = None if privacy is None else privacy.select_rows, ledger
         self._generators = Generators(None if privacy is None else privacy.key, ledger)
-        self._choices: dict[int, Choice] = {}  # by the `id` of a variable, since positions can change
+        self._choices: dict[int, RowChoice] = {}  # by the `id` of a variable, since positions can change
 
     @property
     def is_asked_for(self) -> bool:
         return self._selection is not None
 
-    def by_position(self, plan: TracedPlan) -> dict[int, np.ndarray]:
+    def by_position(self, plan: ModelPlan) -> dict[int, np.ndarray]:
         choices = ((i, self._choices.get(id(weight.variable))) for i, weight in enumerate(plan.weights))
         return {i: choice.rows for i, choice in choices if choice is not None}
 
-    def candidates(self, plan: TracedPlan) -> dict[int, range]:
+    def candidates(self, plan: ModelPlan) -> dict[int, range]:
         """The rows that are yet to be judged. Weights that are read by the same ids go by the first one's position."""
         found = {}
         for table in plan.tables:
@@ -61,7 +61,7 @@ class SelectedRows:
             )
 
     def choose(
-        self, plan: TracedPlan, candidates: Mapping[int, range], scores: Mapping[int, np.ndarray], round_index: int
+        self, plan: ModelPlan, candidates: Mapping[int, range], scores: Mapping[int, np.ndarray], round_index: int
     ) -> None:
         """`scores` has the sum of all clients' scores for the `candidates`."""
         assert self._selection is not None
@@ -77,7 +77,7 @@ class SelectedRows:
             for i in self._waiting(plan, plan.positions(table)):
                 before = self._choice(plan.weights[i])
                 rows = np.concatenate([before.rows, passed[passed >= before.among]])
-                choices.append(Choice(before.variable, rows, among.stop))
+                choices.append(RowChoice(before.variable, rows, among.stop))
             if is_noise:
                 hardly_read.append(f"{len(passed):,} of {len(among):,} rows of {plan.weights[first].path!r}")
         self._ledger.record(1.0, multiplier)  # all clients take part, so sampling gains nothing
@@ -91,14 +91,14 @@ class SelectedRows:
                 stacklevel=2,
             )
 
-    def _choice(self, weight: TracedWeight) -> Choice:
-        return self._choices.get(id(weight.variable)) or Choice(weight.variable, np.zeros(0, np.int64), 0)
+    def _choice(self, weight: ModelWeight) -> RowChoice:
+        return self._choices.get(id(weight.variable)) or RowChoice(weight.variable, np.zeros(0, np.int64), 0)
 
-    def _waiting(self, plan: TracedPlan, positions: Iterable[int]) -> list[int]:
+    def _waiting(self, plan: ModelPlan, positions: Iterable[int]) -> list[int]:
         weights = ((i, plan.weights[i]) for i in positions)
         return [i for i, w in weights if w.returns and _has_known_ids(w) and self._choice(w).among < w.shape[0]]
 
-    def notes(self, plan: TracedPlan) -> Iterator[str]:
+    def notes(self, plan: ModelPlan) -> Iterator[str]:
         for i, weight in enumerate(plan.weights if self.is_asked_for else ()):
             choice = self._choice(weight)
             if self._waiting(plan, [i]):
@@ -113,15 +113,15 @@ class SelectedRows:
         choices = ((i, self._choices.get(id(weight))) for i, weight in enumerate(weights))
         return [{"weight": i, "rows": c.rows, "among": c.among} for i, c in choices if c is not None]
 
-    def restore(self, choices: Iterable[Choice]) -> None:
+    def restore(self, choices: Iterable[RowChoice]) -> None:
         self._choices |= {id(choice.variable): choice for choice in choices}
 
 
-def from_state(state: Iterable[Mapping[str, Any]], weights: Sequence[Any]) -> list[Choice]:
-    choices = [Choice(weights[s["weight"]], np.asarray(s["rows"], np.int64), int(s["among"])) for s in state]
+def from_state(state: Iterable[Mapping[str, Any]], weights: Sequence[Any]) -> list[RowChoice]:
+    choices = [RowChoice(weights[s["weight"]], np.asarray(s["rows"], np.int64), int(s["among"])) for s in state]
     for variable, rows, among in choices:
         if rows.ndim != 1 or among > variable.shape[0] or (np.diff(rows, prepend=-1, append=among) <= 0).any():
-            raise ValueError(f"the selected rows are not rows of {_backend.path(variable)!r}")
+            raise ValueError(f"the selected rows are not rows of {keras_internals.path(variable)!r}")
     return choices
 
 
@@ -130,12 +130,12 @@ def scores(population: Iterable[Reading], candidates: Mapping[int, range]) -> di
     total = None
     for examples, tables, _ in population:
         total = total or row_selection.no_scores(candidates)
-        reads = {i: row_selection.Read(t.rows, t.readers) for t in tables for i in t.positions if i in candidates}
+        reads = {i: row_selection.RowReaders(t.rows, t.readers) for t in tables for i in t.positions if i in candidates}
         row_selection.add_scores(total, candidates, reads, len(examples))
     return total
 
 
-def check(plan: TracedPlan, optimizer: ServerOptimizer) -> None:
+def check(plan: ModelPlan, optimizer: ServerOptimizer) -> None:
     """Raises if there are no rows to select, or if the server's step would move the frozen ones."""
     tables = [weight for weight in plan.weights if _has_known_ids(weight)]
     if not tables:
@@ -147,7 +147,7 @@ def check(plan: TracedPlan, optimizer: ServerOptimizer) -> None:
         )
     for weight in (weight for weight in tables if weight.returns):
         mover = optimizers.stepping(optimizer.given, weight.variable)
-        if _backend.decays(mover, weight.variable):
+        if keras_internals.decays(mover, weight.variable):
             cause, fix = "weight decay", "Exempt the table with `exclude_from_weight_decay`, or decay it on the clients"
         elif optimizers.is_stock(mover, "Ftrl"):
             cause, fix = "Ftrl", "Use another `server_optimizer`"
@@ -161,5 +161,5 @@ def check(plan: TracedPlan, optimizer: ServerOptimizer) -> None:
         )
 
 
-def _has_known_ids(weight: TracedWeight) -> bool:
+def _has_known_ids(weight: ModelWeight) -> bool:
     return weight.table is not None and not weight.table.hidden_ids

@@ -13,35 +13,38 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_fed import _backend
-from keras_fed.aggregation import Aggregator, Context, Heat
+from keras_fed import keras_internals
+from keras_fed.aggregation import Aggregator, Heat
+from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.algorithms import payloads
+from keras_fed.backends.config import Config
+from keras_fed.backends.tensorflow import devices
+from keras_fed.backends.tensorflow.compiler import Program, plan_without_data
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
 from keras_fed.client.trainer import Reading, TablesByPosition
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler import devices, guess
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.config import Config
-from keras_fed.compiler.program import Program, plan_without_data
 from keras_fed.core.task import Batching, Task
+from keras_fed.data.batches import sample_batches
+from keras_fed.data.batches.signature import Signature
 from keras_fed.data.clients import Clients
-from keras_fed.data.signature import Signature
 from keras_fed.engines.contract import Engine, Job, PlanChanged
 from keras_fed.engines.round_result import Details, RoundResult
+from keras_fed.engines.secure.groups import Groups
 from keras_fed.engines.secure.runner import SecureRunner, is_central
 from keras_fed.errors import DataError, ModelError, RoundError
-from keras_fed.privacy.secure.groups import Groups
-from keras_fed.server import heat, ownership, privacy, reports, secure, selected_rows
+from keras_fed.server import heat, ownership, reports, selected_rows
 from keras_fed.server.list_ids import ListIds
-from keras_fed.server.local_work import LocalWork
-from keras_fed.server.optimizer import ServerOptimizer
 from keras_fed.server.records import Records
-from keras_fed.server.rule_choice import RuleChoice
 from keras_fed.server.selected_rows import SelectedRows
+from keras_fed.server.setup import privacy, secure
+from keras_fed.server.setup.local_work import LocalWork
+from keras_fed.server.setup.rule_choice import RuleChoice
 from keras_fed.server.state import RunState, new_positions
-from keras_fed.server.weight_store import WeightStore
+from keras_fed.server.weights.optimizer import ServerOptimizer
+from keras_fed.server.weights.store import WeightStore
 
 T = TypeVar("T")
 
@@ -83,10 +86,10 @@ class Server:
         self.saved_states: collections.deque[Mapping[Any, ClientState]] = collections.deque(maxlen=4)
         self.saved_by_file: dict[pathlib.Path, Mapping[Any, ClientState]] = {}
         self.turn, self.list_ids = threading.RLock(), ListIds()
-        self._planned: tuple[TracedPlan, Aggregator] | None = None  # the last plan for training
+        self._planned: tuple[ModelPlan, Aggregator] | None = None  # the last plan for training
         self._heat: Mapping[str, Heat] = {}
         self._heat_counted_for: tuple[Any, Any] = None, None  # the population's data, and the cache's key
-        self._keyed_by = _backend.weights(model)  # the weights that the positions in `state` refer to
+        self._keyed_by = keras_internals.weights(model)  # the weights that the positions in `state` refer to
         self._derived: dict[Any, tuple[Any, Signature | None, Any]] = {}
 
     @property
@@ -134,12 +137,12 @@ class Server:
 
     def restore(self, state: RunState) -> None:
         """For a state whose positions are those of the model's weights as they are now."""
-        self.state, self._keyed_by = state, _backend.weights(self.model)
+        self.state, self._keyed_by = state, keras_internals.weights(self.model)
 
     def _follow_weights(self) -> None:
         """Weights change places when LoRA is enabled, and under Keras 2 when a part of a layer is frozen."""
         self._followed = self.cache.key
-        positions = new_positions(self._keyed_by, _backend.weights(self.model))
+        positions = new_positions(self._keyed_by, keras_internals.weights(self.model))
         self.restore(self.state if all(old == new for old, new in positions.items()) else self.state.rekeyed(positions))
 
     # Tasks.
@@ -186,14 +189,16 @@ class Server:
 
     # Aggregation.
 
-    def aggregator(self, plan: TracedPlan) -> Aggregator:
+    def aggregator(self, plan: ModelPlan) -> Aggregator:
         if self._planned is None or self._planned[0] is not plan:
             self._planned, self.signature = (plan, self.aggregation.for_plan(plan)), plan.signature
         return self._planned[1].for_round(self.state.aggregator)
 
-    def aggregation_context(self, plan: TracedPlan, result: RoundResult) -> Context:
+    def aggregation_context(self, plan: ModelPlan, result: RoundResult) -> AggregationContext:
         tables = TablesByPosition(plan, self.weights.reader())
-        return Context(self.round, plan.weights, tables, len(result.examples), result.num_examples, self._heat)
+        return AggregationContext(
+            self.round, plan.weights, tables, len(result.examples), result.num_examples, self._heat
+        )
 
     def count_heat(self, clients: Clients, batching: Batching) -> None:
         """Counts again for other clients or a changed model, in which the same data may read other rows."""
@@ -232,11 +237,11 @@ class Server:
 
     # Plans.
 
-    def plan(self) -> TracedPlan:
+    def plan(self) -> ModelPlan:
         """The plan for training the model as it is now, on data like the last that was seen."""
         if self._planned is not None and self.cache.program_of(self._planned[0]) is not None:
             return self._planned[0]
-        signatures = [self.signature] if self.signature else guess.signatures(self.model)
+        signatures = [self.signature] if self.signature else sample_batches.signatures(self.model)
         with devices.apart(self.model):
             plan = plan_without_data(self.model, self.config, signatures)
         if plan is None:

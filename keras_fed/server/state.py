@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from keras_fed.client.state import ClientState
-from keras_fed.core.layered import LayeredDict
 from keras_fed.core.update import Key, rekeyed
+from keras_fed.plumbing.layered import LayeredDict
 from keras_fed.server.traffic import Traffic
 
 

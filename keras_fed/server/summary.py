@@ -5,7 +5,7 @@ import shutil
 import textwrap
 from collections.abc import Iterator
 
-from keras_fed.compiler.analysis import TracedPlan, TracedWeight
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan, ModelWeight
 from keras_fed.core import settings
 from keras_fed.server.server import Server
 
@@ -29,7 +29,7 @@ class PlanEntry:
     reason: str
 
 
-def entries(server: Server, plan: TracedPlan) -> list[PlanEntry]:
+def entries(server: Server, plan: ModelPlan) -> list[PlanEntry]:
     aggregator = server.aggregator(plan)
     return [
         PlanEntry(
@@ -43,7 +43,7 @@ def entries(server: Server, plan: TracedPlan) -> list[PlanEntry]:
     ]
 
 
-def _reason(plan: TracedPlan, weight: TracedWeight) -> str:
+def _reason(plan: ModelPlan, weight: ModelWeight) -> str:
     if weight.why_dense is not None:
         statistic = weight.changes and not weight.variable.trainable and plan.step is not None
         return (
@@ -97,7 +97,7 @@ def _table(rows: list[tuple[str, str, str, str, str, str]]) -> Iterator[str]:
             yield rule
 
 
-def _notes(server: Server, plan: TracedPlan) -> Iterator[str]:
+def _notes(server: Server, plan: ModelPlan) -> Iterator[str]:
     sparse = [name for name, spec in plan.signature.specs.items() if spec.kind == "sparse"]
     if sparse:
         yield f"Sparse data: {', '.join(sparse)}."
@@ -155,7 +155,7 @@ def _secure(server: Server) -> Iterator[str]:
         yield "The change of a row with one reader is that client's own, without its name. See `min_readers`."
 
 
-def _payloads(plan: TracedPlan) -> Iterator[str]:
+def _payloads(plan: ModelPlan) -> Iterator[str]:
     name = type(plan.config.algorithm).__name__
     if plan.payloads_by("down"):
         yield f"{name} also sends {size(plan.payload_bytes('down'))} down to each client."

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.core.layered import LayeredDict
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.engines.round_result import RoundResult, UnionSize
+from keras_fed.plumbing.layered import LayeredDict
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Traffic:
         names = "download_bytes", "upload_bytes", "dense_bytes", "plain_bytes", "since"
         return {**{name: getattr(traffic, name) for name in names}, "served": set(traffic.served)}
 
-    def after(self, plan: TracedPlan, result: RoundResult) -> Traffic:
+    def after(self, plan: ModelPlan, result: RoundResult) -> Traffic:
         clients, shared = result.examples, [weight for weight in plan.weights if not weight.local]
         frozen = sum(weight.bytes for weight in shared if not weight.sparse and not weight.changes)
         new = dict.fromkeys(client for client in clients if client not in self.served) if frozen else {}

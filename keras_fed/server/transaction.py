@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from keras_fed.compiler import devices
-from keras_fed.core import interrupts, settings
+from keras_fed.backends.tensorflow import devices
+from keras_fed.core import settings
+from keras_fed.plumbing import interrupts
 from keras_fed.server.reports import Report
 from keras_fed.server.round import RoundSettings, run_round
 from keras_fed.server.server import Server
-from keras_fed.server.undo import Undo
+from keras_fed.server.weights.undo import Undo
 
 
 class Transaction:

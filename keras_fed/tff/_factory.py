@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed._backend import tff as tff_backend
 from keras_fed.errors import ArgumentError
+from keras_fed.tff import _internals as tff_backend
 from keras_fed.tff._sums import sparse_mean, sparse_row_mean
 
 _RULES = {"mean": sparse_mean, "row_mean": sparse_row_mean}

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from keras_fed._backend import tff as tff_backend
-from keras_fed.core import checks
 from keras_fed.errors import ArgumentTypeError
+from keras_fed.plumbing import checks
+from keras_fed.tff import _internals as tff_backend
 
 
 def with_metrics_transform(aggregator: Callable[..., Any], fn: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:

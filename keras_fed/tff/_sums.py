@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import sparse
-from keras_fed._backend import tff as tff_backend
 from keras_fed.errors import ArgumentTypeError
+from keras_fed.tff import _internals as tff_backend
 
 
 def sparse_sum(value: Any, weight: Any = None, *, dense_shape: Sequence[int] | None = None) -> Any:

@@ -7,6 +7,7 @@ from keras_fed.updates.clip import Clip
 from keras_fed.updates.gaussian_noise import GaussianNoise
 from keras_fed.updates.quantize import Quantize
 from keras_fed.updates.top_k import TopK
-from keras_fed.updates.transform import Context, Transform
+from keras_fed.updates.transform import Transform
+from keras_fed.updates.transform import TransformContext as Context
 
 __all__ = ["Clip", "Context", "GaussianNoise", "Quantize", "Rows", "TopK", "Transform", "Update", "inner_products"]

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from keras_fed.core import checks
 from keras_fed.core.update import Key, Update
-from keras_fed.updates.transform import Context, Message, Transform
+from keras_fed.plumbing import checks
+from keras_fed.updates.transform import Message, Transform, TransformContext
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,5 +21,7 @@ class Clip(Transform):
     def __post_init__(self) -> None:
         checks.number("norm", self.norm, 0)
 
-    def encode(self, update: Update, state: dict[Key, Any], context: Context) -> tuple[Message, dict[Key, Any]]:
+    def encode(
+        self, update: Update, state: dict[Key, Any], context: TransformContext
+    ) -> tuple[Message, dict[Key, Any]]:
         return update * (self.norm / max(update.norm(), self.norm)), state

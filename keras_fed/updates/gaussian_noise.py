@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from keras_fed.core import checks
 from keras_fed.core.update import Key, Update, values_of, with_values
-from keras_fed.updates.transform import Context, Message, Transform
+from keras_fed.plumbing import checks
+from keras_fed.updates.transform import Message, Transform, TransformContext
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,9 @@ class GaussianNoise(Transform):
     def __post_init__(self) -> None:
         checks.number("stddev", self.stddev, 0, ends="[)")
 
-    def encode(self, update: Update, state: dict[Key, Any], context: Context) -> tuple[Message, dict[Key, Any]]:
+    def encode(
+        self, update: Update, state: dict[Key, Any], context: TransformContext
+    ) -> tuple[Message, dict[Key, Any]]:
         noisy = dict(update)
         for i, change in context.trained(update).items():
             values = values_of(change)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import checks
 from keras_fed.core.update import Key, Update, values_of, with_values
 from keras_fed.errors import ArgumentError
-from keras_fed.updates.transform import Context, Message, Transform
+from keras_fed.plumbing import checks
+from keras_fed.updates.transform import Message, Transform, TransformContext
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,9 @@ class Quantize(Transform):
         if checks.whole_number("bits", self.bits) > 16:
             raise ArgumentError(f"`bits` must be from 1 to 16. Received: {self.bits!r}.")
 
-    def encode(self, update: Update, state: dict[Key, Any], context: Context) -> tuple[Message, dict[Key, Any]]:
+    def encode(
+        self, update: Update, state: dict[Key, Any], context: TransformContext
+    ) -> tuple[Message, dict[Key, Any]]:
         message, top = dict(update), max(2 ** (self.bits - 1) - 1, 1)
         for i, change in context.trained(update).items():
             values = values_of(change)
@@ -40,7 +42,7 @@ class Quantize(Transform):
             message["step", i] = step
         return message, state
 
-    def decode(self, message: Message, context: Context) -> Message:
+    def decode(self, message: Message, context: TransformContext) -> Message:
         update = dict(message)
         for i in context.trained(message):
             step = values_of(update.pop(("step", i)))

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import checks
 from keras_fed.core.rows import Rows, as_matrix
 from keras_fed.core.update import Change, Key, Update, values_of, with_values
-from keras_fed.updates.transform import Context, Message, Transform
+from keras_fed.plumbing import checks
+from keras_fed.updates.transform import Message, Transform, TransformContext
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,9 @@ class TopK(Transform):
     def __post_init__(self) -> None:
         checks.number("fraction", self.fraction, 0, 1, ends="(]")
 
-    def encode(self, update: Update, state: dict[Key, Any], context: Context) -> tuple[Message, dict[Key, Any]]:
+    def encode(
+        self, update: Update, state: dict[Key, Any], context: TransformContext
+    ) -> tuple[Message, dict[Key, Any]]:
         changes = context.trained(update)
         owed = {i: _plus(change, state.get(i), context.weights[i].shape) for i, change in changes.items()}
         count = math.ceil(round(self.fraction * sum(values_of(change).size for change in changes.values()), 6))

@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import checks, hooks, seeds
+from keras_fed.core import hooks, seeds
 from keras_fed.core.plan import Weight
 from keras_fed.core.update import Change, Key, Update
 from keras_fed.errors import ArgumentTypeError, SettingWarning
+from keras_fed.plumbing import checks
 
 Message = Mapping[Key, Change]
 
 
 @dataclasses.dataclass
-class Context:
+class TransformContext:
     """Where an update comes from.
 
     Attributes:
@@ -60,7 +61,9 @@ class Transform:
 
     keeps_state = True
 
-    def encode(self, update: Update, state: dict[Key, Any], context: Context) -> tuple[Message, dict[Key, Any]]:
+    def encode(
+        self, update: Update, state: dict[Key, Any], context: TransformContext
+    ) -> tuple[Message, dict[Key, Any]]:
         """On the client. Returns the message to send, and the client's state for its next round.
 
         The message is a dict of numeric arrays or `Rows`, whose keys are positions, names, or `(name, position)`.
@@ -71,7 +74,7 @@ class Transform:
         """
         raise NotImplementedError
 
-    def decode(self, message: Message, context: Context) -> Message:
+    def decode(self, message: Message, context: TransformContext) -> Message:
         """On the server. Turns the message back into an update. By default it is one already."""
         return message
 
@@ -80,10 +83,12 @@ class Transform:
 class FunctionTransform(Transform):
     """A plain function as a `Transform`."""
 
-    function: Callable[[Update, Context], Message]
+    function: Callable[[Update, TransformContext], Message]
     keeps_state = False
 
-    def encode(self, update: Update, state: dict[Key, Any], context: Context) -> tuple[Message, dict[Key, Any]]:
+    def encode(
+        self, update: Update, state: dict[Key, Any], context: TransformContext
+    ) -> tuple[Message, dict[Key, Any]]:
         return self.function(update, context), state
 
 

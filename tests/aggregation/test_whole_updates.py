@@ -105,7 +105,7 @@ def test_statistics_are_computed_only_when_asked_for_and_large_updates_kept_only
     with monkeypatch.context() as patch:
         patch.setattr("keras_fed.server.reports.inner_products", None)
         assert fed.fit([towards(2)], callbacks=[Other()], **QUIET).history["worst"] == [4]
-    monkeypatch.setattr("keras_fed.callbacks._listeners._KEPT_UPDATE_BYTES", 1)
+    monkeypatch.setattr("keras_fed.fit.listeners._KEPT_UPDATE_BYTES", 1)
     with pytest.raises(ArgumentError, match="Set `needs_updates = True`"):
         fed.fit([towards(5)], callbacks=[seen], **QUIET)
     seen.needs_updates = True

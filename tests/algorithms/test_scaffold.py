@@ -10,7 +10,7 @@ from keras_fed.algorithms import FedNova, Scaffold
 from keras_fed.errors import ArgumentError, ClientWarning
 from keras_fed.updates import Clip, GaussianNoise
 from tests import methods, papers
-from tests.engines.stores import serving
+from tests.engines.http.stores import serving
 from tests.models import QUIET, first_weight, scalar, sgd
 
 FULL = {"local_steps": 4, "batch_size": "all", **QUIET}

@@ -7,7 +7,7 @@ import tempfile
 import numpy as np
 import scipy.sparse
 
-from tests.engines import stores
+from tests.engines.http import stores
 
 START = """
 import("/keras-fed/keras-fed-worker.js").then(({ runWorker }) => {

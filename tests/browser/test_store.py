@@ -6,10 +6,10 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.engines.http.wire import Message
+from keras_fed.engines.http.protocol.wire import Message
 from keras_fed.errors import ArgumentError, ModelError
 from tests.browser import nets
-from tests.engines.stores import Bare, serving
+from tests.engines.http.stores import Bare, serving
 from tests.models import QUIET
 
 APP = "https://app.example"

@@ -12,7 +12,7 @@ import pytest
 import keras_fed as kf
 from keras_fed.callbacks import Checkpoint
 from keras_fed.errors import CheckpointError
-from keras_fed.saving import archive
+from keras_fed.saving.checkpoint import archive
 from tests.models import QUIET, compiled, first_weight, keras3_only, scalar, sgd, towards
 from tests.saving import runs
 

@@ -116,7 +116,7 @@ def test_code_between_fits_sees_the_weights_that_it_saw_before(tmp_path, monkeyp
         return seen
 
     assert run((3, 2, 2)) == [448, 496, 508] and run() == run() == [448, 496, 508, 511]
-    monkeypatch.setattr("keras_fed.saving.series.ENDS_BYTES", 0)
+    monkeypatch.setattr("keras_fed.saving.checkpoint.series.ENDS_BYTES", 0)
     run((3, 2, 2, 3))
     with pytest.raises(CheckpointError, match=r"after round 3 has no checkpoint any more.*weights of round 10"):
         run()

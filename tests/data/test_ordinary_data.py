@@ -14,9 +14,9 @@ import keras_fed as kf
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.core.task import Batching, Task
 from keras_fed.data import datasets
-from keras_fed.data.collation import Collation
+from keras_fed.data.batches.collation import Collation
 from keras_fed.errors import DataError, MissingExtraError
-from tests.data.test_names import AB, BA, linear, taken
+from tests.data.matching.test_names import AB, BA, linear, taken
 from tests.models import QUIET, compiled, keras3_only
 
 X, Y = np.float32([[1, 0], [0, 1], [1, 1]]), np.float32([1, 0, 1])

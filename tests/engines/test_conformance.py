@@ -5,7 +5,7 @@ import pytest
 import keras_fed as kf
 from tests import methods, processes
 from tests.engines.conformance import SCENARIOS, conforms
-from tests.engines.stores import serving
+from tests.engines.http.stores import serving
 
 
 @pytest.mark.slow

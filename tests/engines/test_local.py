@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import keras_fed as kf
-from keras_fed.compiler import trace
-from keras_fed.core import parallel
+from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.engines import local
-from keras_fed.server import table_memory
+from keras_fed.plumbing import parallel
+from keras_fed.server.weights import table_memory
 from tests.models import equals_keras, id_clients, keras3_only, pooled, sgd
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import CheckpointError, DataError
-from tests.engines.stores import serving
+from tests.engines.http.stores import serving
 from tests.hub.packages import real
 
 keras_hub = real("keras_hub")

@@ -5,7 +5,7 @@ import keras_fed as kf
 from keras_fed.privacy import AdaptiveClip, GaussianDP
 from keras_fed.privacy.secret_random import SecretRandom
 from tests.models import first_weight, lookup, pair, scalar, towards
-from tests.test_privacy import accounted, crash_in_second_round
+from tests.privacy.test_gaussian_dp import accounted, crash_in_second_round
 
 
 def test_the_norm_moves_by_the_share_of_unclipped_clients_and_is_saved(tmp_path):

@@ -12,7 +12,7 @@ import keras_fed as kf
 from keras_fed.errors import ArgumentError
 from keras_fed.privacy import GaussianDP, ledger
 from tests.models import compiled, first_weight, lookup, pair, scalar, towards
-from tests.test_privacy import KEY, accounted
+from tests.privacy.test_gaussian_dp import KEY, accounted
 
 DATA = [towards(1)] * 3
 

@@ -8,9 +8,9 @@ import keras_fed as kf
 from keras_fed.privacy import GaussianDP, RowSelection, row_selection
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.secret_random import SecretRandom
-from keras_fed.server import table_memory
+from keras_fed.server.weights import table_memory
 from tests.models import compiled, first_weight, lookup, pair, scalar, sgd, towards
-from tests.test_privacy import KEY
+from tests.privacy.test_gaussian_dp import KEY
 
 # Under a multiplier of 1, rows 1 and 2 score 30 / sqrt(2), and row 3 scores 1, against a threshold of 3.72.
 CLIENTS = [pair([1, 2], [1, 1])] * 30 + [pair([3], [1])]
@@ -50,8 +50,8 @@ def test_a_selection_is_one_gaussian_event_beside_the_rounds():
 def test_a_clients_scores_have_norm_one_over_all_tables_whatever_it_names():
     candidates = {0: range(4), 1: range(2, 5)}
     reads = {
-        0: row_selection.Read(np.array([0, 0, 0, 3, -1, 4, 3]), np.array([0, 0, 0, 0, 0, 0, 2])),
-        1: row_selection.Read(np.array([1, 2, 4]), np.array([0, 0, 0])),
+        0: row_selection.RowReaders(np.array([0, 0, 0, 3, -1, 4, 3]), np.array([0, 0, 0, 0, 0, 0, 2])),
+        1: row_selection.RowReaders(np.array([1, 2, 4]), np.array([0, 0, 0])),
     }
     row_selection.add_scores(scores := row_selection.no_scores(candidates), candidates, reads, 3)
     assert scores[0].tolist() == [0.5, 0, 0, 1.5] and scores[1].tolist() == [0.5, 0, 0.5]

@@ -11,7 +11,8 @@ import pytest
 import keras_fed as kf
 from keras_fed.client.state import ClientState
 from keras_fed.errors import ArgumentError
-from keras_fed.server import personal, table_memory
+from keras_fed.server import personal
+from keras_fed.server.weights import table_memory
 from tests.models import QUIET, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 
 CLIENTS = {"ann": pair([1, 2], [4, 6]), "bob": pair([1], [-2])}

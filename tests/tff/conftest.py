@@ -11,8 +11,8 @@ def executor():
     """One executor for all tests, which ends with them."""
     import tensorflow_federated as tff
 
-    from keras_fed._backend import tff as tff_backend
-    from keras_fed.core import parallel
+    from keras_fed.plumbing import parallel
+    from keras_fed.tff import _internals as tff_backend
 
     with tff.framework.get_context_stack().install(tff_backend.local_context(parallel.cores())):
         yield

@@ -7,9 +7,9 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed._backend.tff import local_context
-from keras_fed.core import parallel
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, ModelError
+from keras_fed.plumbing import parallel
+from keras_fed.tff._internals import local_context
 from tests import processes
 from tests.engines.agreement import agrees, of_zoo
 from tests.engines.conformance import SCENARIOS, conforms

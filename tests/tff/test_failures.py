@@ -1,7 +1,7 @@
 import pytest
 
 from keras_fed.errors import ClientWarning, DataError
-from tests.compiler.test_diagnostics import assertion, fit_with, kernel
+from tests.backends.test_diagnostics import assertion, fit_with, kernel
 
 
 def test_the_kind_of_a_failure_decides_as_on_the_local_engine():

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from keras_fed.data.examples import folded
 from keras_fed.data.files import values
 from keras_fed.data.files.options import Format
-from keras_fed.data.files.sheets import MAX_COLUMNS, Request
+from keras_fed.data.files.sheets import MAX_COLUMNS, ColumnRequest
 from keras_fed.errors import DataError
 
 UNIT_SEPARATOR = "\x1f"  # stands in for a delimiter that is too long for the parsers
@@ -21,7 +21,7 @@ _LINES_ABOVE_HEADER = 100
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """How one file is laid out."""
 
     delimiter: str
@@ -29,7 +29,7 @@ class Layout:
     lines_above: list[str]  # all that comes before the rows, with the header as the last line if there is one
 
 
-def find(path: pathlib.Path, all_lines: Iterable[str], request: Request, format: Format) -> Layout:
+def find(path: pathlib.Path, all_lines: Iterable[str], request: ColumnRequest, format: Format) -> FileLayout:
     lines = list(itertools.islice(all_lines, _LINES_ABOVE_HEADER))
     filled = [number for number, line in enumerate(lines) if line.strip("".join(_DELIMITERS) + ' "\r\n')]
     if not filled and format.names is None:
@@ -60,11 +60,11 @@ def _delimiters(path: pathlib.Path, lines: list[str], given: str | None) -> Sequ
 
 
 def _with_header(
-    path: pathlib.Path, lines: list[str], filled: list[int], delimiters: Sequence[str], request: Request
-) -> Layout:
+    path: pathlib.Path, lines: list[str], filled: list[int], delimiters: Sequence[str], request: ColumnRequest
+) -> FileLayout:
     """The header is the line with the most of the wanted names, so that titles and comments above it are skipped."""
     wanted = set(map(folded, request.names()))
-    candidates: dict[tuple[int, ...], Layout] = {}
+    candidates: dict[tuple[int, ...], FileLayout] = {}
     for number, following in itertools.zip_longest(filled, filled[1:]):
         for delimiter in delimiters:
             if lines[number].count(delimiter) >= MAX_COLUMNS:
@@ -74,7 +74,7 @@ def _with_header(
             has_several = sum(map(bool, fields)) > 1
             fits = following is None or len(fields) in _widths(lines[following:], delimiter)
             rank = found, has_several, fits, -number, len(fields)
-            candidates.setdefault(rank, Layout(delimiter, fields, lines[: number + 1]))
+            candidates.setdefault(rank, FileLayout(delimiter, fields, lines[: number + 1]))
         if max(candidates)[:3] == (len(wanted), True, True):
             break
     best = candidates[max(candidates)]
@@ -89,16 +89,18 @@ def _widths(lines: list[str], delimiter: str) -> set[int]:
     return {len(_fields(lines[0], delimiter)), len(_fields(lines[0], delimiter, lines[1:]))}
 
 
-def _rival_above(layout: Layout) -> Layout | None:
+def _rival_above(layout: FileLayout) -> FileLayout | None:
     """The layout whose header is an earlier line that has as many names, if there is one."""
     for number, line in enumerate(layout.lines_above[:-1]):
         fields = _fields(line, layout.delimiter)
         if sum(map(bool, fields)) == sum(map(bool, layout.names)) > 1:
-            return Layout(layout.delimiter, fields, layout.lines_above[: number + 1])
+            return FileLayout(layout.delimiter, fields, layout.lines_above[: number + 1])
     return None
 
 
-def _check_header(path: pathlib.Path, layout: Layout, rows: list[list[str]], request: Request, format: Format) -> None:
+def _check_header(
+    path: pathlib.Path, layout: FileLayout, rows: list[list[str]], request: ColumnRequest, format: Format
+) -> None:
     """Refuses a header that may be a row of data, or that has such rows above it, since those would be lost."""
     where, line = f"{path}, line {len(layout.lines_above)}", layout.lines_above[-1].strip()
     names = [name.strip() for name in layout.names if name.strip()]
@@ -128,7 +130,7 @@ def _check_header(path: pathlib.Path, layout: Layout, rows: list[list[str]], req
             )
 
 
-def _doubt(layout: Layout, rows: list[list[str]]) -> str | None:
+def _doubt(layout: FileLayout, rows: list[list[str]]) -> str | None:
     """Why a line that the user has named no column of may not be the header."""
     for at, name in enumerate(map(str.strip, layout.names)):
         if values.is_value(name):
@@ -151,10 +153,10 @@ def _are_numbered_columns(names: list[str], is_named: bool, rows: list[list[str]
 
 def _with_given_names(
     path: pathlib.Path, lines: list[str], filled: list[int], delimiters: Sequence[str], names: list[str]
-) -> Layout:
+) -> FileLayout:
     """The delimiter is the one that splits the most lines into as many values as there are names."""
     if not filled:
-        return Layout(delimiters[0], names, [])
+        return FileLayout(delimiters[0], names, [])
     rows = [lines[number] for number in filled]
     widths = {each: [len(_fields(row, each)) for row in rows] for each in delimiters}
     delimiter = max(widths, key=lambda each: (len(names) > 1 and widths[each].count(len(names)), sum(widths[each])))
@@ -167,10 +169,10 @@ def _with_given_names(
     for number in filled:  # a header that repeats the names is skipped, with the titles above it
         fields = _fields(lines[number], delimiter)
         if list(map(folded, fields)) == list(map(folded, names)):
-            return Layout(delimiter, names, lines[: number + 1])
+            return FileLayout(delimiter, names, lines[: number + 1])
         if len(fields) == len(names) and sum(map(bool, fields)) > (len(names) > 1):
             break
-    return Layout(delimiter, names, lines[: filled[0]])
+    return FileLayout(delimiter, names, lines[: filled[0]])
 
 
 def _fields(line: str, delimiter: str, lines_below: Iterable[str] = ()) -> list[str]:

@@ -15,11 +15,11 @@ from keras_fed.data import grouping, names
 from keras_fed.data.examples import folded
 from keras_fed.data.files import partitions, sheets, text, values
 from keras_fed.data.files.options import Format
-from keras_fed.data.files.sheets import Pile, Request, Sheet
+from keras_fed.data.files.sheets import ColumnRequest, Pile, Sheet
 from keras_fed.errors import ArgumentError, DataError, suggestion
 
 
-def read_csv(path: Any, request: Request, format: Format) -> dict[Any, Any]:
+def read_csv(path: Any, request: ColumnRequest, format: Format) -> dict[Any, Any]:
     roles = request.roles
     files = [text.TextFile(file, request, format) for file in sheets.find(path, (".csv", ".tsv"))]
     pile = Pile([file.sheet() for file in files])
@@ -57,7 +57,7 @@ def read_csv(path: Any, request: Request, format: Format) -> dict[Any, Any]:
     return grouping.group(arrays, ids.codes, ids.values.to_pylist(), roles, spellings)
 
 
-def read_parquet(path: Any, request: Request) -> dict[Any, Any]:
+def read_parquet(path: Any, request: ColumnRequest) -> dict[Any, Any]:
     roles = request.roles
     files = sheets.find(path, (".parquet", ".pq"), partitioned=True)
     root = pathlib.Path(path).expanduser()
@@ -86,7 +86,7 @@ def read_parquet(path: Any, request: Request) -> dict[Any, Any]:
     return grouping.group(arrays, ids.indices.to_numpy(), ids.dictionary.to_pylist(), roles)
 
 
-def _parquet_sheet(path: Any, request: Request, of_folders: Mapping[str, pa.Scalar]) -> Sheet:
+def _parquet_sheet(path: Any, request: ColumnRequest, of_folders: Mapping[str, pa.Scalar]) -> Sheet:
     """`of_folders` has the columns that the file's folders stand for. One in the file itself comes before them."""
     try:
         with pyarrow.parquet.ParquetFile(path) as file:

@@ -23,7 +23,7 @@ MAX_COLUMNS = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class ColumnRequest:
     """The columns that the user wants of a file, with their roles and types."""
 
     roles: Roles

@@ -20,7 +20,7 @@ from keras_fed.data.files import decoding, layout, totals
 from keras_fed.data.files.decoding import MAX_LINE_BYTES
 from keras_fed.data.files.layout import UNIT_SEPARATOR
 from keras_fed.data.files.options import Format
-from keras_fed.data.files.sheets import Request, Sheet
+from keras_fed.data.files.sheets import ColumnRequest, Sheet
 from keras_fed.errors import DataError
 
 _GUARD = "\ufdd0"  # a character that Unicode keeps for use inside programs
@@ -29,7 +29,7 @@ _GUARD = "\ufdd0"  # a character that Unicode keeps for use inside programs
 class TextFile:
     """A text file in memory, whose layout is known."""
 
-    def __init__(self, path: pathlib.Path, request: Request, format: Format) -> None:
+    def __init__(self, path: pathlib.Path, request: ColumnRequest, format: Format) -> None:
         self._path, self._request, self._has_names = path, request, format.names is not None
         self._data = decoding.read_as_utf8(path, format.encoding)
         found = layout.find(path, self._lines(), request, format)

@@ -13,16 +13,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.aggregation import Aggregator
+from keras_fed.backends.config import Config
+from keras_fed.backends.tensorflow.compiler import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler.config import Config
-from keras_fed.compiler.program import Program
 from keras_fed.core.task import Task
+from keras_fed.data.batches.signature import Signature
 from keras_fed.data.clients import Clients
-from keras_fed.data.signature import Signature
 from keras_fed.engines import remote
-from keras_fed.engines.contract import Job, Survey, layout
+from keras_fed.engines.contract import AdaptPass, Job, layout
 from keras_fed.engines.ray import cluster, shipping
 from keras_fed.engines.round_result import Details
 from keras_fed.errors import Error, RoundError, gist
@@ -49,7 +49,7 @@ class Share:
     ids: Sequence[Any] = ()
     states: Mapping[Any, ClientState] = dataclasses.field(default_factory=dict)
     foreseen: Sequence[tuple[Question, Any]] = ()  # answers to what the actor asked last time, to save it the wait
-    survey: Survey | None = None
+    survey: AdaptPass | None = None
 
 
 class Question(NamedTuple):
@@ -59,7 +59,7 @@ class Question(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Result(NamedTuple):
+class ShareResult(NamedTuple):
     """How a share has ended."""
 
     value: Any
@@ -74,19 +74,19 @@ class Actor:
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         self._threads = threads
         self._asking = threading.Lock()  # threads take turns
-        self._outgoing: queue.SimpleQueue[Question | Result] = queue.SimpleQueue()
+        self._outgoing: queue.SimpleQueue[Question | ShareResult] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._populations: dict[int, Clients] = {}
 
     def ready(self) -> None:
         """Returns once the actor has its place."""
 
-    def start(self, share: Share, clients: Clients | int, model: Shipment | None) -> Question | Result:
+    def start(self, share: Share, clients: Clients | int, model: Shipment | None) -> Question | ShareResult:
         """`clients` is the cohort's data, or the number of a lazy source, which is asked for once."""
         threading.Thread(target=self._work, args=(share, clients, model), daemon=True).start()
         return self._outgoing.get()
 
-    def answer(self, value: Any) -> Question | Result:
+    def answer(self, value: Any) -> Question | ShareResult:
         self._answers.put(value)
         return self._outgoing.get()
 
@@ -108,9 +108,9 @@ class Actor:
             if model is not None:
                 self._install(model)
             value = self._do(share, self._population(clients) if isinstance(clients, int) else clients, failures)
-            self._outgoing.put(Result(value, [Failure(client, _portable(error)) for client, error in failures]))
+            self._outgoing.put(ShareResult(value, [Failure(client, _portable(error)) for client, error in failures]))
         except BaseException as error:
-            self._outgoing.put(Result(None, [], _portable(error)))
+            self._outgoing.put(ShareResult(None, [], _portable(error)))
 
     def _install(self, shipment: Shipment) -> None:
         model = shipping.loads(shipment.model)

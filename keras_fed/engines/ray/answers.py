@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from keras_fed.aggregation import Aggregator
+from keras_fed.backends.config import Config
+from keras_fed.backends.tensorflow.compiler import Program
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler.config import Config
-from keras_fed.compiler.program import Program
-from keras_fed.data.signature import Signature
+from keras_fed.data.batches.signature import Signature
 from keras_fed.engines import remote
 from keras_fed.engines.contract import Job, PlanChanged, layout
 from keras_fed.engines.ray import cluster

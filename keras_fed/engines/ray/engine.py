@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.core import checks
 from keras_fed.engines.contract import Engine, Runner
 from keras_fed.engines.ray import cluster
 from keras_fed.engines.ray.pool import Pool
 from keras_fed.engines.ray.runner import RayRunner
 from keras_fed.engines.secure.simulation import Simulation
 from keras_fed.errors import ArgumentTypeError
+from keras_fed.plumbing import checks
 
 
 class Ray(Engine):

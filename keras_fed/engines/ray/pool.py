@@ -16,7 +16,7 @@ PATIENCE = 300  # seconds that an actor may wait for a place, as while a cluster
 
 
 @dataclasses.dataclass
-class Member:
+class PooledActor:
     """One actor of a pool."""
 
     handle: Any
@@ -28,17 +28,17 @@ class Pool:
 
     def __init__(self, address: str | None, size: int | None, needs: Mapping[str, float]) -> None:
         self._address, self._size, self._needs = address, size, {name: n for name, n in needs.items() if n}
-        self._members: list[Member] = []
+        self._members: list[PooledActor] = []
         self._job = None
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[PooledActor]:
         ray = cluster.connect(self._address)
         if not self._members or self._job != self._identity(ray):  # Ray may have been shut down and started again
             self._members, self._job = [], self._identity(ray)
             self._members = self._started(ray, self._count(ray))
         return self._members
 
-    def replace(self, member: Member) -> None:
+    def replace(self, member: PooledActor) -> None:
         ray = cluster.library()
         ray.kill(member.handle)
         member.handle, member.model = self._started(ray, 1)[0].handle, None
@@ -73,7 +73,7 @@ class Pool:
             )
         return count
 
-    def _started(self, ray: Any, count: int) -> list[Member]:
+    def _started(self, ray: Any, count: int) -> list[PooledActor]:
         resources = dict(self._needs)
         cpus, gpus = resources.pop("CPU"), resources.pop("GPU", 0)
         kind = ray.remote(
@@ -83,7 +83,7 @@ class Pool:
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": devices.environment(gpus)},
         )(Actor)
-        members = [Member(kind.remote(math.ceil(cpus))) for _ in range(count)]
+        members = [PooledActor(kind.remote(math.ceil(cpus))) for _ in range(count)]
         checks = [member.handle.ready.remote() for member in members]
         ready, late = ray.wait(checks, num_returns=count, timeout=PATIENCE)
         try:

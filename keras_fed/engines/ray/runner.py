@@ -11,23 +11,23 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_fed.adaptation import layers
+from keras_fed.adaptation.request import Statistics
+from keras_fed.backends.tensorflow.compiler import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import Reading
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler.program import Program
 from keras_fed.core.task import Task
 from keras_fed.data import examples
 from keras_fed.data.clients import Clients
 from keras_fed.engines import remote
-from keras_fed.engines.contract import Gathered, Job, PlanChanged, Survey
+from keras_fed.engines.contract import AdaptPass, AdaptResult, Job, PlanChanged
 from keras_fed.engines.ray import cluster, shipping
-from keras_fed.engines.ray.actor import Abandoned, Question, Result, Share, Shipment
+from keras_fed.engines.ray.actor import Abandoned, Question, Share, ShareResult, Shipment
 from keras_fed.engines.ray.answers import Answers, not_portable
-from keras_fed.engines.ray.pool import Member, Pool
+from keras_fed.engines.ray.pool import Pool, PooledActor
 from keras_fed.engines.round_result import RoundResult
 from keras_fed.errors import DataError, EngineError
-from keras_fed.preprocessing import layers
-from keras_fed.preprocessing.request import Statistics
 
 _ATTEMPTS = 3  # at one share of a round
 _STARTS = 5  # of a job, each of which has taught the driver something about the model or the data
@@ -71,7 +71,7 @@ class RayRunner:
             part = dataclasses.replace(job, cohort=job.cohort[start : start + step])
             yield from itertools.chain(*self._work("readings", part, failures)[1])
 
-    def gather(self, job: Job, survey: Survey, failures: list[Failure]) -> Gathered:
+    def gather(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
         if not survey.request.positions:
             return self._form(job, survey, failures)
         total, count = Statistics(layers.adaptable(self._cache.model), survey.request), 0
@@ -81,9 +81,9 @@ class RayRunner:
             count += clients
             if clients:
                 total.merge(arrays)
-        return Gathered(count, None, total)
+        return AdaptResult(count, None, total)
 
-    def _form(self, job: Job, survey: Survey, failures: list[Failure]) -> Gathered:
+    def _form(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
         """The first client with examples also fixes the order of columns for all actors."""
         for client in job.cohort:
             (result,) = self._attempt("gather", dataclasses.replace(job, cohort=[client]), failures, survey)[1]
@@ -91,8 +91,8 @@ class RayRunner:
             failures += result.failures
             if clients:
                 self._cache.adapter.restore(adapter)
-                return Gathered(clients, signature)
-        return Gathered()
+                return AdaptResult(clients, signature)
+        return AdaptResult()
 
     def describe(self, program: Program) -> str:
         return "Clients run on Ray's actors."
@@ -113,8 +113,8 @@ class RayRunner:
         raise DataError(f"Ray's actors cannot agree on one plan: {cause}. Give every client's data the same form.")
 
     def _attempt(
-        self, kind: str, job: Job, failures: list[Failure], survey: Survey | None = None
-    ) -> tuple[Answers, list[Result]]:
+        self, kind: str, job: Job, failures: list[Failure], survey: AdaptPass | None = None
+    ) -> tuple[Answers, list[ShareResult]]:
         cache, task, members = self._cache, job.task, self._pool.members()
         shipment = self._look_at_model()
         signature = cache.seen(task) if self._widened else None
@@ -146,17 +146,17 @@ class RayRunner:
             self._key, self._rates, self._usual = cache.key, remote.Rates(cache.model), {}
         return self._shipment
 
-    def _usual_of(self, member: Member, task: Task) -> dict[str, Question]:
+    def _usual_of(self, member: PooledActor, task: Task) -> dict[str, Question]:
         return self._usual.setdefault((id(member), task.training, task.reconstructing), {})
 
-    def _note(self, member: Member, share: Share, question: Question, answer: Any) -> None:
+    def _note(self, member: PooledActor, share: Share, question: Question, answer: Any) -> None:
         """Every round begins with the same two questions, once an actor has the weights that do not change."""
         if question.method == "agree" or (question.method == "whole" and not any(v for _, v in answer.values())):
             self._usual_of(member, share.task)[question.method] = question
 
-    def _converse(self, calls: list[tuple[Member, tuple[Share, Any]]], answers: Answers) -> list[Result]:
+    def _converse(self, calls: list[tuple[PooledActor, tuple[Share, Any]]], answers: Answers) -> list[ShareResult]:
         ray = cluster.library()
-        results: dict[int, Result] = {}
+        results: dict[int, ShareResult] = {}
         waiting: dict[Any, int] = {}
         attempts, error = [0] * len(calls), None
 

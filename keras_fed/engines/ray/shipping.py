@@ -16,34 +16,36 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _backend
-from keras_fed.compiler import optimizers
+from keras_fed import keras_internals
+from keras_fed.backends.common import optimizers
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.engines.ray import cluster
 from keras_fed.errors import ModelError, gist
+from keras_fed.plumbing import aligned
 
 
 def dumps(model: keras.Model) -> bytes:
     held = [
         optimizer
-        for optimizer in (model.optimizer, *_backend.other_optimizers(model).values())
+        for optimizer in (model.optimizer, *keras_internals.other_optimizers(model).values())
         if optimizer is not None
     ]
-    slots = [v for optimizer in held for v in _backend.optimizer_variables(optimizer) if v.shape]
-    emptied = {id(_backend.tf_variable(variable)) for variable in (*_backend.weights(model), *slots)}
+    slots = [v for optimizer in held for v in keras_internals.optimizer_variables(optimizer) if v.shape]
+    emptied = {id(keras_internals.storage(variable)) for variable in (*keras_internals.weights(model), *slots)}
     waiting: collections.deque[Any] = collections.deque()
 
     class Pickler(cluster.library().cloudpickle.CloudPickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            if _backend.is_graph_part(value):  # filled in later, so that a deep model needs no deep recursion
+            if keras_internals.is_graph_part(value):  # filled in later, so that a deep model needs no deep recursion
                 waiting.append(value)
-                return _backend.blank, (type(value), _backend.is_functional(value))
-            return _backend.reduced(value) or _reduced(value, emptied) or super().reducer_override(value)
+                return keras_internals.blank, (type(value), keras_internals.is_functional(value))
+            return keras_internals.reduced(value) or _reduced(value, emptied) or super().reducer_override(value)
 
     pickler = Pickler(stream := io.BytesIO())
     try:
         pickler.dump((model, keras.backend.floatx(), _exemptions(model)))
         while waiting:
-            pickler.dump((value := waiting.popleft(), _backend.attributes_of(value), id(value)))
+            pickler.dump((value := waiting.popleft(), keras_internals.attributes_of(value), id(value)))
     except Exception as error:
         raise ModelError(
             f"The model cannot be copied to Ray's actors ({gist(error)}). Keep what cannot be pickled, such as open "
@@ -62,17 +64,18 @@ def loads(content: bytes) -> keras.Model:
         value, state, old_id = unpickler.load()
         vars(value).update(state)
         parts[old_id] = value
-    _backend.settle_copies(parts)
+    keras_internals.settle_copies(parts)
     for optimizer, variables in exemptions:
-        _backend.reset_exemptions(optimizer, variables)
+        keras_internals.reset_exemptions(optimizer, variables)
     return model
 
 
 def _exemptions(model: keras.Model) -> list[tuple[Any, list[Any]]]:
-    weights = _backend.weights(model)
+    weights = keras_internals.weights(model)
     decaying = [optimizer for optimizer in optimizers.all_stepping(model.optimizer, weights) if optimizer.weight_decay]
     return [
-        (optimizer, [weight for weight in weights if not _backend.decays(optimizer, weight)]) for optimizer in decaying
+        (optimizer, [weight for weight in weights if not keras_internals.decays(optimizer, weight)])
+        for optimizer in decaying
     ]
 
 
@@ -86,12 +89,12 @@ def _reduced(value: Any, emptied: set[int]) -> Any:
     if isinstance(value, tf.distribute.Strategy):
         return tf.distribute.get_strategy, ()
     if isinstance(value, tf.lookup.StaticHashTable):
-        return _static_table, (*value.export(), _backend.default_of(value))
+        return _static_table, (*value.export(), tf_internals.default_of(value))
     if isinstance(value, tf.lookup.experimental.MutableHashTable):
-        return _mutable_table, (*value.export(), _backend.default_of(value))
+        return _mutable_table, (*value.export(), tf_internals.default_of(value))
     if not isinstance(value, tf.Variable):
         return None
-    source = _backend.tf_variable(value)
+    source = keras_internals.storage(value)
     keep = id(source) not in emptied
     settings = {name: getattr(source, name) for name in ("trainable", "synchronization", "aggregation", "constraint")}
     name = source.name.removesuffix(":0")
@@ -101,7 +104,7 @@ def _reduced(value: Any, emptied: set[int]) -> Any:
 def _variable(value: Any, shape: tf.TensorShape, dtype: tf.DType, name: str, settings: dict[str, Any]) -> tf.Variable:
     """Zeros that nothing touches take no memory."""
     if value is None:
-        value = _backend.tensor(_backend.shareable(tuple(shape), np.dtype(dtype.as_numpy_dtype), np.zeros))
+        value = tf_internals.tensor(aligned.shareable(tuple(shape), np.dtype(dtype.as_numpy_dtype), np.zeros))
     return tf.Variable(value, dtype=dtype, name=name, **settings)
 
 

@@ -10,14 +10,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import _backend
+from keras_fed import keras_internals
+from keras_fed.backends.tensorflow import tf_internals
 
 _LARGE_BYTES = 2**22
 _SAMPLED = 1024  # rows, which show whether a table has been written as a whole
 
 
 @dataclasses.dataclass
-class _Table:
+class _TableChecksum:
     """The rows of a table that groups have read, which are those that rounds move, and the sum of all others."""
 
     read: np.ndarray
@@ -44,15 +45,17 @@ class Checksum:
     """The checksum of one run's weights. It depends on their values alone, so it is the same after a resume."""
 
     def __init__(self) -> None:
-        self._tables: dict[int, _Table | None] = {}  # by `id` of the variable. None once many rows have been read
+        self._tables: dict[
+            int, _TableChecksum | None
+        ] = {}  # by `id` of the variable. None once many rows have been read
         self._lock = threading.Lock()
 
     def of(self, model: keras.Model, afresh: bool = False) -> str:
         """With `afresh` all rows are read, so that it also sees an edit to a few that no group has read."""
         digest = hashlib.sha256()
         with self._lock:
-            for weight in _backend.stored_weights(model):
-                words, table = _words(weight), self._tables.get(id(_backend.tf_variable(weight)))
+            for weight in keras_internals.stored_weights(model):
+                words, table = _words(weight), self._tables.get(id(keras_internals.storage(weight)))
                 if table is not None and afresh:
                     table.rest = None
                 total = _sum(words) if table is None else table.total(words)
@@ -64,8 +67,8 @@ class Checksum:
         if (words := _words(weight)).nbytes < _LARGE_BYTES:
             return
         with self._lock:
-            key = id(_backend.tf_variable(weight))
-            if (table := self._tables.setdefault(key, _Table(np.zeros(0, np.int64)))) is None:
+            key = id(keras_internals.storage(weight))
+            if (table := self._tables.setdefault(key, _TableChecksum(np.zeros(0, np.int64)))) is None:
                 return
             if 64 * max(len(rows), len(table.read)) > len(words):  # one pass is then quicker than picking rows
                 self._tables[key] = None
@@ -75,7 +78,7 @@ class Checksum:
 
 def _words(weight: Any) -> np.ndarray:
     """The weight's bits as whole numbers, with its rows as the first axis."""
-    values = np.ascontiguousarray(_backend.view(_backend.read(weight)))
+    values = np.ascontiguousarray(tf_internals.view(tf_internals.read(weight)))
     return values.view(f"u{min(values.itemsize, 4)}")
 
 

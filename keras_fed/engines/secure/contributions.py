@@ -16,10 +16,10 @@ from keras_fed.client.rows_read import ByTable
 from keras_fed.core.rows import Rows, as_matrix
 from keras_fed.core.update import Change, GlobalTables, Key, RowBatch, Update, UpdateBatch, values_of, with_values
 from keras_fed.engines.secure import sums
-from keras_fed.engines.secure.members import Step
+from keras_fed.engines.secure.members import SumRequest
+from keras_fed.engines.secure.protocol import primitives
+from keras_fed.engines.secure.protocol.layout import Values
 from keras_fed.privacy import clipped_sum, row_selection
-from keras_fed.privacy.secure import primitives
-from keras_fed.privacy.secure.layout import Values
 
 EXAMPLES, VOTES = "examples", "votes"
 
@@ -36,7 +36,7 @@ def payload(key: Key) -> str:
     return f"payload.{name_of(key)}"
 
 
-def of_results(results: ClientResults, step: Step, tables: GlobalTables) -> dict[Any, Values | OutsideUnion]:
+def of_results(results: ClientResults, step: SumRequest, tables: GlobalTables) -> dict[Any, Values | OutsideUnion]:
     """By client, as the `Recipe` in the step "levels" asks."""
     parts = {part.name: part for part in sums.layout_of(step).parts}
     taking_part = {
@@ -109,7 +109,7 @@ def _clipped(
     return clipper.contributions(updates, tables)
 
 
-def _outside(updates: UpdateBatch, step: Step) -> dict[Any, OutsideUnion]:
+def _outside(updates: UpdateBatch, step: SumRequest) -> dict[Any, OutsideUnion]:
     found = {}
     for position, table in step.fields["tables"]:
         change = updates.changes[position]
@@ -126,7 +126,7 @@ def scores(table: int) -> str:
     return f"scores.{table}"
 
 
-def of_reading(rows: ByTable, step: Step) -> Values:
+def of_reading(rows: ByTable, step: SumRequest) -> Values:
     """A member's scores for `RowSelection`. `candidates` has a table, and the first of its rows that are judged."""
     places = {table: rows[table].real - first for table, first in step.fields["candidates"] if table in rows}
     places = {table: at[at >= 0] for table, at in places.items()}

@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from keras_fed.aggregation import Aggregator, Context, UpdateBatch
+from keras_fed.aggregation import Aggregator, UpdateBatch
+from keras_fed.aggregation.aggregator import AggregationContext
+from keras_fed.backends.tensorflow.compiler import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
-from keras_fed.compiler.program import Program
-from keras_fed.privacy.secure.groups import Group
+from keras_fed.engines.secure.groups import Group
 
 if TYPE_CHECKING:
-    from keras_fed.engines.contract import Job, Survey
+    from keras_fed.engines.contract import AdaptPass, Job
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class SumRequest:
     """The server's request for one secure sum. Every member gets the same.
 
     Attributes:
@@ -66,7 +67,7 @@ class Members:
         self.lost: Exception | None = None
         self.states: dict[Any, ClientState] = {}
 
-    def sum(self, step: Step, threshold: int, approve: Callable[[Sequence[Any]], None]) -> np.ndarray:
+    def sum(self, step: SumRequest, threshold: int, approve: Callable[[Sequence[Any]], None]) -> np.ndarray:
         """Sums over those that are present. Raises `GroupLost` if fewer than `threshold` stay to its end.
 
         Args:
@@ -107,7 +108,7 @@ class Assignment:
     groups: Sequence[Group]
     everyone_counts: bool = False
     private: bool = False
-    survey: Survey | None = None
+    survey: AdaptPass | None = None
 
 
 class Transport(Protocol):
@@ -126,7 +127,7 @@ class Unaggregated(Aggregator):
 
     by_rows: Collection[int]
 
-    def add(self, partial: Any, updates: UpdateBatch, context: Context) -> None:
+    def add(self, partial: Any, updates: UpdateBatch, context: AggregationContext) -> None:
         return None
 
     def merge(self, one: Any, other: Any) -> None:

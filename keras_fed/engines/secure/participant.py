@@ -10,11 +10,11 @@ import numpy as np
 
 from keras_fed.client.rows_read import ByTable
 from keras_fed.engines.secure import sums
-from keras_fed.engines.secure.members import Step
+from keras_fed.engines.secure.members import SumRequest
+from keras_fed.engines.secure.protocol import fixed_point
+from keras_fed.engines.secure.protocol.layout import Values, VectorLayout
+from keras_fed.engines.secure.protocol.terms import Violation
 from keras_fed.privacy.secret_random import SecretRandom
-from keras_fed.privacy.secure import fixed_point
-from keras_fed.privacy.secure.layout import Layout, Values
-from keras_fed.privacy.secure.terms import Violation
 
 _COUNTS = 8  # that a member remembers
 
@@ -30,12 +30,12 @@ class Participant:
     """
 
     def __init__(
-        self, rows: ByTable, values: Callable[[Step], Values], memory: dict[str, bytes], shares: int = 1
+        self, rows: ByTable, values: Callable[[SumRequest], Values], memory: dict[str, bytes], shares: int = 1
     ) -> None:
         self._rows, self._make_values, self._memory, self._shares = rows, values, memory, shares
-        self._made: tuple[Layout, Values] | None = None
+        self._made: tuple[VectorLayout, Values] | None = None
 
-    def add(self, step: Step, vector: np.ndarray) -> None:
+    def add(self, step: SumRequest, vector: np.ndarray) -> None:
         """Values are made once. Other sums can come again, if the server gives one up to hide a drop-out."""
         before = {"changed": self._changed, "count": self._count, "levels": self._levels}
         answer = (before if self._made is None else {"values": self._values}).get(step.name)
@@ -43,13 +43,13 @@ class Participant:
             raise Violation(f"it asks for the sum {step.name!r:.40} out of turn")
         answer(step, vector)
 
-    def _changed(self, step: Step, vector: np.ndarray) -> None:
+    def _changed(self, step: SumRequest, vector: np.ndarray) -> None:
         """Whether its rows are others than in that count, if it remembers it, and whether the union lacks any."""
         unions = ((read.rows, step.arrays.get(sums.union_name(table))) for table, read in self._rows.items())
         vector[0] += self._memory.get(step.fields["count"]) not in (None, self._digest())
         vector[1] += any(union is not None and not np.isin(rows, union).all() for rows, union in unions)
 
-    def _count(self, step: Step, vector: np.ndarray) -> None:
+    def _count(self, step: SumRequest, vector: np.ndarray) -> None:
         for table, size, apart in step.fields["tables"]:
             if (read := self._rows.get(table)) is not None:
                 vector[read.rows] += 1
@@ -60,7 +60,7 @@ class Participant:
         for name in list(self._memory)[:-_COUNTS]:
             del self._memory[name]
 
-    def _levels(self, step: Step, vector: np.ndarray) -> None:
+    def _levels(self, step: SumRequest, vector: np.ndarray) -> None:
         layout, values = sums.layout_of(step), self._make_values(step)
         if self._shares and (noise := step.fields.get("noise")):
             random = SecretRandom(secrets.token_bytes(32))
@@ -69,7 +69,7 @@ class Participant:
         self._made = layout, values
         vector += fixed_point.votes(layout.levels(values))
 
-    def _values(self, step: Step, vector: np.ndarray) -> None:
+    def _values(self, step: SumRequest, vector: np.ndarray) -> None:
         assert self._made is not None
         (layout, values), levels = self._made, step.arrays["levels"]
         if (layout.levels(values) > levels).any():

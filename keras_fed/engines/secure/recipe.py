@@ -15,12 +15,11 @@ import numpy as np
 
 from keras_fed.aggregation import Aggregator, PerWeight, Sum
 from keras_fed.aggregation.clipped import ClippingAggregator
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client import traffic, validation
 from keras_fed.client.named_arrays import name_of
 from keras_fed.client.trainer import TablesByPosition, returned_by_rows
-from keras_fed.compiler import description, fingerprint
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.program import Program
 from keras_fed.core import settings
 from keras_fed.core.rows import Entries
 from keras_fed.core.task import Task
@@ -31,25 +30,26 @@ from keras_fed.engines.round_result import RoundResult, UnionSize
 from keras_fed.engines.secure import contributions, sums
 from keras_fed.engines.secure.checksum import Checksum
 from keras_fed.engines.secure.members import Members
-from keras_fed.engines.secure.sums import Counted, GroupSums, Union
+from keras_fed.engines.secure.protocol.layout import VectorPart
+from keras_fed.engines.secure.sums import Counted, GroupSums, RowUnion
+from keras_fed.inspection import description, fingerprint
 from keras_fed.privacy.clipped_sum import ClippedPartial, NoiseShare
 from keras_fed.privacy.dp_aggregator import DPAggregator
-from keras_fed.privacy.secure.layout import Part
 
 _OF_PLAN: dict[int, str] = {}  # by `id`, a digest of how its model is compiled
 
 
-def needs_rows(plan: TracedPlan, aggregator: Aggregator, min_readers: int) -> Collection[int]:
+def needs_rows(plan: ModelPlan, aggregator: Aggregator, min_readers: int) -> Collection[int]:
     """The tables that must come by rows, with their readers, even if they travel whole."""
     tables = {i: weight.table for i, weight in enumerate(plan.weights) if weight.returns and min_readers > 1}
     return sorted({*aggregator.needs_rows(), *(i for i, table in tables.items() if table and not table.moves_unread)})
 
 
-def _hides_by_default(plan: TracedPlan) -> bool:
+def _hides_by_default(plan: ModelPlan) -> bool:
     return plan.config.secure is not None and plan.config.secure.min_readers is None
 
 
-def _settings(task: Task, plan: TracedPlan) -> str:
+def _settings(task: Task, plan: ModelPlan) -> str:
     """A digest of what members do with the same weights and data, which is the same after a resume."""
     if (of_plan := _OF_PLAN.get(id(plan))) is None:
         of_plan = _OF_PLAN[id(plan)] = fingerprint.digest(description.training(plan.model))
@@ -108,14 +108,16 @@ class Recipe:
         for table in plan.sparse_tables():
             for i in plan.positions(table):
                 checksum.note_read(plan.weights[i].variable, union.fetched[self._table(i)])
-        changes = {key: Part(name_of(key), form.shape, self._rows(key, union)) for key, form in self._expected.items()}
-        uploads = {key: Part(contributions.payload(key), spec.shape) for key, spec in payloads.items()}
+        changes = {
+            key: VectorPart(name_of(key), form.shape, self._rows(key, union)) for key, form in self._expected.items()
+        }
+        uploads = {key: VectorPart(contributions.payload(key), spec.shape) for key, spec in payloads.items()}
         metrics = [
-            Part(contributions.metric(i), (size,))
+            VectorPart(contributions.metric(i), (size,))
             for i, size in enumerate(np.diff(self._program.metrics._cuts).tolist())
         ]
-        parts = [*changes.values(), *metrics, Part(contributions.EXAMPLES, ()), *uploads.values()]
-        parts += [Part(contributions.VOTES, ())] * self._votes
+        parts = [*changes.values(), *metrics, VectorPart(contributions.EXAMPLES, ()), *uploads.values()]
+        parts += [VectorPart(contributions.VOTES, ())] * self._votes
         of_weights = [(key, part) for key, part in changes.items() if isinstance(key, int)]
         of_weights += [(key[1], part) for key, part in uploads.items() if isinstance(key, tuple)]
         of_tables = [(i, part) for i, part in of_weights if plan.weights[i].is_table and plan.weights[i].returns]
@@ -155,7 +157,7 @@ class Recipe:
         assert table is not None
         return self._plan.positions(table)[0]
 
-    def _rows(self, key: Key, union: Union) -> np.ndarray | None:
+    def _rows(self, key: Key, union: RowUnion) -> np.ndarray | None:
         """Those of a weight that take part, or None if it is summed whole."""
         selected = self._private.selected.get(key) if self._private and isinstance(key, int) else None
         if not self._expected[key].by_rows:
@@ -168,7 +170,7 @@ class Recipe:
         return rows if selected is None else rows[np.isin(rows, selected)]
 
     def _withheld(
-        self, of_tables: Sequence[tuple[int, Part]], union: Union, marks: frozenset[str]
+        self, of_tables: Sequence[tuple[int, VectorPart]], union: RowUnion, marks: frozenset[str]
     ) -> dict[str, np.ndarray]:
         """By part, the places of the rows that may have too few readers among these members.
 
@@ -204,7 +206,7 @@ class Recipe:
         return [key for key in self._expected if isinstance(key, int) and self._plan.weights[key].is_table]
 
     def _partial(
-        self, changes: Mapping[Key, Part], totals: sums.Arrays, union: Union, withheld: sums.Arrays, count: int
+        self, changes: Mapping[Key, VectorPart], totals: sums.Arrays, union: RowUnion, withheld: sums.Arrays, count: int
     ) -> Any:
         """What the aggregator would have made of the updates of `count` members."""
         partial = {}
@@ -225,13 +227,13 @@ class Recipe:
         noised = [NoiseShare(i, changes[i].rows, count * self._noise[1]) for i in self._table_keys() if self._noise]
         return ClippedPartial(partial, float(totals.get(contributions.VOTES, 0)), tuple(noised))
 
-    def _weight_bytes(self, union: Union) -> int:
+    def _weight_bytes(self, union: RowUnion) -> int:
         """What a member downloads of the weights. That includes the initial rows of local tables."""
         sparse = [(i, weight) for i, weight in enumerate(self._plan.weights) if weight.sparse]
         rows = sum(len(union.fetched[self._table(i)]) * weight.bytes // weight.shape[0] for i, weight in sparse)
         return rows + int(traffic.down_and_up(self._plan, {}, 1)[0][0])
 
-    def _plain_bytes(self, union: Union, count: int) -> int:
+    def _plain_bytes(self, union: RowUnion, count: int) -> int:
         """What `count` members would have exchanged without secure aggregation. The counts give their rows together."""
         plan, share = self._plan, count / max(len(union.marks), 1)
         rows = {table: np.zeros(count, np.int64) for table in plan.sparse_tables()}

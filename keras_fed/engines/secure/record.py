@@ -17,9 +17,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed.core import atomic
 from keras_fed.engines.secure.checksum import Checksum
 from keras_fed.errors import CheckpointError, gist
+from keras_fed.plumbing import atomic
 
 OF_DATA = "data"  # in place of the weights, in a question whose answer does not depend on them
 _QUESTIONS = 100  # that are remembered, besides those about the data alone or about saved weights

@@ -10,24 +10,24 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_fed.adaptation import layers
+from keras_fed.adaptation.request import Statistics
+from keras_fed.adaptation.statistic import Arrays
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import Reading, TableReading
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.program import Program
 from keras_fed.data.clients import Clients
-from keras_fed.engines.contract import Gathered, Job, PlanChanged, Runner, Survey, layout
+from keras_fed.engines.contract import AdaptPass, AdaptResult, Job, PlanChanged, Runner, layout
 from keras_fed.engines.round_result import RoundResult
 from keras_fed.engines.secure import contributions, recipe, record
+from keras_fed.engines.secure.groups import Groups
 from keras_fed.engines.secure.members import Assignment, Members, T, Transport, Unaggregated
+from keras_fed.engines.secure.protocol.collector import GroupLost
+from keras_fed.engines.secure.protocol.layout import VectorPart
 from keras_fed.engines.secure.sums import Counted, GroupSums
 from keras_fed.errors import ArgumentError
-from keras_fed.preprocessing import layers
-from keras_fed.preprocessing.request import Statistics
-from keras_fed.preprocessing.statistic import Arrays
 from keras_fed.privacy import GaussianDP
-from keras_fed.privacy.secure.collector import GroupLost
-from keras_fed.privacy.secure.groups import Groups
-from keras_fed.privacy.secure.layout import Part
 
 
 class SecureRunner:
@@ -74,7 +74,7 @@ class SecureRunner:
             total = {position: total.get(position, 0) + values for position, values in scores.items()}
         return total or None
 
-    def gather(self, job: Job, survey: Survey, failures: list[Failure]) -> Gathered:
+    def gather(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
         request, adaptable = survey.request, layers.adaptable(self._model)
         if not request.positions:
             return self._runner.gather(job, survey, failures)
@@ -91,7 +91,7 @@ class SecureRunner:
             total.check(arrays)
             total.merge(arrays)
             clients += count
-        return Gathered(clients, None, total)
+        return AdaptResult(clients, None, total)
 
     def describe(self, program: Program) -> str:
         return f"{self._runner.describe(program)} Aggregation is secure. {self._transport.note}"
@@ -103,7 +103,7 @@ class SecureRunner:
         course: Callable[[GroupSums, Members], T],
         failures: list[Failure],
         everyone_counts: bool = False,
-        survey: Survey | None = None,
+        survey: AdaptPass | None = None,
     ) -> Iterator[T]:
         """What `course` makes of each group that stays above its threshold. The members of others are failures."""
 
@@ -119,7 +119,7 @@ class SecureRunner:
                 failed = {failure.client for failure in members.failures}
                 return [], [*members.failures, *(Failure(c, lost) for c in members.ids if c not in failed)]
 
-        def unaggregated(plan: TracedPlan) -> Unaggregated:
+        def unaggregated(plan: ModelPlan) -> Unaggregated:
             return Unaggregated(recipe.needs_rows(plan, job.aggregator(plan), self._min_readers))
 
         if self.has_workers and not self.groups.standing:  # so that revoking members cannot lower a threshold
@@ -157,7 +157,7 @@ def is_central(clients: Clients) -> bool:
 
 def _moments(zeros: Arrays, request: str, sums: GroupSums, members: Members) -> tuple[int, Arrays]:
     """Features can be of any size, so each has a scale of its own."""
-    parts = [Part(name, array.shape, scale_each=True) for name, array in zeros.items()]
+    parts = [VectorPart(name, array.shape, scale_each=True) for name, array in zeros.items()]
     totals = sums.values(f"moments-{record.OF_DATA}", parts, {"request": request}, {})
     return len(members.counted), totals
 
@@ -179,7 +179,7 @@ def _scores(candidates: Mapping[int, range], sums: GroupSums, members: Members) 
     assert members.program is not None
     plan = members.program.plan
     tables = {i: plan.positions(table)[0] for table in plan.tables for i in plan.positions(table) if i in candidates}
-    parts = [Part(contributions.scores(table), (len(candidates[i]),)) for i, table in tables.items()]
+    parts = [VectorPart(contributions.scores(table), (len(candidates[i]),)) for i, table in tables.items()]
     fields = {"candidates": [[table, candidates[i].start] for i, table in tables.items()]}
     totals = sums.values(f"scores{record.digest(fields)}-{record.OF_DATA}", parts, fields, {})
     return {i: totals[contributions.scores(table)] for i, table in tables.items()}

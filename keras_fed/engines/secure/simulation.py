@@ -16,12 +16,12 @@ from keras_fed.client.rows_read import ByTable, RowsRead
 from keras_fed.client.trainer import Reading, TablesByPosition
 from keras_fed.engines.round_result import Details, RoundResult
 from keras_fed.engines.secure import contributions
+from keras_fed.engines.secure.groups import Group
 from keras_fed.engines.secure.marks import Marks
-from keras_fed.engines.secure.members import Assignment, Members, Step, T
+from keras_fed.engines.secure.members import Assignment, Members, SumRequest, T
 from keras_fed.engines.secure.participant import Participant
-from keras_fed.privacy.secure.collector import too_few
-from keras_fed.privacy.secure.groups import Group
-from keras_fed.privacy.secure.layout import Values
+from keras_fed.engines.secure.protocol.collector import too_few
+from keras_fed.engines.secure.protocol.layout import Values
 
 if TYPE_CHECKING:
     from keras_fed.engines.contract import Job, Runner
@@ -46,7 +46,7 @@ class Simulation:
             yield course(self._members(assignment, group, job))
 
     def _members(self, assignment: Assignment, group: Group, job: Job) -> Members:
-        values: Callable[[Any, Step], Values]
+        values: Callable[[Any, SumRequest], Values]
         if (survey := assignment.survey) is not None:
             result = RoundResult()
             gathered = self._runner.gather(job, survey, result.failures)
@@ -108,7 +108,7 @@ class _Simulated(Members):
         super().__init__(*arguments)
         self.participants: dict[Any, Participant] = {}
 
-    def sum(self, step: Step, threshold: int, approve: Callable[[Sequence[Any]], None]) -> np.ndarray:
+    def sum(self, step: SumRequest, threshold: int, approve: Callable[[Sequence[Any]], None]) -> np.ndarray:
         total = step.zeros()
         for client, participant in self.participants.items():
             try:
@@ -130,7 +130,7 @@ class _Results:
         self._result, self._job, self._everyone_counts = result, job, everyone_counts
         self._values: dict[Any, Values | contributions.OutsideUnion] | None = None
 
-    def values(self, client: Any, step: Step) -> Values:
+    def values(self, client: Any, step: SumRequest) -> Values:
         if self._values is None:
             self._values = {}
             for results in self._result.kept or ():
@@ -147,7 +147,7 @@ class _Results:
         raise _DropOut
 
 
-def _scores(rows: Mapping[Any, ByTable], client: Any, step: Step) -> Values:
+def _scores(rows: Mapping[Any, ByTable], client: Any, step: SumRequest) -> Values:
     return contributions.of_reading(rows.get(client, {}), step)
 
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_fed.engines.secure import record
-from keras_fed.engines.secure.members import Members, Step
+from keras_fed.engines.secure.members import Members, SumRequest
+from keras_fed.engines.secure.protocol import fixed_point, terms
+from keras_fed.engines.secure.protocol.collector import GroupLost, too_few
+from keras_fed.engines.secure.protocol.layout import VectorLayout, VectorPart
 from keras_fed.engines.secure.record import SumRecord, Unmasked
 from keras_fed.errors import ClientWarning
-from keras_fed.privacy.secure import fixed_point, terms
-from keras_fed.privacy.secure.collector import GroupLost, too_few
-from keras_fed.privacy.secure.layout import Layout, Part
 
 Arrays = dict[str, np.ndarray]
 Withheld = Callable[[frozenset[str]], Arrays]  # for the marks of those who add: by part, the rows to leave out
@@ -34,7 +34,7 @@ class Counted(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Union:
+class RowUnion:
     """The rows that the members of a group read when they were counted, by table.
 
     Attributes:
@@ -55,7 +55,7 @@ class Union:
     lacking: bool = False
 
     @classmethod
-    def of(cls, count: Unmasked | None, tables: Sequence[Counted], changed: int = 0, lacking: bool = False) -> Union:
+    def of(cls, count: Unmasked | None, tables: Sequence[Counted], changed: int = 0, lacking: bool = False) -> RowUnion:
         arrays, none = (count and count.arrays) or {}, np.zeros(0, np.int32)
         rows, readers, real = ({t: arrays.get(f"{name}.{t}", none) for t, *_ in tables} for name in _COUNT_ARRAYS)
         fetched = {table: np.arange(size, dtype=_index_type(size)) for table, size, _ in tables} if lacking else rows
@@ -108,7 +108,7 @@ class GroupSums:
         self._members, self._threshold, self._record, self._of_all = members, threshold, sums, of_all
         self.download_bytes = self.upload_bytes = 0
 
-    def union(self, tables: Sequence[Counted], exact: bool, needed: bool) -> Union:
+    def union(self, tables: Sequence[Counted], exact: bool, needed: bool) -> RowUnion:
         """Keeps to an earlier count where it can, since the difference of two counts gives rows away.
 
         Args:
@@ -120,9 +120,9 @@ class GroupSums:
                 return self._union(tables, exact, needed)
             except _Overtaken:
                 continue
-        return Union()
+        return RowUnion()
 
-    def _union(self, tables: Sequence[Counted], exact: bool, needed: bool) -> Union:
+    def _union(self, tables: Sequence[Counted], exact: bool, needed: bool) -> RowUnion:
         members, question = self._members, self._rows_question()
         assert members.program is not None
         purpose = record.digest(members.purpose, [(table, apart) for table, _, apart in tables])
@@ -138,7 +138,7 @@ class GroupSums:
             if is_own and self._marks() <= held.marks and not (exact and has_lost_several):
                 return union
         if not self._record.allows(question, self._marks()):
-            union = union or Union.of(None, tables, lacking=True)
+            union = union or RowUnion.of(None, tables, lacking=True)
             is_close = bool(union.marks) and len(union.marks - self._marks()) < 2
             if is_close or not needed:
                 return union
@@ -168,18 +168,18 @@ class GroupSums:
             default=None,
         )
 
-    def _checked(self, held: Unmasked, tables: Sequence[Counted]) -> Union:
+    def _checked(self, held: Unmasked, tables: Sequence[Counted]) -> RowUnion:
         """Asks how many members read other rows than they did for this count, and how many need rows outside it."""
         assert held.arrays is not None
-        step = Step("changed", 2, 2, {"count": str(held.arrays["name"])}, Union.of(held, tables).arrays())
+        step = SumRequest("changed", 2, 2, {"count": str(held.arrays["name"])}, RowUnion.of(held, tables).arrays())
         changed, lacking = self._sum(step).tolist()
-        return Union.of(held, tables, max(changed, lacking - len(self._marks() - held.marks)), lacking > 0)
+        return RowUnion.of(held, tables, max(changed, lacking - len(self._marks() - held.marks)), lacking > 0)
 
-    def _count(self, tables: Sequence[Counted], question: str, form: str, always: bool = False) -> Union:
+    def _count(self, tables: Sequence[Counted], question: str, form: str, always: bool = False) -> RowUnion:
         """With `always`, several members' rows have changed, so no difference is that of one."""
         size, name = sum(table.size * (1 + table.apart) for table in tables), secrets.token_hex(8)
         fields = {"count": name, "tables": [list(table) for table in tables]}
-        step = Step("count", size, 1 if len(self._members.ids) < 2**8 else 2, fields)
+        step = SumRequest("count", size, 1 if len(self._members.ids) < 2**8 else 2, fields)
         total, count = self._recorded(step, question, form, always=always)
         is_plausible, arrays = total.max(initial=0) <= len(self._members.counted), {"name": np.array(name)}
         for table, size, apart in tables:
@@ -188,7 +188,7 @@ class GroupSums:
             arrays |= {f"{what}.{table}": array for what, array in zip(_COUNT_ARRAYS, found, strict=True)}
             total = total[size * (1 + apart) :]
         count.arrays = arrays if is_plausible else None
-        union = Union.of(count, tables)
+        union = RowUnion.of(count, tables)
         self._record.keep(count)
         if not is_plausible:
             raise implausible("a row has more readers than the group has members")
@@ -197,7 +197,7 @@ class GroupSums:
     def values(
         self,
         question: str,
-        parts: Sequence[Part],
+        parts: Sequence[VectorPart],
         fields: Mapping[str, Any],
         arrays: Mapping[str, np.ndarray],
         withheld: Withheld = lambda _: {},
@@ -210,7 +210,7 @@ class GroupSums:
             reusable: Whether the result may be kept, to stand in if the question comes again with one member less.
             settings: Stands for how members make their values. A kept result stands in only under the same.
         """
-        layout, arrays = Layout(parts, len(self._members.ids)), dict(arrays)
+        layout, arrays = VectorLayout(parts, len(self._members.ids)), dict(arrays)
         names = {id(array): name for name, array in arrays.items()}  # rows that several parts share are sent once
         described = []
         for part in parts:
@@ -221,7 +221,9 @@ class GroupSums:
             described.append([part.name, list(part.shape), rows, part.scale_each])
         form = record.digest(settings, fields, [(part.name, part.shape, _digest(part.rows)) for part in parts])
         fields = {**fields, "parts": described, "members": layout.members}
-        levels = fixed_point.highest(self._sum(Step("levels", layout.scales * fixed_point.BEYOND, 8, fields, arrays)))
+        levels = fixed_point.highest(
+            self._sum(SumRequest("levels", layout.scales * fixed_point.BEYOND, 8, fields, arrays))
+        )
         if self._of_all and self._members.failures:  # or the sum with them, once they are mended, would be one apart
             raise GroupLost("another member of its group has failed")
         while True:
@@ -240,7 +242,7 @@ class GroupSums:
             return totals
 
     def _values(
-        self, layout: Layout, levels: np.ndarray, question: str, form: str, withheld: Withheld
+        self, layout: VectorLayout, levels: np.ndarray, question: str, form: str, withheld: Withheld
     ) -> tuple[np.ndarray, Unmasked]:
         asked = self._marks()
         rows = withheld(asked)
@@ -249,7 +251,7 @@ class GroupSums:
             return marks == asked or all(len(at) == len(rows[name]) for name, at in withheld(marks).items())
 
         arrays = {"levels": levels, **{withheld_name(name): at for name, at in rows.items() if len(at)}}
-        return self._recorded(Step("values", layout.size, 8, {}, arrays), question, form, withholds_enough)
+        return self._recorded(SumRequest("values", layout.size, 8, {}, arrays), question, form, withholds_enough)
 
     def _kept(self, question: str, form: str) -> Arrays | None:
         """The earlier sum that is one member apart. Its members then count in place of those who are there."""
@@ -283,7 +285,7 @@ class GroupSums:
 
     def _recorded(
         self,
-        step: Step,
+        step: SumRequest,
         question: str,
         form: str,
         accepts: Callable[[frozenset[str]], bool] = lambda _: True,
@@ -305,7 +307,7 @@ class GroupSums:
                 self._record.cancel(each)
             raise
 
-    def _sum(self, step: Step, approve: Callable[[Sequence[Any]], None] = lambda _: None) -> np.ndarray:
+    def _sum(self, step: SumRequest, approve: Callable[[Sequence[Any]], None] = lambda _: None) -> np.ndarray:
         if len(self._members.present) < self._threshold:
             raise too_few(len(self._members.present), self._threshold)
         down, up = terms.traffic(len(self._members.ids), step.size, step.word_bytes)
@@ -326,12 +328,13 @@ def _refused() -> GroupLost:
     return GroupLost(f"{_ONE_APART}. Use the same clients as before, or ones that differ by several, or other weights")
 
 
-def layout_of(step: Step) -> Layout:
+def layout_of(step: SumRequest) -> VectorLayout:
     """From the step "levels"."""
     parts = [
-        Part(name, tuple(shape), rows and step.arrays[rows], each) for name, shape, rows, each in step.fields["parts"]
+        VectorPart(name, tuple(shape), rows and step.arrays[rows], each)
+        for name, shape, rows, each in step.fields["parts"]
     ]
-    return Layout(parts, step.fields["members"])
+    return VectorLayout(parts, step.fields["members"])
 
 
 def implausible(what: str) -> GroupLost:

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import _backend
-from keras_fed._backend import tff as tff_backend
-from keras_fed.compiler import replicas
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.compiled_loop import CompiledLoop
-from keras_fed.compiler.loop import Results
+from keras_fed import keras_internals
+from keras_fed.backends.contract import LoopResults
+from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.tensorflow.tracing import replicas
 from keras_fed.engines.tff.transplant import Transplant
+from keras_fed.tff import _internals as tff_backend
 
 _IDS = tf.TensorSpec([None], tf.int64)
 
 
-class Round:
+class RoundComputation:
     """The federated computation that runs the clients of one call.
 
     Args:
@@ -28,7 +28,7 @@ class Round:
     """
 
     def __init__(
-        self, plan: TracedPlan, loop: CompiledLoop, function: replicas.Function, averaged: Mapping[int, str]
+        self, plan: ModelPlan, loop: CompiledLoop, function: replicas.ReplicatedFunction, averaged: Mapping[int, str]
     ) -> None:
         self._plan, self._loop, self._averaged = plan, loop, averaged
         self._tff, self._steps = tff_backend.library("This"), Transplant(plan.model, function)
@@ -99,7 +99,7 @@ class Round:
         *after, metrics = self._steps(arguments.flat(), list(shared))
         changes = dict(zip(self._loop.returned, map(_difference, after, self._loop.before(arguments)), strict=True))
         checks = [tf.reduce_sum(tf.square(change)) <= np.finfo(np.float32).max for change in changes.values()]
-        if self._plan.training and _backend.is_loss_scaled(self._plan.model.optimizer):
+        if self._plan.training and keras_internals.is_loss_scaled(self._plan.model.optimizer):
             checks.append(~tf.reduce_any(tf.math.is_nan(metrics)))
         good = tf.reduce_all([True, *checks])
         weights = {"examples": examples * tf.cast(good, tf.float64), "uniform": tf.cast(good, tf.float64)}
@@ -112,7 +112,7 @@ class Round:
         joined += [part for ids in asked for part in (tf.fill(tf.shape(ids), number), ids)]
         return [*joined, *(c for i, c in changes.items() if i not in self._averaged)], [*weights.values(), *sums]
 
-    def results(self, joined: list[np.ndarray], sums: list[Any]) -> Results:
+    def results(self, joined: list[np.ndarray], sums: list[Any]) -> LoopResults:
         """Every client that counts is given the mean of an averaged weight, whose mean is then the same."""
         numbers, good, metrics, *rest = joined
         order, remaining = np.argsort(numbers), iter(rest)
@@ -129,7 +129,7 @@ class Round:
             if not good.all():
                 changes[i] = changes[i].copy()
                 changes[i][~good[order]] = np.nan
-        return Results(changes, metrics[order])
+        return LoopResults(changes, metrics[order])
 
 
 def _joined(value: Any) -> Any:

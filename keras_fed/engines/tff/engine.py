@@ -6,19 +6,19 @@ import copy
 import weakref
 from collections.abc import Sequence
 
-from keras_fed._backend import tff as tff_backend
 from keras_fed.aggregation import Aggregator, Mean, PerWeight
 from keras_fed.algorithms import payloads
 from keras_fed.algorithms.algorithm import overrides
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.client.trainer import ClientTrainer
 from keras_fed.client.trainer_cache import TrainerCache
-from keras_fed.compiler.compiled_loop import CompiledLoop
-from keras_fed.compiler.program import Program
-from keras_fed.data.batching import ClientBatches
+from keras_fed.data.batches.batching import ClientBatches
 from keras_fed.engines.contract import Engine, Job, Runner
 from keras_fed.engines.local import LocalRunner
 from keras_fed.engines.tff.loop import TFFLoop
 from keras_fed.errors import ArgumentError, ModelError
+from keras_fed.tff import _internals as tff_backend
 
 
 class TFF(Engine):

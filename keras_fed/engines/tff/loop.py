@@ -7,34 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import _backend
-from keras_fed._backend import tff as tff_backend
-from keras_fed.compiler.analysis import TracedPlan
-from keras_fed.compiler.compiled_loop import CompiledLoop
-from keras_fed.compiler.loop import CompactTable, Results
-from keras_fed.compiler.table_analysis import Table
-from keras_fed.core import parallel
+from keras_fed.backends.contract import CompactTable, LoopResults
+from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
-from keras_fed.data.batching import PackedBatches
-from keras_fed.engines.tff.computation import Round
+from keras_fed.data.batches.batching import PackedBatches
+from keras_fed.engines.tff.computation import RoundComputation
+from keras_fed.plumbing import parallel
+from keras_fed.tff import _internals as tff_backend
 
 
 class TFFLoop:
-    """The `Loop` that runs a compiled loop's function inside TFF. `averaged` is as for `Round`."""
+    """The `Loop` that runs a compiled loop's function inside TFF. `averaged` is as for `RoundComputation`."""
 
     threads = is_fast = False
 
-    def __init__(self, plan: TracedPlan, inner: CompiledLoop, averaged: Mapping[int, str]) -> None:
+    def __init__(self, plan: ModelPlan, inner: CompiledLoop, averaged: Mapping[int, str]) -> None:
         self._plan, self._inner, self._averaged = plan, inner.portable(), averaged
         self.columns, self.describe = inner.columns, self._inner.describe
-        self._rounds: dict[Any, Round] = {}
+        self._rounds: dict[Any, RoundComputation] = {}
 
     def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
         self._inner.start_round(task, batch_size, metric_start)
         function = self._inner.function(use_xla=False)
         if function not in self._rounds:
-            self._rounds[function] = Round(self._plan, self._inner, function, self._averaged)
+            self._rounds[function] = RoundComputation(self._plan, self._inner, function, self._averaged)
         self._round = self._rounds[function]
 
     def run(
@@ -43,7 +43,7 @@ class TFFLoop:
         tables: Mapping[Table, CompactTable],
         states: Mapping[Key, np.ndarray],
         replica: int,
-    ) -> Results:
+    ) -> LoopResults:
         ids = {table: _ids(table, compact) for table, compact in tables.items()}
         clients = []
         for number, client_batches in enumerate(batches.group):
@@ -52,8 +52,8 @@ class TFFLoop:
             given = self._inner.arguments(batches.of_client(number), mine, {}, use_xla=False)
             asked = [ids[table][slice(*compact.starts[number : number + 2])] for table, compact in tables.items()]
             data = [*given.batches, given.bounds, given.seeds, *given.spans]
-            clients.append((number, float(client_batches.size), list(map(_backend.view, data)), asked))
-        shared = list(map(_backend.view, [*given.start, *given.metric_start, *self._round.captured()]))
+            clients.append((number, float(client_batches.size), list(map(tf_internals.view, data)), asked))
+        shared = list(map(tf_internals.view, [*given.start, *given.metric_start, *self._round.captured()]))
         held = [_distinct(ids[table], compact) for table, compact in tables.items()]
         try:
             joined, sums = tff_backend.local_context(parallel.cores()).invoke(

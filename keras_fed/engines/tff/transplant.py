@@ -7,24 +7,29 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from keras_fed import _backend
-from keras_fed.compiler import replicas
+from keras_fed import keras_internals
+from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow.tracing import replicas
 from keras_fed.errors import ModelError
 
 
 class Transplant:
     """A traced function, with the variables and hash tables that another graph must make anew to call it."""
 
-    def __init__(self, model: keras.Model, function: replicas.Function) -> None:
+    def __init__(self, model: keras.Model, function: replicas.ReplicatedFunction) -> None:
         self._traced = traced = function.traced
-        for node in _backend.nodes_of(traced):
+        for node in tf_internals.nodes_of(traced):
             if "PyFunc" in node.op or node.op.startswith(("LookupTableInsert", "LookupTableRemove")):
                 raise _refusal(f"runs Python or changes a hash table, in op {node.name!r} ({node.op})")
         self._private = function.private
-        self._variables = {id(v.handle): v for v in map(_backend.tf_variable, traced.variables)}
-        self._variables |= {id(v.handle): v for v in map(_backend.tf_variable, _backend.weights(model))} | self._private
+        self._variables = {id(v.handle): v for v in map(tf_internals.tf_variable, traced.variables)}
+        self._variables |= {
+            id(v.handle): v for v in map(tf_internals.tf_variable, keras_internals.weights(model))
+        } | self._private
         tables = [
-            resource for resource in _backend.model_resources(model) if isinstance(resource, tf.lookup.StaticHashTable)
+            resource
+            for resource in keras_internals.model_resources(model)
+            if isinstance(resource, tf.lookup.StaticHashTable)
         ]
         self._tables = {id(table.resource_handle): table for table in tables}
         for tensor in traced.captured_inputs:
@@ -34,7 +39,7 @@ class Transplant:
     def captured(self) -> list[tf.Tensor]:
         """The present values of what the function only reads, such as frozen weights and the learning rate."""
         return [
-            _backend.read(self._variables[id(tensor)]) if tensor.dtype == tf.resource else tensor
+            tf_internals.read(self._variables[id(tensor)]) if tensor.dtype == tf.resource else tensor
             for tensor in self._traced.captured_inputs
             if id(tensor) not in self._private and id(tensor) not in self._tables
         ]
@@ -55,12 +60,12 @@ class Transplant:
                 if id(tensor) not in self._private:
                     assignments.append(tf.raw_ops.AssignVariableOp(resource=captures[-1], value=next(values)))
         with tf.control_dependencies(assignments):
-            return _backend.call_with_captures(self._traced, arguments, captures)
+            return tf_internals.call_with_captures(self._traced, arguments, captures)
 
 
 def _copy(table: tf.lookup.StaticHashTable) -> tf.lookup.StaticHashTable:
-    with _backend.eagerly():
-        keys, values, default = (tensor.numpy() for tensor in (*table.export(), _backend.default_of(table)))
+    with tf_internals.eagerly():
+        keys, values, default = (tensor.numpy() for tensor in (*table.export(), tf_internals.default_of(table)))
     return tf.lookup.StaticHashTable(
         tf.lookup.KeyValueTensorInitializer(keys, values, table.key_dtype, table.value_dtype), default
     )

@@ -1,0 +1,23 @@
+"""Turns a Keras model into a program for clients, on the framework that Keras runs on. Not public.
+
+Code above this package calls `backends.active()`, and uses only what `contract.py` describes.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from keras_fed.backends.contract import Backend
+
+
+@functools.cache
+def active() -> Backend:
+    """Returns the backend for this process's Keras, and imports it on first use."""
+    from keras_fed import keras_internals
+
+    keras_internals.require_tensorflow_backend()
+    from keras_fed.backends.tensorflow.backend import BACKEND
+
+    return BACKEND

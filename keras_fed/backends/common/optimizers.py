@@ -1,0 +1,153 @@
+"""Fresh copies of a Keras optimizer, and what is known about the rows that one moves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fed import keras_internals
+from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.errors import ModelError, gist
+from keras_fed.keras_internals.optimizers import complete_accumulation
+
+# From a fresh state, each of these leaves a row without gradient as it is, and treats the others one by one.
+_ROW_BY_ROW = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Adamax", "Nadam", "Adadelta", "Lion")
+
+
+class FreshOptimizer:
+    """An optimizer with all the settings of the user's, none of its state, and rates that are set from outside.
+
+    Args:
+        original: The user's optimizer.
+        stand_ins: Each variable that the copy will train, paired with the model's weight that it stands for.
+        plain_sgd: Keep only the rates and the scaling of the loss.
+        fused: Take steps in fewer ops. The slots may then hold other numbers than the original's would.
+    """
+
+    def __init__(
+        self, original: Any, stand_ins: Sequence[tuple[Any, Any]] = (), plain_sgd: bool = False, fused: bool = False
+    ) -> None:
+        self._stand_ins, self._plain_sgd, self._fused = stand_ins, plain_sgd, fused
+        self.pairs: list[tuple[Any, Any]] = []  # (original, copy) of each optimizer that takes steps
+        self.optimizer = self._copy(original)
+
+    def build(self, variables: Sequence[Any]) -> None:
+        keras_internals.build_optimizer(self.optimizer, variables)
+        for _, copy in self.pairs:
+            keras_internals.clear_accumulators_by_value(copy)
+
+    def start(self, variables: Sequence[Any]) -> None:
+        """To be called before a client's first step, once the variables hold the global weights."""
+        for _, copy in self.pairs:
+            if isinstance(copy, keras.optimizers.Ftrl) and not keras_internals.is_built(copy):
+                # The plain loop leaves building to the first step, which is too late to set the slots.
+                keras_internals.build_optimizer(copy, [variable for variable in variables if variable.trainable])
+            for variable in variables:
+                keras_internals.start_copies(copy, variable)
+
+    def set_rates(self, rate: Callable[[Any], float]) -> None:
+        for original, copy in self.pairs:
+            variable = keras_internals.storage(keras_internals.rate_setting(copy))
+            tf_internals.assign(variable, np.asarray(rate(original), variable.dtype.as_numpy_dtype))
+
+    def _copy(self, original: Any) -> Any:
+        if keras_internals.is_loss_scaled(original):
+            return keras_internals.wrap_loss_scale(original, self._copy(original.inner_optimizer))
+        choose = keras_internals.optimizer_map(original)
+        if choose is not None:
+            weights = {id(variable): weight for variable, weight in self._stand_ins}
+            return type(original)(
+                lambda variable: self._copy(choose(weights.get(id(variable), variable))),
+                loss_scale_factor=original.loss_scale_factor,
+                name=original.name,
+            )
+        known = next((copy for source, copy in self.pairs if source is original), None)
+        if known is None:
+            known = plain_sgd_like(original) if self._plain_sgd else _from_settings(original)
+            if self._fused:
+                tf_internals.fuse_steps(known)
+            complete_accumulation(known)
+            if known.weight_decay:
+                exempt = [
+                    variable for variable, weight in self._stand_ins if not keras_internals.decays(original, weight)
+                ]
+                keras_internals.exempt_from_decay(known, exempt)
+            self.pairs.append((original, known))
+        return known
+
+
+def plain_sgd_like(original: Any) -> Any:
+    scale = getattr(original, "loss_scale_factor", None)
+    return keras.optimizers.SGD(0.01, name=original.name, **({"loss_scale_factor": scale} if scale else {}))
+
+
+def _from_settings(original: Any) -> Any:
+    try:
+        copy = type(original).from_config(keras_internals.config_without_rate(original))
+    except Exception as error:
+        raise ModelError(
+            f"Each client needs a fresh copy of the optimizer {type(original).__name__}, but making one from its "
+            f"config failed ({gist(error)}). Give it a get_config() that returns the arguments of its constructor."
+        ) from error
+    # A config can be incomplete, and attributes can have been set since.
+    vars(copy).update(
+        {name: value for name, value in keras_internals.plain_attributes(original).items() if name in vars(copy)}
+    )
+    return copy
+
+
+def rate_in_round(optimizer: Any, round_index: int) -> float:
+    """The learning rate, where a schedule counts rounds."""
+    rate = keras_internals.rate_setting(optimizer)
+    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return float(rate(np.int64(round_index)))
+    return float(tf_internals.read(rate) if keras_internals.is_variable(rate) else rate() if callable(rate) else rate)
+
+
+def stepping(optimizer: Any, weight: Any) -> Any:
+    """The optimizer that moves this weight, inside any wrappers."""
+    if keras_internals.is_loss_scaled(optimizer):
+        optimizer = optimizer.inner_optimizer
+    choose = keras_internals.optimizer_map(optimizer)
+    return optimizer if choose is None else choose(weight)
+
+
+def all_stepping(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
+    """Each optimizer that moves any of these weights, once."""
+    inner = optimizer.inner_optimizer if keras_internals.is_loss_scaled(optimizer) else optimizer
+    if keras_internals.optimizer_map(inner) is None:
+        return [] if inner is None else [inner]
+    return list(dict.fromkeys(stepping(optimizer, weight) for weight in weights))
+
+
+def inside(optimizer: Any) -> list[Any]:
+    """Like `all_stepping` before the weights are known. It misses those that a function chooses, until built."""
+    inner = optimizer.inner_optimizer if keras_internals.is_loss_scaled(optimizer) else optimizer
+    return [inner] if keras_internals.optimizer_map(inner) is None else list(inner.optimizers) or [inner]
+
+
+def settings(optimizer: Any) -> tuple[Any, ...]:
+    """What a traced step holds as constants, to tell whether any has changed. A rate in a variable is none of them."""
+    rate = keras_internals.rate_setting(optimizer)
+    is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+    return keras_internals.plain_attributes(optimizer), id(rate), type(rate), repr(vars(rate)) if is_schedule else None
+
+
+def is_stock(optimizer: Any, *names: str) -> bool:
+    return any(type(optimizer) is getattr(keras.optimizers, name, None) for name in names)
+
+
+def is_elementwise(optimizer: Any) -> bool:
+    """Whether it treats each number of a weight by itself, and all steps alike."""
+    others = ("clipnorm", "global_clipnorm", "use_ema", "gradient_accumulation_steps")
+    return is_stock(optimizer, *_ROW_BY_ROW) and not any(getattr(optimizer, name, None) for name in others)
+
+
+def acts_row_by_row(optimizer: Any) -> bool:
+    return is_stock(optimizer, *_ROW_BY_ROW) or "_acts_row_by_row" in vars(type(optimizer))
+
+
+def is_linear(optimizer: Any) -> bool:
+    """Whether gradients that are a common multiple of the rows shrink them all by a common factor."""
+    return is_stock(optimizer, "SGD") and not optimizer.clipvalue

@@ -1,0 +1,1 @@
+"""The TensorFlow backend, for Keras 3 and Keras 2."""

@@ -1,0 +1,153 @@
+"""A Keras model in, a client program out."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import keras
+
+from keras_fed import keras_internals
+from keras_fed.adaptation import layer_state
+from keras_fed.algorithms.algorithm import overrides
+from keras_fed.backends.common import dense_tables, diagnostics
+from keras_fed.backends.config import Config
+from keras_fed.backends.contract import Loop
+from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
+from keras_fed.backends.tensorflow.loops.plain_loop import PlainLoop, PlainStep, runs_eagerly
+from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop
+from keras_fed.backends.tensorflow.sparsity import analysis
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.tensorflow.tracing import metrics, trace
+from keras_fed.backends.tensorflow.tracing.metrics import MetricState
+from keras_fed.backends.tensorflow.tracing.trace import HiddenUpdate, Untraceable
+from keras_fed.data.batches.batching import ClientBatches, PackedBatches
+from keras_fed.data.batches.signature import Signature
+from keras_fed.errors import Error, ModelError
+
+T = TypeVar("T")
+_EAGER = "run_eagerly is on, which runs the step on whole weights"
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """What clients run for one kind of batch. A server whose clients are elsewhere needs only its plan and metrics."""
+
+    plan: ModelPlan
+    metrics: MetricState
+    _make_loop: Callable[[], Loop]
+    last_loop: Loop | None = None  # `loop`, or its form for stacks of clients
+
+    @functools.cached_property
+    def loop(self) -> Loop:
+        return self._make_loop()
+
+
+def compile_program(
+    model: keras.Model, config: Config, signature: Signature, training: bool, samples: Sequence[ClientBatches]
+) -> Program:
+    """Compiles the model's step into a client program. If tracing fails, the step is tried on a batch of `samples`."""
+    _check_other_optimizers(model, config)
+    plan, why_plain = _plan(model, config, signature, training, int(samples[0].first_batch().size))
+    if plan is not None and plan.step is not None and (not plan.why_plain or plan.sparse_tables()):
+        state, plain_numbers = metrics.of_step(model, plan.step)
+        if not plan.why_plain:
+            return Program(plan, state, functools.partial(CompiledLoop, plan, state, plain_numbers))
+        of_size = functools.partial(_analyse, model, config, signature, training, None)
+        return Program(plan, state, functools.partial(SizedLoop, plan, state, plain_numbers, of_size))
+    step = PlainStep(model, signature, training, config)
+    try:
+        logs = on_any(
+            samples[:8], lambda c: step.try_out(PackedBatches.pack([c.first_batch()], signature, signature.specs))
+        )
+    except AllFailed as failed:
+        raise diagnostics.explain(samples[0], failed.first) from failed.first
+    plan = plan or analysis.without_step(model, signature, training, config, str(why_plain))
+    dense_tables.check(plan)
+    state = metrics.of_model(model, logs)
+    return Program(plan, state, functools.partial(PlainLoop, plan, state, step, logs))
+
+
+def plan_without_data(model: keras.Model, config: Config, signatures: Iterable[Signature]) -> ModelPlan | None:
+    """The plan for training on the first of these kinds of batch that the model takes."""
+    for signature in signatures:
+        if runs_eagerly(model) and not config.needs_tables:
+            return analysis.without_step(model, signature, True, config, _EAGER)
+        if (plan := _plan(model, config, signature, True, 1)[0]) is not None:
+            return plan
+    return None
+
+
+def _plan(
+    model: keras.Model, config: Config, signature: Signature, training: bool, size: int
+) -> tuple[ModelPlan | None, str | None]:
+    """Gives the plan if the step can be traced, and the reason for the plain loop that holds if it cannot.
+
+    A step that needs to know the size of its batch is traced for `size`, if that keeps a large table sparse.
+    """
+    why_plain = _EAGER if runs_eagerly(model) else None
+    if why_plain and not config.needs_tables:
+        return None, why_plain
+    try:
+        return _analyse(model, config, signature, training, why_plain), why_plain
+    except Untraceable as error:
+        may_need_size = not why_plain and not isinstance(error, HiddenUpdate)
+        why_plain = why_plain or f"the step could not be traced for batches of any size ({error})"
+    if not may_need_size or (model.built and not dense_tables.has_sizeable_weight(model)):
+        return None, why_plain
+    try:
+        plan = _analyse(model, config, signature, training, None, size)
+    except Untraceable:
+        return None, why_plain
+    large = any(weight.sparse and weight.bytes >= dense_tables.SIZEABLE for weight in plan.weights)
+    if not large or any(table.drawn for table in plan.tables):  # draws of ids could not go on from size to size
+        return None, why_plain
+    return dataclasses.replace(plan, why_plain=why_plain), why_plain
+
+
+def _analyse(
+    model: keras.Model,
+    config: Config,
+    signature: Signature,
+    training: bool,
+    why_plain: str | None,
+    size: int | None = None,
+) -> ModelPlan:
+    with layer_state.local_moments(model, config.local):
+        step = trace.trace(model, signature, training, functools.partial(config.trains, model), size)
+    for name, optimizer in keras_internals.other_optimizers(model).items():
+        if any(map(step.assigns, keras_internals.optimizer_variables(optimizer))):
+            why_plain = why_plain or f"the step uses the optimizer {name!r} and not model.optimizer"
+    return analysis.from_step(model, signature, step, training, config, why_plain)
+
+
+def _check_other_optimizers(model: keras.Model, config: Config) -> None:
+    others = list(keras_internals.other_optimizers(model))
+    if others and (config.only_local or overrides(config.algorithm, "gradients", "last_gradients", "end")):
+        what = "reconstruct" if config.only_local else type(config.algorithm).__name__
+        raise ModelError(
+            f"{what} acts through model.optimizer, but the model also keeps the optimizers {others}. Train with "
+            "model.optimizer alone, or use FedAvg."
+        )
+
+
+class AllFailed(Exception):
+    """Every client that was tried broke down."""
+
+    def __init__(self, first: Exception) -> None:
+        self.first = first
+
+
+def on_any(group: Sequence[ClientBatches], function: Callable[[ClientBatches], T]) -> T:
+    """The result for the first client that does not break down."""
+    errors = []
+    for client_batches in group:
+        try:
+            return function(client_batches)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            errors.append(error)
+    raise AllFailed(errors[0])

@@ -1,0 +1,62 @@
+"""Models that were built under a `tf.distribute.MirroredStrategy`.
+
+Clients are independent, so the strategy's synchronous steps are of no use. It only says which devices there are.
+The first replica of each weight is the global one, and the others are brought into line with it.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import keras_internals
+from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.errors import ModelError
+
+
+def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    strategy = tf_internals.strategy(model)
+    if strategy is None:
+        return None
+    if not isinstance(strategy, tf.distribute.MirroredStrategy | tf.distribute.OneDeviceStrategy):
+        raise ModelError(
+            f"The model was built under a {type(strategy).__name__}. Use a MirroredStrategy for the devices of one "
+            'machine, and engine="ray" for several machines.'
+        )
+    return strategy
+
+
+def of(model: keras.Model) -> tuple[str, ...]:
+    """The devices to spread clients over. None where TensorFlow is to choose."""
+    strategy = strategy_of(model)
+    return () if strategy is None else tuple(strategy.extended.worker_devices)
+
+
+def scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    strategy = strategy_of(model)
+    return contextlib.nullcontext() if strategy is None else strategy.scope()
+
+
+@contextlib.contextmanager
+def apart(model: keras.Model) -> Iterator[None]:
+    """For all that traces or steps the model, as if there were no strategy, even inside its scope."""
+    if strategy_of(model) is None and not tf.distribute.has_strategy():
+        yield
+        return
+    with tf_internals.outside_strategy(), tf_internals.on_first_replicas():
+        yield
+
+
+def mirror(variables: Iterable[Any], rows: Mapping[int, np.ndarray] | None = None) -> None:
+    """Copies each first replica to the others: only the `rows` that are listed under its `id`, if any are."""
+    for variable in variables:
+        first, *others = keras_internals.mirrored_copies(variable)
+        moved = (rows or {}).get(id(variable))
+        for other in others:
+            if moved is None:
+                other.assign(first * 1 if first.dtype.is_floating else first)  # shared memory would be copied later
+            else:
+                other.scatter_update(tf.IndexedSlices(first.sparse_read(moved), tf.constant(moved)))

@@ -1,0 +1,46 @@
+"""The checks that TensorFlow makes while it runs a step, as conditions. The converter would drop them in silence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow.tracing.graph import Node, Value
+
+_ONLY_ASSERTS = {"Assert", "Const", "Identity", "NoOp"}
+
+
+class Check(NamedTuple):
+    """`holds` gets the tensors of `inputs`. `message` says what is wrong if it gives False."""
+
+    inputs: Sequence[Value]
+    holds: Callable[..., tf.Tensor]
+    message: str
+
+
+def is_assertion(node: Node) -> bool:
+    """`tf.debugging` puts its assertions into a branch, so that their message is computed only if they fail."""
+    if node.type == "If" and not any(value.users for value in node.outputs):
+        return "Assert" in (inside := tf_internals.op_types_inside(node.op)) and inside <= _ONLY_ASSERTS
+    return node.type == "Assert"
+
+
+def of(node: Node) -> Check | None:
+    if is_assertion(node):
+        return Check(node.inputs[:1], tf.reduce_all, f"The model's assertion {node.name!r} has failed")
+    if node.type == "CheckNumerics":
+        return Check(node.inputs, _is_finite, f"{node.attr('message').decode()}: a tensor has NaN or infinity")
+    if node.type == "SparseSoftmaxCrossEntropyWithLogits":
+        return Check(node.inputs, _are_classes, "A label is negative, or is not below the model's number of classes")
+    return None
+
+
+def _is_finite(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_all(tf.abs(values) <= values.dtype.max)
+
+
+def _are_classes(logits: tf.Tensor, labels: Any) -> tf.Tensor:
+    return tf.reduce_all((labels >= 0) & (labels < tf.cast(tf.shape(logits)[1], labels.dtype)))

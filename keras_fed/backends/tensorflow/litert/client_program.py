@@ -1,0 +1,199 @@
+"""A client's whole task as four functions without state, which a page calls in turn. See docs/protocol.md."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import keras_internals
+from keras_fed.algorithms import means
+from keras_fed.backends.common import optimizers
+from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow.litert import stateless
+from keras_fed.backends.tensorflow.litert.stateless import StatelessFunction, Tensors
+from keras_fed.backends.tensorflow.loops import bundles
+from keras_fed.backends.tensorflow.loops.step import LocalStep
+from keras_fed.backends.tensorflow.sparsity import drawn_ids
+from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.tensorflow.tracing import metrics, randomness
+from keras_fed.backends.tensorflow.tracing.graph import Value
+from keras_fed.client.named_arrays import name_of
+from keras_fed.core.task import Task
+
+
+class ClientProgram:
+    """Writes the functions of one plan. Tensors and variables go by name, and a page keeps the latest value of each.
+
+    Attributes:
+        tables: Those whose ids are known, each with the names of its lookups.
+        metric_state: The names of the variables that start again in each epoch.
+    """
+
+    def __init__(self, plan: ModelPlan) -> None:
+        assert plan.step is not None
+        self._plan, self._step = plan, plan.step
+        self._metrics, self._plain = metrics.of_step(plan.model, plan.step)
+        self._local = LocalStep(plan, self._plain, bundles.singles(plan))
+        self._optimizer: Any = self._local.optimizer and self._local.optimizer.optimizer
+        self._local.transform.build(self._optimizer)
+        known = [table for table in plan.tables if not table.hidden_ids]
+        lookups = dict.fromkeys(ids for table in known for ids in table.space.ids())
+        self._lookups = {ids: f"ids.{n}" for n, ids in enumerate(lookups)}
+        self.tables = {table: [self._lookups[ids] for ids in table.space.ids()] for table in known}
+        self._parts = _part_names(plan)
+        self._step_inputs = [self._parts[value] for value in self._local.data]
+        self._step_inputs += [self._lookups[ids] for _, ids in self._local.lookups]
+        self._sums = [tf.Variable(tf.zeros(value.shape)) for value in self._plain]
+        self._name_variables()
+
+    def _name_variables(self) -> None:
+        plan, local, used = self._plan, self._local, list(self._step.variables.values())
+        self._seed_states = randomness.seed_states(plan.model, used)
+        self._optimizers = local.optimizer.pairs if local.optimizer else []
+        groups = {
+            "metric": [*self._metrics.variables, *self._sums],
+            "seed": self._seed_states,
+            "rate": [keras_internals.rate_setting(copy) for _, copy in self._optimizers],
+            "weight": [local.compact.get(i, variable) for i, variable in enumerate(plan.variables)],
+            "slot": [variable for variable, _ in local.slots],
+            "carry": local.transform.carry,
+            "state": [*local.optimizer_state, *filter(self._step.assigns, used)],
+        }
+        named = {id(local.transform.round): ("round", local.transform.round)}
+        for group, variables in groups.items():
+            for n, variable in enumerate(map(tf_internals.tf_variable, variables)):
+                named.setdefault(id(variable), (f"{group}.{n}", variable))
+        self._variables = dict(named.values())
+        self.metric_state = [name for name in self._variables if name.startswith("metric.")]
+
+    def compile(self) -> dict[str, StatelessFunction]:
+        """Raises `Unconvertible`."""
+        specs = {name: tf.TensorSpec(value.shape, value.dtype) for value, name in self._parts.items()}
+        specs |= dict(zip(self._step_inputs, self._local.specs, strict=True))
+        specs |= {name: tf.TensorSpec((), tf.int64) for name in ("seed", "batch", "examples")}
+        specs |= {"scale": tf.TensorSpec(())}
+        for key, spec in self._plan.payloads_by("down", "client").items():
+            specs[payload_name(key)] = tf.TensorSpec(spec.shape, spec.dtype)
+        for i in self._changing():
+            specs[f"start.{i}"] = tf.TensorSpec(self._variables[f"weight.{i}"].shape)
+        functions = {"ids": self._ids} if self.tables else {}
+        functions |= {"start": self._start, "step": self._take_step, "end": self._end}
+        return {name: stateless.of(function, specs, self._variables) for name, function in functions.items()}
+
+    def scalars(self, task: Task) -> dict[str, np.ndarray]:
+        """Returns what differs from task to task, besides weights, data and seeds."""
+        rates = [optimizers.rate_in_round(original, task.round) for original, _ in self._optimizers]
+        return {
+            "round": np.array(task.round, np.float32),
+            **{f"rate.{n}": np.array(rate, np.float32) for n, rate in enumerate(rates)},
+        }
+
+    def seed_forms(self) -> dict[str, tuple[list[int], int]]:
+        """Returns the shape of each seed, and how many random bits each of its entries has."""
+        return {"seed": ([], 63)} | {f"seed.{n}": (list(state.shape), 30) for n, state in enumerate(self._seed_states)}
+
+    def seeds(self, seed: int) -> dict[str, np.ndarray]:
+        """Returns the seeds that the local engine derives from a client's seed."""
+        values = [seed, *randomness.first_states(self._seed_states, seed)]
+        return {name: np.array(value, np.int64) for name, value in zip(self.seed_forms(), values, strict=True)}
+
+    def _changing(self) -> list[int]:
+        return [i for i, weight in enumerate(self._plan.weights) if weight.changes]
+
+    def _ids(self, given: Tensors) -> Tensors:
+        step, values = self._step, [ids.value for ids in self._lookups]
+        feeds = step.captured | {value: given[name] for value, name in self._parts.items()}
+        advances = drawn_ids.advances(step, drawn_ids.sources(step, values))
+        draws = randomness.stateless_draws(step.graph, given["seed"], given["batch"])
+        found = zip(self._lookups.items(), step.graph.emit(feeds, values, advances, draws), strict=True)
+        return {name: tensor[:, 1] if ids.of_sparse_matrix else tensor for (ids, name), tensor in found}
+
+    def _start(self, given: Tensors) -> Tensors:
+        local = self._local
+        with tf.init_scope():
+            firsts = [*self._metrics.initial, *(total.numpy() for total in self._sums)]
+            values = dict(zip(self.metric_state, map(np.asarray, firsts), strict=True))
+            values |= {name: v.numpy() for name, v in self._variables.items() if name.startswith("state.")}
+            slot_values = [variable.numpy().flat[0] for variable, _ in local.slots]
+        for name, value in values.items():
+            self._variables[name].assign(value, read_value=False)
+        for (slot, table), value in zip(local.slots, slot_values, strict=True):
+            assert table is not None
+            rows = tf.shape(local.compact[self._plan.positions(table)[0]])[0]
+            slot.assign(tf.fill([rows, *slot.shape[1:]], value), read_value=False)
+        if local.optimizer:
+            local.optimizer.start(local.trained)
+        local.transform.start(self._optimizer, self._payloads(given))
+        return {}
+
+    def _take_step(self, given: Tensors) -> Tensors:
+        batch = _Batch([given[name] for name in self._step_inputs])
+        numbers = self._local.emit(batch, given["examples"], given["seed"], given["batch"])
+        for total, number in zip(self._sums, numbers, strict=True):
+            total.assign_add(tf.cast(number, tf.float32) * tf.cast(given["examples"], tf.float32), read_value=False)
+        return {}
+
+    def _end(self, given: Tensors) -> Tensors:
+        transform = self._local.transform
+        if self._optimizer is not None:
+            transform.last_step(self._optimizer, self._optimizer.apply_gradients)
+            self._optimizer.finalize_variable_values(self._local.trained)
+        starts = {i: given[f"start.{i}"] for i in self._changing()}
+        held = self._payloads(given) | {means.EXAMPLES: tf.cast(given["examples"], tf.float32)}
+        changes, payloads = transform.end(self._optimizer, starts, held)
+        changes = {i: self._variables[f"weight.{i}"] - start for i, start in starts.items()} | changes
+        with tf.init_scope():
+            firsts = [np.asarray(value, np.float32) for value in self._metrics.initial]
+        added = [tf.cast(v, tf.float32) - first for v, first in zip(self._metrics.variables, firsts, strict=True)]
+        added += [total * given["scale"] for total in self._sums]
+        return {
+            "metrics": tf.concat([tf.zeros([0]), *(tf.reshape(piece, [-1]) for piece in added)], 0),
+            **self._loss(given),
+            **{f"change.{i}": change for i, change in changes.items()},
+            **{payload_name(key): value for key, value in payloads.items()},
+        }
+
+    def _loss(self, given: Tensors) -> Tensors:
+        """For the page to show."""
+        loss = self._step.logs.get("loss")
+        if loss is None or loss.shape != ():
+            return {}
+        if loss in self._plain:
+            total = self._sums[self._plain.index(loss)] * given["scale"]
+            return {"loss": total / tf.cast(given["examples"], tf.float32)}
+        return {"loss": self._step.graph.emit(self._step.captured, [loss])[0]}
+
+    def _payloads(self, given: Tensors) -> dict[Any, tf.Tensor]:
+        return {key: given[payload_name(key)] for key in self._plan.payloads_by("down", "client")}
+
+
+def payload_name(key: Any) -> str:
+    return f"payload.{name_of(key)}"
+
+
+def _part_names(plan: ModelPlan) -> dict[Value, str]:
+    """A column goes by its number in the signature. A sparse one has three parts."""
+    assert plan.step is not None
+    numbers, counts = {name: n for n, name in enumerate(plan.signature.specs)}, collections.Counter[str]()
+    names = {}
+    for value, column in plan.step.batch.items():
+        names[value] = f"data.{numbers[column]}.{counts[column]}"
+        counts[column] += 1
+    return names
+
+
+class _Batch:
+    """The `feeds.Parts` of a function that takes one batch."""
+
+    def __init__(self, parts: Sequence[tf.Tensor]) -> None:
+        self._parts = parts
+
+    def part(self, position: int) -> tf.Tensor:
+        return self._parts[position]
+
+    def shape(self, position: int, dtype: tf.DType) -> tf.Tensor:
+        return tf.cast(tf.shape(self._parts[position]), dtype)

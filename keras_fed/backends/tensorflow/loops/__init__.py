@@ -1,0 +1,1 @@
+"""The loops that run clients' local steps."""

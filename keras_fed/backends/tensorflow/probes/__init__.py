@@ -1,0 +1,1 @@
+"""Answers questions about a model's forward pass by tracing it."""

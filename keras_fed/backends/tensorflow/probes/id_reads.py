@@ -1,0 +1,265 @@
+"""Traces a model to find how it turns ids into row numbers, and runs only that part on ids of our choosing."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import keras_internals
+from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow.sparsity.row_analysis import SEGMENT_READS, SPARSE_MATMUL
+from keras_fed.backends.tensorflow.tracing import control_flow, trace
+from keras_fed.backends.tensorflow.tracing.graph import LOOKUPS, READS, Graph, Node, Override, Value, is_row_gather
+from keras_fed.data.batches import sample_batches
+from keras_fed.data.batches.signature import Signature
+from keras_fed.data.columns import STRING, ColumnSpec
+from keras_fed.plumbing.muting import muted
+
+Batch = Mapping[str, np.ndarray]  # by column, the values of some examples in the column's `example_shape`
+
+_FIND = "LookupTableFindV2"
+_ENCODERS = {"OneHot": 0, "DenseBincount": 0, "SparseBincount": 1, "RaggedBincount": 1}  # the input that has the ids
+_DRAWS = {f"{kind}RandomUniform{of}{v}" for kind in ("", "Stateless") for of in ("", "Int") for v in ("", "V2")}
+_SPLITS = ("StringSplit", "UnicodeDecode")
+_NO_ROW = -(2**30)
+_MAX_ID_WIDTH = 8  # values per example, above which a column is taken for a sequence
+
+
+class Vocabulary(NamedTuple):
+    """The contents of a hash table, in the order of the numbers that it gives its words."""
+
+    words: np.ndarray
+    numbers: np.ndarray
+
+
+class WordRows(NamedTuple):
+    """Words, each with a row that it reads and the row that it would read as an unknown word."""
+
+    words: np.ndarray
+    rows: np.ndarray
+    unknown_rows: np.ndarray
+
+
+class IdReads:
+    """The part of a model's graph that leads from a batch to the numbers of the rows that it reads.
+
+    A *lookup* is the handle of a hash table from words to numbers. Weights go by their position in `weights`.
+
+    Attributes:
+        reads: For each weight that is read by rows, the tensors of row numbers that can be computed here.
+        hidden: The weights that are also read by row numbers that cannot, such as those inside a loop.
+        unused: The weights that the graph does not read.
+    """
+
+    def __init__(self, model: keras.Model, signature: Signature, weights: Sequence[Any], training: bool) -> None:
+        self.signature = signature
+        with muted():
+            self.graph, self.captured = (_trace_step if training else _trace_call)(model, signature)
+        self._columns = dict(zip(self.graph.inputs, (name for name, _ in signature.parts()), strict=False))
+        self._stand_ins = {node: override for node in self.graph.nodes if (override := _stand_in(node))}
+        self._encoders = [node for node in self.graph.nodes if node.type in _ENCODERS]
+        self.reads: dict[int, list[Value]] = {}
+        self.hidden: set[int] = set()
+        self.unused: set[int] = set()
+        handles = {id(tensor): value for value, tensor in self.captured.items() if value.users}
+        for i, weight in enumerate(weights):
+            if (handle := handles.get(id(tf_internals.tf_variable(weight).handle))) is None:
+                self.unused.add(i)
+            elif len(weight.shape):
+                self._follow(i, handle, weight.shape[0])
+
+    @classmethod
+    def of(
+        cls, model: keras.Model, signature: Signature | None, weights: Sequence[Any], training: bool = False
+    ) -> IdReads | None:
+        """For the model's call, or with `training` its whole step. None if that cannot be traced."""
+        try:
+            return cls(model, signature or next(sample_batches.signatures(model)), weights, training)
+        except Exception:  # whatever the user's code raises on symbolic tensors
+            return None
+
+    def _follow(self, position: int, value: Value, rows: int) -> None:
+        """Finds the row numbers by which a tensor with the weight's rows is read."""
+        for node in value.users:
+            found = []
+            if node.inputs[0] is value and (is_row_gather(node) or node.type in SEGMENT_READS):
+                found = [node.inputs[1]]
+            elif node.type == SPARSE_MATMUL:
+                found = [node.inputs[0]]
+            elif node.type in control_flow.TYPES:
+                if any("Gather" in kind for kind in tf_internals.op_types_inside(node.op)):
+                    self.hidden.add(position)
+            elif node.outputs and (node.outputs[0].shape or ())[:1] == (rows,):
+                self._follow(position, node.outputs[0], rows)
+            elif wide := [n for n in self._encoders if (n.outputs[0].shape or ())[-1:] == (rows,)]:
+                before = self.graph.ancestors(node.inputs) if "MatMul" in node.type else ()
+                found = [encoder.inputs[_ENCODERS[encoder.type]] for encoder in wide if encoder in before]
+            for ids in found if "gradient_tape" not in node.name else ():
+                self._add(position, ids)
+
+    def _add(self, position: int, ids: Value) -> None:
+        while ids.node.type == "Unique" and ids.index == 0:
+            ids = ids.node.inputs[0]
+        sources = [node for node in self._sources([ids]) if node not in self._stand_ins]
+        if any(node.type in READS for node in sources):  # stored weights choose these rows, and stay as they were
+            return
+        if any(node.type not in LOOKUPS and (node.stateful or "Random" in node.type) for node in sources):
+            self.hidden.add(position)
+        elif ids not in self.reads.setdefault(position, []):
+            self.reads[position].append(ids)
+
+    def _sources(self, values: Iterable[Value]) -> list[Node]:
+        return self.graph.needed((value.node for value in values), self._stand_ins)
+
+    def columns(self, values: Iterable[Value]) -> list[str]:
+        """The columns of the batch that these tensors are computed from."""
+        inputs = (node.outputs[0] for node in self._sources(values) if node.type == "Input")
+        return list(dict.fromkeys(self._columns[value] for value in inputs if value in self._columns))
+
+    def lookups(self, values: Iterable[Value]) -> list[Value]:
+        """The lookups that these tensors are computed by, in the order of their first use."""
+        finds = (node for node in self._sources(values) if node.type == _FIND and node.outputs[0].dtype.is_integer)
+        return list(dict.fromkeys(node.inputs[0] for node in finds if node.inputs[0] in self.captured))
+
+    def columns_of(self, lookup: Value) -> list[str]:
+        """The columns whose values the lookup gets."""
+        return self.columns(node.inputs[1] for node in _finds(lookup))
+
+    def gets_one_id(self, lookup: Value) -> bool:
+        """Whether the lookup gets one value for each example, from one column, and not the words of a text."""
+        shapes = [self.signature.specs[name].shape for name in self.columns_of(lookup)]
+        sources = self._sources(node.inputs[1] for node in _finds(lookup))
+        return shapes in ([()], [(1,)]) and not any(node.type.startswith(_SPLITS) for node in sources)
+
+    def vocabulary(self, lookup: Value) -> Vocabulary:
+        _, keys, default = _finds(lookup)[0].inputs
+        exported = tf.raw_ops.LookupTableExportV2(
+            table_handle=self.captured[lookup], Tkeys=keys.dtype, Tvalues=default.dtype
+        )
+        words, numbers = (np.ravel(tensor) for tensor in exported)
+        order = np.argsort(numbers, kind="stable")
+        return Vocabulary(words[order], numbers[order])
+
+    def rows(
+        self, reads: Sequence[Value], batch: Batch, find: Mapping[Value, Callable[..., tf.Tensor]] | None = None
+    ) -> list[np.ndarray | None]:
+        """The row numbers of each read on this batch, or None where the model cannot take its values.
+
+        Args:
+            find: For some lookups, a function `(number found, number for unknown words)` that replaces the result.
+        """
+        overrides = dict(self._stand_ins)
+        for lookup, function in (find or {}).items():
+            for node in _finds(lookup):
+                overrides[node] = Override(node.inputs, functools.partial(_found, node, function))
+
+        def compute() -> list[tf.Tensor]:
+            feeds = dict(self.captured)
+            for name, values in batch.items():
+                inputs = [value for value, column in self._columns.items() if column == name]
+                parts = _parts(self.signature.specs[name], values)
+                feeds |= {value: tf.constant(part, value.dtype) for value, part in zip(inputs, parts, strict=True)}
+            return self.graph.emit(feeds, reads, overrides=overrides)
+
+        try:
+            function = tf.function(compute, autograph=False).get_concrete_function()
+            return [np.ravel(found).astype(np.int64) for found in function()]
+        except (tf.errors.OpError, ValueError, TypeError, KeyError):
+            return [None] if len(reads) == 1 else [self.rows([ids], batch, find)[0] for ids in reads]
+
+    def word_rows(self, position: int, lookup: Value, words: np.ndarray) -> WordRows:
+        """The rows of one weight that these words of a lookup lead to. It finds none for words in sequences."""
+        specs, found = self.signature.specs, [WordRows(words[:0], np.zeros(0, np.int64), np.zeros(0, np.int64))]
+        reads = [ids for ids in self.reads.get(position, ()) if lookup in self.lookups([ids])]
+        columns = self.columns(reads)
+        if reads and len(words) and all(math.prod(example_shape(specs[name])) <= _MAX_ID_WIDTH for name in columns):
+            given = {
+                name: words
+                for name in self.columns_of(lookup)
+                if (specs[name].dtype == STRING) == words.dtype.hasobject
+            }
+            batch = {name: column(specs[name], given.get(name, np.zeros(len(words), int))) for name in columns}
+            pairs = zip(self.rows(reads, batch), self.rows(reads, batch, {lookup: up_to(-1)}), strict=True)
+            for own, unknown in pairs:
+                if own is not None and unknown is not None and len(own) == len(unknown) and len(own) % len(words) == 0:
+                    at = np.flatnonzero(own != unknown)
+                    found.append(WordRows(words[at // (len(own) // len(words))], own[at], unknown[at]))
+        return WordRows(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def up_to(highest: int) -> Callable[..., tf.Tensor]:
+    """For `IdReads.rows`: makes a lookup forget the words whose numbers are above this one."""
+    return lambda found, unknown: tf.where(found > highest, unknown, found)
+
+
+def example_shape(spec: ColumnSpec) -> tuple[int, ...]:
+    """The shape of one made-up example of a column. A sparse one has one entry, which is given by its column number."""
+    return (2,) if spec.kind == "sparse" else tuple(size or 1 for size in spec.shape)
+
+
+def column(spec: ColumnSpec, values: np.ndarray) -> np.ndarray:
+    """Made-up examples of a column, from a value for each example, or for each of their entries."""
+    shape = example_shape(spec)
+    entries = np.broadcast_to(values.reshape(len(values), -1), (len(values), math.prod(shape))).reshape(-1, *shape)
+    if spec.dtype == STRING:
+        return entries if entries.dtype.hasobject else entries.astype(np.int64).astype(bytes).astype(object)
+    if spec.kind == "sparse" and spec.shape and spec.shape[-1]:
+        return np.stack([entries[:, 0] % spec.shape[-1], entries[:, 1]], axis=1)
+    return entries.astype(spec.dtype) if spec.kind != "sparse" else entries
+
+
+def _parts(spec: ColumnSpec, values: np.ndarray) -> list[np.ndarray]:
+    count = len(values)
+    if spec.kind == "sparse":
+        indices = np.zeros((count, 1 + len(spec.shape)), np.int64)
+        if spec.dtype != STRING and spec.shape[-1]:
+            indices[:, -1] = values[:, 0]
+        indices[:, 0] = np.arange(count)
+        return [indices, values[:, 1].astype(spec.dtype), np.array([count, *(size or 1 for size in spec.shape)])]
+    lengths = [np.full(math.prod(values.shape[: i + 1]), values.shape[i + 1]) for i in range(spec.ragged_rank)]
+    return [*lengths, values.reshape(-1, *values.shape[1 + spec.ragged_rank :])]
+
+
+def _finds(lookup: Value) -> list[Node]:
+    return [node for node in lookup.users if node.type == _FIND]
+
+
+def _found(node: Node, function: Callable[..., tf.Tensor], *inputs: tf.Tensor) -> tf.Tensor:
+    return function(tf_internals.copy_op(node.op, inputs)[0], inputs[2])
+
+
+def _stand_in(node: Node) -> Override | None:
+    """Draws give zeros, and an id beyond the end of a constant list of row numbers gives no row."""
+    if node.type in _DRAWS:
+        return Override(node.inputs[:1], lambda shape: tf.zeros(shape, node.outputs[0].dtype))
+    if node.type == "GatherV2" and is_row_gather(node) and node.outputs[0].dtype in (tf.int32, tf.int64):
+        listed = node.inputs[0]
+        if listed.node.type in ("Const", "Input") and listed.is_static() and len(listed.shape or ()) == 1:
+            return Override(node.inputs[:2], _gather_within)
+    return None
+
+
+def _gather_within(listed: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+    within = tf.clip_by_value(ids, 0, listed.shape[0] - 1)
+    return tf.where(tf.equal(ids, within), tf.gather(listed, within), tf.constant(_NO_ROW, listed.dtype))
+
+
+def _trace_call(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Value, tf.Tensor]]:
+    def call(*parts: tf.Tensor) -> Any:
+        return model(keras.utils.unpack_x_y_sample_weight(signature.assemble(parts))[0], training=False)
+
+    specs = [spec for _, spec in signature.parts()]
+    traced = tf.function(call, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*specs)
+    graph = Graph(traced.graph)
+    return graph, dict(zip(graph.inputs[len(specs) :], traced.captured_inputs, strict=True))
+
+
+def _trace_step(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Value, tf.Tensor]]:
+    step = trace.trace(model, signature, True, lambda _: True)
+    return step.graph, step.captured

@@ -1,0 +1,1 @@
+"""Replaces parts of a traced step with others that compute the same."""

@@ -1,0 +1,233 @@
+"""Traces the model's own `train_step` or `test_step`, with a marker where the optimizer would act."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from keras_fed import keras_internals
+from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.optimizers import FreshOptimizer
+from keras_fed.backends.tensorflow import misfits, tf_internals
+from keras_fed.backends.tensorflow.rewrites import recurrent_layers
+from keras_fed.backends.tensorflow.tracing import control_flow, held_optimizer, randomness
+from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Value
+from keras_fed.data.batches.signature import Signature
+from keras_fed.errors import Error, gist
+from keras_fed.plumbing.muting import muted
+
+_OF_THE_MACHINE = MemoryError, RecursionError, OSError, ImportError, SystemError, tf.errors.ResourceExhaustedError
+
+
+class Gradient(NamedTuple):
+    """What a step hands its optimizer for one weight."""
+
+    weight: Any
+    values: Value
+    indices: Value | None  # where it is `tf.IndexedSlices`
+
+
+@dataclasses.dataclass
+class TracedStep:
+    """One step on one batch, as a graph."""
+
+    graph: Graph
+    batch: dict[Value, str]  # the parts of the batch, with the name of the column of each
+    captured: dict[Value, tf.Tensor]
+    variables: dict[Value, tf.Variable]  # by handle
+    updates: dict[Node, list[Gradient]]  # by marker
+    logs: dict[str, Value]
+    optimizer: FreshOptimizer | None  # what the step saw as `model.optimizer`
+
+    def handle(self, variable: Any) -> Value | None:
+        return self._handles.get(id(tf_internals.tf_variable(variable)))
+
+    def __post_init__(self) -> None:
+        self._handles = {id(variable): handle for handle, variable in self.variables.items()}
+        self._gradients: dict[int, list[Gradient]] = {}
+        for update in self.updates.values():
+            for gradient in update:
+                self._gradients.setdefault(id(tf_internals.tf_variable(gradient.weight)), []).append(gradient)
+
+    def substitute(self, old: tf.Variable, new: tf.Variable) -> None:
+        """Makes the step read `new` wherever it read `old`."""
+        handle = self._handles.pop(id(old), None)
+        if handle is None:
+            return
+        if id(new) in self._handles:
+            handle.pass_users_to(self._handles[id(new)])
+            del self.variables[handle]
+        else:
+            self._handles[id(new)], self.variables[handle], self.captured[handle] = handle, new, new.handle
+
+    def gradients(self, variable: Any) -> list[Gradient]:
+        return self._gradients.get(id(tf_internals.tf_variable(variable)), [])
+
+    def assigns(self, variable: Any) -> bool:
+        """Whether the step writes to the variable other than through the optimizer."""
+        handle = self.handle(variable)
+        return handle is not None and any(node.writes(handle) for node in handle.users)
+
+    def changes(self, variable: Any) -> bool:
+        counters = keras_internals.scalar_state(self.optimizer.optimizer).values() if self.optimizer else ()
+        counted = any(tf_internals.tf_variable(counter) is tf_internals.tf_variable(variable) for counter in counters)
+        return counted or bool(self.gradients(variable)) or self.assigns(variable)
+
+    def columns(self, nodes: list[Node]) -> list[str]:
+        """The columns of the batch among these nodes."""
+        return list(
+            dict.fromkeys(self.batch[n.outputs[0]] for n in nodes if n.type == "Input" and n.outputs[0] in self.batch)
+        )
+
+
+class Untraceable(Exception):
+    """The model's own code cannot be traced as one step, though it may well run."""
+
+
+class HiddenUpdate(Untraceable):
+    """The step uses its optimizer where that cannot be replaced, such as in a branch, a loop or a nested function."""
+
+
+@contextlib.contextmanager
+def users_code() -> Iterator[None]:
+    """Turns what the model's code raises into `Untraceable`. Faults of keras_fed and of the machine pass through."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        first: BaseException = error
+        while first.__suppress_context__ and first.__cause__ is None and first.__context__ is not None:
+            first = first.__context__  # Keras and AutoGraph raise errors of their own in its place
+        if isinstance(first, (*_OF_THE_MACHINE, Untraceable)):
+            raise first from first.__cause__
+        if misfits.raised_in(error) == "keras_fed":
+            raise
+        raise Untraceable(gist(error)) from error
+
+
+def trace(
+    model: keras.Model, signature: Signature, training: bool, trains: Callable[[Any], bool], size: int | None = None
+) -> TracedStep:
+    """Traces the step for batches of `size` examples, or of any. It builds whatever is unbuilt, and runs nothing."""
+    fresh = FreshOptimizer(model.optimizer) if training and model.optimizer is not None else None
+    recorded: list[tuple[str, list[tuple[Any, bool]]]] = []
+    names: list[str] = []
+    graphs: list[tf.Graph] = []
+
+    def record(*args: Any, **kwargs: Any) -> None:
+        if tf.compat.v1.get_default_graph() is not graphs[-1]:
+            raise HiddenUpdate("its optimizer is called inside a branch, a loop or a nested tf.function")
+        pairs = [(g, v) for g, v in keras_internals.applied_pairs(*args, **kwargs) if g is not None]
+        if not pairs:
+            raise Untraceable("No gradients provided for any variable")
+        pairs = [(g, v) for g, v in pairs if trains(v)]
+        if not pairs:
+            return
+        parts = [[g.values, g.indices] if isinstance(g, tf.IndexedSlices) else [g] for g, _ in pairs]
+        marker = tf.identity_n([tensor for part in parts for tensor in part], name=MARKER)[0].op
+        recorded.append((marker.name, [(v, isinstance(g, tf.IndexedSlices)) for g, v in pairs]))
+
+    def step(*parts: tf.Tensor) -> list[tf.Tensor]:
+        graphs.append(tf.compat.v1.get_default_graph())
+        recorded.clear()  # a function that makes variables is traced twice
+        logs = flat_logs(keras_internals.run_step(model, training, signature.assemble(parts)))
+        names[:] = logs
+        return [tf.convert_to_tensor(value) for value in logs.values()]
+
+    swapped = {}
+    if fresh is not None:
+        if keras_internals.scales_once_built(fresh.optimizer):
+            fresh.optimizer.build(
+                [
+                    keras_internals.stand_in(weight, (1, *weight.shape[1:]))
+                    for weight in model.trainable_weights[:1]
+                    if weight.shape
+                ]
+            )
+        vars(fresh.optimizer)[keras_internals.APPLY] = record
+        swapped["optimizer"] = fresh.optimizer
+    rates = held_optimizer.rates_of_copies(fresh.pairs if fresh else ())
+    specs = [
+        tf.TensorSpec([size, *part.shape[1:]], part.dtype) if column.kind == "dense" and not column.shared else part
+        for column, part in ((signature.specs[name], part) for name, part in signature.parts())
+    ]
+    with keras_internals.attributes(model, **swapped), rates, recurrent_layers.in_use(model), tracing(), users_code():
+        traced = tf.function(step, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*specs)
+
+    graph = control_flow.runnable_graph(traced.graph)
+    count = len(signature.parts())
+    captured = dict(zip(graph.inputs[count:], traced.captured_inputs, strict=True))
+    known = [*keras_internals.weights(model), *keras_internals.metric_variables(model)]
+    by_handle = {
+        id(v.handle): v for v in map(tf_internals.tf_variable, keras_internals.distinct([*known, *traced.variables]))
+    }
+    markers = {node.name: node for node in graph.nodes if node.type == MARKER}
+    randomness.check_draws(graph)
+    result = TracedStep(
+        graph=graph,
+        batch={value: name for value, (name, _) in zip(graph.inputs, signature.parts(), strict=False)},
+        captured=captured,
+        variables={value: by_handle[id(tensor)] for value, tensor in captured.items() if id(tensor) in by_handle},
+        updates={markers[name]: _gradients(markers[name], layout) for name, layout in recorded},
+        logs=dict(zip(names, graph.outputs, strict=True)),
+        optimizer=fresh,
+    )
+    if fresh is not None:
+        _read_client_optimizer(result, fresh, model)
+    return result
+
+
+def _read_client_optimizer(step: TracedStep, fresh: FreshOptimizer, model: keras.Model) -> None:
+    """Where the step reads the step count or the rate of the user's optimizer, makes it read the client's."""
+    stepping = optimizers.all_stepping(model.optimizer, keras_internals.weights(model))
+    for original in stepping:
+        count = keras_internals.iterations(original)
+        copy = next((copy for source, copy in fresh.pairs if source is original), None)
+        if step.assigns(count):  # it steps the original itself, which then starts afresh like any variable
+            if not keras_internals.is_variable(keras_internals.rate_setting(original)):
+                raise HiddenUpdate("it applies gradients under a schedule, other than through model.optimizer")
+        elif copy is not None:
+            for held, client in keras_internals.count_and_rate(original, copy):
+                step.substitute(held, client)
+        elif step.handle(count) is not None:
+            raise HiddenUpdate("it reads the step count of one of several optimizers")
+
+
+def _gradients(marker: Node, layout: list[tuple[Any, bool]]) -> list[Gradient]:
+    values = iter(marker.inputs)
+    return [Gradient(weight, next(values), next(values) if sliced else None) for weight, sliced in layout]
+
+
+def flat_logs(logs: Any) -> dict[str, Any]:
+    """What a step returned, with nested dicts merged into one as Keras does."""
+    flat = {}
+    for name, value in logs.items() if isinstance(logs, Mapping) else ():
+        if isinstance(value, Mapping):
+            flat.update(flat_logs(value))
+        elif value is not None:
+            flat[name] = value
+    return flat
+
+
+def has_accelerator() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def executor(inline: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Small ops cost far less when one thread runs them one after the other, which only a CPU allows."""
+    return tf.experimental.function_executor_type(
+        "SINGLE_THREADED_EXECUTOR" if inline and not has_accelerator() else None
+    )
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Loops that are traced for the single-threaded executor run on either."""
+    with executor(), muted("Converting sparse IndexedSlices"):  # about the full table, which never runs
+        yield

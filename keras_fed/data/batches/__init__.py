@@ -1,0 +1,1 @@
+"""Cuts clients' examples into batches, and describes the form of a batch."""

@@ -1,0 +1,146 @@
+"""The structure and types of a batch, which is all that a traced step knows about the data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import keras_internals
+from keras_fed.data import columns
+from keras_fed.data.columns import STRING, ColumnSpec
+from keras_fed.errors import DataError
+
+WEIGHT = "sample_weight"
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """The form of a batch: how its columns are nested, and the type and shape of each."""
+
+    structure: tuple[Any, Any, Any]  # x, y and sample weight, as nests of column names
+    specs: dict[str, ColumnSpec]  # by name: "input 'movie'", "y", ...
+    source: Any = dataclasses.field(default=None, compare=False)  # the client that it was taken from
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} is {spec}" for name, spec in self.specs.items())
+
+    def plain(self) -> dict[str, Any]:
+        return {"structure": self.structure, "specs": {name: _plain(spec) for name, spec in self.specs.items()}}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Signature:
+        specs = {
+            name: ColumnSpec(**{**spec, "dtype": STRING if spec["dtype"] == "string" else np.dtype(spec["dtype"])})
+            for name, spec in plain["specs"].items()
+        }
+        return cls(plain["structure"], specs)
+
+    def parts(self) -> list[tuple[str, tf.TensorSpec]]:
+        """The dense tensors that make up a batch, each with the name of its column."""
+        return [(name, part) for name, spec in self.specs.items() for part in _parts(spec)]
+
+    def assemble(self, tensors: Sequence[tf.Tensor]) -> Any:
+        """The batch as `train_step` takes it."""
+        remaining = iter(tensors)
+        built = {name: _assemble(spec, [next(remaining) for _ in _parts(spec)]) for name, spec in self.specs.items()}
+        for name, spec in self.specs.items():
+            if spec.shared:
+                keras_internals.mark_shared(built[name])
+        x, y, weight = tf.nest.map_structure(lambda name: built.get(name), self.structure)
+        if y is None and weight is None:
+            return (x,) if isinstance(x, tuple | list) else x
+        return (x, y) if weight is None else (x, y, weight)
+
+    def covering(self, other: Signature) -> Signature:
+        """The narrowest signature that the data of both fit; `self` if that is enough."""
+        if other == self:
+            return self
+        client, known = f"Client {other.source!r}", f"client {self.source!r}"
+        for name in (self.specs.keys() ^ other.specs.keys()) - {WEIGHT}:
+            if name in self.specs:
+                raise DataError(f"{client}: {name} is missing, though {known} has it. Give every client the same ones.")
+            raise DataError(f"{client}: there is {name}, which {known} lacks. Give every client the same ones.")
+        specs = {**other.specs, **self.specs}
+        for name in self.specs.keys() & other.specs.keys():
+            spec = _covering(self.specs[name], other.specs[name])
+            inputs = tf.nest.flatten(self.structure[0])
+            fixed = all(self.specs[n].shape == other.specs[n].shape and None not in self.specs[n].shape for n in inputs)
+            # Losses broadcast, so labels of another shape for inputs of the same shape would pass in silence.
+            if spec is None or (
+                fixed and self.source != other.source and _broadcast(self.specs[name], other.specs[name])
+            ):
+                raise DataError(
+                    f"{client}: {name} is {other.specs[name]}, but for {known} it is {self.specs[name]}. "
+                    "Give it the same shape and type for every client."
+                )
+            specs[name] = spec
+        weighted = self if WEIGHT in self.specs else other
+        result = Signature((*self.structure[:2], weighted.structure[2]), specs, self.source)
+        return self if result == self else result
+
+
+def _plain(spec: ColumnSpec) -> dict[str, Any]:
+    """Returns the spec as plain data, without the flags that are not set."""
+    fields = {name: value for name, value in spec._asdict().items() if value is not False}
+    return {**fields, "dtype": "string" if spec.dtype == STRING else spec.dtype.name}
+
+
+def _broadcast(one: ColumnSpec, other: ColumnSpec) -> bool:
+    sizes = zip(one.of_rows().shape, other.of_rows().shape, strict=False)
+    return any(a != b and 1 in (a, b) and None not in (a, b) for a, b in sizes)
+
+
+def _covering(ours: ColumnSpec, theirs: ColumnSpec) -> ColumnSpec | None:
+    if ours.shared or theirs.shared:  # in some batches, a shared input is as long as the others by chance
+        rows = _covering(ours.of_rows(), theirs.of_rows())
+        return rows and rows.as_shared()
+    if {(ours.kind, ours.ragged_rank), (theirs.kind, theirs.ragged_rank)} == {("dense", 0), ("ragged", 1)}:
+        # Where the model takes lists without padding, some clients may have theirs as one array.
+        ours, theirs = (spec._replace(kind="ragged", ragged_rank=1) for spec in (ours, theirs))
+        if not (ours.shape and theirs.shape):
+            return None
+    if (ours.dtype == STRING) != (theirs.dtype == STRING) or ours.ragged_rank != theirs.ragged_rank:
+        return None
+    shape = ours.shape
+    if {ours.shape, theirs.shape} != {(), (1,)}:
+        if len(ours.shape) != len(theirs.shape):
+            return None
+        shape = tuple(a if a == b else None for a, b in zip(ours.shape, theirs.shape, strict=True))
+    dtype = ours.dtype if ours.dtype == theirs.dtype else np.promote_types(ours.dtype, theirs.dtype)
+    if dtype.kind == "f" and ours.dtype != theirs.dtype:
+        dtype = columns.floatx()
+    kind = "sparse" if theirs.kind == "sparse" else ours.kind
+    return ColumnSpec(kind, dtype, shape, ours.ragged_rank, never_empty=ours.never_empty or theirs.never_empty)
+
+
+def _parts(spec: ColumnSpec) -> list[tf.TensorSpec]:
+    dtype = tf.string if spec.dtype == STRING else tf.as_dtype(spec.dtype)
+    if spec.kind == "sparse":
+        rank = 1 + len(spec.shape)
+        return [tf.TensorSpec((None, rank), tf.int64), tf.TensorSpec((None,), dtype), tf.TensorSpec((rank,), tf.int64)]
+    lengths = [tf.TensorSpec((None,), tf.int64)] * spec.ragged_rank
+    return [*lengths, tf.TensorSpec((None, *spec.shape[spec.ragged_rank :]), dtype)]
+
+
+def _assemble(spec: ColumnSpec, parts: list[tf.Tensor]) -> Any:
+    if spec.kind == "sparse":
+        indices, values, shape = parts
+        sizes = [
+            shape[i] if size is None else tf.constant(size, tf.int64) for i, size in enumerate((None, *spec.shape))
+        ]
+        return tf.SparseTensor(indices, values, tf.stack(sizes))
+    if spec.kind == "ragged":
+        lists = tf.RaggedTensor.from_nested_row_lengths(parts[-1], parts[:-1], validate=False)
+        return without_empty(lists) if spec.never_empty else lists
+    return parts[0][0] if spec.shared else parts[0]
+
+
+def without_empty(lists: tf.RaggedTensor) -> tf.RaggedTensor:
+    """Gives each empty list one step of padding."""
+    added = tf.cast(tf.equal(lists.row_lengths(), 0), lists.row_splits.dtype)
+    zeros = tf.zeros([tf.reduce_sum(added), *lists.values.shape[1:]], lists.dtype)
+    return tf.concat([lists, tf.RaggedTensor.from_row_lengths(zeros, added, validate=False)], axis=1)

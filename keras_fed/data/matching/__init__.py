@@ -1,0 +1,1 @@
+"""Matches clients' data to the inputs of a model."""

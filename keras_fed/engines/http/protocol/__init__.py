@@ -1,0 +1,1 @@
+"""The messages between a store and its workers, which both sides read and write."""

@@ -1,0 +1,144 @@
+"""What a worker says of itself when it joins: its model, the form of its data, and the code that it has."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_fed.data import names as data_names
+from keras_fed.data.batches.signature import Signature
+from keras_fed.engines.http.protocol import custom_code
+from keras_fed.engines.http.protocol.wire import Message, Refusal, malformed
+from keras_fed.errors import DataError
+from keras_fed.inspection import description
+from keras_fed.plumbing import serializer
+
+_DTYPES = {
+    "string",
+    "bool",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
+}
+_EXAMPLE_SIZE = 2**27  # elements of one dense example, of which the server makes one of zeros
+
+
+@dataclasses.dataclass(frozen=True)
+class Introduction:
+    """What a worker has said of itself.
+
+    Attributes:
+        model: The description of its model.
+        forms: The signatures of its "data" and "validation_data".
+        names: Its `DataAdapter.names`.
+        custom_objects: The names of the user's own algorithms and transforms that it has.
+        wants_final: Whether it fetches the final weights, so that a store that closes should wait for it.
+        unadapted: Whether its model cannot run until it has the server's vocabularies. `model` describes it without.
+        page_forms: Only for a page, in place of `forms`. It has no model, so these have the page's own names and types.
+        session: The name that it has chosen for its session, so that it can leave before `join` is answered.
+        seed: Only for a page that was given one, since the store derives a page's random numbers.
+        run: The id of the run that it has worked for, if it joins again.
+    """
+
+    model: Mapping[str, Any]
+    forms: Mapping[str, Signature | None]
+    names: Mapping[str, list[str]]
+    custom_objects: frozenset[str] = frozenset()
+    wants_final: bool = False
+    unadapted: bool = False
+    page_forms: Mapping[str, Signature | None] = dataclasses.field(default_factory=dict)
+    session: str | None = None
+    seed: int | None = None
+    run: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpectedWorker:
+    """What a run expects of a worker, as far as that is known yet.
+
+    Attributes:
+        model: The description of the server's model.
+        unadapted: The same from before it was adapted, for workers that join in that state.
+        custom_objects: The names of the user's own code that the run uses.
+        names: The run's columns, label and classes.
+    """
+
+    model: Mapping[str, Any] | None = None
+    unadapted: Mapping[str, Any] | None = None
+    custom_objects: Sequence[str] = ()
+    names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def refusal(self, worker: Introduction) -> Refusal | None:
+        if problem := custom_code.lacking(self.custom_objects, worker.custom_objects):
+            return Refusal(409, "unable", problem)
+        if any(worker.forms.values()) and (refusal := self.other_model(worker)):  # else it need not be built
+            return refusal
+        try:
+            data_names.merged(self.names, worker.names)
+        except DataError as error:
+            return Refusal(409, "other_model", f"The worker's data does not go with this run's. {error!s:.2000}")
+        return None
+
+    def other_model(self, worker: Introduction) -> Refusal | None:
+        expected = self.unadapted if worker.unadapted else self.model
+        found = expected and description.difference(expected, worker.model)
+        return Refusal(409, "other_model", description.refusal_text(found)) if found else None
+
+
+def describe(signature: Signature | None) -> Any:
+    return signature and serializer.encode(signature.plain(), [])
+
+
+def read(message: Message) -> Introduction:
+    forms = {name: _signature(message.field(name, dict, None)) for name in ("data", "validation_data")}
+    if len((session := message.field("session", str, None)) or "") > 64:
+        raise malformed("'session' must have at most 64 characters")
+    if message.field("page", bool, None):
+        return dataclasses.replace(_of_page(forms), session=session, seed=message.field("seed", int, None))
+    model = Message(message.field("model", dict))
+    described = {name: model.field(name, list) for name in ("weights", "vocabularies")}
+    for name, kind in ("layers", list), ("settings", dict):
+        described |= {name: value} if (value := model.field(name, kind, None)) else {}
+    names, code = message.field("names", dict, None) or {}, message.field("custom_objects", list, None) or []
+    if not all(isinstance(words, list) and all(isinstance(w, str) for w in words) for words in (code, *names.values())):
+        raise malformed("'custom_objects' and each entry of 'names' must be lists of names")
+    wants_final, unadapted = (bool(message.field(name, bool, None)) for name in ("final_weights", "unadapted"))
+    run = message.field("run", str, None)
+    return Introduction(described, forms, names, frozenset(code), wants_final, unadapted, session=session, run=run)
+
+
+def _of_page(forms: Mapping[str, Signature | None]) -> Introduction:
+    for spec in (spec for form in filter(None, forms.values()) for spec in form.specs.values()):
+        plain = spec.kind != "ragged" and not spec.shared and all(spec.shape)
+        if not plain or spec.dtype.name not in ("int32", "int64", "float32"):
+            raise malformed(f"a page cannot have data that is {spec}")
+    return Introduction({}, dict.fromkeys(forms), {}, page_forms=forms)
+
+
+def _signature(described: Any) -> Signature | None:
+    if described is None:
+        return None
+    try:
+        plain = serializer.decode(described, _no_array)
+        size = 0
+        for spec in plain["specs"].values():
+            shape = spec["shape"] = tuple(spec["shape"])
+            sizes = all(n is None or (type(n) is int and 0 <= n < 2**63) for n in shape) and len(shape) <= 16
+            ragged = spec["ragged_rank"] in (range(1, len(shape) + 1) if spec["kind"] == "ragged" else [0])
+            if not (sizes and ragged and spec["dtype"] in _DTYPES and spec["kind"] in ("dense", "sparse", "ragged")):
+                raise ValueError(f"{spec} is no type of data")
+            size += 1 if spec["kind"] == "sparse" else math.prod(n or 1 for n in shape)
+        x, y, weight = plain["structure"]
+        if size > _EXAMPLE_SIZE or set(filter(None, tf.nest.flatten([x, y, weight]))) != set(plain["specs"]):
+            raise ValueError("its examples are too large, or its structure names other columns than its specs")
+        return Signature.from_plain({**plain, "structure": (x, y, weight)})
+    except Exception as error:
+        raise malformed(f"the form of the data is not valid ({error!r:.200})") from None
+
+
+def _no_array(_: int) -> Any:
+    raise ValueError("it refers to an array")

@@ -1,0 +1,1 @@
+"""The server's side: a store of tasks that workers poll."""

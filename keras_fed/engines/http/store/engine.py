@@ -1,0 +1,265 @@
+"""`kf.engines.TaskStore`: the engine whose clients are real, and dial in."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.core.token_file import TokenFile, Unreadable
+from keras_fed.data.clients import Clients
+from keras_fed.data.examples import Elsewhere
+from keras_fed.engines.contract import Engine, Runner
+from keras_fed.engines.http.store import status
+from keras_fed.engines.http.store.limits import Limits
+from keras_fed.engines.http.store.runner import StoreRunner
+from keras_fed.engines.http.store.secure_transport import StoreTransport
+from keras_fed.engines.http.store.task_queue import TaskQueue
+from keras_fed.engines.http.worker.connection import is_loopback
+from keras_fed.errors import ArgumentError, ArgumentTypeError, ClientWarning, EngineError, gist, require
+from keras_fed.plumbing import checks
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from keras_fed.model import FederatedModel
+
+Path = str | os.PathLike[str]
+
+
+class TaskStore(Engine):
+    """Serves tasks to workers that `kf.run_worker` runs, from when it is made until it is closed.
+
+    It needs the extra `deploy`. Closing it, or leaving its `with`, gives the workers the final weights and sends them
+    home. If an exception ends the `with`, they wait for a store to come back.
+
+    Args:
+        tokens: The file that `keras-fed token` writes. Changes to it take effect at once.
+        host: The address to listen on. Beyond loopback it takes `certfile`, or `insecure=True`.
+        port: With 0, any that is free. `url` has the result.
+        certfile: A certificate for TLS, in PEM.
+        keyfile: Its key, unless that is in `certfile`.
+        insecure: Allow plain HTTP beyond loopback, as behind a proxy that does the TLS.
+        browser_origins: Those of the web pages whose workers may join, such as "https://app.example".
+        lease: Seconds after which a worker that has not been heard from is left out.
+        deadline: Seconds after which a round goes on without the clients that have not finished. It also limits how
+            long closing waits for workers to fetch the final weights.
+        max_body_bytes: Of a request.
+        max_rows: Of one table, in a request or an update.
+        max_examples: That a client may claim.
+        max_requests_per_second: Of each client.
+    """
+
+    def __init__(
+        self,
+        *,
+        tokens: Path,
+        host: str = "127.0.0.1",
+        port: int = 8470,
+        certfile: Path | None = None,
+        keyfile: Path | None = None,
+        insecure: bool = False,
+        browser_origins: Sequence[str] = (),
+        lease: float = 60,
+        deadline: float = 600,
+        max_body_bytes: int = 2**30,
+        max_rows: int = 10**7,
+        max_examples: int = 10**8,
+        max_requests_per_second: float = 1000,
+    ) -> None:
+        uvicorn, _, _ = (require(name, "deploy", "A TaskStore") for name in ("uvicorn", "starlette", "safetensors"))
+        from keras_fed.engines.http.store.app import App
+
+        self._limits = Limits(
+            checks.number("deadline", deadline, 0),
+            checks.whole_number("max_body_bytes", max_body_bytes),
+            checks.whole_number("max_rows", max_rows),
+            checks.whole_number("max_examples", max_examples),
+            checks.number("max_requests_per_second", max_requests_per_second, 1, ends="[)"),
+        )
+        origins = _origins(browser_origins)
+        self._task_queue = TaskQueue(checks.number("lease", lease, 0), self._limits.deadline, takes_pages=bool(origins))
+        self._tokens = TokenFile(checks.path("tokens", tokens))
+        if not (is_loopback(host) or certfile or insecure):
+            raise ArgumentError(
+                f"On {host!r} the store can be reached from other machines, and without TLS its tokens and updates can "
+                "be read and changed on the way. Pass `certfile=` and `keyfile=`, or `insecure=True` to go without."
+            )
+        config = uvicorn.Config(
+            App(self._task_queue, self._tokens, self._limits, origins).starlette(),
+            ssl_certfile=certfile,
+            ssl_keyfile=keyfile,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=2,
+        )
+        try:
+            config.load()
+        except (OSError, AssertionError) as error:
+            raise ArgumentError(
+                f"`certfile` and `keyfile` must be a certificate and its key, in PEM ({gist(error)})."
+            ) from error
+        listener = _listen(host, checks.whole_number("port", port, 0))
+        self._url = f"http{'s' * bool(certfile)}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(
+            target=self._server.run, args=([listener],), name="keras_fed_store", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def url(self) -> str:
+        return self._url
+
+    def clients(
+        self, wait_for: int = 1, *, timeout: float = 600, validation: bool = False, verbose: int | str = "auto"
+    ) -> Clients:
+        """The clients whose workers have joined, for `fit` and `evaluate`. Later ones take part once they join.
+
+        Args:
+            wait_for: How many must have joined before this returns.
+            timeout: Seconds to wait for them.
+            validation: Stand for the workers' `validation_data`, in place of their `data`.
+            verbose: 0 for silence. Otherwise a line says for whom this waits, if it has to.
+        """
+        wait_for, timeout = (
+            checks.whole_number("wait_for", wait_for),
+            checks.number("timeout", timeout, 0, ends="[)"),
+        )
+        task_queue, line, end = self._task_queue, status.WaitingLine(), time.monotonic() + timeout
+        while len(joined := sorted(task_queue.present().intersection(self._joined()))) < wait_for:
+            if time.monotonic() >= end or not task_queue.is_open:
+                line.end()
+                refused = "".join(f" {c!r} was refused: {why}" for c, why in list(task_queue.refused.items())[:3])
+                raise EngineError(
+                    f"{len(joined)} of {wait_for} workers joined {self.url} within {timeout:g} s"
+                    f"{f': {joined}' * bool(joined):.300}.{refused} Start the others, or raise `timeout`."
+                )
+            if task_queue.has_untold_refusals():
+                line.end()
+                task_queue.tell_refusals()
+            if verbose:
+                line.show(self._waiting_for(joined, wait_for))
+            with task_queue.changed:
+                task_queue.changed.wait(0.5)
+        line.end(f"{len(joined):,} of {wait_for:,} workers have joined")
+        return _Joined(self, self._joined(), validation)
+
+    def status(self) -> pd.DataFrame:
+        """What each client is doing, by id. It may be called from any thread, and after the store has closed.
+
+        The columns are `state` ("connected", "training", "silent", "refused" or "finished"), `why` it is silent or
+        refused, `last_heard`, `rounds_done`, `rounds_failed`, `last_failure` and `has_final_model`.
+        """
+        return status.frame(self._task_queue.statuses(self._with_token()))
+
+    def publish(self, fed: FederatedModel) -> None:
+        """Says whose model the sites get when the store closes. After several runs, they get none without this."""
+        server: Any = getattr(fed, "_server", None)
+        if server is None:
+            raise ArgumentTypeError(f"`fed` must be a kf.FederatedModel. Received: {fed!r}.")
+        if getattr(server.runner, "_task_queue", None) is not self._task_queue:
+            raise ArgumentError("`fed` has another engine than this store. Make or load it with `engine=store`.")
+        if not self._task_queue.is_open:
+            raise EngineError("The store has closed, and its sites are gone. Call `publish` inside its `with`.")
+        server.runner.final.states = server.state.clients
+        self._task_queue.final.published = server.runner.final
+
+    def close(self) -> None:
+        """Ends the run. It returns once the workers have fetched the final weights, or after `deadline` seconds."""
+        self._stop(finished=True)
+
+    def __enter__(self) -> TaskStore:
+        return self
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        self._stop(finished=kind is None)
+
+    def __repr__(self) -> str:
+        return f"<TaskStore at {self.url}>"
+
+    def _stop(self, finished: bool) -> None:
+        if self._task_queue.is_open:
+            self._task_queue.close(finished, min(5, self._task_queue.lease))
+            self._server.should_exit = True
+            self._thread.join(10)
+            final, members = self._task_queue.final, self._task_queue.members().values()
+            if finished and final.is_used and not final.chosen and any(m.introduction.wants_final for m in members):
+                warnings.warn(f"The sites got no model. {final.why_none()}", ClientWarning, stacklevel=3)
+
+    def _joined(self) -> list[str]:
+        return sorted(self._task_queue.members().keys() & self._with_token())
+
+    def _with_token(self) -> set[str]:
+        try:
+            return self._tokens.clients()
+        except Unreadable:
+            return set(self._task_queue.members())
+
+    def _waiting_for(self, joined: list[str], wanted: int) -> str:
+        refused, wrong = self._task_queue.refused, self._task_queue.wrong_tokens
+        missing = [f"{c}{' (refused)' * (c in refused)}" for c in sorted(self._with_token().difference(joined))]
+        whom = status.named(missing) if missing else "clients that have no token yet"
+        tries = f" - {wrong:,} tried with a wrong token" if wrong else ""
+        return f"{len(joined):,} of {wanted:,} workers have joined {self.url} - waiting for {whom}{tries}"
+
+    def _start(self, cache: TrainerCache) -> Runner:
+        return StoreRunner(cache, self._task_queue, self._limits)
+
+    def _transport(self, runner: StoreRunner) -> StoreTransport:
+        return StoreTransport(runner, self._task_queue, self._limits.deadline)
+
+
+class _Joined(Clients):
+    """The clients whose workers have joined a store. Their data is elsewhere."""
+
+    def __init__(self, store: TaskStore, ids: list[str], validation: bool) -> None:
+        super().__init__(dict.fromkeys(ids, Elsewhere(store._task_queue, validation)))
+        self._store, self._validation, self._latest = store, validation, self
+
+    def _current(self) -> Clients:
+        ids = self._store._joined()
+        if ids and ids != list(self._latest):
+            self._latest = _Joined(self._store, ids, self._validation)
+        return self._latest
+
+
+def _origins(given: Any) -> list[str]:
+    """As browsers write them: in lower case, and without a final slash or the scheme's usual port."""
+    if isinstance(given, str) or not isinstance(given, Collection):
+        raise ArgumentTypeError(
+            f'`browser_origins` must be a list, such as ["https://app.example"]. Received: {given!r}.'
+        )
+    origins = []
+    for origin in given:
+        parts = re.fullmatch(r"(https?)://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?/?", str(origin).lower())
+        if parts is None:
+            raise ArgumentError(
+                "Each of `browser_origins` must be a scheme and a host, with or without a port, such as "
+                f'"https://app.example". It has no path or wildcard, and is in ASCII. Received: {origin!r}.'
+            )
+        scheme, host, port = parts.groups("")
+        origins.append(f"{scheme}://{host}{'' if (scheme, port) in (('http', ':80'), ('https', ':443')) else port}")
+    return origins
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, OverflowError) as error:
+        raise EngineError(
+            f"The store cannot listen on {host}:{port} ({gist(error)}). Choose another `port` or `host`."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else each small answer waits 40 ms
+    return listener

@@ -1,0 +1,278 @@
+"""The server's side of a round with workers: posts a task, and folds results in until all are in or time is up."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import queue
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from keras_fed.adaptation import layers, readiness
+from keras_fed.adaptation.request import Statistics
+from keras_fed.aggregation.aggregator import AggregationContext
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.client.results import Failure
+from keras_fed.client.state import ClientState
+from keras_fed.client.trainer import Reading, TablesByPosition, returned_by_rows
+from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.data import names
+from keras_fed.data.batches.signature import Signature
+from keras_fed.data.clients import Clients
+from keras_fed.data.examples import Elsewhere
+from keras_fed.engines import remote
+from keras_fed.engines.contract import AdaptPass, AdaptResult, Job
+from keras_fed.engines.http.protocol import custom_code, tasks
+from keras_fed.engines.http.protocol.adapted_layers import AdaptedLayers
+from keras_fed.engines.http.protocol.final_model import FinalModel
+from keras_fed.engines.http.protocol.joining import ExpectedWorker
+from keras_fed.engines.http.protocol.wire import Refusal
+from keras_fed.engines.http.store import status
+from keras_fed.engines.http.store.limits import Limits
+from keras_fed.engines.http.store.open_survey import OpenSurvey
+from keras_fed.engines.http.store.open_task import OpenTask
+from keras_fed.engines.http.store.pages.pages import Pages
+from keras_fed.engines.http.store.posted_task import PostedTask
+from keras_fed.engines.http.store.task_queue import TaskQueue
+from keras_fed.engines.round_result import RoundResult
+from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineError, gist
+from keras_fed.inspection import description
+
+
+class StoreRunner:
+    """The `Runner` of a `TaskStore`.
+
+    Attributes:
+        final: What sites get if this run is the one that the store publishes.
+    """
+
+    loads_here, has_workers = False, True
+
+    def __init__(self, cache: TrainerCache, task_queue: TaskQueue, limits: Limits) -> None:
+        self._cache, self._task_queue, self._limits = cache, task_queue, limits
+        self._pages = Pages(cache, task_queue) if task_queue.takes_pages else None
+        self._versions, self._fork = remote.Versions(), object()
+        self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key at that time
+        as_made = description.of(cache.model) if readiness.hinders_calls(cache.model) else None
+        self.final = FinalModel(cache, expected=ExpectedWorker(None, as_made, custom_code.names(cache.config)))
+        if cache.model.built:
+            self._describe()
+        if not task_queue.final.is_used:  # the workers of another run are not sent away before this one needs them
+            task_queue.expect(self.final.expected)
+
+    def run(self, job: Job) -> RoundResult:
+        """Results are folded as they arrive, which keeps memory flat and leaves the last bits to timing."""
+        result = RoundResult()
+        result.program = program = self.prepare(job, result.failures)
+        if program is not None:
+            kind = "reconstruct" if job.task.reconstructing else "train" if job.task.training else "evaluate"
+            aggregator = job.aggregator(program.plan)
+            context = AggregationContext(
+                job.task.round, program.plan.weights, TablesByPosition(program.plan, job.source)
+            )
+            for results in self._results(kind, job, program, result.failures):
+                result.add(RoundResult.of(results, program, aggregator, context, job.details), aggregator, job.details)
+        if result.examples:
+            self.note_states(job, result.states)
+        return result
+
+    def note_states(self, job: Job, kept: Mapping[Any, ClientState]) -> None:
+        """For the final model, after a job from which clients have `kept` these states."""
+        self._hold({**job.states, **kept} if job.task.reconstructing else job.states)
+        if job.task.training and self.final.first_round is None:
+            self.final.first_round = job.task.round
+        self._task_queue.final.note(self.final, trained=job.task.training)
+
+    @contextlib.contextmanager
+    def fitting(
+        self, on_wait: Callable[[str, float], None] | None, states: Callable[[], Mapping[Any, ClientState]]
+    ) -> Iterator[None]:
+        """Around a call of `fit`.
+
+        Args:
+            on_wait: Is told several times a second for whom a task waits, and for how many seconds it has.
+            states: Gives the clients' states. Only the server knows whether its last round has counted.
+        """
+        self._task_queue.on_wait = on_wait
+        try:
+            yield
+            self._task_queue.final.note(self.final, trained=True)  # also if a checkpoint has left it no rounds
+        finally:
+            self._task_queue.on_wait = None
+            self._hold(states())
+
+    def _hold(self, states: Mapping[Any, ClientState]) -> None:
+        self.final.states = self._task_queue.forks[self._cache.config.run.id][self._fork] = states
+
+    def prepare(self, job: Job, failures: list[Failure]) -> Program | None:
+        """Goes by the form of data that most workers have. Each checks that its own gives the same plan."""
+        for form, holders in self._forms(job):
+            try:
+                program = self._cache.program_for(form, job.task, alone=True)
+            except DataError as error:
+                problem = f"The server's model cannot take the worker's data ({gist(error)})."
+                for client in holders:
+                    self._task_queue.refuse(client, Refusal(409, "other_model", problem))
+                continue
+            self._describe()
+            self._task_queue.expect(self.final.expected)
+            self._task_queue.tell_refusals()
+            return program
+        self._explain_no_forms(job, failures)
+        return None
+
+    def readings(self, job: Job, failures: list[Failure]) -> Iterator[Reading]:
+        if (program := self.prepare(job, failures)) is not None:
+            yield from self._results("reads", job, program, failures)
+
+    def gather(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
+        """The form of the data is known from joining, so asking for just that takes no task."""
+        model = self._cache.model
+        if self._pages is not None:
+            self._pages.refuse_adapt()
+        forms = self._forms(job)
+        self._task_queue.tell_refusals()
+        if not forms:
+            self._explain_no_forms(job, failures)
+            return AdaptResult()
+        if not survey.request.positions:
+            return AdaptResult(len(forms[0][1]), forms[0][0])
+        total, count = Statistics(layers.adaptable(model), survey.request), 0
+        for arrays in self._wait(self.open_survey(job, survey), job.cohort, failures):
+            total.merge(arrays)
+            count += 1
+        return AdaptResult(count, None, total)
+
+    def describe(self, program: Program) -> str:
+        return "Clients run on their own workers."
+
+    def _forms(self, job: Job) -> list[tuple[Signature, list[str]]]:
+        """Each form that the job's data has among the workers that suit it, with its holders, commonest first."""
+        key = self.data_of(job.clients)
+        self._task_queue.final.note(self.final, trained=False)
+        self._settle_names()
+        found: dict[str, tuple[Signature, list[str]]] = {}
+        forms = {client: member.introduction.forms[key] for client, member in self._task_queue.members().items()}
+        for client, form in (forms | (self._pages.forms(key) if self._pages else {})).items():
+            if form is not None:
+                found.setdefault(repr(form.plain()), (form, []))[1].append(client)
+        return sorted(found.values(), key=lambda pair: -len(pair[1]))
+
+    def _explain_no_forms(self, job: Job, failures: list[Failure]) -> None:
+        refused = dict(self._task_queue.refused)
+        failures += [Failure(client, EngineError(refused[client])) for client in job.cohort if client in refused]
+        if not failures and self.data_of(job.clients) == "validation_data":
+            raise DataError("No worker has validation data. Pass it to run_worker as `validation_data=`.")
+
+    def _describe(self) -> AdaptedLayers:
+        """Notes what the model is like now. Gives what a worker that has joined unadapted needs of it."""
+        if self._described is None or self._described[0] is not self._cache.key:
+            described = description.of(self._cache.model)
+            self._described = self._cache.key, AdaptedLayers.of(self._cache.model, described)
+            self._expect(model=described)
+        return self._described[1]
+
+    def _expect(self, **changes: Any) -> None:
+        self.final.expected = dataclasses.replace(self.final.expected, **changes)
+
+    def _settle_names(self) -> None:
+        """The columns, label and classes that most workers have at first hold for the whole run."""
+        if self._described is not None:
+            self._describe()
+        self._expect(names=self._cache.adapter.names)
+        self._task_queue.expect(self.final.expected)  # those who are refused anyway have no vote
+        fixed, members = self._cache.adapter.names, sorted(self._task_queue.members().items())
+        votes = collections.Counter(
+            (at, tuple(found)) for _, member in members for at, found in member.introduction.names.items()
+        )
+        for (place, found), _ in votes.most_common():
+            with contextlib.suppress(DataError):
+                fixed = names.merged(fixed, {place: found})
+        self._cache.adapter.names = fixed
+        self._expect(names=fixed)
+        self._task_queue.expect(self.final.expected)
+
+    def may_have_data(self, client: str, job: Job) -> bool:
+        member = self._task_queue.members().get(client)
+        return member is None or member.introduction.forms[self.data_of(job.clients)] is not None
+
+    def data_of(self, clients: Clients) -> str:
+        marker = clients[clients._ids[0]]
+        if not isinstance(marker, Elsewhere) or marker.store is not self._task_queue:
+            raise ArgumentError(
+                "With a store as the engine, the data is on the workers. Pass store.clients() as the clients, "
+                "and store.clients(validation=True) as `validation_data`."
+            )
+        if not self._task_queue.is_open:
+            raise EngineError("The store has closed. Train inside its `with`, or load the run with another engine.")
+        return "validation_data" if marker.validation else "data"
+
+    def _common_fields(self, kind: str, job: Job) -> dict[str, Any]:
+        run, data = self._cache.config.run, self.data_of(job.clients)
+        if kind in tasks.LEARNING and data != "data":
+            raise ArgumentError(
+                f"`clients` stands for the sites' validation data, from which the model must not learn ({kind}). Pass "
+                "store.clients() here, and store.clients(validation=True) to `evaluate` or as `validation_data`."
+            )
+        return {"run": run.id, "run_name": run.name, "data": data, "names": self._cache.adapter.names}
+
+    def _results(self, kind: str, job: Job, program: Program, failures: list[Failure]) -> Iterator[Any]:
+        return self._wait(self.open_task(kind, job, program), job.cohort, failures)
+
+    def open_task(self, kind: str, job: Job, program: Program) -> OpenTask:
+        needs_rows = job.aggregator(program.plan).needs_rows()
+        by_rows = sorted(returned_by_rows(program.plan, job.task, needs_rows))
+        for_pages = self._pages.prepare(job.task, self.data_of(job.clients), program, by_rows) if self._pages else None
+        extra = {**self._common_fields(kind, job), "by_readers": by_rows}
+        message = tasks.write(kind, job.task, program, self._cache.config, extra)
+        # Workers know only the run's id, so they would delete what another load of the same save has trained.
+        forks = self._task_queue.forks[self._cache.config.run.id]
+        others = [states for fork, states in forks.items() if fork is not self._fork and states]
+        job = dataclasses.replace(job, saved_states=[*job.saved_states, *others])
+        return OpenTask(message, self._describe(), job, program, needs_rows, self._versions, self._limits, for_pages)
+
+    def open_survey(self, job: Job, survey: AdaptPass) -> OpenSurvey:
+        model, message = self._cache.model, tasks.write_survey(job.task, survey, self._common_fields("adapt", job))
+        total = Statistics(layers.adaptable(model), survey.request)
+        return OpenSurvey(message, AdaptedLayers.of(model), total, self._limits)
+
+    def watch(self, began: float, late: BaseException | None = None) -> None:
+        """To be called several times a second while tasks are open, on the user's thread."""
+        self._task_queue.expire(late)
+        self._task_queue.tell_refusals()
+        if (on_wait := self._task_queue.on_wait) is not None and (awaited := self._task_queue.awaited()):
+            on_wait(status.named(awaited), time.monotonic() - began)
+
+    def _wait(self, open_task: PostedTask, cohort: Sequence[str], failures: list[Failure]) -> Iterator[Any]:
+        """Posts a task, and yields its results as they arrive."""
+        limits = self._limits
+        late = TimeoutError(f"its result did not come within {limits.deadline:g} s (`deadline`)")
+        began, checked, left = time.monotonic(), 0.0, len(cohort)
+        self._task_queue.post(open_task, cohort)
+        try:
+            while left:
+                if (now := time.monotonic()) - checked > 0.1:
+                    self.watch(began, late if now - began > limits.deadline else None)
+                    checked = now
+                try:
+                    client, result = open_task.results.get(timeout=0.1)
+                except queue.Empty:
+                    continue
+                left -= 1
+                if isinstance(result, BaseException):
+                    failures.append(Failure(client, result))
+                elif result is not None:
+                    yield result
+        finally:
+            self._task_queue.expire(late)
+            open_task.close()
+        if open_task.afresh:
+            warnings.warn(
+                f"{tasks.label(open_task.fields)} started afresh for {status.named(sorted(open_task.afresh))}, whose "
+                "local weights or other state are lost. A site keeps those with run_worker(directory=...).",
+                ClientWarning,
+                stacklevel=2,
+            )

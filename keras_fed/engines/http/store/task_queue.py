@@ -1,0 +1,343 @@
+"""Who has joined the store, and which task each has. The HTTP side and the round both go through here, under a lock."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import secrets
+import threading
+import time
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from keras_fed.engines.http.protocol import tasks
+from keras_fed.engines.http.protocol.final_model import FinalChoice, FinalModel
+from keras_fed.engines.http.protocol.joining import ExpectedWorker, Introduction
+from keras_fed.engines.http.protocol.wire import Message, Refusal
+from keras_fed.engines.http.store import status
+from keras_fed.engines.http.store.posted_task import PostedTask, WorkerLeft
+from keras_fed.errors import ClientWarning, EngineError, gist
+
+_QUIET = 10.0  # seconds. A worker that is at a task is heard far more often
+
+
+@dataclasses.dataclass
+class JoinedWorker:
+    """A worker that has joined."""
+
+    introduction: Introduction
+    session: str
+    heard: float = dataclasses.field(default_factory=time.monotonic)
+    refusal: Refusal | None = None
+    lease: str | None = None
+    wake: Callable[[], Any] = lambda: None  # ends its long poll
+    dismissed: bool = False  # it knows that the store has closed, or has refused it
+    gone: bool = False  # and it wants nothing more
+
+
+class TaskQueue:
+    """The workers of a store, and the task that each has yet to finish.
+
+    Attributes:
+        final: Chooses what workers fetch once the store has closed.
+        forks: By run id, the clients' states in each `FederatedModel` that has trained that run here.
+        on_wait: During `fit`, is told several times a second for whom it waits, and for how many seconds it has.
+        wrong_tokens: How many times someone has tried to join with a token that is none of the store's.
+    """
+
+    def __init__(self, lease: float, deadline: float, takes_pages: bool = False) -> None:
+        self.lease, self.deadline, self.takes_pages = lease, deadline, takes_pages
+        self.changed = threading.Condition()
+        self._members: dict[str, JoinedWorker] = {}
+        self._open: dict[str, PostedTask] = {}  # by client, until it has a result
+        self.refused: dict[str, str] = {}  # why, by client
+        self._expected = ExpectedWorker()
+        self._ended: Refusal | None = None
+        self._records: dict[str, status.ClientStatus] = collections.defaultdict(status.ClientStatus)
+        self._told: dict[str, str] = {}  # the refusals that the server has been warned of
+        self._left: dict[str, list[str]] = {}  # each client's last few sessions that have left
+        self.final = FinalChoice()
+        self.forks: dict[str, dict[object, Any]] = collections.defaultdict(dict)
+        self.on_wait: Callable[[str, float], None] | None = None
+        self.wrong_tokens = 0
+
+    # For the server.
+
+    @property
+    def is_open(self) -> bool:
+        return self._ended is None
+
+    def members(self) -> dict[str, JoinedWorker]:
+        with self.changed:
+            return {client: member for client, member in self._members.items() if member.refusal is None}
+
+    def present(self) -> set[str]:
+        return {client for client, member in self.members().items() if time.monotonic() - member.heard < self.lease}
+
+    def able_to_train(self) -> set[str]:
+        """Those who are present, and have examples."""
+        workers = {client: member.introduction for client, member in self.members().items()}
+        return self.present() & {client for client, w in workers.items() if (w.page_forms or w.forms)["data"]}
+
+    def idle(self, began: float) -> None:
+        """Waits a moment for workers to come, on the user's thread."""
+        if not self.is_open:
+            raise EngineError("The store has closed while a round was waiting for workers.")
+        self.tell_refusals()
+        if self.on_wait is not None:
+            self.on_wait("a worker", time.monotonic() - began)
+        with self.changed:
+            self.changed.wait(0.5)
+
+    def expect(self, expected: ExpectedWorker) -> None:
+        """Refuses those who do not meet it, now and when they join."""
+        with self.changed:
+            if expected != self._expected:
+                self._expected = expected
+                for client, member in self.members().items():
+                    if refusal := self._why_unfit(member.introduction):
+                        self.refuse(client, refusal)
+
+    def _why_unfit(self, worker: Introduction) -> Refusal | None:
+        if worker.page_forms:  # whatever a run needs is in the program that the store compiles, or the run is refused
+            closed = Refusal(409, "unable", "This store takes no pages. List the page's origin in `browser_origins`.")
+            return None if self.takes_pages else closed
+        return self._expected.refusal(worker)
+
+    def refuse(self, client: str, refusal: Refusal) -> None:
+        with self.changed:
+            if client in self._members:  # it may have left since the caller looked
+                self._members[client].refusal, self.refused[client] = refusal, str(refusal)
+                self._members[client].wake()
+
+    def refuse_pages(self, refusal: Refusal) -> None:
+        """For a run that the server is about to raise an error for. Gives them a moment to hear of it."""
+        with self.changed:
+            pages = {client: member for client, member in self.members().items() if member.introduction.page_forms}
+            for client in pages:
+                self.refuse(client, refusal)
+            self._told |= dict.fromkeys(pages, str(refusal))
+            self.changed.wait_for(lambda: all(member.dismissed for member in pages.values()), 2)
+
+    def has_untold_refusals(self) -> bool:
+        with self.changed:
+            return self.refused != self._told
+
+    def tell_refusals(self) -> None:
+        """Warns once of each. It is called on the user's thread, whenever that is in here or waits."""
+        with self.changed:
+            new, self._told = self.refused.items() - self._told.items(), dict(self.refused)
+        for client, why in sorted(new):
+            warnings.warn(f"The store refused client {client!r}. {why}", ClientWarning, stacklevel=2)
+
+    def awaited(self) -> list[str]:
+        """The clients that have yet to finish their task, for the progress line."""
+        with self.changed:
+            return [f"{client}{' (silent)' * (self._records[client].silence() > _QUIET)}" for client in self._open]
+
+    def statuses(self, with_token: Collection[str]) -> dict[str, tuple[str, str, status.ClientStatus]]:
+        """For each client that has a token or has had one: its state, the reason for it, and its record."""
+        with self.changed:
+            clients = sorted({*with_token, *self._records})
+            records = {
+                client: dataclasses.replace(self._records.get(client, status.ClientStatus())) for client in clients
+            }
+            return {c: (*self._state(c, records[c], c in with_token), records[c]) for c in clients}
+
+    def _state(self, client: str, record: status.ClientStatus, has_token: bool) -> tuple[str, str]:
+        member = self._members.get(client)
+        if not has_token:
+            return "refused", "Its token has been revoked."
+        if client in self.refused:
+            return "refused", self.refused[client]
+        if member is None:
+            return "silent", f"Its worker has stopped ({record.left})." if record.left else "It has not joined."
+        if member.dismissed:
+            return "finished", ""
+        if record.silence() > self.lease:
+            return "silent", f"It has not been heard from for more than {self.lease:g} s (`lease`)."
+        return "training" if member.lease else "connected", ""
+
+    def post(self, open_task: PostedTask, cohort: Sequence[str]) -> None:
+        with self.changed:
+            self._open |= dict.fromkeys(cohort, open_task)
+            for member in filter(None, map(self._members.get, cohort)):
+                member.lease = None
+                member.wake()
+
+    def expire(self, late: BaseException | None = None) -> None:
+        """Ends the tasks of clients that are gone, and with `late` those of all."""
+        with self.changed:
+            for client in list(self._open):
+                member = self._members.get(client)
+                if member is None or time.monotonic() - member.heard > self.lease:
+                    self._end(client, TimeoutError(f"its worker was not heard from for {self.lease:g} s (`lease`)"))
+                    if member is not None and member.introduction.page_forms:  # most visitors never come back
+                        self._remove(client, "its page fell silent")
+                elif (cause := member.refusal or late) is not None:
+                    self._end(client, cause)
+
+    def end(self, open_task: PostedTask, clients: Collection[str], cause: BaseException) -> None:
+        """Takes this task from those of the clients that still have it."""
+        with self.changed:
+            for client in clients:
+                if self._open.get(client) is open_task:
+                    self._end(client, cause)
+
+    def close(self, finished: bool, patience: float) -> None:
+        """Workers are sent home if the run has finished. Otherwise they wait for a store to come back.
+
+        They have until the `deadline` to fetch the final weights. One that falls silent is not waited for.
+
+        Args:
+            patience: Seconds for a worker to learn that the store has closed.
+        """
+        began = time.monotonic()
+
+        def is_awaited(client: str, member: JoinedWorker) -> bool:
+            if member.gone or self._records[client].silence() >= self.lease:
+                return False
+            if member.dismissed:
+                return member.introduction.wants_final and time.monotonic() - began < self.deadline
+            return time.monotonic() - began < patience
+
+        with self.changed:
+            self._ended = (
+                Refusal(410, "closed", "The store has closed.")
+                if finished
+                else Refusal(503, "stopping", "The store is stopping.")
+            )
+            for member in self._members.values():
+                member.wake()
+            while finished and any(is_awaited(*each) for each in self.members().items()):
+                self.changed.wait(0.1)
+
+    def _end(self, client: str, result: Any) -> None:
+        open_task, record = self._open.pop(client), self._records[client]
+        is_round = open_task.fields["kind"] == "train"
+        if isinstance(result, BaseException):
+            record.rounds_failed += is_round
+            record.last_failure = f"{tasks.label(open_task.fields)} ({gist(result)})"
+        elif result is not None:
+            record.rounds_done += is_round
+        open_task.results.put((client, result))
+        if client in self._members:
+            self._members[client].lease = None
+
+    # For requests, whose client is known from their token.
+
+    def join(self, client: str, introduction: Introduction) -> str:
+        """A worker that has been started again takes the place of the old one, and its task."""
+        with self.changed:
+            self._records[client].heard = time.time()
+            if self._ended is not None and (introduction.page_forms or not self._has_finished):
+                raise self._ended.again()
+            final = self.final.chosen
+            if self._has_finished and (final is None or introduction.run != final.cache.config.run.id):
+                raise Refusal(503, "stopping", "Its run is over, so this worker waits for the next.")
+            if refusal := self._why_unfit(introduction):
+                raise self.turn_away(client, refusal)
+            if introduction.session in self._left.get(client, ()):
+                raise Refusal(409, "left", "This worker has left. Join with a new session.")
+            self.refused.pop(client, None)
+            session = introduction.session or secrets.token_hex(16)
+            if client in self._members:
+                self._members[client].wake()
+            self._members[client] = JoinedWorker(introduction, session, dismissed=self._has_finished)
+            self.changed.notify_all()
+            return session
+
+    def turn_away(self, client: str, refusal: Refusal) -> Refusal:
+        """Notes, for the server to be told, why a worker cannot join."""
+        with self.changed:
+            self.refused[client] = str(refusal)
+            self.changed.notify_all()
+            return refusal
+
+    def note_wrong_token(self) -> None:
+        with self.changed:
+            self.wrong_tokens += 1
+
+    def poll(self, client: str, session: str, wake: Callable[[], Any]) -> Message | None:
+        """A worker polls only when it is idle, so any lease that it had is void."""
+        with self.changed:
+            member = self._member(client)
+            if member.session != session:
+                raise Refusal(409, "replaced", f"Another worker has joined as {client!r}. Give each its own token.")
+            member.heard, member.wake = time.monotonic(), wake
+            if client not in self._open:
+                return None
+            member.lease = secrets.token_hex(16)
+            return self._open[client].task(client, member.lease, member.introduction)
+
+    def leased(self, client: str, lease: str) -> PostedTask:
+        """Also renews the lease."""
+        with self.changed:
+            member = self._member(client)
+            if member.lease != lease or client not in self._open:
+                raise Refusal(409, "stale", "This task is over, or is not this worker's. Poll for the next.")
+            member.heard = time.monotonic()
+            return self._open[client]
+
+    def finish(self, client: str, lease: str, result: Any, leaving: bool = False) -> None:
+        """The one way for a result to count, which ends its lease."""
+        with self.changed:
+            self.leased(client, lease)
+            self._end(client, result)
+            if leaving:
+                self._remove(client, str(result))
+
+    def withdraw(self, client: str, session: str) -> None:
+        """A worker stops before the run has ended, so no round waits for it or samples it."""
+        with self.changed:
+            self._left[client] = [*self._left.get(client, ())[-7:], session]  # its `join` may still be on the way
+            if client in self._members and self._members[client].session == session:
+                if client in self._open:
+                    self._end(client, WorkerLeft("it has left"))
+                self._remove(client, "it has left")
+
+    def _remove(self, client: str, why: str) -> None:
+        self._members.pop(client).wake()
+        self._records[client].left = why
+        self.changed.notify_all()
+
+    def final_model(self, client: str) -> FinalModel:
+        with self.changed:
+            member = self._heard(client)
+            if not self._has_finished:
+                raise Refusal(409, "open", "The run has not finished, so there are no final weights. Poll.")
+            if member.refusal is not None:
+                raise member.refusal.again()
+            if (final := self.final.chosen) is None:
+                raise Refusal(409, "no_model", self.final.why_none())
+            if refusal := final.expected.other_model(member.introduction):  # one without data has not been compared
+                raise refusal
+            return final
+
+    def leave(self, client: str, has_final_model: bool) -> None:
+        """A worker's last word to a store that has closed."""
+        with self.changed:
+            member = self._heard(client)
+            member.gone = self._has_finished
+            self._records[client].has_final_model = member.gone and has_final_model
+            self.changed.notify_all()
+
+    @property
+    def _has_finished(self) -> bool:
+        return self._ended is not None and self._ended.code == "closed"
+
+    def _heard(self, client: str) -> JoinedWorker:
+        self._records[client].heard = time.time()
+        if client not in self._members:
+            raise Refusal(409, "unknown", "The store does not know this worker. Join again.")
+        return self._members[client]
+
+    def _member(self, client: str) -> JoinedWorker:
+        member = self._heard(client)
+        if self._has_finished or member.refusal:
+            member.dismissed = True
+            self.changed.notify_all()
+        if (refusal := self._ended or member.refusal) is not None:
+            raise refusal.again()
+        return member

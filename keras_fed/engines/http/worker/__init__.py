@@ -1,0 +1,1 @@
+"""A site's side: a worker that dials out to a store."""

@@ -1,0 +1,75 @@
+"""Runs a worker's one client, within what its site has consented to."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_fed.client.results import Failure
+from keras_fed.client.trainer import ClientTrainer, RowSource
+from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.core.task import Batching, Task
+from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.clients import Clients
+from keras_fed.engines.contract import Job
+from keras_fed.engines.http.worker import used_examples
+from keras_fed.engines.http.worker.consent import Consent
+from keras_fed.engines.remote import RemoteExecutor
+
+
+class SiteExecutor(RemoteExecutor):
+    """Raises `Declined` before anything that depends on the data has been sent."""
+
+    simulates = False
+
+    def __init__(self, cache: TrainerCache, consent: Consent) -> None:
+        super().__init__(cache)
+        self._consent = consent
+
+    def load(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[ClientBatches]:
+        group = super().load(task, clients, ids, failures)
+        for batches in group:
+            used = functools.partial(used_examples.count, batches, clients, task.batching, task.round)
+            self._consent.check_examples(task.batching, used, functools.partial(self._held, task, clients, ids))
+        return group
+
+    def _held(self, task: Task, clients: Clients, ids: Sequence[Any]) -> int:
+        """Counts the examples of one plain pass, in which the server has no say."""
+        whole, failures = Batching(task.batching.batch_size), list[Failure]()
+        group = super().load(dataclasses.replace(task, batching=whole), clients, ids, failures)
+        if failures:
+            raise failures[0].error
+        return sum(used_examples.count(batches, clients, whole, task.round) for batches in group)
+
+    def _trainer(self, group: Sequence[ClientBatches], job: Job) -> ClientTrainer:
+        trainer = self._with_weights(group, job.task)
+        if job.task.site_transforms:
+            self._consent.check_payloads(trainer.plan)
+        trainer.check_metrics(job.task, group, _AmongAllRows(job.source, trainer, group))
+        return trainer
+
+
+@dataclasses.dataclass
+class _AmongAllRows:
+    """The `RowSource` for a trial on the first batch. Asking for just its rows would show the ids of a few examples."""
+
+    source: RowSource
+    trainer: ClientTrainer
+    group: Sequence[ClientBatches]
+
+    @functools.cached_property
+    def _read(self) -> Mapping[int, np.ndarray]:
+        """By `id` of a table's variable, the rows that the whole task reads."""
+        weights, tables = self.trainer.plan.weights, self.trainer.reading(self.group).tables
+        return {id(weights[i].variable): table.rows for table in tables for i in table.positions}
+
+    def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
+        asked = np.union1d(rows, self._read[id(variable)])
+        return self.source.rows(variable, asked)[np.searchsorted(asked, rows)]
+
+    def squared_norm(self, variable: Any) -> float:
+        return self.source.squared_norm(variable)

@@ -1,0 +1,301 @@
+"""Carries out one task on a worker's model and data."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import secrets
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fed.adaptation import readiness
+from keras_fed.adaptation.summarizer import Summarizer
+from keras_fed.backends.config import Config
+from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.client import named_arrays, packing
+from keras_fed.client.data_adapter import DataAdapter
+from keras_fed.client.results import ClientResults, Failure
+from keras_fed.client.state import NO_STATE, ClientState
+from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.core.run import RunIdentity
+from keras_fed.core.task import Batching, Task
+from keras_fed.core.update import values_of
+from keras_fed.data.batches.signature import Signature
+from keras_fed.data.clients import Clients
+from keras_fed.engines import remote
+from keras_fed.engines.contract import Job, layout
+from keras_fed.engines.http.protocol import adapted_layers, joining, results, tasks
+from keras_fed.engines.http.protocol.wire import Message
+from keras_fed.engines.http.worker import secure_work, secure_worker
+from keras_fed.engines.http.worker.connection import Connection
+from keras_fed.engines.http.worker.consent import Consent, Declined, describe
+from keras_fed.engines.http.worker.lazy_tables import Unallocated
+from keras_fed.engines.http.worker.lent_model import LentModel
+from keras_fed.engines.http.worker.secret_draws import SecretDraws
+from keras_fed.engines.http.worker.site_executor import SiteExecutor
+from keras_fed.engines.http.worker.state_store import ClientStateStore
+from keras_fed.engines.round_result import Details
+from keras_fed.engines.secure.members import Unaggregated
+from keras_fed.errors import ClientWarning, EngineError
+from keras_fed.inspection import description
+
+_NO_EXAMPLES = Message({"examples": 0})
+
+
+class TaskHandler:
+    """Turns a worker's tasks into jobs of one client for a `SiteExecutor`, and their results into messages.
+
+    Args:
+        data: The worker's "data" and "validation_data", each as one client.
+        large: Makes the large weights, if the model was given as a function.
+        seed: The site's, or None for a new secret in each task.
+
+    Attributes:
+        lent: What the site had set in the model.
+        is_unadapted: Whether the model was given without its vocabularies, which must then come from the server.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        data: Mapping[str, Clients | None],
+        custom_objects: Mapping[str, Any],
+        states: ClientStateStore,
+        consent: Consent,
+        large: Unallocated | None,
+        seed: int | None,
+    ) -> None:
+        self._model, self._data, self._seed, self._states = model, data, seed, states
+        self._custom_objects, self._adapter = custom_objects, DataAdapter(model)
+        self._setup: Any = None
+        self._drawing: Any = SecretDraws(model).during_task if seed is None else contextlib.nullcontext
+        self._consent, self._large = consent, large
+        self._counts: dict[tuple[str, ...], dict[str, bytes]] = {}  # what it remembers, by run, kind and data
+        self.lent = LentModel(model, keeps_values=large is None)
+        self.is_unadapted = readiness.hinders_calls(model)
+        self._adapted: str | None = None  # the version of what the server's layers have learnt that the model has
+
+    def introduction(self) -> Message:
+        """A model that is not adapted cannot be built yet, so it is described as it was made."""
+        as_made = description.of(self._model) if self.is_unadapted else None
+        forms = self._forms(build=not self.is_unadapted)
+        self._empty = not any(forms.values())
+        model = {"model": as_made or description.of(self._model), "unadapted": self.is_unadapted}
+        return Message({**model, **forms, "names": self._adapter.names, "custom_objects": list(self._custom_objects)})
+
+    def _forms(self, build: bool) -> dict[str, Any]:
+        """Those of the data. Building the model on it shows before any round whether the two fit."""
+        executor, forms = remote.RemoteExecutor(TrainerCache(self._model, Config(jit_compile=False), self._adapter)), {}
+        for name, training in ("data", True), ("validation_data", False):
+            task, failures = Task(training, 0, 0, Batching()), list[Failure]()
+            clients = self._as_client(name, "this worker")
+            with self._building():
+                group = executor.load(task, clients, list(clients), failures)
+                _raise_any(failures)
+                if group and build:
+                    executor.cache.trainer(group, task)
+            found = group[0].signatures() if group else []
+            forms[name] = joining.describe(functools.reduce(Signature.covering, found) if found else None)
+        return forms
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        """For whatever may make the model's weights."""
+        if self._large is None:
+            yield
+            return
+        with self._large.building():
+            yield
+        self._large.settle(self._model)
+
+    def take_adapted(self, path: str, connection: Connection) -> None:
+        """Gives the model what the server's layers have learnt. If that is all of them, it is built and compared."""
+        answer = connection.call(f"{path}/adapted") or Message()
+        with self._building():
+            servers = adapted_layers.take(answer, self._model)
+        if servers is not None:
+            adapted_layers.require_same({"vocabularies": servers["vocabularies"]}, self._model)
+            self._forms(build=True)
+            adapted_layers.require_same(servers, self._model)
+
+    def describe(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return describe(fields, self._model)
+
+    def _next_seed(self) -> int:
+        """A secret is never used twice, or two tasks would have the same noise, and their difference none."""
+        return secrets.randbits(128) if self._seed is None else self._seed
+
+    def perform(self, client: str, message: Message, connection: Connection) -> Message:
+        """Raises `Declined` if the site does not take the task."""
+        if self._empty:  # its model has not been checked
+            if "secure" in message.fields:
+                return self._securely(client, message.fields, secure_worker.Work(), connection)
+            return _NO_EXAMPLES
+        fields, is_survey = message.fields, message.fields["kind"] == "adapt"
+        self._consent.check_task(fields, self._model)
+        self._adapter.names = {**self._adapter.names, **fields["names"]}
+        # A model that could be built gets its moments as weights, except in a survey, which fetches none.
+        if (self.is_unadapted or is_survey) and fields["adapted"] != self._adapted:
+            self.take_adapted(f"tasks/{fields['lease']}", connection)
+            self._adapted = fields["adapted"]
+        with self._drawing():
+            return (self._survey if is_survey else self._perform)(client, message, connection)
+
+    def _survey(self, client: str, message: Message, connection: Connection) -> Message:
+        summarize = functools.partial(self._summarized, client, message)
+        if "secure" in message.fields:
+            return self._securely(client, message.fields, secure_work.Surveying(summarize), connection)
+        examples, arrays = summarize()
+        return Message({"examples": examples}, arrays)
+
+    def _summarized(self, client: str, message: Message) -> tuple[int, dict[str, np.ndarray]]:
+        """The number of examples, and their statistics."""
+        task, survey = tasks.read_survey(message, self._next_seed())
+        clients = self._as_client(message.fields["data"], client)
+        if clients._collation.collate is not None:  # it has nothing to pad if it gets one example at a time
+            task = dataclasses.replace(task, batching=Batching(1))
+        executor = SiteExecutor(TrainerCache(self._model, Config(), self._adapter), self._consent)
+        failures: list[Failure] = []
+        with self._building():
+            group = executor.load(task, clients, list(clients), failures)
+            _raise_any(failures)
+            if not group:
+                return 0, {}
+            arrays = Summarizer(self._model, survey.request, survey.weights).arrays(group[0])
+        return group[0].size, arrays
+
+    def _perform(self, client: str, message: Message, connection: Connection) -> Message:
+        fields = message.fields
+        if (setup := tasks.setup_of(message)) != self._setup:
+            self.lent.note()
+            self._setup = None  # the model is changed even if this raises
+            config = tasks.adopt(message, self._model, self._custom_objects)
+            self._executor = SiteExecutor(TrainerCache(self._model, config, self._adapter), self._consent)
+            self._setup = setup
+        executor = self._executor
+        if fields["kind"] in tasks.LEARNING:
+            self.lent.check_not_loosened(executor.cache.config.algorithm if fields["kind"] == "train" else None)
+        task = tasks.read(message, self._next_seed(), self._consent.sampler, self._custom_objects)
+        if task.returns_update:
+            task = dataclasses.replace(task, site_transforms=self._consent.transforms)
+        executor.server = store = _Store(
+            connection, f"tasks/{fields['lease']}", fields["layout"], bool(task.transforms), self.lent.note
+        )
+        executor.cache.start_call()
+        remote.Rates(self._model).set(fields["rates"])
+        clients = self._as_client(fields["data"], client)
+        job = Job(task, clients, list(clients), executor)
+        if fields["kind"] == "reads" and "secure" in fields:
+            return self._securely(client, fields, secure_work.ReadingWork(executor, job), connection)
+        if fields["kind"] == "reads":
+            failures: list[Failure] = []
+            readings = list(executor.readings(job, failures))
+            _raise_any(failures)
+            return results.of_reading(readings[0]) if readings else _NO_EXAMPLES
+        if fields["payloads"]:
+            job = dataclasses.replace(job, task=dataclasses.replace(task, payloads=store.payloads()))
+        state = self._state_for(fields)
+        job = dataclasses.replace(job, states={client: state or NO_STATE})
+        run = functools.partial(self._run, client, fields)
+        if "secure" in fields:
+            return self._securely(client, fields, secure_work.Running(executor, job, run), connection)
+        found, version = run(job)
+        if found is None:
+            return _NO_EXAMPLES
+        result = results.of_results(found, job.task)
+        more: dict[str, Any] = {"local_version": version} if version else {}
+        more |= {"lost_state": True} if state is None and task.returns_update else {}
+        return dataclasses.replace(result, fields={**result.fields, **more})
+
+    def _state_for(self, fields: Mapping[str, Any]) -> ClientState | None:
+        """Returns None if it is lost. Training can then start afresh, as a newcomer does, but evaluation cannot."""
+        state = self._states.get(fields["local_weights"]["start"])
+        fix = "To keep it when the worker is started again, give run_worker the same `directory` each time"
+        if state is None and fields["kind"] == "evaluate" and fields["setup"]["local"]:
+            raise Declined("the site has lost its local weights. Call fed.fit or fed.reconstruct first", f" {fix}.")
+        if state is None and fields["kind"] == "train":
+            warnings.warn(
+                f"{tasks.label(fields)} starts afresh here, since this worker has lost its local weights or other "
+                f"state of its earlier rounds. {fix}.",
+                ClientWarning,
+                stacklevel=2,
+            )
+        return state
+
+    def _securely(
+        self, client: str, fields: Mapping[str, Any], work: secure_worker.Work, connection: Connection
+    ) -> Message:
+        memory = self._counts.setdefault((fields["run"], fields["kind"], fields["data"]), {})
+        return secure_worker.take_part(fields, client, work, connection, self._consent.secure_floor, memory)
+
+    def _run(self, client: str, fields: Mapping[str, Any], job: Job) -> tuple[ClientResults | None, str | None]:
+        """The results, if there are examples, and the version of the state that is kept of them."""
+        on_server, keep_all = Unaggregated(fields["by_readers"]), Details(update_bytes=math.inf)
+        result = self._executor.run(dataclasses.replace(job, aggregator=lambda _: on_server, details=keep_all))
+        _raise_any(result.failures)
+        if not result.kept:
+            return None, None
+        if not (job.task.training and client in result.states):
+            return result.kept[0], None
+        run = RunIdentity(fields["run"], fields["run_name"])
+        return result.kept[0], self._states.put(run, result.states[client], fields["local_weights"]["keep"])
+
+    def _as_client(self, name: str, client: str) -> Clients:
+        data = self._data[name]
+        return Clients({}) if data is None else data._like({client: data[data._ids[0]]})
+
+
+def _raise_any(failures: list[Failure]) -> None:
+    if failures:
+        raise failures[0].error
+
+
+@dataclasses.dataclass(frozen=True)
+class _Store:
+    """The task store as the `WeightSource` of one task."""
+
+    connection: Connection
+    path: str
+    layout: Mapping[str, Any]
+    packs_ids: bool
+    on_use: Callable[[Sequence[Any]], None]  # is told of variables before they get the server's values
+
+    def agree(self, program: Program) -> None:
+        self.on_use(program.plan.variables)
+        if (ours := layout(program)) != self.layout:
+            pairs = zip(program.plan.weights, ours["weights"], self.layout["weights"], strict=False)
+            what = next(
+                (f"weight {w.path!r} is {a} here and {b} there" for w, a, b in pairs if a != b),
+                "metrics or other variables differ",
+            )
+            raise EngineError(
+                f"The worker's model trains otherwise than the server's: its {what}. Make and compile it as the "
+                "server's, and give its data the same form as other workers'."
+            )
+
+    def whole(self, held: Mapping[int, str | None]) -> remote.Whole:
+        answer = self._ask("weights", Message({"held": {str(i): version for i, version in held.items()}}))
+        return {int(i): (answer.tensors[i], version) for i, version in answer.field("versions", dict).items()}
+
+    def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
+        request = Message({"weight": position}, {"rows": rows.astype(np.int64)})
+        if self.packs_ids:
+            parts, content = packing.pack(request.tensors)
+            request = Message({"weight": position, "parts": parts}, {"packed": np.frombuffer(content, np.uint8)})
+        return self._ask("rows", request).tensors["values"]
+
+    def squared_norm(self, position: int) -> float:
+        return float(self._ask("rows", Message({"weight": position, "norm": True})).tensors["squared_norm"])
+
+    def payloads(self) -> dict[Any, np.ndarray]:
+        arrays = named_arrays.unflatten(self._ask("payloads", Message()).tensors)
+        return {key: values_of(array) for key, array in arrays.items()}
+
+    def _ask(self, name: str, message: Message) -> Message:
+        return self.connection.call(f"{self.path}/{name}", message) or Message()

@@ -1,0 +1,1 @@
+"""The loops of `fit` and `evaluate`, and what feeds their callbacks. Not public."""

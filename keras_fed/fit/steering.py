@@ -1,0 +1,233 @@
+"""Keeps callbacks from steering a private run by metrics that have no noise, which epsilon does not cover."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fed import keras_internals
+from keras_fed.backends.common import optimizers
+from keras_fed.backends.tensorflow import devices, tf_internals
+from keras_fed.callbacks.callback import MetricsContext
+from keras_fed.data import digest
+from keras_fed.data.clients import Clients
+from keras_fed.errors import ArgumentError
+from keras_fed.inspection import reachable_state
+from keras_fed.inspection.trace_key import TraceKey
+from keras_fed.server.server import Server
+
+_COVERED = ("epsilon", "clip_norm", "learning_rate", "lr")
+_LOGGERS = (keras.callbacks.CSVLogger, keras.callbacks.History)
+
+
+class Steering:
+    """Watches the callbacks of one private fit. Each may read the training clients' metrics or change the run.
+
+    One that has read them and then makes a change gets an error, and the change is taken back. So does one that
+    shares a variable with it.
+
+    Args:
+        amount: The function that gives clients their `local_epochs` or `local_steps`, if there is one.
+    """
+
+    def __init__(
+        self, server: Server, callbacks: Sequence[Any], clients: Clients, validation: Clients | None, amount: Any
+    ) -> None:
+        self._server, self._callbacks, self._amount = server, callbacks, amount
+        self._clients, self._validation = clients, validation
+        self._overwritten: set[str] = set()  # the covered names under which a transform has put other values
+        self._key = TraceKey.of(server.model)
+        self._has_read: dict[int, str] = {}  # what, by `id` of the callback
+        for callback in callbacks:
+            stock = keras.callbacks.EarlyStopping | keras.callbacks.ReduceLROnPlateau
+            chooses = isinstance(callback, stock) or getattr(callback, "save_best_only", False)
+            if chooses and not self._is_covered(name := getattr(callback, "monitor", "epsilon")):
+                raise _refusal(callback, f"goes by {name!r}")
+
+    def tell(self, callback: Any, hook: str, *args: Any) -> None:
+        """Calls a hook, whose last argument is the logs."""
+        *first, logs = args
+        if type(callback) is keras.callbacks.TerminateOnNaN:  # the loss of a round that sampled nobody is NaN
+            logs = {}
+        if _only_logs(callback) or _ignores(callback, hook):
+            getattr(callback, hook)(*first, logs)
+            return
+        watched = _Watched(logs, self._on_read(callback, "val_" * hook.startswith("on_test")))
+        with self._watching(callback):
+            getattr(callback, hook)(*first, watched)
+        logs.clear()
+        logs.update(dict.items(watched))
+
+    def transform(self, callback: Any, metrics: dict[str, Any], context: MetricsContext) -> Any:
+        """Calls `transform_metrics`. Returns its result, or the metrics if it has changed them in place."""
+        on_read = self._on_read(callback, "val_" * (context.phase == "val"))
+        watched = _Watched(metrics, on_read)
+        with self._watching(callback):
+            result = callback.transform_metrics(watched, context)
+            for name in vars(context).keys() & {"clients", "updates"}:  # each is there once it has been asked for
+                on_read(f"context.{name}")
+        result = dict(dict.items(watched)) if result is None or result is watched else result
+        if id(callback) in self._has_read and context.phase == "train" and isinstance(result, Mapping):
+            changed = (name for name, value in result.items() if value is not metrics.get(name))
+            self._overwritten |= {name for name in changed if name in _COVERED or str(name).startswith("val_")}
+        return result
+
+    @functools.cached_property
+    def _is_held_out(self) -> bool:
+        return self._validation is not None and not _share_data(self._clients, self._validation)
+
+    def _is_covered(self, name: str) -> bool:
+        return name not in self._overwritten and (name in _COVERED or (name.startswith("val_") and self._is_held_out))
+
+    def _on_read(self, callback: Any, prefix: str = "") -> Callable[[Any], None]:
+        def on_read(name: Any) -> None:
+            if not self._is_covered(f"{prefix}{name}"):
+                self._has_read.setdefault(id(callback), f"{prefix}{name}")
+
+        return on_read
+
+    @contextlib.contextmanager
+    def _watching(self, callback: Any) -> Iterator[None]:
+        if not self._key.is_current():
+            self._key = TraceKey.of(self._server.model)
+        before = _Controls(self._server, self._key)
+        others = [each for each in (*self._callbacks, self._amount) if each is not callback and _may_act(each)]
+        reached = list(map(reachable_state.snapshot, others))
+
+        def on_evaluation(clients: Clients) -> None:
+            if _share_data(self._clients, clients):
+                self._on_read(callback)("an evaluation of the training clients")
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self._server.records, "on_evaluation", None)
+            self._server.records.on_evaluation = on_evaluation
+            for history in self._callbacks:  # which `model.history` leads to
+                if isinstance(history, keras.callbacks.History) and history is not callback:
+                    stack.callback(setattr, history, "history", history.history)
+                    history.history = _Watched(history.history, self._on_read(callback))
+            yield
+        if (read := self._has_read.get(id(callback))) is None:
+            return
+        change = before.take_back()
+        for other, was in zip(others, reached, strict=True):
+            if reachable_state.snapshot(other) != was:
+                self._has_read.setdefault(id(other), read)
+        if self._amount is not None and id(self._amount) in self._has_read:
+            change = change or "changed a variable that the function for `local_epochs` or `local_steps` reads"
+        if change:
+            raise _refusal(callback, f"has read {read!r} and then {change}")
+
+
+def _may_act(item: Any) -> bool:
+    return item is not None and not _only_logs(item)
+
+
+def _only_logs(callback: Any) -> bool:
+    """Whether this is a stock callback that passes the metrics on and changes nothing."""
+    ours = type(callback).__module__.startswith("keras_fed.")
+    return ours or type(callback) in _LOGGERS
+
+
+def _ignores(callback: Any, hook: str) -> bool:
+    """Whether the hook is still Keras's empty one. Those of training batches call on an older name."""
+    hooks = {hook, hook.replace("train_batch", "batch")}
+    base = keras.callbacks.Callback
+    return all(getattr(getattr(callback, name), "__func__", None) is getattr(base, name) for name in hooks)
+
+
+def _refusal(callback: Any, what: str) -> ArgumentError:
+    return ArgumentError(
+        f"With `privacy`, the callback {type(callback).__name__} {what}. The metrics of the training clients have no "
+        "noise, so epsilon does not cover what they decide. Go by a `val_` metric of held-out `validation_data`, by "
+        "`epsilon` or by the round, and do any logging in a callback of its own."
+    )
+
+
+def _share_data(clients: Clients, validation: Clients) -> bool:
+    """Whether some validation client is a training client, with the very same arrays, or all have equal ones."""
+    if clients._is_elsewhere:
+        return clients[clients._ids[0]].validation == validation[validation._ids[0]].validation
+    if clients._is_lazy or validation._is_lazy:
+        return clients._data is validation._data
+
+    def identities(population: Clients) -> set[Any]:
+        return {tuple(map(id, data[:2])) if isinstance(data, tuple) else id(data) for data in population.values()}
+
+    if not identities(clients).isdisjoint(identities(validation)):
+        return True
+    ours = digest.of_population(clients) if len(clients) == len(validation) else None
+    return ours is not None and ours == digest.of_population(validation)
+
+
+class _Controls:
+    """All that a callback can change of a run, as it is now. Holding a variable's value does not copy it."""
+
+    def __init__(self, server: Server, key: TraceKey) -> None:
+        self._model = model = server.model
+        held = model.optimizer, server.optimizer.given, *keras_internals.other_optimizers(model).values()
+        rates = [keras_internals.rate_setting(inner) for optimizer in held for inner in optimizers.inside(optimizer)]
+        self._variables = keras_internals.distinct(
+            [*keras_internals.weights(model), *keras_internals.held_variables(model), *rates]
+        )
+        self._values = [tf_internals.read(variable) for variable in self._variables]
+        self._stops, self._key = model.stop_training, key
+
+    def take_back(self) -> str | None:
+        """Restores the variables and `stop_training`, and says what had been changed."""
+        changed = [(v, was) for v, was in zip(self._variables, self._values, strict=True) if _differs(v, was)]
+        for variable, was in changed:
+            keras_internals.storage(variable).assign(was)
+            devices.mirror([variable])
+        stops, self._model.stop_training = self._model.stop_training, self._stops
+        if changed:
+            return f"set {keras_internals.path(changed[0][0])!r}"
+        if stops != self._stops:
+            return "set `stop_training`"
+        is_as_before = self._key.is_current() or self._key == TraceKey.of(self._model)
+        return None if is_as_before else "changed the model's settings"
+
+
+def _differs(variable: Any, was: Any) -> bool:
+    now, then = np.asarray(tf_internals.view(tf_internals.read(variable))), np.asarray(tf_internals.view(was))
+    is_same_memory = now.ctypes.data == then.ctypes.data
+    return not is_same_memory and now.tobytes() != then.tobytes()
+
+
+class _Watched(dict[str, Any]):
+    """A copy of a dict that reports the key of each value that is read."""
+
+    def __init__(self, content: Mapping[str, Any], on_read: Callable[[Any], None]) -> None:
+        super().__init__(content)
+        self._on_read = on_read
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        self._on_read(key)
+        return value
+
+    def __iter__(self) -> Iterator[str]:  # with this, `dict(logs)` and `**logs` go through `__getitem__`
+        return super().__iter__()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.get(key)
+        return super().pop(key, *default)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)

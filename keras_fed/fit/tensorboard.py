@@ -1,0 +1,68 @@
+"""Stands in for Keras's TensorBoard callback: gives it rounds in a form that it can log, and adds histograms."""
+
+import contextlib
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed import keras_internals
+from keras_fed.backends.common import optimizers
+from keras_fed.errors import require
+
+_COUNTING_HOOKS = ("on_epoch_begin", "on_train_batch_end", "on_epoch_end", "on_test_end")
+
+
+class TensorBoardAdapter:
+    """The stand-in for one TensorBoard callback."""
+
+    def __init__(self, callback: keras.callbacks.TensorBoard) -> None:
+        require("tensorboard", "tensorboard", "The TensorBoard callback")
+        self._callback = callback
+
+    def tell(self, hook: str, round_index: int, *args: Any) -> None:
+        # At its end a round reads as its own number, by which schedules go. To count as a step, it begins one lower.
+        step = round_index - 1 if hook == "on_epoch_begin" else round_index
+        with self._counting(step) if hook in _COUNTING_HOOKS else contextlib.nullcontext():
+            getattr(self._callback, hook)(*args[:-1], _scalars(args[-1]))
+        if hook == "on_epoch_end":  # a round can take long, and a run can be killed
+            for phase in ("train", "val")[: 1 + any(name.startswith("val_") for name in args[-1])]:
+                keras_internals.tensorboard_writer(self._callback, phase).flush()
+
+    @contextlib.contextmanager
+    def _counting(self, step: int) -> Iterator[None]:
+        """The callback goes by the step count of the model's optimizer, of which only copies take steps."""
+        model = self._callback.model
+        counted = [model.optimizer, *optimizers.inside(model.optimizer)]
+        counters = keras_internals.distinct(
+            [*map(keras_internals.iterations, counted), *keras_internals.batch_counters(model)]
+        )
+        before = [counter.numpy() for counter in counters]
+        for counter in counters:
+            counter.assign(step)
+        try:
+            yield
+        finally:
+            for counter, value in zip(counters, before, strict=True):
+                counter.assign(value)
+
+    def histograms(self, clients: Any, round_index: int, phase: str) -> None:
+        writer = keras_internals.tensorboard_writer(self._callback, "train" if phase == "train" else "val")
+        with writer.as_default(), tf.summary.record_if(True):
+            for name, column in clients.drop(columns="round").select_dtypes("number").items():
+                values = column.to_numpy(np.float64)
+                tf.summary.histogram(f"clients/{name}", values[np.isfinite(values)], step=round_index)
+
+
+def _scalars(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """A metric with a value per class becomes one per class. What is no number is left out."""
+    found = {}
+    for name, value in logs.items():
+        if isinstance(value, numbers.Real):
+            found[name] = value
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
+            found |= {f"{name}/{i}": entry for i, entry in enumerate(value.ravel().tolist())}
+    return found

@@ -1,0 +1,244 @@
+"""What a Keras model holds, how it was compiled, and its step."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_fed.keras_internals.optimizers import is_optimizer
+from keras_fed.keras_internals.variables import attributes, distinct, is_variable
+from keras_fed.keras_internals.version import KERAS3
+
+SAVE_COUNTERS = ("_batches_seen_since_last_saving",)  # what a ModelCheckpoint with a number as `save_freq` goes by
+_SHARED = "_keras_fed_shared"
+_TRACES = ("train_function", "test_function", "predict_function", "train_tf_function")
+_BOOKKEEPING = {
+    *_TRACES,
+    # What a call notes.
+    *("built", "_built", "_called", "_losses", "_loss_ids", "_losses_override", "_thread_local", "_build_shapes_dict"),
+    *("_build_input_shape", "_saved_model_inputs_spec", "_saved_model_arg_spec", "_parent_path", "_path"),
+    # What `fit`, `evaluate` and `predict` note.
+    *("stop_training", "stop_evaluating", "stop_predicting", "_eval_epoch_iterator", "_eval_data_handler"),
+    *("_call_result", "_allow_sum_over_batch_size", "_weight_decay_by_var_key"),
+    # What is made of the arguments of `compile` at the first step.
+    *("_compile_config", "_compile_loss", "_compile_metrics", "compiled_loss", "compiled_metrics", "_num_labels"),
+    # Indexes of what other attributes hold, and the wiring of a functional model, which is fixed.
+    *("_tracker", "_obj_reference_counts_dict", "_inbound_nodes", "_outbound_nodes", "_inbound_nodes_value"),
+    *("_outbound_nodes_value", "_nodes", "_nodes_by_depth", "_operations_by_depth", "_network_nodes", "_auto_config"),
+    *("_call_signature", "_call_spec", "_layer_call_argspecs", "_tensor_usage_count", "_auto_get_config"),
+    # An optimizer's indexes, and its rate, which no trace holds by value.
+    *("_trainable_variables_indices", "_index_dict", "_exclude_from_weight_decay_cache", "_learning_rate"),
+}
+
+
+def layers(model: Any) -> list[Any]:
+    """The model and every layer in it, at any depth."""
+    return list(model._flatten_layers())
+
+
+def metrics(model: keras.Model) -> list[Any]:
+    """The model's metrics, with those that Keras 3 bundles at `compile` taken out of their bundle."""
+    bundle: Any = getattr(model, "_compile_metrics", None)
+    return [inner for metric in model.metrics for inner in (metric.metrics if metric is bundle else [metric])]
+
+
+def state_of(metric: Any) -> list[Any]:
+    """Keras 3 does not track the plain `tf.Variable`s of a metric."""
+    return distinct([*metric.variables, *vars(metric).values()])
+
+
+def metric_variables(model: keras.Model) -> list[Any]:
+    return distinct([v for metric in metrics(model) for v in state_of(metric)])
+
+
+def weights(model: keras.Model) -> list[Any]:
+    """The model's weights, less what Keras 2 counts among them: metric state, and tf-idf weights of open size."""
+    state = {id(v) for v in metric_variables(model)}
+    listed = model.weights if KERAS3 or model.built else [v for layer in model.layers for v in layer.weights]
+    untracked = [v for v in held_variables(model) if isinstance(v, tf.Variable) and v.trainable] if KERAS3 else []
+    sized = (v for v in distinct([*listed, *untracked]) if v.trainable or None not in tuple(v.shape))
+    return [v for v in sized if id(v) not in state]
+
+
+def model_variables(model: keras.Model) -> list[Any]:
+    """In Keras 3 these include the state of seed generators. Keras 2 has none there, and raises if it is unbuilt."""
+    return model.variables if KERAS3 else []
+
+
+def weights_of(layer: Any) -> list[Any]:
+    """Those of a layer and of all inside it, which need not be built."""
+    names = (
+        ("_trainable_variables", "_non_trainable_variables")
+        if KERAS3
+        else ("_trainable_weights", "_non_trainable_weights")
+    )
+    return distinct([v for inner in layers(layer) for name in names for v in vars(inner).get(name, ())])
+
+
+def stored_weights(model: keras.Model) -> list[Any]:
+    """The model's weights, in an order that freezing layers does not change."""
+    listed = weights(model)
+    known = set(map(id, listed))
+    return distinct([*(weight for weight in weights_of(model) if id(weight) in known), *listed])
+
+
+def held_variables(model: keras.Model) -> list[Any]:
+    """Those in its layers' attributes. Some are no weights: an RNN's states, and in Keras 3 any `tf.Variable`."""
+    values = [value for layer in layers(model) for value in vars(layer).values()]
+    lists = [value if isinstance(value, list) else [value] for value in values]
+    return distinct([item for items in lists if items and not np.isscalar(items[0]) for item in items])  # no vocabulary
+
+
+def settings_of(holder: Any) -> dict[str, Any]:
+    """The attributes of a layer, weight, loss, metric, optimizer or other object, less Keras's bookkeeping."""
+    if is_variable(holder):
+        return {name: getattr(holder, name, None) for name in ("trainable", "regularizer", "constraint")}
+    return {
+        name: value
+        for name, value in getattr(holder, "__dict__", {}).items()
+        if name not in _BOOKKEEPING and not name.startswith("_self_") and not isinstance(value, keras.callbacks.History)
+    }
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether it is a tensor of a graph or of the functional API, which has no value."""
+    if isinstance(value, tf.__internal__.CompositeTensor):
+        return any(map(tf.is_symbolic_tensor, tf.nest.flatten(value, expand_composites=True)))
+    return tf.is_symbolic_tensor(value) or type(value).__name__.endswith("KerasTensor")
+
+
+def forget_traces(model: keras.Model) -> None:
+    """Makes the model's own `predict`, `evaluate` and `fit` trace it again."""
+    for name in _TRACES:
+        if getattr(model, name, None) is not None:
+            setattr(model, name, None)
+
+
+def model_resources(model: keras.Model) -> list[Any]:
+    """What a SavedModel must hold beside variables: hash tables, their files, and SavedModels that layers wrap."""
+    held = [item for layer in layers(model) for value in vars(layer).values() for item in _items(value)]
+    kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)
+    return [item for item in held if isinstance(item, kinds) or hasattr(item, "tensorflow_git_version")]
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, dict | list | tuple):
+        return [item for held in (value.values() if isinstance(value, dict) else value) for item in _items(held)]
+    return [value]
+
+
+def other_optimizers(model: keras.Model) -> dict[str, Any]:
+    """Those that a custom step keeps in attributes of its own."""
+    return {name: value for name, value in vars(model).items() if is_optimizer(value) and name != "optimizer"}
+
+
+def use_eager_classes(model: keras.Model) -> None:
+    """When TFF makes a layer in a graph, Keras 2 turns its whole class into that of TensorFlow 1, until the next."""
+    if not KERAS3:
+        for layer in layers(model):
+            layer.__new__(type(layer))
+
+
+def is_compiled(model: keras.Model) -> bool:
+    return bool(model.compiled if KERAS3 else model._is_compiled)
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    return dict(model._compile_config.config) if is_compiled(model) else {}
+
+
+def compile_state(model: keras.Model) -> tuple[Any, ...]:
+    """Objects that `compile` replaces."""
+    return getattr(model, "optimizer", None), getattr(model, "_compile_config", None)
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def declared_inputs(model: keras.Model) -> Any:
+    """The nest of `keras.Input`s that the user gave the model, or None if they gave none."""
+    if not KERAS3:
+        declared = model._is_graph_network and getattr(model, "_has_explicit_input_shape", True)
+        return model._nested_inputs if declared else None
+    if not isinstance(model, keras.Sequential):
+        return getattr(model, "_inputs_struct", None)
+    inputs = getattr(model._functional, "_inputs_struct", None)
+    # A Sequential that was built by a call makes up an Input with the shape of that very batch.
+    return None if inputs is None or any(i.shape[0] is not None for i in tf.nest.flatten(inputs)) else inputs
+
+
+def outputs(model: keras.Model) -> Any:
+    """The nest of symbolic outputs of a functional or built Sequential model."""
+    return getattr(model, "_functional", model).output
+
+
+def input_kind(tensor: Any) -> str:
+    if KERAS3:
+        return "sparse" if tensor.sparse else "ragged" if getattr(tensor, "ragged", False) else "dense"
+    return {tf.SparseTensorSpec: "sparse", tf.RaggedTensorSpec: "ragged"}.get(type(tensor.type_spec), "dense")
+
+
+def is_optional(tensor: Any) -> bool:
+    return KERAS3 and bool(getattr(tensor._keras_history.operation, "optional", False))
+
+
+def sharing_objects() -> contextlib.AbstractContextManager[Any]:
+    """Makes a layer that nested models share one object again when a config is read."""
+    from keras.src.saving.serialization_lib import ObjectSharingScope
+
+    return ObjectSharingScope()
+
+
+def batch_counters(model: keras.Model) -> list[tf.Variable]:
+    """Keras 2's TensorBoard callback takes the step of a batch's metrics from the model."""
+    return [] if KERAS3 else [model._train_counter]
+
+
+def tensorboard_writer(callback: keras.callbacks.TensorBoard, phase: str) -> Any:
+    return getattr(callback, f"_{phase}_writer")
+
+
+def mark_shared(tensor: Any) -> None:
+    """Tells `run_step` that this input's length is not the size of the batch. Keras notes masks in the same way."""
+    setattr(tensor, _SHARED, True)
+
+
+def run_step(model: keras.Model, training: bool, batch: Any) -> Any:
+    """The model's own step.
+
+    Keras 3 weighs the loss of each of several outputs by the static size of the batch, and where a trace has none it
+    counts a short batch like a full one. Here it gets the real size. It weighs the whole loss by the length of the
+    first input, which here is the first that is not shared.
+    """
+    step = model.train_step if training else model.test_step
+    losses: Any = getattr(model, "_compile_loss", None)
+    parts = [part for part in tf.nest.flatten(batch) if part is not None]
+    first = next(part for part in parts if not hasattr(part, _SHARED))
+
+    def weigh(update: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
+        return update(value, sample_weight=tf.shape(first)[0] if sample_weight is None else sample_weight)
+
+    def reweigh(update: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
+        return update(value, sample_weight=None if sample_weight is None else tf.shape(first)[0])
+
+    def build(*args: Any) -> None:
+        keras_build(*args)
+        patch()
+
+    def patch() -> None:
+        for tracker in losses.metrics:
+            patches.enter_context(attributes(tracker, update_state=functools.partial(weigh, tracker.update_state)))
+
+    with contextlib.ExitStack() as patches:
+        if hasattr(parts[0], _SHARED) and (total := getattr(model, "_loss_tracker", None)) is not None:
+            patches.enter_context(attributes(total, update_state=functools.partial(reweigh, total.update_state)))
+        if losses is not None:
+            keras_build = losses.build
+            patch()
+            patches.enter_context(attributes(losses, build=build))
+        return step(batch)

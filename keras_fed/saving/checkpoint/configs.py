@@ -1,0 +1,137 @@
+"""Keras objects as their configs, and back in Keras's safe mode."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_fed import keras_internals
+from keras_fed.backends.common import optimizers
+from keras_fed.errors import CheckpointError, gist
+from keras_fed.plumbing.muting import muted
+from keras_fed.plumbing.stored_array import StoredArray
+
+_CODE = ('"__lambda__"', '_type": "lambda"', '"TorchModuleWrapper"')  # where Keras puts bytecode or a pickle
+_SPARE_BYTES = 2**26  # for variables that a checkpoint leaves out, such as those of metrics
+
+
+class NotRebuilt(Exception):
+    """Says why an object cannot be made from what was stored."""
+
+
+def describe(item: Any) -> dict[str, Any]:
+    """An object without a config does not stop a save: whoever loads it can pass the object."""
+    try:
+        with muted(), keras_internals.sharing_objects():
+            text = json.dumps(keras.saving.serialize_keras_object(item))
+    except Exception as error:
+        return {"missing": f"it has no config ({_short(error)})"}
+    for part in tf.nest.flatten(item):
+        if lost := _forgotten(part):
+            return {"missing": f"{type(part).__name__} has no get_config() that gives its arguments {lost}"}
+    if any(sign in text for sign in _CODE):
+        return {"missing": "it holds a lambda or other code, which a checkpoint does not store"}
+    return {"config": json.loads(text)}
+
+
+def _forgotten(item: Any) -> list[str]:
+    """The arguments of a class of the user's that the config which it inherits from Keras leaves out."""
+    kind = type(item)
+    if not hasattr(item, "get_config") or not kind.get_config.__module__.startswith("keras."):
+        return []
+    named = inspect.getfullargspec(kind.__init__)
+    arguments = [] if kind.__init__.__module__.startswith("keras.") else named.args[1:] + named.kwonlyargs
+    return [name for name in arguments if name not in item.get_config()]
+
+
+def rebuild(
+    stored: Mapping[str, Any],
+    custom_objects: Mapping[str, Any],
+    weights: Sequence[Any] = (),
+    complete: Callable[[Any], None] = lambda _: None,
+) -> Any:
+    """`weights` are the stored values that its variables will get. `complete` adds what its config leaves out."""
+    if "missing" in stored:
+        raise NotRebuilt(stored["missing"])
+    try:
+        with (
+            keras_internals.sharing_objects(),
+            _variables_for(weights),
+            muted(".* is unseeded and being called multiple times"),  # once, to measure
+        ):
+            config = copy.deepcopy(stored["config"])  # Keras writes objects into it
+            item = keras.saving.deserialize_keras_object(config, dict(custom_objects), safe_mode=True)
+            complete(item)
+            return item
+    except Exception as error:
+        cause: BaseException = error
+        while not isinstance(cause, CheckpointError) and (inner := cause.__cause__ or cause.__context__):
+            cause = inner
+        if isinstance(cause, CheckpointError):
+            raise cause from None
+        raise NotRebuilt(f"Keras could not make it from its config ({_short(cause)})") from error
+
+
+def _short(error: BaseException) -> str:
+    return gist(error).split(". ")[0]
+
+
+@contextlib.contextmanager
+def _variables_for(weights: Sequence[Any]) -> Iterator[None]:
+    """A config can ask for weights of any size, so each is measured before it is made.
+
+    Large ones start as zeros, since an initializer needs room for several copies.
+    """
+    limit = sum(weight.nbytes for weight in weights) + _SPARE_BYTES
+    large = [weight.shape for weight in weights if isinstance(weight, StoredArray)]
+
+    def create(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+        nonlocal limit
+        value = kwargs["initial_value"]
+        value = tf.function(value, autograph=False).get_concrete_function().outputs[0] if callable(value) else value
+        shape = tf.TensorShape(getattr(value, "shape", ()))
+        limit -= shape.num_elements() or 0  # no element takes less than a byte
+        if limit < 0:
+            raise CheckpointError(
+                f"The checkpoint has been altered: it declares a weight of shape {tuple(shape)}, which it cannot hold."
+            )
+        if shape.is_fully_defined() and tuple(shape) in large and callable(kwargs["initial_value"]):
+            kwargs["initial_value"] = functools.partial(tf.zeros, shape, value.dtype)
+        return next_creator(**kwargs)
+
+    with tf.variable_creator_scope(create):
+        yield
+
+
+def tuning(optimizer: Any, weights: Sequence[Any]) -> list[dict[str, Any]]:
+    """For each optimizer inside any wrappers, what a run can change or a config leaves out."""
+    return [
+        {
+            "class": type(inner).__name__,
+            "rate": float(rate.numpy())
+            if keras_internals.is_variable(rate := keras_internals.rate_setting(inner))
+            else None,
+            "undecayed": [
+                i for i, w in enumerate(weights) if inner.weight_decay and not keras_internals.decays(inner, w)
+            ],
+        }
+        for inner in optimizers.all_stepping(optimizer, weights)
+    ]
+
+
+def set_rates(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
+    for inner, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
+        if saved["rate"] is not None and keras_internals.is_variable(rate := keras_internals.rate_setting(inner)):
+            rate.assign(saved["rate"])
+
+
+def set_exemptions(optimizer: Any, weights: Sequence[Any], stored: Sequence[Mapping[str, Any]]) -> None:
+    for inner, saved in zip(optimizers.all_stepping(optimizer, weights), stored, strict=False):
+        if not keras_internals.is_built(inner):
+            keras_internals.exempt_from_decay(inner, [weights[i] for i in saved["undecayed"]])

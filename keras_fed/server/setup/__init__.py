@@ -1,0 +1,1 @@
+"""Turns the arguments of `from_keras` and `fit` into the parts of a server."""

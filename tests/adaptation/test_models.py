@@ -1,0 +1,146 @@
+"""`fed.adapt`, and training without it."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import keras_fed as kf
+from keras_fed.adaptation import layers as states
+from keras_fed.errors import ArgumentError, ModelError, RoundError, SettingWarning
+from tests.adaptation.models import OneHot, Spaced, adapts_in_order, clients, film_vocabulary, functional, ratings
+
+
+def wrapped(model, **options):
+    return kf.FederatedModel.from_keras(model, loss="mse", client_optimizer="sgd", **options)
+
+
+def test_layers_are_adapted_in_order_and_the_result_is_saved_and_exported(tmp_path):
+    fed, x = adapts_in_order("local"), ratings()[["film", "age"]]
+    fed.save(tmp_path / "run.kfed")
+    np.testing.assert_array_equal(kf.FederatedModel.load(tmp_path / "run.kfed").predict(x), fed.predict(x))
+    fed.export(tmp_path / "served")
+    serve = tf.saved_model.load(str(tmp_path / "served")).signatures["serving_default"]
+    (served,) = serve(film=tf.constant(x["film"].tolist()), age=tf.constant(x[["age"]].to_numpy())).values()
+    np.testing.assert_allclose(served, fed.predict(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("make", [OneHot, Spaced])
+def test_an_unbuilt_model_is_refused_then_adapted_and_sized_by_the_data(make, tmp_path):
+    fed, x = wrapped(make()), ratings()[["film", "age"]]
+    with pytest.raises(ModelError, match=r"StringLookup '.*'.* not been adapted.*fed\.adapt\(clients\)"):
+        fed.fit(clients(), verbose=0)
+    fed.adapt(clients())
+    learnt = {key: value for layer in states.learnt(fed.model) for key, value in layer.items()}
+    assert learnt["vocabulary"] == film_vocabulary()[1:]
+    np.testing.assert_allclose(learnt["mean"], x["age"].mean(), rtol=1e-6)
+    fed.save(tmp_path / "run.kfed")
+    loaded = kf.FederatedModel.load(tmp_path / "run.kfed", model=make())
+    for each in fed, loaded:
+        each.fit(clients(), verbose=0)
+    np.testing.assert_array_equal(loaded.predict(x), fed.predict(x))
+
+
+def test_a_sequential_model_without_an_input_takes_raw_text():
+    texts = [np.array(["a b", "b c b"]), np.array(["c d b"])]
+    ours, theirs = (layers.TextVectorization(output_mode="tf_idf") for _ in range(2))
+    fed = wrapped(keras.Sequential([ours, layers.Dense(1)]))
+    fed.adapt([(x,) for x in texts])
+    theirs.adapt(np.concatenate(texts))
+    np.testing.assert_allclose(ours(texts[0]), theirs(texts[0]), rtol=1e-6)
+    fed.fit([(x, np.ones(len(x))) for x in texts], verbose=0)
+    assert fed.model.layers[-1].kernel.shape == (5, 1)
+
+
+@pytest.mark.parametrize(("length", "side"), [(None, "right"), (4, "right"), (4, "left")])
+def test_padding_is_not_counted_and_a_shared_layer_sees_all_its_inputs(length, side):
+    past, item = keras.Input((length,), dtype="int64", name="past"), keras.Input((1,), dtype="int64", name="item")
+    ids, table, scale = layers.IntegerLookup(), layers.Embedding(9, 1), layers.Normalization(axis=None)
+    pool = layers.GlobalAveragePooling1D()
+    fed = wrapped(keras.Model([past, item], [pool(table(ids(past))) * pool(table(ids(item))), scale(past)]))
+    data = [({"past": [[5, 7, 7], [], [9]], "item": np.array([3, 3, 3])},)]
+    fed.adapt(kf.Clients(data, pad_side=side))
+    assert ids.get_vocabulary() == [-1, 3, 7, 9, 5] and scale.get_weights()[:2] == [7, 2]
+
+
+def test_labels_that_the_loss_looks_up_count_too():
+    class Retrieval(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.ids, self.table = layers.StringLookup(), layers.Embedding(5, 2)
+
+        def call(self, x):
+            return self.table(self.ids(x))
+
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, **kwargs):
+            return tf.reduce_sum(y_pred * self.table(self.ids(y)))
+
+    fed = kf.FederatedModel.from_keras(Retrieval(), client_optimizer="sgd")
+    fed.adapt([(np.array(["a", "b"]), np.array(["c", "b"]))])
+    assert fed.model.ids.get_vocabulary() == ["[UNK]", "b", "c", "a"]
+
+
+def test_a_failure_changes_nothing():
+    fed = wrapped(functional(rows=5))
+    with pytest.raises(ModelError, match="'films' would give 8 ids, but the Embedding 'table' has 5 rows"):
+        fed.adapt(clients())
+    assert states.learnt(fed.model) == [None] * 3
+    loads, given = [], clients()
+
+    def load(client):
+        loads.append(client)
+        return given[client if len(loads) < 10 else "gone"]  # in the second stage
+
+    fed = wrapped(functional())
+    with pytest.raises(RoundError, match="adapt covers every client"):
+        fed.adapt(kf.Clients.from_function(range(4), load))
+    assert states.learnt(fed.model) == [None] * 3
+
+
+def test_a_private_run_refuses():
+    fed = wrapped(functional(), privacy=kf.privacy.GaussianDP(clip_norm=1.0, noise_multiplier=1.0, delta=1e-5))
+    with pytest.raises(ArgumentError, match="would void the guarantee"):
+        fed.adapt(clients())
+
+
+def test_only_a_normalization_without_moments_is_refused_or_adapted():
+    given, assigned = layers.Normalization(mean=1.0, variance=4.0), layers.Normalization()
+    fed = wrapped(keras.Sequential([keras.Input((1,)), given, assigned, layers.Normalization(name="bare")]))
+    assigned.set_weights([np.array([1.0]), np.array([1.0]), np.array(0)])
+    fed.model.add(layers.Dense(1))
+    data = [(np.array([[1.0], [5.0]]), np.zeros(2))]
+    fed.build(data)
+    for call in fed.fit, fed.evaluate:
+        with pytest.raises(ModelError, match=r"^Normalization 'bare' has not been adapted.*fed\.adapt"):
+            call(data, verbose=0)
+    fed.adapt(data)  # it gets -1 and 1, whose moments are the initial ones
+    assert [learnt and learnt["mean"] for learnt in states.learnt(fed.model)].count([1.0]) == 1
+    fed.fit(data, verbose=0)
+
+
+def test_a_lookup_that_the_model_never_calls_does_no_harm():
+    class Spare(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.names, self.out = layers.StringLookup(invert=True, name="names"), layers.Dense(1)
+
+        def call(self, x):
+            return self.out(x)
+
+    fed, data = wrapped(Spare()), [(np.ones((2, 1)), np.zeros(2))]
+    fed.fit(data, verbose=0)
+    with pytest.warns(SettingWarning, match="left out StringLookup 'names'"):
+        fed.adapt(data)
+
+
+def test_a_normalization_that_the_first_data_builds_scales_it_or_is_refused():
+    def fed(**moments):
+        parts = [keras.layers.Normalization(**moments), keras.layers.Dense(1, kernel_initializer="ones")]
+        model = keras.Sequential(parts)
+        return kf.FederatedModel.from_keras(model, loss="mse", client_optimizer="sgd", jit_compile=False)
+
+    clients = [(np.array([[7.0]]), np.zeros(1))]
+    assert fed(mean=1.0, variance=4.0).fit(clients, verbose=0).history["loss"] == pytest.approx([9])
+    with pytest.raises(kf.errors.ModelError, match="not been adapted"):
+        fed().fit(clients, verbose=0)
