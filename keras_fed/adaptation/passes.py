@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layers, readiness, request
 from keras_fed.adaptation.request import Statistics, StatisticsRequest
 from keras_fed.backends.common import diagnostics
-from keras_fed.backends.tensorflow import devices
 from keras_fed.backends.tensorflow.probes import layer_inputs
 from keras_fed.backends.tensorflow.probes.layer_inputs import LayerInputs
 from keras_fed.client.results import Failure
@@ -41,7 +40,7 @@ def adapt(server: Server, clients: Clients, min_clients: int | None) -> None:
     if server.config.privacy is not None and _pending(model):
         raise _not_private()
     try:
-        with devices.apart(model), layers.undone_on_error(model):
+        with backends.active().devices.apart(model), layers.undone_on_error(model):
             _Adaptation(server, clients, min_clients).run()
     finally:
         server.weights.release()

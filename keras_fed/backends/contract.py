@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from keras_fed.backends.common.plan import ModelPlan, Table
 from keras_fed.backends.probes_contract import Probes
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
-from keras_fed.backends.variables_contract import Variables
+from keras_fed.backends.variables_contract import Devices, Variables
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
 from keras_fed.data.batches.batching import PackedBatches
 from keras_fed.data.columns import PackedTensor
+
+
+@dataclasses.dataclass(frozen=True)
+class TableReads:
+    """The rows of one table that several clients read."""
+
+    rows: np.ndarray  # each client's, sorted
+    starts: np.ndarray  # where each client's rows start, and the end
+    local: list[PackedTensor]  # per lookup, its ids as positions among the client's rows
+    real: np.ndarray | None = None  # False for a row that only our padding reads
+
+    def owners(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +115,20 @@ class FastLoop(Loop, Protocol):
         """Ends the use of a fast path that has raised on clients with whom nothing is wrong."""
 
 
+@dataclasses.dataclass(eq=False)
+class Program:
+    """What clients run for one kind of batch. A server whose clients are elsewhere needs only its plan and metrics."""
+
+    plan: ModelPlan
+    metrics: Any
+    _make_loop: Callable[[], Loop]
+    last_loop: Loop | None = None  # `loop`, or its form for stacks of clients
+
+    @functools.cached_property
+    def loop(self) -> Loop:
+        return self._make_loop()
+
+
 def difference(after: np.ndarray, before: np.ndarray) -> np.ndarray:
     """A weight's change, in a type that can be averaged. It may take the memory of `after`."""
     if after.dtype in (np.float32, np.float64):
@@ -113,4 +141,5 @@ class Backend(NamedTuple):
     """All that keras_fed needs of a framework."""
 
     variables: Variables
+    devices: Devices
     probes: Probes

@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.backends.contract import CompactTable, LoopResults, PackedPiece
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.common.plan import Table
+from keras_fed.backends.contract import CompactTable, LoopResults, PackedPiece, Program, TableReads
 from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop
-from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder, TableReads
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
+from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder
 from keras_fed.core.update import Key
 from keras_fed.data.batches.batching import ClientBatches, PackedBatches
 from keras_fed.data.columns import PackedTensor, starts_of

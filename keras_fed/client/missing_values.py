@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_fed.backends.common import diagnostics
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client.results import ClientResults, Failure
 from keras_fed.data.batches.batching import ClientBatches
 from keras_fed.data.columns import Column

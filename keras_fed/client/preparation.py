@@ -5,10 +5,9 @@ from typing import Any
 
 import keras
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.diagnostics import no_loss
-from keras_fed.backends.tensorflow import devices
 from keras_fed.client import option_checks
 from keras_fed.data.matching import text
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, gist
@@ -49,7 +48,7 @@ def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
         if kept:
             kept |= {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
         try:
-            with devices.scope(model):
+            with backends.active().devices.scope(model):
                 model.compile(**(kept | given))
         except TypeError as error:
             raise ModelError(

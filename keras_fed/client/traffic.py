@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
+from keras_fed.backends.common.plan import ModelPlan, Table
 
 
 def down_and_up(plan: ModelPlan, rows_read: Mapping[Table, np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 import tensorflow as tf
 
+from keras_fed import backends
 from keras_fed.algorithms import means
 from keras_fed.backends.common import diagnostics
-from keras_fed.backends.contract import CompactTable, FastLoop, Loop
-from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.compiler import AllFailed, Program, on_any
+from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.contract import CompactTable, FastLoop, Loop, Program, TableReads
+from keras_fed.backends.tensorflow.compiler import AllFailed, on_any
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
-from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder, TableReads
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
+from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder
 from keras_fed.client import shrinkage, traffic, validation
 from keras_fed.client.in_pieces import InPieces
 from keras_fed.client.local_weights import LocalWeights
@@ -266,7 +265,7 @@ class ClientTrainer:
     def _stacked(self, states: Sequence[ClientState], local: LocalWeights) -> dict[Key, np.ndarray]:
         """The clients' dense local weights and payloads, with an entry per client."""
         stacked: dict[Key, np.ndarray] = {
-            i: local.whole(i, tf_internals.view(tf_internals.read(weight.variable)))
+            i: local.whole(i, backends.active().variables.read(weight.variable))
             for i, weight in enumerate(self.plan.weights)
             if weight.local and not weight.sparse
         }
@@ -286,7 +285,7 @@ class ClientTrainer:
                 return shrinkage.without_proxy_rows(before, change, reads, weight.shrinks)
             return RowBatch(reads.rows, change, reads.starts, reads.real), None
         found = shrinkage.from_whole_table(
-            tf_internals.view(tf_internals.read(weight.variable)), change, reads, weight.shrinks
+            backends.active().variables.read(weight.variable), change, reads, weight.shrinks
         )
         if found is None:
             raise ModelError(

@@ -11,10 +11,11 @@ import keras
 from keras_fed import keras_internals
 from keras_fed.adaptation import layer_state, readiness, stand_ins
 from keras_fed.backends.common import diagnostics
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
-from keras_fed.backends.tensorflow.compiler import Program, compile_program
+from keras_fed.backends.contract import Program
+from keras_fed.backends.tensorflow.compiler import compile_program
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.trainer import ClientTrainer
 from keras_fed.core import settings

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.client import named_arrays, packing, validation
 from keras_fed.client.named_arrays import InvalidUpdate
 from keras_fed.client.packing import Packed

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_fed import keras_internals
-from keras_fed.backends.tensorflow.compiler import Program
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.contract import Program
 from keras_fed.client.named_arrays import InvalidUpdate, name_of
 from keras_fed.client.results import ClientResults
 from keras_fed.core.rows import Rows, as_matrix

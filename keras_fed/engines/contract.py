@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_fed.adaptation.request import Statistics, StatisticsRequest
 from keras_fed.aggregation import Aggregator, PerWeight
-from keras_fed.backends.tensorflow.compiler import Program
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.trainer import Reading, RowSource

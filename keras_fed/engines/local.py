@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from keras_fed import backends
 from keras_fed.adaptation import layers
 from keras_fed.adaptation.request import Statistics
 from keras_fed.adaptation.summarizer import Summarizer
 from keras_fed.aggregation import Aggregator
 from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.backends.common import diagnostics
-from keras_fed.backends.tensorflow import devices
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.backends.tensorflow.loops.stacked_loop import StackedLoop
 from keras_fed.backends.tensorflow.tracing import trace
@@ -67,7 +67,7 @@ class LocalRunner:
 
     def __init__(self, cache: TrainerCache, threads: int | None = None) -> None:
         self.cache = cache
-        self._devices = devices.of(cache.model)
+        self._devices = backends.active().devices.of(cache.model)
         self._threads = len(self._devices) or (1 if trace.has_accelerator() else threads or parallel.cores())
 
     def run(self, job: Job) -> RoundResult:

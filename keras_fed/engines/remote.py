@@ -13,9 +13,9 @@ import tensorflow as tf
 from keras_fed import keras_internals
 from keras_fed.adaptation import layer_state
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.contract import Program
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.compiler import Program
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.client.trainer import ClientTrainer
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Task

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
-from keras_fed.backends.tensorflow import devices, tf_internals
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.callbacks.callback import MetricsContext
 from keras_fed.data import digest
 from keras_fed.data.clients import Clients
@@ -182,7 +182,7 @@ class _Controls:
         changed = [(v, was) for v, was in zip(self._variables, self._values, strict=True) if _differs(v, was)]
         for variable, was in changed:
             keras_internals.storage(variable).assign(was)
-            devices.mirror([variable])
+            backends.active().devices.mirror([variable])
         stops, self._model.stop_training = self._model.stop_training, self._stops
         if changed:
             return f"set {keras_internals.path(changed[0][0])!r}"
@@ -193,7 +193,7 @@ class _Controls:
 
 
 def _differs(variable: Any, was: Any) -> bool:
-    now, then = np.asarray(tf_internals.view(tf_internals.read(variable))), np.asarray(tf_internals.view(was))
+    now, then = np.asarray(backends.active().variables.read(variable)), np.asarray(tf_internals.view(was))
     is_same_memory = now.ctypes.data == then.ctypes.data
     return not is_same_memory and now.tobytes() != then.tobytes()
 

@@ -9,7 +9,7 @@ from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.algorithms import ServerContext
 from keras_fed.algorithms import payloads as payload_arrays
 from keras_fed.algorithms.algorithm import overrides
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.client import named_arrays, validation
 from keras_fed.client.named_arrays import InvalidUpdate
 from keras_fed.core import settings

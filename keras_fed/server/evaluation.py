@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_fed import keras_internals
-from keras_fed.backends.tensorflow.sparsity.analysis import owner
+from keras_fed.backends.common.plan import owner
 from keras_fed.client.results import Failure
 from keras_fed.core.task import Batching, Task
 from keras_fed.data.clients import Clients

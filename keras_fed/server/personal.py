@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
-from keras_fed.backends.tensorflow import devices, tf_internals
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.probes import predicted_rows
 from keras_fed.client.state import NO_STATE, ClientState, LocalRows, as_whole
 from keras_fed.core.rows import as_matrix
@@ -60,7 +60,7 @@ def in_model(server: Server, client: Any, inputs: Any = None) -> Iterator[None]:
     written: dict[int, np.ndarray] = {}  # by `id` of a table of which only some rows are written: those rows
 
     def tell_model() -> None:
-        devices.mirror(local.values(), written)
+        backends.active().devices.mirror(local.values(), written)
         if any(layer_state.copies(server.model, weight) for weight in local.values()):
             layer_state.refresh(server.model)
             keras_internals.forget_traces(server.model)
@@ -154,7 +154,7 @@ def local_weights(server: Server) -> dict[int, Any]:
 
 
 def _value(weight: Any) -> np.ndarray:
-    return tf_internals.view(tf_internals.read(weight))
+    return backends.active().variables.read(weight)
 
 
 def _checked_id(server: Server, client: Any) -> Any:

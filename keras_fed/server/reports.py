@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_fed.aggregation.aggregator import AggregationContext
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.core.geometry import inner_products
 from keras_fed.core.update import Change, Key, Update

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.data.clients import Clients
 from keras_fed.engines.round_result import Details, RoundResult
 from keras_fed.server import algorithm_step, payload_means, reports

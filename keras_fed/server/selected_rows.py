@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan, ModelWeight
+from keras_fed.backends.common.plan import ModelPlan, ModelWeight
 from keras_fed.client.trainer import Reading
 from keras_fed.errors import ArgumentError, ModelError, SettingWarning
 from keras_fed.privacy import GaussianDP, row_selection

@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.aggregation import Aggregator, Heat
 from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.algorithms import payloads
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
-from keras_fed.backends.tensorflow import devices
-from keras_fed.backends.tensorflow.compiler import Program, plan_without_data
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.contract import Program
+from keras_fed.backends.tensorflow.compiler import plan_without_data
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
@@ -156,7 +156,7 @@ class Server:
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], details: Details) -> RoundResult:
         job = dataclasses.replace(self._job(task, clients, cohort), details=details)
-        with devices.apart(self.model), self.cache.running():
+        with backends.active().devices.apart(self.model), self.cache.running():
             while True:  # each new start is for a wider form of data, of which there are few
                 try:
                     result = self.front.run(job)
@@ -176,7 +176,7 @@ class Server:
         """The job in which all clients find the rows that they read."""
         task = self.task(Batching(batch_size), training=True)
         try:
-            with devices.apart(self.model):
+            with backends.active().devices.apart(self.model):
                 yield Job(task, clients, clients._sorted_ids, self.weights.reader())
         finally:
             self.weights.release()
@@ -242,7 +242,7 @@ class Server:
         if self._planned is not None and self.cache.program_of(self._planned[0]) is not None:
             return self._planned[0]
         signatures = [self.signature] if self.signature else sample_batches.signatures(self.model)
-        with devices.apart(self.model):
+        with backends.active().devices.apart(self.model):
             plan = plan_without_data(self.model, self.config, signatures)
         if plan is None:
             raise ModelError("The plan depends on the form of the data. Call fed.build(clients) or fed.fit first.")
@@ -259,7 +259,7 @@ class Server:
         failures: list[Failure] = []
         ids = list(itertools.chain(first, clients._sorted_ids)) if first else clients._sorted_ids
         try:
-            with devices.apart(self.model):
+            with backends.active().devices.apart(self.model):
                 program = self.runner.prepare(self._job(self.task(batching, training=True), clients, ids), failures)
         finally:
             self.weights.release()

@@ -5,7 +5,7 @@ import shutil
 import textwrap
 from collections.abc import Iterator
 
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan, ModelWeight
+from keras_fed.backends.common.plan import ModelPlan, ModelWeight
 from keras_fed.core import settings
 from keras_fed.server.server import Server
 

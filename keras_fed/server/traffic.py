@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.engines.round_result import RoundResult, UnionSize
 from keras_fed.plumbing.layered import LayeredDict
 

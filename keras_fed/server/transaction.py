@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from keras_fed.backends.tensorflow import devices
+from keras_fed import backends
 from keras_fed.core import settings
 from keras_fed.plumbing import interrupts
 from keras_fed.server.reports import Report
@@ -37,7 +37,7 @@ class Transaction:
 
     def run(self, fit: RoundSettings) -> Report:
         server = self._server
-        with devices.apart(server.model), server.weights.writing(self._undo):
+        with backends.active().devices.apart(server.model), server.weights.writing(self._undo):
             server.state, self.report = run_round(server, server.state, fit)
             server.records.after_round(self.report)
         return self.report

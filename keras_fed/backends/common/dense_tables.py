@@ -6,9 +6,9 @@ from typing import Any
 import keras
 
 from keras_fed import keras_internals
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow.loops.plain_loop import runs_eagerly
 from keras_fed.backends.tensorflow.sparsity import analysis
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.errors import ModelError
 

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow.loops.plain_loop import runs_eagerly
 from keras_fed.backends.tensorflow.misfits import is_misfit as is_misfit
 from keras_fed.backends.tensorflow.sparsity import table_analysis
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.data import names
 from keras_fed.data.batches.batching import ClientBatches
 from keras_fed.data.batches.signature import Signature

@@ -1,6 +1,6 @@
 """The TensorFlow backend as the contract describes it."""
 
 from keras_fed.backends.contract import Backend
-from keras_fed.backends.tensorflow import probes, variables
+from keras_fed.backends.tensorflow import devices, probes, variables
 
-BACKEND = Backend(variables, probes)
+BACKEND = Backend(variables, devices, probes)

@@ -13,15 +13,14 @@ from keras_fed import keras_internals
 from keras_fed.adaptation import layer_state
 from keras_fed.algorithms.algorithm import overrides
 from keras_fed.backends.common import dense_tables, diagnostics
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
-from keras_fed.backends.contract import Loop
+from keras_fed.backends.contract import Program
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.backends.tensorflow.loops.plain_loop import PlainLoop, PlainStep, runs_eagerly
 from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop
 from keras_fed.backends.tensorflow.sparsity import analysis
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.backends.tensorflow.tracing import metrics, trace
-from keras_fed.backends.tensorflow.tracing.metrics import MetricState
 from keras_fed.backends.tensorflow.tracing.trace import HiddenUpdate, Untraceable
 from keras_fed.data.batches.batching import ClientBatches, PackedBatches
 from keras_fed.data.batches.signature import Signature
@@ -29,20 +28,6 @@ from keras_fed.errors import Error, ModelError
 
 T = TypeVar("T")
 _EAGER = "run_eagerly is on, which runs the step on whole weights"
-
-
-@dataclasses.dataclass(eq=False)
-class Program:
-    """What clients run for one kind of batch. A server whose clients are elsewhere needs only its plan and metrics."""
-
-    plan: ModelPlan
-    metrics: MetricState
-    _make_loop: Callable[[], Loop]
-    last_loop: Loop | None = None  # `loop`, or its form for stacks of clients
-
-    @functools.cached_property
-    def loop(self) -> Loop:
-        return self._make_loop()
 
 
 def compile_program(

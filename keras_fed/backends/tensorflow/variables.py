@@ -13,3 +13,6 @@ def read(variable: Any) -> np.ndarray:
 
 def write(variable: Any, value: np.ndarray) -> None:
     tf_internals.assign(tf_internals.tf_variable(variable), value)
+
+
+view, tensor = tf_internals.view, tf_internals.tensor

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from keras_fed.aggregation import Aggregator
 from keras_fed.backends.config import Config
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
 from keras_fed.client.trainer_cache import TrainerCache

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_fed.aggregation import Aggregator
 from keras_fed.backends.config import Config
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.data.batches.signature import Signature
 from keras_fed.engines import remote

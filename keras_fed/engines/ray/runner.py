@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_fed.adaptation import layers
 from keras_fed.adaptation.request import Statistics
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import Reading
 from keras_fed.client.trainer_cache import TrainerCache

@@ -10,8 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed import backends, keras_internals
 
 _LARGE_BYTES = 2**22
 _SAMPLED = 1024  # rows, which show whether a table has been written as a whole
@@ -78,7 +77,7 @@ class Checksum:
 
 def _words(weight: Any) -> np.ndarray:
     """The weight's bits as whole numbers, with its rows as the first axis."""
-    values = np.ascontiguousarray(tf_internals.view(tf_internals.read(weight)))
+    values = np.ascontiguousarray(backends.active().variables.read(weight))
     return values.view(f"u{min(values.itemsize, 4)}")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_fed.aggregation import Aggregator, UpdateBatch
 from keras_fed.aggregation.aggregator import AggregationContext
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
 from keras_fed.engines.secure.groups import Group

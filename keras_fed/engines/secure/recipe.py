@@ -15,8 +15,8 @@ import numpy as np
 
 from keras_fed.aggregation import Aggregator, PerWeight, Sum
 from keras_fed.aggregation.clipped import ClippingAggregator
-from keras_fed.backends.tensorflow.compiler import Program
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.contract import Program
 from keras_fed.client import traffic, validation
 from keras_fed.client.named_arrays import name_of
 from keras_fed.client.trainer import TablesByPosition, returned_by_rows

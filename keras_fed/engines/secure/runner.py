@@ -13,8 +13,8 @@ import numpy as np
 from keras_fed.adaptation import layers
 from keras_fed.adaptation.request import Statistics
 from keras_fed.adaptation.statistic import Arrays
-from keras_fed.backends.tensorflow.compiler import Program
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import Reading, TableReading
 from keras_fed.data.clients import Clients

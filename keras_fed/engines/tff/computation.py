@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.contract import LoopResults
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.backends.tensorflow.tracing import replicas
 from keras_fed.engines.tff.transplant import Transplant
 from keras_fed.tff import _internals as tff_backend

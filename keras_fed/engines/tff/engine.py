@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from keras_fed.aggregation import Aggregator, Mean, PerWeight
 from keras_fed.algorithms import payloads
 from keras_fed.algorithms.algorithm import overrides
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.client.trainer import ClientTrainer
 from keras_fed.client.trainer_cache import TrainerCache

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_fed.backends.common.plan import ModelPlan, Table
 from keras_fed.backends.contract import CompactTable, LoopResults
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
 from keras_fed.data.batches.batching import PackedBatches

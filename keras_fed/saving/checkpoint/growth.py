@@ -9,9 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
-from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.probes.id_reads import IdReads, WordRows
 from keras_fed.client.state import AddedRows, ClientState, LocalRows, trained_rows
 from keras_fed.core.update import position_of
@@ -146,7 +145,7 @@ def _grown_run(run: RunState, weights: Sequence[Any], old_shapes: Sequence[Shape
         for key, value in state.items():
             i = position_of(key) if isinstance(key, int) or (isinstance(key, tuple) and len(key) == 2) else None
             if i in grown and isinstance(value, np.ndarray) and value.shape == old_shapes[i]:
-                start = tf_internals.view(tf_internals.read(grown[i]))
+                start = backends.active().variables.read(grown[i])
                 result[key] = np.array(start) if initial else np.zeros(start.shape, value.dtype)
                 result[key][tuple(map(slice, value.shape))] = value
             elif i in grown and isinstance(value, LocalRows):  # weight decay has not shrunk the new rows yet

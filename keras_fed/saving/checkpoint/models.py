@@ -7,10 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
 from keras_fed.backends.common import diagnostics
-from keras_fed.backends.tensorflow import devices, tf_internals
 from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import CheckpointError, gist
@@ -30,7 +29,7 @@ def capture(model: keras.Model) -> dict[str, Any]:
             {
                 "path": keras_internals.path(w),
                 "trainable": bool(w.trainable),
-                "value": tf_internals.view(tf_internals.read(w)),
+                "value": backends.active().variables.read(w),
             }
             for w in weights
         ],
@@ -218,6 +217,6 @@ def restore(model: keras.Model, state: State) -> None:
     for weight, saved in zip(weights, state["weights"], strict=True):
         table_memory.fill(keras_internals.storage(weight), saved["value"])
         keras_internals.set_trainable(weight, saved["trainable"])
-    devices.mirror(weights)
+    backends.active().devices.mirror(weights)
     layer_state.refresh(model)
     set_rates(model, state["tuning"])

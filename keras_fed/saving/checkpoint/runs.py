@@ -8,8 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import devices
+from keras_fed import backends, keras_internals
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.core.run import RunIdentity
 from keras_fed.data.batches.signature import Signature
@@ -109,7 +108,7 @@ def load(
         as_given = state["run"]["model_as_given"] if made_here else description.training(model)
         own = set() if made_here else given_model.changed_parts(model, state)
         adapter = DataAdapter(model)  # before the model is built, when a Sequential makes up an input
-        with devices.scope(model):
+        with backends.active().devices.scope(model):
             settings = models.compile_settings(model, state["model"], custom_objects, own)
         if settings is not None and made_here:  # the user's own is left alone until it is known to fit
             model.compile(**settings)
@@ -119,7 +118,7 @@ def load(
             config = setups.rebuild(state["setup"], model, custom_objects)
             optimizer = _optimizer(config.server_optimizer, model, state)
         if settings is not None and not made_here:
-            with devices.scope(model):
+            with backends.active().devices.scope(model):
                 model.compile(**settings)
         if "optimizer" in own:
             state = {**state, "model": {**state["model"], "tuning": models.tuning(model)}}
@@ -222,7 +221,7 @@ def _reading(state: State) -> Iterator[None]:
 
 def _optimizer(given: Any, model: keras.Model, state: State) -> ServerOptimizer:
     optimizer = ServerOptimizer(given)
-    with devices.apart(model):
+    with backends.active().devices.apart(model):
         fits = optimizer.prepare_for(state["optimizer"], keras_internals.stored_weights(model), _shapes(state))
     if not fits:
         raise CheckpointError(

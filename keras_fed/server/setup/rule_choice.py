@@ -28,7 +28,7 @@ from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.aggregation.clipped import ClippingAggregator
 from keras_fed.aggregation.wrapper import Wrapper
 from keras_fed.algorithms import Algorithm, payloads
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan, ModelWeight, owner
+from keras_fed.backends.common.plan import ModelPlan, ModelWeight, owner
 from keras_fed.client import validation
 from keras_fed.core import hooks, settings
 from keras_fed.core.plan import Plan

@@ -10,8 +10,8 @@ import keras
 from keras_fed import keras_internals
 from keras_fed.aggregation import Aggregator, HeatCorrected, Mean, RowMean, Sum
 from keras_fed.aggregation.wrapper import Wrapper
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.core.plan import Plan
 from keras_fed.core.task import Sampling
 from keras_fed.engines.secure.groups import GroupCohorts, Groups

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.core.rows import Rows
 from keras_fed.plumbing import aligned
@@ -42,7 +42,7 @@ class MomentPlaces:
         """Gives a place to each of these rows, which are distinct, and makes room for them in the slots."""
         new, count = rows[self.of(rows).numpy() < 0].astype(np.int64), int(self._places.size())
         for slot in slots:
-            held = tf_internals.view(tf_internals.read(slot))
+            held = backends.active().variables.read(slot)
             if len(held) < count + len(new):
                 larger = aligned.shareable((int(_GROWTH * (count + len(new))), *held.shape[1:]), held.dtype, np.zeros)
                 larger[: len(held)] = held
@@ -53,7 +53,7 @@ class MomentPlaces:
         """For a checkpoint."""
         rows, places = map(np.asarray, self._places.export())
         order = np.argsort(rows)
-        return Rows(rows[order], tf_internals.view(tf_internals.read(slot))[places[order]])
+        return Rows(rows[order], backends.active().variables.read(slot)[places[order]])
 
     def restore(self, slot: tf.Variable, stored: Rows) -> None:
         """For the slot of a new optimizer."""

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import devices, tf_internals
+from keras_fed import backends, keras_internals
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.server.weights import constraints
 
 
@@ -30,7 +30,7 @@ class AverageSwap:
             self.set_aside.setdefault(id(weight), tf_internals.read(weight))
             if id(weight) not in frozen:
                 keras_internals.storage(weight).assign(_shown(weight, average))
-                devices.mirror([weight])
+                backends.active().devices.mirror([weight])
 
     def to_training(self, pairs: Sequence[tuple[Any, tf.Variable]], frozen: Collection[int]) -> None:
         """A weight that has been set or frozen in the meantime stays as it is, and its average starts again there."""
@@ -42,7 +42,7 @@ class AverageSwap:
                 average.assign(present)
             else:
                 keras_internals.storage(weight).assign(self.set_aside[id(weight)])
-                devices.mirror([weight])
+                backends.active().devices.mirror([weight])
         self.set_aside = {}
 
 

@@ -12,10 +12,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
-from keras_fed.backends.tensorflow import devices, tf_internals
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.core.rows import Piece, Rows, sum_of_pieces
 from keras_fed.fit import schedules
 from keras_fed.optimizers import LazyAdam
@@ -141,7 +141,7 @@ class ServerOptimizer:
                 self._step_safely(plan, stepped, by_rows)
             else:
                 counter = keras_internals.iterations(self._built.optimizer)
-                tf_internals.assign(counter, np.asarray(tf_internals.view(tf_internals.read(counter)) + 1))
+                tf_internals.assign(counter, np.asarray(backends.active().variables.read(counter) + 1))
         except BaseException:
             put_back()
             raise
@@ -150,9 +150,9 @@ class ServerOptimizer:
         for i, change in direct.items():
             _add(keras_internals.storage(plan.weights[i].variable), change)
             constraints.enforce(plan.weights[i].variable, _rows(change) if i in by_rows else None)
-        if devices.of(plan.model)[1:]:
+        if backends.active().devices.of(plan.model)[1:]:
             moved = {id(plan.weights[i].variable): _rows(change) for i, change in by_rows.items()}
-            devices.mirror((plan.weights[i].variable for i in changes), moved)
+            backends.active().devices.mirror((plan.weights[i].variable for i in changes), moved)
 
     def _put_back(self, built: _Built, has_counted: bool, holds_large_values: bool) -> None:
         self._built, self._has_counted, self._holds_large_values = built, has_counted, holds_large_values
@@ -168,7 +168,7 @@ class ServerOptimizer:
             "slots": [
                 self._places[id(by_row[id(slot)])].stored(slot)
                 if id(slot) in by_row
-                else tf_internals.view(tf_internals.read(slot))
+                else backends.active().variables.read(slot)
                 for slot in self._slots()
             ],
         }
@@ -209,12 +209,12 @@ class ServerOptimizer:
         self._swap.set_aside = {}
         for weight, value in zip(self._built.weights, state.get("unaveraged", ()), strict=False):
             if value is not None:
-                whole = np.array(tf_internals.view(tf_internals.read(weight)))
+                whole = np.array(backends.active().variables.read(weight))
                 whole[tuple(map(slice, value.shape))] = value
                 self._swap.set_aside[id(weight)] = tf.constant(whole)
         self._forget_moved_rows()
         self._has_counted = True
-        slots = (tf_internals.view(tf_internals.read(slot)) for slot in self._slots())
+        slots = (backends.active().variables.read(slot) for slot in self._slots())
         self._holds_large_values = not all(map(overflow.holds_moderate_values, slots))
 
     def _forget_moved_rows(self, but: Collection[RowStep] = ()) -> None:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
-from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.core.rows import sum_of_pieces
 from keras_fed.errors import RoundError
 from keras_fed.server.weights import table_memory
@@ -66,7 +65,7 @@ def check_sum(weight: Any, change: Change) -> None:
             rows, change, _ = sum_of_pieces(change.pieces)
             before = table_memory.read_rows(variable, rows)
         else:
-            before = tf_internals.view(tf_internals.read(variable))
+            before = backends.active().variables.read(variable)
             change = table_memory.as_dense(variable, *change) if isinstance(change, TableChange) else change
         after = (before + change).astype(before.dtype)
     if _is_spoiled(before, after):

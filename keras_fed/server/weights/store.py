@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 import keras
 import numpy as np
 
-from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import devices
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed import backends, keras_internals
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.core.rows import Rows
 from keras_fed.core.update import SHRINK, Change, Key, values_of
 from keras_fed.plumbing import interrupts
@@ -66,7 +65,7 @@ class WeightStore:
     def take_back(self, undo: Undo) -> None:
         self.release()
         undo()
-        devices.mirror(keras_internals.weights(self._model))
+        backends.active().devices.mirror(keras_internals.weights(self._model))
         self.version += 1
 
 

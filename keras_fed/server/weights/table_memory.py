@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_fed import backends
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.core.rows import Piece
 from keras_fed.plumbing import aligned, parallel, stored_array
@@ -58,7 +59,7 @@ class GlobalRows:
     def squared_norm(self, variable: Any) -> float:
         with self._lock:
             if self._closed or id(variable) not in self._norms:
-                flat = tf_internals.view(tf_internals.read(variable)).reshape(-1)
+                flat = backends.active().variables.read(variable).reshape(-1)
                 pieces = (flat[start : start + 2**13] for start in range(0, len(flat), 2**13))
                 self._norms[id(variable)] = sum(float(piece @ piece) for piece in pieces)
             return self._norms[id(variable)]
@@ -94,7 +95,7 @@ def move(variable: tf.Variable, shrink: float, pieces: Sequence[Piece]) -> None:
 
 def as_dense(variable: Any, pieces: Sequence[Piece], shrink: float) -> np.ndarray:
     """The change that `move` would make."""
-    table = tf_internals.view(tf_internals.read(variable))
+    table = backends.active().variables.read(variable)
     change = table * shrink if shrink else np.zeros(table.shape, np.promote_types(table.dtype, np.float32))
     for piece in pieces:
         change[piece.rows] += piece.scaled()
@@ -161,6 +162,6 @@ def _own_memory(variable: tf.Variable) -> np.ndarray | None:
     # A scatter, even of nothing, first gives the variable a copy of its own if someone still holds an earlier read.
     nothing = np.zeros((0, *variable.shape[1:]), variable.dtype.as_numpy_dtype)
     tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=np.zeros(0, np.int64), updates=nothing)
-    one = tf_internals.view(tf_internals.read(variable))
+    one = backends.active().variables.read(variable)
     other = tf_internals.view(tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype))
     return one if one.flags.writeable and one.ctypes.data == other.ctypes.data else None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_fed import backends
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.server.weights import table_memory
 
@@ -36,7 +37,7 @@ class Undo:
     def before_and_after(self) -> Iterator[tuple[tf.Variable, np.ndarray, np.ndarray]]:
         """Each variable with what was kept of it, and what stands in that place now."""
         for variable, old in self._whole:
-            yield variable, tf_internals.view(old), tf_internals.view(tf_internals.read(variable))
+            yield variable, tf_internals.view(old), backends.active().variables.read(variable)
         for variable, rows, old in self._by_rows:
             yield variable, old, table_memory.read_rows(variable, rows)
 

@@ -12,13 +12,13 @@ import tensorflow as tf
 from keras_fed import keras_internals
 from keras_fed.algorithms import means
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.litert import stateless
 from keras_fed.backends.tensorflow.litert.stateless import StatelessFunction, Tensors
 from keras_fed.backends.tensorflow.loops import bundles
 from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.sparsity import drawn_ids
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.backends.tensorflow.tracing import metrics, randomness
 from keras_fed.backends.tensorflow.tracing.graph import Value
 from keras_fed.client.named_arrays import name_of

@@ -11,10 +11,9 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.plan import ModelPlan, Table
 from keras_fed.backends.contract import CompactTable
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.backends.tensorflow.tracing.graph import is_row_gather
 from keras_fed.data.columns import PackedTensor, starts_of
 from keras_fed.plumbing import aligned

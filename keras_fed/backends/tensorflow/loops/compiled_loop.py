@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.plan import ModelPlan, Table
 from keras_fed.backends.contract import CompactTable, LoopResults, Pieces, difference
 from keras_fed.backends.tensorflow import devices, tf_internals
 from keras_fed.backends.tensorflow.loops import (
@@ -26,8 +27,6 @@ from keras_fed.backends.tensorflow.loops import (
 )
 from keras_fed.backends.tensorflow.loops.stacked_loop import StackedLoop
 from keras_fed.backends.tensorflow.loops.step import LocalStep
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas
 from keras_fed.backends.tensorflow.tracing.graph import Value
 from keras_fed.backends.tensorflow.tracing.metrics import MetricState

@@ -12,8 +12,8 @@ from keras_fed import keras_internals
 from keras_fed.algorithms import means
 from keras_fed.algorithms import payloads as payload_arrays
 from keras_fed.algorithms.algorithm import ClientContext, Tensors, overrides
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.core.update import Key
 from keras_fed.errors import ArgumentError, Error, gist
 

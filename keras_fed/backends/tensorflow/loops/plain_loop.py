@@ -17,13 +17,12 @@ from keras_fed.adaptation import layer_state
 from keras_fed.algorithms.algorithm import HOOKS, overrides
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.optimizers import FreshOptimizer
+from keras_fed.backends.common.plan import ModelPlan, Table
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import CompactTable, LoopResults, PackedPiece, Pieces, difference
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.loops import loss_scale
 from keras_fed.backends.tensorflow.loops.gradient_transform import GradientTransform
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.backends.tensorflow.tracing import held_optimizer, randomness, trace
 from keras_fed.backends.tensorflow.tracing.metrics import MetricState
 from keras_fed.core.task import Task

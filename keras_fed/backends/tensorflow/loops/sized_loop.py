@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow import devices
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder
 from keras_fed.backends.tensorflow.tracing import metrics
 from keras_fed.backends.tensorflow.tracing.graph import Value

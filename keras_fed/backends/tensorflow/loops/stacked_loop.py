@@ -14,13 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.plan import ModelPlan, Table
 from keras_fed.backends.contract import CompactTable, LoopResults, difference
 from keras_fed.backends.tensorflow import devices, tf_internals
 from keras_fed.backends.tensorflow.loops import bundles, stacked_step
 from keras_fed.backends.tensorflow.loops.stacked_step import State
 from keras_fed.backends.tensorflow.loops.step import LocalStep
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas
 from keras_fed.backends.tensorflow.tracing.graph import Value
 from keras_fed.backends.tensorflow.tracing.metrics import MetricState

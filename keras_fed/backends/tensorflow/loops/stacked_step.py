@@ -14,10 +14,10 @@ import tensorflow as tf
 
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.loops import bundles, safe_ops
 from keras_fed.backends.tensorflow.loops.step import LocalStep
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.backends.tensorflow.tracing import feeds
 from keras_fed.backends.tensorflow.tracing.graph import MARKER, Node, Override, Value
 

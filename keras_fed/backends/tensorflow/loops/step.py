@@ -12,15 +12,14 @@ import tensorflow as tf
 
 from keras_fed import keras_internals
 from keras_fed.backends.common.optimizers import FreshOptimizer
+from keras_fed.backends.common.plan import ModelPlan, Table
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.loops.bundles import Bundles
 from keras_fed.backends.tensorflow.loops.gradient_transform import GradientTransform, Pairs
 from keras_fed.backends.tensorflow.rewrites import conv_rewrite
 from keras_fed.backends.tensorflow.rewrites.table_rewrite import CompactRows
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids
 from keras_fed.backends.tensorflow.sparsity.row_finder import ids_spec
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, trace
 from keras_fed.backends.tensorflow.tracing.graph import Node, Override, Value
 from keras_fed.backends.tensorflow.tracing.trace import Gradient

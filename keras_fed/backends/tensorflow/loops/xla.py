@@ -1,9 +1,9 @@
 """Decides from the ops of a step whether XLA runs it, so that the choice never depends on timing."""
 
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow.loops import safe_ops
 from keras_fed.backends.tensorflow.rewrites import conv_rewrite, recurrences
 from keras_fed.backends.tensorflow.sparsity import drawn_ids
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
 from keras_fed.backends.tensorflow.tracing import randomness
 from keras_fed.backends.tensorflow.tracing.graph import Node
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from keras_fed.backends.common.plan import Table
 from keras_fed.backends.tensorflow.loops.bundles import Bundles
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.backends.tensorflow.tracing import feeds, replicas
 
 _BLOCK_BYTES = 2**19

@@ -4,106 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_fed import keras_internals
 from keras_fed.algorithms import payloads
 from keras_fed.algorithms.algorithm import HOOKS, Algorithm, overrides
+from keras_fed.backends.common.plan import ModelPlan, ModelWeight
 from keras_fed.backends.config import Config
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.sparsity import table_analysis
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
-from keras_fed.core.plan import Plan, Weight
+from keras_fed.core.plan import Weight
 from keras_fed.data.batches.signature import Signature
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class ModelWeight(Weight):
-    """A weight with its variable, and with what the analysis found out about it."""
-
-    variable: Any
-    table: Table | None = None
-    why_dense: str | None = None
-    in_algorithm: bool = False  # whether the algorithm's methods get it
-
-    @property
-    def sparse(self) -> bool:
-        return self.why_dense is None
-
-    @property
-    def shrinks(self) -> bool:
-        return self.table is not None and id(self.variable) in self.table.shrinks
-
-    @functools.cached_property
-    def bytes(self) -> int:
-        variable = tf_internals.tf_variable(self.variable)
-        return variable.shape.num_elements() * variable.dtype.size
-
-
-@dataclasses.dataclass(eq=False)
-class ModelPlan(Plan):
-    """The plan of one model for one kind of batch, with the trace that it was made from."""
-
-    weights: Sequence[ModelWeight]
-    model: keras.Model
-    signature: Signature
-    training: bool
-    config: Config
-    step: TracedStep | None = None
-    tables: list[Table] = dataclasses.field(default_factory=list)
-    why_plain: str | None = None  # why clients run the step on the model itself, batch by batch
-
-    def positions(self, table: Table) -> list[int]:
-        return self._positions[table]
-
-    @functools.cached_property
-    def _positions(self) -> dict[Table, list[int]]:
-        return {table: [i for i, weight in enumerate(self.weights) if weight.table is table] for table in self.tables}
-
-    @functools.cached_property
-    def variables(self) -> list[Any]:
-        """Those of the weights, then others that the step only reads, such as a factor that a callback anneals."""
-        optimizers = [self.model.optimizer, *keras_internals.other_optimizers(self.model).values()]
-        optimizers += [self.step.optimizer.optimizer] if self.step and self.step.optimizer else []
-        weights = [weight.variable for weight in self.weights]
-        apart = [
-            *weights,
-            *(
-                v
-                for optimizer in optimizers
-                if optimizer is not None
-                for v in keras_internals.optimizer_variables(optimizer)
-            ),
-        ]
-        if self.step is None:
-            losses = tf.nest.flatten(keras_internals.compile_arguments(self.model).get("loss"))
-            others = [
-                *keras_internals.held_variables(self.model),
-                *(v for loss in losses for v in getattr(loss, "__dict__", {}).values()),
-            ]
-        else:
-            others = [v for v in self.step.variables.values() if not self.step.assigns(v)]
-        return weights + keras_internals.distinct([*apart, *others])[len(keras_internals.distinct(apart)) :]
-
-    def sparse_tables(self) -> list[Table]:
-        return [table for table in self.tables if not table.why_dense]
-
-    def id_columns(self, table: Table) -> list[str]:
-        """The columns of the data that a table's ids come from."""
-        assert self.step is not None
-        return self.step.columns(self.step.graph.ancestors(ids.value for ids in table.space.ids()))
-
-
-def owner(model: keras.Model, variable: Any) -> str:
-    """The name of the innermost layer that holds a weight."""
-    holders = [layer for layer in keras_internals.layers(model) if any(v is variable for v in layer.weights)]
-    return min(holders, key=lambda layer: len(keras_internals.layers(layer))).name if holders else model.name
 
 
 def from_step(

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_fed.backends.common.plan import ModelPlan, Table, owner
+from keras_fed.backends.contract import TableReads
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.sparsity import batchwise, drawn_ids
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan, owner
 from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids
-from keras_fed.backends.tensorflow.sparsity.table_analysis import Table
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas
 from keras_fed.backends.tensorflow.tracing.graph import Node, Override, Value
 from keras_fed.data.batches.batching import PackedBatches
@@ -23,19 +23,6 @@ from keras_fed.errors import DataError
 from keras_fed.plumbing import sorting
 
 _EXACT_UP_TO = {tf.float32: 2**24, tf.float16: 2**11, tf.bfloat16: 2**8}
-
-
-@dataclasses.dataclass(frozen=True)
-class TableReads:
-    """The rows of one table that several clients read."""
-
-    rows: np.ndarray  # each client's, sorted
-    starts: np.ndarray  # where each client's rows start, and the end
-    local: list[PackedTensor]  # per lookup, its ids as positions among the client's rows
-    real: np.ndarray | None = None  # False for a row that only our padding reads
-
-    def owners(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
 
 
 def ids_spec(ids: Ids) -> tf.TensorSpec:

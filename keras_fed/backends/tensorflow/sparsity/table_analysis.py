@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from keras_fed import keras_internals
 from keras_fed.algorithms import payloads
 from keras_fed.algorithms.algorithm import Algorithm, overrides
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.plan import Table
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.sparsity import drawn_ids, row_analysis
 from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids, RowSpace, Unread, UnreadForm
@@ -20,37 +20,6 @@ from keras_fed.backends.tensorflow.tracing.graph import Node, Value, is_row_gath
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
 
 _REGULARIZER = "a penalty other than L2 involves every row; L2, or an activity_regularizer, would keep it sparse"
-
-
-@dataclasses.dataclass(eq=False)
-class Table:
-    """Weights that the model reads only by rows, by the same ids."""
-
-    space: RowSpace
-    hidden_ids: str | None = None  # why the rows that a client reads cannot be known before it trains
-    drawn: bool = False  # whether the model draws some of its ids at random
-    moves_unread: str | None = None  # why rows that a client never reads change other than by a common factor
-    dense: str | None = None  # any other reason to send it whole
-    could_be_sparse: bool = False  # it travels whole only because of how the run was asked to go
-    shrinks: set[int] = dataclasses.field(default_factory=set)  # `id`s of weights whose unread rows shrink
-    needs_norm: set[int] = dataclasses.field(default_factory=set)  # and of those whose unread rows enter a penalty
-
-    @property
-    def weights(self) -> list[Any]:
-        return self.space.weights
-
-    @property
-    def rows(self) -> int:
-        return self.weights[0].shape[0]
-
-    @property
-    def why_dense(self) -> str | None:
-        return self.hidden_ids or self.moves_unread or self.dense
-
-    @property
-    def has_proxy_row(self) -> bool:
-        """Whether one more row stands for all the unread ones: it has their joint norm, and shrinks as they do."""
-        return not self.why_dense and bool(self.shrinks or self.needs_norm)
 
 
 class TrainingFacts(NamedTuple):

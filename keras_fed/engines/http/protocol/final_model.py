@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
-from keras_fed.backends.tensorflow import devices, tf_internals
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.client.state import NO_STATE, ClientState, LocalRows
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.engines.http.protocol import tasks
@@ -72,7 +72,7 @@ class FinalModel:
         position, start = message.field("weight", int), message.field("start", int)
         if position not in range(len(weights)):
             raise malformed(f"{position!r:.30} is not the position of a weight")
-        values = np.atleast_1d(tf_internals.view(tf_internals.read(weights[position])))
+        values = np.atleast_1d(backends.active().variables.read(weights[position]))
         if start not in range(len(values)):
             raise malformed(f"'start' must be from 0 to {len(values) - 1}")
         count = max(1, PIECE_BYTES * len(values) // max(values.nbytes, 1))
@@ -141,7 +141,7 @@ class FinalFetch:
             variable = keras_internals.storage(weight)
             tf_internals.read(variable)  # without this, a table that has been gathered from would be copied
             tf_internals.assign(variable, self._value(i, variable, own.get(i) if i in local else None))
-        devices.mirror(weights)
+        backends.active().devices.mirror(weights)
         layer_state.refresh(self.model)
         keras_internals.forget_traces(self.model)
 

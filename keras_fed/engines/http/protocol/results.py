@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.backends.tensorflow.compiler import Program
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.contract import Program
 from keras_fed.client import named_arrays, packing, traffic, transforms, validation
 from keras_fed.client.named_arrays import InvalidUpdate, name_of
 from keras_fed.client.packing import Packed

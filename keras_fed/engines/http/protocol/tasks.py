@@ -13,7 +13,7 @@ from keras_fed import algorithms, keras_internals, samplers, updates
 from keras_fed.adaptation.request import StatisticsRequest
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.config import Config, Positions
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.core import settings
 from keras_fed.core.task import ALL, Batching, Sampler, Task
 from keras_fed.engines import remote

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client import named_arrays, packing, validation
 from keras_fed.client.packing import Packed
 from keras_fed.client.state import NO_STATE, ClientState

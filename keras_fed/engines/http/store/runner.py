@@ -14,7 +14,7 @@ from typing import Any
 from keras_fed.adaptation import layers, readiness
 from keras_fed.adaptation.request import Statistics
 from keras_fed.aggregation.aggregator import AggregationContext
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
 from keras_fed.client.trainer import Reading, TablesByPosition, returned_by_rows

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
 from keras_fed.engines.http.protocol.wire import Message, Refusal, malformed

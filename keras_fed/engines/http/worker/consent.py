@@ -12,7 +12,7 @@ import keras
 
 from keras_fed import keras_internals
 from keras_fed.adaptation import layers
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.core.task import Batching, Sampler
 from keras_fed.engines.http.protocol import tasks
 from keras_fed.engines.secure.protocol import primitives

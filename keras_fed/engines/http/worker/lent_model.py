@@ -10,11 +10,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state, layers
 from keras_fed.algorithms import Algorithm
 from keras_fed.backends.common import optimizers
-from keras_fed.backends.tensorflow import devices, tf_internals
+from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.engines.http.protocol import tasks
 from keras_fed.engines.http.worker.consent import Declined
 from keras_fed.plumbing import interrupts
@@ -100,7 +100,7 @@ class LentModel:
         for variable, value in self._values.values():
             variable.assign(value)
         if self._values:
-            devices.mirror(keras_internals.weights(self._model))
+            backends.active().devices.mirror(keras_internals.weights(self._model))
             layer_state.refresh(self._model)
             keras_internals.forget_traces(self._model)
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.compiler import Program
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed import backends
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.contract import Program
 from keras_fed.client.rows_read import ByTable
 from keras_fed.engines import remote
 from keras_fed.engines.http.protocol import tasks
@@ -140,7 +140,7 @@ class UnionSource:
         assert self._plan is not None
         weight = self._plan.weights[position]
         if not weight.sparse or weight.table is None:
-            return np.asarray(tf_internals.view(tf_internals.read(weight.variable)))[rows]
+            return np.asarray(backends.active().variables.read(weight.variable))[rows]
         union = self._arrays[sums.union_name(self._plan.positions(weight.table)[0])]
         values, known = self._arrays[rows_name(position)], np.isin(rows, union)
         found = np.zeros((len(rows), *values.shape[1:]), values.dtype)

@@ -17,7 +17,7 @@ import numpy as np
 from keras_fed.adaptation import readiness
 from keras_fed.adaptation.summarizer import Summarizer
 from keras_fed.backends.config import Config
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client import named_arrays, packing
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.results import ClientResults, Failure

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import ColumnSpec

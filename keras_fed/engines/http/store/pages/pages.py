@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.backends.tensorflow.compiler import Program
+from keras_fed.backends.contract import Program
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core import seeds
 from keras_fed.core.task import Task

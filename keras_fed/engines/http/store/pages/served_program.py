@@ -12,10 +12,10 @@ import numpy as np
 
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.plan import ModelPlan, owner
 from keras_fed.backends.tensorflow.litert.client_program import ClientProgram, payload_name
 from keras_fed.backends.tensorflow.litert.conversion import Unconvertible
 from keras_fed.backends.tensorflow.litert.stateless import StatelessFunction, padded
-from keras_fed.backends.tensorflow.sparsity.analysis import ModelPlan, owner
 from keras_fed.engines.http.protocol.wire import Message
 from keras_fed.errors import ModelError, gist
 
