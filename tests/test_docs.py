@@ -15,7 +15,8 @@ from tests import needs
 from tests.zoo import KERAS3
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("docs/reference/*.md"))]
+PAGES = [page for page in ALL_PAGES if "```python" in page.read_text()]
 LONG_PAGES = ("data.md", "experiments.md", "own_method.md", "privacy.md", "recommenders.md", "rules.md")
 
 
@@ -27,7 +28,8 @@ def run_page(page):
 
 
 def as_case(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in LONG_PAGES))
+    name = page.relative_to(ROOT).as_posix().removeprefix("docs/")
+    return pytest.param(page, id=name, marks=[pytest.mark.slow] * (name in LONG_PAGES or name.startswith("reference/")))
 
 
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if page.name != "tff.md"])
@@ -58,12 +60,13 @@ def test_the_guides_methods_work_with_batch_norm_and_weight_decay():
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in ALL_PAGES:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
+            assert target.exists(), f"{page.relative_to(ROOT)}: {path}"
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+            anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in anchors, f"{page.relative_to(ROOT)}: {path}#{anchor}"
 
 
 def printed(example, capsys):
