@@ -1,7 +1,80 @@
-"""The functions of `keras.ops` that keras_fed uses, for Keras 2, which runs on TensorFlow alone."""
+"""The usual functions of `keras.ops`, for Keras 2, which runs on TensorFlow alone.
+
+Names and the order of arguments are those of Keras 3. Unlike there, types are not promoted: the tensors that one call
+gets must have the same type, which a Python number takes on.
+"""
 
 import importlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
 
 tf = importlib.import_module("tensorflow")
 
-cast, reshape, sqrt, square, where, zeros_like = tf.cast, tf.reshape, tf.sqrt, tf.square, tf.where, tf.zeros_like
+abs, exp, isfinite, log, negative = tf.abs, tf.exp, tf.math.is_finite, tf.math.log, tf.negative
+ceil, floor, round, sign, sqrt, square = tf.math.ceil, tf.floor, tf.round, tf.sign, tf.sqrt, tf.square
+logical_and, logical_not, logical_or = tf.logical_and, tf.logical_not, tf.logical_or
+cast, clip, convert_to_tensor, stop_gradient = tf.cast, tf.clip_by_value, tf.convert_to_tensor, tf.stop_gradient
+broadcast_to, expand_dims, reshape, squeeze = tf.broadcast_to, tf.expand_dims, tf.reshape, tf.squeeze
+cond, is_tensor, matmul, size, stack = tf.cond, tf.is_tensor, tf.matmul, tf.size, tf.stack
+ones_like, zeros_like = tf.ones_like, tf.zeros_like
+
+
+def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Wraps a TensorFlow function so that a Python number on either side takes the type of the other side."""
+
+    def call(x1: Any, x2: Any) -> Any:
+        if isinstance(x1, int | float):
+            x2 = tf.convert_to_tensor(x2)
+            return function(tf.constant(x1, x2.dtype), x2)
+        x1 = tf.convert_to_tensor(x1)
+        return function(x1, tf.convert_to_tensor(x2, x1.dtype))
+
+    return call
+
+
+add, subtract, multiply, divide = map(_binary, (tf.add, tf.subtract, tf.multiply, tf.divide))
+divide_no_nan, power, maximum, minimum = map(_binary, (tf.math.divide_no_nan, tf.pow, tf.maximum, tf.minimum))
+equal, not_equal, less, less_equal = map(_binary, (tf.equal, tf.not_equal, tf.less, tf.less_equal))
+greater, greater_equal = map(_binary, (tf.greater, tf.greater_equal))
+
+all, any, max, min = tf.reduce_all, tf.reduce_any, tf.reduce_max, tf.reduce_min
+mean, sum = tf.reduce_mean, tf.reduce_sum
+
+
+def zeros(shape: Any, dtype: Any = None) -> Any:
+    return tf.zeros(shape, dtype or keras.backend.floatx())
+
+
+def ones(shape: Any, dtype: Any = None) -> Any:
+    return tf.ones(shape, dtype or keras.backend.floatx())
+
+
+def convert_to_numpy(x: Any) -> Any:
+    return tf.convert_to_tensor(x).numpy()
+
+
+def shape(x: Any) -> tuple[Any, ...]:
+    """Returns a tuple of sizes, with a tensor for each that is not known while tracing."""
+    return tuple(tf.shape(x)[axis] if known is None else known for axis, known in enumerate(x.shape))
+
+
+def concatenate(xs: Any, axis: int = 0) -> Any:
+    return tf.concat(xs, axis)
+
+
+def where(condition: Any, x1: Any = None, x2: Any = None) -> Any:
+    """Chooses between `x1` and `x2`. Without them, returns the indices of true elements, as one vector per axis."""
+    if x1 is None and x2 is None:
+        return tuple(tf.unstack(tf.where(condition), axis=1))
+    return _binary(lambda a, b: tf.where(condition, a, b))(x1, x2)
+
+
+def take(x: Any, indices: Any, axis: int | None = None) -> Any:
+    return tf.gather(tf.reshape(x, [-1]), indices) if axis is None else tf.gather(x, indices, axis=axis)
+
+
+def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None) -> Any:
+    count = tf.reduce_max(segment_ids) + 1 if num_segments is None else num_segments
+    return tf.math.unsorted_segment_sum(data, segment_ids, count)
