@@ -1,8 +1,13 @@
-"""The identity of a run."""
+"""The identity of a run, and the members by which the lower rooms know a `FederatedModel`."""
+
+from __future__ import annotations
 
 import dataclasses
 import secrets
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import keras
 
 
 @dataclasses.dataclass(eq=False)
@@ -14,8 +19,8 @@ class RunIdentity:
     Attributes:
         id: 16 hexadecimal digits, which stay the same through saving, loading and growing.
         name: What people call the run, if it was given a name.
-        model_as_given: How the model was compiled and frozen when the user handed it over. If a later model is the
-            same in that, its maker has changed nothing, whatever callbacks have done since.
+        model_as_given: How the model was compiled and frozen when the user handed it over. A resumed script is
+            compared with this, so that what callbacks have changed since is not taken for a change of the script.
         origin: The digest of the checkpoint that this process loaded the run from, if it did.
         origin_round: The round of that checkpoint.
     """
@@ -25,3 +30,23 @@ class RunIdentity:
     model_as_given: dict[str, dict[str, Any]] | None = None
     origin: str | None = None
     origin_round: int = 0
+
+
+class Run(Protocol):
+    """The type by which rooms below `model.py` take a `kf.FederatedModel`, which they cannot import."""
+
+    @property
+    def model(self) -> keras.Model:
+        """The Keras model that was wrapped. It holds the global weights."""
+
+    @property
+    def run_id(self) -> str:
+        """The id of the run, which is saved with it."""
+
+    @property
+    def name(self) -> str | None:
+        """The name that `from_keras` was given."""
+
+    @property
+    def round(self) -> int:
+        """The number of rounds completed, which is also the number of the next."""
