@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 STRING = np.dtype(object)
+_INDEX = np.dtype(np.int64)
 
 
 class ColumnSpec(NamedTuple):
@@ -44,6 +45,17 @@ class ColumnSpec(NamedTuple):
         if not self.shared:
             return self
         return self._replace(shared=False, shape=self.shape[1:] if self.kind == "dense" else self.shape)
+
+    def arrays(self) -> list[tuple[np.dtype, tuple[int | None, ...]]]:
+        """Returns the type and shape of each dense array that makes up one batch of the column.
+
+        A sparse column has its indices, values and dense shape. Any other has the row lengths of each ragged dimension,
+        and then its values.
+        """
+        if self.kind == "sparse":
+            rank = 1 + len(self.shape)
+            return [(_INDEX, (None, rank)), (self.dtype, (None,)), (_INDEX, (rank,))]
+        return [*[(_INDEX, (None,))] * self.ragged_rank, (self.dtype, (None, *self.shape[self.ragged_rank :]))]
 
 
 class PackedTensor(NamedTuple):

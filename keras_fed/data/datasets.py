@@ -51,6 +51,11 @@ class ReadPyDataset(keras.utils.Sequence):
 DATASETS = tf.data.Dataset, ReadDataset, PyDataset
 
 
+def is_dataset(data: Any) -> bool:
+    """Returns whether a client's data comes in batches of its own."""
+    return isinstance(data, DATASETS)
+
+
 def batches(client: Any, dataset: Any) -> Iterable[Any]:
     """One pass through any of `DATASETS`."""
     if isinstance(dataset, ReadDataset):

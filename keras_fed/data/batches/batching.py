@@ -512,6 +512,14 @@ class PackedBatches:
         parts = [part.of_batches(starts[0], starts[-1]) for part in self.parts]
         return PackedBatches([self.group[number]], parts, self.sizes[starts[0] : starts[-1]], starts - starts[0])
 
+    def arrays(self, number: int) -> list[np.ndarray]:
+        """Returns the dense arrays that make up one batch, as views."""
+        arrays = []
+        for values, shapes in self.parts:
+            start, shape = shapes[:number].prod(axis=1).sum(), shapes[number]
+            arrays.append(values[start : start + shape.prod()].reshape(shape))
+        return arrays
+
     def tensors(self, number: int) -> list[tf.Tensor]:
         """The parts of one batch."""
         tensors = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +15,14 @@ from keras_fed.data.columns import STRING, ColumnSpec
 from keras_fed.errors import DataError
 
 WEIGHT = "sample_weight"
+
+
+class ArraySpec(NamedTuple):
+    """One of the dense arrays that make up a batch. A sparse or ragged column has several."""
+
+    column: str
+    dtype: np.dtype  # `STRING` for text
+    shape: tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +46,10 @@ class Signature:
             for name, spec in plain["specs"].items()
         }
         return cls(plain["structure"], specs)
+
+    def arrays(self) -> list[ArraySpec]:
+        """Returns the dense arrays that make up a batch, column by column."""
+        return [ArraySpec(name, *array) for name, spec in self.specs.items() for array in spec.arrays()]
 
     def parts(self) -> list[tuple[str, tf.TensorSpec]]:
         """The dense tensors that make up a batch, each with the name of its column."""
