@@ -1,7 +1,124 @@
 """The part of the backend contract that answers questions about a model's forward pass."""
 
-from typing import Protocol
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import keras
+import numpy as np
+
+from keras_fed.data.batches.signature import Signature
+from keras_fed.data.columns import STRING, ColumnSpec
+
+# Hashable handles, which mean something only to the `IdReads` that gave them out.
+Read = Any  # a tensor of row numbers
+Lookup = Any  # a hash table from words to numbers
 
 
 class Probes(Protocol):
     """Answers questions about a model's forward pass, without training it."""
+
+    def trace_ids(
+        self, model: keras.Model, signature: Signature | None, weights: Sequence[Any], training: bool = False
+    ) -> IdReads | None:
+        """Traces the model's call, or with `training` its whole step. Returns None if that is not possible."""
+
+    def rows_for_prediction(self, model: keras.Model, x: Any, table: Any, unknown: Sequence[Any]) -> np.ndarray | None:
+        """Returns the sorted rows of an embedding table that a prediction on `x` will read, without running it.
+
+        Returns None if it may read any row, or if the ids depend on one of the `unknown` weights.
+        """
+
+    def made_up_call(self, model: keras.Model, signature: Signature) -> MadeUpCall | None:
+        """Returns the model's call with made-up weights, or None if the model cannot take such batches."""
+
+    def can_trace_step(self, model: keras.Model, signature: Signature, training: bool) -> bool:
+        """Returns whether the whole step, with its loss, takes such batches."""
+
+
+class MadeUpCall(Protocol):
+    """A model's call on one form of inputs. Its weights are replaced by positive numbers that differ by row."""
+
+    recurrent: set[str]  # the inputs that reach a loop, such as that of a recurrent layer
+
+    def __call__(self, parts: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """Returns the outputs for the arrays that make up a batch, or None if the model fails on their values."""
+
+
+class Vocabulary(NamedTuple):
+    """The contents of a hash table, in the order of the numbers that it gives its words."""
+
+    words: np.ndarray
+    numbers: np.ndarray
+
+
+class WordRows(NamedTuple):
+    """Words, each with a row that it reads and the row that it would read as an unknown word."""
+
+    words: np.ndarray
+    rows: np.ndarray
+    unknown_rows: np.ndarray
+
+
+class IdReads(Protocol):
+    """The part of a model that turns a batch into the numbers of the rows that it reads.
+
+    Weights go by their position among those that were passed to `Probes.trace_ids`.
+    """
+
+    signature: Signature
+    reads: dict[int, list[Read]]  # for each weight that is read by rows, the row numbers that `rows` can compute
+    hidden: set[int]  # the weights that are also read by other row numbers, such as those inside a loop
+    unused: set[int]  # the weights that are not read at all
+
+    def columns(self, reads: Iterable[Read], /) -> list[str]:
+        """Returns the columns of the batch that these row numbers are computed from."""
+
+    def lookups(self, reads: Iterable[Read], /) -> list[Lookup]:
+        """Returns the lookups that these row numbers pass through, in the order of their first use."""
+
+    def columns_of(self, lookup: Lookup) -> list[str]:
+        """Returns the columns whose values the lookup gets."""
+
+    def vocabulary(self, lookup: Lookup) -> Vocabulary:
+        """Returns the lookup's words and their numbers."""
+
+    def is_table(self, lookup: Lookup, table: Any) -> bool:
+        """Returns whether the lookup is this `lookup_table` of a Keras layer."""
+
+    def rows(
+        self,
+        reads: Sequence[Read],
+        batch: Mapping[str, np.ndarray],
+        *,
+        highest: Mapping[Lookup, int] | None = None,
+        fixed: Mapping[Lookup, int] | None = None,
+    ) -> list[np.ndarray | None]:
+        """Returns the row numbers of each read on a batch, or None where the model cannot take the batch's values.
+
+        Args:
+            batch: By column, examples as `made_up_column` gives them.
+            highest: These lookups treat a word as unknown if its number is above the one given.
+            fixed: These lookups return the number given, for every word.
+        """
+
+    def word_rows(self, position: int, lookup: Lookup, words: np.ndarray) -> WordRows:
+        """Returns the rows of one weight that these words of a lookup lead to. Words in sequences get none."""
+
+
+def example_shape(spec: ColumnSpec) -> tuple[int, ...]:
+    """Returns the shape of one made-up example of a column. A sparse one is a column number and a value."""
+    return (2,) if spec.kind == "sparse" else tuple(size or 1 for size in spec.shape)
+
+
+def made_up_column(spec: ColumnSpec, values: np.ndarray) -> np.ndarray:
+    """Returns examples of a column for `IdReads.rows`, from one value for each example or for each of its entries."""
+    shape = example_shape(spec)
+    entries = np.broadcast_to(values.reshape(len(values), -1), (len(values), math.prod(shape))).reshape(-1, *shape)
+    if spec.dtype == STRING:
+        return entries if entries.dtype.hasobject else entries.astype(np.int64).astype(bytes).astype(object)
+    if spec.kind == "sparse" and spec.shape and spec.shape[-1]:
+        return np.stack([entries[:, 0] % spec.shape[-1], entries[:, 1]], axis=1)
+    return entries.astype(spec.dtype) if spec.kind != "sparse" else entries

@@ -1,17 +1,18 @@
-"""Traces a model to find how it turns ids into row numbers, and runs only that part on ids of our choosing."""
+"""Traces a model to find how it turns ids into row numbers, and runs only that part on made-up ids."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
+from keras_fed.backends.probes_contract import Vocabulary, WordRows, example_shape, made_up_column
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.sparsity.row_analysis import SEGMENT_READS, SPARSE_MATMUL
 from keras_fed.backends.tensorflow.tracing import control_flow, trace
@@ -21,8 +22,6 @@ from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, ColumnSpec
 from keras_fed.plumbing.muting import muted
 
-Batch = Mapping[str, np.ndarray]  # by column, the values of some examples in the column's `example_shape`
-
 _FIND = "LookupTableFindV2"
 _ENCODERS = {"OneHot": 0, "DenseBincount": 0, "SparseBincount": 1, "RaggedBincount": 1}  # the input that has the ids
 _DRAWS = {f"{kind}RandomUniform{of}{v}" for kind in ("", "Stateless") for of in ("", "Int") for v in ("", "V2")}
@@ -31,31 +30,20 @@ _NO_ROW = -(2**30)
 _MAX_ID_WIDTH = 8  # values per example, above which a column is taken for a sequence
 
 
-class Vocabulary(NamedTuple):
-    """The contents of a hash table, in the order of the numbers that it gives its words."""
-
-    words: np.ndarray
-    numbers: np.ndarray
-
-
-class WordRows(NamedTuple):
-    """Words, each with a row that it reads and the row that it would read as an unknown word."""
-
-    words: np.ndarray
-    rows: np.ndarray
-    unknown_rows: np.ndarray
+def trace_ids(
+    model: keras.Model, signature: Signature | None, weights: Sequence[Any], training: bool = False
+) -> GraphIdReads | None:
+    """Traces the model's call, or with `training` its whole step. Returns None if that is not possible."""
+    try:
+        return GraphIdReads(model, signature or next(sample_batches.signatures(model)), weights, training)
+    except Exception:  # whatever the user's code raises on symbolic tensors
+        return None
 
 
-class IdReads:
-    """The part of a model's graph that leads from a batch to the numbers of the rows that it reads.
+class GraphIdReads:
+    """The contract's `IdReads`, on a traced graph. A read is a tensor of it, and a lookup is a table's handle."""
 
-    A *lookup* is the handle of a hash table from words to numbers. Weights go by their position in `weights`.
-
-    Attributes:
-        reads: For each weight that is read by rows, the tensors of row numbers that can be computed here.
-        hidden: The weights that are also read by row numbers that cannot, such as those inside a loop.
-        unused: The weights that the graph does not read.
-    """
+    of = staticmethod(trace_ids)
 
     def __init__(self, model: keras.Model, signature: Signature, weights: Sequence[Any], training: bool) -> None:
         self.signature = signature
@@ -74,18 +62,8 @@ class IdReads:
             elif len(weight.shape):
                 self._follow(i, handle, weight.shape[0])
 
-    @classmethod
-    def of(
-        cls, model: keras.Model, signature: Signature | None, weights: Sequence[Any], training: bool = False
-    ) -> IdReads | None:
-        """For the model's call, or with `training` its whole step. None if that cannot be traced."""
-        try:
-            return cls(model, signature or next(sample_batches.signatures(model)), weights, training)
-        except Exception:  # whatever the user's code raises on symbolic tensors
-            return None
-
     def _follow(self, position: int, value: Value, rows: int) -> None:
-        """Finds the row numbers by which a tensor with the weight's rows is read."""
+        """Follows `value`, which has the weight's rows, to the ops that pick rows of it, and notes their ids."""
         for node in value.users:
             found = []
             if node.inputs[0] is value and (is_row_gather(node) or node.type in SEGMENT_READS):
@@ -118,21 +96,18 @@ class IdReads:
         return self.graph.needed((value.node for value in values), self._stand_ins)
 
     def columns(self, values: Iterable[Value]) -> list[str]:
-        """The columns of the batch that these tensors are computed from."""
         inputs = (node.outputs[0] for node in self._sources(values) if node.type == "Input")
         return list(dict.fromkeys(self._columns[value] for value in inputs if value in self._columns))
 
     def lookups(self, values: Iterable[Value]) -> list[Value]:
-        """The lookups that these tensors are computed by, in the order of their first use."""
         finds = (node for node in self._sources(values) if node.type == _FIND and node.outputs[0].dtype.is_integer)
         return list(dict.fromkeys(node.inputs[0] for node in finds if node.inputs[0] in self.captured))
 
     def columns_of(self, lookup: Value) -> list[str]:
-        """The columns whose values the lookup gets."""
         return self.columns(node.inputs[1] for node in _finds(lookup))
 
     def gets_one_id(self, lookup: Value) -> bool:
-        """Whether the lookup gets one value for each example, from one column, and not the words of a text."""
+        """Returns whether the lookup gets one value per example, from one column, and not the words of a text."""
         shapes = [self.signature.specs[name].shape for name in self.columns_of(lookup)]
         sources = self._sources(node.inputs[1] for node in _finds(lookup))
         return shapes in ([()], [(1,)]) and not any(node.type.startswith(_SPLITS) for node in sources)
@@ -146,18 +121,23 @@ class IdReads:
         order = np.argsort(numbers, kind="stable")
         return Vocabulary(words[order], numbers[order])
 
-    def rows(
-        self, reads: Sequence[Value], batch: Batch, find: Mapping[Value, Callable[..., tf.Tensor]] | None = None
-    ) -> list[np.ndarray | None]:
-        """The row numbers of each read on this batch, or None where the model cannot take its values.
+    def is_table(self, lookup: Value, table: Any) -> bool:
+        return table.resource_handle is self.captured[lookup]
 
-        Args:
-            find: For some lookups, a function `(number found, number for unknown words)` that replaces the result.
-        """
+    def rows(
+        self,
+        reads: Sequence[Value],
+        batch: Mapping[str, np.ndarray],
+        find: Any = None,
+        *,
+        highest: Mapping[Value, int] | None = None,
+        fixed: Mapping[Value, int] | None = None,
+    ) -> list[np.ndarray | None]:
         overrides = dict(self._stand_ins)
-        for lookup, function in (find or {}).items():
-            for node in _finds(lookup):
-                overrides[node] = Override(node.inputs, functools.partial(_found, node, function))
+        for change, numbers in (_up_to, highest), (_always, fixed), (_found, find):
+            for lookup, number in (numbers or {}).items():
+                for node in _finds(lookup):
+                    overrides[node] = Override(node.inputs, functools.partial(change, node, number))
 
         def compute() -> list[tf.Tensor]:
             feeds = dict(self.captured)
@@ -171,10 +151,11 @@ class IdReads:
             function = tf.function(compute, autograph=False).get_concrete_function()
             return [np.ravel(found).astype(np.int64) for found in function()]
         except (tf.errors.OpError, ValueError, TypeError, KeyError):
-            return [None] if len(reads) == 1 else [self.rows([ids], batch, find)[0] for ids in reads]
+            if len(reads) == 1:
+                return [None]
+            return [self.rows([ids], batch, find, highest=highest, fixed=fixed)[0] for ids in reads]
 
     def word_rows(self, position: int, lookup: Value, words: np.ndarray) -> WordRows:
-        """The rows of one weight that these words of a lookup lead to. It finds none for words in sequences."""
         specs, found = self.signature.specs, [WordRows(words[:0], np.zeros(0, np.int64), np.zeros(0, np.int64))]
         reads = [ids for ids in self.reads.get(position, ()) if lookup in self.lookups([ids])]
         columns = self.columns(reads)
@@ -184,8 +165,8 @@ class IdReads:
                 for name in self.columns_of(lookup)
                 if (specs[name].dtype == STRING) == words.dtype.hasobject
             }
-            batch = {name: column(specs[name], given.get(name, np.zeros(len(words), int))) for name in columns}
-            pairs = zip(self.rows(reads, batch), self.rows(reads, batch, {lookup: up_to(-1)}), strict=True)
+            batch = {name: made_up_column(specs[name], given.get(name, np.zeros(len(words), int))) for name in columns}
+            pairs = zip(self.rows(reads, batch), self.rows(reads, batch, highest={lookup: -1}), strict=True)
             for own, unknown in pairs:
                 if own is not None and unknown is not None and len(own) == len(unknown) and len(own) % len(words) == 0:
                     at = np.flatnonzero(own != unknown)
@@ -198,23 +179,8 @@ def up_to(highest: int) -> Callable[..., tf.Tensor]:
     return lambda found, unknown: tf.where(found > highest, unknown, found)
 
 
-def example_shape(spec: ColumnSpec) -> tuple[int, ...]:
-    """The shape of one made-up example of a column. A sparse one has one entry, which is given by its column number."""
-    return (2,) if spec.kind == "sparse" else tuple(size or 1 for size in spec.shape)
-
-
-def column(spec: ColumnSpec, values: np.ndarray) -> np.ndarray:
-    """Made-up examples of a column, from a value for each example, or for each of their entries."""
-    shape = example_shape(spec)
-    entries = np.broadcast_to(values.reshape(len(values), -1), (len(values), math.prod(shape))).reshape(-1, *shape)
-    if spec.dtype == STRING:
-        return entries if entries.dtype.hasobject else entries.astype(np.int64).astype(bytes).astype(object)
-    if spec.kind == "sparse" and spec.shape and spec.shape[-1]:
-        return np.stack([entries[:, 0] % spec.shape[-1], entries[:, 1]], axis=1)
-    return entries.astype(spec.dtype) if spec.kind != "sparse" else entries
-
-
 def _parts(spec: ColumnSpec, values: np.ndarray) -> list[np.ndarray]:
+    """Returns the arrays that the graph takes for made-up examples of a column."""
     count = len(values)
     if spec.kind == "sparse":
         indices = np.zeros((count, 1 + len(spec.shape)), np.int64)
@@ -230,12 +196,23 @@ def _finds(lookup: Value) -> list[Node]:
     return [node for node in lookup.users if node.type == _FIND]
 
 
-def _found(node: Node, function: Callable[..., tf.Tensor], *inputs: tf.Tensor) -> tf.Tensor:
+def _up_to(node: Node, highest: int, *inputs: tf.Tensor) -> tf.Tensor:
+    """Runs a lookup's op, but gives the number for unknown words in place of any above `highest`."""
+    found = tf_internals.copy_op(node.op, inputs)[0]
+    return tf.where(found > highest, inputs[2], found)
+
+
+def _always(node: Node, number: int, *inputs: tf.Tensor) -> tf.Tensor:
+    """Stands in for a lookup's op, and gives this number for every word."""
+    return tf.zeros_like(tf_internals.copy_op(node.op, inputs)[0]) + number
+
+
+def _found(node: Node, function: Any, *inputs: tf.Tensor) -> tf.Tensor:
     return function(tf_internals.copy_op(node.op, inputs)[0], inputs[2])
 
 
 def _stand_in(node: Node) -> Override | None:
-    """Draws give zeros, and an id beyond the end of a constant list of row numbers gives no row."""
+    """Replaces a random draw by zeros, and a gather from a constant list by one that cannot be out of range."""
     if node.type in _DRAWS:
         return Override(node.inputs[:1], lambda shape: tf.zeros(shape, node.outputs[0].dtype))
     if node.type == "GatherV2" and is_row_gather(node) and node.outputs[0].dtype in (tf.int32, tf.int64):
@@ -263,3 +240,7 @@ def _trace_call(model: keras.Model, signature: Signature) -> tuple[Graph, dict[V
 def _trace_step(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Value, tf.Tensor]]:
     step = trace.trace(model, signature, True, lambda _: True)
     return step.graph, step.captured
+
+
+IdReads = GraphIdReads
+column = made_up_column

@@ -11,8 +11,8 @@ from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Value, is_row_gather
 
 
-def find(model: keras.Model, x: Any, table: Any, unknown: Sequence[Any]) -> np.ndarray | None:
-    """The rows, in order. None if it may read any, or if the ids depend on one of the `unknown` weights."""
+def rows_for_prediction(model: keras.Model, x: Any, table: Any, unknown: Sequence[Any]) -> np.ndarray | None:
+    """Returns the sorted rows, or None if any row may be read or the ids depend on one of the `unknown` weights."""
     if not all(map(tf.is_tensor, tf.nest.flatten(x))):
         return None
     traced = tf.function(lambda: model.predict_step((x,))).get_concrete_function()
@@ -37,8 +37,11 @@ def find(model: keras.Model, x: Any, table: Any, unknown: Sequence[Any]) -> np.n
 
 
 def _uses(value: Value, needed: set[Node]) -> list[tuple[Node, Value]]:
-    """The nodes that take the table, once it has been read and cast, each with the value that it takes."""
+    """Returns the nodes that take the table, once it has been read and cast, each with the value that it takes."""
     uses = []
     for node in needed.intersection(value.users):
         uses += _uses(node.outputs[0], needed) if node.type in ("ReadVariableOp", "Cast") else [(node, value)]
     return uses
+
+
+find = rows_for_prediction
