@@ -1,4 +1,4 @@
-"""The `engine` argument."""
+"""Turns the `engine` argument of `from_keras` into an engine."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,16 @@ from typing import Any
 from keras_fed.engines.contract import Engine
 from keras_fed.engines.local import Local
 from keras_fed.engines.ray.engine import Ray
-from keras_fed.engines.tff.engine import TFF
 from keras_fed.errors import ArgumentError, suggestion
 
-_BY_NAME: dict[str, Callable[[], Engine]] = {"local": Local, "ray": Ray, "tff": TFF}
+
+def _tff() -> Engine:
+    from keras_fed.engines.tff.engine import TFF  # it needs TensorFlow, which the other engines do not
+
+    return TFF()
+
+
+_BY_NAME: dict[str, Callable[[], Engine]] = {"local": Local, "ray": Ray, "tff": _tff}
 
 
 def resolve(engine: Any) -> Engine:

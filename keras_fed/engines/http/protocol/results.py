@@ -21,8 +21,7 @@ from keras_fed.core.rows import Rows
 from keras_fed.core.task import Task
 from keras_fed.core.update import RowBatch, Update, UpdateBatch
 from keras_fed.engines.http.protocol import wire
-from keras_fed.engines.http.protocol.wire import Message, Refusal
-from keras_fed.engines.http.store.limits import Limits
+from keras_fed.engines.http.protocol.wire import Limits, Message, Refusal
 
 _PAYLOAD = "payload."
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import ipaddress
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,17 @@ from keras_fed.errors import require
 
 VERSION = 2
 FIELD_BYTES = 2**23  # of a message's header, which has its JSON
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The arguments of `TaskStore` that bound what a worker can make it do."""
+
+    deadline: float
+    body_bytes: int
+    rows: int
+    examples: int
+    requests_per_second: float
 
 
 class Refusal(Exception):
@@ -108,6 +120,14 @@ def limit_rows(name: str, rows: np.ndarray, limit: int) -> None:
 def portable(dtype: np.dtype) -> np.dtype:
     """NumPy itself has no bfloat16, which float32 holds exactly."""
     return dtype if dtype.type.__module__ == "numpy" else np.dtype(np.float32)
+
+
+def is_loopback(host: str) -> bool:
+    """Returns whether a host is this machine, with which both sides allow plain HTTP."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _no_constant(name: str) -> None:

@@ -21,8 +21,7 @@ from starlette.routing import Route
 
 from keras_fed.core.token_file import TokenFile, Unreadable
 from keras_fed.engines.http.protocol import joining, wire
-from keras_fed.engines.http.protocol.wire import Message, Refusal
-from keras_fed.engines.http.store.limits import Limits
+from keras_fed.engines.http.protocol.wire import Limits, Message, Refusal
 from keras_fed.engines.http.store.posted_task import WorkerLeft
 from keras_fed.engines.http.store.secure_task import SecureTask
 from keras_fed.engines.http.store.task_queue import TaskQueue

@@ -12,23 +12,21 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from keras_fed.client.trainer_cache import TrainerCache
+from keras_fed.core.run import Run
 from keras_fed.core.token_file import TokenFile, Unreadable
 from keras_fed.data.clients import Clients
 from keras_fed.data.examples import Elsewhere
 from keras_fed.engines.contract import Engine, Runner
+from keras_fed.engines.http.protocol.wire import Limits, is_loopback
 from keras_fed.engines.http.store import status
-from keras_fed.engines.http.store.limits import Limits
 from keras_fed.engines.http.store.runner import StoreRunner
 from keras_fed.engines.http.store.secure_transport import StoreTransport
 from keras_fed.engines.http.store.task_queue import TaskQueue
-from keras_fed.engines.http.worker.connection import is_loopback
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ClientWarning, EngineError, gist, require
 from keras_fed.plumbing import checks
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from keras_fed.model import FederatedModel
 
 Path = str | os.PathLike[str]
 
@@ -162,7 +160,7 @@ class TaskStore(Engine):
         """
         return status.frame(self._task_queue.statuses(self._with_token()))
 
-    def publish(self, fed: FederatedModel) -> None:
+    def publish(self, fed: Run) -> None:
         """Says whose model the sites get when the store closes. After several runs, they get none without this."""
         server: Any = getattr(fed, "_server", None)
         if server is None:

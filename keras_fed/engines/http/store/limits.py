@@ -1,14 +1,3 @@
-"""What a store allows."""
+from keras_fed.engines.http.protocol.wire import Limits
 
-import dataclasses
-
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    """The arguments of `TaskStore` that bound what a worker can make it do."""
-
-    deadline: float
-    body_bytes: int
-    rows: int
-    examples: int
-    requests_per_second: float
+__all__ = ["Limits"]

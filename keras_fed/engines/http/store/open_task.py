@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,10 +20,11 @@ from keras_fed.engines.contract import Job
 from keras_fed.engines.http.protocol import results, wire
 from keras_fed.engines.http.protocol.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.protocol.joining import Introduction
-from keras_fed.engines.http.protocol.wire import Message, Refusal, malformed
-from keras_fed.engines.http.store.limits import Limits
-from keras_fed.engines.http.store.pages.pages import PageTask
+from keras_fed.engines.http.protocol.wire import Limits, Message, Refusal, malformed
 from keras_fed.engines.http.store.posted_task import PostedTask
+
+if TYPE_CHECKING:
+    from keras_fed.engines.http.store.pages.pages import PageTask
 
 
 class _Over:

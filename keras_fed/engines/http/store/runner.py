@@ -9,7 +9,7 @@ import queue
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keras_fed.adaptation import layers, readiness
 from keras_fed.adaptation.request import Statistics
@@ -29,17 +29,24 @@ from keras_fed.engines.http.protocol import custom_code, tasks
 from keras_fed.engines.http.protocol.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.protocol.final_model import FinalModel
 from keras_fed.engines.http.protocol.joining import ExpectedWorker
-from keras_fed.engines.http.protocol.wire import Refusal
+from keras_fed.engines.http.protocol.wire import Limits, Refusal
 from keras_fed.engines.http.store import status
-from keras_fed.engines.http.store.limits import Limits
 from keras_fed.engines.http.store.open_survey import OpenSurvey
 from keras_fed.engines.http.store.open_task import OpenTask
-from keras_fed.engines.http.store.pages.pages import Pages
 from keras_fed.engines.http.store.posted_task import PostedTask
 from keras_fed.engines.http.store.task_queue import TaskQueue
 from keras_fed.engines.round_result import RoundResult
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, EngineError, gist
 from keras_fed.inspection import description
+
+if TYPE_CHECKING:
+    from keras_fed.engines.http.store.pages.pages import Pages
+
+
+def _pages(cache: TrainerCache, task_queue: TaskQueue) -> Pages:
+    from keras_fed.engines.http.store.pages.pages import Pages  # it needs TensorFlow, which other stores do not
+
+    return Pages(cache, task_queue)
 
 
 class StoreRunner:
@@ -53,7 +60,7 @@ class StoreRunner:
 
     def __init__(self, cache: TrainerCache, task_queue: TaskQueue, limits: Limits) -> None:
         self._cache, self._task_queue, self._limits = cache, task_queue, limits
-        self._pages = Pages(cache, task_queue) if task_queue.takes_pages else None
+        self._pages = _pages(cache, task_queue) if task_queue.takes_pages else None
         self._versions, self._fork = remote.Versions(), object()
         self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key at that time
         as_made = description.of(cache.model) if readiness.hinders_calls(cache.model) else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import ipaddress
 import os
 import random
 import ssl
@@ -44,7 +43,7 @@ class Connection:
             raise ArgumentError(
                 f'`url` must be that of the store, such as "https://example.org:8470". Received: {url!r}.'
             )
-        local = is_loopback(parts.hostname)
+        local = wire.is_loopback(parts.hostname)
         if parts.scheme == "http" and not (local or insecure):
             raise ArgumentError(
                 f"Without TLS, the token and updates can be read on the way to {url}. Use https, or pass "
@@ -149,13 +148,6 @@ class Connection:
         if 300 <= status < 400:
             return f"{said} That is a redirect, which a worker does not follow. Pass the final address as `url`."
         return said
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _refusal_of_store(response: Any) -> Refusal | None:
