@@ -1,27 +1,116 @@
-"""The part of the backend contract that reads and writes variables."""
+"""The part of the backend contract that reads, writes and moves variables.
+
+A *tensor* is an array of the framework. Code above the contract passes it on, or computes with it through `keras.ops`.
+"""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import keras
 import numpy as np
 
+Tensor = Any
+# Takes a new variable's shape and type. Returns the array that is to hold it, or None to allocate it as usual.
+Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray | None]
+
 
 class Variables(Protocol):
-    """Reads and writes the variables of a Keras model as NumPy arrays."""
+    """Reads and writes Keras variables, or their `keras_internals.storage`, as NumPy arrays."""
 
     def read(self, variable: Any) -> np.ndarray:
-        """Returns the variable's value, without a copy if possible. The array must not be written to."""
+        """Returns the variable's value, without a copy if possible. The array must not be written to.
 
-    def write(self, variable: Any, value: np.ndarray) -> None:
-        """Sets the variable to a value of its own shape and type. The variable may keep the array's memory."""
+        The array keeps its values: while it is held, a write moves the variable to other memory.
+        """
 
-    def view(self, tensor: Any) -> np.ndarray:
-        """Returns the values of the framework's tensor, without a copy if possible. They must not be written to."""
+    def write(self, variable: Any, value: np.ndarray | Tensor) -> None:
+        """Sets the variable to a value of its own shape and type. The variable may keep the value's memory."""
 
-    def tensor(self, array: np.ndarray) -> Any:
-        """Returns a tensor of the framework, which may share the array's memory."""
+    def snapshot(self, variable: Any) -> Tensor:
+        """Returns the variable's present value, which later writes leave as it is.
+
+        This copies nothing. But the first write while the snapshot is held may copy the whole variable.
+        """
+
+    def view(self, tensor: Tensor) -> np.ndarray:
+        """Returns a tensor's values, without a copy if possible. They must not be written to."""
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        """Returns a tensor that may share the array's memory."""
+
+    def take(self, tensor: Tensor, rows: np.ndarray) -> np.ndarray:
+        """Returns a new array with these rows of a tensor, such as a snapshot."""
+
+    def write_rows(self, variable: Any, rows: np.ndarray, values: np.ndarray) -> None:
+        """Sets these rows of the variable, at a cost that does not depend on its size."""
+
+    def add(self, variable: Any, values: np.ndarray, rows: np.ndarray | None = None) -> None:
+        """Adds to a floating-point variable, or to these rows of it, in place."""
+
+    def memory(self, variable: Any) -> np.ndarray | None:
+        """Returns the variable's own memory as an array to write to, or None if NumPy cannot reach it."""
+
+    def allocating(self, allocator: Allocator) -> contextlib.AbstractContextManager[list[tuple[Any, Callable]]]:
+        """Returns a scope in which new variables live in the arrays that `allocator` gives, and are not initialized.
+
+        The scope gives a list, to which it adds the storage and the initializer of each such variable.
+        """
+
+    def measuring(self, measure: Callable[[tuple[int, ...]], bool]) -> contextlib.AbstractContextManager[Any]:
+        """Returns a scope that calls `measure` with the shape of each new variable, before its memory is taken.
+
+        `measure` may raise. If it returns True, the variable starts as zeros and its initializer is not run.
+        """
+
+
+class RowMap(Protocol):
+    """A map from row numbers to numbers, which a compiled step can read."""
+
+    def __len__(self) -> int: ...
+
+    def lookup(self, rows: np.ndarray | Tensor) -> Tensor:
+        """Returns the number of each row, or -1 for a row that has none."""
+
+    def insert(self, rows: np.ndarray, numbers: np.ndarray) -> None:
+        """Gives each row its number."""
+
+    def export(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns all rows and their numbers, in any order."""
+
+
+class Steps(Protocol):
+    """Speeds up the step of the server's optimizer, which `server/weights/` states in `keras.ops`."""
+
+    def compile(self, step: Callable[..., None], *arguments: Any) -> Callable[..., None]:
+        """Returns a faster form of a function that changes variables.
+
+        Args:
+            step: Takes nested lists of tensors.
+            arguments: Nested lists of arrays, like those that the result will be called with. Only the length of
+                each array may differ.
+        """
+
+    def on_copies(
+        self, step: Callable[[Tensor], None], variables: Sequence[Any], use_xla: bool
+    ) -> Callable[[Sequence[np.ndarray], int], list[np.ndarray]]:
+        """Returns a function that several threads can call to run `step`, each on its own copies of the `variables`.
+
+        The function takes a list of arrays and the thread's number. The list has the argument of `step`, which is
+        shaped like the first variable, and then a value for each variable. It returns the variables' new values.
+        """
+
+    def row_gradient(self, variable: Any, rows: Tensor, values: Tensor) -> Any:
+        """Returns a gradient that is zero outside these rows, in the form that an optimizer takes fastest."""
+
+    def add_rows(self, tensor: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        """Returns the tensor with `values` added to these rows."""
+
+    def resizable(self, row_counts: Sequence[int]) -> contextlib.AbstractContextManager[Any]:
+        """Returns a scope in which a new variable with one of these row counts can later hold any number of rows."""
+
+    def row_map(self) -> RowMap:
+        """Returns an empty `RowMap`."""
 
 
 class Devices(Protocol):
@@ -35,6 +124,12 @@ class Devices(Protocol):
 
     def apart(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
         """Returns a scope in which the model is traced or stepped on the first copy of its variables alone."""
+
+    def first_copies(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a scope in which every variable stands for its first copy, and a new variable has only one."""
+
+    def is_distributed(self, optimizer: Any) -> bool:
+        """Returns whether the optimizer was made for several devices, so that it would build its slots on each."""
 
     def mirror(self, variables: Iterable[Any], rows: Mapping[int, np.ndarray] | None = None) -> None:
         """Copies each variable's first copy to the others: only the `rows` listed under its `id`, if any are."""

@@ -1,4 +1,4 @@
-"""Models that were built under a `tf.distribute.MirroredStrategy`.
+"""Supports models that were built under a `MirroredStrategy`. `variables_contract.Devices` describes the functions.
 
 Clients are independent, so the strategy's synchronous steps are of no use. It only says which devices there are.
 The first replica of each weight is the global one, and the others are brought into line with it.
@@ -18,6 +18,7 @@ from keras_fed.errors import ModelError
 
 
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    """Returns the strategy that the model was built under, if any. Raises for one that spans several machines."""
     strategy = tf_internals.strategy(model)
     if strategy is None:
         return None
@@ -30,7 +31,6 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
 
 
 def of(model: keras.Model) -> tuple[str, ...]:
-    """The devices to spread clients over. None where TensorFlow is to choose."""
     strategy = strategy_of(model)
     return () if strategy is None else tuple(strategy.extended.worker_devices)
 
@@ -40,23 +40,27 @@ def scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if strategy is None else strategy.scope()
 
 
+def apart(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    is_plain = strategy_of(model) is None and not tf.distribute.has_strategy()
+    return contextlib.nullcontext() if is_plain else first_copies()
+
+
 @contextlib.contextmanager
-def apart(model: keras.Model) -> Iterator[None]:
-    """For all that traces or steps the model, as if there were no strategy, even inside its scope."""
-    if strategy_of(model) is None and not tf.distribute.has_strategy():
-        yield
-        return
+def first_copies() -> Iterator[None]:
     with tf_internals.outside_strategy(), tf_internals.on_first_replicas():
         yield
 
 
+def is_distributed(optimizer: Any) -> bool:
+    return bool(tf_internals.strategy(optimizer))
+
+
 def mirror(variables: Iterable[Any], rows: Mapping[int, np.ndarray] | None = None) -> None:
-    """Copies each first replica to the others: only the `rows` that are listed under its `id`, if any are."""
     for variable in variables:
         first, *others = keras_internals.mirrored_copies(variable)
         moved = (rows or {}).get(id(variable))
         for other in others:
             if moved is None:
-                other.assign(first * 1 if first.dtype.is_floating else first)  # shared memory would be copied later
+                other.assign(first * 1 if first.dtype.is_floating else first)  # a copy, or the next step would make one
             else:
                 other.scatter_update(tf.IndexedSlices(first.sparse_read(moved), tf.constant(moved)))
