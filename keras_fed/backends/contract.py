@@ -11,10 +11,12 @@ import numpy as np
 
 from keras_fed.backends.common.plan import ModelPlan, Table
 from keras_fed.backends.probes_contract import Probes
-from keras_fed.backends.variables_contract import Devices, Variables
+from keras_fed.backends.processes_contract import Processes
+from keras_fed.backends.variables_contract import Devices, Steps, Variables
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
 from keras_fed.data.batches.batching import PackedBatches
+from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import PackedTensor
 
 
@@ -143,3 +145,6 @@ class Backend(NamedTuple):
     variables: Variables
     devices: Devices
     probes: Probes
+    steps: Steps
+    processes: Processes
+    make_batch: Callable[[Signature, Sequence[np.ndarray]], Any]  # one batch as the framework's tensors

@@ -37,7 +37,6 @@ def _build_preprocessor(model: keras.Model) -> None:
 
 
 def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
-    check(model)
     given = {"loss": loss, "metrics": metrics, "optimizer": optimizer("client_optimizer", client_optimizer)}
     given = {name: value for name, value in given.items() if value is not None}
     has_custom_loss = keras_internals.overrides(model, "compute_loss") or keras_internals.overrides(model, "train_step")
