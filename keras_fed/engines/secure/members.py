@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,33 +13,13 @@ from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
+from keras_fed.engines.contract import AdaptPass, Job
 from keras_fed.engines.secure.groups import Group
-
-if TYPE_CHECKING:
-    from keras_fed.engines.contract import AdaptPass, Job
+from keras_fed.engines.secure.vectors import (
+    SumRequest,
+)
 
 T = TypeVar("T")
-
-
-@dataclasses.dataclass(frozen=True)
-class SumRequest:
-    """The server's request for one secure sum. Every member gets the same.
-
-    Attributes:
-        name: Says what each member is to add: "changed", "count", "levels" or "values".
-        size: The length of its vector.
-        word_bytes: The bytes of each entry.
-        fields: Plain JSON.
-    """
-
-    name: str
-    size: int
-    word_bytes: int
-    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-
-    def zeros(self) -> np.ndarray:
-        return np.zeros(self.size, f"u{self.word_bytes}")
 
 
 class Members:

@@ -1,22 +1,41 @@
-"""What one member adds to each secure sum of a task. Real workers and the simulation share this."""
+"""What one member adds to each secure sum of a task. Real workers and the simulation share this.
+
+The server never sees a single update, so each member weights and clips its own, as the server's `Recipe` asks.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from keras_fed.aggregation import clipped
+from keras_fed.client.named_arrays import name_of
+from keras_fed.client.results import ClientResults
 from keras_fed.client.rows_read import ByTable
-from keras_fed.engines.secure import sums
-from keras_fed.engines.secure.members import SumRequest
-from keras_fed.engines.secure.protocol import fixed_point
-from keras_fed.engines.secure.protocol.layout import Values, VectorLayout
-from keras_fed.engines.secure.protocol.terms import Violation
+from keras_fed.core.rows import Rows, as_matrix
+from keras_fed.core.update import Change, GlobalTables, Key, RowBatch, Update, UpdateBatch, values_of, with_values
+from keras_fed.engines.secure import crypto, vectors
+from keras_fed.engines.secure.protocol import (
+    Violation,
+)
+from keras_fed.engines.secure.vectors import (
+    SumRequest,
+    Values,
+    VectorLayout,
+    layout_of,
+    union_name,
+    withheld_name,
+)
+from keras_fed.privacy import clipped_sum, row_selection
 from keras_fed.privacy.secret_random import SecretRandom
 
-_COUNTS = 8  # that a member remembers
+EXAMPLES, VOTES = "examples", "votes"  # names of parts
+_COUNTS = 8  # how many counts of readers a member remembers
 
 
 class Participant:
@@ -45,7 +64,7 @@ class Participant:
 
     def _changed(self, step: SumRequest, vector: np.ndarray) -> None:
         """Whether its rows are others than in that count, if it remembers it, and whether the union lacks any."""
-        unions = ((read.rows, step.arrays.get(sums.union_name(table))) for table, read in self._rows.items())
+        unions = ((read.rows, step.arrays.get(union_name(table))) for table, read in self._rows.items())
         vector[0] += self._memory.get(step.fields["count"]) not in (None, self._digest())
         vector[1] += any(union is not None and not np.isin(rows, union).all() for rows, union in unions)
 
@@ -61,20 +80,20 @@ class Participant:
             del self._memory[name]
 
     def _levels(self, step: SumRequest, vector: np.ndarray) -> None:
-        layout, values = sums.layout_of(step), self._make_values(step)
+        layout, values = layout_of(step), self._make_values(step)
         if self._shares and (noise := step.fields.get("noise")):
             random = SecretRandom(secrets.token_bytes(32))
             deviation = noise["deviation"] * self._shares**0.5
             values = layout.plus(values, noise["parts"], lambda shape: random.normal(shape, deviation))
         self._made = layout, values
-        vector += fixed_point.votes(layout.levels(values))
+        vector += vectors.votes(layout.levels(values))
 
     def _values(self, step: SumRequest, vector: np.ndarray) -> None:
         assert self._made is not None
         (layout, values), levels = self._made, step.arrays["levels"]
         if (layout.levels(values) > levels).any():
             raise Violation("this member's values would overflow at the scale that it gives")
-        withheld = {p.name: at for p in layout.parts if (at := step.arrays.get(sums.withheld_name(p.name))) is not None}
+        withheld = {p.name: at for p in layout.parts if (at := step.arrays.get(withheld_name(p.name))) is not None}
         layout.add(vector, values, levels, withheld)
 
     def _digest(self) -> bytes:
@@ -83,3 +102,113 @@ class Participant:
             for array in np.array([table, len(read.rows), len(read.real)]), read.rows, read.real:
                 digest.update(np.asarray(array, np.int64).tobytes())
         return digest.digest()
+
+
+class OutsideUnion(Exception):
+    """A member's update has a row that it did not count itself as reading."""
+
+
+def metric(number: int) -> str:
+    return f"metrics.{number}"
+
+
+def payload(key: Key) -> str:
+    return f"payload.{name_of(key)}"
+
+
+def of_results(results: ClientResults, step: SumRequest, tables: GlobalTables) -> dict[Any, Values | OutsideUnion]:
+    """By client, as the `Recipe` in the step "levels" asks."""
+    parts = {part.name: part for part in layout_of(step).parts}
+    taking_part = {
+        i: rows for i in results.updates.changes if isinstance(i, int) and (rows := parts[name_of(i)].rows) is not None
+    }
+    updates = _dithered(results, step.fields["dithered"], tables)
+    updates, votes = _clipped(updates, taking_part, step.fields, tables)
+    sizes = [part.shape[0] for name, part in parts.items() if name.startswith(metric(0)[:-1])]
+    metrics = np.split(results.metrics, np.cumsum(sizes, dtype=int), axis=1)[:-1]
+
+    found: dict[Any, Values | OutsideUnion] = {}
+    for number, (client, update) in enumerate(updates.split().items()):
+        examples = float(updates.examples[number])
+        values: dict[str, Change] = {name_of(key): change for key, change in update.items()}
+        values |= {payload(key): each[number, ...] for key, each in results.payloads.items()}
+        for name in step.fields["weighted"]:
+            values[name] = with_values(values[name], np.multiply(values_of(values[name]), examples, dtype=np.float64))
+        values |= {metric(i): each[number] for i, each in enumerate(metrics)}
+        found[client] = values | {EXAMPLES: np.array(examples), VOTES: np.array(votes[number])}
+    return found | _outside(results.updates, step)
+
+
+def _dithered(results: ClientResults, positions: Sequence[int], tables: GlobalTables) -> UpdateBatch:
+    """With each change to these tables moved at random, by at most half of its weight's last bit.
+
+    A change is a whole multiple of that bit. Times a client's example count or clipping factor, all entries of its lone
+    rows would have that number as a common divisor, which the server could read off the sum. The noise derives from
+    the client's whole result, which the server does not have, so that a run can be repeated.
+    """
+    if not positions:
+        return results.updates
+    moved = {}
+    for (client, update), metrics in zip(results.updates.split().items(), results.metrics, strict=True):
+        digest = hashlib.sha256(metrics.tobytes())
+        for change in update.values():
+            digest.update(values_of(change).tobytes())
+        stream = crypto.key_stream(digest.digest())
+        moved[client] = Update({i: _with_noise(update[i], i, tables, stream) for i in positions})
+    changes = UpdateBatch.of(moved, results.updates.examples).changes
+    return dataclasses.replace(results.updates, changes={**results.updates.changes, **changes})
+
+
+def _with_noise(change: Change, position: int, tables: GlobalTables, stream: Any) -> Change:
+    """In float64. What has not moved stays zero."""
+    values = values_of(change)
+    noisy, at = values.astype(np.float64), np.flatnonzero(as_matrix(values).any(axis=1))
+    if len(at):
+        moved, before = values[at], tables.rows(position, change.rows[at] if isinstance(change, Rows) else at)
+        last_bit = np.spacing(np.abs(before).astype(moved.dtype) + np.abs(moved)) * (moved != 0)
+        noisy[at] += last_bit * (np.frombuffer(stream.update(bytes(4 * moved.size)), "<i4") / 2**32).reshape(
+            moved.shape
+        )
+    return with_values(change, noisy)
+
+
+def _clipped(
+    updates: UpdateBatch, taking_part: Mapping[int, np.ndarray], fields: Mapping[str, Any], tables: GlobalTables
+) -> tuple[UpdateBatch, np.ndarray]:
+    """Without the rows that take no part, which therefore do not count in the norm. Also the votes of `ClippedSum`."""
+    changes = dict(updates.changes)
+    for i, rows in taking_part.items():
+        changes[i] = clipped_sum.only_rows(rows, changes[i])
+    updates = dataclasses.replace(updates, changes=changes)
+    for norm, positions in fields["clips"]:
+        updates = clipped.clip(updates, norm, positions, tables)
+    if (private := fields["private"]) is None:
+        return updates, np.zeros(len(updates.clients))
+    selected = {i: taking_part[i] for i in private["selected"] if i in taking_part}
+    clipper = clipped_sum.ClippedSum(private["norm"], selected, dict(private["squared_norms"]))
+    return clipper.contributions(updates, tables)
+
+
+def _outside(updates: UpdateBatch, step: SumRequest) -> dict[Any, OutsideUnion]:
+    found = {}
+    for position, table in step.fields["tables"]:
+        change = updates.changes[position]
+        assert isinstance(change, RowBatch)
+        missing = change.per_client(~np.isin(change.rows, step.arrays[union_name(table)]))
+        for number in np.flatnonzero(missing).tolist():
+            found[updates.clients[number]] = OutsideUnion(
+                "an update transform moved rows that the client did not read, for which a secure sum has no place"
+            )
+    return found
+
+
+def scores(table: int) -> str:
+    return f"scores.{table}"
+
+
+def of_reading(rows: ByTable, step: SumRequest) -> Values:
+    """A member's scores for `RowSelection`. `candidates` has a table, and the first of its rows that are judged."""
+    places = {table: rows[table].real - first for table, first in step.fields["candidates"] if table in rows}
+    places = {table: at[at >= 0] for table, at in places.items()}
+    score = row_selection.coarse_score(sum(map(len, places.values())))
+    return {scores(table): Rows(at, np.full(len(at), score)) for table, at in places.items()}

@@ -27,11 +27,13 @@ from keras_fed.core.update import SHRINK, Key
 from keras_fed.engines.contract import Job
 from keras_fed.engines.remote import Rates
 from keras_fed.engines.round_result import RoundResult, UnionSize
-from keras_fed.engines.secure import contributions, sums
-from keras_fed.engines.secure.checksum import Checksum
+from keras_fed.engines.secure import participant, sums
 from keras_fed.engines.secure.members import Members
-from keras_fed.engines.secure.protocol.layout import VectorPart
-from keras_fed.engines.secure.sums import Counted, GroupSums, RowUnion
+from keras_fed.engines.secure.record import Checksum
+from keras_fed.engines.secure.sums import CountedTable, GroupSums, RowUnion
+from keras_fed.engines.secure.vectors import (
+    VectorPart,
+)
 from keras_fed.inspection import description, fingerprint
 from keras_fed.privacy.clipped_sum import ClippedPartial, NoiseShare
 from keras_fed.privacy.dp_aggregator import DPAggregator
@@ -53,7 +55,7 @@ def _settings(task: Task, plan: ModelPlan) -> str:
     """A digest of what members do with the same weights and data, which is the same after a resume."""
     if (of_plan := _OF_PLAN.get(id(plan))) is None:
         of_plan = _OF_PLAN[id(plan)] = fingerprint.digest(description.training(plan.model))
-        weakref.finalize(plan, _OF_PLAN.pop, id(plan))
+        weakref.finalize(plan, _OF_PLAN.pop, id(plan), None)  # two groups may get here at once
     if not task.training:
         return of_plan
     # Of the user's own methods only the kind counts, since their attributes may be state.
@@ -91,14 +93,14 @@ class Recipe:
         self._rules = aggregator if isinstance(aggregator, PerWeight) else PerWeight(weighting="uniform")
 
         self._hiding = min_readers > 1 and bool(self._expected)
-        self.tables: list[Counted] = []
+        self.tables: list[CountedTable] = []
         for table in plan.tables:
             positions = plan.positions(table)
             returned = [self._expected[i] for i in positions if i in self._expected]
             is_hidden = self._hiding and bool(returned)
             if not table.why_dense or is_hidden or any(form.by_rows for form in returned):
                 apart = is_hidden or any(i in by_readers for i in positions)
-                self.tables.append(Counted(positions[0], table.rows, apart))
+                self.tables.append(CountedTable(positions[0], table.rows, apart))
         self.exact = bool(self._expected) and any(table.apart for table in self.tables)
 
     def result(self, group: GroupSums, members: Members, question: str, checksum: Checksum) -> RoundResult:
@@ -111,13 +113,13 @@ class Recipe:
         changes = {
             key: VectorPart(name_of(key), form.shape, self._rows(key, union)) for key, form in self._expected.items()
         }
-        uploads = {key: VectorPart(contributions.payload(key), spec.shape) for key, spec in payloads.items()}
+        uploads = {key: VectorPart(participant.payload(key), spec.shape) for key, spec in payloads.items()}
         metrics = [
-            VectorPart(contributions.metric(i), (size,))
+            VectorPart(participant.metric(i), (size,))
             for i, size in enumerate(np.diff(self._program.metrics._cuts).tolist())
         ]
-        parts = [*changes.values(), *metrics, VectorPart(contributions.EXAMPLES, ()), *uploads.values()]
-        parts += [VectorPart(contributions.VOTES, ())] * self._votes
+        parts = [*changes.values(), *metrics, VectorPart(participant.EXAMPLES, ()), *uploads.values()]
+        parts += [VectorPart(participant.VOTES, ())] * self._votes
         of_weights = [(key, part) for key, part in changes.items() if isinstance(key, int)]
         of_weights += [(key[1], part) for key, part in uploads.items() if isinstance(key, tuple)]
         of_tables = [(i, part) for i, part in of_weights if plan.weights[i].is_table and plan.weights[i].returns]
@@ -127,7 +129,7 @@ class Recipe:
         reusable = self._private is None
         totals = group.values(question, parts, self._instructions(), union.arrays(), withheld, reusable, self._settings)
 
-        examples, count = float(totals[contributions.EXAMPLES]), len(members.counted)
+        examples, count = float(totals[participant.EXAMPLES]), len(members.counted)
         if not examples.is_integer() or examples < (0 if self._private else count):
             raise sums.implausible(f"together they have {examples:g} examples")
         for name in totals.keys() - {part.name for part in metrics}:
@@ -141,7 +143,7 @@ class Recipe:
             examples={client: 0 for client in members.counted if client not in members.idle},
             pooled_examples=int(examples),
             metrics=np.concatenate([np.zeros(0), *(totals[part.name] for part in metrics)]),
-            payloads={key: totals[contributions.payload(key)].astype(spec.dtype) for key, spec in payloads.items()},
+            payloads={key: totals[participant.payload(key)].astype(spec.dtype) for key, spec in payloads.items()},
             download_bytes=count * (group.download_bytes + self._weight_bytes(union)),
             upload_bytes=count * group.upload_bytes,
             plain_bytes=self._plain_bytes(union, count),
@@ -184,11 +186,11 @@ class Recipe:
         return found
 
     def _instructions(self) -> dict[str, Any]:
-        """For `contributions.of_results`."""
+        """For `participant.of_results`."""
         rules = {key: self._rules.rule_for(key) for key in self._expected}
         weighted = [name_of(k) for k, rule in rules.items() if rule.weighting == "examples" and type(rule) is not Sum]
         specs = self._plan.payloads_by("up")
-        weighted += [contributions.payload(key) for key, spec in specs.items() if spec.weighting == "examples"]
+        weighted += [participant.payload(key) for key, spec in specs.items() if spec.weighting == "examples"]
         private = None
         if self._private is not None:
             shrinking = [i for i in self._private.selected if (SHRINK, i) in self._expected]
@@ -225,7 +227,7 @@ class Recipe:
         if self._private is None:
             return partial
         noised = [NoiseShare(i, changes[i].rows, count * self._noise[1]) for i in self._table_keys() if self._noise]
-        return ClippedPartial(partial, float(totals.get(contributions.VOTES, 0)), tuple(noised))
+        return ClippedPartial(partial, float(totals.get(participant.VOTES, 0)), tuple(noised))
 
     def _weight_bytes(self, union: RowUnion) -> int:
         """What a member downloads of the weights. That includes the initial rows of local tables."""

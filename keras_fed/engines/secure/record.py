@@ -1,4 +1,4 @@
-"""The secure sums that have been unmasked, so that no later one gives a single member away as a difference."""
+"""The record of the secure sums that were unmasked, which keeps a later sum from revealing a member by subtraction."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed.engines.secure.checksum import Checksum
+from keras_fed import backends, keras_internals
 from keras_fed.errors import CheckpointError, gist
 from keras_fed.plumbing import atomic
 
@@ -25,10 +25,12 @@ OF_DATA = "data"  # in place of the weights, in a question whose answer does not
 _QUESTIONS = 100  # that are remembered, besides those about the data alone or about saved weights
 _KEPT_BYTES = 2**28
 _SAVES = 4
+_LARGE_BYTES = 2**22  # the size from which a table's checksum is kept up to date row by row
+_SAMPLED = 1024  # how many rows are compared to notice that a whole table has been overwritten
 
 
 @dataclasses.dataclass
-class Unmasked:
+class UnmaskedSum:
     """One sum over one group.
 
     Attributes:
@@ -51,7 +53,7 @@ class Unmasked:
         return [self.question, sorted(self.marks), self.form]
 
 
-_BY_SCOPE: weakref.WeakKeyDictionary[Any, dict[str, dict[str, Unmasked]]] = weakref.WeakKeyDictionary()
+_BY_SCOPE: weakref.WeakKeyDictionary[Any, dict[str, dict[str, UnmaskedSum]]] = weakref.WeakKeyDictionary()
 _LOCK = threading.RLock()
 
 
@@ -69,7 +71,7 @@ class SumRecord:
         self._folders: set[pathlib.Path] = set()
         self._saved: collections.deque[str] = collections.deque(maxlen=_SAVES)  # the weights of the last saves
 
-    def of(self, question: str) -> list[Unmasked]:
+    def of(self, question: str) -> list[UnmaskedSum]:
         """The oldest first."""
         with _LOCK:
             return list(self._sums.get(question, {}).values())
@@ -77,7 +79,7 @@ class SumRecord:
     def allows(self, question: str, marks: frozenset[str]) -> bool:
         return not singles_out({each.marks for each in self.of(question)}, marks)
 
-    def reserve(self, new: Unmasked, always: bool = False) -> bool:
+    def reserve(self, new: UnmaskedSum, always: bool = False) -> bool:
         """Enters a sum that is about to be unmasked, if it is allowed. Groups do so on several threads."""
         with _LOCK:
             if not (always or self.allows(new.question, new.marks)):
@@ -85,12 +87,12 @@ class SumRecord:
             self._sums.setdefault(new.question, {}).setdefault(new.key, new)
             return True
 
-    def cancel(self, reserved: Unmasked) -> None:
+    def cancel(self, reserved: UnmaskedSum) -> None:
         with _LOCK:
             if self._sums.get(reserved.question, {}).get(reserved.key) is reserved:
                 del self._sums[reserved.question][reserved.key]
 
-    def keep(self, new: Unmasked) -> None:
+    def keep(self, new: UnmaskedSum) -> None:
         """Enters a sum that has been unmasked. Its result replaces an older one of much the same members."""
         with _LOCK:
             self._sums[new.question] = sums = self._sums.pop(new.question, {})
@@ -128,7 +130,7 @@ class SumRecord:
                 self._read(path)
             self._folders.add(folder)
 
-    def _all(self) -> list[Unmasked]:
+    def _all(self) -> list[UnmaskedSum]:
         return [each for sums in self._sums.values() for each in sums.values()]
 
     def _passing(self) -> list[str]:
@@ -146,13 +148,13 @@ class SumRecord:
             if each.arrays and (room := room - sum(array.nbytes for array in each.arrays.values())) < 0:
                 self._drop_results([each])
 
-    def _drop_results(self, sums: Iterable[Unmasked]) -> None:
+    def _drop_results(self, sums: Iterable[UnmaskedSum]) -> None:
         for each in sums:
             if each.arrays is not None:
                 each.arrays = None
                 self._write(each, self._folders)
 
-    def _write(self, each: Unmasked, folders: Iterable[pathlib.Path], replace: bool = True) -> None:
+    def _write(self, each: UnmaskedSum, folders: Iterable[pathlib.Path], replace: bool = True) -> None:
         arrays: dict[str, Any] = {} if self._private else dict(each.arrays or {})
         for path in (folder / each.question / f"{each.key}.npz" for folder in folders if folder.parent.is_dir()):
             if replace or not path.exists():
@@ -174,7 +176,7 @@ class SumRecord:
     def _take(self, question: str, marks: Iterable[str], form: str, arrays: Mapping[str, np.ndarray] | None) -> None:
         if not question.replace("-", "").isalnum():  # it names a folder
             raise ValueError(f"{question!r:.40} is no question of a secure sum")
-        new = Unmasked(question, frozenset(marks), form)
+        new = UnmaskedSum(question, frozenset(marks), form)
         with _LOCK:
             known = self._sums.setdefault(question, {}).setdefault(new.key, new)
             known.arrays = known.arrays or arrays
@@ -203,3 +205,72 @@ def _solvable(matrix: np.ndarray) -> int:
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+@dataclasses.dataclass
+class _TableChecksum:
+    """The rows of a table that groups have read, which are those that rounds move, and the sum of all others."""
+
+    read: np.ndarray
+    rest: int | None = None
+    sample: bytes = b""
+
+    def total(self, words: np.ndarray) -> int:
+        of_read, sample = _sum(words[self.read]), self._sample(words)
+        if self.rest is None or sample != self.sample:
+            self.rest, self.sample = _sum(words) - of_read, sample
+        return (self.rest + of_read) % 2**32
+
+    def add(self, rows: np.ndarray, words: np.ndarray) -> None:
+        if len(new := np.setdiff1d(rows, self.read, assume_unique=True)):
+            self.read = np.union1d(self.read, new)
+            self.rest, self.sample = None if self.rest is None else self.rest - _sum(words[new]), self._sample(words)
+
+    def _sample(self, words: np.ndarray) -> bytes:
+        rows = np.arange(0, len(words), max(len(words) // _SAMPLED, 1))
+        return bytes(words[np.setdiff1d(rows, self.read, assume_unique=True)].tobytes())
+
+
+class Checksum:
+    """The checksum of one run's weights. It depends on their values alone, so it is the same after a resume."""
+
+    def __init__(self) -> None:
+        self._tables: dict[
+            int, _TableChecksum | None
+        ] = {}  # by `id` of the variable. None once many rows have been read
+        self._lock = threading.Lock()
+
+    def of(self, model: keras.Model, afresh: bool = False) -> str:
+        """With `afresh` all rows are read, so that it also sees an edit to a few that no group has read."""
+        digest = hashlib.sha256()
+        with self._lock:
+            for weight in keras_internals.stored_weights(model):
+                words, table = _words(weight), self._tables.get(id(keras_internals.storage(weight)))
+                if table is not None and afresh:
+                    table.rest = None
+                total = _sum(words) if table is None else table.total(words)
+                digest.update(repr(total).encode() + words.ravel()[:64].tobytes() + words.ravel()[-2:].tobytes())
+        return digest.hexdigest()[:16]
+
+    def note_read(self, weight: Any, rows: np.ndarray) -> None:
+        """To be called after `of`, and before a round moves these rows."""
+        if (words := _words(weight)).nbytes < _LARGE_BYTES:
+            return
+        with self._lock:
+            key = id(keras_internals.storage(weight))
+            if (table := self._tables.setdefault(key, _TableChecksum(np.zeros(0, np.int64)))) is None:
+                return
+            if 64 * max(len(rows), len(table.read)) > len(words):  # one pass is then quicker than picking rows
+                self._tables[key] = None
+            else:
+                table.add(rows, words)
+
+
+def _words(weight: Any) -> np.ndarray:
+    """The weight's bits as whole numbers, with its rows as the first axis."""
+    values = np.ascontiguousarray(backends.active().variables.read(weight))
+    return values.view(f"u{min(values.itemsize, 4)}")
+
+
+def _sum(words: np.ndarray) -> int:
+    return int(words.sum(dtype=np.uint32))

@@ -18,14 +18,20 @@ from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import Reading, TableReading
 from keras_fed.data.clients import Clients
-from keras_fed.engines.contract import AdaptPass, AdaptResult, Job, PlanChanged, Runner, layout
+from keras_fed.engines.contract import AdaptPass, AdaptResult, Engine, Job, PlanChanged, Runner, layout
+from keras_fed.engines.local import Local
 from keras_fed.engines.round_result import RoundResult
-from keras_fed.engines.secure import contributions, recipe, record
+from keras_fed.engines.secure import participant, recipe, record
 from keras_fed.engines.secure.groups import Groups
 from keras_fed.engines.secure.members import Assignment, Members, T, Transport, Unaggregated
-from keras_fed.engines.secure.protocol.collector import GroupLost
-from keras_fed.engines.secure.protocol.layout import VectorPart
-from keras_fed.engines.secure.sums import Counted, GroupSums
+from keras_fed.engines.secure.protocol import (
+    GroupLost,
+)
+from keras_fed.engines.secure.simulation import Simulation
+from keras_fed.engines.secure.sums import CountedTable, GroupSums
+from keras_fed.engines.secure.vectors import (
+    VectorPart,
+)
 from keras_fed.errors import ArgumentError
 from keras_fed.privacy import GaussianDP
 
@@ -150,6 +156,20 @@ class SecureRunner:
         )
 
 
+def transport_of(engine: Engine, runner: Runner) -> Transport:
+    """Returns the transport for the runner that this engine has started, or raises if it cannot do secure sums.
+
+    The local engine simulates them. Any other engine that supports them has a method `_transport(runner)`.
+    """
+    if isinstance(engine, Local):
+        return Simulation(runner)
+    if (make := getattr(engine, "_transport", None)) is None:
+        raise ArgumentError(
+            f'The engine {type(engine).__name__} cannot do `secure`. Use "local" or "ray" to simulate it.'
+        )
+    return make(runner)
+
+
 def is_central(clients: Clients) -> bool:
     """Whether this stands for `validation_data=(x, y)`, which is the server's own data and no client's."""
     return len(clients) == 1 and "validation_data" in clients
@@ -166,7 +186,9 @@ def _stand_ins(sums: GroupSums, members: Members) -> Reading:
     assert members.program is not None
     plan = members.program.plan
     tables = {plan.positions(table)[0]: table for table in plan.tables if not table.hidden_ids}
-    union = sums.union([Counted(first, table.rows, False) for first, table in tables.items()], exact=True, needed=True)
+    union = sums.union(
+        [CountedTable(first, table.rows, False) for first, table in tables.items()], exact=True, needed=True
+    )
     readings = []
     for first, table in tables.items():
         counts = union.real_readers[first].astype(np.int64)
@@ -179,7 +201,7 @@ def _scores(candidates: Mapping[int, range], sums: GroupSums, members: Members) 
     assert members.program is not None
     plan = members.program.plan
     tables = {i: plan.positions(table)[0] for table in plan.tables for i in plan.positions(table) if i in candidates}
-    parts = [VectorPart(contributions.scores(table), (len(candidates[i]),)) for i, table in tables.items()]
+    parts = [VectorPart(participant.scores(table), (len(candidates[i]),)) for i, table in tables.items()]
     fields = {"candidates": [[table, candidates[i].start] for i, table in tables.items()]}
     totals = sums.values(f"scores{record.digest(fields)}-{record.OF_DATA}", parts, fields, {})
-    return {i: totals[contributions.scores(table)] for i, table in tables.items()}
+    return {i: totals[participant.scores(table)] for i, table in tables.items()}

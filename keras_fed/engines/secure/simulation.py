@@ -6,27 +6,33 @@ import collections
 import dataclasses
 import functools
 import math
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from keras_fed.client.results import Failure
 from keras_fed.client.rows_read import ByTable, RowsRead
 from keras_fed.client.trainer import Reading, TablesByPosition
+from keras_fed.data import digest
+from keras_fed.data.clients import Clients
+from keras_fed.engines.contract import Job, Runner
 from keras_fed.engines.round_result import Details, RoundResult
-from keras_fed.engines.secure import contributions
+from keras_fed.engines.secure import participant, record
 from keras_fed.engines.secure.groups import Group
-from keras_fed.engines.secure.marks import Marks
-from keras_fed.engines.secure.members import Assignment, Members, SumRequest, T
+from keras_fed.engines.secure.members import Assignment, Members, T
 from keras_fed.engines.secure.participant import Participant
-from keras_fed.engines.secure.protocol.collector import too_few
-from keras_fed.engines.secure.protocol.layout import Values
-
-if TYPE_CHECKING:
-    from keras_fed.engines.contract import Job, Runner
+from keras_fed.engines.secure.protocol import (
+    too_few,
+)
+from keras_fed.engines.secure.vectors import (
+    SumRequest,
+    Values,
+)
 
 _KEEP_ALL = Details(update_bytes=math.inf, rows=True)
+_SALT = secrets.token_bytes(16)
 
 
 class Simulation:
@@ -110,10 +116,10 @@ class _Simulated(Members):
 
     def sum(self, step: SumRequest, threshold: int, approve: Callable[[Sequence[Any]], None]) -> np.ndarray:
         total = step.zeros()
-        for client, participant in self.participants.items():
+        for client, member in self.participants.items():
             try:
                 if client in self.present:
-                    participant.add(step, total)
+                    member.add(step, total)
             except _DropOut:
                 self.present.remove(client)
         if len(survivors := [client for client in self.ids if client in self.present]) < threshold:
@@ -128,7 +134,7 @@ class _Results:
 
     def __init__(self, result: RoundResult, job: Job, everyone_counts: bool) -> None:
         self._result, self._job, self._everyone_counts = result, job, everyone_counts
-        self._values: dict[Any, Values | contributions.OutsideUnion] | None = None
+        self._values: dict[Any, Values | participant.OutsideUnion] | None = None
 
     def values(self, client: Any, step: SumRequest) -> Values:
         if self._values is None:
@@ -136,7 +142,7 @@ class _Results:
             for results in self._result.kept or ():
                 assert self._result.program is not None
                 tables = TablesByPosition(self._result.program.plan, self._job.source)
-                self._values |= contributions.of_results(results, step, tables)
+                self._values |= participant.of_results(results, step, tables)
         values = self._values.get(client)
         if isinstance(values, Mapping):
             return values
@@ -148,7 +154,7 @@ class _Results:
 
 
 def _scores(rows: Mapping[Any, ByTable], client: Any, step: SumRequest) -> Values:
-    return contributions.of_reading(rows.get(client, {}), step)
+    return participant.of_reading(rows.get(client, {}), step)
 
 
 def _split(reading: Reading) -> list[ByTable]:
@@ -158,3 +164,31 @@ def _split(reading: Reading) -> list[ByTable]:
         for found, rows in zip(each, np.split(table.rows, cuts), strict=True):
             found[table.positions[0]] = RowsRead(rows, rows)
     return each
+
+
+class Marks:
+    """The marks of one population. Each client's data is read once.
+
+    Args:
+        secret: Whether the marks must say nothing outside this process, as in the files of a private run.
+    """
+
+    def __init__(self, clients: Clients, secret: bool) -> None:
+        self.data, self._salt = clients._data, _SALT * secret
+        self._marks: dict[Any, str] = {}
+        self._copies: collections.Counter[str] = collections.Counter()
+
+    def of(self, ids: Sequence[Any]) -> dict[Any, str]:
+        for client in ids:
+            if client not in self._marks:
+                content = self._content(client)
+                self._copies[content] += 1
+                self._marks[client] = record.digest(self._salt, content, self._copies[content])
+        return {client: self._marks[client] for client in ids}
+
+    def _content(self, client: Any) -> str:
+        try:
+            content = digest.of(data := self.data[client])
+        except Exception:  # the engine has reported that client
+            return repr(client)
+        return content or repr((client, id(data)))  # a dataset may be endless, or differ each time

@@ -11,12 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed.engines.secure import record
-from keras_fed.engines.secure.members import Members, SumRequest
-from keras_fed.engines.secure.protocol import fixed_point, terms
-from keras_fed.engines.secure.protocol.collector import GroupLost, too_few
-from keras_fed.engines.secure.protocol.layout import VectorLayout, VectorPart
-from keras_fed.engines.secure.record import SumRecord, Unmasked
+from keras_fed.engines.secure import protocol, record, vectors
+from keras_fed.engines.secure.members import Members
+from keras_fed.engines.secure.protocol import (
+    GroupLost,
+    too_few,
+)
+from keras_fed.engines.secure.record import SumRecord, UnmaskedSum
+from keras_fed.engines.secure.vectors import (
+    SumRequest,
+    VectorLayout,
+    VectorPart,
+    union_name,
+    withheld_name,
+)
 from keras_fed.errors import ClientWarning
 
 Arrays = dict[str, np.ndarray]
@@ -25,7 +33,7 @@ Withheld = Callable[[frozenset[str]], Arrays]  # for the marks of those who add:
 _ONE_APART = "beside an earlier sum, this one would show a single member's values"
 
 
-class Counted(NamedTuple):
+class CountedTable(NamedTuple):
     """A table whose readers are counted."""
 
     table: int  # the position of its first weight
@@ -55,7 +63,9 @@ class RowUnion:
     lacking: bool = False
 
     @classmethod
-    def of(cls, count: Unmasked | None, tables: Sequence[Counted], changed: int = 0, lacking: bool = False) -> RowUnion:
+    def of(
+        cls, count: UnmaskedSum | None, tables: Sequence[CountedTable], changed: int = 0, lacking: bool = False
+    ) -> RowUnion:
         arrays, none = (count and count.arrays) or {}, np.zeros(0, np.int32)
         rows, readers, real = ({t: arrays.get(f"{name}.{t}", none) for t, *_ in tables} for name in _COUNT_ARRAYS)
         fetched = {table: np.arange(size, dtype=_index_type(size)) for table, size, _ in tables} if lacking else rows
@@ -81,14 +91,6 @@ def _index_type(size: int) -> type:
     return np.int32 if size < 2**31 else np.int64
 
 
-def union_name(table: int) -> str:
-    return f"union.{table}"
-
-
-def withheld_name(part: str) -> str:
-    return f"withheld.{part}"
-
-
 class _Overtaken(Exception):
     """Members have dropped out of a sum, which must not be unmasked without them. It is asked for anew."""
 
@@ -108,7 +110,7 @@ class GroupSums:
         self._members, self._threshold, self._record, self._of_all = members, threshold, sums, of_all
         self.download_bytes = self.upload_bytes = 0
 
-    def union(self, tables: Sequence[Counted], exact: bool, needed: bool) -> RowUnion:
+    def union(self, tables: Sequence[CountedTable], exact: bool, needed: bool) -> RowUnion:
         """Keeps to an earlier count where it can, since the difference of two counts gives rows away.
 
         Args:
@@ -122,7 +124,7 @@ class GroupSums:
                 continue
         return RowUnion()
 
-    def _union(self, tables: Sequence[Counted], exact: bool, needed: bool) -> RowUnion:
+    def _union(self, tables: Sequence[CountedTable], exact: bool, needed: bool) -> RowUnion:
         members, question = self._members, self._rows_question()
         assert members.program is not None
         purpose = record.digest(members.purpose, [(table, apart) for table, _, apart in tables])
@@ -154,7 +156,7 @@ class GroupSums:
         shapes = sorted(weight.shape[1:] for weight in self._members.program.plan.weights if weight.is_table)
         return f"rows{record.digest(*shapes)}-{record.OF_DATA}"
 
-    def _held(self, question: str, purpose: str, tables: Sequence[Counted]) -> Unmasked | None:
+    def _held(self, question: str, purpose: str, tables: Sequence[CountedTable]) -> UnmaskedSum | None:
         """The kept count of these tables that suits the members best. Of equal ones, the latest."""
         marks = self._members.marks_of(self._members.ids)
 
@@ -168,14 +170,14 @@ class GroupSums:
             default=None,
         )
 
-    def _checked(self, held: Unmasked, tables: Sequence[Counted]) -> RowUnion:
+    def _checked(self, held: UnmaskedSum, tables: Sequence[CountedTable]) -> RowUnion:
         """Asks how many members read other rows than they did for this count, and how many need rows outside it."""
         assert held.arrays is not None
         step = SumRequest("changed", 2, 2, {"count": str(held.arrays["name"])}, RowUnion.of(held, tables).arrays())
         changed, lacking = self._sum(step).tolist()
         return RowUnion.of(held, tables, max(changed, lacking - len(self._marks() - held.marks)), lacking > 0)
 
-    def _count(self, tables: Sequence[Counted], question: str, form: str, always: bool = False) -> RowUnion:
+    def _count(self, tables: Sequence[CountedTable], question: str, form: str, always: bool = False) -> RowUnion:
         """With `always`, several members' rows have changed, so no difference is that of one."""
         size, name = sum(table.size * (1 + table.apart) for table in tables), secrets.token_hex(8)
         fields = {"count": name, "tables": [list(table) for table in tables]}
@@ -221,9 +223,7 @@ class GroupSums:
             described.append([part.name, list(part.shape), rows, part.scale_each])
         form = record.digest(settings, fields, [(part.name, part.shape, _digest(part.rows)) for part in parts])
         fields = {**fields, "parts": described, "members": layout.members}
-        levels = fixed_point.highest(
-            self._sum(SumRequest("levels", layout.scales * fixed_point.BEYOND, 8, fields, arrays))
-        )
+        levels = vectors.highest(self._sum(SumRequest("levels", layout.scales * vectors.BEYOND, 8, fields, arrays)))
         if self._of_all and self._members.failures:  # or the sum with them, once they are mended, would be one apart
             raise GroupLost("another member of its group has failed")
         while True:
@@ -243,7 +243,7 @@ class GroupSums:
 
     def _values(
         self, layout: VectorLayout, levels: np.ndarray, question: str, form: str, withheld: Withheld
-    ) -> tuple[np.ndarray, Unmasked]:
+    ) -> tuple[np.ndarray, UnmaskedSum]:
         asked = self._marks()
         rows = withheld(asked)
 
@@ -290,12 +290,12 @@ class GroupSums:
         form: str,
         accepts: Callable[[frozenset[str]], bool] = lambda _: True,
         always: bool = False,
-    ) -> tuple[np.ndarray, Unmasked]:
+    ) -> tuple[np.ndarray, UnmaskedSum]:
         """A sum that is unmasked only if the record allows it for those whose vectors have come."""
-        reserved: list[Unmasked] = []
+        reserved: list[UnmaskedSum] = []
 
         def approve(survivors: Sequence[Any]) -> None:
-            new = Unmasked(question, self._members.marks_of(survivors), form)
+            new = UnmaskedSum(question, self._members.marks_of(survivors), form)
             if not (accepts(new.marks) and self._record.reserve(new, always)):
                 raise _Overtaken
             reserved.append(new)
@@ -310,7 +310,7 @@ class GroupSums:
     def _sum(self, step: SumRequest, approve: Callable[[Sequence[Any]], None] = lambda _: None) -> np.ndarray:
         if len(self._members.present) < self._threshold:
             raise too_few(len(self._members.present), self._threshold)
-        down, up = terms.traffic(len(self._members.ids), step.size, step.word_bytes)
+        down, up = protocol.traffic(len(self._members.ids), step.size, step.word_bytes)
         self.download_bytes += down + sum(array.nbytes for array in step.arrays.values())
         self.upload_bytes += up
         return self._members.sum(step, self._threshold, approve)
@@ -326,15 +326,6 @@ def _left_out() -> GroupLost:
 
 def _refused() -> GroupLost:
     return GroupLost(f"{_ONE_APART}. Use the same clients as before, or ones that differ by several, or other weights")
-
-
-def layout_of(step: SumRequest) -> VectorLayout:
-    """From the step "levels"."""
-    parts = [
-        VectorPart(name, tuple(shape), rows and step.arrays[rows], each)
-        for name, shape, rows, each in step.fields["parts"]
-    ]
-    return VectorLayout(parts, step.fields["members"])
 
 
 def implausible(what: str) -> GroupLost:

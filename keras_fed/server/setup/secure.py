@@ -1,92 +1,9 @@
-"""The `secure` argument: what it refuses because the server would need single clients, and what the summary says."""
+"""Moved. This goes when its users have followed."""
+# ruff: noqa
 
-from __future__ import annotations
-
-import dataclasses
-from collections.abc import Collection
-
-import keras
-
-from keras_fed import keras_internals
-from keras_fed.aggregation import Aggregator, HeatCorrected, Mean, RowMean, Sum
-from keras_fed.aggregation.wrapper import Wrapper
-from keras_fed.backends.common.plan import ModelPlan
-from keras_fed.backends.config import Config
-from keras_fed.core.plan import Plan
-from keras_fed.core.task import Sampling
-from keras_fed.engines.secure.groups import GroupCohorts, Groups
-from keras_fed.errors import ArgumentError, ModelError
-from keras_fed.server.setup.rule_choice import RuleChoice
-from keras_fed.updates import Quantize, TopK
+from keras_fed.engines.secure import checks
+from keras_fed.engines.secure.checks import InGroups, single_clients
 
 
-def check(config: Config, choice: RuleChoice) -> None:
-    assert config.secure is not None
-    for asked in choice.asked():
-        kind = type(asked.rule)
-        if kind not in (Mean, Sum, RowMean, HeatCorrected):
-            raise ArgumentError(
-                f"With `secure`, the rule {asked.name!r} cannot be used: the server has only sums, and no client's own "
-                'update. Use "mean", "sum" or kf.aggregation.RowMean(weighting="uniform"), alone or in Clipped.'
-            )
-        if kind in (RowMean, HeatCorrected) and getattr(asked.rule, "weighting", None) != "uniform":
-            raise ArgumentError(
-                f"With `secure`, the rule {asked.name!r} cannot weight clients by their examples: the weight of a "
-                f'row would be the fingerprint of its readers. Use kf.aggregation.{kind.__name__}(weighting="uniform").'
-            )
-    for transform in config.update_transforms:
-        if isinstance(transform, Quantize | TopK):
-            raise ArgumentError(
-                f"With `secure`, {type(transform).__name__} would save no bytes: every client sends 64 masked bits for "
-                "each value of its group's union. Leave it out."
-            )
-    if config.privacy is not None and (config.secure.min_readers or 1) > 1:
-        raise ArgumentError(
-            "With `privacy`, `min_readers` above 1 would void the guarantee: one client's rows would decide what "
-            "others send. Leave it out, and use `select_rows` to train only the rows that many clients read."
-        )
-
-
-def single_clients(what: str) -> ArgumentError:
-    return ArgumentError(
-        f"With `secure`, {what} cannot be had: the server has only sums over groups, and nothing of single clients. "
-        "Use the metrics of all clients together."
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class InGroups(Wrapper):
-    """The run's aggregator under `secure`, until there is a plan. It has rounds take whole groups."""
-
-    groups: Groups
-    private: bool  # then `inner` has cohorts of whole groups already
-
-    def sampling(self, sampling: Sampling) -> Sampling:
-        return self.inner.sampling(sampling) if self.private else GroupCohorts(self.groups, False).start_fit(sampling)
-
-    def needs_heat(self) -> Collection[str]:
-        return self.inner.needs_heat()
-
-    def for_plan(self, plan: Plan) -> Aggregator:
-        assert isinstance(plan, ModelPlan)
-        _check_readers(plan)
-        return self.inner.for_plan(plan)
-
-
-def _check_readers(plan: ModelPlan) -> None:
-    """Raises if the rows with one reader cannot be found, or if `min_readers` asks for what the model does not have."""
-    settings = plan.config.secure
-    assert settings is not None
-    if settings.min_readers == 1:
-        return
-    fix = "If the server may see the change of a row that one client reads, pass SecureAggregation(min_readers=1)."
-    tables = [(weight.path, weight.table) for weight in plan.weights if weight.returns and weight.table]
-    trained = {id(weight.variable) for weight in plan.weights if weight.returns}
-    for layer in keras_internals.layers(plan.model) if plan.step is None else ():
-        if isinstance(layer, keras.layers.Embedding) and not trained.isdisjoint(map(id, layer.weights)):
-            raise ModelError(f"With `secure`, the readers of {layer.name!r} must be known, but {plan.why_plain}. {fix}")
-    if settings.min_readers and not tables:
-        raise ModelError("`min_readers` is for embedding tables, but the model trains none. Leave it out.")
-    for path, table in tables if settings._readers(plan.config.privacy) > 1 else ():
-        if table.hidden_ids:
-            raise ModelError(f"With `secure`, the readers of {path!r} must be known, but {table.hidden_ids}. {fix}")
+def check(config, choice):  # type: ignore
+    checks.check(config, [(asked.name, asked.rule) for asked in choice.asked()])

@@ -4,7 +4,7 @@ import keras
 import pytest
 
 import keras_fed as kf
-from keras_fed.engines.secure import checksum, record
+from keras_fed.engines.secure import record
 from keras_fed.engines.secure.groups import Groups
 from keras_fed.engines.secure.sums import GroupSums
 from keras_fed.errors import ArgumentError, ClientWarning, RoundError
@@ -128,9 +128,9 @@ def test_the_checksum_of_a_large_table_is_that_of_all_rows_but_reads_few(monkeyp
     fed = secure(lookup(2**20), server_optimizer=sgd(1.0, momentum=0.5))
     kept = fed._server.records.sums.checksum
     fed.fit([pair([1], [2])] * 2, rounds=2, **QUIET)
-    sizes, total = [], checksum._sum
-    monkeypatch.setattr(checksum, "_sum", lambda words: sizes.append(words.size) or total(words))
+    sizes, total = [], record._sum
+    monkeypatch.setattr(record, "_sum", lambda words: sizes.append(words.size) or total(words))
     fed.fit([pair([70_001], [2])] * 2, rounds=2, **QUIET)
-    assert max(sizes) == 2 and kept.of(fed.model) == checksum.Checksum().of(fed.model)
+    assert max(sizes) == 2 and kept.of(fed.model) == record.Checksum().of(fed.model)
     fed.model.set_weights([first_weight(fed.model)[:, None] + 1])
-    assert kept.of(fed.model) == checksum.Checksum().of(fed.model)
+    assert kept.of(fed.model) == record.Checksum().of(fed.model)

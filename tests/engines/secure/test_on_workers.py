@@ -18,11 +18,15 @@ import pytest
 import keras_fed as kf
 from keras_fed.engines.http.protocol.wire import Message, Refusal
 from keras_fed.engines.http.store import open_task
-from keras_fed.engines.http.store.secure_task import Mailboxes
+from keras_fed.engines.http.store.secure import Mailboxes
 from keras_fed.engines.http.worker.connection import Connection
-from keras_fed.engines.secure.protocol.collector import SumCollector
-from keras_fed.engines.secure.protocol.member import SumMember
-from keras_fed.engines.secure.protocol.terms import STAGES, Terms, Violation
+from keras_fed.engines.secure.protocol import (
+    STAGES,
+    SumCollector,
+    SumMember,
+    Terms,
+    Violation,
+)
 from keras_fed.errors import ArgumentError, ClientWarning, RoundError
 from keras_fed.privacy import AdaptiveClip, GaussianDP, RowSelection, SecureAggregation
 from tests import processes, reference

@@ -11,58 +11,68 @@ from hypothesis import strategies as st
 
 from keras_fed.core.rows import Rows
 from keras_fed.core.task import Sampling
+from keras_fed.engines.secure import crypto, protocol, vectors
 from keras_fed.engines.secure.groups import GroupCohorts, Groups
-from keras_fed.engines.secure.protocol import fixed_point, primitives, shamir, terms
-from keras_fed.engines.secure.protocol.collector import GroupLost, SumCollector
-from keras_fed.engines.secure.protocol.layout import VectorLayout, VectorPart
-from keras_fed.engines.secure.protocol.member import SumMember
-from keras_fed.engines.secure.protocol.terms import STAGES, Terms, Violation
+from keras_fed.engines.secure.protocol import (
+    STAGES,
+    GroupLost,
+    SumCollector,
+    SumMember,
+    Terms,
+    Violation,
+)
+from keras_fed.engines.secure.vectors import (
+    VectorLayout,
+    VectorPart,
+)
 from keras_fed.privacy import SecureAggregation, row_selection
 
 H = bytes.fromhex
 
 
 def test_x25519_agrees_with_rfc_7748():
-    alice = primitives.KeyPair(H("77076d0a7318a57d3c16c17251b26645df4c2f87ebc0992ab177fba51db92c2a"))
-    bob = primitives.KeyPair(H("5dab087e624a8a4b79e17f8b83800ee66f3bb1292618b6fd1c2f8b27ff88e0eb"))
+    alice = crypto.KeyPair(H("77076d0a7318a57d3c16c17251b26645df4c2f87ebc0992ab177fba51db92c2a"))
+    bob = crypto.KeyPair(H("5dab087e624a8a4b79e17f8b83800ee66f3bb1292618b6fd1c2f8b27ff88e0eb"))
     assert alice.public == H("8520f0098930a754748b7ddcb43ef75a0dbf3a0d26381af4eba4a98eaa9b4e6a")
     shared = H("4a5d9d5ba4ce2de1728e3bf480350f25e07e21c947d19e3376f09b3c1e161742")
     assert alice.agree(bob.public) == bob.agree(alice.public) == shared
 
 
 def test_hkdf_agrees_with_rfc_5869():
-    derived = primitives.derive(b"\x0b" * 22, H("f0f1f2f3f4f5f6f7f8f9"), salt=H("000102030405060708090a0b0c"))
+    derived = crypto.derive(b"\x0b" * 22, H("f0f1f2f3f4f5f6f7f8f9"), salt=H("000102030405060708090a0b0c"))
     assert derived == H("3cb25f25faacd57a90434f64d0362f2a2d2d0a90cf1a5a4c5db02d56ecc4c5bf")
-    assert primitives.derive(b"k", b"i") == hmac.digest(hmac.digest(bytes(32), b"k", "sha256"), b"i\1", "sha256")
+    assert crypto.derive(b"k", b"i") == hmac.digest(hmac.digest(bytes(32), b"k", "sha256"), b"i\1", "sha256")
 
 
 def test_aes_ctr_agrees_with_rfc_3686():
     key = H("776beff2851db06f4c8a0542c8696f6c6a81af1eec96b4d37fc1d689e6c1c104")
-    stream = primitives.key_stream(key, H("00000060db5672c97aa8f0b200000001"))
+    stream = crypto.key_stream(key, H("00000060db5672c97aa8f0b200000001"))
     assert stream.update(b"Single block msg") == H("145ad01dbf824ec7560863dc71e3e0c0")
 
 
 def test_aes_gcm_agrees_with_its_test_case_14_and_notices_a_change():
-    sealed = primitives.seal(bytes(32), bytes(16))
+    sealed = crypto.seal(bytes(32), bytes(16))
     assert sealed == H("cea7403d4d606b6e074ec5d3baf39d18" + "d0d1c8a799996bf0265b98b5d48ab919")
-    assert primitives.unseal(bytes(32), sealed) == bytes(16)
+    assert crypto.unseal(bytes(32), sealed) == bytes(16)
     with pytest.raises(ValueError, match="not authentic"):
-        primitives.unseal(bytes(32), b"\0" + sealed[1:])
+        crypto.unseal(bytes(32), b"\0" + sealed[1:])
 
 
 def test_a_mask_is_one_key_stream_however_long():
     key, vector = hashlib.sha256(b"key").digest(), np.zeros(50_001, np.uint64)
-    primitives.apply_masks(vector, [key], [])
-    assert vector.astype("<u8").tobytes() == primitives.key_stream(key).update(bytes(vector.nbytes))
+    crypto.apply_masks(vector, [key], [])
+    assert vector.astype("<u8").tobytes() == crypto.key_stream(key).update(bytes(vector.nbytes))
 
 
 def test_shamir_needs_its_threshold_and_no_more():
-    assert all(pow(base, shamir.PRIME - 1, shamir.PRIME) == 1 for base in (2, 3, 5, 7, 11))
+    assert all(pow(base, crypto.PRIME - 1, crypto.PRIME) == 1 for base in (2, 3, 5, 7, 11))
     by_hand = [(1234 + 166 * x + 94 * x * x).to_bytes(33, "big") for x in (2, 4, 5)]
-    assert int.from_bytes(shamir.combine(by_hand, shamir.factors([1, 3, 4])), "big") == 1234
-    shares = shamir.split(secret := b"\xff" * 32, range(6), 4)
+    assert int.from_bytes(crypto.combine_shares(by_hand, crypto.lagrange_factors([1, 3, 4])), "big") == 1234
+    shares = crypto.split_secret(secret := b"\xff" * 32, range(6), 4)
     for holders, enough in ([0, 1, 2, 3], True), ([1, 2, 4, 5], True), ([0, 1, 2], False):
-        assert (shamir.combine([shares[i] for i in holders], shamir.factors(holders)) == secret) == enough
+        assert (
+            crypto.combine_shares([shares[i] for i in holders], crypto.lagrange_factors(holders)) == secret
+        ) == enough
 
 
 def terms_of(count, threshold, size=5, word_bytes=8):
@@ -102,7 +112,7 @@ def test_the_sum_is_that_of_those_who_count_under_any_drop_outs(leaves_at, word_
 def test_the_byte_counts_are_those_of_the_messages():
     played(terms_of(7, 5, 11, 2), np.ones((7, 11), np.uint16), log=(log := []))
     sizes = [[sum(a.nbytes for a in message.values()) for message in pair] for _, n, *pair in log if n == 3]
-    assert tuple(np.sum(sizes, axis=0)) == terms.traffic(7, 11, 2)
+    assert tuple(np.sum(sizes, axis=0)) == protocol.traffic(7, 11, 2)
 
 
 def test_masks_are_fresh_and_uniform_and_keys_are_bound_to_their_use():
@@ -176,7 +186,7 @@ def test_a_wrong_share_loses_the_group_and_a_useless_key_only_its_member():
 
 def summed(parts, each):
     layout = VectorLayout(parts, len(each))
-    levels = fixed_point.highest(np.sum([fixed_point.votes(layout.levels(values)) for values in each], axis=0))
+    levels = vectors.highest(np.sum([vectors.votes(layout.levels(values)) for values in each], axis=0))
     total = np.zeros(layout.size, np.uint64)
     for values in each:
         layout.add(total, values, levels)

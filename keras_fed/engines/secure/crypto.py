@@ -1,4 +1,6 @@
-"""Key agreement, key derivation, authenticated encryption and masks, all from the `cryptography` library."""
+"""The cryptography of a secure sum: key agreement, encryption and masks from `cryptography`, and secret sharing."""
+
+from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
@@ -10,6 +12,8 @@ from keras_fed.errors import require
 
 KEY_BYTES = 32
 TAG_BYTES = 16
+PRIME = 2**256 + 297  # the size of the field in which secrets are shared
+SHARE_BYTES = 33
 _CHUNK_BYTES = 2**17  # of a mask that is made at a time, so that it is added while it is still in the cache
 
 
@@ -73,3 +77,33 @@ def apply_masks(vector: np.ndarray, added: Sequence[bytes], subtracted: Sequence
         for operation, stream in streams:
             stream.update_into(source, output)
             operation(chunk, mask, out=chunk)
+
+
+def split_secret(secret: bytes, holders: Sequence[int], threshold: int) -> list[bytes]:
+    """A share for each holder. Any `threshold` of them give the secret, and fewer say nothing of it."""
+    coefficients = [*(secrets.randbelow(PRIME) for _ in range(threshold - 1)), int.from_bytes(secret, "big")]
+    shares = []
+    for holder in holders:
+        value = 0
+        for coefficient in coefficients:
+            value = (value * (holder + 1) + coefficient) % PRIME
+        shares.append(value.to_bytes(SHARE_BYTES, "big"))
+    return shares
+
+
+def lagrange_factors(holders: Sequence[int]) -> list[int]:
+    """The Lagrange coefficients at 0, which serve for all secrets that these holders have shares of."""
+    found = []
+    for holder in holders:
+        above = below = 1
+        for other in holders:
+            if other != holder:
+                above, below = above * (other + 1) % PRIME, below * (other - holder) % PRIME
+        found.append(above * pow(below, -1, PRIME) % PRIME)
+    return found
+
+
+def combine_shares(shares: Sequence[bytes], lagrange: Sequence[int]) -> bytes:
+    """Wrong shares give a wrong secret, not an error."""
+    total = sum(int.from_bytes(share, "big") * factor for share, factor in zip(shares, lagrange, strict=True))
+    return (total % PRIME).to_bytes(SHARE_BYTES, "big")[1:]
