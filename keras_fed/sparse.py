@@ -2,18 +2,17 @@
 
 The operands of one call are all `tf.IndexedSlices` or all `tf.SparseTensor`s, of one dense shape. Repeated indices
 add up. A sparse result is of the same kind, with each index once and in order; `dense=True` gives a tensor.
+TensorFlow is imported by the first call.
 """
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import tensorflow as tf
-
 from keras_fed.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["from_tensors", "mean", "row_mean", "sum", "to_tensors"]
 
-Sparse: TypeAlias = tf.IndexedSlices | tf.SparseTensor
+Sparse: TypeAlias = Any  # a `tf.IndexedSlices` or a `tf.SparseTensor`
 
 
 def sum(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = False) -> Any:
@@ -23,12 +22,16 @@ def sum(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = False)
 
 def mean(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = False) -> Any:
     """The weighted sum over the weight of all operands."""
+    import tensorflow as tf
+
     weights = _weights(operands, weights, divides=True)
     return _result(_sum(operands, tf.math.divide_no_nan(weights, tf.reduce_sum(weights))), dense)
 
 
 def row_mean(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = False) -> Any:
     """The weighted sum, each row over the weight of the operands that have an entry in it, even one of zero."""
+    import tensorflow as tf
+
     weights = _weights(operands, weights, divides=True)
     total = _sum(operands, weights)
     rows_read = [tf.unique(_rows(operand)).y for operand in operands]
@@ -38,8 +41,10 @@ def row_mean(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = F
     return _result(_like(total, total.indices, values), dense)
 
 
-def to_tensors(value: Sparse) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def to_tensors(value: Sparse) -> tuple[Any, Any, Any]:
     """`(indices, values, dense_shape)`, for interfaces that take only dense tensors. An unknown shape is empty."""
+    import tensorflow as tf
+
     _weights([value], None)
     shape = tf.zeros([0], tf.int64) if value.dense_shape is None else value.dense_shape
     return tf.convert_to_tensor(value.indices), tf.convert_to_tensor(value.values), tf.convert_to_tensor(shape)
@@ -47,6 +52,8 @@ def to_tensors(value: Sparse) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
 
 def from_tensors(tensors: Sequence[Any]) -> Sparse:
     """The inverse of `to_tensors`. A vector of indices gives `IndexedSlices`, and a matrix a `SparseTensor`."""
+    import tensorflow as tf
+
     indices, values, shape = map(tf.convert_to_tensor, tensors)
     if indices.shape.rank == 2:
         return tf.SparseTensor(indices, values, shape)
@@ -57,8 +64,10 @@ def from_tensors(tensors: Sequence[Any]) -> Sparse:
     return tf.IndexedSlices(values, indices, None if shape.shape == [0] else shape)
 
 
-def _weights(operands: Any, weights: Any, divides: bool = False) -> tf.Tensor:
+def _weights(operands: Any, weights: Any, divides: bool = False) -> Any:
     """Also checks the operands."""
+    import tensorflow as tf
+
     if not isinstance(operands, list | tuple) or not operands:
         raise ArgumentError(
             "`operands` must be a list of at least one sparse value, since it gives the result's shape."
@@ -83,11 +92,15 @@ def _weights(operands: Any, weights: Any, divides: bool = False) -> tf.Tensor:
     return tf.cast(weights, dtype)
 
 
-def _rows(value: Sparse) -> tf.Tensor:
+def _rows(value: Sparse) -> Any:
+    import tensorflow as tf
+
     return value.indices[:, 0] if isinstance(value, tf.SparseTensor) else tf.cast(value.indices, tf.int64)
 
 
-def _sum(operands: Sequence[Sparse], weights: tf.Tensor) -> Sparse:
+def _sum(operands: Sequence[Sparse], weights: Any) -> Sparse:
+    import tensorflow as tf
+
     first = next((operand for operand in operands if operand.dense_shape is not None), operands[0])
     indices = tf.concat([tf.cast(operand.indices, tf.int64) for operand in operands], 0)
     values = tf.concat([operand.values * weights[i] for i, operand in enumerate(operands)], 0)
@@ -99,13 +112,17 @@ def _sum(operands: Sequence[Sparse], weights: tf.Tensor) -> Sparse:
     return _like(first, rows, tf.math.unsorted_segment_sum(values, tf.searchsorted(rows, indices), tf.size(rows)))
 
 
-def _like(model: Sparse, indices: tf.Tensor, values: tf.Tensor) -> Sparse:
+def _like(model: Sparse, indices: Any, values: Any) -> Sparse:
+    import tensorflow as tf
+
     if isinstance(model, tf.SparseTensor):
         return tf.SparseTensor(indices, values, model.dense_shape)
     return tf.IndexedSlices(values, indices, model.dense_shape)
 
 
 def _result(value: Sparse, dense: bool) -> Any:
+    import tensorflow as tf
+
     if not dense:
         return value
     if isinstance(value, tf.SparseTensor):

@@ -10,10 +10,12 @@ import numpy as np
 
 from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.aggregation.wrapper import Wrapper
+from keras_fed.core import settings
 from keras_fed.core.update import GlobalTables, UpdateBatch
 from keras_fed.plumbing import checks
 
 
+@settings.stores(rule="rule", norm="norm")
 class Clipped:
     """Scales each client's whole update down to at most the L2 norm `norm`, and then applies `rule`.
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_fed.aggregation.aggregator import Aggregate, AggregationContext, Aggregator
-from keras_fed.aggregation.mean import Mean
 from keras_fed.aggregation.rule import Rule, RuleContext
+from keras_fed.aggregation.sum_rules import Mean
+from keras_fed.core import settings
 from keras_fed.core.rows import Entries, Rows
 from keras_fed.core.update import Change, Key, RowBatch, UpdateBatch, position_of
 from keras_fed.plumbing import checks
@@ -20,6 +21,7 @@ _UNMERGED_BYTES = 2**25  # per weight; merging is cheaper when it is done seldom
 Partial = dict[Key, tuple[bool, list[Entries]]]
 
 
+@settings.stores(rules="rules", _weighting="_weighting", _unmerged_bytes="_unmerged_bytes")
 class PerWeight(Aggregator):
     """Aggregates each weight by itself. Without arguments this is the weighted mean, for your own aggregator to use.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_fed.core import settings
 from keras_fed.core.rows import Entries, Rows
 from keras_fed.errors import ArgumentError
 from keras_fed.plumbing import checks, sorting
@@ -32,6 +33,7 @@ class RuleContext:
 CURRENT: contextvars.ContextVar[RuleContext] = contextvars.ContextVar("the context of the running `aggregate`")
 
 
+@settings.stores(weighting="weighting")
 class Rule:
     """Subclass this and write `aggregate` for a rule of your own. All of a round's changes are kept for it.
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_fed.aggregation.aggregator import Aggregate, AggregationContext, Aggregator
+from keras_fed.core import settings
 from keras_fed.core.update import Change, Key, Update, UpdateBatch
 from keras_fed.data.clients import in_order
 from keras_fed.plumbing import checks
@@ -14,6 +15,7 @@ from keras_fed.plumbing import checks
 _CURRENT: contextvars.ContextVar[AggregationContext] = contextvars.ContextVar("the context of the running `aggregate`")
 
 
+@settings.stores(weighting="weighting")
 class UpdateRule(Aggregator):
     """Subclass this and write `aggregate` for a rule over whole updates. All of a round's updates are kept for it.
 

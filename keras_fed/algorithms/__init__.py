@@ -4,12 +4,7 @@ FedAvgM, FedAdam, FedAdagrad and FedYogi are `FedAvg` with that optimizer as the
 """
 
 from keras_fed.algorithms.algorithm import Algorithm, ClientContext, Payload, ServerContext
-from keras_fed.algorithms.fed_avg import FedAvg
-from keras_fed.algorithms.fed_nova import FedNova
-from keras_fed.algorithms.fed_prox import FedProx
-from keras_fed.algorithms.fed_sgd import FedSGD
-from keras_fed.algorithms.scaffold import Scaffold
-from keras_fed.algorithms.sgd import effective_steps, require_sgd
+from keras_fed.algorithms.builtin import FedAvg, FedNova, FedProx, FedSGD, Scaffold, effective_steps, require_sgd
 from keras_fed.core.plan import Weight
 
 __all__ = [

@@ -6,14 +6,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import tensorflow as tf
-
 from keras_fed.core.plan import Weight
 from keras_fed.core.update import Update
 from keras_fed.errors import ArgumentError
+from keras_fed.keras_internals.operations import ops
 from keras_fed.plumbing import checks
 
-Tensors = dict[int, tf.Tensor]  # by the position of a weight in `model.weights`
+Tensors = dict[int, Any]  # by the position of a weight in `model.weights`
 
 _ROUTES = ("down", "up", "client", "server")
 
@@ -59,18 +58,18 @@ class ClientContext:
     """
 
     optimizer: Any
-    round: tf.Tensor
-    batch_size: tf.Tensor
+    round: Any
+    batch_size: Any
 
     @property
-    def steps(self) -> tf.Tensor:
+    def steps(self) -> Any:
         """How many steps the optimizer has taken on this client in this round."""
-        return tf.cast(self.optimizer.iterations, tf.float32)
+        return ops.cast(self.optimizer.iterations, "float32")
 
     @property
-    def learning_rate(self) -> tf.Tensor:
+    def learning_rate(self) -> Any:
         """The client optimizer's rate in this round."""
-        return tf.cast(self.optimizer.learning_rate, tf.float32)
+        return ops.cast(self.optimizer.learning_rate, "float32")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_fed.core.plan import PayloadSpec
 from keras_fed.core.update import Key
+from keras_fed.keras_internals.operations import ops
 
 TERMS = "mean_terms"  # down: the generation, and 1 if all clients weigh the same
 STAMP = "mean_stamp"  # on the client: the generation and the weight of its term
@@ -35,32 +35,32 @@ def current(specs: Mapping[Key, PayloadSpec], payloads: Mapping[Key, Any]) -> Ma
     if TERMS not in specs:
         return payloads
     holds = _is_current(payloads)
-    return {**payloads, **{key: payloads[key] * tf.cast(holds, payloads[key].dtype) for key in _terms(specs)}}
+    return {**payloads, **{key: payloads[key] * ops.cast(holds, payloads[key].dtype) for key in _terms(specs)}}
 
 
 def reported(
-    specs: Mapping[Key, PayloadSpec], before: Mapping[Key, Any], after: Mapping[Key, Any], rate: tf.Tensor
+    specs: Mapping[Key, PayloadSpec], before: Mapping[Key, Any], after: Mapping[Key, Any], rate: Any
 ) -> dict[Key, Any]:
     """What a client keeps and sends, once its algorithm has turned the payloads `before` into those `after`.
 
     Steps at a rate of 0 measure nothing, so the client then keeps what it had.
     """
     generation, uniform = before[TERMS][0], before[TERMS][1]
-    weight = uniform + (1 - uniform) * tf.maximum(tf.cast(before[EXAMPLES], tf.float32), 1.0)
+    weight = uniform + (1 - uniform) * ops.maximum(ops.cast(before[EXAMPLES], "float32"), 1.0)
     old_weight, old = before[STAMP][1] * _is_current(before), current(specs, before)
-    reports = tf.cast(tf.not_equal(rate, 0.0), tf.float32)
+    reports = ops.cast(ops.not_equal(rate, 0.0), "float32")
 
-    def kept(key: Key, new: tf.Tensor) -> tf.Tensor:
-        return tf.cast(reports, new.dtype) * new + tf.cast(1 - reports, new.dtype) * before[key]
+    def kept(key: Key, new: Any) -> Any:
+        return ops.cast(reports, new.dtype) * new + ops.cast(1 - reports, new.dtype) * before[key]
 
     arrays: dict[Key, Any] = {
-        STAMP: kept(STAMP, tf.stack([generation, weight])),
+        STAMP: kept(STAMP, ops.stack([generation, weight])),
         EXAMPLES: before[EXAMPLES],
-        COUNTS: reports * tf.stack([1.0, tf.cast(tf.equal(old_weight, 0.0), tf.float32), weight - old_weight]),
+        COUNTS: reports * ops.stack([1.0, ops.cast(ops.equal(old_weight, 0.0), "float32"), weight - old_weight]),
     }
     for key in _terms(specs):
         new = after[key]
-        now, gained = (tf.cast(reports * factor, new.dtype) for factor in (weight, weight - old_weight))
+        now, gained = (ops.cast(reports * factor, new.dtype) for factor in (weight, weight - old_weight))
         arrays |= {key: kept(key, new), change_of(key): now * (new - old[key]) + gained * old[key]}
     return arrays
 
@@ -69,5 +69,5 @@ def _terms(specs: Mapping[Key, PayloadSpec]) -> list[Key]:
     return [spec.mean_of for spec in specs.values() if spec.mean_of is not None]
 
 
-def _is_current(payloads: Mapping[Key, Any]) -> tf.Tensor:
-    return tf.cast(tf.equal(payloads[STAMP][0], payloads[TERMS][0]), tf.float32)
+def _is_current(payloads: Mapping[Key, Any]) -> Any:
+    return ops.cast(ops.equal(payloads[STAMP][0], payloads[TERMS][0]), "float32")

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from keras_fed.core import settings
 from keras_fed.errors import ArgumentError
 from keras_fed.plumbing import checks
 
@@ -17,6 +18,7 @@ class NoiseSplit(NamedTuple):
     count_stddev: float
 
 
+@settings.stores(quantile="quantile", initial="initial", learning_rate="learning_rate", count_stddev="count_stddev")
 @dataclasses.dataclass(frozen=True)
 class AdaptiveClip:
     """Adaptive clipping (Andrew et al., 2021), for `GaussianDP(clip_norm=)`.

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from keras_fed.core import settings
 from keras_fed.errors import ArgumentError
 from keras_fed.plumbing import checks
 from keras_fed.privacy import accountant, row_selection, secret_random
@@ -10,6 +11,9 @@ from keras_fed.privacy.adaptive_clip import AdaptiveClip
 from keras_fed.privacy.row_selection import RowSelection
 
 
+@settings.stores(
+    clip_norm="clip_norm", noise_multiplier="noise_multiplier", delta="delta", select_rows="select_rows", key="key"
+)
 @dataclasses.dataclass(frozen=True)
 class GaussianDP:
     """Clips each client's update, samples clients independently, and adds Gaussian noise to their sum.
@@ -45,9 +49,9 @@ class GaussianDP:
         secret_random.library()
 
 
-def with_stored_key(key: Any, **settings: Any) -> GaussianDP:
+def with_stored_key(key: Any, **arguments: Any) -> GaussianDP:
     """The settings of a checkpoint, whose key may be shorter than a new run's can be."""
-    privacy = GaussianDP(**settings)
+    privacy = GaussianDP(**arguments)
     object.__setattr__(privacy, "key", key)
     return privacy
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_fed.core import settings
 from keras_fed.errors import ArgumentTypeError
 from keras_fed.plumbing import checks
 from keras_fed.privacy.secret_random import SecretRandom
@@ -15,6 +16,7 @@ _BY_CHANCE = 1e-4  # the share of unread rows that pass that threshold
 _BEYOND_CHANCE = 6.5  # deviations, which one unread row in 25 billion reaches
 
 
+@settings.stores(noise_multiplier="noise_multiplier")
 @dataclasses.dataclass(frozen=True)
 class RowSelection:
     """Trains only the rows of embedding tables that many clients read, for `GaussianDP(select_rows=)`.

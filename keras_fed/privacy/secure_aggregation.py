@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from keras_fed.core import settings
 from keras_fed.errors import ArgumentError, require
 from keras_fed.plumbing import checks
 from keras_fed.privacy.gaussian_dp import GaussianDP
@@ -9,6 +10,7 @@ from keras_fed.privacy.gaussian_dp import GaussianDP
 _LARGEST_GROUP = 2**16 - 1  # so that a row's count of readers fits into two bytes
 
 
+@settings.stores(group_size="group_size", min_survivors="min_survivors", min_readers="min_readers")
 @dataclasses.dataclass(frozen=True)
 class SecureAggregation:
     """Lets the server see only sums over fixed groups of clients, for `from_keras(secure=)`.

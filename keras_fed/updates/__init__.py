@@ -3,10 +3,7 @@
 from keras_fed.core.geometry import inner_products
 from keras_fed.core.rows import Rows
 from keras_fed.core.update import Update
-from keras_fed.updates.clip import Clip
-from keras_fed.updates.gaussian_noise import GaussianNoise
-from keras_fed.updates.quantize import Quantize
-from keras_fed.updates.top_k import TopK
+from keras_fed.updates.builtin import Clip, GaussianNoise, Quantize, TopK
 from keras_fed.updates.transform import Transform
 from keras_fed.updates.transform import TransformContext as Context
 

@@ -13,6 +13,7 @@ from keras_fed.core import seeds
 from keras_fed.core.task import Sampling
 from keras_fed.data.clients import in_order
 from keras_fed.errors import ArgumentError
+from keras_fed.privacy.cohorts import refuse_min_clients
 from keras_fed.privacy.secure_aggregation import SecureAggregation
 from keras_fed.samplers.across import Population, UniformClients
 
@@ -146,11 +147,8 @@ class GroupCohorts:
                 "With `secure`, a `client_sampler` cannot be used: rounds take whole groups, since sums over changing "
                 "sets of clients would give single ones away. Use `clients_per_round`."
             )
-        if self._private and sampling.min_clients > 1:
-            raise ArgumentError(
-                "With `privacy`, `min_clients` would void the guarantee, since no round may depend on its cohort's "
-                "size. Leave it out."
-            )
+        if self._private:
+            refuse_min_clients(sampling)
         self._groups.check(sampling.population)
         ids, groups = sampling.population, self._groups.for_training(sampling.population)
         sizes = sorted(len(group.members) for group in groups)

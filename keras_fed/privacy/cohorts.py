@@ -1,8 +1,10 @@
-"""The secret choice of each private round's clients."""
+"""How the clients of each private round are chosen, and what the accountant needs to know of that."""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,6 +12,30 @@ from keras_fed.core.task import Sampling
 from keras_fed.errors import ArgumentError
 from keras_fed.privacy.secret_random import Generators
 from keras_fed.samplers.across import PoissonClients, Population, UniformClients
+
+
+class Cohorts(Protocol):
+    """A way to choose the cohorts of private rounds: `PoissonCohorts`, or whole groups under secure aggregation.
+
+    Attributes:
+        rate: The sampling rate that the privacy accountant may assume.
+        expected: The expected number of clients in a round, by which the noisy sum is divided.
+    """
+
+    rate: float
+    expected: float
+
+    def start_fit(self, sampling: Sampling) -> Sampling:
+        """Returns the sampling to use in place of what `fit` asks for, and sets both attributes for it."""
+
+
+def refuse_min_clients(sampling: Sampling) -> None:
+    """Raises if a private fit asks for a smallest cohort."""
+    if sampling.min_clients > 1:
+        raise ArgumentError(
+            "With `privacy`, `min_clients` would void the guarantee, since no round may depend on its cohort's "
+            "size. Leave it out."
+        )
 
 
 class PoissonCohorts:
@@ -32,11 +58,7 @@ class PoissonCohorts:
                 "With `privacy`, this `client_sampler` would void the guarantee: the accountant describes clients that "
                 "take part independently and in secret. Use `clients_per_round` or kf.samplers.PoissonClients."
             )
-        if sampling.min_clients > 1:
-            raise ArgumentError(
-                "With `privacy`, `min_clients` would void the guarantee, since no round may depend on its cohort's "
-                "size. Leave it out."
-            )
+        refuse_min_clients(sampling)
         count = UniformClients(1.0 if per_round is None else per_round)._count(Population(ids))
         self.rate = sampler.rate if sampler else per_round if isinstance(per_round, float) else count / len(ids)
         self.expected = self.rate * len(ids)
