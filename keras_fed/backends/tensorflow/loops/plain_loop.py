@@ -1,10 +1,9 @@
-"""Runs clients as `model.fit` would: the model's own step on its own variables, one batch per call."""
+"""The step that the plain loop calls on TensorFlow: eager, or traced for each shape of batch."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,21 +16,20 @@ from keras_fed.adaptation import layer_state
 from keras_fed.algorithms.algorithm import HOOKS, overrides
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.optimizers import FreshOptimizer
-from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.plain_loop import PlainLoop as PlainLoop
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
-from keras_fed.backends.contract import CompactTable, LoopResults, PackedPiece, Pieces, difference
 from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow.batches import assemble, tensor_specs, tensors
 from keras_fed.backends.tensorflow.loops import loss_scale
 from keras_fed.backends.tensorflow.loops.gradient_transform import GradientTransform
 from keras_fed.backends.tensorflow.tracing import held_optimizer, randomness, trace
-from keras_fed.backends.tensorflow.tracing.metrics import MetricState
-from keras_fed.core.task import Task
 from keras_fed.core.update import Key
 from keras_fed.data.batches.batching import PackedBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.plumbing import interrupts
 
-_KEPT_TRACES = 256  # of a step that must know every dimension of its batch
+_KEPT_TRACES = 256  # for a step that must know every dimension of its batch
 
 
 def runs_eagerly(model: keras.Model) -> bool:
@@ -39,34 +37,38 @@ def runs_eagerly(model: keras.Model) -> bool:
 
 
 class PlainStep:
-    """The model's step with fresh optimizers. Whatever it changes is put back after each client."""
+    """The `StepOnModel` of TensorFlow. Whatever a client's steps change is put back after that client."""
 
     def __init__(self, model: keras.Model, signature: Signature, training: bool, config: Config) -> None:
         self._model, self._signature, self._training, self._config = model, signature, training, config
+        columns = [signature.specs[array.column] for array in signature.arrays()]
+        self._parts = list(zip(columns, tensor_specs(signature), strict=True))
         self._examples = tf.Variable(0, trainable=False)  # in the current batch
-        self.transform: GradientTransform | None = None
+        self._transform: GradientTransform | None = None
         self._eager = runs_eagerly(model)
         self._forget_traces()
         self._optimizers = self._fresh_optimizers()
         self._saved: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
+        self._at_start: dict[int, tf.Tensor] = {}  # the weights that the algorithm applies to
+        self._payloads: Mapping[Key, tf.Tensor] = {}
 
     def _forget_traces(self) -> None:
         self._traces: dict[Any, Any] = {}
         self._takes_any_length = True
 
     def use_algorithm(self, plan: ModelPlan) -> None:
-        """The plan can be made only once the step has been tried out, which it is without the algorithm."""
+        """Binds the algorithm. That comes late, since the plan needs the result of `try_out`, which runs without it."""
         if given := {i: weight.variable for i, weight in enumerate(plan.weights) if weight.in_algorithm}:
-            self.transform = GradientTransform(plan, given)
+            self._transform = GradientTransform(plan, given)
             self._forget_traces()
 
     @property
-    def optimizer(self) -> Any:
+    def _optimizer(self) -> Any:
         fresh = self._optimizers.get("optimizer")
         return fresh and fresh.optimizer
 
     def _fresh_optimizers(self) -> dict[str, FreshOptimizer]:
-        """A custom step may use optimizers that it keeps in attributes of its own."""
+        """Copies each optimizer in an attribute of the model, since a custom step may use others than `optimizer`."""
         held = {name: value for name, value in vars(self._model).items() if keras_internals.is_optimizer(value)}
         pairs = [(weight, weight) for weight in keras_internals.weights(self._model)]
         fresh = {
@@ -79,13 +81,14 @@ class PlainStep:
         return fresh
 
     def _intercept(self, optimizer: Any) -> None:
+        """Makes the optimizer skip the weights that this task leaves alone, and send gradients to the algorithm."""
         self._apply = functools.partial(keras_internals.apply_pairs, getattr(optimizer, keras_internals.APPLY))
 
         def step(*args: Any, **kwargs: Any) -> None:
             applied = keras_internals.applied_pairs(*args, **kwargs)
             pairs = [(g, v) for g, v in applied if g is not None and self._config.trains(self._model, v)]
-            if self.transform is not None:
-                self.transform.step(optimizer, self._apply, pairs, self._examples)
+            if self._transform is not None:
+                self._transform.step(optimizer, self._apply, pairs, self._examples)
             elif pairs:
                 self._apply(pairs)
 
@@ -94,19 +97,19 @@ class PlainStep:
     def _step(self, *parts: tf.Tensor) -> dict[str, Any]:
         with held_optimizer.state_of_copies(pair for fresh in self._optimizers.values() for pair in fresh.pairs):
             return trace.flat_logs(
-                keras_internals.run_step(self._model, self._training, self._signature.assemble(parts))
+                keras_internals.run_step(self._model, self._training, assemble(self._signature, parts))
             )
 
     @contextlib.contextmanager
     def client(self, round_index: int, seed: int, local: Sequence[tuple[Any, np.ndarray]] = ()) -> Iterator[None]:
-        """`local` has the client's local weights."""
+        """Lends the model to one client, with its `local` weights, and afterwards restores every variable."""
         # An eager step builds its optimizer and changes it in one go, so there is no fresh state to return to.
         if self._eager:
             self._optimizers = self._fresh_optimizers()
         self._round, self._seed = round_index, np.int64(seed >> 1)
         states = randomness.seed_states(self._model)
         try:
-            self.save([*keras_internals.weights(self._model), *keras_internals.held_variables(self._model), *states])
+            self._save([*keras_internals.weights(self._model), *keras_internals.held_variables(self._model), *states])
             randomness.reseed(states, seed >> 1)
             self._set_rates()
             for variable, value in local:
@@ -124,31 +127,36 @@ class PlainStep:
                 for variable, value in self._saved.values():
                     variable.assign(value)
                 self._saved.clear()
-                self._model.reset_metrics()  # a saved model can hold their state, which tells of a client's data
+                self._at_start, self._payloads = {}, {}
+                self._model.reset_metrics()  # a saved model can hold their state, which reveals a client's data
 
     def _set_rates(self) -> None:
         for fresh in self._optimizers.values():
             fresh.set_rates(lambda original: optimizers.rate_in_round(original, self._round))
 
-    def save(self, variables: Sequence[Any]) -> None:
+    def _save(self, variables: Sequence[Any]) -> None:
+        """Remembers the values that `client` will restore. Only the first call for a variable counts."""
         for variable in map(tf_internals.tf_variable, variables):
             if id(variable) not in self._saved:
                 self._saved[id(variable)] = variable, tf.identity(variable)
 
-    def saved(self, variable: Any) -> tf.Tensor:
-        return self._saved[id(tf_internals.tf_variable(variable))][1]
+    def saved(self, variable: Any) -> np.ndarray:
+        return tf_internals.view(self._saved[id(tf_internals.tf_variable(variable))][1])
 
     def __call__(self, batches: PackedBatches, number: int) -> dict[str, Any]:
-        parts = batches.tensors(number)
+        parts = tensors(batches.arrays(number))
         self._examples.assign(int(batches.sizes[number]))
         if self._eager:
             return self._step(*parts)
         variables, function = self._trace_for(parts)
-        self.save(variables)
+        self._save(variables)
         return function(self._seed, np.int64(batches.first_step + number), *parts)
 
     def _trace_for(self, parts: Sequence[tf.Tensor]) -> tuple[Any, Any]:
-        """One trace serves all batches of one size, unless the step must also know the length of their sequences."""
+        """Returns the variables and the traced step for a batch.
+
+        One trace serves all batches of one size, unless the step must also know the length of their sequences.
+        """
         if not self._traces:  # whatever the step builds, it builds for a real batch
             self._traced(self._specs(parts, None))
         if self._takes_any_length:
@@ -160,17 +168,19 @@ class PlainStep:
         return self._traced(self._specs(parts, None))
 
     def _specs(self, parts: Sequence[tf.Tensor], known: int | None) -> tuple[tf.TensorSpec, ...]:
-        """With the first `known` dimensions of dense parts, or all. Other parts have another length in every batch."""
+        """Returns specs that fix the first `known` dimensions of each dense part, or all of them for None.
+
+        Sparse and ragged parts have another length in every batch, so nothing of theirs is fixed.
+        """
         specs = []
-        for part, (name, spec) in zip(parts, self._signature.parts(), strict=True):
-            column = self._signature.specs[name]
+        for part, (column, spec) in zip(parts, self._parts, strict=True):
             first = part.shape[: known and known + column.shared] if column.kind == "dense" else ()
             specs.append(tf.TensorSpec([*first, *spec.shape[len(first) :]], spec.dtype))
         return tuple(specs)
 
     def _traced(self, specs: tuple[tf.TensorSpec, ...]) -> tuple[Any, Any]:
         if specs not in self._traces:
-            # A function of its own, since one that has a more general trace would give that.
+            # A new tf.function each time, since one that already has a more general trace would return that.
             traced = tf.function(self._step, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*specs)
             if len(self._traces) >= _KEPT_TRACES:
                 del self._traces[next(iter(self._traces))]
@@ -178,32 +188,46 @@ class PlainStep:
             self._set_rates()
         return self._traces[specs]
 
-    def start_loss_scale(self, scale: tf.Tensor | None) -> tf.Tensor | None:
-        """Starts a client from this loss scale, or from the usual one. Gives it, unless there is no dynamic scale."""
-        if not keras_internals.is_loss_scaled(self.optimizer):
-            return None
-        if not keras_internals.is_built(self.optimizer) and keras_internals.scales_once_built(self.optimizer):
-            self._optimizers["optimizer"].build(self._model.trainable_weights)
-        if not loss_scale.is_dynamic(self.optimizer):
-            return None
-        self.save(keras_internals.optimizer_variables(self.optimizer))
-        if scale is not None:
-            loss_scale.start_from(self.optimizer, scale)
-        return loss_scale.current(self.optimizer)
+    def start(self, payloads: Mapping[Key, tf.Tensor], loss_scale: tf.Tensor | None) -> None:
+        self._first_scale, self._payloads = self._start_loss_scale(loss_scale), payloads
+        if self._transform is not None:
+            self._transform.set_round(self._round)
+            self._at_start = self._transform.weights()
+            self._transform.start(self._optimizer, payloads)
 
-    def finish(self) -> None:
-        if self.transform is not None:
-            self.transform.last_step(self.optimizer, self._apply)
+    def _start_loss_scale(self, scale: tf.Tensor | None) -> tf.Tensor | None:
+        """Sets the loss scale unless `scale` is None. Returns the scale in force, or None if it is not dynamic."""
+        if not keras_internals.is_loss_scaled(self._optimizer):
+            return None
+        if not keras_internals.is_built(self._optimizer) and keras_internals.scales_once_built(self._optimizer):
+            self._optimizers["optimizer"].build(self._model.trainable_weights)
+        if not loss_scale.is_dynamic(self._optimizer):
+            return None
+        self._save(keras_internals.optimizer_variables(self._optimizer))
+        if scale is not None:
+            loss_scale.start_from(self._optimizer, scale)
+        return loss_scale.current(self._optimizer)
+
+    def finish(self) -> tf.Tensor | None:
+        if self._transform is not None:
+            self._transform.last_step(self._optimizer, self._apply)
         for name, fresh in self._optimizers.items():
             averages = any(copy.use_ema for _, copy in fresh.pairs)  # which Keras applies only for `model.optimizer`
             accumulates = any(getattr(copy, "gradient_accumulation_steps", None) for _, copy in fresh.pairs)
             if name == "optimizer" if averages else accumulates:
                 fresh.optimizer.finalize_variable_values(self._model.trainable_weights)
+        if self._first_scale is None:
+            return None
+        again, scale = loss_scale.retry(self._optimizer, self._first_scale)
+        return scale if again else None
+
+    def algorithm_results(self) -> tuple[Mapping[int, Any], Mapping[Key, Any]]:
+        return self._transform.end(self._optimizer, self._at_start, self._payloads) if self._transform else ({}, {})
 
     def try_out(self, batches: PackedBatches) -> dict[str, tuple[int, ...] | None]:
-        """Runs the first batch, and gives for each log None if it is a metric's result, else its shape."""
+        """Runs the first batch. Returns for each log None if it is a metric's result, and otherwise its shape."""
         if self._eager and not all(layer.built for layer in keras_internals.layers(self._model)):
-            # Weights that a step makes could not be put back, so let a step make them that trains nothing.
+            # Weights that a training step creates could not be restored, so an evaluation step creates them first.
             with contextlib.suppress(Exception):
                 PlainStep(self._model, self._signature, False, self._config)(batches, 0)
         with self.client(0, 0):
@@ -215,94 +239,3 @@ class PlainStep:
             for name, value in logs.items()
             if not isinstance(value, str)
         }
-
-
-class PlainLoop:
-    """The `Loop` that calls a `PlainStep` batch by batch."""
-
-    threads = is_fast = False
-
-    def __init__(
-        self, plan: ModelPlan, metrics: MetricState, step: PlainStep, logs: Mapping[str, tuple[int, ...] | None]
-    ) -> None:
-        self._plan, self.metrics, self._step = plan, metrics, step
-        self.columns = list(plan.signature.specs)
-        self._plain = {name: shape for name, shape in logs.items() if shape is not None}
-        step.use_algorithm(plan)
-
-    def describe(self) -> str:
-        return f"Clients run on the plain, dense path: {self._plan.why_plain}."
-
-    def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
-        self._round, self._metric_start = task.round, metric_start
-        down = self._plan.payloads_by("down")
-        self._down = {key: tf.constant(task.payloads.get(key, spec.zeros())) for key, spec in down.items()}
-        if self._step.transform is not None:
-            self._step.transform.set_round(task.round)
-
-    def run(
-        self,
-        batches: PackedBatches,
-        tables: Mapping[Table, CompactTable],
-        states: Mapping[Key, np.ndarray],
-        replica: int,
-    ) -> LoopResults:
-        each = []
-        for number in range(len(batches.group)):
-            pieces = functools.partial(iter, [PackedPiece(batches.of_client(number), {})])
-            own = {key: values[number : number + 1] for key, values in states.items()}
-            each.append(self.run_pieces(batches.group[number].seed, pieces, own, replica))
-        return LoopResults.join(each)
-
-    def run_pieces(self, seed: int, pieces: Pieces, states: Mapping[Key, np.ndarray], replica: int) -> LoopResults:
-        """Runs one client."""
-        result, scale = None, None
-        while result is None:
-            result, scale = self._client(seed, pieces, {key: values[0] for key, values in states.items()}, scale)
-        return result
-
-    def _client(
-        self, seed: int, pieces: Pieces, state: Mapping[Key, np.ndarray], scale: tf.Tensor | None
-    ) -> tuple[LoopResults | None, tf.Tensor | None]:
-        """One client's results. Or None, with the lower loss scale from which it is to be run again."""
-        step, weights = self._step, self._plan.weights
-        local = [(weights[key].variable, value) for key, value in state.items() if isinstance(key, int)]
-        payloads = self._down | {key: tf.constant(value) for key, value in state.items() if not isinstance(key, int)}
-        with step.client(self._round, seed, local):
-            scale = step.start_loss_scale(scale)
-            if step.transform is not None:
-                at_start = step.transform.weights()
-                step.transform.start(step.optimizer, payloads)
-            for batches, _, continues, _ in pieces():
-                for first, end in itertools.pairwise(batches.epoch_starts):
-                    if first or not continues:
-                        sums = self._start_epoch()
-                    self._take_steps(batches, range(first, end), sums)
-            step.finish()
-            if scale is not None:
-                again, scale = loss_scale.retry(step.optimizer, scale)
-                if again:
-                    return None, scale
-            ended, payloads = step.transform.end(step.optimizer, at_start, payloads) if step.transform else ({}, {})
-            changes = {i: np.array(change) for i, change in ended.items()}
-            for i, weight in enumerate(weights):
-                if weight.changes and i not in changes:
-                    after = np.array(tf_internals.tf_variable(weight.variable).numpy())
-                    before = state[i] if i in state else tf_internals.view(step.saved(weight.variable))
-                    changes[i] = np.where(after == before, 0, difference(after, before))  # a mask may be -inf
-            metrics = self.metrics.vector(self._metric_start, sums).numpy()
-        changes = {i: changes[i][None] for i in sorted(changes)}
-        return LoopResults(
-            changes, metrics[None], {key: np.array(value)[None] for key, value in payloads.items()}
-        ), None
-
-    def _start_epoch(self) -> list[np.ndarray]:
-        for variable, value in zip(self.metrics.variables, self._metric_start, strict=True):
-            variable.assign(value)
-        return [np.zeros(shape) for shape in self._plain.values()]
-
-    def _take_steps(self, batches: PackedBatches, numbers: range, sums: list[np.ndarray]) -> None:
-        for number in numbers:
-            logs = self._step(batches, number)
-            for total, name in zip(sums, self._plain, strict=True):
-                total += np.asarray(logs[name], np.float64) * batches.sizes[number]

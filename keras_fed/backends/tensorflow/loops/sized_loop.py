@@ -21,10 +21,11 @@ class SizedLoop(CompiledLoop):
     """Runs clients in pieces of one batch size each. The loops of all sizes work on the same copies of the variables.
 
     Args:
-        plan_of: Gives the plan for batches of one size.
+        plan_of: Returns the plan for batches of one size.
     """
 
-    threads = False  # a new size has the model traced again
+    threads = False  # each new size traces the model again, which threads cannot do at once
+    one_size = True
 
     def __init__(
         self, plan: ModelPlan, state: MetricState, plain_numbers: Sequence[Value], plan_of: Callable[[int], ModelPlan]
@@ -35,7 +36,7 @@ class SizedLoop(CompiledLoop):
         self._round: tuple[Task, Sequence[Any]] | None = None
 
     def describe(self) -> str:
-        return f"Steps are compiled without XLA, once for each size of batch: {self._plan.why_plain}."
+        return f"Steps are compiled without XLA, once for each size of batch: {self.plan.why_plain}."
 
     def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
         self._round = task, metric_start
@@ -43,8 +44,9 @@ class SizedLoop(CompiledLoop):
             loop.note_round(task, metric_start)
 
     def of_size(self, size: int) -> tuple[CompiledLoop, RowFinder]:
+        """Returns the loop and the row finder for batches of one size, and compiles them on first use."""
         if size not in self._sizes:
-            with devices.apart(self._plan.model):
+            with devices.apart(self.plan.model):
                 self._sizes[size] = self._compile(size)
         return self._sizes[size]
 
@@ -67,8 +69,8 @@ class SizedLoop(CompiledLoop):
 
 
 def _form(loop: CompiledLoop) -> tuple[Any, ...]:
-    """What must be the same for two loops to take turns on one client."""
-    plan = loop._plan
+    """Returns what must be the same for two loops to take turns on one client."""
+    plan = loop.plan
     tables = [(plan.positions(t), bool(t.hidden_ids), bool(t.why_dense), t.drawn, t.has_proxy_row) for t in plan.tables]
-    variables = [(variable.shape.as_list(), variable.dtype) for variable in loop.private]
+    variables = [(variable.shape.as_list(), variable.dtype) for variable in loop.graph.private]
     return tables, variables, loop.returned, loop.metrics.names, loop.metrics.size

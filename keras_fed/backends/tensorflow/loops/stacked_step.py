@@ -1,4 +1,4 @@
-"""The model's step for several clients at once, which are one more axis of every tensor.
+"""Writes the model's step for several clients at once. The clients are one more axis of every tensor.
 
 All of them have a batch of the same size, so nothing is padded. TensorFlow's vectorization rewrites the model's ops.
 The optimizer needs no rewriting: it treats each number by itself, and gets the clients' weights as one variable.
@@ -32,7 +32,7 @@ State = dict[int, tf.Tensor]  # by the `id` of a variable that the optimizer doe
 
 
 def is_possible(plan: ModelPlan, nodes: Sequence[Node]) -> bool:
-    """Whether the step, which has these nodes, is small and keeps the clients apart when they are stacked."""
+    """Returns whether a step with these nodes is small, and keeps the clients apart when they are stacked."""
     step = plan.step
     assert step is not None
     trained = [weight for weight in plan.weights if step.gradients(weight.variable)]
@@ -50,6 +50,7 @@ def is_possible(plan: ModelPlan, nodes: Sequence[Node]) -> bool:
 
 
 def _moves_number_by_number(plan: ModelPlan, weight: Any) -> bool:
+    """Returns whether each number of the weight is updated from its own gradient alone."""
     assert plan.step is not None
     optimizer = optimizers.stepping(plan.model.optimizer, weight.variable)
     return (
@@ -63,12 +64,13 @@ def _moves_number_by_number(plan: ModelPlan, weight: Any) -> bool:
 
 
 def _users(plan: ModelPlan, weights: Sequence[Any]) -> list[Node]:
+    """Returns the nodes that read or write these weights."""
     assert plan.step is not None
     return [user for weight in weights if (handle := plan.step.handle(weight.variable)) for user in handle.users]
 
 
 def _optimizer_comes_last(plan: ModelPlan, trained: Sequence[Any]) -> bool:
-    """Whether it acts once at most, and the step sees neither its state nor the weights that it has moved."""
+    """Returns whether the optimizer acts once at most, and the step reads neither its state nor a moved weight."""
     step = plan.step
     assert step is not None
     if not step.updates or step.optimizer is None:
@@ -80,7 +82,7 @@ def _optimizer_comes_last(plan: ModelPlan, trained: Sequence[Any]) -> bool:
 
 
 class _OneClient:
-    """The `Parts` of one client among stacked ones."""
+    """The `BatchTensors` of one client in a stack."""
 
     def __init__(self, parts: Sequence[tf.Tensor], number: tf.Tensor) -> None:
         self._parts, self._number = parts, number
@@ -95,11 +97,11 @@ class _OneClient:
 def emit(
     plan: ModelPlan, local: LocalStep, batch: feeds.PackedBatch, seeds: tf.Tensor, number: tf.Tensor, state: State
 ) -> tuple[State, list[tf.Tensor]]:
-    """Writes one step of the clients that have these `seeds`. Gives their new state, and the step's fetches."""
+    """Writes one step of the clients that have these `seeds`. Returns their new state and the step's fetches."""
     step = plan.step
     assert step is not None
     parts = [batch.part(i) for i in range(len(local.specs))]
-    weights = {id(tf_internals.tf_variable(plan.weights[i].variable)): v.value() for i, v in local.stacked.items()}
+    weights = {id(local.variables.of_weight(i)): v.value() for i, v in local.variables.stacked.items()}
     looked_up = {node: tf.gather(variable, parts[place]) for node, (variable, place) in local.row_lookups().items()}
     variables: list[Any] = []  # those that get gradients
 
@@ -123,13 +125,13 @@ def emit(
     state, fetched, gradients, verdicts = tf_internals.vectorized(one_client, tf.size(seeds))
     if verdicts:
         safe_ops.assertion(verdicts)
-    if local.optimizer and gradients:
-        local.optimizer.optimizer.apply_gradients(zip(map(_joined, gradients, variables), variables, strict=True))
+    if gradients:
+        local.variables.optimizer.apply_gradients(zip(map(_joined, gradients, variables), variables, strict=True))
     return state, fetched
 
 
 def _without_variables(variables: Mapping[Value, tf.Variable], held: State) -> dict[Node, Override]:
-    """Reads and writes of the variables in `held` go to that dict instead."""
+    """Returns replacements that send the reads and writes of the variables in `held` to that dict."""
 
     def write(kind: str, key: int, value: tf.Tensor) -> list[tf.Tensor]:
         held[key] = _NEW_VALUE[kind](held[key], value)
@@ -146,7 +148,7 @@ def _without_variables(variables: Mapping[Value, tf.Variable], held: State) -> d
 
 
 def _joined(gradient: list[tf.Tensor], variable: Any) -> Any:
-    """The clients' rows of a table lie end to end, and their ids count on from one client to the next."""
+    """Returns the gradient of a stack. A table's needs no offsets, since ids count on from one client to the next."""
     if len(gradient) == 1:
         return gradient[0]
     held, (values, ids) = tf_internals.tf_variable(variable), gradient

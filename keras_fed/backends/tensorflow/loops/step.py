@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_fed import keras_internals
-from keras_fed.backends.common.optimizers import FreshOptimizer
+from keras_fed.backends.common.bundled_tables import Bundles
 from keras_fed.backends.common.plan import ModelPlan, Table
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.loops.bundles import Bundles
-from keras_fed.backends.tensorflow.loops.gradient_transform import GradientTransform, Pairs
+from keras_fed.backends.tensorflow.loops.client_variables import ClientVariables
+from keras_fed.backends.tensorflow.loops.gradient_transform import Pairs
 from keras_fed.backends.tensorflow.rewrites import conv_rewrite
 from keras_fed.backends.tensorflow.rewrites.table_rewrite import CompactRows
 from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids
@@ -26,22 +24,23 @@ from keras_fed.backends.tensorflow.tracing.trace import Gradient
 
 
 class LocalStep:
-    """Writes the step as a client runs it.
+    """Writes the model's step as a client runs it, on the client's variables.
 
     Args:
+        fetches: The values that a step returns.
         stacked: Whether the optimizer moves the weights of several clients at once.
 
     Attributes:
-        tables: The first table of each bundle, which stands for it.
-        specs: The parts of a batch: the `data` that the step uses, then the local ids of each of the `lookups`.
-        compact: By the position of each weight of `tables`, the variable that holds a client's rows of its bundle.
-        stacked: If so, by the position of each dense weight that it moves, a variable with a row per client.
-        slots: The optimizer's variables that have as many rows as one of those, each with its table or with None.
+        tables: The first table of each bundle, which stands for the bundle.
+        columns: The columns of the data that the step uses.
+        data: The step's inputs from those columns.
+        lookups: Each tensor of ids that a sparse table is read by, with that table.
+        specs: The parts of a batch: the `data`, then the ids of each of the `lookups` as positions in a compact table.
     """
 
     def __init__(self, plan: ModelPlan, fetches: Sequence[Value], bundles: Bundles, stacked: bool = False) -> None:
         assert plan.step is not None
-        self._plan, self._step, self._fetches = plan, plan.step, fetches
+        self._plan, self._step, self.fetches = plan, plan.step, fetches
         self.bundles, self.tables = bundles, list(bundles)
         self._first = {table: first for first, bundle in bundles.items() for table in bundle}
         roots = [*(value.node for value in fetches), *self._step.graph.effects()]
@@ -50,73 +49,15 @@ class LocalStep:
         self.lookups = [(table, ids) for table in self._first for ids in table.space.ids()]
         self._places = {lookup: i for i, lookup in enumerate(self.lookups, len(self.data))}
         self.specs = [tf.TensorSpec(v.shape, v.dtype) for v in self.data] + [ids_spec(ids) for _, ids in self.lookups]
-        self._make_variables(stacked)
+        self.variables = ClientVariables(plan, bundles, stacked)
+        self._handles = self.variables.handles()
+        self.fixed_specs = functools.cache(self._fixed_specs)
+        held = self.variables  # the next two lines are for litert/client_program.py
+        self.optimizer, self.transform, self.compact = held._fresh, held.transform, held.compact
+        self.slots, self.optimizer_state, self.trained = held.slots, held.optimizer_state, held.trained
 
-    def _make_variables(self, stacked: bool) -> None:
-        plan, step = self._plan, self._step
-        # Each table's stand-in gets a row count that nothing else has, by which its slots are then known.
-        taken = {size for weight in plan.weights for size in weight.shape}
-        marks = dict(zip([*self.tables, None], (n for n in itertools.count(2) if n not in taken), strict=False))
-        self.optimizer = None
-        with keras_internals.resizable(list(marks.values())) as made:
-            compact = {
-                i: keras_internals.stand_in(w.variable, (marks[w.table], *w.shape[1:]))
-                for i, w in enumerate(plan.weights)
-                if w.table in self.bundles
-            }
-            per_client = {
-                i: keras_internals.stand_in(w.variable, (marks[None], *w.shape))
-                for i, w in enumerate(plan.weights)
-                if stacked and not w.sparse and step.gradients(w.variable)
-            }
-            stand_ins = compact | per_client
-            pairs = [
-                (stand_ins.get(i, w.variable), w.variable)
-                for i, w in enumerate(plan.weights)
-                if step.gradients(w.variable) and (i in stand_ins or not w.sparse)
-            ]
-            self.trained = [variable for variable, _ in pairs]
-            if pairs:
-                self.optimizer = FreshOptimizer(
-                    plan.model.optimizer, pairs, plan.config.algorithm.plain_sgd, fused=True
-                )
-                self.optimizer.build(self.trained)
-        self.compact = {i: tf_internals.tf_variable(variable) for i, variable in compact.items()}
-        self.stacked = {i: tf_internals.tf_variable(variable) for i, variable in per_client.items()}
-        given = {i: stand_ins.get(i, w.variable) for i, w in enumerate(plan.weights) if w.in_algorithm}
-        self.transform = GradientTransform(plan, given)
-        held = {i: stand_ins.get(self._stand_in_of(i), w.variable) for i, w in enumerate(plan.weights)}
-        self._targets = {id(tf_internals.tf_variable(w.variable)): held[i] for i, w in enumerate(plan.weights)}
-        state = (
-            [tf_internals.tf_variable(v) for v in keras_internals.optimizer_variables(self.optimizer.optimizer)]
-            if self.optimizer
-            else []
-        )
-        by_mark = {mark: table for table, mark in marks.items()}
-        self.slots = [(variable, by_mark[made[id(variable)]]) for variable in state if id(variable) in made]
-        self.optimizer_state = [variable for variable in state if id(variable) not in made]
-
-        self._handles = dict(step.captured)
-        for i, weight in enumerate(plan.weights):
-            if weight.sparse and (handle := step.handle(weight.variable)) is not None:
-                self._handles[handle] = tf_internals.tf_variable(held[i]).handle
-        if self.optimizer and step.optimizer:  # the step may have read the loss scale, the rate or the step count
-            ours = keras_internals.scalar_state(self.optimizer.optimizer)
-            for name, variable in keras_internals.scalar_state(step.optimizer.optimizer).items():
-                if (handle := step.handle(variable)) is not None:
-                    self._handles[handle] = tf_internals.tf_variable(ours[name]).handle
-
-    def _stand_in_of(self, position: int) -> int:
-        """The position of the weight whose stand-in holds this one too."""
-        table = self._plan.weights[position].table
-        return (
-            position
-            if table is None or self._first.get(table, table) is table
-            else self._plan.positions(self._first[table])[0]
-        )
-
-    def fixed_specs(self, size: int) -> list[tf.TensorSpec] | None:
-        """The parts of a batch of `size` examples, if that decides all their shapes."""
+    def _fixed_specs(self, size: int) -> list[tf.TensorSpec] | None:
+        """Returns the `specs` for a batch of `size` examples, or None if the size leaves any shape open."""
         columns = [self._plan.signature.specs[name] for name in self.columns]
         if any(spec.kind != "dense" or None in spec.shape for spec in columns):
             return None
@@ -130,13 +71,13 @@ class LocalStep:
 
         try:
             outputs = tf.function(all_ids, autograph=False).get_concrete_function(*specs).outputs
-        except ValueError:  # the model takes no batch of this size, which a client that has one will learn
+        except ValueError:  # the model takes no batch of this size, and a client that has one will fail on it
             return None
         specs += [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in outputs]
         return specs if all(spec.shape.is_fully_defined() for spec in specs) else None
 
     def activation_bytes(self, fixed_specs: Sequence[tf.TensorSpec]) -> int:
-        """What all tensors take that the step computes from one batch, which is more than it holds at any time."""
+        """Returns the bytes of all tensors that the step computes from one batch. It never holds them all at once."""
         made = [value for node in self.nodes() if not node.stateful and node.inputs for value in node.outputs]
 
         def activations(*parts: tf.Tensor) -> list[tf.Tensor]:
@@ -146,23 +87,24 @@ class LocalStep:
         return sum(t.dtype.size * math.prod(filter(None, t.shape if t.shape.rank else ())) for t in traced.outputs)
 
     def ids_per_batch(self, fixed_specs: Sequence[tf.TensorSpec]) -> dict[Table, int]:
+        """Returns how many ids one batch looks up in each bundle."""
         counts = dict.fromkeys(self.tables, 0)
         for (table, _), spec in zip(self.lookups, fixed_specs[len(self.data) :], strict=True):
             counts[self._first[table]] += spec.shape.num_elements()
         return counts
 
     def row_lookups(self) -> dict[Node, tuple[tf.Variable, int]]:
-        """For each lookup in a sparse table of one weight: the variable that it reads, and the part with its ids."""
+        """Returns the variable that each lookup reads, and the part that has its ids. Tables must have one weight."""
         return {
-            node: (self.compact[self._plan.positions(first)[0]], self._places[table, ids])
+            node: (self.variables.rows_of(first), self._places[table, ids])
             for table, first in self._first.items()
             for node, ids in table.space.lookups.items()
         }
 
     def nodes(self) -> list[Node]:
-        """Those of the model's step that run on a client once its ids are known."""
+        """Returns the nodes of the step that a client runs, which excludes those that only compute ids."""
         graph = self._step.graph
-        return graph.needed([*(value.node for value in self._fetches), *graph.effects()], self._overrides(None, None))
+        return graph.needed([*(value.node for value in self.fetches), *graph.effects()], self._overrides(None, None))
 
     def emit(
         self,
@@ -179,8 +121,9 @@ class LocalStep:
         Args:
             size: The batch's number of examples.
             number: How many batches the client has been through.
-            replaced: Nodes to be written otherwise.
-            apply: What gets the gradients, in place of the optimizer.
+            for_xla: Whether to use the forms of convolutions and random draws that suit XLA.
+            replaced: Further nodes to replace.
+            apply: A function that gets the gradients in place of the optimizer.
         """
         graph, needed = self._step.graph, set(self.nodes())
         inputs = self._handles | {value: batch.part(i) for i, value in enumerate(self.data) if value.node in needed}
@@ -191,11 +134,12 @@ class LocalStep:
             overrides |= {node: form for node in needed if (form := conv_rewrite.restated(node))}
             overrides |= randomness.for_xla(needed)
         resized = {value for table in self._first for value in table.space.members}
-        return graph.emit(inputs, self._fetches, graph.effects(), overrides, resized)
+        return graph.emit(inputs, self.fetches, graph.effects(), overrides, resized)
 
     def _overrides(
         self, batch: feeds.BatchTensors | None, size: Any, apply: Callable[[Pairs], None] | None = None
     ) -> dict[Node, Override]:
+        """Returns the replacements that make tables compact and turn each marker into a step of the optimizer."""
         step = self._step
 
         @functools.cache
@@ -204,7 +148,7 @@ class LocalStep:
             return batch.part(self._places[table, ids])
 
         def count(table: Table) -> tf.Tensor:
-            handle = self.compact[self._plan.positions(table)[0]].handle
+            handle = self.variables.rows_of(table).handle
             return tf.raw_ops.VariableShape(input=handle, out_type=tf.int64)[0]
 
         def shape(position: int, dtype: tf.DType) -> tf.Tensor:
@@ -230,13 +174,13 @@ class LocalStep:
         }
 
     def _update(self, marker: Node, compact: Mapping[Table, CompactRows], apply: Callable[[Pairs], None]) -> Override:
-        """The optimizer's step, in place of its marker."""
+        """Returns the optimizer's step as a replacement for its marker."""
         rewriters = {
             id(tf_internals.tf_variable(w)): rewriter for table, rewriter in compact.items() for w in table.weights
         }
-        by_variable: dict[int, list[Gradient]] = {}  # the tables of a bundle have one
+        by_variable: dict[int, list[Gradient]] = {}  # the tables of a bundle share a variable
         for gradient in self._step.updates[marker]:
-            by_variable.setdefault(id(self._target(gradient.weight)), []).append(gradient)
+            by_variable.setdefault(id(self.variables.target(gradient.weight)), []).append(gradient)
 
         variables, gradients = [], list[Value | Override]()
         for shared in by_variable.values():
@@ -248,11 +192,11 @@ class LocalStep:
                     if indices is not None
                     for piece in (values, rewriters[id(tf_internals.tf_variable(table))].ids(indices))
                 ]
-                variables.append(self._target(weight))
+                variables.append(self.variables.target(weight))
                 gradients.append(Override.call(functools.partial(_slices, weight.shape, rewriter), *pieces))
                 continue
             for _, values, indices in shared:
-                variables.append(self._target(weight))
+                variables.append(self.variables.target(weight))
                 sliced = functools.partial(_slices, weight.shape, None)
                 gradients.append(values if indices is None else Override.call(sliced, values, indices))
 
@@ -263,17 +207,12 @@ class LocalStep:
         return Override.call(take_step, *gradients)
 
     def _apply(self, size: Any, pairs: Pairs) -> None:
-        assert self.optimizer is not None
-        optimizer = self.optimizer.optimizer
-        self.transform.step(optimizer, optimizer.apply_gradients, pairs, size)
-
-    def _target(self, weight: Any) -> Any:
-        """The variable that the optimizer moves for this weight."""
-        return self._targets[id(tf_internals.tf_variable(weight))]
+        optimizer = self.variables.optimizer
+        self.variables.transform.step(optimizer, optimizer.apply_gradients, pairs, size)
 
 
 def _slices(shape: Any, compact: CompactRows | None, *pieces: tf.Tensor) -> tf.IndexedSlices:
-    """`pieces` are values and their indices, in turn."""
+    """Joins sparse gradients into one. In `pieces`, values and their indices alternate."""
     dense_shape = tf.constant(list(shape), tf.int64) if compact is None else compact.shape_like(shape)
     values, indices = pieces[:2]
     if pieces[2:]:

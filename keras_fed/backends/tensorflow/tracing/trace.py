@@ -14,6 +14,7 @@ from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.optimizers import FreshOptimizer
 from keras_fed.backends.tensorflow import misfits, tf_internals
+from keras_fed.backends.tensorflow.batches import assemble, tensor_specs
 from keras_fed.backends.tensorflow.rewrites import recurrent_layers
 from keras_fed.backends.tensorflow.tracing import control_flow, held_optimizer, randomness
 from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Value
@@ -136,7 +137,7 @@ def trace(
     def step(*parts: tf.Tensor) -> list[tf.Tensor]:
         graphs.append(tf.compat.v1.get_default_graph())
         recorded.clear()  # a function that makes variables is traced twice
-        logs = flat_logs(keras_internals.run_step(model, training, signature.assemble(parts)))
+        logs = flat_logs(keras_internals.run_step(model, training, assemble(signature, parts)))
         names[:] = logs
         return [tf.convert_to_tensor(value) for value in logs.values()]
 
@@ -153,16 +154,16 @@ def trace(
         vars(fresh.optimizer)[keras_internals.APPLY] = record
         swapped["optimizer"] = fresh.optimizer
     rates = held_optimizer.rates_of_copies(fresh.pairs if fresh else ())
+    columns = [array.column for array in signature.arrays()]
     specs = [
         tf.TensorSpec([size, *part.shape[1:]], part.dtype) if column.kind == "dense" and not column.shared else part
-        for column, part in ((signature.specs[name], part) for name, part in signature.parts())
+        for column, part in zip(map(signature.specs.__getitem__, columns), tensor_specs(signature), strict=True)
     ]
     with keras_internals.attributes(model, **swapped), rates, recurrent_layers.in_use(model), tracing(), users_code():
         traced = tf.function(step, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*specs)
 
     graph = control_flow.runnable_graph(traced.graph)
-    count = len(signature.parts())
-    captured = dict(zip(graph.inputs[count:], traced.captured_inputs, strict=True))
+    captured = dict(zip(graph.inputs[len(columns) :], traced.captured_inputs, strict=True))
     known = [*keras_internals.weights(model), *keras_internals.metric_variables(model)]
     by_handle = {
         id(v.handle): v for v in map(tf_internals.tf_variable, keras_internals.distinct([*known, *traced.variables]))
@@ -171,7 +172,7 @@ def trace(
     randomness.check_draws(graph)
     result = TracedStep(
         graph=graph,
-        batch={value: name for value, (name, _) in zip(graph.inputs, signature.parts(), strict=False)},
+        batch=dict(zip(graph.inputs, columns, strict=False)),
         captured=captured,
         variables={value: by_handle[id(tensor)] for value, tensor in captured.items() if id(tensor) in by_handle},
         updates={markers[name]: _gradients(markers[name], layout) for name, layout in recorded},

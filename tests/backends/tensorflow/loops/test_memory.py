@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.backends.tensorflow.loops import stacked_loop
+from keras_fed.backends.common import stacks as stacking
 from keras_fed.core.task import Batching
 from keras_fed.data import lazy
 from keras_fed.data.batches import batching
@@ -124,9 +124,9 @@ def test_a_client_in_pieces_gets_what_it_gets_in_one_call(build, options, work, 
 
 
 def test_a_stack_is_as_deep_as_its_activations_allow(monkeypatch):
-    depths, init = [], stacked_loop._Stacks.__init__
-    monkeypatch.setattr(stacked_loop._Stacks, "__init__", lambda s, *a: (init(s, *a), depths.extend(s.depths))[0])
-    monkeypatch.setattr(stacked_loop, "_STACK_BYTES", 2**20)
+    depths, init = [], stacking.Stacks.__init__
+    monkeypatch.setattr(stacking.Stacks, "__init__", lambda s, *a: (init(s, *a), depths.extend(s.depths))[0])
+    monkeypatch.setattr(stacking, "_STACK_BYTES", 2**20)
     wide = [layers.RepeatVector(2000), layers.Activation("tanh"), layers.GlobalAveragePooling1D()]
     model = compiled(keras.Sequential([keras.Input((1,)), layers.Dense(1), *wide]))
     fed = kf.FederatedModel.from_keras(model, jit_compile=False)

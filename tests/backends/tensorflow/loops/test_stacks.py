@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
+from keras_fed.backends.common import stacks as stacking
 from keras_fed.backends.tensorflow.loops import stacked_loop
 from keras_fed.errors import ClientWarning, DataError
 from tests import reference
@@ -18,7 +19,7 @@ TOGETHER = "take them together"
 
 @pytest.fixture
 def always_stack(monkeypatch):
-    monkeypatch.setattr(stacked_loop, "is_worthwhile", lambda *_: True)
+    monkeypatch.setattr(stacking, "is_worthwhile", lambda *_: True)
 
 
 @pytest.fixture
@@ -80,14 +81,14 @@ def test_dropout_local_weights_and_each_clients_metrics_are_those_of_single_clie
             return metrics
 
     results = []
-    for stacking in False, True:
-        monkeypatch.setattr(stacked_loop, "is_worthwhile", lambda *_, stacking=stacking: stacking)
+    for stacked in False, True:
+        monkeypatch.setattr(stacking, "is_worthwhile", lambda *_, stacked=stacked: stacked)
         keras.utils.set_random_seed(0)
         model, per_client = pooled(layers.Dropout(0.3), layers.Dense(2, name="mine")), []
         model.compile(sgd(), "mse", metrics=[keras.metrics.AUC(from_logits=True, name="auc")])
         fed = kf.FederatedModel.from_keras(model, local_weights=[model.get_layer("mine")], seed=1, jit_compile=False)
         fed.fit(clients, rounds=2, batch_size=4, validation_data=clients, callbacks=[Keep()], verbose=0)
-        assert {type(p.last_loop) is stacked_loop.StackedLoop for p in fed._server.cache._programs} == {stacking}
+        assert {type(p.last_loop) is stacked_loop.StackedLoop for p in fed._server.cache._programs} == {stacked}
         results.append((reference.weights(model), per_client))
     reference.assert_close(results[0][0], results[1][0], 1e-6)
     tf.nest.map_structure(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), results[0][1], results[1][1])

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
+from keras_fed.backends.common import bundled_tables
 from keras_fed.backends.tensorflow.rewrites import conv_rewrite
 from keras_fed.errors import DataError
 from tests.models import QUIET, compiled, equals_keras, id_clients, keras3_only, pooled
@@ -72,10 +73,8 @@ def test_clients_of_many_blocks_and_several_capacities_equal_keras():
 
 
 def test_compilations_are_bounded_whatever_the_sizes():
-    from keras_fed.backends.tensorflow.loops import xla_blocks
-
     table = type("Table", (), {"rows": 10**6})()
-    (room,) = xla_blocks.capacities({table: np.arange(1, 10**6, 7)}, {table: 2.0}, {table: [table]})
+    (room,) = bundled_tables.capacities({table: np.arange(1, 10**6, 7)}, {table: 2.0}, {table: [table]})
     assert (room >= np.arange(1, 10**6, 7)).all() and len(set(room)) == 8
 
 
