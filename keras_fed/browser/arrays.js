@@ -10,11 +10,11 @@ import { sizeOf } from "./tensors.js";
 
 /**
  * @typedef {object} Column
- * @property {string} name For messages.
+ * @property {string} name What error messages call it.
  * @property {number[]} shape
  * @property {Float64Array} values
  * @property {"float32" | "int32" | "int64"} dtype
- * @property {Float64Array} [indices] If it is sparse.
+ * @property {Float64Array} [indices] Only a sparse column has them.
  */
 
 /**

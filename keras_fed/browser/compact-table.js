@@ -31,7 +31,7 @@ export class CompactTable {
   }
 
   /**
-   * Ids as positions among the rows.
+   * Replaces each id with its position among the rows that the page holds.
    * @param {Tensor} ids
    * @returns {Tensor}
    */
@@ -40,10 +40,10 @@ export class CompactTable {
   }
 
   /**
-   * One weight's rows. Under L2 or weight decay, one more stands for all the others: it has their joint norm.
+   * Fetches one weight's rows. Under L2 or weight decay, an extra row stands for all others, with their joint norm.
    * @param {Call} call
    * @param {number} weight
-   * @param {LocalRows} [own] If the weight is local, what the client has made of it so far.
+   * @param {LocalRows} [own] If the weight is local, the rows that the client has trained so far.
    */
   async fetch(call, weight, own) {
     const served = await rowsOf(call, weight, this.rows);
@@ -59,7 +59,7 @@ export class CompactTable {
   }
 
   /**
-   * A weight's change as the protocol has it: the fraction of itself by which every row has changed, and the rest.
+   * Splits a weight's change as the protocol asks: into the fraction by which every row has shrunk, and the rest.
    * @param {number} weight
    * @param {Floats} before
    * @param {Floats} change
@@ -73,7 +73,7 @@ export class CompactTable {
   }
 
   /**
-   * A local weight after training.
+   * Returns a local weight's rows after training.
    * @param {number} weight
    * @param {Floats} before
    * @param {Floats} change

@@ -13,11 +13,11 @@ const TIMEOUT = 60_000; // until an answer begins, plus the time that the upload
 /** An answer of the store other than success. */
 export class Refusal extends CodedError {}
 
-/** A trouble that may pass. */
+/** A failure that may be temporary, so that the call is worth repeating. */
 class Unreachable extends Error {}
 
 export class Connection {
-  /** The bodies of all requests and answers so far. */
+  /** The size of the bodies of all requests and answers so far. */
   traffic = { bytesSent: 0, bytesReceived: 0 };
   #hasAnswered = false;
   #settings;
@@ -35,11 +35,12 @@ export class Connection {
   }
 
   /**
-   * Throws the store's `Refusal`. Every request may be repeated, since a result counts only under its lease.
+   * Makes a request, and repeats it while the store is out of reach. Throws the store's `Refusal`.
+   * Repeating is safe, since a result counts only under its lease.
    * @param {string} path
    * @param {Message["fields"]} [fields]
    * @param {Message["tensors"]} [tensors]
-   * @returns {Promise<Message>} One without fields if the answer has no body.
+   * @returns {Promise<Message>} It has no fields if the answer has no body.
    */
   async call(path, fields = {}, tensors = {}) {
     const { url, patience } = this.#settings;
@@ -93,7 +94,10 @@ export class Connection {
     throw response.status >= 500 || [408, 429].includes(response.status) ? new Unreachable(refusal.message) : refusal;
   }
 
-  /** A browser hides why a request has failed. If only one that asks to read the answer does, it is the origin. */
+  /**
+   * Throws if the store refuses this page's origin. A browser hides why a request has failed, so this compares two:
+   * if only the one that asks to read the answer fails, the cause is the origin.
+   */
   async #checkOrigin() {
     /** @param {RequestMode} mode */
     const reaches = (mode) =>
@@ -101,7 +105,7 @@ export class Connection {
         () => true,
         () => false,
       );
-    // The last try tells the origin from a server that has stopped after the first.
+    // The third request rules out a server that has stopped since the first.
     if ((await reaches("no-cors")) && !(await reaches("cors")) && (await reaches("no-cors"))) {
       throw new CodedError(
         "bad_origin",
@@ -113,7 +117,7 @@ export class Connection {
 }
 
 /**
- * Says that the server must be upgraded, if it must. A store cannot say that of a version that came after its own.
+ * Returns advice to upgrade the server, if its refusal shows an older protocol. An old store cannot give that itself.
  * @param {string} message
  */
 function olderStore(message) {
@@ -134,7 +138,7 @@ function refusalIn(content, status) {
     const { code, message } = JSON.parse(new TextDecoder().decode(content));
     if (typeof code === "string") return new Refusal(code, (code === "no_route" && olderStore(message)) || message);
   } catch {
-    // It is a proxy's page.
+    // The body is not the store's JSON. It may be a proxy's error page.
   }
   return new Refusal("foreign", `Something other than a store answered, with status ${status}. Check \`url\`.`);
 }

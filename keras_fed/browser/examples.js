@@ -10,7 +10,8 @@ import { sizeOf } from "./tensors.js";
 /** @typedef {{ size: number, columns: Column[], weights: Float64Array, form: object | null }} Examples */
 /** @typedef {{ source: string | null, kind: string, shape: number[], whole: boolean, ids: boolean }} Wanted */
 
-const NEGLIGIBLE = 1e-3; // of the heaviest example's weight. Else a weight of 1e-30 would pass where one of 0 does not
+// An example counts only with this fraction of the heaviest one's weight. Else 1e-30 would pass where 0 does not.
+const NEGLIGIBLE = 1e-3;
 
 /**
  * @param {Data | null | undefined} data
@@ -46,7 +47,7 @@ export function examplesOf(data, name) {
 }
 
 /**
- * Each example's sample weight. One that has several, for its steps or outputs, gets the largest.
+ * Returns each example's sample weight. An example that has several, for its steps or outputs, gets the largest.
  * @param {Column[]} columns
  * @param {number} size
  */
@@ -74,7 +75,7 @@ export function countAmong({ weights }, chosen) {
 }
 
 /**
- * Gives a function that puts some of the examples into a scope, as the columns that the program wants.
+ * Returns a function that puts some of the examples into a scope, as the columns that the program wants.
  * @param {Examples} examples
  * @param {Wanted[]} wanted
  * @returns {(chosen: number[], scope: Scope) => void}

@@ -1,4 +1,4 @@
-"""`keras-fed browser`: puts all that a page needs into one folder, so that nothing loads from another site."""
+"""Writes all that a page needs into one folder, so that nothing loads from another site: `keras-fed browser`."""
 
 import pathlib
 import shutil
@@ -16,7 +16,7 @@ _AS_MODULE = (
 
 
 def write(folder: pathlib.Path) -> pathlib.Path:
-    """Returns the path of the module that a page imports."""
+    """Writes the worker's modules and LiteRT.js into the folder, and returns the path of the module to import."""
     contents = {module.name: module.read_bytes() for module in _HERE.glob("*.js")}
     with tempfile.TemporaryDirectory() as scratch:
         runtime = _installed(pathlib.Path(scratch)) / "wasm" / _RUNTIME
@@ -29,7 +29,7 @@ def write(folder: pathlib.Path) -> pathlib.Path:
 
 
 def _installed(scratch: pathlib.Path) -> pathlib.Path:
-    """The folder of LiteRT.js, in the version that `package.json` pins."""
+    """Installs the version of LiteRT.js that `package.json` pins into `scratch`, and returns its folder."""
     if (npm := shutil.which("npm")) is None:
         raise EngineError("LiteRT.js is fetched with npm, which is not on the PATH. Install Node.js, which has it.")
     shutil.copy(_HERE / "package.json", scratch)

@@ -33,8 +33,8 @@ function reader(bytes) {
 }
 
 /**
- * A copy that runs on LiteRT's own kernels. LiteRT.js always hands ops to XNNPACK, which keeps to some of the sizes in
- * the file when the inputs have others. It leaves alone only the graphs whose names begin like this one.
+ * Returns a copy of a model that runs on LiteRT's own kernels. LiteRT.js hands ops to XNNPACK, which keeps some of the
+ * sizes in the file even if the inputs have others. It spares only graphs whose names begin with "VALIDATION:".
  * @param {Uint8Array} bytes
  */
 export function withoutXnnpack(bytes) {
@@ -50,7 +50,7 @@ export function withoutXnnpack(bytes) {
 }
 
 /**
- * Those of the model's first signature.
+ * Returns the inputs and outputs of the model's first signature.
  * @param {Uint8Array} bytes
  * @returns {{ inputs: Port[], outputs: Port[] }}
  */

@@ -11,7 +11,7 @@ import { newName } from "./secrets.js";
 
 /**
  * @typedef {object} Options
- * @property {string} url That of the task store.
+ * @property {string} url The address of the task store.
  * @property {string} token What `keras-fed token` printed for this client.
  * @property {Data | null} data
  * @property {Data | null} [validationData] For a server that validates on `store.clients(validation=True)`.

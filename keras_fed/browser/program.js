@@ -18,7 +18,7 @@ import { ARRAYS, bytesOf, cast, fromBytes, sizeOf } from "./tensors.js";
 
 /**
  * @typedef {object} Table
- * @property {number[]} weights The positions of those that are read by the same ids.
+ * @property {number[]} weights The positions of the weights that are read by the same ids.
  * @property {number} rows
  * @property {string[]} ids The names of its lookups.
  * @property {boolean} sparse
@@ -59,7 +59,7 @@ export class Program {
   }
 }
 
-/** A model whose one output has all of its results, and is as long as its last input. */
+/** A LiteRT model that packs all of its results into one output, which is as long as its last input. */
 class StatelessFunction {
   #form;
   #file;
@@ -130,7 +130,7 @@ class StatelessFunction {
 }
 
 /**
- * LiteRT.js takes no empty inputs.
+ * Appends a row of zeros, since LiteRT.js takes no empty inputs.
  * @type {(tensor: Tensor, dtype: Dtype) => Tensor}
  */
 function withOneMoreRow({ shape: [rows, ...row], values }, dtype) {

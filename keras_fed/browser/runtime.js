@@ -37,7 +37,7 @@ async function load() {
   }
 }
 
-/** LiteRT's own words for why the last call has failed. */
+/** Returns the errors that LiteRT has printed during the last call. */
 export const complaints = () =>
   printed
     .filter((line) => line.startsWith("ERROR"))

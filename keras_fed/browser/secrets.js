@@ -10,11 +10,11 @@ function draw(bits) {
   return BigInt.asUintN(bits, (high << 64n) | low);
 }
 
-/** A name that nobody can guess, and that nothing else has. */
+/** Returns a unique name that nobody can guess. */
 export const newName = () => draw(128).toString(16);
 
 /**
- * A task's fields with fresh seeds for the order of the examples and for all that the model draws.
+ * Returns a task's fields with fresh seeds for the order of the examples and for all that the model draws.
  * @param {PageFields} page
  * @returns {PageFields}
  */

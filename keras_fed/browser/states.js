@@ -77,7 +77,7 @@ export class States {
 }
 
 /**
- * A local weight as rows. It may have been kept whole, since a table can be sparse in one task and not in another.
+ * Returns a local weight as rows. It may have been kept whole, since a table can be sparse in only some tasks.
  * @param {State} state
  * @param {number} weight
  * @returns {LocalRows | undefined}
@@ -89,7 +89,7 @@ export function asRows({ whole, tables }, weight) {
 }
 
 /**
- * A local weight in full, with the server's `initial` values wherever the client has none.
+ * Returns a local weight in full, with the server's `initial` values wherever the client has none.
  * @param {State} state
  * @param {number} weight
  * @param {Floats} initial
@@ -104,7 +104,7 @@ export function asWhole({ whole, tables }, weight, initial) {
 }
 
 /**
- * An array that was kept, in the shape of `initial`, which is larger if the model has grown since.
+ * Returns a kept array in the shape of `initial`. If the model has grown since, `initial` fills the new entries.
  * @param {Floats | undefined} kept
  * @param {Floats} initial
  * @returns {Floats}

@@ -14,7 +14,7 @@ import { cast, zeros } from "./tensors.js";
 /** @typedef {Map<number, { version: string, tensor: Tensor }>} Frozen Weights that are fetched only if they change. */
 
 /**
- * @typedef {object} Task The fields that a page goes by.
+ * @typedef {object} Task The fields of a task that a page uses.
  * @property {string} lease
  * @property {string} run
  * @property {"train" | "evaluate" | "reconstruct" | "reads"} kind
@@ -38,6 +38,7 @@ import { cast, zeros } from "./tensors.js";
  * @property {Record<string, [shape: number[], bits: number]>} seeds
  */
 
+/** Does one task. Call `findRows`, `fetch` and `takeSteps` in that order, and then read the results. */
 export class Work {
   /** @type {Scope} */
   #scope = new Map();
@@ -139,12 +140,12 @@ export class Work {
     return scope.has("loss") ? this.#floats("loss").values[0] : undefined;
   }
 
-  /** Whether no change is NaN or infinite, those of local weights included. */
+  /** Returns whether all changes are finite, including those of local weights. */
   isFinite() {
     return this.#changed().every(({ change }) => change.values.every(Number.isFinite));
   }
 
-  /** The tensors of the result. */
+  /** Returns the tensors of the result that goes to the store. */
   update() {
     const metrics = valueOf(this.#scope, "metrics");
     /** @type {Record<string, Tensor>} */
@@ -163,7 +164,7 @@ export class Work {
   }
 
   /**
-   * What the client keeps after the steps, or undefined if they have changed none of it.
+   * Returns what the client keeps after the steps, or undefined if they have changed none of it.
    * @param {State} state
    * @returns {State | undefined}
    */
@@ -203,7 +204,7 @@ export class Work {
   }
 
   /**
-   * Now and then it pauses, so that the timer which keeps the lease can run.
+   * Puts a batch into the scope. Now and then it pauses, so that the timer which renews the lease can run.
    * @param {number[]} batch
    * @param {number} number
    * @param {Scope} scope

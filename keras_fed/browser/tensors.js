@@ -24,7 +24,7 @@ export const dtypeOf = (values) =>
 export const bytesOf = (values) => new Uint8Array(values.buffer, values.byteOffset, values.byteLength);
 
 /**
- * A copy of some bytes, as values of one type.
+ * Returns a copy of some bytes, as values of one type.
  * @param {Uint8Array} bytes
  * @param {Dtype} dtype
  * @returns {Values}
@@ -48,7 +48,7 @@ export function cast(values, dtype) {
 export const zeros = (shape) => ({ shape, values: new Float32Array(sizeOf(shape)) });
 
 /**
- * One row of a matrix, as a view.
+ * Returns one row of a matrix, as a view.
  * @param {Floats} matrix
  * @param {number} number
  */

@@ -39,11 +39,11 @@ class WorkerLoop {
   #settings;
   #session;
   #connection;
-  /** @type {Progress["state"] | undefined} The last that was reported. */
+  /** @type {Progress["state"] | undefined} The last state that was reported. */
   #state;
   /** @type {Record<string, any>} The store's last answer to `join`. */
   #joined = {};
-  /** @type {Record<string, Program>} The last one for each kind of task. */
+  /** @type {Record<string, Program>} The latest program for each kind of task. */
   #programs = {};
   /** @type {Frozen} */
   #frozen = new Map();
@@ -58,7 +58,7 @@ class WorkerLoop {
     this.#connection = new Connection(settings, (message) => this.#report({ state: "unreachable", message }));
   }
 
-  /** Ends only by throwing. */
+  /** Joins the store and does its tasks. It ends only by throwing, also when the store closes. */
   async run() {
     await runtime(); // before joining, so that no round waits for the download
     const { examples, seed } = this.#settings;
@@ -71,7 +71,7 @@ class WorkerLoop {
     }
   }
 
-  /** Says whether the store still knows this worker. */
+  /** Polls once, does the task if there is one, and returns whether the store still knows this worker. */
   async #next() {
     try {
       const { fields } = await this.#connection.call("poll", { session: this.#session });
@@ -97,7 +97,7 @@ class WorkerLoop {
       const { result, progress } = await this.#perform(task, call).catch(async (error) => {
         if (error instanceof FailedCheck) return withoutUpdate("failed", error.message);
         if (!(error instanceof Refusal)) {
-          // Its text can quote the data.
+          // The error's own text is not sent, since it can quote the data.
           await call("result", { error: "It has failed, and the page was told why", leaving: true }).catch(() => {});
         }
         throw error;

@@ -1,4 +1,7 @@
-"""The file of a checkpoint: an uncompressed ZIP of a JSON manifest and `.npy` arrays, which ends in its own digest."""
+"""Writes and reads a checkpoint's file.
+
+The file is an uncompressed ZIP of a JSON manifest and `.npy` arrays, and ends in a digest of its own bytes.
+"""
 
 import hashlib
 import json
@@ -20,7 +23,7 @@ VERSION = 3
 _MANIFEST, _NAME = "keras_fed.json", "keras_fed checkpoint"
 _MARK, _DIGITS = b"sha256:", 64
 _CHUNK = 2**22
-_STAY_BYTES = 2**22
+_STAY_BYTES = 2**22  # weights and slots of this size or more are read from the file on demand
 
 
 class Damaged(CheckpointError):
@@ -32,6 +35,7 @@ class Foreign(CheckpointError):
 
 
 def write(path: pathlib.Path, state: dict[str, Any], secret: bool = False) -> None:
+    """Writes a checkpoint atomically. With `secret`, the file is never readable by everyone."""
     arrays: list[np.ndarray] = []
     manifest = {"format": _NAME, "version": VERSION, **serializer.encode(state, arrays)}
     with atomic.file(path, secret) as stream:
@@ -47,9 +51,10 @@ def write(path: pathlib.Path, state: dict[str, Any], secret: bool = False) -> No
 
 
 def read(path: pathlib.Path) -> dict[str, Any]:
-    """The whole file is checked first. Large weights and slots then stay in it, each as a `StoredArray`.
+    """Returns a checkpoint's contents in the present format, with the file's `digest` added.
 
-    The result is in the present format, and also has the file's `digest`.
+    The whole file is checked first. Large weights and optimizer slots are not loaded: each is a `StoredArray`, which
+    reads from the file on demand.
     """
     if not path.is_file():
         raise MissingFileError(f"There is no checkpoint at {str(path)!r}. Pass a path that fed.save has written.")
@@ -65,6 +70,7 @@ def read(path: pathlib.Path) -> dict[str, Any]:
 
 
 def _read(stream: IO[bytes], subject: str) -> dict[str, Any]:
+    """Checks and decodes an open file. `subject` names the file in error messages."""
     size, start = os.fstat(stream.fileno()).st_size, stream.read(30 + len(_MANIFEST))
     stream.seek(max(size - len(_MARK) - _DIGITS, 0))
     end = stream.read()
@@ -85,7 +91,7 @@ def _read(stream: IO[bytes], subject: str) -> dict[str, Any]:
         if any(m.compress_type != zipfile.ZIP_STORED for m in members) or sum(m.file_size for m in members) > size:
             raise ValueError(f"it declares more data than its {size:,} bytes can hold")
         manifest = json.loads(archive.read(_MANIFEST))
-        if manifest["version"] > VERSION:  # which may have another digest
+        if manifest["version"] > VERSION:  # checked first, since a newer format may compute its digest differently
             raise CheckpointError(
                 f"{subject} has format version {manifest['version']}, which is newer than the version {VERSION} that "
                 "this keras_fed reads. Upgrade keras_fed."
@@ -106,6 +112,7 @@ def _read(stream: IO[bytes], subject: str) -> dict[str, Any]:
 
 
 def _array(archive: zipfile.ZipFile, info: zipfile.ZipInfo, stay_in: OpenFile | None) -> Any:
+    """Reads one `.npy` member after checking its declared size. With `stay_in`, a large one stays in that file."""
     with archive.open(info) as member:
         np.lib.format.read_magic(member)
         shape, by_columns, dtype = np.lib.format.read_array_header_2_0(member)
@@ -122,7 +129,7 @@ def _array(archive: zipfile.ZipFile, info: zipfile.ZipInfo, stay_in: OpenFile | 
 
 
 def _digest(stream: IO[bytes]) -> bytes:
-    """Of all but the last bytes, which hold it."""
+    """Returns the SHA-256 of the stream in hex, leaving out the last bytes, where the digest itself is stored."""
     digest, left = hashlib.sha256(), stream.seek(0, os.SEEK_END) - _DIGITS
     stream.seek(0)
     while left > 0 and (chunk := stream.read(min(left, _CHUNK))):

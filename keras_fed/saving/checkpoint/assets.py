@@ -1,4 +1,4 @@
-"""What layers keep in files of their own and not in their configs, such as the vocabulary of a KerasHub tokenizer."""
+"""Stores what layers keep in files and not in their configs, such as the vocabulary of a KerasHub tokenizer."""
 
 import pathlib
 import tempfile
@@ -11,11 +11,11 @@ import numpy as np
 from keras_fed import keras_internals
 from keras_fed.errors import CheckpointError
 
-Files = Mapping[str, np.ndarray]  # by name, the bytes of each
+Files = Mapping[str, np.ndarray]  # the bytes of each file, by its name
 
 
 def layers(model: keras.Model) -> list[Any]:
-    """Those of KerasHub that have such files. The vocabularies of Keras's own layers are stored as lists."""
+    """Returns the KerasHub layers that have such files. The vocabularies of Keras's own layers are stored as lists."""
     savers = [layer for layer in keras_internals.layers(model) if hasattr(layer, "save_assets")]
     return [layer for layer in savers if layer.save_assets.__module__.startswith("keras_hub.")]
 

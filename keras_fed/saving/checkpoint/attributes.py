@@ -1,4 +1,4 @@
-"""Finds state that a checkpoint could not store, before any work depends on it."""
+"""Finds attributes of methods and ids of clients that a checkpoint could not store, before training begins."""
 
 import enum
 import logging
@@ -10,14 +10,13 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_fed.core import settings
 from keras_fed.errors import CheckpointError
 from keras_fed.inspection import fingerprint
-from keras_fed.plumbing import serializer
+from keras_fed.plumbing import frameworks, serializer
 
-_UNCHANGING = (enum.Enum, logging.Logger, os.PathLike, types.ModuleType, np.dtype, range, slice, tf.Tensor, tf.DType)
+_UNCHANGING = (enum.Enum, logging.Logger, os.PathLike, types.ModuleType, np.dtype, range, slice)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
@@ -48,10 +47,13 @@ def check_ids(ids: Sequence[Any]) -> None:
 
 
 def _is_stateless(value: Any) -> bool:
+    """Returns whether a value cannot change during a run, so that a checkpoint may leave it out."""
     if isinstance(value, Mapping | list | tuple):
         parts = value.values() if isinstance(value, Mapping) else value
         return bool(parts) and all(map(_is_stateless, parts))
     if isinstance(value, keras.metrics.Metric) or fingerprint.changes_itself(value):
         return False
+    if (tf := frameworks.loaded_tensorflow()) and isinstance(value, (tf.Tensor, tf.DType)):
+        return True
     is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
     return callable(value) or is_frozen or settings.is_stock(value) or isinstance(value, (*_UNCHANGING, *_LOCKS))

@@ -1,4 +1,4 @@
-"""What Keras's stock callbacks carry from one round to the next, which a resumed run must give back to them."""
+"""Saves and restores what Keras's built-in callbacks remember from one round to the next."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,7 @@ _ATTRIBUTES = {
 
 
 def _known(callbacks: Sequence[Any]) -> list[tuple[str, Any]]:
+    """Returns the callbacks that have state to store, each with the name of its Keras class."""
     return [
         (kind, callback)
         for callback in callbacks
@@ -24,6 +25,7 @@ def _known(callbacks: Sequence[Any]) -> list[tuple[str, Any]]:
 
 
 def capture(callbacks: Sequence[Any]) -> list[Any]:
+    """Returns each callback's state, under a name such as "EarlyStopping(val_loss)"."""
     return [
         [
             f"{kind}({callback.monitor})",
@@ -34,7 +36,10 @@ def capture(callbacks: Sequence[Any]) -> list[Any]:
 
 
 def restore(callbacks: Sequence[Any], memory: Sequence[Any]) -> None:
-    """To be called after their `on_train_begin`. Each gets the memory of one of its kind with the same monitor."""
+    """Gives each callback the stored state of one with the same class and monitor.
+
+    Call it after the callbacks' `on_train_begin`, which resets them.
+    """
     left = list(memory)
     for kind, callback in _known(callbacks):
         names = [name for name, _ in left]
@@ -44,7 +49,7 @@ def restore(callbacks: Sequence[Any], memory: Sequence[Any]) -> None:
 
 
 def going_on(memory: Sequence[Any]) -> list[Any]:
-    """Returns the memory for a run that is to train further, though `EarlyStopping` may have ended it."""
+    """Returns the stored state with any early stop cleared, for a run that is to train further."""
     return [
         [name, {**kept, "stopped_epoch": 0, "wait": 0} if kept.get("stopped_epoch") else kept] for name, kept in memory
     ]

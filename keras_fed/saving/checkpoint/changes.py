@@ -1,4 +1,8 @@
-"""Lets a script's changed settings take effect in a stored run, by taking what would overrule them out of its state."""
+"""Lets a script's changed settings take effect in a stored run.
+
+Whatever would overrule them is taken out of the stored state before it is restored. Throughout, `changed` has the names
+of the settings that differ, as `run_description` gives them.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,14 +10,14 @@ from typing import Any
 from keras_fed.core import settings
 from keras_fed.inspection import description
 from keras_fed.saving.checkpoint import models, run_description, setups
-from keras_fed.saving.checkpoint.run_description import is_among
+from keras_fed.saving.checkpoint.run_description import FROZEN_LAYERS, RULE_BY_LAYER, TRANSFORM_COUNT, is_among
 from keras_fed.server.server import Server
 
 State = Mapping[str, Any]
 
 
 def obstacle(server: Server, state: State, changed: Collection[str]) -> str | None:
-    """Says why the stored run cannot go on with these changes, if it cannot."""
+    """Returns the reason why the stored run cannot go on with these changes, or None if it can."""
     ours, theirs = setups.capture(server), state["setup"]
     if not set(theirs["local_weights"]) <= set(ours["local_weights"]):
         return "its clients' local weights would be lost"
@@ -31,12 +35,12 @@ def applied(server: Server, state: State, changed: Collection[str]) -> State:
     model, setup = dict(state["model"]), _setup(server, state["setup"], changed)
     if has_client_rate(changed):
         model["tuning"] = models.tuning(server.model)
-    if "the list of frozen layers" in changed:
+    if FROZEN_LAYERS in changed:
         model = models.frozen_as(server.model, model)
     new = {**state, "model": model, "setup": setup}
-    if "server_optimizer" in changed:  # one of another class has no use for the state
+    if "server_optimizer" in changed:  # an optimizer of another class cannot use the stored state
         new["optimizer"] = {"weights": [], "iterations": 0, "slots": []}
-    is_other_rule = not {"aggregation", "the choice of a rule for each layer", "privacy"}.isdisjoint(changed)
+    is_other_rule = not {"aggregation", RULE_BY_LAYER, "privacy"}.isdisjoint(changed)
     if is_other_rule or is_among("privacy.clip_norm", changed):
         new["aggregator"] = None
     lost: dict[str, Any] = {"payloads": {}} if _is_other_algorithm(changed) else {}
@@ -71,11 +75,12 @@ def set_tuned(server: Server, state: State, changed: Collection[str]) -> None:
 
 
 def has_client_rate(changed: Collection[str]) -> bool:
+    """Returns whether the class or the learning rate of a client optimizer has changed."""
     return any(_is_rate(name, ("client_optimizer", "model.")) for name in changed)
 
 
 def _is_rate(name: str, optimizers: tuple[str, ...]) -> bool:
-    """Whether a difference of this name is in the class or the learning rate of one of these optimizers."""
+    """Returns whether the name stands for the class or the learning rate of one of these optimizers."""
     is_class = "." not in name.removeprefix("model.")
     return name.startswith(optimizers) and (is_class or ".learning_rate" in name)
 
@@ -86,4 +91,4 @@ def _is_other_algorithm(changed: Collection[str]) -> bool:
 
 def _are_other_transforms(changed: Collection[str]) -> bool:
     whole = (name for name in changed if name.startswith("update_transforms.") and name.split(".", 1)[1].isdigit())
-    return "the number of update transforms" in changed or any(whole)
+    return TRANSFORM_COUNT in changed or any(whole)

@@ -1,4 +1,4 @@
-"""What stays with clients, in a checkpoint."""
+"""Converts the state that clients keep, such as their local weights, to and from a checkpoint's entries."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from keras_fed.data.columns import starts_of
 
 
 def pack(states: Mapping[Any, ClientState]) -> dict[str, Any]:
-    """The entries `local`, `held` and `clients` of a checkpoint."""
+    """Returns the entries `local`, `held` and `clients` of a checkpoint."""
     return {
         "local": pack_weights(states),
         "held": {client: state.version for client, state in states.items() if state.version},
@@ -31,7 +31,7 @@ def unpack(stored: Mapping[str, Any]) -> dict[Any, ClientState]:
 
 
 def pack_weights(states: Mapping[Any, ClientState]) -> list[dict[str, Any]]:
-    """A few large arrays per weight, however many clients there are."""
+    """Returns all clients' local weights as a few large arrays per weight, however many clients there are."""
     packed = []
     for position in sorted({position for state in states.values() for position in state.weights}):
         held = {client: state.weights[position] for client, state in states.items() if position in state.weights}

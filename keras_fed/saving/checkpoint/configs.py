@@ -1,17 +1,16 @@
-"""Keras objects as their configs, and back in Keras's safe mode."""
+"""Stores Keras objects as their configs, and rebuilds them in Keras's safe mode."""
 
 import contextlib
 import copy
-import functools
 import inspect
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
 from keras_fed.errors import CheckpointError, gist
 from keras_fed.plumbing.muting import muted
@@ -26,13 +25,16 @@ class NotRebuilt(Exception):
 
 
 def describe(item: Any) -> dict[str, Any]:
-    """An object without a config does not stop a save: whoever loads it can pass the object."""
+    """Returns `{"config": ...}` for a Keras object, or `{"missing": reason}` if it has no usable config.
+
+    A missing config does not stop a save, since whoever loads the checkpoint can pass the object.
+    """
     try:
         with muted(), keras_internals.sharing_objects():
             text = json.dumps(keras.saving.serialize_keras_object(item))
     except Exception as error:
         return {"missing": f"it has no config ({_short(error)})"}
-    for part in tf.nest.flatten(item):
+    for part in keras_internals.tree.flatten(item):
         if lost := _forgotten(part):
             return {"missing": f"{type(part).__name__} has no get_config() that gives its arguments {lost}"}
     if any(sign in text for sign in _CODE):
@@ -41,7 +43,7 @@ def describe(item: Any) -> dict[str, Any]:
 
 
 def _forgotten(item: Any) -> list[str]:
-    """The arguments of a class of the user's that the config which it inherits from Keras leaves out."""
+    """Returns the constructor arguments of a user's class that are missing from the config it inherits from Keras."""
     kind = type(item)
     if not hasattr(item, "get_config") or not kind.get_config.__module__.startswith("keras."):
         return []
@@ -56,14 +58,19 @@ def rebuild(
     weights: Sequence[Any] = (),
     complete: Callable[[Any], None] = lambda _: None,
 ) -> Any:
-    """`weights` are the stored values that its variables will get. `complete` adds what its config leaves out."""
+    """Makes an object from the result of `describe`, or raises `NotRebuilt`.
+
+    Args:
+        weights: The stored values that its variables will get. They limit how large those may be.
+        complete: Is called on the new object, to add what its config leaves out.
+    """
     if "missing" in stored:
         raise NotRebuilt(stored["missing"])
     try:
         with (
             keras_internals.sharing_objects(),
-            _variables_for(weights),
-            muted(".* is unseeded and being called multiple times"),  # once, to measure
+            _within_size_of(weights),
+            muted(".* is unseeded and being called multiple times"),  # measuring traces an initializer once
         ):
             config = copy.deepcopy(stored["config"])  # Keras writes objects into it
             item = keras.saving.deserialize_keras_object(config, dict(custom_objects), safe_mode=True)
@@ -82,35 +89,32 @@ def _short(error: BaseException) -> str:
     return gist(error).split(". ")[0]
 
 
-@contextlib.contextmanager
-def _variables_for(weights: Sequence[Any]) -> Iterator[None]:
-    """A config can ask for weights of any size, so each is measured before it is made.
+def _within_size_of(weights: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Returns a scope that refuses to make more variables than the stored weights can fill.
 
-    Large ones start as zeros, since an initializer needs room for several copies.
+    An altered config can ask for weights of any size, so each is measured before it is made. Large ones start as zeros,
+    since an initializer needs room for several copies.
     """
     limit = sum(weight.nbytes for weight in weights) + _SPARE_BYTES
     large = [weight.shape for weight in weights if isinstance(weight, StoredArray)]
 
-    def create(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+    def starts_as_zeros(shape: tuple[int, ...]) -> bool:
         nonlocal limit
-        value = kwargs["initial_value"]
-        value = tf.function(value, autograph=False).get_concrete_function().outputs[0] if callable(value) else value
-        shape = tf.TensorShape(getattr(value, "shape", ()))
-        limit -= shape.num_elements() or 0  # no element takes less than a byte
+        limit -= math.prod(shape)  # no element takes less than a byte
         if limit < 0:
             raise CheckpointError(
-                f"The checkpoint has been altered: it declares a weight of shape {tuple(shape)}, which it cannot hold."
+                f"The checkpoint has been altered: it declares a weight of shape {shape}, which it cannot hold."
             )
-        if shape.is_fully_defined() and tuple(shape) in large and callable(kwargs["initial_value"]):
-            kwargs["initial_value"] = functools.partial(tf.zeros, shape, value.dtype)
-        return next_creator(**kwargs)
+        return shape in large
 
-    with tf.variable_creator_scope(create):
-        yield
+    return backends.active().variables.measuring(starts_as_zeros)
 
 
 def tuning(optimizer: Any, weights: Sequence[Any]) -> list[dict[str, Any]]:
-    """For each optimizer inside any wrappers, what a run can change or a config leaves out."""
+    """Returns the class, rate and weights exempt from decay of each optimizer inside any wrappers.
+
+    A run can change the rate, and a config leaves out the exemptions.
+    """
     return [
         {
             "class": type(inner).__name__,

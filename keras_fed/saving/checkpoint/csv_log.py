@@ -1,6 +1,6 @@
-"""Keeps the file of Keras's CSVLogger true: one row per round, and each value under its name.
+"""Keeps the file of Keras's CSVLogger correct, with one row per round and each value in its own column.
 
-By itself the callback fixes its columns at the first row that it writes, whatever the file's header says.
+Left alone, the callback fixes its columns at the first row that it writes, whatever the file's header says.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from keras_fed.plumbing import atomic
 
 @contextlib.contextmanager
 def continued(callbacks: Sequence[Any], round_index: int) -> Iterator[None]:
-    """Around a resumed fit. Each log keeps the rounds before this one, and forgets those that will be run again."""
+    """Makes each CSVLogger append during a resumed fit, after dropping the rows of rounds that will be run again."""
     with contextlib.ExitStack() as stack:
         for logger in callbacks:
             if isinstance(logger, CSVLogger) and (path := pathlib.Path(logger.filename)).is_file():
@@ -34,7 +34,7 @@ def continued(callbacks: Sequence[Any], round_index: int) -> Iterator[None]:
 
 
 def match_columns(logger: CSVLogger, logs: Mapping[str, Any]) -> None:
-    """Before a row is written. Gives the logger the file's columns, and the file a column for each new metric."""
+    """Gives the logger the file's columns, and the file a column for each new metric. Call it before each row."""
     path = pathlib.Path(logger.filename)
     if logger.writer is None and path.is_file():
         _adopt_header(logger, path)
@@ -52,6 +52,7 @@ def check(callbacks: Sequence[Any]) -> None:
 
 
 def _header(logger: CSVLogger, path: pathlib.Path) -> list[str] | None:
+    """Returns the file's column names, or None if it is empty. Raises if the file is no such log."""
     with open(path, newline="", encoding="utf-8-sig", errors="replace") as stream:
         header = next(csv.reader(stream, delimiter=logger.sep), None)
     if header is not None and header[:1] != ["epoch"]:
@@ -87,7 +88,7 @@ def _more_fields(fields: list[str], logger: CSVLogger) -> bytes:
 
 
 def _records(path: pathlib.Path) -> list[bytes]:
-    """The file's rows, of which one can span lines inside quotes. A last one that a kill has cut short is dropped."""
+    """Returns the file's rows, without a last one that a kill has cut short. A row can span lines inside quotes."""
     records, pending = [], b""
     for line in path.read_bytes().splitlines(keepends=True):
         pending += line
@@ -98,6 +99,6 @@ def _records(path: pathlib.Path) -> list[bytes]:
 
 
 def _round_of(record: bytes, logger: CSVLogger) -> int:
-    """-1 for the header."""
+    """Returns the round that a row belongs to, or -1 for the header."""
     first = record.partition(logger.sep.encode())[0].strip()
     return int(first) if first.isdigit() else -1

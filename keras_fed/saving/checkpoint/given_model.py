@@ -18,18 +18,19 @@ _OF_TRAINING = re.compile(r"\.(rate|stddev|momentum|\w*dropout|\w*regularizer|\w
 
 
 def changed_parts(model: keras.Model, state: State) -> set[str]:
-    """Returns the arguments of `compile` that the user has changed since the run began, and perhaps `"frozen"`.
+    """Returns the arguments of `compile` that the user has changed since the run began.
 
-    The model keeps those. For the others it gets the stored ones, which a callback or `from_keras` may have replaced.
+    The set also has `"frozen"` if other layers are frozen. The model keeps its own value for each of these. For the
+    other arguments it gets the stored value, which a callback or `from_keras` may have replaced during the run.
     """
     ours, as_given = description.training(model), state["run"]["model_as_given"]
-    if as_given is None:  # of an older format, where a rate that differs may be the work of a callback
+    if as_given is None:  # an older format, in which a callback may be the cause of a different rate
         if not keras_internals.is_compiled(model):
             return set()
         sides = models.tuning(model), state["model"]["tuning"]
         kinds = [[each["class"] for each in side["optimizer"]] for side in sides]
         return {"optimizer"} if kinds[0] != kinds[1] else set()
-    given = keras_internals.compile_arguments(model)  # one that is None was left for `from_keras` to give
+    given = keras_internals.compile_arguments(model)  # an argument that is None was passed to `from_keras` instead
     parts = [part for part in ours if part in ("optimizer", "frozen") or given.get(part) is not None]
     return {part for part in parts if part not in as_given or run_description.differences(ours[part], as_given[part])}
 
@@ -41,7 +42,7 @@ def check(model: keras.Model, state: State, grow: bool) -> None:
     changed = run_description.differences(description.architecture(model), state["description"] or {})
     changed |= {name: pair for name, pair in older.items() if name.startswith("architecture.")}
     changed = {name: pair for name, pair in changed.items() if not _OF_TRAINING.search(name)}
-    if grow:  # sizes and offsets differ, and whether each id keeps its row is checked by itself
+    if grow:  # sizes and offsets may differ. `id_rows` checks that each id keeps its row
         changed = {
             name: pair for name, pair in changed.items() if name.startswith("the ") or not any(map(_is_size, pair))
         }
@@ -54,7 +55,11 @@ def check(model: keras.Model, state: State, grow: bool) -> None:
 
 
 def _check_older_optimizer(model: keras.Model, state: State, changed: dict[str, Any]) -> None:
-    """Formats 1 and 2 do not say how the model was compiled at first, so a difference may not be the user's."""
+    """Raises if the model's optimizer has other settings than the one in a checkpoint of format 1 or 2.
+
+    Those formats do not say how the model was first compiled, so it is unknown whether the user or the run has made the
+    change.
+    """
     if not changed or not keras_internals.is_compiled(model) or "optimizer" in changed_parts(model, state):
         return
     if any(name.startswith("ReduceLROnPlateau") for name, _ in (state["fit"] or {}).get("callbacks", ())):

@@ -1,7 +1,7 @@
 """Records which rows of its weights a model reads for which ids, and tells whether another model reads the same.
 
-The record holds made-up examples, the *probes*, with the rows that they read. So the comparison goes by what a model
-does, whichever layers or code it does that with.
+The record holds made-up examples, under the key `probes`, with the rows that they read. So two models are compared by
+what they do, whichever layers or code they do it with.
 """
 
 from __future__ import annotations
@@ -9,17 +9,14 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
-from keras_fed.backends.tensorflow.probes import id_reads
-from keras_fed.backends.tensorflow.probes.id_reads import IdReads, Vocabulary
-from keras_fed.backends.tensorflow.tracing.graph import Value
+from keras_fed.backends.probes_contract import IdReads, Lookup, Read, Vocabulary, example_shape, made_up_column
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, ColumnSpec
 from keras_fed.errors import CheckpointError
@@ -27,13 +24,21 @@ from keras_fed.saving.checkpoint import configs, growth
 
 State = Mapping[str, Any]
 
-_PROBES = 256  # examples, if they are narrow
-_PROBE_VALUES = 2**12  # in one column
+_PROBES = 256  # the most made-up examples in a record
+_PROBE_VALUES = 2**12  # wide columns get fewer examples, to stay near this many values
 _KEEP = "Keep the number of hash bins, the modulus, offsets and all else that the row is computed from"
 
 
+class _IdTrace(NamedTuple):
+    """A trace of the model's call or of its training step, and the weights that no earlier trace reads."""
+
+    training: bool
+    traced: IdReads
+    positions: Collection[int]
+
+
 def record(model: keras.Model, signature: Signature | None) -> list[dict[str, Any]]:
-    """Returns a part for the model's call, and one for the weights that only its loss or its own step reads."""
+    """Returns the record: one part for the model's call, and one for weights that only its loss or own step reads."""
     parts = []
     for training, traced, positions in _traces(model, signature):
         tables = {i: reads for i, reads in traced.reads.items() if i in positions}
@@ -60,15 +65,15 @@ def record(model: keras.Model, signature: Signature | None) -> list[dict[str, An
     return parts
 
 
-def _traces(model: keras.Model, signature: Signature | None) -> list[tuple[bool, IdReads, Collection[int]]]:
-    """Whether each is of the training step, the trace, and the weights that it is the first to read."""
-    weights, traces = keras_internals.stored_weights(model), list[tuple[bool, IdReads, Collection[int]]]()
+def _traces(model: keras.Model, signature: Signature | None) -> list[_IdTrace]:
+    """Traces the model's call, and also its training step if that may read other trainable weights."""
+    weights, traces = keras_internals.stored_weights(model), list[_IdTrace]()
     left = set(range(len(weights)))
     for training in False, True:
         if training and not (_has_own_step(model) and any(weights[i].trainable for i in left)):
             break
-        if traced := IdReads.of(model, signature, weights, training):
-            traces.append((training, traced, left - traced.unused))
+        if traced := backends.active().probes.trace_ids(model, signature, weights, training):
+            traces.append(_IdTrace(training, traced, left - traced.unused))
             left &= traced.unused
     return traces
 
@@ -77,10 +82,10 @@ def _has_own_step(model: keras.Model) -> bool:
     return any(keras_internals.overrides(model, name) for name in ("train_step", "compute_loss"))
 
 
-def _probes(traced: IdReads, reads: Sequence[Value], vocabularies: Mapping[Value, Vocabulary]) -> dict[str, np.ndarray]:
-    """Ids of every magnitude, and words from all over each vocabulary."""
+def _probes(traced: IdReads, reads: Sequence[Read], vocabularies: Mapping[Lookup, Vocabulary]) -> dict[str, np.ndarray]:
+    """Makes up examples with ids of every magnitude, and with words from all over each vocabulary."""
     specs = {name: traced.signature.specs[name] for name in traced.columns(reads)}
-    widths = {name: math.prod(id_reads.example_shape(spec)) for name, spec in specs.items()}
+    widths = {name: math.prod(example_shape(spec)) for name, spec in specs.items()}
     count = min(max(_PROBE_VALUES // max(widths.values(), default=1), 8), _PROBES)
     # An example's ids are of one magnitude, so that some examples are valid for tables that combine several.
     limits = 2.0 ** np.linspace(1, 30, count)[:, None]
@@ -90,7 +95,7 @@ def _probes(traced: IdReads, reads: Sequence[Value], vocabularies: Mapping[Value
         values: np.ndarray = rng.random((count, widths[name])) * np.minimum(limits, _largest(spec))
         if spec.dtype.kind == "f":
             values[::4] = rng.random(values[::4].shape)
-        values = id_reads.column(spec, values)
+        values = made_up_column(spec, values)
         for lookup, (words, _) in vocabularies.items():
             if name in columns[lookup] and len(words) and words.dtype.hasobject == values.dtype.hasobject:
                 chosen = rng.random(values.shape) < 0.5
@@ -106,7 +111,7 @@ def _largest(spec: ColumnSpec) -> float:
 
 
 def _described(vocabulary: Vocabulary, highest: int | None = None) -> list[Any]:
-    """The highest number of a word, and a digest of the words up to that. Words that share numbers have none."""
+    """Returns a vocabulary's highest number and a digest of the words up to it, or no digest if words share numbers."""
     words, numbers = vocabulary
     highest = int(numbers.max(initial=-1)) if highest is None else highest
     if (np.diff(numbers) == 0).any():
@@ -116,10 +121,11 @@ def _described(vocabulary: Vocabulary, highest: int | None = None) -> list[Any]:
 
 
 def difference(model: keras.Model, state: State, signature: Signature | None, grow: bool) -> str | None:
-    """Says why some ids may not read their stored rows in this model, which has the stored vocabularies or longer ones.
+    """Returns why some ids may not read their stored rows in this model, or None if all of them do.
 
     Args:
-        state: The model in a checkpoint.
+        model: It already has the stored vocabularies, or longer ones.
+        state: The entry `model` of a checkpoint.
     """
     weights, shapes = keras_internals.stored_weights(model), [weight["value"].shape for weight in state["weights"]]
     grown = {i for i, weight in enumerate(weights) if tuple(weight.shape)[:1] != shapes[i][:1]}
@@ -131,7 +137,7 @@ def difference(model: keras.Model, state: State, signature: Signature | None, gr
         if not (part["tables"] or unchecked):
             continue
         wider = growth.grown_signature(Signature.from_plain(part["signature"]), weights, shapes)
-        if traced := IdReads.of(model, wider, weights, part["training"]):
+        if traced := backends.active().probes.trace_ids(model, wider, weights, part["training"]):
             if moved := _moved(traced, part, weights, shapes):
                 return moved
             unchecked &= traced.unused | traced.hidden
@@ -147,19 +153,21 @@ def difference(model: keras.Model, state: State, signature: Signature | None, gr
 
 
 def _moved(traced: IdReads, part: State, weights: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> str | None:
-    forgetting = {}  # words that have been appended count as unknown, as they were
+    """Runs one part of a record on the new model, and returns a message if a word or an id has moved."""
+    known_up_to: dict[Lookup, int] = {}  # words that were appended since count as unknown, as they did then
     for table in part["tables"]:
         lookups = traced.lookups(traced.reads.get(table["weight"], ()))
         for lookup, (highest, digest) in zip(lookups, table["vocabularies"], strict=False):
-            if lookup not in forgetting and digest and _described(traced.vocabulary(lookup), highest)[1] != digest:
+            if lookup not in known_up_to and digest and _described(traced.vocabulary(lookup), highest)[1] != digest:
+                name = keras_internals.path(weights[table["weight"]])
                 return (
-                    f"the vocabulary for {keras_internals.path(weights[table['weight']])!r} gives words other numbers. Keep "
-                    "its order and its slots for masks and unknown words, and put new words at the end"
+                    f"the vocabulary for {name!r} gives words other numbers. Keep its order and its slots for masks "
+                    "and unknown words, and put new words at the end"
                 )
-            forgetting[lookup] = id_reads.up_to(highest)
+            known_up_to[lookup] = highest
     reads = [ids for table in part["tables"] for ids in traced.reads.get(table["weight"], ())]
     probes = {name: v.astype(object) if v.dtype.kind == "S" else v for name, v in part["probes"].items()}
-    rows = dict(zip(reads, traced.rows(reads, probes, forgetting), strict=True)) if reads else {}
+    rows = dict(zip(reads, traced.rows(reads, probes, highest=known_up_to), strict=True)) if reads else {}
     for table in part["tables"]:
         i = table["weight"]
         ours = [rows[ids] for ids in traced.reads.get(i, ())]
@@ -169,7 +177,10 @@ def _moved(traced: IdReads, part: State, weights: Sequence[Any], shapes: Sequenc
 
 
 def _keeps(before: np.ndarray, now: np.ndarray | None, size: int) -> bool:
-    """Whether the probes that had a row still have it. Some may leave the row for all unknown ids, for new rows."""
+    """Returns whether each example that read one of the `size` stored rows still reads it.
+
+    There is one exception. Ids may move from a row that all unknown ids share to the new rows.
+    """
     if now is None or now.shape != before.shape:
         return False
     moved = (before != now) & (before >= 0) & (before < size)
@@ -180,7 +191,10 @@ def _keeps(before: np.ndarray, now: np.ndarray | None, size: int) -> bool:
 
 
 def _record_from_config(model: keras.Model, state: State, signature: Signature | None) -> list[dict[str, Any]] | None:
-    """Formats 1 and 2 have no record, but their model can mostly be made again, from the classes of the new one."""
+    """Makes a record for a checkpoint of format 1 or 2, which has none, or returns None if that fails.
+
+    The stored model is rebuilt from its config, with any custom classes taken from the new model.
+    """
     classes = {type(layer).__name__: type(layer) for layer in keras_internals.layers(model)}
     own = {name: kind for name, kind in classes.items() if not kind.__module__.startswith("keras.")}
     values = [weight["value"] for weight in state["weights"]]
@@ -194,10 +208,11 @@ def _record_from_config(model: keras.Model, state: State, signature: Signature |
     return parts if is_same else None
 
 
-def _why_unsure(
-    model: keras.Model, position: int, traces: Iterable[tuple[bool, IdReads, Collection[int]]], is_recorded: bool
-) -> str | None:
-    """For a grown weight that could not be compared. Nothing can have moved if ids are row numbers as they stand."""
+def _why_unsure(model: keras.Model, position: int, traces: Iterable[_IdTrace], is_recorded: bool) -> str | None:
+    """Returns why a grown weight that could not be compared may have moved rows, or None if it cannot have.
+
+    No row can have moved if the model uses ids as row numbers directly.
+    """
     copy = "Copy the stored rows into the larger model yourself, and start a new run from it"
     traced = next((traced for _, traced, positions in traces if position in positions), None)
     if traced is None:
@@ -216,17 +231,17 @@ def _why_unsure(
     )
 
 
-def _are_plain(traced: IdReads, reads: Sequence[Value]) -> bool:
-    """Whether each row number is the id or a lookup's result itself, or one more, or does not depend on those."""
+def _are_plain(traced: IdReads, reads: Sequence[Read]) -> bool:
+    """Returns whether each row number is an id or a lookup's result, or that plus one, or is independent of those."""
     specs = {name: traced.signature.specs[name] for name in traced.columns(reads)}
     if not reads or any(spec.kind == "sparse" and spec.dtype != STRING for spec in specs.values()):
         return True
     largest = int(min([2**24 - 1, *map(_largest, specs.values())]))
     results: list[tuple[int, np.ndarray]] = []
     for number in 2, 3, 11, 101, largest - 7, largest - 1:
-        batch = {name: id_reads.column(spec, np.array([number])) for name, spec in specs.items()}
-        given = dict.fromkeys(traced.lookups(reads), lambda found, _, number=number: tf.zeros_like(found) + number)
-        found = [rows for rows in traced.rows(reads, batch, given) if rows is not None]
+        batch = {name: made_up_column(spec, np.array([number])) for name, spec in specs.items()}
+        fixed = dict.fromkeys(traced.lookups(reads), number)
+        found = [rows for rows in traced.rows(reads, batch, fixed=fixed) if rows is not None]
         if len(found) < len(reads):
             return False
         results.append((number, np.concatenate(found)))

@@ -14,14 +14,14 @@ def current(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_2(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Such a file names no run. Its digest serves as the id, so that loading it twice gives one run."""
+    """Converts format 2 to format 3. The file's digest becomes the run's id, so loading it twice gives one run."""
     run = {"id": stored["digest"][:16], "name": None, "model_as_given": None}
     fit = stored["fit"] and {**stored["fit"], "began_with": _fit_settings(stored["fit"]["settings"]), "origin": None}
     return {**stored, "run": run, "description": None, "listed": [], "fit": fit, "version": 3}
 
 
 def _fit_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The loss is stored there by another name than a description gives it."""
+    """Returns the `fit` settings of format 2 under the names that a description gives them."""
     renamed = {"clients": "the number of clients", "loss": "the name of the loss"}
     return {renamed.get(name, name): value for name, value in stored.items()}
 
@@ -47,7 +47,10 @@ def _rule(stored: Any) -> Any:
 
 
 def _users_key(key: bytes) -> Any:
-    """Format 1 has the `repr` of a key that the user passed, and else 32 random bytes, which must not be used again."""
+    """Returns the privacy key that the user passed, or None if there was none.
+
+    Format 1 stores the `repr` of a user's key. Otherwise it stores 32 random bytes, which must not be used again.
+    """
     try:
         value = ast.literal_eval(key.decode())
     except (ValueError, SyntaxError):

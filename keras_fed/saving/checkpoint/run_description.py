@@ -1,6 +1,6 @@
-"""All that a run is made from, as named plain values, and where two such descriptions differ.
+"""Describes all that a run is made from as named plain values, and finds where two descriptions differ.
 
-A name that only one side has is no difference, since releases of Keras and of keras_fed add settings.
+A name that only one side has does not count as a difference, since releases of Keras and of keras_fed add settings.
 """
 
 from __future__ import annotations
@@ -25,13 +25,22 @@ from keras_fed.server.setup.local_work import LocalWork
 
 Description = Mapping[str, Plain]
 
+# Names that other code looks for. Like all names in a description, they are part of the stored format.
 DATA = "the clients' data"
+FROZEN_LAYERS = "the list of frozen layers"
+RULE_BY_LAYER = "the choice of a rule for each layer"
+TRANSFORM_COUNT = "the number of update transforms"
+
 _SHOWN = 4
 _STOPPING = ("monitor", "patience", "baseline", "restore_best_weights", "start_from_epoch")
 
 
-def of_run(server: Server) -> dict[str, Plain]:
-    """Describes the model, its loss and optimizers, and the other arguments of `from_keras`."""
+def of_run(server: Server, setup: Mapping[str, Any] | None = None) -> dict[str, Plain]:
+    """Describes the model, its loss and optimizers, and the other arguments of `from_keras`.
+
+    Args:
+        setup: The result of `setups.capture`, if the caller has it already.
+    """
     model, weights = server.model, keras_internals.weights(server.model)
     held = {f"model.{name}": optimizer for name, optimizer in keras_internals.other_optimizers(model).items()}
     held |= {"client_optimizer": model.optimizer} if keras_internals.is_compiled(model) else {}
@@ -40,7 +49,7 @@ def of_run(server: Server) -> dict[str, Plain]:
     found |= _joined(description.optimizer(optimizer, weights, path) for path, optimizer in held.items())
     found |= _joined(fingerprint.of(item, path) for path, item in setups.methods(server).items())
     if model.built:
-        found |= _of_setup(setups.capture(server))
+        found |= _of_setup(setup or setups.capture(server))
         for path, optimizer in held.items():
             for i, inner in enumerate(configs.tuning(optimizer, weights)):
                 found[f"{path}.{i}.exclude_from_weight_decay"] = f"the weights at {inner['undecayed']}"
@@ -50,7 +59,7 @@ def of_run(server: Server) -> dict[str, Plain]:
 def _of_model(model: keras.Model, _: Any) -> dict[str, Plain]:
     training = description.training(model)
     found = description.architecture(model) | description.making(model)
-    for part in "frozen", "loss", "loss_weights":  # other metrics change no weight
+    for part in "frozen", "loss", "loss_weights":  # not the metrics, which change no weight
         found |= training.get(part, {})
     loss = keras_internals.compile_arguments(model).get("loss")
     found["the name of the loss"] = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
@@ -96,7 +105,7 @@ def of_population(clients: Clients, is_private: bool) -> dict[str, Plain]:
     found["the number of clients"] = len(ids)
     if is_private:  # a digest would let its reader test a guess about one client
         return found
-    if serializer.survives(ids[0]):  # other ids may have no text that two processes share
+    if serializer.survives(ids[0]):  # the repr of any other id may differ between processes
         is_numbered = ids == range(len(ids)) or (not isinstance(ids, range) and ids == list(range(len(ids))))
         found["the list of client ids"] = fingerprint.digest(len(ids) if is_numbered else repr(ids))
     if data := digest.of_population(clients):
@@ -105,7 +114,7 @@ def of_population(clients: Clients, is_private: bool) -> dict[str, Plain]:
 
 
 def _of_setup(setup: Mapping[str, Any]) -> dict[str, Plain]:
-    """Describes what a checkpoint of any format has of the arguments of `from_keras`, apart from the methods."""
+    """Describes the arguments of `from_keras` that every format stores, apart from the methods."""
     arguments = {
         "seed": setup["seed"],
         "privacy": setup["privacy"] and {name: value for name, value in setup["privacy"].items() if name != "key"},
@@ -114,13 +123,13 @@ def _of_setup(setup: Mapping[str, Any]) -> dict[str, Plain]:
     return {
         **_joined(fingerprint.of(value, name) for name, value in arguments.items()),
         "local_weights": f"the weights at {setup['local_weights']}",
-        "the number of update transforms": len(setup["update_transforms"]),
-        "the choice of a rule for each layer": str([(each["layer"], each["rule"]) for each in setup["aggregation"]]),
+        TRANSFORM_COUNT: len(setup["update_transforms"]),
+        RULE_BY_LAYER: str([(each["layer"], each["rule"]) for each in setup["aggregation"]]),
     }
 
 
 def stored(state: Mapping[str, Any], server: Server) -> Description:
-    """Returns the description of a checkpoint's run as it was when saved. Older formats allow only a part of one."""
+    """Returns the description of a checkpoint's run. For formats 1 and 2, a partial one is made from their `setup`."""
     if state["description"] is not None:
         return state["description"]
     setup, ours = state["setup"], setups.methods(server)
@@ -146,7 +155,7 @@ def older_differences(
     """Compares the Keras configs in a checkpoint of format 1 or 2, which has no description, with those of a model.
 
     Args:
-        setup: That of our run, if the servers' optimizers are to be compared too.
+        setup: The result of `setups.capture` for our run, if the server optimizers are to be compared too.
     """
     if state["description"] is not None:
         return {}
@@ -157,13 +166,15 @@ def older_differences(
         if state["keras"] == keras.__version__:  # other releases write the same layer differently
             parts["architecture"] = held["architecture"]
         found = _joined(description.of_config(part["config"], path) for path, part in parts.items() if "config" in part)
-        return {name: value for name, value in found.items() if name not in ("loss", "loss.config")}  # it has aliases
+        return {
+            name: value for name, value in found.items() if name not in ("loss", "loss.config")
+        }  # a loss has aliases
 
     return differences(described(models.configs_of(model), setup), described(state["model"], state["setup"]))
 
 
 def differences(ours: Description, *theirs: Description) -> dict[str, tuple[Plain, Plain]]:
-    """Returns the stored value and ours, for each name whose value is none of those that `theirs` have for it."""
+    """Returns `(stored value, our value)` for each name at which ours matches none of the stored descriptions."""
     found = {}
     for name, value in ours.items():
         known = [other[name] for other in theirs if name in other]
@@ -173,12 +184,12 @@ def differences(ours: Description, *theirs: Description) -> dict[str, tuple[Plai
 
 
 def is_among(path: str, names: Iterable[str]) -> bool:
-    """Whether one of the names is `path` or a part of it."""
+    """Returns whether one of the names is `path` or lies below it, as "privacy.delta" lies below "privacy"."""
     return any(name == path or name.startswith((f"{path}.", f"{path} (")) for name in names)
 
 
 def in_words(found: Mapping[str, tuple[Plain, Plain]]) -> str:
-    """Names the first few differences, leaving out the parts of whatever differs as a whole."""
+    """Returns the first few differences as text. Where an object differs as a whole, its settings are left out."""
     shown: dict[str, str] = {}
     for name, (was, now) in found.items():
         if not any(is_among(whole, [name]) for whole in shown):

@@ -41,7 +41,11 @@ State = Mapping[str, Any]
 
 
 def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
-    """`fit` is what the Checkpoint callback needs to go on with a call of `fit`."""
+    """Writes a checkpoint of the run.
+
+    Args:
+        fit: What the Checkpoint callback needs to resume a call of `fit`.
+    """
     if path.is_dir() or path.suffix in (".keras", ".h5"):
         problem = "is a folder" if path.is_dir() else "would not open in Keras; model.save writes the model alone"
         raise ArgumentError(f"{str(path)!r} {problem}. A run is saved as one file, such as 'run.kfed'.")
@@ -50,14 +54,15 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
     server.look_at_model()
     weights = keras_internals.stored_weights(server.model)
     run = server.state.rekeyed(new_positions(keras_internals.weights(server.model), weights))
+    setup = setups.capture(server)
     state: dict[str, Any] = {
         "keras": keras.__version__,
         "run": {name: getattr(server.config.run, name) for name in ("id", "name", "model_as_given")},
-        "description": run_description.of_run(server),
+        "description": run_description.of_run(server, setup),
         "round": run.round,
         "model": {**models.capture(server.model), "rows": server.derived(id_rows.record)},
         "listed": server.list_ids.state(),
-        "setup": setups.capture(server),
+        "setup": setup,
         "optimizer": server.optimizer.state(weights),
         "payloads": run.payloads,
         "aggregator": run.aggregator,
@@ -95,22 +100,23 @@ def check_storable(server: Server) -> None:
 
 
 def _held_by_workers(run: RunState) -> dict[Any, Any]:
-    """Workers keep the versions of their state that a checkpoint names."""
+    """Returns the states that live on workers, which must keep each version that a checkpoint names."""
     return {client: state for client, state in run.clients.items() if state.version}
 
 
 def load(
     state: State, model: keras.Model | None, custom_objects: Mapping[str, Any], engine: Engine, grow: bool = False
 ) -> Server:
+    """Makes a new server from a checkpoint's contents, around `model` or else around the stored model."""
     with _reading(state):
         made_here = model is None
         model = models.rebuild(state["model"], custom_objects) if model is None else model
         as_given = state["run"]["model_as_given"] if made_here else description.training(model)
         own = set() if made_here else given_model.changed_parts(model, state)
-        adapter = DataAdapter(model)  # before the model is built, when a Sequential makes up an input
+        adapter = DataAdapter(model)  # first, since building a Sequential makes up an input for it
         with backends.active().devices.scope(model):
             settings = models.compile_settings(model, state["model"], custom_objects, own)
-        if settings is not None and made_here:  # the user's own is left alone until it is known to fit
+        if settings is not None and made_here:  # the user's model is compiled only once it is known to fit
             model.compile(**settings)
         with models.fitting(model, state["model"], _signature(state), grow=grow):
             if not made_here:
@@ -137,11 +143,11 @@ def load(
 
 @dataclasses.dataclass(frozen=True)
 class Script:
-    """A script that is resuming.
+    """What is known of a script that resumes a run.
 
     Attributes:
-        description: Of the run and of the call of `fit`, as the script itself has set them up.
-        accepts_changes: Whether it goes on if that is not what the checkpoint was made from.
+        description: The run and the call of `fit`, as the script has set them up.
+        accepts_changes: Whether it goes on if that differs from what the checkpoint was made from.
         steered: The attributes that its callbacks mention, and so may have set.
     """
 
@@ -151,7 +157,7 @@ class Script:
 
 
 def resume(server: Server, state: State, path: pathlib.Path, script: Script) -> Collection[str]:
-    """Keeps the script's own objects, and gives them the stored state. Returns the names of what it has changed."""
+    """Gives the script's own objects the stored state, and returns the names of the settings that it has changed."""
     with _reading(state):
         with models.fitting(server.model, state["model"], _signature(state), resuming=True):
             changed = check_script(server, state, path, script)
@@ -174,7 +180,7 @@ def resume(server: Server, state: State, path: pathlib.Path, script: Script) -> 
 def check_script(server: Server, state: State, path: pathlib.Path, script: Script) -> Collection[str]:
     """Returns the names of what the script has changed, or raises if the stored run may not go on with that."""
     began_with = state["fit"]["began_with"] if state["fit"] else {}
-    ours = {**run_description.of_run(server), **script.description}  # an unbuilt model has told less of itself
+    ours = {**run_description.of_run(server), **script.description}  # the model is built by now, and shows more
     changed = run_description.differences(ours, began_with, run_description.stored(state, server))
     if state["description"] is None:
         older = run_description.older_differences(server.model, state, setups.capture(server))
@@ -203,6 +209,7 @@ def _shapes(state: State) -> list[tuple[int, ...]]:
 
 @contextlib.contextmanager
 def _reading(state: State) -> Iterator[None]:
+    """Refuses a checkpoint of another major version of Keras, and reports odd contents as a `CheckpointError`."""
     try:
         if state["keras"].split(".")[0] != keras.__version__.split(".")[0]:
             raise CheckpointError(

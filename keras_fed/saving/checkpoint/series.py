@@ -1,4 +1,4 @@
-"""A folder of checkpoints, one per round."""
+"""Manages a folder of checkpoints, with one file for each saved round."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ from keras_fed.errors import CheckpointError, CheckpointWarning
 from keras_fed.plumbing import atomic
 from keras_fed.saving.checkpoint import archive
 
-ENDS_BYTES = 2**30
+ENDS_BYTES = 2**30  # room for the checkpoints from the ends of a script's earlier calls of `fit`
 
 
 def path(directory: pathlib.Path, round_index: int) -> pathlib.Path:
@@ -32,7 +32,7 @@ def _newest_first(directory: pathlib.Path) -> list[tuple[int, pathlib.Path]]:
 
 
 def newest(directory: pathlib.Path) -> tuple[pathlib.Path, dict[str, Any]] | None:
-    """The newest whole checkpoint, or None if the folder has none at all."""
+    """Returns the path and the contents of the newest intact checkpoint, or None if the folder has no checkpoints."""
     damage = []
     for _, file in _newest_first(directory):
         try:
@@ -52,7 +52,7 @@ def newest(directory: pathlib.Path) -> tuple[pathlib.Path, dict[str, Any]] | Non
 
 @contextlib.contextmanager
 def held(directory: pathlib.Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that takes the folder for one run until the block ends, or raises if another run has it."""
+    """Yields a function that locks the folder until the block ends. It raises if another run holds the lock."""
     with contextlib.ExitStack() as stack:
 
         def hold() -> None:
@@ -76,7 +76,7 @@ def held(directory: pathlib.Path) -> Iterator[Callable[[], None]]:
 
 
 def affordable(directory: pathlib.Path, rounds: Sequence[int]) -> list[int]:
-    """Returns the last of these rounds, as many as have checkpoints that fit into `ENDS_BYTES` together."""
+    """Returns as many of these rounds, from the last one back, as have files that fit into `ENDS_BYTES` together."""
     files = {index: file for index in reversed(rounds) if (file := path(directory, index)).exists()}
     totals = itertools.accumulate(file.stat().st_size for file in files.values())
     return [index for index, total in zip(files, totals, strict=True) if total <= ENDS_BYTES]
@@ -93,7 +93,10 @@ def set_aside(directory: pathlib.Path, after: int) -> pathlib.Path:
 
 
 def prune(directory: pathlib.Path, round_index: int, keep: int, also: Collection[int]) -> None:
-    """Files of later rounds are damaged ones, which must not push whole ones out."""
+    """Deletes all but the `keep` newest checkpoints up to `round_index`, sparing the rounds in `also`.
+
+    Files of later rounds are damaged ones. They are not counted, so that they cannot push intact files out.
+    """
     for index, file in [pair for pair in _newest_first(directory) if pair[0] <= round_index][keep:]:
         if index not in also:
             file.unlink(missing_ok=True)

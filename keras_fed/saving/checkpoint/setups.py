@@ -1,4 +1,4 @@
-"""The arguments of `from_keras` in a checkpoint. Layers and variables go by the positions of their weights."""
+"""Stores the arguments of `from_keras`, and rebuilds them. A layer is identified by the positions of its weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +20,7 @@ State = Mapping[str, Any]
 
 
 def capture(server: Server) -> dict[str, Any]:
+    """Returns the entry `setup` of a checkpoint."""
     config, weights = server.config, keras_internals.stored_weights(server.model)
     assignments, rules = _assignments(server), _rules(server)
     local = {id(keras_internals.weights(server.model)[i]) for i in config.local(server.model)}
@@ -67,7 +68,7 @@ def _rule_by_layer(server: Server) -> Mapping[Any, Any]:
 
 
 def _rules(server: Server) -> list[Any]:
-    """One that several layers share is listed once."""
+    """Returns the run's aggregation rules. One that several layers share is listed once."""
     rules: list[Any] = []
     for rule in _rule_by_layer(server).values():
         for part in [rule.rule, rule] if isinstance(rule, aggregation.Clipped) else [rule]:
@@ -76,7 +77,7 @@ def _rules(server: Server) -> list[Any]:
 
 
 def _assignments(server: Server) -> list[dict[str, Any]]:
-    """Which of the `_rules` each layer has."""
+    """Returns, for each layer that has a rule, that rule's index in `_rules`. The layer None stands for all."""
     model, assignments, rules = server.model, [], _rules(server)
     for key, rule in _rule_by_layer(server).items():
         layer = None if key is None else _positions(model, find_layer(model, key, "aggregation"))
@@ -98,6 +99,7 @@ def _describe(rule: Any, rules: list[Any]) -> Any:
 
 
 def rebuild(state: State, model: keras.Model, custom_objects: Mapping[str, Any]) -> Config:
+    """Makes a run's configuration from the entry `setup` of a checkpoint."""
     weights = keras_internals.stored_weights(model)
     rules: list[Any] = []
     try:
@@ -147,6 +149,7 @@ def _layer(model: keras.Model, positions: list[int] | None) -> Any:
 
 
 def server_optimizer(state: State, weights: list[Any], custom_objects: Mapping[str, Any]) -> Any:
+    """Returns the server optimizer from `custom_objects`, or else rebuilds the stored one."""
     if "server_optimizer" in custom_objects:
         return custom_objects["server_optimizer"]
     try:
@@ -177,11 +180,12 @@ def _name_if_custom(stored: Any) -> Any:
 
 
 def methods(server: Server) -> dict[str, Any]:
-    """The algorithm, transforms and rules, by the names that a description gives them."""
+    """Returns the algorithm, transforms and rules, by the names that a description gives them."""
     return _by_path(server.config.algorithm, server.config.update_transforms, _rules(server))
 
 
 def stored_methods(state: State) -> dict[str, Any]:
+    """Returns the stored form of each method, by the same names as `methods`."""
     return _by_path(state["algorithm"], state["update_transforms"], state["rules"])
 
 
@@ -194,7 +198,7 @@ def _by_path(algorithm: Any, transforms: Sequence[Any], rules: Sequence[Any]) ->
 
 
 def custom_objects_of(server: Server) -> list[Any]:
-    """The algorithm, transforms and rules that are the user's own."""
+    """Returns the algorithm, transforms and rules that the user has written."""
     return [item for item in methods(server).values() if not (isinstance(item, str) or settings.is_stock(item))]
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.probes.id_reads import IdReads
+from keras_fed.backends.tensorflow.probes.id_reads import GraphIdReads, trace_ids
 from keras_fed.backends.tensorflow.tracing.graph import Value
 from keras_fed.client.state import ClientState, trained_rows
 from keras_fed.errors import ModelError
@@ -24,12 +24,13 @@ _SAMPLE = 200  # clients whose rows are looked at, to tell a table of users from
 
 
 @dataclasses.dataclass(frozen=True)
-class _Lookup:
-    """One of the model's vocabularies.
+class _VocabularyUse:
+    """One of the model's vocabularies, with the evidence on whether it lists clients.
 
     Attributes:
-        numbers: By word.
-        trained: By client, the words whose rows it has trained in local tables. Without any such rows it is absent.
+        numbers: The number of each word.
+        trained: For each client, the words whose rows it has trained in local tables. A client that has trained no such
+            row is left out.
     """
 
     handle: Value
@@ -69,11 +70,11 @@ class _OwnWords:
 
 
 def left_out(server: Server, client: Any) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context in which the model's vocabularies of users know only this client. It may be None."""
+    """Returns a context in which the model's vocabularies of users know only this client. For None it does nothing."""
     if client is None:
         return contextlib.nullcontext()
     personal.trained_state(server, client)
-    traced = IdReads.of(server.model, server.signature, keras_internals.weights(server.model))
+    traced = trace_ids(server.model, server.signature, keras_internals.weights(server.model))
     if traced is None:  # a model that cannot be traced cannot be exported either
         return contextlib.nullcontext()
     states = server.state.clients
@@ -85,27 +86,33 @@ def left_out(server: Server, client: Any) -> contextlib.AbstractContextManager[A
     return _replaced(server, [traced.captured[lookup.handle] for lookup in users], kept)
 
 
-def _described(server: Server, traced: IdReads, handle: Value, states: Mapping[Any, ClientState]) -> _Lookup:
+def _described(
+    server: Server, traced: GraphIdReads, handle: Value, states: Mapping[Any, ClientState]
+) -> _VocabularyUse:
+    """Reads one vocabulary, and finds the words whose rows these clients have trained."""
     (words, numbers), columns = traced.vocabulary(handle), traced.columns_of(handle)
     trained: dict[Any, set[Any]] = {}
     for i, weight in personal.local_weights(server).items():
-        found, initial = traced.word_rows(i, handle, words), tf_internals.view(tf_internals.read(weight))
+        found, initial = traced.word_rows(i, handle, words), backends.active().variables.read(weight)
         by_row, unknown = dict(zip(found.rows.tolist(), found.words.tolist(), strict=True)), set(found.unknown_rows)
         for client, state in states.items() if by_row else ():
             for row in trained_rows(state.weights[i], initial).tolist() if i in state.weights else ():
                 if row in by_row or row in unknown:
                     trained.setdefault(client, set()).update([by_row[row]] if row in by_row else [])
     by_word = dict(zip(words.tolist(), numbers.tolist(), strict=True))
-    return _Lookup(handle, columns, traced.gets_one_id(handle), by_word, set(map(spelling, by_word)), trained)
+    return _VocabularyUse(handle, columns, traced.gets_one_id(handle), by_word, set(map(spelling, by_word)), trained)
 
 
-def _of_users(server: Server, lookups: Sequence[_Lookup], has_other_inputs: bool) -> list[_Lookup]:
-    """The vocabularies that name clients, by the strongest evidence that there is. Items may be numbered like users."""
+def _of_users(server: Server, lookups: Sequence[_VocabularyUse], has_other_inputs: bool) -> list[_VocabularyUse]:
+    """Returns the vocabularies that list clients, and raises if the model needs other clients' ids.
+
+    It goes by the strongest evidence that there is, since items may be numbered just like users.
+    """
     clients = set(map(spelling, server.state.clients))
     names = {client for client in clients if not client.isdigit()}
     client_column = (server.cache.adapter.state()["table"] or [None])[0]
 
-    def lists_names(lookup: _Lookup) -> bool:
+    def lists_names(lookup: _VocabularyUse) -> bool:
         return 2 * len(names & lookup.spellings) > len(names)
 
     scalars = [lookup for lookup in lookups if lookup.gets_one_id]
@@ -133,6 +140,7 @@ def _of_users(server: Server, lookups: Sequence[_Lookup], has_other_inputs: bool
 
 @contextlib.contextmanager
 def _replaced(server: Server, handles: Sequence[tf.Tensor], kept: Sequence[Mapping[Any, Any]]) -> Iterator[None]:
+    """Replaces the hash table behind each handle, for the block, with one that has only the `kept` words."""
     held = [(layer, *item) for layer in keras_internals.layers(server.model) for item in vars(layer).items()]
     tables = [(layer, name, table) for layer, name, table in held if hasattr(type(table), "resource_handle")]
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""A model as a function for inference: on its own inputs, and on the named dense tensors that servers pass."""
+"""Wraps a model as functions for inference: one on its own inputs, and one on the named dense tensors of a server."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import keras
 import tensorflow as tf
 
 from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow.batches import tf_dtype, without_empty
 from keras_fed.backends.tensorflow.tracing.graph import Graph
-from keras_fed.data.batches.signature import Signature, without_empty
-from keras_fed.data.columns import STRING, ColumnSpec
+from keras_fed.data.batches.signature import Signature
+from keras_fed.data.columns import ColumnSpec
 from keras_fed.data.matching.inputs import Input
 from keras_fed.errors import ModelError
 
-_MADE_UP = re.compile(r"((keras_tensor|input_layer|input)(_\d+)?)?")  # such names change with each making of a model
+_MADE_UP = re.compile(r"((keras_tensor|input_layer|input)(_\d+)?)?")  # Keras's own names differ from build to build
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Serving:
 
     @classmethod
     def of(cls, model: keras.Model, declared: Any, seen: Signature | None, batch_size: int | None) -> Serving:
-        """From the inputs that the model declares, or else from the data that it was trained on."""
+        """Takes the inputs that the model declares, or else the form of the data that it was trained on."""
         if declared is not None:
             nest = declared
         elif seen is not None:
@@ -66,7 +66,7 @@ class Serving:
         return serving._without_unread() if declared is None and isinstance(nest, Mapping) else serving
 
     def _without_unread(self) -> Serving:
-        """Data from a table has all of its columns, whether the model reads them or not."""
+        """Drops the inputs that the model does not read. Data from a DataFrame comes with all of its columns."""
         inputs = iter(Graph(self.traced().graph).inputs)
         read = {
             name for name, spec in self.specs.items() if sum(len(next(inputs).users) for _ in _parts(name, spec, None))
@@ -77,7 +77,7 @@ class Serving:
         )
         try:
             fewer.traced()
-        except Exception:  # it looks at one that it does not compute with
+        except Exception:  # the model needs an input to be there, though it computes nothing from it
             return self
         return fewer
 
@@ -103,6 +103,7 @@ class Serving:
         return [part for name, spec in self.specs.items() for part in _parts(name, spec, self.batch_size)]
 
     def call_flat(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Calls the model on the tensors of `flat_specs`, and returns its outputs by name."""
         remaining = iter(tensors)
         inputs = {
             n: _assemble(spec, [next(remaining) for _ in _parts(n, spec, None)]) for n, spec in self.specs.items()
@@ -114,11 +115,12 @@ class Serving:
         return {f"output_{i}": output for i, output in enumerate(flat)}  # as Keras names them
 
     def save(self, folder: str, **endpoints: tuple[Callable[..., Any], list[Any]]) -> None:
-        """Writes a SavedModel of these functions on these specs.
+        """Writes a SavedModel whose endpoints are each given as a function and its input specs.
 
-        Keras's `ExportArchive` also traces the model on dense inputs, which a model for sparse ones need not take.
+        Keras's `ExportArchive` cannot do this: it also traces the model on dense inputs, which a model for sparse
+        inputs may not accept.
         """
-        root, signatures = tf_internals.trackable(), {}
+        root, signatures = _SavedRoot(), {}
         for name, (function, specs) in endpoints.items():
             setattr(root, name, tf.function(function, autograph=keras_internals.AUTOGRAPH))
             signatures[name] = getattr(root, name).get_concrete_function(*specs)
@@ -126,7 +128,7 @@ class Serving:
         root.trainable_variables = [v for v in root.variables if v.trainable]
         root.non_trainable_variables = [v for v in root.variables if not v.trainable]
         used = {id(tensor) for traced in signatures.values() for tensor in traced.captured_inputs}
-        root.resources = [  # a table that is not used may still list users
+        root.resources = [  # an unused hash table is left out, since it may list users
             held
             for held in keras_internals.model_resources(self.model)
             if not isinstance(held, tf.saved_model.experimental.TrackableResource) or id(held.resource_handle) in used
@@ -134,8 +136,16 @@ class Serving:
         tf.saved_model.save(root, folder, signatures)
 
 
+class _SavedRoot(tf.Module):
+    """The top object of a SavedModel. Its lists of variables are assigned, where `tf.Module` would compute them."""
+
+    variables: Any = None
+    trainable_variables: Any = None
+    non_trainable_variables: Any = None
+
+
 def _with_sharing(declared: Any, seen: Signature) -> Any:
-    """A `keras.Input` does not say that a batch's examples share it, but the data has."""
+    """Marks the declared inputs that all examples of a batch share. Only the data shows that, not a `keras.Input`."""
     items, names = tf.nest.flatten(declared), tf.nest.flatten(seen.structure[0])
     if len(items) != len(names):
         return declared
@@ -147,7 +157,7 @@ def _with_sharing(declared: Any, seen: Signature) -> Any:
 
 
 def _identifier(name: str) -> str:
-    """The name as an argument of a signature, which must be valid both in Python and for an op."""
+    """Returns the name in a form that is valid both as a Python argument and as the name of an op."""
     if name[:1].isalpha() and not name[0].isascii():  # with underscores, names in other scripts would all look alike
         name = "".join(letter if letter.isascii() else f"u{ord(letter):04x}" for letter in name)
     name = re.sub(r"\W", "_", name if name[:1].isalpha() else f"inputs_{name}".rstrip("_"), flags=re.ASCII)
@@ -155,12 +165,8 @@ def _identifier(name: str) -> str:
 
 
 def _claims(name: str, spec: ColumnSpec) -> set[str]:
-    """The names that an input takes up. TensorFlow does not tell them apart by case."""
+    """Returns the names that an input takes up, in lower case, since TensorFlow does not tell them apart by case."""
     return {name.lower(), *(part.name.lower() for part in _parts(name, spec, None))}
-
-
-def _dtype(spec: ColumnSpec) -> tf.DType:
-    return tf.string if spec.dtype == STRING else tf.as_dtype(spec.dtype)
 
 
 def _shape(spec: ColumnSpec, batch_size: int | None) -> tuple[int | None, ...]:
@@ -170,31 +176,33 @@ def _shape(spec: ColumnSpec, batch_size: int | None) -> tuple[int | None, ...]:
 def _type_spec(name: str, spec: ColumnSpec, batch_size: int | None) -> tf.TypeSpec:
     shape = _shape(spec, batch_size)
     if spec.kind == "sparse":
-        return tf.SparseTensorSpec(shape, _dtype(spec))
+        return tf.SparseTensorSpec(shape, tf_dtype(spec.dtype))
     if spec.kind == "ragged":
-        return tf.RaggedTensorSpec(shape, _dtype(spec), spec.ragged_rank or 1)
-    return tf.TensorSpec(shape, _dtype(spec), name)
+        return tf.RaggedTensorSpec(shape, tf_dtype(spec.dtype), spec.ragged_rank or 1)
+    return tf.TensorSpec(shape, tf_dtype(spec.dtype), name)
 
 
 def _parts(name: str, spec: ColumnSpec, batch_size: int | None) -> list[tf.TensorSpec]:
+    """Returns the specs of the dense tensors in which a server passes one input."""
     rank = 1 + len(spec.shape)
     if spec.kind == "sparse":
         return [
             tf.TensorSpec((None, rank), tf.int64, f"{name}_indices"),
-            tf.TensorSpec((None,), _dtype(spec), f"{name}_values"),
+            tf.TensorSpec((None,), tf_dtype(spec.dtype), f"{name}_values"),
             tf.TensorSpec((rank,), tf.int64, f"{name}_shape"),
         ]
     if spec.kind == "ragged":
         depth = spec.ragged_rank or 1
         lengths = [tf.TensorSpec((None,), tf.int64, f"{name}_lengths{i or ''}") for i in range(depth)]
-        return [*lengths, tf.TensorSpec((None, *spec.shape[depth:]), _dtype(spec), f"{name}_values")]
-    return [tf.TensorSpec(_shape(spec, batch_size), _dtype(spec), name)]
+        return [*lengths, tf.TensorSpec((None, *spec.shape[depth:]), tf_dtype(spec.dtype), f"{name}_values")]
+    return [tf.TensorSpec(_shape(spec, batch_size), tf_dtype(spec.dtype), name)]
 
 
 def _assemble(spec: ColumnSpec, parts: list[tf.Tensor]) -> Any:
+    """Builds one input of the model from the tensors of `_parts`."""
     if spec.kind == "sparse":
         indices, values, shape = parts
-        # JSON's `[]` has lost its rank. A shape of [-1, rank] would be optimized away, as the one that is declared.
+        # Empty indices arrive from JSON with rank 1. A reshape to [-1, rank], the declared shape, would be dropped.
         indices = tf.reshape(indices, [tf.size(values), 1 + len(spec.shape)])
         sizes = [shape[i] if n is None else tf.constant(n, tf.int64) for i, n in enumerate((None, *spec.shape))]
         return tf.SparseTensor(indices, values, tf.stack(sizes))

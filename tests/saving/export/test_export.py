@@ -87,13 +87,14 @@ def test_a_saved_model_has_named_inputs_vocabularies_and_no_dropout(tmp_path, ma
         np.testing.assert_allclose(result, fed.predict(x, client=client), atol=1e-6)
 
 
-def test_litert_runs_a_table_model_and_can_quantize_it(tmp_path):
+def test_litert_runs_a_table_model_and_can_quantize_it(tmp_path, capsys):
     fed, (x, _) = kf.FederatedModel.from_keras(pooled(rows=20_000)), id_clients()[1]
     fed.fit(id_clients(), **QUIET)
     for quantize, tolerance, width in (None, 1e-6, 4), ("float16", 1e-4, 2), ("int8", 2e-3, 1):
         fed.export(tmp_path / "m.tflite", "litert", quantize=quantize)
-        np.testing.assert_allclose(litert(tmp_path / "m.tflite", ids=x), fed.predict(x), atol=tolerance)
+        np.testing.assert_allclose(litert(tmp_path / "m.tflite", ids=x), fed.predict(x, verbose=0), atol=tolerance)
         assert 0 < (tmp_path / "m.tflite").stat().st_size - 80_000 * width < 10_000
+    assert capsys.readouterr().out == ""  # the converter prints nothing
 
 
 class Reads(keras.layers.Layer):

@@ -1,4 +1,4 @@
-"""The checks that TensorFlow makes while it runs a step, as conditions. The converter would drop them in silence."""
+"""Turns the checks that TensorFlow makes during a step into conditions, since the converter silently drops them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,12 @@ _ONLY_ASSERTS = {"Assert", "Const", "Identity", "NoOp"}
 
 
 class Check(NamedTuple):
-    """`holds` gets the tensors of `inputs`. `message` says what is wrong if it gives False."""
+    """A condition on some of a graph's tensors.
+
+    Attributes:
+        holds: Takes the tensors of `inputs`, and returns whether the check passes.
+        message: What is wrong if it fails.
+    """
 
     inputs: Sequence[Value]
     holds: Callable[..., tf.Tensor]
@@ -22,13 +27,14 @@ class Check(NamedTuple):
 
 
 def is_assertion(node: Node) -> bool:
-    """`tf.debugging` puts its assertions into a branch, so that their message is computed only if they fail."""
+    """Returns whether the node is an assertion, or the branch that `tf.debugging` wraps an assertion in."""
     if node.type == "If" and not any(value.users for value in node.outputs):
         return "Assert" in (inside := tf_internals.op_types_inside(node.op)) and inside <= _ONLY_ASSERTS
     return node.type == "Assert"
 
 
 def of(node: Node) -> Check | None:
+    """Returns the check that TensorFlow makes when it runs this node, if it makes one."""
     if is_assertion(node):
         return Check(node.inputs[:1], tf.reduce_all, f"The model's assertion {node.name!r} has failed")
     if node.type == "CheckNumerics":

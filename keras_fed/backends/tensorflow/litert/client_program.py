@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,8 @@ from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.sparsity import drawn_ids
 from keras_fed.backends.tensorflow.tracing import metrics, randomness
 from keras_fed.backends.tensorflow.tracing.graph import Value
-from keras_fed.client.named_arrays import name_of
 from keras_fed.core.task import Task
+from keras_fed.core.update import Key
 
 
 class ClientProgram:
@@ -33,9 +33,9 @@ class ClientProgram:
         metric_state: The names of the variables that start again in each epoch.
     """
 
-    def __init__(self, plan: ModelPlan) -> None:
+    def __init__(self, plan: ModelPlan, payload_name: Callable[[Key], str]) -> None:
         assert plan.step is not None
-        self._plan, self._step = plan, plan.step
+        self._plan, self._step, self._payload_name = plan, plan.step, payload_name
         self._metrics, self._plain = metrics.of_step(plan.model, plan.step)
         self._local = LocalStep(plan, self._plain, bundles.singles(plan))
         self._optimizer: Any = self._local.optimizer and self._local.optimizer.optimizer
@@ -77,7 +77,7 @@ class ClientProgram:
         specs |= {name: tf.TensorSpec((), tf.int64) for name in ("seed", "batch", "examples")}
         specs |= {"scale": tf.TensorSpec(())}
         for key, spec in self._plan.payloads_by("down", "client").items():
-            specs[payload_name(key)] = tf.TensorSpec(spec.shape, spec.dtype)
+            specs[self._payload_name(key)] = tf.TensorSpec(spec.shape, spec.dtype)
         for i in self._changing():
             specs[f"start.{i}"] = tf.TensorSpec(self._variables[f"weight.{i}"].shape)
         functions = {"ids": self._ids} if self.tables else {}
@@ -131,7 +131,7 @@ class ClientProgram:
         return {}
 
     def _take_step(self, given: Tensors) -> Tensors:
-        batch = _Batch([given[name] for name in self._step_inputs])
+        batch = _OneBatch([given[name] for name in self._step_inputs])
         numbers = self._local.emit(batch, given["examples"], given["seed"], given["batch"])
         for total, number in zip(self._sums, numbers, strict=True):
             total.assign_add(tf.cast(number, tf.float32) * tf.cast(given["examples"], tf.float32), read_value=False)
@@ -154,7 +154,7 @@ class ClientProgram:
             "metrics": tf.concat([tf.zeros([0]), *(tf.reshape(piece, [-1]) for piece in added)], 0),
             **self._loss(given),
             **{f"change.{i}": change for i, change in changes.items()},
-            **{payload_name(key): value for key, value in payloads.items()},
+            **{self._payload_name(key): value for key, value in payloads.items()},
         }
 
     def _loss(self, given: Tensors) -> Tensors:
@@ -168,11 +168,7 @@ class ClientProgram:
         return {"loss": self._step.graph.emit(self._step.captured, [loss])[0]}
 
     def _payloads(self, given: Tensors) -> dict[Any, tf.Tensor]:
-        return {key: given[payload_name(key)] for key in self._plan.payloads_by("down", "client")}
-
-
-def payload_name(key: Any) -> str:
-    return f"payload.{name_of(key)}"
+        return {key: given[self._payload_name(key)] for key in self._plan.payloads_by("down", "client")}
 
 
 def _part_names(plan: ModelPlan) -> dict[Value, str]:
@@ -186,7 +182,7 @@ def _part_names(plan: ModelPlan) -> dict[Value, str]:
     return names
 
 
-class _Batch:
+class _OneBatch:
     """The `feeds.Parts` of a function that takes one batch."""
 
     def __init__(self, parts: Sequence[tf.Tensor]) -> None:

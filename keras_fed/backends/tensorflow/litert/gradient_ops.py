@@ -1,6 +1,6 @@
-"""The ops of gradients and losses that LiteRT lacks, in terms of those that it has.
+"""Rewrites the ops of gradients and losses that LiteRT lacks in terms of ops that it has.
 
-A form takes the op's node and its inputs, and returns its outputs.
+`FORMS` has a function for each type of op. It takes the op's node and inputs, and returns the op's outputs.
 """
 
 import functools
@@ -22,12 +22,12 @@ def _only_where(condition: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
 
 
 def _log1p(x: tf.Tensor) -> tf.Tensor:
-    """`log(1 + x)` loses small values."""
+    """Returns `log(1 + x)`, from a series where `x` is so small that the sum would lose it."""
     return tf.where(tf.abs(x) < 1e-2, x * (1 - x * (0.5 - x / 3)), tf.math.log(1 + x))
 
 
 def _erfc(x: tf.Tensor) -> tf.Tensor:
-    """The Chebyshev fit of Numerical Recipes, whose relative error is below 1.2e-7."""
+    """Returns erfc by the Chebyshev fit of Numerical Recipes, whose relative error is below 1.2e-7."""
     t = 1 / (1 + 0.5 * tf.abs(x))
     polynomial = functools.reduce(lambda total, factor: (total + factor) * t, _ERFC, 0.0)
     tail = t * tf.exp(polynomial - 1.26551223 - x * x)
@@ -35,7 +35,7 @@ def _erfc(x: tf.Tensor) -> tf.Tensor:
 
 
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
-    """The loss and its gradient."""
+    """Returns the softmax cross-entropy and its gradient."""
     shifted = logits - tf.reduce_max(logits, -1, keepdims=True)
     logs = shifted - tf.math.log(tf.reduce_sum(tf.exp(shifted), -1, keepdims=True))
     return [-tf.reduce_sum(labels * logs, -1), tf.exp(logs) - labels]
@@ -47,10 +47,10 @@ def _sparse_cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tenso
 
 
 def _broadcast_axes(*shapes: tf.Tensor) -> list[tf.Tensor]:
-    """For each operand, the axes that its gradient is summed over.
+    """Returns, for each operand of a broadcasting op, the axes that its gradient is summed over.
 
-    The converter needs them as constants. Should a size that is unknown here be 1 and be broadcast, the reshape after
-    the sum fails, so the result is never wrong.
+    The converter needs them as constants, so a size that is unknown here is assumed not to be 1. If it is 1 and is
+    broadcast, the reshape after the sum fails, so the result is never silently wrong.
     """
     known = [tf.zeros(shape).shape.as_list() for shape in shapes]
     padded = [[1] * (max(map(len, known)) - len(sizes)) + sizes for sizes in known]
@@ -64,7 +64,7 @@ def _concat_offsets(axis: tf.Tensor, *shapes: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _slice_gradient(node: Node, shape: tf.Tensor, *inputs: tf.Tensor) -> tf.Tensor:
-    """Slices the entries' own numbers, to learn where each gradient belongs."""
+    """Returns the gradient of a strided slice. Slicing the entries' own indices shows where each value belongs."""
     *bounds, gradient = inputs
     masks = {f"{m}_mask": node.attr(f"{m}_mask") for m in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
     size = tf.cast(tf.reduce_prod(shape), tf.int32)
@@ -78,13 +78,13 @@ def _inverse(permutation: tf.Tensor) -> tf.Tensor:
 
 
 def _sign_bit(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Keras's `argmax` asks for it. Any other use of the op stays, and is refused."""
+    """Rewrites a `BitwiseAnd` that takes the sign bit, as Keras's `argmax` does. Any other stays, and is refused."""
     only_sign = mask.shape == () and x.dtype == tf.int32 and tf.get_static_value(mask) == x.dtype.min
     return _only_where(x < 0, mask) if only_sign else tf.bitwise.bitwise_and(x, mask)
 
 
 def _einsum(node: Node, *operands: tf.Tensor) -> tf.Tensor:
-    """As a batched matrix product. The converter's own form needs all sizes to be known."""
+    """Rewrites an einsum as a batched matrix product. The converter's own rewrite needs all sizes to be known."""
     given, wanted = node.attr("equation").decode().split("->")
     rank = node.outputs[0].shape and len(node.outputs[0].shape)
     wanted = _without_ellipsis(wanted, rank or 0)
@@ -114,7 +114,7 @@ def _einsum(node: Node, *operands: tf.Tensor) -> tf.Tensor:
 
 
 def _without_ellipsis(axes: str, rank: int) -> str:
-    """Its axes are named by digits, from the right as they broadcast."""
+    """Replaces "..." with a digit for each axis that it stands for, counted from the right as axes broadcast."""
     return axes.replace("...", "".join(map(str, reversed(range(rank - len(axes) + 3)))))
 
 

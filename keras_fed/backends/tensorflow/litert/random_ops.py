@@ -1,7 +1,7 @@
-"""TensorFlow's stateless uniform draws, bit for bit, in LiteRT's integer ops. Dropout and sampled ids use them.
+"""Rewrites TensorFlow's stateless uniform draws, bit for bit, in LiteRT's integer ops.
 
-The generator is Philox 4x32-10 (Salmon et al., 2011). Words are held as int32, whose sums and products wrap as those of
-unsigned words do.
+Dropout and sampled ids use these draws. The generator is Philox 4x32-10 (Salmon et al., 2011). Words are held as int32,
+whose sums and products wrap as those of unsigned words do.
 """
 
 import functools
@@ -18,6 +18,7 @@ _SCRAMBLING_KEY = np.array([0x3EC8F720, 0x02461E29], np.uint32)
 
 
 def restated(graph: Graph) -> dict[Node, Override]:
+    """Returns a replacement for each draw of float32 or int32 values in the graph."""
     found = {}
     for node in (node for node in graph.nodes if node.type.startswith("StatelessRandomUniform")):
         shape, seed, *rest = node.inputs
@@ -42,7 +43,7 @@ def _integers(shape: tf.Tensor, seed: tf.Tensor, low: tf.Tensor, high: tf.Tensor
 
 
 def _words(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """TensorFlow scrambles the seed into a key and the upper half of a counter."""
+    """Returns random 32-bit words. As in TensorFlow, the seed is scrambled into a key and a counter's upper half."""
     seed = tf.bitcast(tf.cast(seed, tf.int64), tf.int32)
     mixed = tf.reshape(_philox(seed[None, :, 0], seed[None, :, 1], _signed(_SCRAMBLING_KEY)), [4])
     size = tf.cast(tf.reduce_prod(shape), tf.int32)
@@ -52,7 +53,7 @@ def _words(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
 
 
 def _philox(even: tf.Tensor, odd: tf.Tensor, key: Any) -> tf.Tensor:
-    """For each row, a block of four words from the counter's words 0 and 2 in `even`, and 1 and 3 in `odd`."""
+    """Returns a block of four words per row. `even` has each counter's words 0 and 2, and `odd` its words 1 and 3."""
     multipliers = _MULTIPLIERS[::-1].copy()
     for _ in range(10):
         swapped = tf.gather(even, [1, 0], axis=1)
@@ -62,7 +63,7 @@ def _philox(even: tf.Tensor, odd: tf.Tensor, key: Any) -> tf.Tensor:
 
 
 def _high_product(words: tf.Tensor, factors: np.ndarray) -> tf.Tensor:
-    """The upper word of each 64-bit product, from halves whose products fit into one word."""
+    """Returns the upper word of each 64-bit product, computed from halves whose products fit into one word."""
     high, low = _shifted(words, 16), _low(words, 16)
     factor_high, factor_low = _signed(factors >> 16), _signed(factors & 0xFFFF)
     first = high * factor_low + _shifted(low * factor_low, 16)
@@ -71,12 +72,12 @@ def _high_product(words: tf.Tensor, factors: np.ndarray) -> tf.Tensor:
 
 
 def _shifted(words: tf.Tensor, bits: int) -> tf.Tensor:
-    """To the right, with zeros coming in."""
+    """Shifts words to the right, and fills them with zeros."""
     return tf.bitcast(tf.bitwise.right_shift(tf.bitcast(words, tf.uint32), tf.constant([bits], tf.uint32)), tf.int32)
 
 
 def _low(words: tf.Tensor, bits: int) -> tf.Tensor:
-    """LiteRT has no `and`."""
+    """Returns the lowest bits of each word. LiteRT has no bitwise `and`."""
     return words - _shifted(words, bits) * 2**bits
 
 

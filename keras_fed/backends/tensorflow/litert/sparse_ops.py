@@ -1,4 +1,4 @@
-"""TensorFlow's sparse ops, which LiteRT lacks, as gathers and segment sums. Nothing is made dense."""
+"""Rewrites TensorFlow's sparse ops, which LiteRT lacks, as gathers and segment sums. Nothing is made dense."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Override
 
 
 def restated(graph: Graph) -> dict[Node, Override]:
+    """Returns a replacement for each sparse op in the graph that has one."""
     forms: dict[str, Callable[..., Any]] = {
         "SparseFillEmptyRows": _fill_empty_rows,
         "SparseReshape": _to_matrix,
@@ -26,7 +27,7 @@ def restated(graph: Graph) -> dict[Node, Override]:
 
 
 def sums(values: tf.Tensor, segments: tf.Tensor, count: Any) -> tf.Tensor:
-    """With one more entry, of zero, since LiteRT's kernels do not all take empty tensors."""
+    """Returns the sum of each segment. It adds one entry of zero, since some of LiteRT's kernels fail on no entries."""
     values = tf.pad(values, [[0, 1], *[[0, 0]] * (values.shape.rank - 1)])
     return tf.math.unsorted_segment_sum(values, tf.pad(tf.cast(segments, tf.int32), [[0, 1]]), tf.cast(count, tf.int32))
 
@@ -46,7 +47,7 @@ def _segment_read(node: Node, table: tf.Tensor, ids: tf.Tensor, segments: tf.Ten
 
 
 def _segment_gradient(node: Node, gradient: tf.Tensor, ids: tf.Tensor, segments: tf.Tensor, count: tf.Tensor) -> Any:
-    """Version 2 of these ops gives only the rows that were read, and their ids."""
+    """Returns the gradient of a segment read. Version 2 of these ops returns only the rows read, with their ids."""
     if not node.type.startswith("SparseSegmentSum"):
         gradient /= _divisors(node, segments, tf.shape(gradient)[0], gradient)
     if not node.type.endswith("V2"):
@@ -70,7 +71,7 @@ def _fill_empty_rows(node: Node, indices: tf.Tensor, values: tf.Tensor, shape: t
 
 
 def _keeps_last_axis(node: Node) -> bool:
-    """Whether a reshape makes a matrix with the same last axis, as `safe_embedding_lookup_sparse` does."""
+    """Returns whether a reshape makes a matrix with the same last axis, as `safe_embedding_lookup_sparse` does."""
     indices, shape, wanted = node.inputs
     if wanted.node.type != "Pack" or len(wanted.node.inputs) != 2 or not indices.shape or not indices.shape[1]:
         return False

@@ -23,7 +23,6 @@ from keras_fed.backends.tensorflow.litert import (
 from keras_fed.backends.tensorflow.litert.conversion import Unconvertible
 from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Override, Value
-from keras_fed.plumbing.muting import muted
 
 Tensors = Mapping[str, tf.Tensor]
 CHECKS = "checks"  # the name of the output that has a 1 for each check that holds
@@ -35,12 +34,12 @@ class StatelessFunction:
 
     LiteRT.js sizes the buffers for outputs before it runs, gives zeros for an output whose size depends on values, and
     does not report every failure. So the caller passes a last input, `room`, which is as long as the output and is
-    added to it by the last op. Nor does it take empty inputs, so those that are `padded` come with one more row.
+    added to it by the last op. LiteRT.js takes no empty inputs either, so each `padded` input has one extra row.
 
     Attributes:
-        inputs: By name, in the model's order, without `room`.
-        outputs: By name, in the order of the vector: the type and rank of each.
-        checks: What is wrong if an entry of the output `CHECKS` is 0.
+        inputs: The spec of each input by name, in the model's order, without `room`.
+        outputs: The type and rank of each output by name, in the order of the vector.
+        checks: For each entry of the output `CHECKS`, what is wrong if that entry is 0.
     """
 
     content: bytes
@@ -48,11 +47,13 @@ class StatelessFunction:
     outputs: dict[str, tuple[str, int]]
     checks: list[str]
 
-    def try_out(self, values: Mapping[str, np.ndarray], room: int = 2**10) -> dict[str, np.ndarray]:
-        """Runs it in TensorFlow's own interpreter. An op that converts may still have no kernel for its types."""
-        with muted():  # it is deprecated in favour of a package of its own
-            kernels = tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-            run = tf.lite.Interpreter(model_content=self.content, experimental_op_resolver_type=kernels)
+    def try_out(self, values: Mapping[str, np.ndarray], room: int = 2**10) -> dict[str, np.ndarray] | None:
+        """Runs the model in this process and returns its outputs, or None if no interpreter is installed.
+
+        This finds ops that convert, but have no kernel for their types.
+        """
+        if (run := conversion.interpreter(self.content)) is None:
+            return None
         given = []
         for name, spec in self.inputs.items():
             value = np.asarray(values[name], spec.dtype.as_numpy_dtype)
@@ -70,27 +71,28 @@ class StatelessFunction:
 
 
 def padded(spec: tf.TensorSpec) -> bool:
+    """Returns whether an input comes with one extra row, as all do whose first axis varies and so could be empty."""
     return spec.shape[:1].as_list() == [None]
 
 
 def carrier(dtype: tf.DType) -> tf.DType:
-    """The type in which a page holds a tensor."""
+    """Returns the type in which a page holds a tensor of this type."""
     return tf.float32 if dtype.is_floating else tf.int64 if dtype in (tf.int64, tf.uint32, tf.uint64) else tf.int32
 
 
 def of(
     function: Callable[[Tensors], Tensors], specs: Mapping[str, tf.TensorSpec], variables: Mapping[str, tf.Variable]
 ) -> StatelessFunction:
-    """Raises `Unconvertible`.
+    """Converts a function that uses variables into a `StatelessFunction`, or raises `Unconvertible`.
 
     Args:
-        function: From tensors by name to tensors by name.
+        function: Takes tensors by name, and returns tensors by name.
         specs: The tensors that it may take.
-        variables: Those that it may use, by the name under which their values go in and come out.
+        variables: The variables that it may use, by the name under which their values go in and come out.
     """
     with trace.tracing():
         traced = _traced(lambda *tensors: dict(function(dict(zip(specs, tensors, strict=True)))), specs.values())
-    rewrite = _Rewrite(traced, specs, variables)
+    rewrite = _StatelessRewrite(traced, specs, variables)
     inputs = [tf.TensorSpec(spec.shape, carrier(spec.dtype)) for spec in rewrite.inputs.values()]
     outputs: dict[str, tuple[str, int]] = {}
 
@@ -108,7 +110,7 @@ def of(
     return StatelessFunction(content, dict(zip(rewrite.inputs, inputs, strict=True)), outputs, messages)
 
 
-class _Rewrite:
+class _StatelessRewrite:
     """Writes a traced function out again, without variables and with ops that LiteRT has.
 
     Attributes:
@@ -160,7 +162,7 @@ class _Rewrite:
         return [self._variables[value] for value in node.inputs if _is_handle(value)]
 
     def _on_variables(self, node: Node) -> Override:
-        """The graph is written in program order, so each read finds what the writes before it have left."""
+        """Replaces an op on variables. Ops are written in program order, so each read sees the writes before it."""
 
         def build(*others: tf.Tensor) -> Any:
             names = self._names(node)
@@ -174,6 +176,7 @@ class _Rewrite:
 
 
 def _form(node: Node) -> Callable[..., Any] | None:
+    """Returns the function that rewrites this op, if it needs one. `CheckNumerics` becomes a check of its own."""
     return (lambda node, values: values) if node.type == "CheckNumerics" else gradient_ops.FORMS.get(node.type)
 
 
@@ -183,7 +186,7 @@ def _has_float64(node: Node) -> bool:
 
 
 def _in_float32(node: Node, *inputs: tf.Tensor) -> Any:
-    """LiteRT has hardly any kernels for float64."""
+    """Copies an op with float32 in place of float64, for which LiteRT has hardly any kernels."""
     assert node.op is not None
     if node.type == "Const":
         return tf.constant(tf.get_static_value(node.op.outputs[0]).astype("float32"))
@@ -212,7 +215,10 @@ def _traced(function: Callable[..., Any], specs: Any) -> Any:
 
 
 def _packed(tensors: list[tf.Tensor], room: tf.Tensor) -> tf.Tensor:
-    """A zero, the length that the whole vector has, and then each tensor's shape and bits. It is cut to fit `room`."""
+    """Packs tensors into one int32 vector, which is cut or padded to the length of `room`.
+
+    The vector has a zero, the length that it needs, and then each tensor's shape and bits.
+    """
     pieces = [tf.zeros([0], tf.int32)]
     for tensor in tensors:
         pieces += [tf.shape(tensor), tf.reshape(tf.bitcast(tf.reshape(tensor, [-1]), tf.int32), [-1])]

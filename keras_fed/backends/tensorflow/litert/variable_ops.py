@@ -1,4 +1,4 @@
-"""The ops that change variables, as functions from the variables' old values to their new ones."""
+"""Rewrites the ops that read and change variables as functions of the variables' values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ def _scattered(like: tf.Tensor, rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor
 
 
 def _replace_rows(node: Node, old: tf.Tensor, rows: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
-    """Optimizers give a row that they list twice the same value both times."""
+    """Overwrites rows. A row that is listed twice gets the mean, since optimizers give it the same value each time."""
     counts = _scattered(old, rows, tf.ones_like(values))
     return [tf.where(counts > 0, _scattered(old, rows, values) / counts, old)]
 

@@ -1,4 +1,4 @@
-"""The gradients of pooling and of convolutions, which LiteRT lacks, as gathers and segment sums."""
+"""Rewrites the gradients of pooling and of convolutions, which LiteRT lacks, as gathers and segment sums."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Override
 
 
 def restated(graph: Graph) -> dict[Node, Override]:
-    """Only for images of a known size, with their channels last."""
+    """Returns a replacement for each such op whose images have a known size and their channels last."""
     found = {}
     for node in (node for node in graph.nodes if node.type in _FORMS):
         image = (node.inputs if node.type == "Conv2DBackpropFilter" else node.outputs)[0].shape
@@ -31,7 +31,7 @@ def restated(graph: Graph) -> dict[Node, Override]:
 
 
 class _Windows:
-    """Which pixels lie under each position of a window. One more pixel, after the last, stands for all padding."""
+    """The pixels under each position of a sliding window. An extra pixel, after the last, stands for all padding."""
 
     def __init__(self, image: Any, size: Any, strides: Sequence[int], dilations: Sequence[int], same: bool) -> None:
         self._image, self.channels, self._count = list(image), image[2], image[0] * image[1]
@@ -43,12 +43,12 @@ class _Windows:
         self.inside = self.pixels < self._count
 
     def patches(self, x: tf.Tensor, padding: float = 0.0) -> tf.Tensor:
-        """By example, position of the window, place in it, and channel."""
+        """Returns the values under the window, with the axes (example, position, place in the window, channel)."""
         x = tf.pad(tf.reshape(x, [-1, self._count, self.channels]), [(0, 0), (0, 1), (0, 0)], constant_values=padding)
         return tf.gather(x, self.pixels.astype(np.int32), axis=1)
 
     def summed(self, patches: tf.Tensor) -> tf.Tensor:
-        """The transpose of `patches`."""
+        """Adds the values of patches back onto their pixels. This is the transpose of `patches`."""
         by_entry = tf.transpose(tf.reshape(patches, [-1, self.pixels.size, self.channels]), [1, 0, 2])
         sums = tf.math.unsorted_segment_sum(by_entry, self.pixels.ravel().astype(np.int32), self._count + 1)
         return tf.reshape(tf.transpose(sums[:-1], [1, 0, 2]), [-1, *self._image])
@@ -58,7 +58,7 @@ class _Windows:
 
 
 def _covered(length: int, size: int, stride: int, dilation: int, same: bool) -> np.ndarray:
-    """Along one axis: for each position of the window, the coordinates under it."""
+    """Returns, for each position of the window along one axis, the coordinates that it covers."""
     span = (size - 1) * dilation + 1
     positions = -(-(length if same else length - span + 1) // stride)
     before = max((positions - 1) * stride + span - length, 0) // 2
@@ -66,7 +66,7 @@ def _covered(length: int, size: int, stride: int, dilation: int, same: bool) -> 
 
 
 def _of_maximum(windows: _Windows, x: tf.Tensor, _: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
-    """All of it goes to the first maximum of each window."""
+    """Returns the gradient of max pooling, all of which goes to the first maximum of each window."""
     first = tf.argmax(windows.patches(x, x.dtype.min), 2, tf.int32)[:, :, None]
     chosen = tf.equal(first, tf.range(windows.pixels.shape[1])[:, None])
     return windows.summed(tf.cast(chosen, x.dtype) * windows.per_position(gradient))

@@ -1,4 +1,4 @@
-"""Matches a page's data to the model's inputs. The server knows only its form, and the page does not know the model."""
+"""Matches a page's data to the model's inputs. The server knows only the data's form, and the page has no model."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from keras_fed import keras_internals
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.data.batches.signature import Signature
@@ -17,11 +17,11 @@ from keras_fed.errors import DataError
 
 @dataclasses.dataclass(frozen=True)
 class PageData:
-    """One form of data that pages have.
+    """One form of data that pages have, matched to the model's inputs.
 
     Attributes:
-        signature: The form that a Python worker would give such data.
-        sources: For each column of that, the page's own name for it.
+        signature: The signature that a Python worker would give such data.
+        sources: For each column of the signature, the page's own name for it.
     """
 
     signature: Signature
@@ -29,9 +29,9 @@ class PageData:
 
     @classmethod
     def of(cls, client: str, form: Signature, adapter: DataAdapter) -> PageData:
-        """Matches one made-up example, each of whose arrays is filled with its own number."""
+        """Matches a form by way of one made-up example. Each array is filled with its own number, to be traced back."""
         arrays = {name: _filled(spec, number) for number, (name, spec) in enumerate(form.specs.items(), 1)}
-        matched = adapter.matched(client, tf.nest.map_structure(arrays.get, form.structure))
+        matched = adapter.matched(client, keras_internals.tree.map_structure(arrays.get, form.structure))
         sources = {}
         for name, column in matched.columns.items():
             if column.values.dtype.kind not in "iuf":
@@ -40,12 +40,12 @@ class PageData:
         return cls(matched.signature, sources)
 
     def columns(self, plan: ModelPlan) -> list[dict[str, Any]]:
-        """How a page makes each column of the plan. Sample weights that only other pages have get no source."""
+        """Tells a page how to make each column of the plan. Sample weights that only other pages have get no source."""
         ids = {name for table in plan.tables for name in plan.id_columns(table)}
         described = []
         for name, wanted in plan.signature.specs.items():
             own = self.signature.specs.get(name, wanted).shape
-            shape = own if len(own) == len(wanted.shape) else wanted.shape  # () and (1,) are alike
+            shape = own if len(own) == len(wanted.shape) else wanted.shape  # the shapes () and (1,) count as the same
             described.append(
                 {
                     "source": self.sources.get(name),
@@ -61,5 +61,7 @@ class PageData:
 def _filled(spec: ColumnSpec, number: int) -> Any:
     shape = [1, *(size or 1 for size in spec.shape)]
     if spec.kind == "sparse":
+        import tensorflow as tf
+
         return tf.SparseTensor([[0] * len(shape)], np.array([number], spec.dtype), shape)
     return np.full(shape, number, spec.dtype)

@@ -26,10 +26,10 @@ from keras_fed.errors import ArgumentError, DataError, Error, ModelError, gist
 
 @dataclasses.dataclass(frozen=True)
 class PageTask:
-    """What pages get beyond the task that all workers get.
+    """What pages get in addition to the task that all workers get.
 
     Attributes:
-        data: By the `_key` of each form that the program serves.
+        data: Each form of data that the program serves, by its `_key`.
     """
 
     task: Task
@@ -40,7 +40,7 @@ class PageTask:
         """Returns one page's part of the task, or None if it has no such data or has since joined with another form.
 
         Args:
-            seed: What the page has joined with. Without one, it draws its own seeds, which the store never learns.
+            seed: The seed that the page joined with. Without one, it draws its own seeds, which the store never learns.
         """
         if form is None or _key(form) not in self.data:
             return None
@@ -60,7 +60,7 @@ class PageTask:
 
 
 class Pages:
-    """The part of a `StoreRunner` that a store has only if it has `browser_origins`."""
+    """Compiles programs for pages. A `StoreRunner` has one only if its store has `browser_origins`."""
 
     def __init__(self, cache: TrainerCache, task_queue: TaskQueue) -> None:
         self._cache, self._task_queue = cache, task_queue
@@ -75,15 +75,18 @@ class Pages:
             )
 
     def forms(self, data: str) -> dict[str, Signature]:
-        """By client, the form of its "data" or "validation_data" as the model takes it."""
+        """Returns, by client, the form of each page's "data" or "validation_data" as the model takes it."""
         return {client: matched.signature for client, (_, matched) in self._matched(data).items()}
 
     def prepare(self, task: Task, data: str, program: Program, by_rows: Collection[int]) -> PageTask:
-        """Compiles even if no page has joined yet, so that a run fails before its first round, and not when one comes.
+        """Returns what pages need for a task, or raises if they could not run it.
+
+        It compiles even if no page has joined yet, so that a run fails before its first round and not when the first
+        page comes.
 
         Args:
-            program: The one that the server reads results by.
-            by_rows: The tables that must come back by rows.
+            program: The program by which the server reads results.
+            by_rows: The positions of the tables whose changes must come back row by row.
         """
         whole = [w.path for i, w in enumerate(program.plan.weights) if i in by_rows and w.returns and not w.sparse]
         self._refuse_any(
@@ -103,7 +106,7 @@ class Pages:
         return self._programs[program]
 
     def _matched(self, data: str) -> dict[str, tuple[str, PageData]]:
-        """By client, with the key of its form. Refuses those whose data does not go with the model's inputs."""
+        """Returns each page's matched data with the key of its form, and refuses pages whose data fits no input."""
         found, known = {}, dict[str, PageData]()
         for client, member in self._task_queue.members().items():
             if (form := member.introduction.page_forms.get(data)) is not None:
@@ -114,7 +117,7 @@ class Pages:
         return found
 
     def _covering(self, task: Task, data: str, program: Program) -> Program:
-        """One program for all forms. Where two do not go together, the commoner stays."""
+        """Returns one program for all pages' forms. Of two that conflict, the pages with the rarer one are refused."""
         holders, forms = collections.defaultdict(list), {}
         for client, (key, matched) in self._matched(data).items():
             holders[key].append(client)
@@ -132,6 +135,7 @@ class Pages:
 
     @contextlib.contextmanager
     def _refusing(self, clients: Collection[str]) -> Iterator[None]:
+        """Refuses these clients, and does not raise, if the block finds that the model cannot take their data."""
         try:
             yield
         except (DataError, ModelError) as error:
@@ -149,7 +153,7 @@ class Pages:
 
     @contextlib.contextmanager
     def _telling_pages(self) -> Iterator[None]:
-        """They would otherwise wait for a round that never comes."""
+        """Passes an error on to all pages too, since they would otherwise wait for a round that never comes."""
         try:
             yield
         except Error as error:
