@@ -33,15 +33,19 @@ def capture(server: Server) -> dict[str, Any]:
         "rules": [_describe(rule, rules) for rule in rules],
         "local_weights": [i for i, weight in enumerate(weights) if id(weight) in local],
         "privacy": config.privacy and _describe_privacy(config.privacy),
-        **({"secure": {n: v and int(v) for n, v in vars(config.secure).items()}} if config.secure else {}),
+        **({"secure": _describe_secure(config.secure)} if config.secure else {}),
         "server_optimizer": configs.describe(config.server_optimizer),
         "server_tuning": configs.tuning(config.server_optimizer, weights),
     }
 
 
+def _describe_secure(secure: SecureAggregation) -> dict[str, int | None]:
+    return {name: value and int(value) for name, value in settings.by_stored_name(secure).items()}
+
+
 def _describe_privacy(privacy: GaussianDP) -> dict[str, Any]:
     def numbers(part: Any) -> dict[str, float]:
-        return {name: float(value) for name, value in vars(part).items() if value is not None}
+        return {name: float(value) for name, value in settings.by_stored_name(part).items() if value is not None}
 
     clip = privacy.clip_norm
     return {
@@ -206,7 +210,7 @@ def restore(server: Server, state: State) -> None:
     """Gives the user's own methods their stored state, and the server's optimizer its rate."""
     for item, stored in zip(methods(server).values(), stored_methods(state).values(), strict=True):
         if is_custom(stored):
-            getattr(item, "__dict__", {}).update(settings.stored_attributes(stored))
+            settings.restore(item, stored)
     configs.set_rates(
         server.config.server_optimizer, keras_internals.stored_weights(server.model), state["server_tuning"]
     )
