@@ -8,14 +8,12 @@ from typing import Any, Protocol
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.contract import Program
-from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.client.trainer import ClientTrainer
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Task
@@ -55,7 +53,7 @@ class RemoteExecutor(LocalRunner):
         self._versions: dict[int, str] = {}  # by `id`, of the variables that are held here and not trained
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
-        values = aligned.shareable((len(rows), *variable.shape[1:]), _dtype(variable))
+        values = aligned.shareable((len(rows), *variable.shape[1:]), keras_internals.dtype_of(variable))
         values[:] = self.server.rows(self._positions[id(variable)], rows)
         return values
 
@@ -71,11 +69,10 @@ class RemoteExecutor(LocalRunner):
             i: None if i < len(weights) and weights[i].returns else self._versions.get(id(variables[i]), "")
             for i in whole_positions(plan)
         }
-        changed = False
+        changed, read = False, backends.active().variables.read
         for i, (value, version) in (self.server.whole(held) if held else {}).items():
-            variable = keras_internals.storage(variables[i])
-            changed |= layer_state.copies(plan.model, variables[i]) and (variable.numpy() != value).any()
-            variable.assign(value.astype(_dtype(variable), copy=False))
+            changed |= layer_state.copies(plan.model, variables[i]) and bool((read(variables[i]) != value).any())
+            _write(variables[i], value)
             self._versions[id(variables[i])] = version
         if changed:  # the trace holds the old statistics by value
             layer_state.refresh(plan.model)
@@ -89,30 +86,37 @@ def whole_positions(plan: ModelPlan) -> list[int]:
     return [i for i in range(len(plan.variables)) if i >= len(plan.weights) or not plan.weights[i].sparse]
 
 
-def _dtype(variable: Any) -> np.dtype:
-    return np.dtype(keras_internals.storage(variable).dtype.as_numpy_dtype)
+def _write(variable: Any, value: np.ndarray) -> None:
+    """Sets a variable to a copy of a value from the server, whose memory may be Ray's or a message's."""
+    if value.shape != tuple(variable.shape):
+        raise ValueError(f"The server sent shape {value.shape} for a variable of shape {tuple(variable.shape)}.")
+    backends.active().variables.write(variable, np.array(value, keras_internals.dtype_of(variable)))
 
 
 class Versions:
     """The server's side of `WeightSource.whole`, by which a weight that stays as it is travels once."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[tf.Tensor, str]] = {}
+        self._known: dict[int, tuple[np.ndarray, str]] = {}  # by `id` of a variable, its last value and version
 
     def serve(self, variables: Sequence[Any], held: Mapping[int, str | None]) -> Whole:
-        found = {}
+        found, read = {}, backends.active().variables.read
         for i, theirs in held.items():
-            tensor = tf_internals.read(variables[i])
-            ours = "" if theirs is None else self._version(id(variables[i]), tensor)
+            value = np.asarray(read(variables[i]))
+            ours = "" if theirs is None else self._version(id(variables[i]), value)
             if ours != theirs:
-                found[i] = np.asarray(tf_internals.view(tensor)), ours
+                found[i] = value, ours
         return found
 
-    def _version(self, key: int, tensor: tf.Tensor) -> str:
-        """While a read is held, a write moves the variable to other memory, so the same address has the same value."""
-        known, value = self._known.get(key), np.asarray(tf_internals.view(tensor))
-        if known is None or np.asarray(tf_internals.view(known[0])).ctypes.data != value.ctypes.data:
-            known = self._known[key] = tensor, hashlib.sha256(value.tobytes()).hexdigest()[:32]
+    def _version(self, key: int, value: np.ndarray) -> str:
+        """Returns a digest of a variable's value, and computes it only if the variable has been written since.
+
+        While the last value is held here, a write moves the variable to other memory. So the same address means the
+        same value.
+        """
+        known = self._known.get(key)
+        if known is None or known[0].ctypes.data != value.ctypes.data:
+            known = self._known[key] = value, hashlib.sha256(value.tobytes()).hexdigest()[:32]
         return known[1]
 
 

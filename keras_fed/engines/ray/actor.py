@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
+from keras_fed import backends
 from keras_fed.aggregation import Aggregator
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
@@ -71,7 +71,7 @@ class Actor:
     """Runs shares on a `RemoteExecutor`, whose `WeightSource` it is."""
 
     def __init__(self, threads: int) -> None:
-        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        backends.active().processes.limit_threads(threads)
         self._threads = threads
         self._asking = threading.Lock()  # threads take turns
         self._outgoing: queue.SimpleQueue[Question | ShareResult] = queue.SimpleQueue()

@@ -1,13 +1,13 @@
 """Joins a Ray that is running, or starts one that stays on this machine."""
 
 import contextlib
+import importlib
 import logging
 import os
 import socket
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from keras_fed.errors import EngineError, gist, require
 
@@ -65,14 +65,19 @@ def may_grow() -> bool:
 
 @contextlib.contextmanager
 def confined() -> Iterator[None]:
-    """A Ray that is started in here is on loopback and reports nothing.
+    """Makes a Ray that is started in this context listen only on loopback, and call no other machine.
 
-    Its API server, which nothing of ours needs, asks cloud metadata addresses even when statistics are off.
+    Two of Ray's internals are replaced meanwhile, since it has no option for either. If one is gone, this raises an
+    AttributeError before Ray starts.
     """
+    constants, node = (importlib.import_module(f"ray._private.{name}") for name in ("ray_constants", "node"))
     before = {name: os.environ[name] for name in _NO_CALLS_OUT if name in os.environ}
     with (
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None),
+        # Ray has read this from the environment on import, so the variable reaches only the processes that it starts.
+        _replaced(constants, "ENABLE_RAY_CLUSTER", False),
+        # The API server starts even without the dashboard, and asks cloud metadata addresses even with statistics
+        # off. Nothing of ours needs it.
+        _replaced(node.Node, "start_api_server", lambda *args, **kwargs: None),
     ):
         os.environ.update(_NO_CALLS_OUT)
         try:
@@ -81,3 +86,13 @@ def confined() -> Iterator[None]:
             for name in _NO_CALLS_OUT:
                 os.environ.pop(name, None)
             os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from keras_fed.engines.ray import cluster, devices
+from keras_fed import backends
+from keras_fed.engines.ray import cluster
 from keras_fed.engines.ray.actor import Actor
 from keras_fed.errors import EngineError, SettingWarning
 
@@ -81,7 +82,8 @@ class Pool:
             num_gpus=gpus,
             resources=resources,
             scheduling_strategy="SPREAD",
-            runtime_env={"env_vars": devices.environment(gpus)},
+            # Ray hides GPUs only from an actor that asks for some. These are set before the framework is imported.
+            runtime_env={"env_vars": backends.active().processes.environment(has_gpu=bool(gpus))},
         )(Actor)
         members = [PooledActor(kind.remote(math.ceil(cpus))) for _ in range(count)]
         checks = [member.handle.ready.remote() for member in members]

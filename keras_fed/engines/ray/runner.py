@@ -6,28 +6,31 @@ import dataclasses
 import heapq
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
+from keras_fed import keras_internals
 from keras_fed.adaptation import layers
 from keras_fed.adaptation.request import Statistics
+from keras_fed.aggregation import Aggregator
+from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import Reading
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Task
-from keras_fed.data import examples
+from keras_fed.data import datasets, examples
+from keras_fed.data.batches.signature import Signature
 from keras_fed.data.clients import Clients
 from keras_fed.engines import remote
-from keras_fed.engines.contract import AdaptPass, AdaptResult, Job, PlanChanged
+from keras_fed.engines.contract import AdaptPass, AdaptResult, Job, PlanChanged, layout
 from keras_fed.engines.ray import cluster, shipping
 from keras_fed.engines.ray.actor import Abandoned, Question, Share, ShareResult, Shipment
-from keras_fed.engines.ray.answers import Answers, not_portable
 from keras_fed.engines.ray.pool import Pool, PooledActor
 from keras_fed.engines.round_result import RoundResult
-from keras_fed.errors import DataError, EngineError
+from keras_fed.errors import DataError, EngineError, gist
 
 _ATTEMPTS = 3  # at one share of a round
 _STARTS = 5  # of a job, each of which has taught the driver something about the model or the data
@@ -167,7 +170,7 @@ class RayRunner:
             try:
                 waiting[member.handle.start.remote(share, data, model)] = number
             except TypeError as cause:
-                raise not_portable(cause) from cause
+                raise _not_portable(cause) from cause
             member.model = self._shipment
 
         try:
@@ -228,10 +231,71 @@ class RayRunner:
         return [[ids[at] for at in sorted(members)] for _, _, members in sorted(shares, key=lambda share: share[1])]
 
 
+class Answers:
+    """What actors can ask of the driver during one job.
+
+    Args:
+        config: The one that the actors were sent.
+
+    Attributes:
+        program: The driver's own, for the data that the actors have seen.
+        names: The names of columns and classes that the actors were sent.
+    """
+
+    def __init__(self, cache: TrainerCache, config: Config, job: Job, versions: remote.Versions) -> None:
+        self._cache, self._config, self._job, self._versions = cache, config, job, versions
+        self.program: Program | None = None
+        self.names = cache.adapter.names
+
+    def to(self, question: Question) -> Any:
+        return getattr(self, question.method)(*question.arguments)
+
+    def population(self) -> bytes:
+        try:
+            return cluster.library().cloudpickle.dumps(self._job.clients)
+        except Exception as error:
+            raise _not_portable(error) from error
+
+    def agree(self, signature: Signature, theirs: Mapping[str, Any], adapter: Mapping[str, Any]) -> Aggregator:
+        """The job starts again if an actor went by less than the driver now knows, from this or another actor."""
+        cache, job = self._cache, self._job
+        names, settled = adapter["names"], cache.adapter.names
+        if names != self.names and settled not in (self.names, names):
+            raise PlanChanged(f"client {signature.source!r} has other columns or classes than another")
+        cache.adapter.restore({**adapter, "names": settled if names == self.names else names})
+        program = cache.program_for(signature, job.task)
+        if cache.config.for_clients(cache.model) != self._config:
+            raise PlanChanged("the model has only now been built")
+        if theirs != layout(program) or theirs != layout(self.program or program):
+            raise PlanChanged(f"for client {signature.source!r}, where {signature}, other weights are sparse")
+        self.program = program
+        return job.aggregator(program.plan).collector()
+
+    def whole(self, held: Mapping[int, str | None]) -> remote.Whole:
+        return self._versions.serve(self._variables(), held)
+
+    def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
+        return self._job.source.rows(self._variables()[position], rows)
+
+    def squared_norm(self, position: int) -> float:
+        return self._job.source.squared_norm(self._variables()[position])
+
+    def _variables(self) -> list[Any]:
+        assert self.program is not None
+        return self.program.plan.variables
+
+
+def _not_portable(error: Exception) -> DataError:
+    return DataError(
+        f"The clients, or a sampler, transform, algorithm or aggregator, cannot be sent to Ray's actors "
+        f"({gist(error)}). Open files, connections and datasets inside the function that needs them, not outside it."
+    )
+
+
 def _size(data: Any) -> int | None:
     """Roughly, since what a list means is settled only by the model."""
     part = data[min(len(data), 2) - 1] if isinstance(data, tuple) and data else data
-    return examples.length(part if isinstance(part, list) else next(iter(tf.nest.flatten(part)), None))
+    return examples.length(part if isinstance(part, list) else next(iter(keras_internals.tree.flatten(part)), None))
 
 
 def _in_memory(clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> Clients:
@@ -240,7 +304,7 @@ def _in_memory(clients: Clients, ids: Sequence[Any], failures: list[Failure]) ->
     for client in ids:
         try:
             data = clients[client]
-            found[client] = examples.ReadDataset.of(client, data) if isinstance(data, examples.DATASETS) else data
+            found[client] = datasets.ReadDataset.of(client, data) if datasets.is_dataset(data) else data
         except DataError:
             raise
         except Exception as error:

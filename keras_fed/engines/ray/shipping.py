@@ -13,15 +13,11 @@ import weakref
 from typing import Any
 
 import keras
-import numpy as np
-import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
-from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.engines.ray import cluster
 from keras_fed.errors import ModelError, gist
-from keras_fed.plumbing import aligned
 
 
 def dumps(model: keras.Model) -> bytes:
@@ -33,13 +29,15 @@ def dumps(model: keras.Model) -> bytes:
     slots = [v for optimizer in held for v in keras_internals.optimizer_variables(optimizer) if v.shape]
     emptied = {id(keras_internals.storage(variable)) for variable in (*keras_internals.weights(model), *slots)}
     waiting: collections.deque[Any] = collections.deque()
+    processes = backends.active().processes
 
     class Pickler(cluster.library().cloudpickle.CloudPickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             if keras_internals.is_graph_part(value):  # filled in later, so that a deep model needs no deep recursion
                 waiting.append(value)
                 return keras_internals.blank, (type(value), keras_internals.is_functional(value))
-            return keras_internals.reduced(value) or _reduced(value, emptied) or super().reducer_override(value)
+            special = keras_internals.reduced(value) or _reduced_weak(value) or processes.reduce(value, emptied)
+            return special or super().reducer_override(value)
 
     pickler = Pickler(stream := io.BytesIO())
     try:
@@ -55,7 +53,6 @@ def dumps(model: keras.Model) -> bytes:
 
 
 def loads(content: bytes) -> keras.Model:
-    tf.constant(0)  # starts TensorFlow, which `_backend.tensor` takes for granted
     unpickler = pickle.Unpickler(stream := io.BytesIO(content))
     model, floatx, exemptions = unpickler.load()
     keras.backend.set_floatx(floatx)
@@ -79,40 +76,10 @@ def _exemptions(model: keras.Model) -> list[tuple[Any, list[Any]]]:
     ]
 
 
-def _reduced(value: Any, emptied: set[int]) -> Any:
-    if isinstance(value, tf.Graph) or tf.is_symbolic_tensor(value):  # left over from a trace
-        return type(None), ()
+def _reduced_weak(value: Any) -> Any:
+    """Returns how to pickle a weak reference or a weak dict, and None for any other value."""
     if isinstance(value, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):
         return type(value), (dict(value),)
     if isinstance(value, weakref.ref) and value() is not None:
         return weakref.ref, (value(),)
-    if isinstance(value, tf.distribute.Strategy):
-        return tf.distribute.get_strategy, ()
-    if isinstance(value, tf.lookup.StaticHashTable):
-        return _static_table, (*value.export(), tf_internals.default_of(value))
-    if isinstance(value, tf.lookup.experimental.MutableHashTable):
-        return _mutable_table, (*value.export(), tf_internals.default_of(value))
-    if not isinstance(value, tf.Variable):
-        return None
-    source = keras_internals.storage(value)
-    keep = id(source) not in emptied
-    settings = {name: getattr(source, name) for name in ("trainable", "synchronization", "aggregation", "constraint")}
-    name = source.name.removesuffix(":0")
-    return _variable, (source.numpy() if keep else None, source.shape, source.dtype, name, settings)
-
-
-def _variable(value: Any, shape: tf.TensorShape, dtype: tf.DType, name: str, settings: dict[str, Any]) -> tf.Variable:
-    """Zeros that nothing touches take no memory."""
-    if value is None:
-        value = tf_internals.tensor(aligned.shareable(tuple(shape), np.dtype(dtype.as_numpy_dtype), np.zeros))
-    return tf.Variable(value, dtype=dtype, name=name, **settings)
-
-
-def _static_table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
-    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
-
-
-def _mutable_table(keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
-    table = tf.lookup.experimental.MutableHashTable(keys.dtype, values.dtype, default)
-    table.insert(keys, values)
-    return table
+    return None

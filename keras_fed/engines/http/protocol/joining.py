@@ -1,17 +1,18 @@
 """What a worker says of itself when it joins: its model, the form of its data, and the code that it has."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-
+from keras_fed import keras_internals
+from keras_fed.backends.config import Config
+from keras_fed.core import settings
 from keras_fed.data import names as data_names
 from keras_fed.data.batches.signature import Signature
-from keras_fed.engines.http.protocol import custom_code
 from keras_fed.engines.http.protocol.wire import Message, Refusal, malformed
-from keras_fed.errors import DataError
+from keras_fed.errors import ArgumentError, DataError
 from keras_fed.inspection import description
 from keras_fed.plumbing import serializer
 
@@ -73,7 +74,7 @@ class ExpectedWorker:
     names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def refusal(self, worker: Introduction) -> Refusal | None:
-        if problem := custom_code.lacking(self.custom_objects, worker.custom_objects):
+        if problem := _lacking(self.custom_objects, worker.custom_objects):
             return Refusal(409, "unable", problem)
         if any(worker.forms.values()) and (refusal := self.other_model(worker)):  # else it need not be built
             return refusal
@@ -133,7 +134,8 @@ def _signature(described: Any) -> Signature | None:
                 raise ValueError(f"{spec} is no type of data")
             size += 1 if spec["kind"] == "sparse" else math.prod(n or 1 for n in shape)
         x, y, weight = plain["structure"]
-        if size > _EXAMPLE_SIZE or set(filter(None, tf.nest.flatten([x, y, weight]))) != set(plain["specs"]):
+        columns = set(filter(None, keras_internals.tree.flatten([x, y, weight])))
+        if size > _EXAMPLE_SIZE or columns != set(plain["specs"]):
             raise ValueError("its examples are too large, or its structure names other columns than its specs")
         return Signature.from_plain({**plain, "structure": (x, y, weight)})
     except Exception as error:
@@ -142,3 +144,33 @@ def _signature(described: Any) -> Signature | None:
 
 def _no_array(_: int) -> Any:
     raise ValueError("it refers to an array")
+
+
+def custom_names(config: Config) -> list[str]:
+    """Returns the names that a worker's `custom_objects` needs. Raises for code that a name cannot stand for."""
+    by_name: dict[str, Any] = {}
+    for item in config.algorithm, *config.update_transforms:
+        name = settings.name_of(item)
+        from_class = not hasattr(item, "__name__") and settings.LEFT_OUT not in settings.describe(item)
+        code = type(item) if from_class else item  # what the worker is given under that name
+        nameless = name == settings.CUSTOM + "<lambda>" or isinstance(item, functools.partial)
+        if nameless or by_name.setdefault(name, code) is not code:
+            raise ArgumentError(
+                f"Code is never sent to workers, so they must know each transform by its name, and {_unprefixed(name)!r} "
+                "is not a name of its own. Define it with `def`, and pass it to run_worker in `custom_objects`."
+            )
+    return [_unprefixed(name) for name in by_name if name.startswith(settings.CUSTOM)]
+
+
+def _lacking(needed: Collection[str], given: Collection[str]) -> str | None:
+    """Says what a worker lacks, with the fix."""
+    for name in (name for name in needed if name not in given):
+        return (
+            f"This run uses {name}, which the worker does not have. Code is never sent, so pass "
+            f"custom_objects={{{name!r}: {name}}} to run_worker."
+        )
+    return None
+
+
+def _unprefixed(name: str) -> str:
+    return name.removeprefix(settings.CUSTOM)

@@ -43,6 +43,20 @@ class Refusal(Exception):
         return Refusal(self.status, self.code, str(self))
 
 
+class Declined(Exception):
+    """A site does not take a task. Its worker raises this, and the store records it as that client's failure.
+
+    The text goes to the server, so it must say nothing about the data.
+
+    Attributes:
+        detail: Further text that only the site sees.
+    """
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason)
+        self.detail = detail
+
+
 def malformed(problem: str) -> Refusal:
     return Refusal(400, "malformed", f"The message is malformed: {problem}.")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from keras_fed.engines.http.protocol.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.protocol.joining import Introduction
-from keras_fed.engines.http.protocol.wire import Message, malformed
+from keras_fed.engines.http.protocol.wire import Declined, Message, malformed
 
 
 class WorkerFailed(Exception):
@@ -20,8 +20,7 @@ class WorkerLeft(WorkerFailed):
     """What a worker has reported before it stopped."""
 
 
-class WorkerDeclined(WorkerFailed):
-    """Why a site has not taken a task."""
+WorkerDeclined = Declined
 
 
 class PostedTask:
@@ -55,7 +54,7 @@ class PostedTask:
         """What `_read` gives, or the exception that the worker has reported."""
         if (error := message.field("error", str, None)) is None:
             return self._read(client, message)
-        kind = WorkerDeclined if message.field("declined", bool, None) else WorkerFailed
+        kind = Declined if message.field("declined", bool, None) else WorkerFailed
         kind = WorkerLeft if message.field("leaving", bool, None) else kind
         return kind("".join(filter(str.isprintable, error[:500])))
 

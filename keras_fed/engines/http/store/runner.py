@@ -25,7 +25,7 @@ from keras_fed.data.clients import Clients
 from keras_fed.data.examples import Elsewhere
 from keras_fed.engines import remote
 from keras_fed.engines.contract import AdaptPass, AdaptResult, Job
-from keras_fed.engines.http.protocol import custom_code, tasks
+from keras_fed.engines.http.protocol import joining, tasks
 from keras_fed.engines.http.protocol.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.protocol.final_model import FinalModel
 from keras_fed.engines.http.protocol.joining import ExpectedWorker
@@ -64,7 +64,7 @@ class StoreRunner:
         self._versions, self._fork = remote.Versions(), object()
         self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key at that time
         as_made = description.of(cache.model) if readiness.hinders_calls(cache.model) else None
-        self.final = FinalModel(cache, expected=ExpectedWorker(None, as_made, custom_code.names(cache.config)))
+        self.final = FinalModel(cache, expected=ExpectedWorker(None, as_made, joining.custom_names(cache.config)))
         if cache.model.built:
             self._describe()
         if not task_queue.final.is_used:  # the workers of another run are not sent away before this one needs them

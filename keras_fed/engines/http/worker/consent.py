@@ -15,24 +15,13 @@ from keras_fed.adaptation import layers
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.core.task import Batching, Sampler
 from keras_fed.engines.http.protocol import tasks
+from keras_fed.engines.http.protocol.wire import Declined
 from keras_fed.engines.secure.protocol import primitives
 from keras_fed.errors import SettingWarning
 from keras_fed.plumbing import checks
 from keras_fed.updates.transform import Transform, as_transform, checked_transforms
 
 _FEWEST = 20  # examples that a task must use by default
-
-
-class Declined(Exception):
-    """The site does not take this task. The text goes to the server, so it says nothing of the data.
-
-    Attributes:
-        detail: What only the site is told.
-    """
-
-    def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(reason)
-        self.detail = detail
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 
 from keras_fed.engines.http.protocol import tasks
 from keras_fed.engines.http.protocol.final_model import FinalFetch
-from keras_fed.engines.http.protocol.wire import Message, Refusal
+from keras_fed.engines.http.protocol.wire import Declined, Message, Refusal
 from keras_fed.engines.http.worker.connection import Connection, Unreachable
-from keras_fed.engines.http.worker.consent import Declined
 from keras_fed.engines.http.worker.task_handler import TaskHandler
 from keras_fed.errors import ClientWarning, EngineError, Error, gist
 

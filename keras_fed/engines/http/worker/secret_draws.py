@@ -2,16 +2,14 @@
 
 import contextlib
 import random
-import secrets
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends
 
 _LOCK = threading.Lock()
 _SCRIPTS_STATES: list[Any] = []  # of Python and NumPy, for each task that runs here. The first is the script's
@@ -30,7 +28,7 @@ class SecretDraws:
             _SCRIPTS_STATES.append((random.getstate(), np.random.get_state()))
             if self._is_first:
                 self._is_first = False
-                self._replace_lasting_seeds()
+                backends.active().processes.reseed(self._model)
             random.seed()
             np.random.seed()
         try:
@@ -41,11 +39,3 @@ class SecretDraws:
                 if not _SCRIPTS_STATES:
                     random.setstate(of_python)
                     np.random.set_state(of_numpy)
-
-    def _replace_lasting_seeds(self) -> None:
-        if tf.compat.v1.random.get_seed(None)[0] is not None:
-            keras.utils.set_random_seed(secrets.randbits(32))  # which is all that it takes
-            tf.random.set_seed(secrets.randbits(62))
-        for held in (held for layer in keras_internals.layers(self._model) for held in vars(layer).values()):
-            if isinstance(held, tf.random.Generator):
-                held.reset_from_seed(secrets.randbits(128))

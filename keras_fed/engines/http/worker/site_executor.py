@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_fed.backends.contract import Program
+from keras_fed.client import named_arrays, packing
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import ClientTrainer, RowSource
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Batching, Task
+from keras_fed.core.update import values_of
 from keras_fed.data.batches.batching import ClientBatches
 from keras_fed.data.clients import Clients
-from keras_fed.engines.contract import Job
+from keras_fed.engines.contract import Job, layout
+from keras_fed.engines.http.protocol.wire import Message
 from keras_fed.engines.http.worker import used_examples
+from keras_fed.engines.http.worker.connection import Connection
 from keras_fed.engines.http.worker.consent import Consent
-from keras_fed.engines.remote import RemoteExecutor
+from keras_fed.engines.remote import RemoteExecutor, Whole
+from keras_fed.errors import EngineError
 
 
 class SiteExecutor(RemoteExecutor):
@@ -73,3 +79,48 @@ class _AmongAllRows:
 
     def squared_norm(self, variable: Any) -> float:
         return self.source.squared_norm(variable)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoreWeights:
+    """The task store as the `WeightSource` of one task."""
+
+    connection: Connection
+    path: str
+    layout: Mapping[str, Any]
+    packs_ids: bool
+    on_use: Callable[[Sequence[Any]], None]  # is told of variables before they get the server's values
+
+    def agree(self, program: Program) -> None:
+        self.on_use(program.plan.variables)
+        if (ours := layout(program)) != self.layout:
+            pairs = zip(program.plan.weights, ours["weights"], self.layout["weights"], strict=False)
+            what = next(
+                (f"weight {w.path!r} is {a} here and {b} there" for w, a, b in pairs if a != b),
+                "metrics or other variables differ",
+            )
+            raise EngineError(
+                f"The worker's model trains otherwise than the server's: its {what}. Make and compile it as the "
+                "server's, and give its data the same form as other workers'."
+            )
+
+    def whole(self, held: Mapping[int, str | None]) -> Whole:
+        answer = self._ask("weights", Message({"held": {str(i): version for i, version in held.items()}}))
+        return {int(i): (answer.tensors[i], version) for i, version in answer.field("versions", dict).items()}
+
+    def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
+        request = Message({"weight": position}, {"rows": rows.astype(np.int64)})
+        if self.packs_ids:
+            parts, content = packing.pack(request.tensors)
+            request = Message({"weight": position, "parts": parts}, {"packed": np.frombuffer(content, np.uint8)})
+        return self._ask("rows", request).tensors["values"]
+
+    def squared_norm(self, position: int) -> float:
+        return float(self._ask("rows", Message({"weight": position, "norm": True})).tensors["squared_norm"])
+
+    def payloads(self) -> dict[Any, np.ndarray]:
+        arrays = named_arrays.unflatten(self._ask("payloads", Message()).tensors)
+        return {key: values_of(array) for key, array in arrays.items()}
+
+    def _ask(self, name: str, message: Message) -> Message:
+        return self.connection.call(f"{self.path}/{name}", message) or Message()

@@ -8,7 +8,7 @@ import functools
 import math
 import secrets
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -17,32 +17,29 @@ import numpy as np
 from keras_fed.adaptation import readiness
 from keras_fed.adaptation.summarizer import Summarizer
 from keras_fed.backends.config import Config
-from keras_fed.backends.contract import Program
-from keras_fed.client import named_arrays, packing
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.results import ClientResults, Failure
 from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.run import RunIdentity
 from keras_fed.core.task import Batching, Task
-from keras_fed.core.update import values_of
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.clients import Clients
 from keras_fed.engines import remote
-from keras_fed.engines.contract import Job, layout
+from keras_fed.engines.contract import Job
 from keras_fed.engines.http.protocol import adapted_layers, joining, results, tasks
-from keras_fed.engines.http.protocol.wire import Message
+from keras_fed.engines.http.protocol.wire import Declined, Message
 from keras_fed.engines.http.worker import secure_work, secure_worker
 from keras_fed.engines.http.worker.connection import Connection
-from keras_fed.engines.http.worker.consent import Consent, Declined, describe
+from keras_fed.engines.http.worker.consent import Consent, describe
 from keras_fed.engines.http.worker.lazy_tables import Unallocated
 from keras_fed.engines.http.worker.lent_model import LentModel
 from keras_fed.engines.http.worker.secret_draws import SecretDraws
-from keras_fed.engines.http.worker.site_executor import SiteExecutor
+from keras_fed.engines.http.worker.site_executor import SiteExecutor, StoreWeights
 from keras_fed.engines.http.worker.state_store import ClientStateStore
 from keras_fed.engines.round_result import Details
 from keras_fed.engines.secure.members import Unaggregated
-from keras_fed.errors import ClientWarning, EngineError
+from keras_fed.errors import ClientWarning
 from keras_fed.inspection import description
 
 _NO_EXAMPLES = Message({"examples": 0})
@@ -184,7 +181,7 @@ class TaskHandler:
         task = tasks.read(message, self._next_seed(), self._consent.sampler, self._custom_objects)
         if task.returns_update:
             task = dataclasses.replace(task, site_transforms=self._consent.transforms)
-        executor.server = store = _Store(
+        executor.server = store = StoreWeights(
             connection, f"tasks/{fields['lease']}", fields["layout"], bool(task.transforms), self.lent.note
         )
         executor.cache.start_call()
@@ -254,48 +251,3 @@ class TaskHandler:
 def _raise_any(failures: list[Failure]) -> None:
     if failures:
         raise failures[0].error
-
-
-@dataclasses.dataclass(frozen=True)
-class _Store:
-    """The task store as the `WeightSource` of one task."""
-
-    connection: Connection
-    path: str
-    layout: Mapping[str, Any]
-    packs_ids: bool
-    on_use: Callable[[Sequence[Any]], None]  # is told of variables before they get the server's values
-
-    def agree(self, program: Program) -> None:
-        self.on_use(program.plan.variables)
-        if (ours := layout(program)) != self.layout:
-            pairs = zip(program.plan.weights, ours["weights"], self.layout["weights"], strict=False)
-            what = next(
-                (f"weight {w.path!r} is {a} here and {b} there" for w, a, b in pairs if a != b),
-                "metrics or other variables differ",
-            )
-            raise EngineError(
-                f"The worker's model trains otherwise than the server's: its {what}. Make and compile it as the "
-                "server's, and give its data the same form as other workers'."
-            )
-
-    def whole(self, held: Mapping[int, str | None]) -> remote.Whole:
-        answer = self._ask("weights", Message({"held": {str(i): version for i, version in held.items()}}))
-        return {int(i): (answer.tensors[i], version) for i, version in answer.field("versions", dict).items()}
-
-    def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
-        request = Message({"weight": position}, {"rows": rows.astype(np.int64)})
-        if self.packs_ids:
-            parts, content = packing.pack(request.tensors)
-            request = Message({"weight": position, "parts": parts}, {"packed": np.frombuffer(content, np.uint8)})
-        return self._ask("rows", request).tensors["values"]
-
-    def squared_norm(self, position: int) -> float:
-        return float(self._ask("rows", Message({"weight": position, "norm": True})).tensors["squared_norm"])
-
-    def payloads(self) -> dict[Any, np.ndarray]:
-        arrays = named_arrays.unflatten(self._ask("payloads", Message()).tensors)
-        return {key: values_of(array) for key, array in arrays.items()}
-
-    def _ask(self, name: str, message: Message) -> Message:
-        return self.connection.call(f"{self.path}/{name}", message) or Message()

@@ -12,7 +12,7 @@ from keras_fed.data.batches.batching import Batcher, BatchSpan, ClientBatches
 from keras_fed.data.batches.signature import WEIGHT
 from keras_fed.data.clients import Clients
 from keras_fed.data.columns import Dense
-from keras_fed.data.examples import DATASETS
+from keras_fed.data.datasets import is_dataset
 from keras_fed.data.info import ListInfo
 from keras_fed.data.matching.inputs import Examples
 
@@ -25,7 +25,7 @@ def count(batches: ClientBatches, clients: Clients, batching: Batching, round_in
     held = batches.held_examples()
     epochs = (_used(runs, held) for runs in batches.varied_epochs())
     data = None if clients._collation.collate is None else clients[batches.client]
-    if data is None or isinstance(data, DATASETS):
+    if data is None or is_dataset(data):
         return min(_count(numbers, weights) for numbers, weights in epochs if len(numbers))
 
     # `collate` makes new examples for each batch, so a repeat shows only in what it was given.
