@@ -1,4 +1,4 @@
-"""Runs clients in another process than the server's, on a copy of the model that fetches what it needs."""
+"""Runs clients outside the server's process, on a copy of the model that fetches the weights it needs."""
 
 from __future__ import annotations
 
@@ -21,28 +21,33 @@ from keras_fed.data.batches.batching import ClientBatches
 from keras_fed.engines.local import LocalRunner
 from keras_fed.plumbing import aligned
 
-Whole = dict[int, tuple[np.ndarray, str]]  # by position: a weight's value, and its version if that was asked for
+Whole = dict[int, tuple[np.ndarray, str]]  # by a weight's position: its value, and its version if one was asked for
 
 
 class WeightSource(Protocol):
-    """The way to the server. Weights go by their position in the plan."""
+    """How another process fetches the server's weights. A weight is named by its position in the plan."""
 
     def agree(self, program: Program) -> None:
         """Raises if the server cannot use the results of this program."""
 
     def whole(self, held: Mapping[int, str | None]) -> Whole:
-        """Those of these weights of which the server has another version. With None, no version is wanted."""
+        """Returns the whole weights whose version on the server differs from the one in `held`.
 
-    def rows(self, position: int, rows: np.ndarray) -> np.ndarray: ...
+        A weight whose entry is None is always returned, and without a version.
+        """
 
-    def squared_norm(self, position: int) -> float: ...
+    def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
+        """Returns these rows of an embedding table."""
+
+    def squared_norm(self, position: int) -> float:
+        """Returns the sum of the squares of a whole embedding table."""
 
 
 class RemoteExecutor(LocalRunner):
-    """The local runner, for a Ray actor or a worker. It is also the `RowSource` of its own jobs.
+    """The local runner as a Ray actor or a worker uses it. It is also the `RowSource` of its own jobs.
 
     Attributes:
-        server: To be set for each task.
+        server: Where the weights come from. It must be set before each task.
     """
 
     server: WeightSource
@@ -50,7 +55,7 @@ class RemoteExecutor(LocalRunner):
     def __init__(self, cache: TrainerCache, threads: int | None = None) -> None:
         super().__init__(cache, threads)
         self._positions: dict[int, int] = {}
-        self._versions: dict[int, str] = {}  # by `id`, of the variables that are held here and not trained
+        self._versions: dict[int, str] = {}  # by `id` of a variable, the server's version that it holds
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
         values = aligned.shareable((len(rows), *variable.shape[1:]), keras_internals.dtype_of(variable))
@@ -61,6 +66,7 @@ class RemoteExecutor(LocalRunner):
         return self.server.squared_norm(self._positions[id(variable)])
 
     def _with_weights(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
+        """Returns the trainer for these clients, after fetching the weights that do not travel by rows."""
         trainer = self.cache.trainer(group, task)
         self.server.agree(trainer.program)
         plan, weights, variables = trainer.plan, trainer.plan.weights, trainer.plan.variables
@@ -74,7 +80,7 @@ class RemoteExecutor(LocalRunner):
             changed |= layer_state.copies(plan.model, variables[i]) and bool((read(variables[i]) != value).any())
             _write(variables[i], value)
             self._versions[id(variables[i])] = version
-        if changed:  # the trace holds the old statistics by value
+        if changed:  # the trace has a Normalization's old moments as constants, so it is made again
             layer_state.refresh(plan.model)
             self.cache.drop_stale()
             return self._with_weights(group, task)
@@ -82,7 +88,7 @@ class RemoteExecutor(LocalRunner):
 
 
 def whole_positions(plan: ModelPlan) -> list[int]:
-    """Those among `plan.variables` that are not fetched by rows."""
+    """Returns the positions in `plan.variables` of those that are fetched whole, and not by rows."""
     return [i for i in range(len(plan.variables)) if i >= len(plan.weights) or not plan.weights[i].sparse]
 
 
@@ -94,7 +100,7 @@ def _write(variable: Any, value: np.ndarray) -> None:
 
 
 class Versions:
-    """The server's side of `WeightSource.whole`, by which a weight that stays as it is travels once."""
+    """Answers `WeightSource.whole` on the server. Versions let a weight that does not change be sent only once."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[np.ndarray, str]] = {}  # by `id` of a variable, its last value and version
@@ -121,7 +127,7 @@ class Versions:
 
 
 class Rates:
-    """The learning rates of a model's optimizers, which the server reads and the other side sets."""
+    """The learning rates of a model's optimizers. The server reads them each round, and other processes set them."""
 
     def __init__(self, model: keras.Model) -> None:
         held, weights = (

@@ -1,4 +1,8 @@
-"""What runs inside an actor. It has no way to call the driver, so each of its calls returns a question or a result."""
+"""The code that runs inside a Ray actor.
+
+An actor cannot call the driver. So it works on a thread, and each of its methods returns either a `Question`, which the
+driver answers with the next call, or the final `ShareResult`.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ from keras_fed.errors import Error, RoundError, gist
 
 
 class Shipment(NamedTuple):
-    """A model as `shipping` writes it, with its config. An actor gets it once."""
+    """A model as `shipping.dumps` pickles it, with its config. Each actor gets it once."""
 
     model: bytes
     config: Config
@@ -43,24 +47,24 @@ class Share:
     task: Task
     details: Details
     rates: Sequence[float]
-    adapter: Mapping[str, Any]  # what the first data has settled
-    signature: Signature | None  # a form of data that the program must serve too
-    call: int  # goes up with each call of the user's
+    adapter: Mapping[str, Any]  # the `DataAdapter`'s state: the columns and classes that the first data fixed
+    signature: Signature | None  # a form of data that the actor's program must also accept
+    call: int  # counts the user's calls of `fit`, `evaluate` and the like
     ids: Sequence[Any] = ()
     states: Mapping[Any, ClientState] = dataclasses.field(default_factory=dict)
-    foreseen: Sequence[tuple[Question, Any]] = ()  # answers to what the actor asked last time, to save it the wait
+    foreseen: Sequence[tuple[Question, Any]] = ()  # answers to the actor's usual questions, to save round trips
     survey: AdaptPass | None = None
 
 
 class Question(NamedTuple):
-    """A call of a method of the driver's `Answers`."""
+    """An actor's request to the driver, as the name and arguments of a method of `Answers`."""
 
     method: str
     arguments: tuple[Any, ...]
 
 
 class ShareResult(NamedTuple):
-    """How a share has ended."""
+    """The outcome of a share: its value and the clients that failed, or the error that ended it."""
 
     value: Any
     failures: list[Failure]
@@ -68,29 +72,36 @@ class ShareResult(NamedTuple):
 
 
 class Actor:
-    """Runs shares on a `RemoteExecutor`, whose `WeightSource` it is."""
+    """Runs shares on a `RemoteExecutor`, and serves as its `WeightSource` by asking the driver."""
 
     def __init__(self, threads: int) -> None:
         backends.active().processes.limit_threads(threads)
         self._threads = threads
-        self._asking = threading.Lock()  # threads take turns
+        self._asking = threading.Lock()  # one question at a time, from all of the actor's threads
         self._outgoing: queue.SimpleQueue[Question | ShareResult] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._populations: dict[int, Clients] = {}
 
     def ready(self) -> None:
-        """Returns once the actor has its place."""
+        """Does nothing. The driver calls it to learn when Ray has started the actor."""
 
     def start(self, share: Share, clients: Clients | int, model: Shipment | None) -> Question | ShareResult:
-        """`clients` is the cohort's data, or the number of a lazy source, which is asked for once."""
+        """Starts work on a share, and returns its first question or its result.
+
+        Args:
+            clients: The share's data, or the number of a lazy population, which the actor fetches once.
+            model: None if the actor has the current model already.
+        """
         threading.Thread(target=self._work, args=(share, clients, model), daemon=True).start()
         return self._outgoing.get()
 
     def answer(self, value: Any) -> Question | ShareResult:
+        """Takes the answer to the last question, and returns the next question or the result."""
         self._answers.put(value)
         return self._outgoing.get()
 
     def _ask(self, method: str, *arguments: Any) -> Any:
+        """Returns the driver's answer to a question, and blocks until it has come."""
         for question, answer in self._foreseen:
             if question.method == method and question.arguments == arguments:
                 return answer
@@ -118,6 +129,7 @@ class Actor:
         self._executor.server, self._rates, self._call = self, remote.Rates(model), -1
 
     def _population(self, number: int) -> Clients:
+        """Returns a lazy population by its number. The last four are kept."""
         if number not in self._populations:
             recent = dict(list(self._populations.items())[-3:])
             self._populations = recent | {number: cluster.library().cloudpickle.loads(self._ask("population"))}
@@ -144,7 +156,7 @@ class Actor:
         failures += result.failures
         return dataclasses.replace(result, program=None, failures=[])
 
-    # The executor's way to the server.
+    # The `WeightSource` protocol.
 
     def agree(self, program: Program) -> None:
         adapter = self._executor.cache.adapter.state()
@@ -162,10 +174,11 @@ class Actor:
 
 
 class Abandoned(Error):
-    """The answer to every question of a job that the driver has given up."""
+    """The driver's answer to every question of a job that it has given up. The actor raises it."""
 
 
 def _portable(error: BaseException) -> BaseException:
+    """Returns an error that survives pickling: this one with its traceback as a note, or else a `RoundError`."""
     pickling = cluster.library().cloudpickle
     if not isinstance(error, Error) and error.__traceback__:
         error.add_note(f"On a Ray actor:\n{''.join(traceback.format_tb(error.__traceback__)[-5:])}")

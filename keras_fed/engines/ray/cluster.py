@@ -1,4 +1,7 @@
-"""Joins a Ray that is running, or starts one that stays on this machine."""
+"""Joins a running Ray, or starts one that stays on this machine.
+
+Every private name of Ray that keras_fed uses is in this module.
+"""
 
 import contextlib
 import importlib
@@ -22,6 +25,7 @@ def library() -> Any:
 
 
 def connect(address: str | None) -> Any:
+    """Returns the `ray` module, connected to `address`, to a Ray that runs here, or else to a new one."""
     ray = library()
     if ray.is_initialized():
         return ray
@@ -41,10 +45,11 @@ def connect(address: str | None) -> Any:
 
 
 def _running_here() -> str | None:
-    """The address of a Ray on this machine that answers: that of the last `ray start`, or one among the processes.
+    """Returns the address of a Ray on this machine that accepts connections, or None.
 
-    Ray's own search, "auto", also takes one that was killed and left its address behind, or one in another network
-    namespace, and waits seven minutes for it.
+    It tries that of the last `ray start`, and then those of running processes. Ray's own search, `address="auto"`, also
+    takes a Ray that was killed and left its address behind, or one in another network namespace, and waits seven
+    minutes for it.
     """
     services = library()._private.services
     for address in filter(None, [services.find_bootstrap_address(None), *sorted(services.find_gcs_addresses())]):
@@ -55,9 +60,9 @@ def _running_here() -> str | None:
 
 
 def may_grow() -> bool:
-    """Whether nodes can still come, which they do not to a Ray that this process has started for itself.
+    """Returns whether the cluster might get more nodes. A Ray that this process has started for itself does not.
 
-    Of any other cluster it cannot be known: only some of Ray's autoscalers report their limits.
+    Any other cluster is assumed to, since only some of Ray's autoscalers report their limits.
     """
     node = library()._private.worker._global_node
     return node is None or not node.is_head()

@@ -17,10 +17,11 @@ from keras_fed.plumbing import checks
 class Ray(Engine):
     """Runs clients on long-lived actors of a Ray cluster. It needs the extra `ray`.
 
-    Actors start with the first round. They end with `close()`, at the end of a `with`, or with the engine.
+    Actors start with the first round. They end with `close()`, at the end of a `with` block, or when the engine is
+    garbage collected.
 
     Args:
-        address: That of a cluster. By default, the Ray that is running, or else a new one on this machine.
+        address: The cluster's address. By default, the Ray that is running here, or else a new one on this machine.
         workers: The number of actors. By default, as many as the cluster has room for. With more than that, the
             first round waits five minutes for the cluster to grow.
         num_cpus: Cores for each actor.

@@ -1,4 +1,4 @@
-"""The actors of one engine."""
+"""Starts, replaces and ends the actors of one Ray engine."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from keras_fed.engines.ray import cluster
 from keras_fed.engines.ray.actor import Actor
 from keras_fed.errors import EngineError, SettingWarning
 
-PATIENCE = 300  # seconds that an actor may wait for a place, as while a cluster grows
+PATIENCE = 300  # seconds that an actor may wait for resources, for example while a cluster grows
 
 
 @dataclasses.dataclass
@@ -21,7 +21,7 @@ class PooledActor:
     """One actor of a pool."""
 
     handle: Any
-    model: Any = None  # the shipment that it has been sent
+    model: Any = None  # the last `Shipment` that it was sent
 
 
 class Pool:
@@ -33,6 +33,7 @@ class Pool:
         self._job = None
 
     def members(self) -> list[PooledActor]:
+        """Returns the actors, after starting them if need be."""
         ray = cluster.connect(self._address)
         if not self._members or self._job != self._identity(ray):  # Ray may have been shut down and started again
             self._members, self._job = [], self._identity(ray)
@@ -40,6 +41,7 @@ class Pool:
         return self._members
 
     def replace(self, member: PooledActor) -> None:
+        """Starts a new actor in place of one that has died."""
         ray = cluster.library()
         ray.kill(member.handle)
         member.handle, member.model = self._started(ray, 1)[0].handle, None
@@ -52,10 +54,13 @@ class Pool:
 
     @staticmethod
     def _identity(ray: Any) -> Any:
+        """Returns a value that changes when Ray is shut down and started again."""
         context = ray.get_runtime_context()
         return context.get_job_id(), context.get_node_id()
 
     def _count(self, ray: Any) -> int:
+        """Returns how many actors to start. Raises or warns if the cluster has no room for them."""
+
         def room(resources: Mapping[str, float]) -> int:
             return min(int(resources.get(name, 0) / n + 1e-9) for name, n in self._needs.items())
 
@@ -75,6 +80,7 @@ class Pool:
         return count
 
     def _started(self, ray: Any, count: int) -> list[PooledActor]:
+        """Starts actors, and returns them once all are ready."""
         resources = dict(self._needs)
         cpus, gpus = resources.pop("CPU"), resources.pop("GPU", 0)
         kind = ray.remote(
@@ -95,7 +101,7 @@ class Pool:
                 f"An actor could not start. Every node needs keras_fed and the same Python packages. Ray said: {error}"
             ) from error
         if late:
-            for member in members:  # or they would hold their places, and keep an autoscaler adding nodes
+            for member in members:  # otherwise they would hold resources, and an autoscaler would keep adding nodes
                 ray.kill(member.handle)
             raise EngineError(
                 f"{len(late)} of {count} actors found no place within {PATIENCE} s. Close other engines that hold the "

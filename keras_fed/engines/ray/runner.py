@@ -1,4 +1,4 @@
-"""The driver's side of a round on Ray: deals the cohort out, answers the actors' questions, and merges their sums."""
+"""The driver's side of a round on Ray: splits the cohort, answers the actors' questions, and merges their sums."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ from keras_fed.engines.ray.pool import Pool, PooledActor
 from keras_fed.engines.round_result import RoundResult
 from keras_fed.errors import DataError, EngineError, gist
 
-_ATTEMPTS = 3  # at one share of a round
-_STARTS = 5  # of a job, each of which has taught the driver something about the model or the data
+_ATTEMPTS = 3  # at one share of a round, if actors die
+_STARTS = 5  # of one job, which starts again whenever the driver learns something new about the model or the data
 _NUMBERS = itertools.count()
 
 
@@ -46,10 +46,10 @@ class RayRunner:
         self._cache, self._pool = cache, pool
         self._versions = remote.Versions()
         self._shipment: Shipment | None = None
-        self._key: Any = None  # the cache's, when the shipment was made
+        self._key: Any = None  # the cache's key when the shipment was made
         self._call, self._has_seen_data, self._widened = -1, False, False
         self._usual: dict[tuple[int, bool, bool], dict[str, Question]] = {}  # by actor and kind of task
-        self._populations: list[tuple[Clients, int, dict[Any, int]]] = []  # lazy ones, with a number and known sizes
+        self._populations: list[tuple[Clients, int, dict[Any, int]]] = []  # lazy, each with its number and known sizes
 
     def run(self, job: Job) -> RoundResult:
         result = RoundResult()
@@ -87,7 +87,7 @@ class RayRunner:
         return AdaptResult(count, None, total)
 
     def _form(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
-        """The first client with examples also fixes the order of columns for all actors."""
+        """Finds the form of the data from the first client with examples, which fixes the order of columns too."""
         for client in job.cohort:
             (result,) = self._attempt("gather", dataclasses.replace(job, cohort=[client]), failures, survey)[1]
             clients, signature, _, adapter = result.value
@@ -101,7 +101,11 @@ class RayRunner:
         return "Clients run on Ray's actors."
 
     def _work(self, kind: str, job: Job, failures: list[Failure]) -> tuple[Program | None, list[Any]]:
-        """The driver's own program for what the actors have seen, and their results in the order of their shares."""
+        """Runs a job on the actors, and starts it again while the plan changes.
+
+        Returns the driver's own program for the data that the actors have seen, and their results in the order of their
+        shares.
+        """
         if kind != "prepare" and not self._has_seen_data:  # the first client fixes the order of columns for all actors
             self.prepare(job, [])
         for _ in range(_STARTS):
@@ -118,6 +122,7 @@ class RayRunner:
     def _attempt(
         self, kind: str, job: Job, failures: list[Failure], survey: AdaptPass | None = None
     ) -> tuple[Answers, list[ShareResult]]:
+        """Splits a job into a share for each actor, and runs them once."""
         cache, task, members = self._cache, job.task, self._pool.members()
         shipment = self._look_at_model()
         signature = cache.seen(task) if self._widened else None
@@ -139,7 +144,11 @@ class RayRunner:
         return answers, results
 
     def _look_at_model(self) -> Shipment:
-        """The user may have changed the model, or the function that loads a client, since their last call."""
+        """Returns the model's shipment, which is made again if the model has changed.
+
+        Lazy populations get new numbers with each of the user's calls, since the function that loads a client may have
+        changed too.
+        """
         cache = self._cache
         if self._call != cache.calls:
             self._call, self._widened, self._usual = cache.calls, False, {}
@@ -150,14 +159,19 @@ class RayRunner:
         return self._shipment
 
     def _usual_of(self, member: PooledActor, task: Task) -> dict[str, Question]:
+        """Returns, by method, the questions that this actor asks at the start of every task of this kind."""
         return self._usual.setdefault((id(member), task.training, task.reconstructing), {})
 
     def _note(self, member: PooledActor, share: Share, question: Question, answer: Any) -> None:
-        """Every round begins with the same two questions, once an actor has the weights that do not change."""
+        """Remembers a question that the actor will ask again, so that its next share can carry the answer.
+
+        Once an actor has the weights that do not change, it begins every round with the same two questions.
+        """
         if question.method == "agree" or (question.method == "whole" and not any(v for _, v in answer.values())):
             self._usual_of(member, share.task)[question.method] = question
 
     def _converse(self, calls: list[tuple[PooledActor, tuple[Share, Any]]], answers: Answers) -> list[ShareResult]:
+        """Starts the shares, and answers their questions until all have ended. An actor that dies is replaced."""
         ray = cluster.library()
         results: dict[int, ShareResult] = {}
         waiting: dict[Any, int] = {}
@@ -214,12 +228,16 @@ class RayRunner:
         return [results[number] for number in range(len(calls))]
 
     def _known(self, clients: Clients) -> tuple[int, dict[Any, int]]:
+        """Returns the number of a lazy population, and the sizes of its clients that have run. Four are kept."""
         known = next((each for each in self._populations if each[0] is clients), None) or (clients, next(_NUMBERS), {})
         self._populations = [*[each for each in self._populations if each is not known][-3:], known]
         return known[1:]
 
     def _shares(self, clients: Clients, ids: Sequence[Any], count: int) -> list[list[Any]]:
-        """Of equal size in examples. A lazy client's size is known once it has run, and taken as typical until then."""
+        """Splits the clients into at most `count` lists with about the same number of examples.
+
+        A lazy client's size is known only once it has run. Until then it counts as average.
+        """
         known = self._known(clients)[1] if clients._is_lazy else {client: _size(clients[client]) for client in ids}
         typical = statistics.fmean(list(filter(None, map(known.get, ids))) or [1])
         sizes = [known.get(client) or typical for client in ids]
@@ -232,13 +250,13 @@ class RayRunner:
 
 
 class Answers:
-    """What actors can ask of the driver during one job.
+    """The driver's answers to what actors ask during one job.
 
     Args:
-        config: The one that the actors were sent.
+        config: The config that the actors were sent.
 
     Attributes:
-        program: The driver's own, for the data that the actors have seen.
+        program: The driver's own program for the data that the actors have seen.
         names: The names of columns and classes that the actors were sent.
     """
 
@@ -251,13 +269,18 @@ class Answers:
         return getattr(self, question.method)(*question.arguments)
 
     def population(self) -> bytes:
+        """Returns the job's lazy clients, pickled."""
         try:
             return cluster.library().cloudpickle.dumps(self._job.clients)
         except Exception as error:
             raise _not_portable(error) from error
 
     def agree(self, signature: Signature, theirs: Mapping[str, Any], adapter: Mapping[str, Any]) -> Aggregator:
-        """The job starts again if an actor went by less than the driver now knows, from this or another actor."""
+        """Checks an actor's plan against the driver's, and returns the aggregator that the actor is to use.
+
+        Raises `PlanChanged`, so that the job starts again, if the actor planned without something that the driver has
+        since learnt from this or another actor.
+        """
         cache, job = self._cache, self._job
         names, settled = adapter["names"], cache.adapter.names
         if names != self.names and settled not in (self.names, names):
@@ -293,13 +316,13 @@ def _not_portable(error: Exception) -> DataError:
 
 
 def _size(data: Any) -> int | None:
-    """Roughly, since what a list means is settled only by the model."""
+    """Estimates a client's number of examples. It cannot be exact, since only the model says what a list means."""
     part = data[min(len(data), 2) - 1] if isinstance(data, tuple) and data else data
     return examples.length(part if isinstance(part, list) else next(iter(keras_internals.tree.flatten(part)), None))
 
 
 def _in_memory(clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> Clients:
-    """A dataset cannot leave its process, so its batches do."""
+    """Returns these clients in a form that can be pickled, with each `tf.data.Dataset` read into its batches."""
     found = {}
     for client in ids:
         try:

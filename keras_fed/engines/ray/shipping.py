@@ -21,6 +21,7 @@ from keras_fed.errors import ModelError, gist
 
 
 def dumps(model: keras.Model) -> bytes:
+    """Pickles a model, leaving out the values of its weights and of its optimizers' slots."""
     held = [
         optimizer
         for optimizer in (model.optimizer, *keras_internals.other_optimizers(model).values())
@@ -53,6 +54,7 @@ def dumps(model: keras.Model) -> bytes:
 
 
 def loads(content: bytes) -> keras.Model:
+    """Returns the model that `dumps` pickled, with zeros for its weights."""
     unpickler = pickle.Unpickler(stream := io.BytesIO(content))
     model, floatx, exemptions = unpickler.load()
     keras.backend.set_floatx(floatx)
@@ -68,6 +70,7 @@ def loads(content: bytes) -> keras.Model:
 
 
 def _exemptions(model: keras.Model) -> list[tuple[Any, list[Any]]]:
+    """Returns each optimizer that has weight decay, with the weights that it exempts from it."""
     weights = keras_internals.weights(model)
     decaying = [optimizer for optimizer in optimizers.all_stepping(model.optimizer, weights) if optimizer.weight_decay]
     return [

@@ -37,6 +37,7 @@ class RoundComputation:
         self.computation = self._build()
 
     def pack(self, shared: list[Any], tables: list[Any], clients: list[Any]) -> Any:
+        """Returns the argument of `computation`: the values for all clients, the tables, and each client's own."""
         return self._tff.structure.Struct.unnamed(shared, tables, clients)
 
     def _build(self) -> Any:
@@ -58,7 +59,11 @@ class RoundComputation:
         return one_round
 
     def _select(self, tables: Any, clients: Any) -> Any:
-        """TFF runs a graph per key and needs as many keys from every client, so one key stands for all its rows."""
+        """Gives each client its rows of the tables, by `federated_select`.
+
+        TFF runs a graph for each key, and needs the same number of keys from every client. So a client has one key, its
+        number, which stands for all its rows.
+        """
         tff = self._tff
         ask = tff.tensorflow.computation(
             lambda number, _, __, asked: [part for ids in asked for part in (tf.fill(tf.shape(ids), number), ids)]
@@ -77,7 +82,7 @@ class RoundComputation:
         return tff.federated_select(keys, tff.federated_value(2**31 - 1, tff.SERVER), server, rows_of)
 
     def _train(self, given: Any) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """One client's part. Gives the tensors that are put end to end, and those that are summed."""
+        """Trains one client. Returns the tensors that are concatenated over clients, and those that are summed."""
         shared, (number, examples, data, asked), *received = given
         specs, shared, data = self._loop.specs, iter(shared), iter(data)
 
@@ -113,7 +118,11 @@ class RoundComputation:
         return [*joined, *(c for i, c in changes.items() if i not in self._averaged)], [*weights.values(), *sums]
 
     def results(self, joined: list[np.ndarray], sums: list[Any]) -> LoopResults:
-        """Every client that counts is given the mean of an averaged weight, whose mean is then the same."""
+        """Converts the computation's output to `LoopResults`, in the order of the clients.
+
+        Of an averaged weight only the mean has come back. Each client that counts gets that mean as its change, so the
+        aggregator arrives at the same mean.
+        """
         numbers, good, metrics, *rest = joined
         order, remaining = np.argsort(numbers), iter(rest)
         orders: dict[int, np.ndarray] = {}
@@ -133,6 +142,7 @@ class RoundComputation:
 
 
 def _joined(value: Any) -> Any:
+    """Concatenates each tensor of a value at the clients, into a value at the server."""
     specs = [tff_backend.spec_of(part, any_length=True) for part in value.type_signature.member]
     return tff_backend.folded(
         value, specs, lambda one, other: [tf.concat(pair, 0) for pair in zip(one, other, strict=True)]

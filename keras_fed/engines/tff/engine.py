@@ -1,4 +1,4 @@
-"""`engine="tff"`: the local engine's course of a round, with a TFF computation in place of its threads."""
+"""`engine="tff"`: runs a round as the local engine does, with a TFF computation in place of its threads."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from keras_fed.aggregation import Aggregator, Mean, PerWeight
 from keras_fed.algorithms import payloads
 from keras_fed.algorithms.algorithm import overrides
 from keras_fed.backends.common.plan import ModelPlan, Table
-from keras_fed.backends.contract import CompactTable, LoopResults, Program
+from keras_fed.backends.contract import CompactTable, Loop, LoopResults, Program
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.client.trainer import ClientTrainer
@@ -83,20 +83,23 @@ class _TFFRunner(LocalRunner):
 
 
 def _averaged(trainer: ClientTrainer, aggregator: Aggregator) -> dict[int, str]:
-    """The dense weights of which only the mean need come back, each with its weighting."""
+    """Returns, by position, the weighting of each dense weight of which the aggregator needs only the mean."""
     rules = aggregator.rules if type(aggregator) is PerWeight else {}
     return {i: rule.weighting for i, rule in rules.items() if type(rule) is Mean and not trainer.plan.weights[i].sparse}
 
 
-class TFFLoop:
+class TFFLoop(Loop):
     """The `Loop` that runs a compiled loop's function inside TFF. `averaged` is as for `RoundComputation`."""
 
     threads = is_fast = False
 
     def __init__(self, plan: ModelPlan, inner: CompiledLoop, averaged: Mapping[int, str]) -> None:
         self._plan, self._inner, self._averaged = plan, inner.portable(), averaged
-        self.columns, self.describe = inner.columns, self._inner.describe
+        self.columns = inner.columns
         self._rounds: dict[Any, RoundComputation] = {}
+
+    def describe(self) -> str:
+        return self._inner.describe()
 
     def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
         self._inner.start_round(task, batch_size, metric_start)
@@ -135,7 +138,7 @@ class TFFLoop:
 
 
 def _ids(table: Table, compact: CompactTable) -> np.ndarray:
-    """Each client's proxy row, if there are any, counts as a row beyond the table."""
+    """Returns the ids of the clients' rows. Each client's proxy row, if there is one, gets an id beyond the table."""
     if not table.has_proxy_row:
         return compact.rows
     clients = np.arange(len(compact.starts) - 1)
@@ -143,6 +146,6 @@ def _ids(table: Table, compact: CompactTable) -> np.ndarray:
 
 
 def _distinct(ids: np.ndarray, compact: CompactTable) -> list[np.ndarray]:
-    """A table as the executor gets it: the rows that the cohort reads, so that its size costs nothing."""
+    """Returns the distinct ids that the cohort reads, and their rows. The executor never gets a whole table."""
     rows, first = np.unique(ids, return_index=True)
     return [rows, *(values[first] for values in compact.values.values())]

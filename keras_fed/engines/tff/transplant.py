@@ -37,7 +37,7 @@ class Transplant:
                 raise _refusal("uses a resource that is neither a variable nor the static hash table of a layer")
 
     def captured(self) -> list[tf.Tensor]:
-        """The present values of what the function only reads, such as frozen weights and the learning rate."""
+        """Returns the current values that the function only reads, such as frozen weights and the learning rate."""
         return [
             tf_internals.read(self._variables[id(tensor)]) if tensor.dtype == tf.resource else tensor
             for tensor in self._traced.captured_inputs
@@ -45,7 +45,7 @@ class Transplant:
         ]
 
     def __call__(self, arguments: list[tf.Tensor], captured: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """In the other graph, where `captured` stands for what `captured()` gives."""
+        """Calls the function inside the other graph. `captured` has that graph's tensors for `self.captured()`."""
         values, captures, assignments = iter(captured), [], []
         for number, tensor in enumerate(self._traced.captured_inputs):
             if id(tensor) in self._tables:
@@ -64,6 +64,7 @@ class Transplant:
 
 
 def _copy(table: tf.lookup.StaticHashTable) -> tf.lookup.StaticHashTable:
+    """Makes a hash table with the same entries in the current graph."""
     with tf_internals.eagerly():
         keys, values, default = (tensor.numpy() for tensor in (*table.export(), tf_internals.default_of(table)))
     return tf.lookup.StaticHashTable(

@@ -1,4 +1,4 @@
-"""What a worker says of itself when it joins: its model, the form of its data, and the code that it has."""
+"""What a worker says about itself when it joins, and how the store checks that against the run."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ _DTYPES = {
     "float64",
     *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
 }
-_EXAMPLE_SIZE = 2**27  # elements of one dense example, of which the server makes one of zeros
+_EXAMPLE_SIZE = 2**27  # the most elements in one dense example, since the server makes one of zeros
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Introduction:
         names: Its `DataAdapter.names`.
         custom_objects: The names of the user's own algorithms and transforms that it has.
         wants_final: Whether it fetches the final weights, so that a store that closes should wait for it.
-        unadapted: Whether its model cannot run until it has the server's vocabularies. `model` describes it without.
-        page_forms: Only for a page, in place of `forms`. It has no model, so these have the page's own names and types.
+        unadapted: Whether its model needs the server's vocabularies to run. `model` then describes it without them.
+        page_forms: A web page's `forms`. A page has no model, so they have its own column names and types.
         session: The name that it has chosen for its session, so that it can leave before `join` is answered.
-        seed: Only for a page that was given one, since the store derives a page's random numbers.
+        seed: The seed that a page was given, if any. The store derives that page's random numbers from it.
         run: The id of the run that it has worked for, if it joins again.
     """
 
@@ -63,7 +63,7 @@ class ExpectedWorker:
 
     Attributes:
         model: The description of the server's model.
-        unadapted: The same from before it was adapted, for workers that join in that state.
+        unadapted: Its description from before it was adapted, for workers that join with an unadapted model.
         custom_objects: The names of the user's own code that the run uses.
         names: The run's columns, label and classes.
     """
@@ -74,9 +74,10 @@ class ExpectedWorker:
     names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def refusal(self, worker: Introduction) -> Refusal | None:
+        """Returns why a worker cannot take part in the run, or None if it can."""
         if problem := _lacking(self.custom_objects, worker.custom_objects):
             return Refusal(409, "unable", problem)
-        if any(worker.forms.values()) and (refusal := self.other_model(worker)):  # else it need not be built
+        if any(worker.forms.values()) and (refusal := self.other_model(worker)):  # a worker without data may be unbuilt
             return refusal
         try:
             data_names.merged(self.names, worker.names)
@@ -85,16 +86,19 @@ class ExpectedWorker:
         return None
 
     def other_model(self, worker: Introduction) -> Refusal | None:
+        """Returns a refusal if the worker's model differs from the server's, and otherwise None."""
         expected = self.unadapted if worker.unadapted else self.model
         found = expected and description.difference(expected, worker.model)
         return Refusal(409, "other_model", description.refusal_text(found)) if found else None
 
 
 def describe(signature: Signature | None) -> Any:
+    """Returns the form of a worker's data as JSON values, or None if it has no data."""
     return signature and serializer.encode(signature.plain(), [])
 
 
 def read(message: Message) -> Introduction:
+    """Validates the body of a `join` request, and returns what it says."""
     forms = {name: _signature(message.field(name, dict, None)) for name in ("data", "validation_data")}
     if len((session := message.field("session", str, None)) or "") > 64:
         raise malformed("'session' must have at most 64 characters")
@@ -113,6 +117,7 @@ def read(message: Message) -> Introduction:
 
 
 def _of_page(forms: Mapping[str, Signature | None]) -> Introduction:
+    """Returns the introduction of a web page, and refuses forms of data that a page cannot have."""
     for spec in (spec for form in filter(None, forms.values()) for spec in form.specs.values()):
         plain = spec.kind != "ragged" and not spec.shared and all(spec.shape)
         if not plain or spec.dtype.name not in ("int32", "int64", "float32"):
@@ -121,6 +126,7 @@ def _of_page(forms: Mapping[str, Signature | None]) -> Introduction:
 
 
 def _signature(described: Any) -> Signature | None:
+    """Validates what `describe` gave, and returns it as a `Signature`."""
     if described is None:
         return None
     try:
@@ -147,7 +153,10 @@ def _no_array(_: int) -> Any:
 
 
 def custom_names(config: Config) -> list[str]:
-    """Returns the names that a worker's `custom_objects` needs. Raises for code that a name cannot stand for."""
+    """Returns the names of the user's own algorithm and transforms, which a worker needs in `custom_objects`.
+
+    Code is never sent, so this raises for code that a name cannot identify, such as a lambda.
+    """
     by_name: dict[str, Any] = {}
     for item in config.algorithm, *config.update_transforms:
         name = settings.name_of(item)
@@ -156,14 +165,15 @@ def custom_names(config: Config) -> list[str]:
         nameless = name == settings.CUSTOM + "<lambda>" or isinstance(item, functools.partial)
         if nameless or by_name.setdefault(name, code) is not code:
             raise ArgumentError(
-                f"Code is never sent to workers, so they must know each transform by its name, and {_unprefixed(name)!r} "
-                "is not a name of its own. Define it with `def`, and pass it to run_worker in `custom_objects`."
+                f"Code is never sent to workers, so they must know each transform by its name, and "
+                f"{_unprefixed(name)!r} is not a name of its own. Define it with `def`, and pass it to run_worker in "
+                "`custom_objects`."
             )
     return [_unprefixed(name) for name in by_name if name.startswith(settings.CUSTOM)]
 
 
 def _lacking(needed: Collection[str], given: Collection[str]) -> str | None:
-    """Says what a worker lacks, with the fix."""
+    """Returns a message about the first custom object that a worker lacks, or None if it has all."""
     for name in (name for name in needed if name not in given):
         return (
             f"This run uses {name}, which the worker does not have. Code is never sent, so pass "

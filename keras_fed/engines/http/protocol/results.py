@@ -1,4 +1,4 @@
-"""A worker's result as a message, and back. What comes back goes through the same check as any other update."""
+"""Converts a worker's result to a message and back. The store validates it like any other update."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _PAYLOAD = "payload."
 
 
 def of_results(results: ClientResults, task: Task) -> Message:
-    """For one client."""
+    """Returns the message for one client's training or evaluation."""
     fields: dict[str, Any] = {"examples": int(results.updates.examples[0])}
     tensors = {"metrics": results.metrics[0]}
     tensors |= {_PAYLOAD + name_of(key): values[0, ...] for key, values in results.payloads.items()}
@@ -42,11 +42,13 @@ def of_results(results: ClientResults, task: Task) -> Message:
 
 
 def of_reading(reading: Reading) -> Message:
+    """Returns the message that lists the rows which one client reads."""
     tensors = {f"{table.positions[0]}.rows": table.rows.astype(np.int64) for table in reading.tables}
     return Message({"examples": int(reading.examples[0])}, tensors)
 
 
 def examples(message: Message, limits: Limits) -> int:
+    """Returns the number of examples that a result claims, and refuses one beyond the limit."""
     count = message.field("examples", int)
     if not 0 <= count <= limits.examples:
         raise Refusal(
@@ -59,7 +61,7 @@ def examples(message: Message, limits: Limits) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class ResultReader:
-    """Reads the results of one task."""
+    """Validates and decodes the results of one task."""
 
     program: Program
     chain: TransformChain
@@ -67,7 +69,7 @@ class ResultReader:
 
     @property
     def max_bytes(self) -> int:
-        """The bytes of tensors that no valid result goes beyond. A transform's message may be larger than an update."""
+        """The most bytes of tensors in a valid result. A transform's output may be larger than the update."""
         plan = self.program.plan
         sizes = (
             math.prod(w.shape) * w.dtype.itemsize + 8 + (9 * w.shape[0] if w.is_table else 0) for w in plan.weights
@@ -76,7 +78,7 @@ class ResultReader:
         return update + plan.payload_bytes("up") + 8 * self.program.metrics.size
 
     def read(self, client: str, message: Message, asked: Mapping[int, np.ndarray]) -> ClientResults:
-        """`asked` has the rows that the client has asked for, by weight."""
+        """Returns a client's results, or raises a `Refusal`. `asked` has the rows that it fetched, by weight."""
         with wire.refusing_invalid():
             results = self._decode(client, message, asked)
         for name in validation.faults(results, self.program, trusted=False).values():
@@ -120,6 +122,7 @@ class ResultReader:
         return ClientResults(batch, metrics[None], payloads, down, up)
 
     def _update(self, client: str, arrays: Mapping[str, np.ndarray], decoded: bool) -> Update:
+        """Returns the update, decoded by the last transform unless the worker has `decoded` it already."""
         if decoded or not self.chain.task.transforms:
             return Update(validation.read_update(arrays, self.chain.expected))
         try:
@@ -132,6 +135,7 @@ class ResultReader:
 
 
 def reading(message: Message, plan: ModelPlan, limits: Limits) -> Reading:
+    """Validates and decodes the message of `of_reading`."""
     tables, arrays = [], dict(message.tensors)
     for table in (table for table in plan.tables if not table.hidden_ids):
         rows = wire.read_rows(arrays, name := f"{plan.positions(table)[0]}.rows", table.rows, limits.rows)

@@ -1,8 +1,7 @@
-"""A task in plain JSON, as the server writes it and a worker reads it."""
+"""Converts a task to a message and back, and sets a worker's model up as the task says."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,7 +26,7 @@ LEARNING = "train", "reconstruct", "adapt"  # the kinds of task that the model l
 
 
 def write(kind: str, task: Task, program: Program, config: Config, more: Mapping[str, Any]) -> Message:
-    """Arrays among the attributes of an algorithm or a transform are the message's tensors."""
+    """Returns the message for a task. Its tensors are the arrays among the algorithm's and transforms' settings."""
     plan, batching, model = program.plan, task.batching, program.plan.model
     arrays: list[np.ndarray] = []
     fields = {
@@ -59,7 +58,7 @@ def write(kind: str, task: Task, program: Program, config: Config, more: Mapping
 
 
 def write_survey(task: Task, survey: AdaptPass, more: Mapping[str, Any]) -> Message:
-    """The weights that lie before the requested layers are the message's tensors."""
+    """Returns the message for one pass of `adapt`. Its tensors are the weights that feed the requested layers."""
     fields = {
         "kind": "adapt",
         "round": task.round,
@@ -72,6 +71,7 @@ def write_survey(task: Task, survey: AdaptPass, more: Mapping[str, Any]) -> Mess
 
 
 def read_survey(message: Message, seed: int) -> tuple[Task, AdaptPass]:
+    """Decodes the message of `write_survey`, with the worker's own `seed`."""
     fields = message.fields
     weights = [message.tensors[str(number)] for number in range(len(message.tensors))]
     task = Task(False, fields["round"], seed, Batching(fields["batch_size"]))
@@ -79,7 +79,7 @@ def read_survey(message: Message, seed: int) -> tuple[Task, AdaptPass]:
 
 
 def read(message: Message, seed: int, workers_sampler: Sampler | None, custom_objects: Mapping[str, Any]) -> Task:
-    """Returns the task with the worker's own `seed` in place of the server's."""
+    """Decodes the message of `write`, with the worker's own `seed` in place of the server's."""
     fields = message.fields
     sampler = fields["sampler"]
     if sampler == CUSTOM_SAMPLER and workers_sampler is None:
@@ -104,25 +104,28 @@ def read(message: Message, seed: int, workers_sampler: Sampler | None, custom_ob
 
 
 def round_number(fields: Mapping[str, Any]) -> int:
-    """The task's round as the server's progress line counts, from 1. Any task but training follows that round."""
+    """Returns the task's round as the progress line counts it, from 1.
+
+    A task that does not train has the number of the last round that did.
+    """
     return int(fields["round"]) + (fields["kind"] == "train")
 
 
 def label(fields: Mapping[str, Any]) -> str:
-    """What both sides call a task, such as "Round 3: train"."""
+    """Returns the name by which both sides call a task, such as "Round 3: train"."""
     number = round_number(fields)
     return f"{f'Round {number}' if number else 'Before round 1'}: {fields['kind']}"
 
 
 def setup_of(message: Message) -> Any:
-    """All that `adopt` goes by, in a form that can be compared."""
+    """Returns the parts of a task that `adopt` uses, in a form that can be compared with another task's."""
     arrays: list[np.ndarray] = []
     serializer.encode(_decoded(message.fields["setup"]["algorithm"], message), arrays)
     return message.fields["setup"], [array.tobytes() for array in arrays]
 
 
 def adopt(message: Message, model: keras.Model, custom_objects: Mapping[str, Any]) -> Config:
-    """Gives a worker's model the server's frozen layers and client optimizer."""
+    """Gives a worker's model the server's frozen layers and client optimizer, and returns the task's config."""
     setup = message.fields["setup"]
     adopt_frozen(setup, model)
     _adopt_optimizer(setup["optimizer"], model)
@@ -132,6 +135,7 @@ def adopt(message: Message, model: keras.Model, custom_objects: Mapping[str, Any
 
 
 def frozen_of(model: keras.Model) -> dict[str, list[int]]:
+    """Returns the positions of the model's frozen layers and weights."""
     return {
         "frozen_layers": [i for i, layer in enumerate(_layers(model)) if not layer.trainable],
         "frozen": [i for i, weight in enumerate(keras_internals.weights(model)) if not weight.trainable],
@@ -139,7 +143,8 @@ def frozen_of(model: keras.Model) -> dict[str, list[int]]:
 
 
 def adopt_frozen(frozen: Mapping[str, Any], model: keras.Model) -> None:
-    for i, layer in enumerate(_layers(model)):  # outer layers come first, since they set all inside them
+    """Freezes exactly the layers and weights that `frozen_of` listed."""
+    for i, layer in enumerate(_layers(model)):  # outer layers come first, since each sets those inside it
         if layer.trainable == (i in frozen["frozen_layers"]):
             layer.trainable = not layer.trainable
     for i, weight in enumerate(keras_internals.weights(model)):
@@ -147,6 +152,7 @@ def adopt_frozen(frozen: Mapping[str, Any], model: keras.Model) -> None:
 
 
 def _described(item: Any, arrays: list[np.ndarray]) -> Any:
+    """Returns the settings of an algorithm or transform as JSON values, and appends its arrays to `arrays`."""
     described = {name: v.item() if isinstance(v, np.number) else v for name, v in settings.describe(item).items()}
     return serializer.encode(described, arrays)
 
@@ -167,16 +173,18 @@ def _layers(model: keras.Model) -> list[Any]:
 
 
 def sampler_of(sampler: Any) -> dict[str, Any] | None:
+    """Returns a built-in sampler's settings, `CUSTOM_SAMPLER` for one that has the user's code, or None for none."""
     if sampler is None or not settings.is_stock(sampler) or any(map(callable, vars(sampler).values())):
         return None if sampler is None else CUSTOM_SAMPLER
     arguments = {
         name: {"slice": [v.start, v.stop, v.step]} if isinstance(v, slice) else np.asarray(v).tolist()
-        for name, v in dataclasses.asdict(sampler).items()
+        for name, v in settings.by_stored_name(sampler).items()
     }
     return {"class": settings.name_of(sampler), **arguments}
 
 
 def optimizers_of(model: keras.Model) -> list[dict[str, Any]]:
+    """Returns the class, settings and exemptions from weight decay of each optimizer that steps the model."""
     weights, found = keras_internals.weights(model), []
     for optimizer in optimizers.all_stepping(model.optimizer, weights):
         exempt = [
@@ -195,13 +203,17 @@ def settings_of(optimizer: Any) -> dict[str, Any]:
 
 
 def compile_with(optimizer: Any, model: keras.Model) -> None:
+    """Compiles the model again as it was, but with this optimizer."""
     model.compile(
         **keras_internals.compile_arguments(model) | {"optimizer": optimizer, "run_eagerly": model.run_eagerly}
     )
 
 
 def _adopt_optimizer(wanted: list[dict[str, Any]], model: keras.Model) -> None:
-    """One of Keras's own is made from its name. Any other must be the worker's already."""
+    """Gives the model the optimizers that `optimizers_of` described.
+
+    One of Keras's own is made from its name. The model must already be compiled with any other.
+    """
     weights, names = keras_internals.weights(model), [each["class"] for each in wanted]
     if names != [each["class"] for each in optimizers_of(model)]:
         kind = getattr(keras.optimizers, names[0], None) if len(names) == 1 else None

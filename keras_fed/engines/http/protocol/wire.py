@@ -1,4 +1,4 @@
-"""A message is a safetensors file, with its other fields as JSON in the metadata. Decoding one runs no code."""
+"""Messages, refusals and limits. A message is a safetensors file with JSON in its metadata, and holds no code."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from keras_fed.client.named_arrays import InvalidUpdate
 from keras_fed.errors import require
 
 VERSION = 2
-FIELD_BYTES = 2**23  # of a message's header, which has its JSON
+FIELD_BYTES = 2**23  # the most that a message's header may take, which holds its JSON
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Limits:
 
 
 class Refusal(Exception):
-    """An answer of the store other than success. The `code` is for programs."""
+    """An error response of the store. Its `code` is for programs, and its text for people."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
 
     def again(self) -> Refusal:
-        """A copy to raise, since one that is raised many times keeps every traceback."""
+        """Returns a copy to raise. An exception that is raised many times would keep every traceback."""
         return Refusal(self.status, self.code, str(self))
 
 
@@ -62,7 +62,7 @@ def malformed(problem: str) -> Refusal:
 
 
 def other_version(store: int, worker: int) -> Refusal:
-    """The refusal for a worker of another version. Every version starts it with the same words."""
+    """Returns the refusal for a worker of another protocol version. `version_in` relies on its first words."""
     side = "the server" if store < worker else "the worker (for a page, run `keras-fed browser` again)"
     return Refusal(
         404,
@@ -73,7 +73,7 @@ def other_version(store: int, worker: int) -> Refusal:
 
 
 def version_in(refusal: Refusal) -> int:
-    """The store's version, as far as its refusal tells."""
+    """Returns the protocol version that a store's refusal names, or ours if it names none."""
     found = re.match(r"This store speaks version (\d{1,9}) ", str(refusal))
     return int(found[1]) if found else VERSION
 
@@ -104,6 +104,7 @@ class Message:
         return cls(fields, tensors)
 
     def field(self, name: str, *kinds: type | None) -> Any:
+        """Returns a field, and refuses the message unless it has one of these types. None allows it to be absent."""
         value = self.fields.get(name)
         if (None if value is None else type(value)) not in kinds:
             raise malformed(
@@ -114,6 +115,7 @@ class Message:
 
 @contextlib.contextmanager
 def refusing_invalid() -> Iterator[None]:
+    """Turns an `InvalidUpdate` into the refusal of a malformed message."""
     try:
         yield
     except InvalidUpdate as error:
@@ -121,6 +123,7 @@ def refusing_invalid() -> Iterator[None]:
 
 
 def read_rows(arrays: Mapping[str, np.ndarray], name: str, num_rows: int, limit: int) -> np.ndarray:
+    """Returns a tensor of row ids, after checking that they are valid for the table and within the limit."""
     with refusing_invalid():
         limit_rows(name, validation.read_array(arrays, name, np.int64, (None,)), limit)
         return validation.read_rows(arrays, name, num_rows)
@@ -132,7 +135,7 @@ def limit_rows(name: str, rows: np.ndarray, limit: int) -> None:
 
 
 def portable(dtype: np.dtype) -> np.dtype:
-    """NumPy itself has no bfloat16, which float32 holds exactly."""
+    """Returns the type in which an array is sent. NumPy lacks bfloat16, which float32 holds exactly."""
     return dtype if dtype.type.__module__ == "numpy" else np.dtype(np.float32)
 
 

@@ -23,7 +23,7 @@ from keras_fed.core.token_file import TokenFile, Unreadable
 from keras_fed.engines.http.protocol import joining, wire
 from keras_fed.engines.http.protocol.wire import Limits, Message, Refusal
 from keras_fed.engines.http.store.posted_task import WorkerLeft
-from keras_fed.engines.http.store.secure_task import SecureTask
+from keras_fed.engines.http.store.secure import SecureTask
 from keras_fed.engines.http.store.task_queue import TaskQueue
 
 Handler = Callable[[str, Request], Awaitable[Message | None]]
@@ -36,8 +36,10 @@ class App:
     task_queue: TaskQueue
     tokens: TokenFile
     limits: Limits
-    origins: Sequence[str] = ()  # of the pages that may call it
-    _allowance: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)  # requests left, and when
+    origins: Sequence[str] = ()  # of the web pages that may call the store
+    _allowance: dict[str, tuple[float, float]] = dataclasses.field(
+        default_factory=dict
+    )  # by client: requests left, as of when
 
     def starlette(self) -> Starlette:
         handlers = {"join": self._join, "poll": self._poll, "leave": self._leave}
@@ -61,6 +63,7 @@ class App:
         return Starlette(routes=routes, middleware=middleware, exception_handlers={404: _no_route, 405: _no_route})
 
     async def _serve(self, handler: Handler, request: Request) -> Response:
+        """Answers one request with a handler's message, with 204 if it has none, or with its refusal."""
         try:
             answer = await handler(self._admit(request), request)
         except Refusal as refusal:
@@ -73,6 +76,7 @@ class App:
         return Response(content, media_type="application/octet-stream")
 
     def _admit(self, request: Request) -> str:
+        """Checks a request's origin, token and rate, and returns its client."""
         if self.origins and request.headers.get("origin") not in (None, *self.origins):
             raise Refusal(403, "bad_origin", "The page's origin is not among the store's `browser_origins`.")
         client, rate, now = self._client(request), self.limits.requests_per_second, time.monotonic()
@@ -84,6 +88,7 @@ class App:
         return client
 
     def _client(self, request: Request) -> str:
+        """Returns the client whose token the request has."""
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         try:
             client = self.tokens.client(token) if scheme.lower() == "bearer" else None
@@ -96,6 +101,7 @@ class App:
         return client
 
     async def _body(self, request: Request, limit: int) -> bytes:
+        """Reads a request's body, and refuses one that is too large or too slow."""
         limit, declared = min(limit, self.limits.body_bytes), request.headers.get("content-length", "0")
         too_large = Refusal(413, "too_large", f"This request may have at most {limit:,} bytes (`max_body_bytes`).")
         if int(declared) > limit:
@@ -112,6 +118,7 @@ class App:
         return b"".join(chunks)
 
     async def _other(self, client: str, request: Request) -> None:
+        """Refuses a request for an unknown route, or for another version of the protocol."""
         if (version := request.path_params["version"]) == wire.VERSION:
             raise HTTPException(404)
         raise self.task_queue.turn_away(client, wire.other_version(wire.VERSION, version))
@@ -131,7 +138,10 @@ class App:
     async def _long_poll(
         self, client: str, request: Request, look: Callable[[str, Callable[[], None]], Message | None]
     ) -> Message | None:
-        """`look` gets the client, and a function to call when there may be something to find."""
+        """Returns what `look` finds, and waits up to 20 seconds if there is nothing yet.
+
+        `look` gets the client, and a function to call when it is worth looking again.
+        """
         woken, loop = asyncio.Event(), asyncio.get_running_loop()
 
         def wake() -> None:
@@ -189,7 +199,7 @@ class App:
 
     @contextlib.contextmanager
     def _dropping(self, client: str, secure_task: SecureTask) -> Iterator[None]:
-        """A member that is refused has dropped out, so its group need not wait for it."""
+        """Ends a member's secure task if its request is refused, so that its group does not wait for it."""
         try:
             yield
         except Refusal as refusal:
@@ -202,7 +212,7 @@ class App:
         try:
             body = await self._body(request, open_task.result_bytes)
             result: Any = await run_in_threadpool(lambda: open_task.result(client, Message.decode(body)))
-        except Refusal as refusal:  # the round need not wait for a better one
+        except Refusal as refusal:  # a refused result ends the task, so the round does not wait for another
             self.task_queue.finish(client, lease, refusal.again())
             raise
         self.task_queue.finish(client, lease, result, leaving=isinstance(result, WorkerLeft))

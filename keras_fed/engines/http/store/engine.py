@@ -1,4 +1,4 @@
-"""`kf.engines.TaskStore`: the engine whose clients are real, and dial in."""
+"""`kf.engines.TaskStore`: the engine for real clients, whose workers connect to it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from keras_fed.engines.contract import Engine, Runner
 from keras_fed.engines.http.protocol.wire import Limits, is_loopback
 from keras_fed.engines.http.store import status
 from keras_fed.engines.http.store.runner import StoreRunner
-from keras_fed.engines.http.store.secure_transport import StoreTransport
+from keras_fed.engines.http.store.secure import StoreTransport
 from keras_fed.engines.http.store.task_queue import TaskQueue
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ClientWarning, EngineError, gist, require
 from keras_fed.plumbing import checks
@@ -32,26 +32,26 @@ Path = str | os.PathLike[str]
 
 
 class TaskStore(Engine):
-    """Serves tasks to workers that `kf.run_worker` runs, from when it is made until it is closed.
+    """Serves tasks to the workers that `kf.run_worker` starts. It listens from its creation until it is closed.
 
-    It needs the extra `deploy`. Closing it, or leaving its `with`, gives the workers the final weights and sends them
-    home. If an exception ends the `with`, they wait for a store to come back.
+    It needs the extra `deploy`. Closing it, or leaving its `with`, gives the workers the final weights and lets them
+    return. If an exception ends the `with`, they wait for a store to come back.
 
     Args:
         tokens: The file that `keras-fed token` writes. Changes to it take effect at once.
-        host: The address to listen on. Beyond loopback it takes `certfile`, or `insecure=True`.
-        port: With 0, any that is free. `url` has the result.
+        host: The address to listen on. Any but loopback needs `certfile`, or `insecure=True`.
+        port: The port to listen on. With 0 the store picks a free one, which `url` shows.
         certfile: A certificate for TLS, in PEM.
         keyfile: Its key, unless that is in `certfile`.
         insecure: Allow plain HTTP beyond loopback, as behind a proxy that does the TLS.
-        browser_origins: Those of the web pages whose workers may join, such as "https://app.example".
+        browser_origins: The origins of the web pages whose workers may join, such as "https://app.example".
         lease: Seconds after which a worker that has not been heard from is left out.
         deadline: Seconds after which a round goes on without the clients that have not finished. It also limits how
             long closing waits for workers to fetch the final weights.
-        max_body_bytes: Of a request.
-        max_rows: Of one table, in a request or an update.
-        max_examples: That a client may claim.
-        max_requests_per_second: Of each client.
+        max_body_bytes: The size of the largest request.
+        max_rows: The most rows of one embedding table in a request or an update.
+        max_examples: The most examples that a client may claim.
+        max_requests_per_second: The limit for each client.
     """
 
     def __init__(
@@ -121,13 +121,13 @@ class TaskStore(Engine):
     def clients(
         self, wait_for: int = 1, *, timeout: float = 600, validation: bool = False, verbose: int | str = "auto"
     ) -> Clients:
-        """The clients whose workers have joined, for `fit` and `evaluate`. Later ones take part once they join.
+        """Returns the clients whose workers have joined, for `fit` and `evaluate`. Later ones take part too.
 
         Args:
             wait_for: How many must have joined before this returns.
             timeout: Seconds to wait for them.
-            validation: Stand for the workers' `validation_data`, in place of their `data`.
-            verbose: 0 for silence. Otherwise a line says for whom this waits, if it has to.
+            validation: Whether the result stands for the workers' `validation_data`, in place of their `data`.
+            verbose: 0 for silence. Otherwise a line shows which clients are still missing.
         """
         wait_for, timeout = (
             checks.whole_number("wait_for", wait_for),
@@ -153,7 +153,7 @@ class TaskStore(Engine):
         return _Joined(self, self._joined(), validation)
 
     def status(self) -> pd.DataFrame:
-        """What each client is doing, by id. It may be called from any thread, and after the store has closed.
+        """Returns what each client is doing, by id. It may be called from any thread, and after the store closes.
 
         The columns are `state` ("connected", "training", "silent", "refused" or "finished"), `why` it is silent or
         refused, `last_heard`, `rounds_done`, `rounds_failed`, `last_failure` and `has_final_model`.
@@ -161,7 +161,7 @@ class TaskStore(Engine):
         return status.frame(self._task_queue.statuses(self._with_token()))
 
     def publish(self, fed: Run) -> None:
-        """Says whose model the sites get when the store closes. After several runs, they get none without this."""
+        """Chooses the run whose model the sites get when the store closes. It is needed after several runs."""
         server: Any = getattr(fed, "_server", None)
         if server is None:
             raise ArgumentTypeError(f"`fed` must be a kf.FederatedModel. Received: {fed!r}.")
@@ -198,6 +198,7 @@ class TaskStore(Engine):
         return sorted(self._task_queue.members().keys() & self._with_token())
 
     def _with_token(self) -> set[str]:
+        """Returns the clients that have a token. While the file cannot be read, all that have joined count."""
         try:
             return self._tokens.clients()
         except Unreadable:
@@ -225,6 +226,7 @@ class _Joined(Clients):
         self._store, self._validation, self._latest = store, validation, self
 
     def _current(self) -> Clients:
+        """Returns the clients as they are now, with those that have joined or left since."""
         ids = self._store._joined()
         if ids and ids != list(self._latest):
             self._latest = _Joined(self._store, ids, self._validation)
@@ -232,7 +234,7 @@ class _Joined(Clients):
 
 
 def _origins(given: Any) -> list[str]:
-    """As browsers write them: in lower case, and without a final slash or the scheme's usual port."""
+    """Validates origins, and writes them as browsers do: in lower case, with no final slash or default port."""
     if isinstance(given, str) or not isinstance(given, Collection):
         raise ArgumentTypeError(
             f'`browser_origins` must be a list, such as ["https://app.example"]. Received: {given!r}.'
@@ -259,5 +261,5 @@ def _listen(host: str, port: int) -> socket.socket:
         raise EngineError(
             f"The store cannot listen on {host}:{port} ({gist(error)}). Choose another `port` or `host`."
         ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else each small answer waits 40 ms
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # otherwise each small response waits 40 ms
     return listener

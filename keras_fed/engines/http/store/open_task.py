@@ -1,4 +1,4 @@
-"""One task of the server's while workers are at it: serves their weights and rows, and checks their results."""
+"""A task for the model's step while it is open: serves workers their weights and rows, and checks their results."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class _Over:
 
 
 class OpenTask(PostedTask):
-    """A job that workers run the model's step for: training, evaluation, or finding the rows that they read."""
+    """A task in which workers run the model's step: to train, to evaluate, or to find the rows that they read."""
 
     def __init__(
         self,
@@ -58,14 +58,17 @@ class OpenTask(PostedTask):
         chain = TransformChain(self._plan, job.task, expected, TablesByPosition(self._plan, job.source))
         self._reader = results.ResultReader(program, chain, limits)
         super().__init__(message, adapted, self._reader.max_bytes + wire.FIELD_BYTES)
-        self._asked: dict[str, dict[int, np.ndarray]] = {}  # the last rows, by client and weight
+        self._asked: dict[str, dict[int, np.ndarray]] = {}  # by client and weight, the rows last asked for
         self._lock = threading.Lock()
 
     def close(self) -> None:
         self._source = _Over()
 
     def _own_fields(self, client: str, worker: Introduction) -> Mapping[str, Any]:
-        """How long it trains, the version of its state to start from, and those that a server could come back to."""
+        """Returns how long this client trains, which version of its state to start from, and which to keep.
+
+        A worker must keep every version that a checkpoint refers to, since the server may resume from it.
+        """
         job, batching = self._job, self._job.task.batching
         versions = [states.get(client, NO_STATE).version for states in (job.states, *job.saved_states)]
         state = {"start": versions[0], "keep": list(dict.fromkeys(filter(None, versions)))}
@@ -108,7 +111,7 @@ class OpenTask(PostedTask):
         return Message({}, {"values": self._source.rows(weight.variable, rows)})
 
     def _read(self, client: str, message: Message) -> Any:
-        """`ClientResults` or a `Reading`."""
+        """Returns `ClientResults`, or a `Reading` for a "reads" task, or None for a client without examples."""
         asked = self._asked.pop(client, {})
         if not results.examples(message, self._limits):
             return None
@@ -122,6 +125,7 @@ class OpenTask(PostedTask):
 
 
 def local_version(message: Message) -> str | None:
+    """Returns the validated version of the state that a worker has kept, if its message names one."""
     version = message.field("local_version", str, None)
     if version is not None and not (version.isascii() and version.isalnum() and len(version) <= 64):
         raise malformed("'local_version' must be at most 64 letters and digits")

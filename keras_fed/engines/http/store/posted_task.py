@@ -1,4 +1,4 @@
-"""What every kind of task has while workers are at it. Its methods run on the threads that serve requests."""
+"""The base class of the tasks that a store posts. Their methods run on the threads that serve requests."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from keras_fed.engines.http.protocol.wire import Declined, Message, malformed
 
 
 class WorkerFailed(Exception):
-    """What a worker has reported in place of a result."""
+    """An error that a worker has reported in place of a result."""
 
 
 class WorkerLeft(WorkerFailed):
-    """What a worker has reported before it stopped."""
+    """The reason why a worker has stopped during a task."""
 
 
 WorkerDeclined = Declined
@@ -30,8 +30,8 @@ class PostedTask:
         message: The task as all workers get it.
 
     Attributes:
-        results: Gets exactly one (client, result) for each client: what `result` gave, or an exception.
-        result_bytes: More than any valid result has.
+        results: A queue that gets one (client, result) for each client: what `result` returned, or an exception.
+        result_bytes: An upper bound on the size of a valid result.
         afresh: The clients that have lost their state, and have trained without it.
     """
 
@@ -45,13 +45,16 @@ class PostedTask:
         return self._message.fields
 
     def task(self, client: str, lease: str, worker: Introduction) -> Message:
-        """The task as one client gets it. That has only the names which it has too, so no other worker can bloat it."""
+        """Returns the task's message for one client.
+
+        It has column and class names only where this worker has some too, so another worker's names cannot bloat it.
+        """
         names = {place: fixed for place, fixed in self.fields["names"].items() if place in worker.names}
         own = {"lease": lease, "names": names, "adapted": self.adapted.version, **self._own_fields(client, worker)}
         return dataclasses.replace(self._message, fields={**self.fields, **own})
 
     def result(self, client: str, message: Message) -> Any:
-        """What `_read` gives, or the exception that the worker has reported."""
+        """Returns a client's decoded result, or the exception that its worker has reported."""
         if (error := message.field("error", str, None)) is None:
             return self._read(client, message)
         kind = Declined if message.field("declined", bool, None) else WorkerFailed
@@ -71,11 +74,12 @@ class PostedTask:
         raise malformed("this task has no program to fetch")
 
     def close(self) -> None:
-        """Is called once no result can count any more."""
+        """Releases what the task holds. It is called once no result can count any more."""
 
     def _own_fields(self, client: str, worker: Introduction) -> Mapping[str, Any]:
+        """Returns the fields of the task that differ from client to client."""
         return {}
 
     def _read(self, client: str, message: Message) -> Any:
-        """None for a client without examples."""
+        """Validates and decodes a result. Returns None for a client without examples."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The server's side of a round with workers: posts a task, and folds results in until all are in or time is up."""
+"""The server's side of a round with workers: posts a task, and merges results until all are in or time is up."""
 
 from __future__ import annotations
 
@@ -62,16 +62,19 @@ class StoreRunner:
         self._cache, self._task_queue, self._limits = cache, task_queue, limits
         self._pages = _pages(cache, task_queue) if task_queue.takes_pages else None
         self._versions, self._fork = remote.Versions(), object()
-        self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key at that time
+        self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key when it was made
         as_made = description.of(cache.model) if readiness.hinders_calls(cache.model) else None
         self.final = FinalModel(cache, expected=ExpectedWorker(None, as_made, joining.custom_names(cache.config)))
         if cache.model.built:
             self._describe()
-        if not task_queue.final.is_used:  # the workers of another run are not sent away before this one needs them
+        if not task_queue.final.is_used:  # another run's workers are not refused until this run has a task
             task_queue.expect(self.final.expected)
 
     def run(self, job: Job) -> RoundResult:
-        """Results are folded as they arrive, which keeps memory flat and leaves the last bits to timing."""
+        """Runs a job on the workers.
+
+        Results are merged as they arrive. That keeps memory flat, but the last bits of the sum depend on their order.
+        """
         result = RoundResult()
         result.program = program = self.prepare(job, result.failures)
         if program is not None:
@@ -87,7 +90,7 @@ class StoreRunner:
         return result
 
     def note_states(self, job: Job, kept: Mapping[Any, ClientState]) -> None:
-        """For the final model, after a job from which clients have `kept` these states."""
+        """Records a finished job for the final model. `kept` has the states that clients have kept from it."""
         self._hold({**job.states, **kept} if job.task.reconstructing else job.states)
         if job.task.training and self.final.first_round is None:
             self.final.first_round = job.task.round
@@ -97,25 +100,29 @@ class StoreRunner:
     def fitting(
         self, on_wait: Callable[[str, float], None] | None, states: Callable[[], Mapping[Any, ClientState]]
     ) -> Iterator[None]:
-        """Around a call of `fit`.
+        """Returns the context in which a call of `fit` runs.
 
         Args:
-            on_wait: Is told several times a second for whom a task waits, and for how many seconds it has.
-            states: Gives the clients' states. Only the server knows whether its last round has counted.
+            on_wait: Is called several times a second with the clients that a task waits for, and the seconds so far.
+            states: Returns the clients' states. Only the server knows whether its last round has counted.
         """
         self._task_queue.on_wait = on_wait
         try:
             yield
-            self._task_queue.final.note(self.final, trained=True)  # also if a checkpoint has left it no rounds
+            self._task_queue.final.note(self.final, trained=True)  # even if it resumed with no rounds left
         finally:
             self._task_queue.on_wait = None
             self._hold(states())
 
     def _hold(self, states: Mapping[Any, ClientState]) -> None:
+        """Records the clients' states that go with the model's current weights."""
         self.final.states = self._task_queue.forks[self._cache.config.run.id][self._fork] = states
 
     def prepare(self, job: Job, failures: list[Failure]) -> Program | None:
-        """Goes by the form of data that most workers have. Each checks that its own gives the same plan."""
+        """Returns the program for the form of data that most workers have, or None if none has data that fits.
+
+        Each worker checks for itself that its own data gives the same plan.
+        """
         for form, holders in self._forms(job):
             try:
                 program = self._cache.program_for(form, job.task, alone=True)
@@ -136,7 +143,7 @@ class StoreRunner:
             yield from self._results("reads", job, program, failures)
 
     def gather(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
-        """The form of the data is known from joining, so asking for just that takes no task."""
+        """Runs one pass of `adapt`. A request for only the form of the data needs no task, since `join` told it."""
         model = self._cache.model
         if self._pages is not None:
             self._pages.refuse_adapt()
@@ -157,7 +164,7 @@ class StoreRunner:
         return "Clients run on their own workers."
 
     def _forms(self, job: Job) -> list[tuple[Signature, list[str]]]:
-        """Each form that the job's data has among the workers that suit it, with its holders, commonest first."""
+        """Returns each form that the job's data has among the workers, with its clients, commonest first."""
         key = self.data_of(job.clients)
         self._task_queue.final.note(self.final, trained=False)
         self._settle_names()
@@ -169,13 +176,14 @@ class StoreRunner:
         return sorted(found.values(), key=lambda pair: -len(pair[1]))
 
     def _explain_no_forms(self, job: Job, failures: list[Failure]) -> None:
+        """Records or raises the reason why no worker has data for the job."""
         refused = dict(self._task_queue.refused)
         failures += [Failure(client, EngineError(refused[client])) for client in job.cohort if client in refused]
         if not failures and self.data_of(job.clients) == "validation_data":
             raise DataError("No worker has validation data. Pass it to run_worker as `validation_data=`.")
 
     def _describe(self) -> AdaptedLayers:
-        """Notes what the model is like now. Gives what a worker that has joined unadapted needs of it."""
+        """Updates the description of the model, and returns what an unadapted worker needs to adapt its own."""
         if self._described is None or self._described[0] is not self._cache.key:
             described = description.of(self._cache.model)
             self._described = self._cache.key, AdaptedLayers.of(self._cache.model, described)
@@ -186,11 +194,11 @@ class StoreRunner:
         self.final.expected = dataclasses.replace(self.final.expected, **changes)
 
     def _settle_names(self) -> None:
-        """The columns, label and classes that most workers have at first hold for the whole run."""
+        """Fixes the run's columns, label and classes as those that most workers have, unless they are fixed."""
         if self._described is not None:
             self._describe()
         self._expect(names=self._cache.adapter.names)
-        self._task_queue.expect(self.final.expected)  # those who are refused anyway have no vote
+        self._task_queue.expect(self.final.expected)  # first, so that refused workers have no vote
         fixed, members = self._cache.adapter.names, sorted(self._task_queue.members().items())
         votes = collections.Counter(
             (at, tuple(found)) for _, member in members for at, found in member.introduction.names.items()
@@ -203,10 +211,12 @@ class StoreRunner:
         self._task_queue.expect(self.final.expected)
 
     def may_have_data(self, client: str, job: Job) -> bool:
+        """Returns False only if the client's worker has said that it has no data for this job."""
         member = self._task_queue.members().get(client)
         return member is None or member.introduction.forms[self.data_of(job.clients)] is not None
 
     def data_of(self, clients: Clients) -> str:
+        """Returns "data" or "validation_data", whichever these clients stand for. They must be this store's."""
         marker = clients[clients._ids[0]]
         if not isinstance(marker, Elsewhere) or marker.store is not self._task_queue:
             raise ArgumentError(
@@ -230,24 +240,30 @@ class StoreRunner:
         return self._wait(self.open_task(kind, job, program), job.cohort, failures)
 
     def open_task(self, kind: str, job: Job, program: Program) -> OpenTask:
+        """Returns the task for a job, ready to be posted."""
         needs_rows = job.aggregator(program.plan).needs_rows()
         by_rows = sorted(returned_by_rows(program.plan, job.task, needs_rows))
         for_pages = self._pages.prepare(job.task, self.data_of(job.clients), program, by_rows) if self._pages else None
         extra = {**self._common_fields(kind, job), "by_readers": by_rows}
         message = tasks.write(kind, job.task, program, self._cache.config, extra)
-        # Workers know only the run's id, so they would delete what another load of the same save has trained.
+        # Two loads of one checkpoint share a run id, so workers must be told to keep the states of both.
         forks = self._task_queue.forks[self._cache.config.run.id]
         others = [states for fork, states in forks.items() if fork is not self._fork and states]
         job = dataclasses.replace(job, saved_states=[*job.saved_states, *others])
         return OpenTask(message, self._describe(), job, program, needs_rows, self._versions, self._limits, for_pages)
 
     def open_survey(self, job: Job, survey: AdaptPass) -> OpenSurvey:
+        """Returns the task for one pass of `adapt`, ready to be posted."""
         model, message = self._cache.model, tasks.write_survey(job.task, survey, self._common_fields("adapt", job))
         total = Statistics(layers.adaptable(model), survey.request)
         return OpenSurvey(message, AdaptedLayers.of(model), total, self._limits)
 
     def watch(self, began: float, late: BaseException | None = None) -> None:
-        """To be called several times a second while tasks are open, on the user's thread."""
+        """Ends the tasks of silent workers, warns of refusals, and updates the progress line.
+
+        Call it several times a second while tasks are open, on the user's thread. With `late`, all open tasks end with
+        that error.
+        """
         self._task_queue.expire(late)
         self._task_queue.tell_refusals()
         if (on_wait := self._task_queue.on_wait) is not None and (awaited := self._task_queue.awaited()):

@@ -15,10 +15,10 @@ _NAMED = 5  # clients in one line
 
 @dataclasses.dataclass
 class ClientStatus:
-    """What has become of one client since the store opened, whichever of its workers it was.
+    """The record of one client since the store opened, over all the workers that have used its token.
 
     Attributes:
-        heard: When its last request came, in seconds since 1970.
+        heard: The time of its last request, in seconds since 1970.
         left: Why its worker stopped, if it said so.
     """
 
@@ -30,11 +30,12 @@ class ClientStatus:
     has_final_model: bool = False
 
     def silence(self) -> float:
+        """Returns the seconds since its last request."""
         return math.inf if self.heard is None else time.time() - self.heard
 
 
 def frame(rows: Mapping[str, tuple[str, str, ClientStatus]]) -> Any:
-    """`rows` has each client's state, the reason for it, and its record."""
+    """Returns the DataFrame of `TaskStore.status`, from each client's state, the reason for it, and its record."""
     import pandas as pd
 
     records = [record for _, _, record in rows.values()]
@@ -52,12 +53,13 @@ def frame(rows: Mapping[str, tuple[str, str, ClientStatus]]) -> Any:
 
 
 def named(clients: Sequence[str]) -> str:
+    """Returns the first few clients as text, with the number of the others."""
     more = f" and {len(clients) - _NAMED:,} more" if len(clients) > _NAMED else ""
     return ", ".join(clients[:_NAMED]) + more
 
 
 class WaitingLine:
-    """What `store.clients` shows while it waits: redrawn on a terminal, and elsewhere printed when it changes."""
+    """The line that `store.clients` shows while it waits. A terminal redraws it, and a log gets each change."""
 
     def __init__(self) -> None:
         self._redraws = sys.stdout.isatty() or "ipykernel" in sys.modules
@@ -74,7 +76,7 @@ class WaitingLine:
         self._text, self._shown_at = text, time.monotonic()
 
     def end(self, text: str | None = None) -> None:
-        """Makes way for other output. `text` is the last word, if anything has been shown."""
+        """Ends the line, so that other output can follow. If it has been shown, `text` becomes its final text."""
         if self._text and text is not None:
             self._shown_at = -math.inf
             self.show(text)

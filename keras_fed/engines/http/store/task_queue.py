@@ -1,4 +1,4 @@
-"""Who has joined the store, and which task each has. The HTTP side and the round both go through here, under a lock."""
+"""The workers that have joined a store, and their tasks. Requests and rounds share this state under one lock."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from keras_fed.engines.http.store import status
 from keras_fed.engines.http.store.posted_task import PostedTask, WorkerLeft
 from keras_fed.errors import ClientWarning, EngineError, gist
 
-_QUIET = 10.0  # seconds. A worker that is at a task is heard far more often
+_QUIET = 10.0  # seconds until the progress line calls a worker silent. A busy worker is heard far more often
 
 
 @dataclasses.dataclass
@@ -32,8 +32,8 @@ class JoinedWorker:
     refusal: Refusal | None = None
     lease: str | None = None
     wake: Callable[[], Any] = lambda: None  # ends its long poll
-    dismissed: bool = False  # it knows that the store has closed, or has refused it
-    gone: bool = False  # and it wants nothing more
+    dismissed: bool = False  # it has been told that the store has closed, or that it is refused
+    gone: bool = False  # it has also finished with the final model, so closing need not wait for it
 
 
 class TaskQueue:
@@ -42,7 +42,7 @@ class TaskQueue:
     Attributes:
         final: Chooses what workers fetch once the store has closed.
         forks: By run id, the clients' states in each `FederatedModel` that has trained that run here.
-        on_wait: During `fit`, is told several times a second for whom it waits, and for how many seconds it has.
+        on_wait: During `fit`, is called several times a second with the clients awaited, and the seconds so far.
         wrong_tokens: How many times someone has tried to join with a token that is none of the store's.
     """
 
@@ -50,8 +50,8 @@ class TaskQueue:
         self.lease, self.deadline, self.takes_pages = lease, deadline, takes_pages
         self.changed = threading.Condition()
         self._members: dict[str, JoinedWorker] = {}
-        self._open: dict[str, PostedTask] = {}  # by client, until it has a result
-        self.refused: dict[str, str] = {}  # why, by client
+        self._open: dict[str, PostedTask] = {}  # by client, the task that it has yet to finish
+        self.refused: dict[str, str] = {}  # by client, the reason
         self._expected = ExpectedWorker()
         self._ended: Refusal | None = None
         self._records: dict[str, status.ClientStatus] = collections.defaultdict(status.ClientStatus)
@@ -62,21 +62,23 @@ class TaskQueue:
         self.on_wait: Callable[[str, float], None] | None = None
         self.wrong_tokens = 0
 
-    # For the server.
+    # Called by the server.
 
     @property
     def is_open(self) -> bool:
         return self._ended is None
 
     def members(self) -> dict[str, JoinedWorker]:
+        """Returns the workers that have joined and are not refused, by client."""
         with self.changed:
             return {client: member for client, member in self._members.items() if member.refusal is None}
 
     def present(self) -> set[str]:
+        """Returns the members that have been heard from within the lease."""
         return {client for client, member in self.members().items() if time.monotonic() - member.heard < self.lease}
 
     def able_to_train(self) -> set[str]:
-        """Those who are present, and have examples."""
+        """Returns the members that are present and have examples."""
         workers = {client: member.introduction for client, member in self.members().items()}
         return self.present() & {client for client, w in workers.items() if (w.page_forms or w.forms)["data"]}
 
@@ -91,7 +93,7 @@ class TaskQueue:
             self.changed.wait(0.5)
 
     def expect(self, expected: ExpectedWorker) -> None:
-        """Refuses those who do not meet it, now and when they join."""
+        """Sets what the run expects of workers, and refuses those that do not meet it, now and when they join."""
         with self.changed:
             if expected != self._expected:
                 self._expected = expected
@@ -100,7 +102,7 @@ class TaskQueue:
                         self.refuse(client, refusal)
 
     def _why_unfit(self, worker: Introduction) -> Refusal | None:
-        if worker.page_forms:  # whatever a run needs is in the program that the store compiles, or the run is refused
+        if worker.page_forms:  # a page has no model or code to compare: it runs a program that the store compiles
             closed = Refusal(409, "unable", "This store takes no pages. List the page's origin in `browser_origins`.")
             return None if self.takes_pages else closed
         return self._expected.refusal(worker)
@@ -112,7 +114,7 @@ class TaskQueue:
                 self._members[client].wake()
 
     def refuse_pages(self, refusal: Refusal) -> None:
-        """For a run that the server is about to raise an error for. Gives them a moment to hear of it."""
+        """Refuses all web pages, and waits a moment for them to be told, since the server is about to raise."""
         with self.changed:
             pages = {client: member for client, member in self.members().items() if member.introduction.page_forms}
             for client in pages:
@@ -125,19 +127,19 @@ class TaskQueue:
             return self.refused != self._told
 
     def tell_refusals(self) -> None:
-        """Warns once of each. It is called on the user's thread, whenever that is in here or waits."""
+        """Warns once about each refused worker. It is called on the user's thread."""
         with self.changed:
             new, self._told = self.refused.items() - self._told.items(), dict(self.refused)
         for client, why in sorted(new):
             warnings.warn(f"The store refused client {client!r}. {why}", ClientWarning, stacklevel=2)
 
     def awaited(self) -> list[str]:
-        """The clients that have yet to finish their task, for the progress line."""
+        """Returns the clients that have yet to finish their task, for the progress line."""
         with self.changed:
             return [f"{client}{' (silent)' * (self._records[client].silence() > _QUIET)}" for client in self._open]
 
     def statuses(self, with_token: Collection[str]) -> dict[str, tuple[str, str, status.ClientStatus]]:
-        """For each client that has a token or has had one: its state, the reason for it, and its record."""
+        """Returns the state, the reason for it, and the record of each client that has or had a token."""
         with self.changed:
             clients = sorted({*with_token, *self._records})
             records = {
@@ -160,6 +162,7 @@ class TaskQueue:
         return "training" if member.lease else "connected", ""
 
     def post(self, open_task: PostedTask, cohort: Sequence[str]) -> None:
+        """Gives a task to these clients, and wakes their polls."""
         with self.changed:
             self._open |= dict.fromkeys(cohort, open_task)
             for member in filter(None, map(self._members.get, cohort)):
@@ -167,7 +170,7 @@ class TaskQueue:
                 member.wake()
 
     def expire(self, late: BaseException | None = None) -> None:
-        """Ends the tasks of clients that are gone, and with `late` those of all."""
+        """Ends the tasks of clients that are gone or refused. With `late`, ends all others with that error too."""
         with self.changed:
             for client in list(self._open):
                 member = self._members.get(client)
@@ -179,16 +182,17 @@ class TaskQueue:
                     self._end(client, cause)
 
     def end(self, open_task: PostedTask, clients: Collection[str], cause: BaseException) -> None:
-        """Takes this task from those of the clients that still have it."""
+        """Ends this task with `cause` for those of the clients that still have it."""
         with self.changed:
             for client in clients:
                 if self._open.get(client) is open_task:
                     self._end(client, cause)
 
     def close(self, finished: bool, patience: float) -> None:
-        """Workers are sent home if the run has finished. Otherwise they wait for a store to come back.
+        """Closes the queue. Workers return if the run has `finished`, and otherwise wait for a store to come back.
 
-        They have until the `deadline` to fetch the final weights. One that falls silent is not waited for.
+        After a finished run, this waits up to the `deadline` for workers to fetch the final weights, but not for one
+        that falls silent.
 
         Args:
             patience: Seconds for a worker to learn that the store has closed.
@@ -214,6 +218,7 @@ class TaskQueue:
                 self.changed.wait(0.1)
 
     def _end(self, client: str, result: Any) -> None:
+        """Ends a client's task with a result or an exception, and updates its record."""
         open_task, record = self._open.pop(client), self._records[client]
         is_round = open_task.fields["kind"] == "train"
         if isinstance(result, BaseException):
@@ -225,10 +230,10 @@ class TaskQueue:
         if client in self._members:
             self._members[client].lease = None
 
-    # For requests, whose client is known from their token.
+    # Called for requests, whose client is known from their token.
 
     def join(self, client: str, introduction: Introduction) -> str:
-        """A worker that has been started again takes the place of the old one, and its task."""
+        """Admits a worker, and returns its session. A restarted worker replaces the old one, and gets its task."""
         with self.changed:
             self._records[client].heard = time.time()
             if self._ended is not None and (introduction.page_forms or not self._has_finished):
@@ -249,7 +254,7 @@ class TaskQueue:
             return session
 
     def turn_away(self, client: str, refusal: Refusal) -> Refusal:
-        """Notes, for the server to be told, why a worker cannot join."""
+        """Records why a worker cannot join, so that the server is warned, and returns the refusal."""
         with self.changed:
             self.refused[client] = str(refusal)
             self.changed.notify_all()
@@ -260,7 +265,10 @@ class TaskQueue:
             self.wrong_tokens += 1
 
     def poll(self, client: str, session: str, wake: Callable[[], Any]) -> Message | None:
-        """A worker polls only when it is idle, so any lease that it had is void."""
+        """Returns the client's task under a new lease, or None if it has none.
+
+        A worker polls only when it is idle, so its earlier lease no longer counts.
+        """
         with self.changed:
             member = self._member(client)
             if member.session != session:
@@ -272,7 +280,7 @@ class TaskQueue:
             return self._open[client].task(client, member.lease, member.introduction)
 
     def leased(self, client: str, lease: str) -> PostedTask:
-        """Also renews the lease."""
+        """Returns the task that the client holds under this lease, and renews the lease."""
         with self.changed:
             member = self._member(client)
             if member.lease != lease or client not in self._open:
@@ -281,7 +289,7 @@ class TaskQueue:
             return self._open[client]
 
     def finish(self, client: str, lease: str, result: Any, leaving: bool = False) -> None:
-        """The one way for a result to count, which ends its lease."""
+        """Accepts a client's result, and ends its lease. No result counts in any other way."""
         with self.changed:
             self.leased(client, lease)
             self._end(client, result)
@@ -289,7 +297,7 @@ class TaskQueue:
                 self._remove(client, str(result))
 
     def withdraw(self, client: str, session: str) -> None:
-        """A worker stops before the run has ended, so no round waits for it or samples it."""
+        """Removes a worker that stops before the run has ended, so that no round waits for it or samples it."""
         with self.changed:
             self._left[client] = [*self._left.get(client, ())[-7:], session]  # its `join` may still be on the way
             if client in self._members and self._members[client].session == session:
@@ -303,6 +311,7 @@ class TaskQueue:
         self.changed.notify_all()
 
     def final_model(self, client: str) -> FinalModel:
+        """Returns the model that this client may fetch, or raises the reason why there is none."""
         with self.changed:
             member = self._heard(client)
             if not self._has_finished:
@@ -311,12 +320,12 @@ class TaskQueue:
                 raise member.refusal.again()
             if (final := self.final.chosen) is None:
                 raise Refusal(409, "no_model", self.final.why_none())
-            if refusal := final.expected.other_model(member.introduction):  # one without data has not been compared
+            if refusal := final.expected.other_model(member.introduction):  # skipped at `join` if it had no data
                 raise refusal
             return final
 
     def leave(self, client: str, has_final_model: bool) -> None:
-        """A worker's last word to a store that has closed."""
+        """Records that a worker needs nothing more from a store that has closed."""
         with self.changed:
             member = self._heard(client)
             member.gone = self._has_finished
@@ -328,12 +337,14 @@ class TaskQueue:
         return self._ended is not None and self._ended.code == "closed"
 
     def _heard(self, client: str) -> JoinedWorker:
+        """Records a request, and returns the client's worker."""
         self._records[client].heard = time.time()
         if client not in self._members:
             raise Refusal(409, "unknown", "The store does not know this worker. Join again.")
         return self._members[client]
 
     def _member(self, client: str) -> JoinedWorker:
+        """Is like `_heard`, but raises if the store has closed or has refused the worker."""
         member = self._heard(client)
         if self._has_finished or member.refusal:
             member.dismissed = True

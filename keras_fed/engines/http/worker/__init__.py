@@ -1,1 +1,1 @@
-"""A site's side: a worker that dials out to a store."""
+"""A site's side: a worker that connects to a store and does its tasks."""

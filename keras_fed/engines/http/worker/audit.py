@@ -21,20 +21,20 @@ class AuditLog:
         self._path = path
         self._run: dict[str, Any] = {"run": None, "run_name": None}
         self._task: Mapping[str, Any] = {}
-        self._is_recorded = True  # whether a line has the task's settings
+        self._is_recorded = True  # whether a line has recorded the current task's settings
         self._lock = threading.Lock()  # another thread renews the lease
 
     def begin_run(self, fields: Mapping[str, Any]) -> None:
-        """Requests belong to the run that these fields name from now on."""
+        """Attributes later requests to the run that these fields name."""
         self._run = {name: fields[name] for name in self._run}
 
     def begin_task(self, described: Mapping[str, Any]) -> None:
-        """Requests under a lease belong to this task from now on."""
+        """Attributes later requests under a lease to this task."""
         self.begin_run(described)
         self._task, self._is_recorded = described, False
 
     def record(self, path: str, content: bytes) -> None:
-        """Goes by the very bytes that are sent, so that the record cannot differ from them."""
+        """Appends the line for a request. It is made from the bytes that are sent, so it cannot differ from them."""
         of_task = path.startswith("tasks/")
         task, request = (self._task, path.rpartition("/")[2]) if of_task else ({}, path)
         with_settings = of_task and (request == "result" or not self._is_recorded)  # a task may never get to its result
@@ -73,12 +73,12 @@ class AuditLog:
 
 
 def _contents(content: bytes) -> dict[str, Any]:
-    """The fields and tensors of a message, from its header."""
+    """Returns the fields of an encoded message, and the names, types and sizes of its tensors."""
     if not content:
         return {"fields": {}, "tensors": []}
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     fields = json.loads(header.pop("__metadata__")["json"])
-    fields.pop("session", None)  # the store's own secret, which says nothing about the site
+    fields.pop("session", None)  # a secret shared with the store, which says nothing about the site
     tensors = []
     for name, tensor in sorted(header.items()):
         start, end = tensor["data_offsets"]

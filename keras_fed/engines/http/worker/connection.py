@@ -1,4 +1,4 @@
-"""A worker's calls to the store, which are made again while the store is out of reach."""
+"""A worker's requests to the store, which are repeated while the store is out of reach."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Connection:
         except (OSError, TypeError) as error:
             raise ArgumentError(f"`cafile` must be a file of certificates in PEM ({gist(error)}).") from error
         self.url, self.patience, self._say, self.audit = url, patience, say, audit
-        self.ended: Refusal | None = None  # once the store has said that it closes, and so may not answer again
+        self.ended: Refusal | None = None  # set once the store has said that it closes, and may stop answering
         self._client = self._httpx.Client(
             base_url=f"{url.rstrip('/')}/v{wire.VERSION}/",
             headers={"Authorization": f"Bearer {token}", "Content-Type": "application/octet-stream"},
@@ -69,7 +69,10 @@ class Connection:
         self._client.close()
 
     def call(self, path: str, message: Message | None = None) -> Message | None:
-        """Raises the store's `Refusal`. Every request may be repeated, since a result counts only under its lease."""
+        """Sends a request until the store answers, and returns its message or raises its `Refusal`.
+
+        Any request is safe to repeat, since a result counts only once, under its lease.
+        """
         content, pause, since = (message or Message()).encode(), _FIRST_PAUSE, None
         while True:
             if self.ended is not None and not path.startswith("final"):
@@ -89,6 +92,7 @@ class Connection:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def once(self, path: str, content: bytes = b"") -> Message | None:
+        """Sends a request once. Raises `Unreachable` for a failure that is worth another try."""
         if self.audit is not None:
             self.audit.record(path, content)
         try:
@@ -114,12 +118,15 @@ class Connection:
             raise Unreachable(str(refusal))
         if (refusal.status, refusal.code) == (400, "foreign"):  # which is how proxies answer plain HTTP
             self._refuse_plain_http_to_tls()
-        if (theirs := wire.version_in(refusal)) != wire.VERSION:  # an older store cannot word this itself
+        if (theirs := wire.version_in(refusal)) != wire.VERSION:  # an older store does not say which side to upgrade
             raise wire.other_version(theirs, wire.VERSION)
         raise refusal
 
     def _refuse_plain_http_to_tls(self) -> None:
-        """A TLS server just hangs up on plain HTTP. A handshake with it, which sends nothing of ours, tells why."""
+        """Raises if `url` is plain HTTP and the server speaks TLS.
+
+        Such a server just hangs up. A TLS handshake finds that out, and sends nothing of ours.
+        """
         url = self._client.base_url
         if url.scheme != "http":
             return
@@ -133,7 +140,7 @@ class Connection:
         )
 
     def _explain_foreign(self, status: int, sent: int) -> str:
-        """For an answer that is not the store's, and so most likely a proxy's."""
+        """Returns advice for a response that is not the store's, and so is most likely a proxy's."""
         said = f"Something other than a store answered, with status {status}."
         if status == 413:
             return (
@@ -151,6 +158,7 @@ class Connection:
 
 
 def _refusal_of_store(response: Any) -> Refusal | None:
+    """Returns the refusal in an error response, or None if the response is not a store's."""
     try:
         code, message = response.json()["code"], response.json()["message"]
     except (ValueError, LookupError, TypeError):
@@ -160,4 +168,4 @@ def _refusal_of_store(response: Any) -> Refusal | None:
 
 
 class Unreachable(Exception):
-    """A trouble that may pass."""
+    """A failure to reach the store that may be temporary."""

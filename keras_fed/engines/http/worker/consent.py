@@ -1,4 +1,4 @@
-"""What a site decides for itself: which tasks it takes, and what is done last to its updates."""
+"""What a site decides for itself: which tasks it takes, and which transforms it applies last to its updates."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.core.task import Batching, Sampler
 from keras_fed.engines.http.protocol import tasks
 from keras_fed.engines.http.protocol.wire import Declined
-from keras_fed.engines.secure.protocol import primitives
+from keras_fed.engines.secure import crypto
 from keras_fed.errors import SettingWarning
 from keras_fed.plumbing import checks
 from keras_fed.updates.transform import Transform, as_transform, checked_transforms
@@ -26,7 +26,7 @@ _FEWEST = 20  # examples that a task must use by default
 
 @dataclasses.dataclass(frozen=True)
 class Consent:
-    """The arguments of `run_worker` by which a site has its say. Each `check_` method raises `Declined`."""
+    """The arguments of `run_worker` that limit what a task may do. Each `check_` method raises `Declined`."""
 
     min_examples: int | None = None
     accept: Callable[[dict[str, Any]], Any] | None = None
@@ -53,11 +53,12 @@ class Consent:
         else:
             floor = checks.whole_number("require_secure", require_secure, 2)
         if floor:
-            primitives.library()
+            crypto.library()
         fewest = None if min_examples is None else checks.whole_number("min_examples", min_examples)
         return cls(fewest, accept, transforms, floor, sampler)
 
     def check_task(self, fields: Mapping[str, Any], model: keras.Model) -> None:
+        """Checks what can be seen from a task's fields alone."""
         if self.secure_floor and "secure" not in fields:
             raise Declined("the site takes only tasks with secure aggregation (`require_secure`)")
         if fields["kind"] in tasks.LEARNING and fields["data"] != "data":
@@ -69,13 +70,17 @@ class Consent:
             raise Declined("the site does not accept this task (`accept`)")
 
     def check_examples(self, batching: Batching, used: Callable[[], int], held: Callable[[], int]) -> None:
-        """`used` counts the distinct examples of the task, and `held` all that the site has."""
+        """Checks that a task uses enough examples.
+
+        `used` counts the distinct examples in the task, and `held` all that the site has. Each is called only if
+        needed.
+        """
         if self.min_examples is not None and self.min_examples > 1 and (found := used()) < self.min_examples:
             raise Declined(
                 f"the task would use fewer than {self.min_examples:,} distinct examples (`min_examples`)",
                 f" It would use {found:,}.",
             )
-        chooses = batching.sampler is not None or batching.steps or batching.class_weight  # any other task uses all
+        chooses = batching.sampler is not None or batching.steps or batching.class_weight  # otherwise all are used
         if self.min_examples is None and chooses and (found := used()) < _FEWEST and found < (total := held()):
             raise Declined(
                 f"the task would use fewer than {_FEWEST} distinct examples, and not all of them. Let it use more, or "
@@ -84,7 +89,10 @@ class Consent:
             )
 
     def check_payloads(self, plan: ModelPlan) -> None:
-        """A payload with an array for each weight, such as Scaffold's, can give away the update as it was."""
+        """Checks that no payload gets round the site's transforms.
+
+        One with an array for each weight, such as Scaffold's, can reveal the update from before the transforms.
+        """
         names = [key[0] for key in plan.payloads_by("up") if isinstance(key, tuple)]
         if self.transforms and names:
             raise Declined(

@@ -16,19 +16,19 @@ from keras_fed.engines.http.worker.connection import Connection, Unreachable
 from keras_fed.engines.http.worker.task_handler import TaskHandler
 from keras_fed.errors import ClientWarning, EngineError, Error, gist
 
-_PASSING = ("stale", "unknown")  # the round has gone on without this worker, or the store has been started again
+_PASSING = ("stale", "unknown")  # refusals that do not end the worker: the round has moved on, or the store restarted
 
 
 class _NoFinalModel(Exception):
-    """Ends the lending of a model as an error does, so that it gets its own weights back."""
+    """Raised inside `LentModel.lending`, so that the model gets its own weights back as after an error."""
 
 
 @dataclasses.dataclass
 class WorkerLoop:
-    """One call of `run_worker`.
+    """The state of one call of `run_worker`.
 
     Attributes:
-        final: None if the final weights are not wanted.
+        final: Fetches the final weights. It is None if they are not wanted.
     """
 
     connection: Connection
@@ -36,10 +36,10 @@ class WorkerLoop:
     final: FinalFetch | None
     say: Callable[[str], None]
     _joined: Message = dataclasses.field(default_factory=Message)  # the store's last answer to `join`
-    _run: str | None = None  # of its last task
+    _run: str | None = None  # the run id of its last task
 
     def run(self) -> bool:
-        """Says whether the model has the final weights. If not, it is as it was."""
+        """Works until the store closes. Returns whether the model has the final weights; if not, it is unchanged."""
         with contextlib.suppress(_NoFinalModel), self.handler.lent.lending():
             self._work_until_closed()
             self.say("The store has closed")
@@ -57,7 +57,7 @@ class WorkerLoop:
                 raise EngineError(f"The store at {self.connection.url} refused this worker. {refusal}") from None
 
     def _session(self, introduction: Message) -> None:
-        """Returns when the store no longer knows this worker."""
+        """Joins, and does tasks. Returns when the store no longer knows this worker, which must then join again."""
         self._joined = joined = self.connection.call("join", introduction) or Message()
         client, poll = joined.field("client", str), Message({"session": joined.field("session", str)})
         self.say(f"Joined as {client!r}")
@@ -82,6 +82,7 @@ class WorkerLoop:
         self.say(f"{tasks.label(fields)} - {done} - {time.monotonic() - began:.2f}s")
 
     def _answer(self, client: str, task: Message) -> str:
+        """Does a task, and sends its result or the reason for none. Returns the outcome in a few words."""
         connection, name, path = self.connection, tasks.label(task.fields), f"tasks/{task.fields['lease']}/result"
         try:
             result = self.handler.perform(client, task, connection)
@@ -92,9 +93,9 @@ class WorkerLoop:
             _warn(f"{name} was declined here: {declined}.{declined.detail}")
             return "declined"
         except Exception as error:
-            # An error's text can quote the data, so the server gets only that of errors which do not.
+            # An error's text can quote the data, so it is sent only for the two classes whose text does not.
             told = gist(error) if type(error) in (EngineError, FloatingPointError) else type(error).__name__
-            if "secure" in task.fields and type(error) is not EngineError:  # even its kind says something of the data
+            if "secure" in task.fields and type(error) is not EngineError:  # even its class can reveal something
                 told = "it has failed, and only its own log says why"
             with contextlib.suppress(Refusal, Unreachable):
                 connection.once(path, Message({"error": told, "leaving": isinstance(error, Error)}).encode())
@@ -112,6 +113,7 @@ class WorkerLoop:
         return "secure" if "secure" in result.fields else f"{result.fields['examples']:,} examples"
 
     def _finish(self) -> None:
+        """Fetches the final weights, or raises `_NoFinalModel`."""
         if self.final is None:
             raise _NoFinalModel
         try:
@@ -124,7 +126,7 @@ class WorkerLoop:
 
     def _fetch(self, final: FinalFetch) -> None:
         connection, complete = self.connection, False
-        connection.patience = min(connection.patience, self._joined.fields["lease_seconds"])  # the store waits so long
+        connection.patience = min(connection.patience, self._joined.fields["lease_seconds"])  # as the store does
         try:
             outline = connection.call("final") or Message()
             if connection.audit is not None:
@@ -145,7 +147,7 @@ def _warn(text: str) -> None:
 
 @contextlib.contextmanager
 def _renewing(connection: Connection, lease: str, interval: float) -> Iterator[None]:
-    """Keeps the lease while a task runs. If the store closes meanwhile, that is not missed, and the store waits."""
+    """Renews a task's lease on a thread. If the store closes meanwhile, the connection takes note of that."""
     done = threading.Event()
 
     def renew() -> None:

@@ -53,13 +53,13 @@ def run_worker(
     It needs the extra `deploy`, and accepts no connection.
 
     Args:
-        url: The store's.
+        url: The store's URL.
         model: Made and compiled like the server's. Its weights and client optimizer come from the server, but a task
             that would loosen its clipping or freezing is declined. If this is a function that returns such a model,
             its large embedding tables take no memory.
-        data: One client's, as for `fit`, or a `kf.Clients` of one client. It never leaves this process.
+        data: One client's data, as for `fit`, or a `kf.Clients` of one client. It never leaves this process.
         token: What `keras-fed token` printed. It says which client this is.
-        validation_data: What `store.clients(validation=True)` stands for.
+        validation_data: The data that the server's `store.clients(validation=True)` stands for.
         min_examples: Decline any task that would use fewer distinct examples. By default that is 20, or all of them if
             there are fewer.
         accept: Gets a dict that describes each task, and returns whether to take it.
@@ -68,7 +68,7 @@ def run_worker(
             over fewer clients than that.
         audit: A file to which a line of JSON is appended for each request, before it is sent.
         final_weights: Whether to fetch the final weights when the store closes.
-        sampler: The site's own, without which it does not train. Give the server's `fit` the same.
+        sampler: The site's own sampler. It declines to train without it, so give the server's `fit` the same.
         seed: Shuffling, dropout and noise derive from it, as from that of `from_keras` in a simulation. By default
             they are this worker's secret.
         custom_objects: Your own algorithm and update transforms by name, since code is never sent.
@@ -104,6 +104,7 @@ def run_worker(
     large = Unallocated(folder) if callable(model) and not hasattr(model, "weights") else None
     with contextlib.closing(Connection(url, token, cafile, insecure, patience, say, log)) as connection:
         built = model if large is None else _made_by(model, large)
+        preparation.check(built)
         preparation.prepare(built, None, None, None)
         states = ClientStateStore(folder)
         handler = TaskHandler(built, both, custom_objects, states, consent, large, seed)
@@ -112,6 +113,7 @@ def run_worker(
 
 
 def _made_by(function: Callable[[], Any], large: Unallocated) -> keras.Model:
+    """Calls the function that builds a site's model, without allocating its large weights."""
     checks.function("model", function, "without arguments that returns the model, or the keras.Model itself", 0)
     with large.building():
         model = function()
@@ -122,6 +124,7 @@ def _made_by(function: Callable[[], Any], large: Unallocated) -> keras.Model:
 
 
 def _one(name: str, data: Any) -> Clients:
+    """Returns an argument's data as a `Clients` of one client."""
     if isinstance(data, Clients) and len(data) != 1:
         raise ArgumentError(f"A worker is one client, but `{name}` holds {len(data)}. Pass one's data, as clients[id].")
     return data if isinstance(data, Clients) else Clients({0: data})

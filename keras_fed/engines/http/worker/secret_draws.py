@@ -1,4 +1,7 @@
-"""Makes the generators that a site's own code may draw from its secret. A script that the server shares seeds them."""
+"""Reseeds the global random generators in secret during a site's tasks.
+
+A script that the site shares with the server may have seeded them, which would let the server replay their numbers.
+"""
 
 import contextlib
 import random
@@ -12,18 +15,18 @@ import numpy as np
 from keras_fed import backends
 
 _LOCK = threading.Lock()
-_SCRIPTS_STATES: list[Any] = []  # of Python and NumPy, for each task that runs here. The first is the script's
+_SCRIPTS_STATES: list[Any] = []  # of Python's and NumPy's generators before each running task, oldest first
 
 
 class SecretDraws:
-    """Covers what does not follow a task's seed, as in an eager step, a `collate` function or a transform."""
+    """Hides the random numbers that ignore a task's seed, as in an eager step, `collate` or a transform."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model, self._is_first = model, True
 
     @contextlib.contextmanager
     def during_task(self) -> Iterator[None]:
-        """Python's and NumPy's generators get their state back, since other threads of the script may count on it."""
+        """Reseeds the generators. Python's and NumPy's are restored afterwards, for the script's other threads."""
         with _LOCK:
             _SCRIPTS_STATES.append((random.getstate(), np.random.get_state()))
             if self._is_first:

@@ -1,4 +1,4 @@
-"""Runs a worker's one client, within what its site has consented to."""
+"""Runs a worker's one client on the store's weights, within what its site has consented to."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from keras_fed.errors import EngineError
 
 
 class SiteExecutor(RemoteExecutor):
-    """Raises `Declined` before anything that depends on the data has been sent."""
+    """The runner of a worker. It raises `Declined` before anything that depends on the data has been sent."""
 
     simulates = False
 
@@ -44,7 +44,7 @@ class SiteExecutor(RemoteExecutor):
         return group
 
     def _held(self, task: Task, clients: Clients, ids: Sequence[Any]) -> int:
-        """Counts the examples of one plain pass, in which the server has no say."""
+        """Counts all the site's examples, in one plain pass that the task's settings do not affect."""
         whole, failures = Batching(task.batching.batch_size), list[Failure]()
         group = super().load(dataclasses.replace(task, batching=whole), clients, ids, failures)
         if failures:
@@ -61,7 +61,11 @@ class SiteExecutor(RemoteExecutor):
 
 @dataclasses.dataclass
 class _AmongAllRows:
-    """The `RowSource` for a trial on the first batch. Asking for just its rows would show the ids of a few examples."""
+    """The `RowSource` for trying out metrics on the first batch.
+
+    It asks the store for all the rows that the task reads, since asking for just one batch's would reveal the ids of a
+    few examples.
+    """
 
     source: RowSource
     trainer: ClientTrainer
@@ -69,7 +73,7 @@ class _AmongAllRows:
 
     @functools.cached_property
     def _read(self) -> Mapping[int, np.ndarray]:
-        """By `id` of a table's variable, the rows that the whole task reads."""
+        """The rows that the whole task reads, by the `id` of each table's variable."""
         weights, tables = self.trainer.plan.weights, self.trainer.reading(self.group).tables
         return {id(weights[i].variable): table.rows for table in tables for i in table.positions}
 
@@ -89,7 +93,7 @@ class StoreWeights:
     path: str
     layout: Mapping[str, Any]
     packs_ids: bool
-    on_use: Callable[[Sequence[Any]], None]  # is told of variables before they get the server's values
+    on_use: Callable[[Sequence[Any]], None]  # is called with variables before they get the server's values
 
     def agree(self, program: Program) -> None:
         self.on_use(program.plan.variables)

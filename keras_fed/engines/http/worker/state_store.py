@@ -1,4 +1,4 @@
-"""What stays with a worker. It keeps several versions, since only the server knows which rounds have counted."""
+"""A worker's local weights and other state, in several versions: only the server knows which rounds counted."""
 
 from __future__ import annotations
 
@@ -27,17 +27,20 @@ class ClientStateStore:
         self._named: dict[str, set[str]] = {}  # by run, the versions that its last task kept or made
 
     def get(self, version: str | None) -> ClientState | None:
-        """Returns None if that version is lost."""
+        """Returns a version of the state, the empty state for None, or None if that version is lost."""
         if version is None:
             return NO_STATE
         if version not in self._versions:
-            # Names are random, so one is found wherever it is: under a run's earlier name, or where 0.2.0 put it.
+            # Versions are random, so any folder may be searched: a run's earlier name, or the top, as in 0.2.0.
             for path in self._files("runs/*/", version) or self._files("", version):
                 self._versions[version] = _read(path)
         return self._versions.get(version)
 
     def put(self, run: RunIdentity, state: ClientState, keep: Sequence[str]) -> str:
-        """Returns the new version. Forgets only versions that this very run has named, and no longer does."""
+        """Stores a state, and returns its new version.
+
+        Deletes the versions that this run's last task kept or made, unless they are in `keep`.
+        """
         version = secrets.token_hex(8)
         if self._directory is not None:
             folder = self._directory / "runs" / _folder_name(run)
@@ -62,7 +65,7 @@ def _file_name(version: str) -> str:
 
 
 def _folder_name(run: RunIdentity) -> str:
-    """The server chooses the name, so only harmless characters are kept."""
+    """Returns the name of a run's folder. The server chooses it, so only harmless characters are kept."""
     return re.sub(r"[^\w-]", "_", run.name or run.id)[:60]
 
 

@@ -29,7 +29,7 @@ from keras_fed.engines import remote
 from keras_fed.engines.contract import Job
 from keras_fed.engines.http.protocol import adapted_layers, joining, results, tasks
 from keras_fed.engines.http.protocol.wire import Declined, Message
-from keras_fed.engines.http.worker import secure_work, secure_worker
+from keras_fed.engines.http.worker import secure
 from keras_fed.engines.http.worker.connection import Connection
 from keras_fed.engines.http.worker.consent import Consent, describe
 from keras_fed.engines.http.worker.lazy_tables import Unallocated
@@ -39,6 +39,7 @@ from keras_fed.engines.http.worker.site_executor import SiteExecutor, StoreWeigh
 from keras_fed.engines.http.worker.state_store import ClientStateStore
 from keras_fed.engines.round_result import Details
 from keras_fed.engines.secure.members import Unaggregated
+from keras_fed.engines.secure.work import AdaptWork, MemberWork, ModelWork, ReadingWork
 from keras_fed.errors import ClientWarning
 from keras_fed.inspection import description
 
@@ -50,11 +51,11 @@ class TaskHandler:
 
     Args:
         data: The worker's "data" and "validation_data", each as one client.
-        large: Makes the large weights, if the model was given as a function.
-        seed: The site's, or None for a new secret in each task.
+        large: Makes the large weights without memory, if the model was given as a function.
+        seed: The site's seed, or None for a new secret in each task.
 
     Attributes:
-        lent: What the site had set in the model.
+        lent: The model as the site gave it, to check tasks against and to restore.
         is_unadapted: Whether the model was given without its vocabularies, which must then come from the server.
     """
 
@@ -76,10 +77,10 @@ class TaskHandler:
         self._counts: dict[tuple[str, ...], dict[str, bytes]] = {}  # what it remembers, by run, kind and data
         self.lent = LentModel(model, keeps_values=large is None)
         self.is_unadapted = readiness.hinders_calls(model)
-        self._adapted: str | None = None  # the version of what the server's layers have learnt that the model has
+        self._adapted: str | None = None  # the version of the server's `AdaptedLayers` that the model has
 
     def introduction(self) -> Message:
-        """A model that is not adapted cannot be built yet, so it is described as it was made."""
+        """Returns the body of `join`. An unadapted model cannot be built yet, so it is described as it was made."""
         as_made = description.of(self._model) if self.is_unadapted else None
         forms = self._forms(build=not self.is_unadapted)
         self._empty = not any(forms.values())
@@ -87,7 +88,7 @@ class TaskHandler:
         return Message({**model, **forms, "names": self._adapter.names, "custom_objects": list(self._custom_objects)})
 
     def _forms(self, build: bool) -> dict[str, Any]:
-        """Those of the data. Building the model on it shows before any round whether the two fit."""
+        """Returns the forms of the worker's data. With `build`, also builds the model on it, to show that they fit."""
         executor, forms = remote.RemoteExecutor(TrainerCache(self._model, Config(jit_compile=False), self._adapter)), {}
         for name, training in ("data", True), ("validation_data", False):
             task, failures = Task(training, 0, 0, Batching()), list[Failure]()
@@ -103,7 +104,7 @@ class TaskHandler:
 
     @contextlib.contextmanager
     def _building(self) -> Iterator[None]:
-        """For whatever may make the model's weights."""
+        """Returns the context for any code that may create the model's weights."""
         if self._large is None:
             yield
             return
@@ -112,7 +113,7 @@ class TaskHandler:
         self._large.settle(self._model)
 
     def take_adapted(self, path: str, connection: Connection) -> None:
-        """Gives the model what the server's layers have learnt. If that is all of them, it is built and compared."""
+        """Fetches what the server's layers have learnt. Once all are adapted, builds the model and compares it."""
         answer = connection.call(f"{path}/adapted") or Message()
         with self._building():
             servers = adapted_layers.take(answer, self._model)
@@ -125,14 +126,17 @@ class TaskHandler:
         return describe(fields, self._model)
 
     def _next_seed(self) -> int:
-        """A secret is never used twice, or two tasks would have the same noise, and their difference none."""
+        """Returns the seed for a task.
+
+        A secret seed is never used twice. Two tasks would have the same noise, which their difference would cancel.
+        """
         return secrets.randbits(128) if self._seed is None else self._seed
 
     def perform(self, client: str, message: Message, connection: Connection) -> Message:
-        """Raises `Declined` if the site does not take the task."""
-        if self._empty:  # its model has not been checked
+        """Does a task, and returns its result. Raises `Declined` if the site does not take it."""
+        if self._empty:  # without data, its model has not been compared with the server's
             if "secure" in message.fields:
-                return self._securely(client, message.fields, secure_worker.Work(), connection)
+                return self._securely(client, message.fields, MemberWork(), connection)
             return _NO_EXAMPLES
         fields, is_survey = message.fields, message.fields["kind"] == "adapt"
         self._consent.check_task(fields, self._model)
@@ -145,17 +149,18 @@ class TaskHandler:
             return (self._survey if is_survey else self._perform)(client, message, connection)
 
     def _survey(self, client: str, message: Message, connection: Connection) -> Message:
+        """Does one pass of `adapt`."""
         summarize = functools.partial(self._summarized, client, message)
         if "secure" in message.fields:
-            return self._securely(client, message.fields, secure_work.Surveying(summarize), connection)
+            return self._securely(client, message.fields, AdaptWork(summarize), connection)
         examples, arrays = summarize()
         return Message({"examples": examples}, arrays)
 
     def _summarized(self, client: str, message: Message) -> tuple[int, dict[str, np.ndarray]]:
-        """The number of examples, and their statistics."""
+        """Returns the number of examples, and the statistics that a pass of `adapt` asks for."""
         task, survey = tasks.read_survey(message, self._next_seed())
         clients = self._as_client(message.fields["data"], client)
-        if clients._collation.collate is not None:  # it has nothing to pad if it gets one example at a time
+        if clients._collation.collate is not None:  # given one example at a time, `collate` adds no padding
             task = dataclasses.replace(task, batching=Batching(1))
         executor = SiteExecutor(TrainerCache(self._model, Config(), self._adapter), self._consent)
         failures: list[Failure] = []
@@ -168,6 +173,7 @@ class TaskHandler:
         return group[0].size, arrays
 
     def _perform(self, client: str, message: Message, connection: Connection) -> Message:
+        """Does a task that runs the model's step."""
         fields = message.fields
         if (setup := tasks.setup_of(message)) != self._setup:
             self.lent.note()
@@ -189,7 +195,7 @@ class TaskHandler:
         clients = self._as_client(fields["data"], client)
         job = Job(task, clients, list(clients), executor)
         if fields["kind"] == "reads" and "secure" in fields:
-            return self._securely(client, fields, secure_work.ReadingWork(executor, job), connection)
+            return self._securely(client, fields, ReadingWork(executor, job), connection)
         if fields["kind"] == "reads":
             failures: list[Failure] = []
             readings = list(executor.readings(job, failures))
@@ -201,7 +207,7 @@ class TaskHandler:
         job = dataclasses.replace(job, states={client: state or NO_STATE})
         run = functools.partial(self._run, client, fields)
         if "secure" in fields:
-            return self._securely(client, fields, secure_work.Running(executor, job, run), connection)
+            return self._securely(client, fields, ModelWork(executor, job, run), connection)
         found, version = run(job)
         if found is None:
             return _NO_EXAMPLES
@@ -211,7 +217,10 @@ class TaskHandler:
         return dataclasses.replace(result, fields={**result.fields, **more})
 
     def _state_for(self, fields: Mapping[str, Any]) -> ClientState | None:
-        """Returns None if it is lost. Training can then start afresh, as a newcomer does, but evaluation cannot."""
+        """Returns the state that a task starts from, or None if it is lost.
+
+        Training can then start afresh, as a newcomer does. Evaluation with local weights cannot, and is declined.
+        """
         state = self._states.get(fields["local_weights"]["start"])
         fix = "To keep it when the worker is started again, give run_worker the same `directory` each time"
         if state is None and fields["kind"] == "evaluate" and fields["setup"]["local"]:
@@ -225,14 +234,12 @@ class TaskHandler:
             )
         return state
 
-    def _securely(
-        self, client: str, fields: Mapping[str, Any], work: secure_worker.Work, connection: Connection
-    ) -> Message:
+    def _securely(self, client: str, fields: Mapping[str, Any], work: MemberWork, connection: Connection) -> Message:
         memory = self._counts.setdefault((fields["run"], fields["kind"], fields["data"]), {})
-        return secure_worker.take_part(fields, client, work, connection, self._consent.secure_floor, memory)
+        return secure.take_part(fields, client, work, connection, self._consent.secure_floor, memory)
 
     def _run(self, client: str, fields: Mapping[str, Any], job: Job) -> tuple[ClientResults | None, str | None]:
-        """The results, if there are examples, and the version of the state that is kept of them."""
+        """Runs the job. Returns its results, or None without examples, and the version of any state that it kept."""
         on_server, keep_all = Unaggregated(fields["by_readers"]), Details(update_bytes=math.inf)
         result = self._executor.run(dataclasses.replace(job, aggregator=lambda _: on_server, details=keep_all))
         _raise_any(result.failures)

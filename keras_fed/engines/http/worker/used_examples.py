@@ -16,12 +16,16 @@ from keras_fed.data.datasets import is_dataset
 from keras_fed.data.info import ListInfo
 from keras_fed.data.matching.inputs import Examples
 
-_NEGLIGIBLE = 1e-3  # of the heaviest example's weight. Else a weight of 1e-30 would pass where one of 0 does not
-_GAP, _SHARE = 100, 0.9  # examples that each weigh so many times any other, and so much of the whole, hide the others
+_NEGLIGIBLE = 1e-3  # examples below this share of the heaviest one's weight do not count, as if they weighed 0
+# If some examples each weigh `_GAP` times any other, and have `_SHARE` of all the weight, only they count.
+_GAP, _SHARE = 100, 0.9
 
 
 def count(batches: ClientBatches, clients: Clients, batching: Batching, round_index: int = 0) -> int:
-    """That of the epoch with the fewest, since the metrics that leave are those of a single epoch."""
+    """Returns the number of distinct examples in the epoch that has the fewest.
+
+    Each epoch must have enough, since the metrics that are sent are those of a single epoch.
+    """
     held = batches.held_examples()
     epochs = (_used(runs, held) for runs in batches.varied_epochs())
     data = None if clients._collation.collate is None else clients[batches.client]
@@ -34,14 +38,14 @@ def count(batches: ClientBatches, clients: Clients, batching: Batching, round_in
     for (numbers, weights), given in zip(epochs, _given(batches, items, batching), strict=False):
         if len(given) and len(given) == len(numbers):
             counts.append(_count(given, weights))
-        elif len(given):  # it adds or drops examples, so each that has a weight may be a copy of the most repeated
+        elif len(given):  # `collate` adds or drops examples, so assume that the most repeated one was kept
             copies = int(np.bincount(given).max())
             counts.append(min(_count(given, np.ones(len(given))), _count(numbers, weights) // copies))
     return min(counts)
 
 
 def _given(batches: ClientBatches, items: ListInfo, batching: Batching) -> Iterator[np.ndarray]:
-    """For each epoch, the numbers of the items that `collate` got."""
+    """Yields, for each epoch, the numbers of the items that `collate` got."""
     passes = (
         np.split(np.arange(sizes.sum()) if order is None else order, sizes.cumsum()[:-1])
         for order, sizes in Batcher(batching).orders(batches.client, items, batches.seed)
@@ -52,7 +56,7 @@ def _given(batches: ClientBatches, items: ListInfo, batching: Batching) -> Itera
 
 
 def _count(numbers: np.ndarray, weights: np.ndarray) -> int:
-    """An example that comes several times has the sum of its weights."""
+    """Counts the examples whose weight matters. One that occurs several times has the sum of its weights."""
     totals = np.sort(np.bincount(numbers, weights))[::-1]
     totals = totals[(totals > 0) & (totals >= _NEGLIGIBLE * totals.max(initial=0))]
     (cuts,) = np.nonzero((totals[:-1] >= _GAP * totals[1:]) & (totals.cumsum()[:-1] >= _SHARE * totals.sum()))
@@ -60,12 +64,12 @@ def _count(numbers: np.ndarray, weights: np.ndarray) -> int:
 
 
 def _used(runs: Iterable[BatchSpan], held: Container[int]) -> tuple[np.ndarray, np.ndarray]:
-    """For each place in an epoch's batches: a number that stands for its example, and that example's weight."""
+    """Returns, for each place in an epoch's batches, a number that identifies its example, and its weight."""
     numbers, weights = [np.zeros(0, np.int64)], [np.zeros(0)]
     firsts: dict[int, int] = {}  # by `id` of an `Examples`, the number of its first example
     total = 0
     for run in runs:
-        if id(run.examples) not in firsts or id(run.examples) not in held:  # another's `id` may be used again
+        if id(run.examples) not in firsts or id(run.examples) not in held:  # a freed object's `id` recurs
             firsts[id(run.examples)] = total
             total += run.examples.size
         order = np.arange(run.sizes.sum()) if run.order is None else run.order
@@ -75,7 +79,7 @@ def _used(runs: Iterable[BatchSpan], held: Container[int]) -> tuple[np.ndarray, 
 
 
 def _weights(examples: Examples) -> np.ndarray:
-    """Sample weights times class weights. An example with several, for its steps or outputs, has the largest."""
+    """Returns each example's sample weight times class weight. Of several, for steps or outputs, the largest."""
     columns = [column for name, column in examples.columns.items() if name.startswith(WEIGHT)]
     if not columns:
         return np.ones(examples.size)
