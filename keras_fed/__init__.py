@@ -1,12 +1,13 @@
 """Federated learning for any Keras model, sparse by default.
 
 Only what `__all__` lists, here and in the modules that it names, is public. Each name is imported when it is first
-used, so that the `keras-fed` command starts without TensorFlow.
+used, so that the `keras-fed` command starts without Keras.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from keras_fed.core.version import __version__ as __version__
 from keras_fed.plumbing import import_hook
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from keras_fed.errors import Error
     from keras_fed.model import FederatedModel
 
-__version__ = "0.3.0"
 __all__ = [
     "Clients",
     "Error",
@@ -74,5 +74,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-# Importing keras_fed is all that Keras needs to load a model that was compiled with one of these optimizers.
+# After `import keras_fed`, Keras must be able to load a model that was compiled with one of our optimizers. Keras knows
+# only the classes that have been registered, and has no plug-in mechanism. Registering them here would import Keras and
+# its backend, which takes seconds and which the `keras-fed` command does not need. So it waits until Keras is imported.
 import_hook.after("keras", lambda: importlib.import_module("keras_fed.optimizers"))

@@ -5,13 +5,14 @@ import pathlib
 import sys
 from collections.abc import Sequence
 
-from keras_fed import __version__
 from keras_fed.browser import files
 from keras_fed.core import token_file
+from keras_fed.core.version import __version__
 from keras_fed.errors import Error
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
     cli = argparse.ArgumentParser("keras-fed", description="Federated learning for any Keras model.")
     cli.add_argument("--version", action="version", version=f"keras_fed {__version__}")
     commands = cli.add_subparsers(dest="command", required=True, metavar="command")

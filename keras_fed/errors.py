@@ -73,7 +73,7 @@ class ClientWarning(UserWarning):
 
 
 class CheckpointWarning(UserWarning):
-    """A damaged checkpoint was passed over, and the run goes on from an earlier one."""
+    """A damaged checkpoint was skipped, and the run resumes from an earlier one."""
 
 
 class SettingWarning(UserWarning):
@@ -85,7 +85,7 @@ class DensifiedWarning(UserWarning):
 
 
 def require(module: str, extra: str, feature: str) -> Any:
-    """Imports a module that one of the extras brings."""
+    """Imports and returns a module of one of the extras, or raises an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -95,13 +95,13 @@ def require(module: str, extra: str, feature: str) -> Any:
 
 
 def suggestion(word: object, choices: Iterable[object]) -> str:
-    """A sentence that offers the choice nearest to a misspelt word, or nothing."""
+    """Returns a sentence that offers the choice nearest to a misspelt word, or "" if none is near."""
     near = difflib.get_close_matches(str(word), [str(choice) for choice in choices], n=1)
     return f" Did you mean {near[0]!r}?" if near else ""
 
 
 def gist(error: BaseException) -> str:
-    """The line of a Keras or TensorFlow error that states the cause, without the stack around it."""
+    """Returns the part of a Keras or TensorFlow error that states the cause, without the stack trace around it."""
     text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").split("Arguments received by")[0]
     lines = [line for line in text.split("Call arguments received")[0].splitlines() if line.strip()]
     noise = ("Exception encountered when", "Graph execution error", "Detected at node", "Traceback", "in user code")

@@ -1,4 +1,4 @@
-"""`kf.FederatedModel`: the front door."""
+"""`kf.FederatedModel`, which checks the user's arguments and hands each call to the room that does the work."""
 
 from __future__ import annotations
 
@@ -15,31 +15,27 @@ from keras_fed.adaptation import passes
 from keras_fed.algorithms import Algorithm, FedAvg
 from keras_fed.backends.config import Config
 from keras_fed.client import preparation
-from keras_fed.core import hooks
 from keras_fed.core.run import RunIdentity
 from keras_fed.core.task import ALL, Batching, Sampler, Sampling
 from keras_fed.data.clients import Clients, as_clients, is_one_client
 from keras_fed.data.examples import DATASETS
 from keras_fed.engines import choice
+from keras_fed.engines.secure.checks import single_clients
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
-from keras_fed.fit import checks as fit_checks
-from keras_fed.fit import loop, progress
+from keras_fed.fit import loop, preconditions, progress
 from keras_fed.fit.listeners import Listeners
-from keras_fed.fit.secure_listeners import SumsOnlyListeners
 from keras_fed.fit.validation import Validation
-from keras_fed.inspection import description, fingerprint
+from keras_fed.inspection import description
 from keras_fed.inspection.trace_key import TraceKey
 from keras_fed.plumbing import checks
 from keras_fed.privacy import GaussianDP, SecureAggregation
 from keras_fed.saving.checkpoint import archive, runs, series
-from keras_fed.saving.export import formats
 from keras_fed.server import evaluation, ownership, personal, summary
 from keras_fed.server.sampling import Cohorts
 from keras_fed.server.server import Server
 from keras_fed.server.setup import rule_choice
 from keras_fed.server.setup.local_choice import LocalChoice
 from keras_fed.server.setup.local_work import Amount, LocalWork
-from keras_fed.server.setup.secure import single_clients
 from keras_fed.server.summary import PlanEntry
 from keras_fed.updates.transform import checked_transforms
 
@@ -144,11 +140,11 @@ class FederatedModel:
         engine: Any = "local",
         grow: bool = False,
     ) -> FederatedModel:
-        """Brings back a run that `save` wrote, to go on exactly as it would have.
+        """Loads a run that `save` wrote. It then trains exactly as it would have without the break.
 
         Args:
             path: The file, or the folder of a `Checkpoint` callback for its newest whole checkpoint.
-            model: The model made as before, built or not, where its config is not enough to make it. It gets the
+            model: A new copy of the model, built or not, if its config is not enough to rebuild it. It gets the
                 stored weights, vocabularies and compile settings, but keeps those that you have changed since.
             custom_objects: Your own layers, losses, metrics, schedules, rules, algorithms and transforms, by name.
             engine: As for `from_keras`. A checkpoint does not depend on the engine that it was trained with.
@@ -166,7 +162,7 @@ class FederatedModel:
         return cls(server)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the whole run into one file, such as `"run.kfed"`. The path never holds a part of a save."""
+        """Writes the whole run into one file, such as `"run.kfed"`. A save that fails leaves the old file as it was."""
         with self._server.turn:
             runs.save(self._server, checks.path("path", path))
 
@@ -188,6 +184,8 @@ class FederatedModel:
             quantize: For LiteRT, `"int8"` or `"float16"` stores the weights in that type.
             batch_size: Fixes the size of batches, as browsers and recurrent layers under LiteRT need.
         """
+        from keras_fed.saving.export import formats  # it imports TensorFlow
+
         batch_size = None if batch_size is None else checks.whole_number("batch_size", batch_size)
         with self._server.turn:
             formats.write(self._server, checks.path("path", path), format, client, quantize, batch_size)
@@ -225,7 +223,7 @@ class FederatedModel:
             min_clients: A vocabulary keeps only tokens that at least so many clients have. The default is 2 for real
                 workers, and 1 in a simulation.
         """
-        population = _clients("clients", clients)
+        population = _population("clients", clients)
         with self._call():
             self._server.check_groups(population)
             passes.adapt(self._server, population, min_clients)
@@ -233,7 +231,7 @@ class FederatedModel:
     def build(self, clients: ClientsLike) -> None:
         """Builds the model and its plan from the first client that has examples, without training."""
         with self._call():
-            self._server.build(_clients("clients", clients), Batching())
+            self._server.build(_population("clients", clients), Batching())
 
     def summary(self) -> None:
         """Prints each weight with its rule, what travels of it and why, and the traffic so far."""
@@ -310,13 +308,9 @@ class FederatedModel:
     def evaluate(
         self, clients: ClientsLike, *, batch_size: int | str = 32, callbacks: Any = None, verbose: int | str = "auto"
     ) -> dict[str, Any]:
-        """The metrics of the global model on all clients' data taken together, and `num_examples`."""
-        population, listeners, verbosity = (
-            self._evaluated("clients", clients),
-            self._listeners(callbacks),
-            _verbosity(verbose),
-        )
-        size = _batch_size(batch_size)
+        """Returns the metrics of the global model on all clients' data taken together, and `num_examples`."""
+        population, listeners = self._evaluated("clients", clients), self._listeners(callbacks)
+        verbosity, size = _verbosity(verbose), _batch_size(batch_size)
         with self._call():
             listeners.attach(self, verbose=verbosity, epochs=1, steps=1)
             results = loop.evaluate(self._server, listeners, population, size, self.round, "evaluate")
@@ -325,7 +319,7 @@ class FederatedModel:
         return results
 
     def evaluate_clients(self, clients: ClientsLike, *, batch_size: int | str = 32) -> pd.DataFrame:
-        """The metrics and `num_examples` of each client, by id. A client without examples has NaN for its metrics."""
+        """Returns the metrics and `num_examples` of each client, by id. A client without examples has NaN metrics."""
         if self._server.config.secure is not None:
             raise single_clients("`evaluate_clients`")
         population, server = self._evaluated("clients", clients), self._server
@@ -353,21 +347,21 @@ class FederatedModel:
         ownership.check_types("clients", population, self._server.state.clients)
         batching = Batching(_batch_size(batch_size), checks.whole_number("local_epochs", local_epochs), bool(shuffle))
         with self._call():
-            fit_checks.check_reconstruction(self._server, batching.epochs)
+            preconditions.check_reconstruction(self._server, batching.epochs)
             results = evaluation.reconstruct(self._server, population, batching).metrics
         if verbosity:
             print(progress.result_line("Reconstructed", len(population), results))
         return results
 
     def predict(self, x: Any, *, client: Any = None, **kwargs: Any) -> Any:
-        """`model.predict`, for `x` in any form that a client's may have.
+        """Returns `model.predict(x)`, for `x` in any form that a client's inputs may have.
 
         Args:
             client: The id of the client whose local weights to use, which a run with local weights needs.
         """
         server = self._server
         with server.turn:
-            if self._predicts_with != TraceKey.of(self.model):  # Keras would go on with the function that it has traced
+            if self._predicts_with != TraceKey.of(self.model):  # or Keras would reuse its trace of the unchanged model
                 keras_internals.forget_traces(self.model)
             inputs = server.cache.adapter.prediction_inputs(x)
             with personal.in_model(server, client, inputs):
@@ -376,7 +370,7 @@ class FederatedModel:
         return predictions
 
     def get_local_weights(self, client: Any) -> list[np.ndarray]:
-        """Copies of one client's local weights, in the order of `model.weights`."""
+        """Returns copies of one client's local weights, in the order of `model.weights`."""
         with self._server.turn:
             return personal.get(self._server, client)
 
@@ -390,16 +384,13 @@ class FederatedModel:
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
+        """Waits for other threads' calls to end, and takes note of what the user has changed since the last call."""
         with self._server.turn:
             self._server.start_call()
             yield
 
     def _listeners(self, callbacks: Any) -> Listeners:
-        listeners = Listeners(callbacks) if self._server.config.secure is None else SumsOnlyListeners(callbacks)
-        for callback in listeners.all:
-            if any(map(fingerprint.is_own, vars(type(callback)).values())):  # a library's may serve other loops too
-                hooks.check_spelling(callback)
-        return listeners
+        return Listeners(callbacks, sums_only=self._server.config.secure is not None)
 
     def _clients(
         self, name: str, given: Any, training: bool = False, keeping: bool = False, beside: Sequence[Any] = ()
@@ -408,15 +399,15 @@ class FederatedModel:
 
         Args:
             training: Whether they run the algorithm and the update transforms.
-            keeping: Whether they keep something from this call.
-            beside: The ids of the list of clients that the same call trains.
+            keeping: Whether this call stores local weights or state for them.
+            beside: For validation clients, the ids of the training clients, if those were given as a list.
         """
         if self._server.cache.adapter.is_one_keyed_client(given):
             raise ArgumentTypeError(
                 f"`{name}` must have one entry per client. Received the data itself, as a dict with the keys 'x' and "
                 "'y'. Pass it in a list: [data]."
             )
-        clients, server = _clients(name, given), self._server
+        clients, server = _population(name, given), self._server
         if ownership.keeps_state(server.config, training):
             with server.turn:
                 clients = server.list_ids.identified(name, clients, server.state.clients, keeping, beside)
@@ -424,12 +415,14 @@ class FederatedModel:
         return clients
 
     def _evaluated(self, name: str, given: Any, training: Clients | None = None, beside: Sequence[Any] = ()) -> Clients:
+        """Converts an argument to `Clients`, and checks that they can be evaluated with the stored local weights."""
         clients = self._clients(name, given, beside=beside)
         personal.check_evaluable(self._server, name, clients, training)
         return clients
 
 
-def _clients(name: str, given: Any) -> Clients:
+def _population(name: str, given: Any) -> Clients:
+    """Converts an argument to `Clients`, with the workers that have joined by now. Raises if there are none."""
     clients = as_clients(given)._current()
     if not len(clients):
         raise DataError(f"`{name}` holds no clients. Pass a list, a dict or a kf.Clients with at least one.")

@@ -1,4 +1,4 @@
-"""Pictures of clients and of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
+"""Plots of clients and of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # Matplotlib 
 
 
 def history(history: Any, metrics: str | Sequence[str] = "loss", *, ax: Axes | None = None) -> Axes:
-    """Metrics by round, from what `fit` returned. Each comes with its validation values, if there are any."""
+    """Plots metrics by round, from what `fit` returned, together with their validation values if there are any."""
     from_rounds = getattr(history, "_rounds", {})
     values = getattr(history, "history", history)
     names = [metrics] if isinstance(metrics, str) else list(metrics)
@@ -46,7 +46,7 @@ def history(history: Any, metrics: str | Sequence[str] = "loss", *, ax: Axes | N
 
 
 def compare(runs: Mapping[str, Any], metric: str = "loss", *, x: str = "rounds", ax: Axes | None = None) -> Axes:
-    """One metric for several methods, each as the mean of its seeds with a band of one standard deviation.
+    """Plots one metric for several methods, each as the mean of its seeds with a band of one standard deviation.
 
     Args:
         runs: By the name of a method: what `fit` returned, or a list of those with one for each seed. A DataFrame like
@@ -75,7 +75,7 @@ def compare(runs: Mapping[str, Any], metric: str = "loss", *, x: str = "rounds",
 
 
 def _curves(name: Any, histories: Any, metric: str, x: str) -> tuple[np.ndarray, Any]:
-    """The places on the horizontal axis, and a DataFrame with a column of values for each seed."""
+    """Returns one method's places on the horizontal axis, and a DataFrame with a column of values for each seed."""
     import pandas as pd
 
     given = histories if isinstance(histories, list | tuple) else [histories]
@@ -100,7 +100,7 @@ def _curves(name: Any, histories: Any, metric: str, x: str) -> tuple[np.ndarray,
 
 
 def client_sizes(clients: Any, *, ax: Axes | None = None) -> Axes:
-    """A histogram of the clients' numbers of examples."""
+    """Plots a histogram of the clients' numbers of examples."""
     sizes = np.array([len(survey) for survey in as_clients(clients)._surveys()])
     ax = _histogram(_axes(ax), sizes)
     ax.set(
@@ -112,7 +112,7 @@ def client_sizes(clients: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def labels(clients: Any, *, max_clients: int = 40, ax: Axes | None = None) -> Axes:
-    """A bar for each of the first `max_clients` clients, stacked by class."""
+    """Plots a bar for each of the first `max_clients` clients, stacked by class."""
     population = as_clients(clients)
     shown = population._only(list(population._ids[: checks.whole_number("max_clients", max_clients)]))
     counts = [survey.class_counts() for survey in shown._surveys()]
@@ -145,7 +145,7 @@ def labels(clients: Any, *, max_clients: int = 40, ax: Axes | None = None) -> Ax
 
 
 def padding(clients: Any, *, batch_size: int = 32, sampler: Sampler | None = None, ax: Axes | None = None) -> Axes:
-    """Every example's length, and the length that it is padded to in one epoch under `sampler`, or shuffled."""
+    """Plots each example's length, and the length that it is padded to in one epoch under `sampler`, or shuffled."""
     batcher = Batcher(Batching(checks.whole_number("batch_size", batch_size), shuffle=True, sampler=sampler))
     real, padded = [], []
     for survey in filter(len, as_clients(clients)._surveys()):
@@ -172,7 +172,7 @@ def padding(clients: Any, *, batch_size: int = 32, sampler: Sampler | None = Non
 
 
 def row_readers(fed: FederatedModel, clients: Any, layer: Any = None, *, ax: Axes | None = None) -> Axes:
-    """How many clients read each row, for every table of the model or those of one layer or layer name."""
+    """Plots how many clients read each row, for all embedding tables or those of one layer or layer name."""
     tables = evaluation.readers(fed._server, as_clients(clients))
     name = getattr(layer, "name", layer)
     if not tables:
@@ -191,7 +191,7 @@ def row_readers(fed: FederatedModel, clients: Any, layer: Any = None, *, ax: Axe
 
 
 def client_metric(per_client: Any, metric: str = "loss", *, ax: Axes | None = None) -> Axes:
-    """A histogram of one metric over clients, from `fed.evaluate_clients` or `context.clients`."""
+    """Plots a histogram of one metric over clients, from `fed.evaluate_clients` or `context.clients`."""
     _require(metric, per_client, "The table has")
     if per_client[metric].dtype == object:
         raise ArgumentError(
@@ -212,9 +212,12 @@ def client_metric(per_client: Any, metric: str = "loss", *, ax: Axes | None = No
 
 
 def _legend(ax: Axes, drawn: Sequence[Any], **options: Any) -> None:
-    """A legend of these and of what the axes already had. Matplotlib would leave out a label that starts with `_`."""
+    """Draws a legend for `drawn` and for what the axes already had.
+
+    The labels are set afterwards, since Matplotlib leaves out one that starts with `_`.
+    """
     for artist in drawn:
-        artist.keras_fed_text = True  # for a later legend on these axes too
+        artist.keras_fed_text = True  # a mark by which a later legend on these axes finds it
     ours = [each for each in (*ax.lines, *ax.containers) if hasattr(each, "keras_fed_text")]
     handles: list[Any] = [
         *(each for each in ax.get_legend_handles_labels()[0] if not hasattr(each, "keras_fed_text")),
@@ -239,13 +242,9 @@ def _bins(values: np.ndarray) -> int:
 
 
 def _name(value: Any) -> str:
-    return (
-        value.decode(errors="replace")
-        if isinstance(value, bytes)
-        else f"{value:.7g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
 
 
 def _require(name: Any, available: Mapping[Any, Any], having: str) -> None:

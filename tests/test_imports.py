@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import keras_fed as kf
+from keras_fed import cli
 from tests.processes import ROOT
 
 
@@ -29,6 +30,12 @@ def test_the_token_command_imports_neither_tensorflow_nor_numpy(tmp_path):
 def test_keras_knows_our_optimizers_in_any_order_of_imports(modules):
     code = f"import {modules}; print(keras.saving.get_registered_object('keras_fed>Yogi').__name__)"
     assert printed("-c", code)[0].strip() == "Yogi"
+
+
+def test_the_command_prints_the_packages_version(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"keras_fed {kf.__version__}\n"
 
 
 def test_every_public_name_is_there_and_no_other():

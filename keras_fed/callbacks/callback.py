@@ -10,12 +10,12 @@ import keras
 if TYPE_CHECKING:
     import pandas as pd
 
-    from keras_fed.model import FederatedModel
+    from keras_fed.callbacks.federation import Federation
     from keras_fed.server.reports import Report
 
 
 class MetricsContext:
-    """Where the metrics that a transform gets come from. Made by keras_fed.
+    """Tells `transform_metrics` where its metrics come from, and gives it each client's own. Made by keras_fed.
 
     Attributes:
         round: The round's number, from 0. For `evaluate`, the number of rounds completed.
@@ -48,7 +48,7 @@ class Callback(keras.callbacks.Callback):
             memory. By default they are kept only if a method of the callback names `.updates`, and up to 256 MB.
     """
 
-    fed: FederatedModel
+    fed: Federation
     needs_updates: bool | None = None
 
     def transform_metrics(self, metrics: dict[str, Any], context: MetricsContext) -> dict[str, Any] | None:

@@ -34,7 +34,7 @@ State = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _FitCall:
     """The run's description when a call of `fit` began, and when it ended."""
 
     began_with: Description
@@ -43,30 +43,36 @@ class _Call:
     def as_begun(self, now: Description) -> Description:
         """Returns the description without what the call itself has changed, as through a callback.
 
-        A script that is run again skips finished calls, so only the rest is sure to be the same each time.
+        A script that is run again skips finished calls, and so their callbacks' changes. Only the rest can be compared.
         """
         kept = {name for name, value in now.items() if name in self.left_with and self.left_with[name] == value}
         return {name: self.began_with.get(name, value) if name in kept else value for name, value in now.items()}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
-    """Where the next call of `fit` stands in its script, if that is not the round that the federation is at.
+class _ScriptPosition:
+    """The position of the next call of `fit` in the user's script.
 
-    A script can call `fit` several times, and each call is known by the round at which it began.
+    A script can call `fit` several times, and each call is known by the round at which it began. A resumed run may
+    already be past that round.
 
     Attributes:
-        interrupted: If the last call raised, the memory of Keras's callbacks and the optimizers' rates after its last
-            complete round. They are for the same call, if it is made again in this process.
+        start: The round at which the next call began when the script first ran.
+        valid_for: The folder and the federation's round, and after an interrupted call its `rounds`. If the next call
+            has others, it is a new one, which starts at the federation's round.
+        last: The previous call.
+        interrupted: If that call raised, the state of Keras's callbacks and the optimizers' rates after its last
+            complete round. They are restored if the same call is made again in this process.
     """
 
     start: int
-    valid_for: tuple[Any, ...]  # the folder and the federation's round, and for an interrupted call its `rounds`
-    last: _Call = _Call({}, {})
+    valid_for: tuple[Any, ...]
+    last: _FitCall = _FitCall({}, {})
     interrupted: tuple[Any, Any] | None = None
 
 
-_PLACES: weakref.WeakKeyDictionary[Server, _Place] = weakref.WeakKeyDictionary()
+# By run and not by callback, since a script may make a new `Checkpoint` for each call of `fit`.
+_POSITIONS: weakref.WeakKeyDictionary[Server, _ScriptPosition] = weakref.WeakKeyDictionary()
 
 
 class Checkpoint(Callback):
@@ -77,9 +83,9 @@ class Checkpoint(Callback):
     Args:
         directory: The folder, which no other run may use.
         every_rounds: Save after every so many rounds. With neither this nor `every_seconds`, after each.
-        every_seconds: Save after the first round that ends so long after the last save.
-        keep: How many of the newest checkpoints stay. The end of a `fit` is always saved. Where a script calls `fit`
-            several times, so many of those ends stay as well, and more as long as they take under 1 GiB.
+        every_seconds: Save after the first round that ends this many seconds after the last save.
+        keep: How many of the newest checkpoints are kept. The end of a `fit` is always saved. If a script calls `fit`
+            several times, as many of those ends are kept as well, and more while they take under 1 GiB.
         accept_changes: Whether to go on if the script differs from the one that wrote the folder. The script's
             settings then take effect. By default, that raises an error which names the differences.
     """
@@ -111,19 +117,19 @@ class Checkpoint(Callback):
         callbacks: Sequence[Any],
         verbose: int,
     ) -> Iterator[int]:
-        """Around a call of `fit`. Gives the number of rounds that are left."""
+        """Wraps a call of `fit`: restores the run from the folder, and yields the number of rounds that are left."""
         if self.directory.exists() and not self.directory.is_dir():
             raise ArgumentError(f"{str(self.directory)!r} is a file. Give Checkpoint a folder to save into.")
         attributes.check(setups.custom_objects_of(server))
         self._server, self._callbacks, self._verbose = server, callbacks, verbose
-        folder, place = self.directory.resolve(), _PLACES.get(server, _Place(server.round, ()))
+        folder, place = self.directory.resolve(), _POSITIONS.get(server, _ScriptPosition(server.round, ()))
         if place.valid_for not in ((folder, server.round), (folder, server.round, rounds)):
-            place = _Place(server.round, (), place.last)
+            place = _ScriptPosition(server.round, (), place.last)
         now = {**run_description.of_run(server), **describe_fit()}
         script = place.last.as_begun(now)
         self._fit: dict[str, Any] = {"earlier": [], "start": place.start, "rounds": rounds, "began_with": script}
         self._fit["origin"] = server.config.run.origin
-        self._memory: Any = []
+        self._memory: Any = []  # the state of the other callbacks after the last round
         with series.held(self.directory) as hold:
             ended = self._catch_up(*found) if (found := self._newest()) else None
             if place.interrupted:
@@ -140,20 +146,22 @@ class Checkpoint(Callback):
                 logs = csv_log.continued(callbacks, max(server.round, found[1]["round"] if found else 0))
             self._saved_round, self._rates = server.round, models.tuning(server.model)
 
-            def call() -> _Call:
-                return _Call(script, {**run_description.of_run(server), **describe_fit()})
+            def call() -> _FitCall:
+                return _FitCall(script, {**run_description.of_run(server), **describe_fit()})
 
             try:
                 with logs:
                     yield left
             except BaseException:  # the same call, made again in this process, is to stop at the same round
                 interrupted = self._memory, self._rates
-                _PLACES[server] = _Place(place.start, (folder, server.round, rounds), call(), interrupted)
+                _POSITIONS[server] = _ScriptPosition(place.start, (folder, server.round, rounds), call(), interrupted)
                 raise
-            _PLACES[server] = _Place(server.round if ended is None else ended, (folder, server.round), call())
+            _POSITIONS[server] = _ScriptPosition(
+                server.round if ended is None else ended, (folder, server.round), call()
+            )
 
     def _newest(self) -> tuple[pathlib.Path, State] | None:
-        """Returns the checkpoint to go on from. Raises if that is further than the script means to be."""
+        """Returns the checkpoint to resume from. Raises if it is past the round that the script asks for."""
         found, at = series.newest(self.directory), self._server.round
         if found is None:
             return None
@@ -178,7 +186,7 @@ class Checkpoint(Callback):
         return series.newest(self.directory)
 
     def _was_cut_short(self, state: State) -> bool:
-        """Whether a script that loaded the same file, and trained on the same data, died before its last round."""
+        """Returns whether the checkpoint is of an unfinished fit that loaded the same file and had the same data."""
         fit = state["fit"]
         if not fit or fit["origin"] != self._fit["origin"] or callback_state.stopped_early(fit["callbacks"]):
             return False
@@ -195,7 +203,10 @@ class Checkpoint(Callback):
             )
 
     def _catch_up(self, path: pathlib.Path, state: State) -> int | None:
-        """Goes as far as this call had come. If a later one has begun since, gives the round at which it ended."""
+        """Brings the run to where this call of `fit` had got when the script ran before.
+
+        If a later call had begun by then, returns the round at which this one ended. Otherwise returns None.
+        """
         start, stored = self._fit["start"], state["fit"] or {**self._fit, "start": 0, "callbacks": []}
         if start == stored["start"]:
             if self._server.round <= state["round"]:
@@ -231,18 +242,19 @@ class Checkpoint(Callback):
                 f"{problem} What the script does before its next fit would see the weights of round {state['round']}. "
                 "If that does no harm, pass accept_changes=True to Checkpoint."
             )
-        if self._server.round < state["round"]:  # whose settings are those of a later call
+        if self._server.round < state["round"]:  # that checkpoint has the settings of a later call
             self._restore(path, state, stored["began_with"])
         return end
 
     def _script(self, description: Description) -> runs.Script:
+        """Returns what the script asks for, with the names of the settings that its callbacks may be changing."""
         steered = {name for c in self._callbacks if c is not self for name in hooks.mentioned_by(c)}
         return runs.Script(
             description, self.accept_changes, steered | ({"learning_rate"} if "lr" in steered else set())
         )
 
     def _restore(self, path: pathlib.Path, state: State, description: Description) -> Collection[str]:
-        """Returns the names of what the script has changed."""
+        """Loads the checkpoint into the run, and returns the names of the settings that the script has changed."""
         changed = runs.resume(self._server, state, path, self._script(description))
         self._say(f"Resumed from {path}, after {self._server.round} rounds")
         return changed
@@ -258,7 +270,7 @@ class Checkpoint(Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._memory, self._rates = callback_state.capture(self._callbacks), models.tuning(self._server.model)
         attributes.check(setups.custom_objects_of(self._server))
-        if self._server.round == self._first + 1:  # the first save may be hours away
+        if self._server.round == self._first + 1:  # fail now, since the first save may be hours away
             runs.check_storable(self._server)
         by_count = self.every_rounds is not None and self._server.round % self.every_rounds == 0
         if by_count or (self.every_seconds is not None and monotonic() - self._saved_at >= self.every_seconds):
@@ -274,7 +286,7 @@ class Checkpoint(Callback):
         at = self._server.round
         runs.save(self._server, series.path(self.directory, at), {**self._fit, "callbacks": self._memory})
         ends = [end for *_, end in self._fit["earlier"]]
-        passed_again = [end for end in ends if end > self._server.config.run.origin_round]  # by the same script
+        passed_again = [end for end in ends if end > self._server.config.run.origin_round]  # a rerun needs these
         kept = [*ends[-self.keep :], *series.affordable(self.directory, passed_again)]
         series.prune(self.directory, at, self.keep, kept)
         self._saved_round, self._saved_at = at, monotonic()

@@ -12,7 +12,7 @@ _BLOCK_VALUES = 2**20  # of dense changes that are held in float64 at a time
 
 
 def inner_products(updates: Sequence[Update], others: Sequence[Update] | None = None) -> np.ndarray:
-    """The matrix of the inner product of each of `updates` with each of `others`, or by default with one another.
+    """Returns the matrix of inner products of `updates` with `others`, or by default with one another.
 
     Norms, distances and cosines all follow from it. It counts the shrinkage of rows that were not read.
     """
@@ -43,6 +43,7 @@ def _as_rows(change: Any) -> Rows:
 
 
 def _of_arrays(left: Sequence[Any], right: Sequence[Any]) -> np.ndarray:
+    """Returns the inner products of one dense weight's changes."""
     products, width = np.zeros((len(left), len(right))), max(1, _BLOCK_VALUES // (len(left) + len(right)))
     for start in range(0, np.size(left[0]), width):
         a, b = (np.array([np.ravel(x)[start : start + width] for x in side], np.float64) for side in (left, right))
@@ -51,6 +52,7 @@ def _of_arrays(left: Sequence[Any], right: Sequence[Any]) -> np.ndarray:
 
 
 def _of_rows(left: Sequence[Rows], right: Sequence[Rows]) -> np.ndarray:
+    """Returns the inner products of one embedding table's changes."""
     import scipy.sparse
 
     union, width = np.unique(np.concatenate([r.rows for r in (*left, *right)])), as_matrix(left[0].values).shape[1]
@@ -66,7 +68,7 @@ def _of_rows(left: Sequence[Rows], right: Sequence[Rows]) -> np.ndarray:
 
 
 def _shrinkage(updates: Sequence[Update], position: int, tables: GlobalTables) -> tuple[np.ndarray, np.ndarray]:
-    """For each update: the fraction by which it changes the whole table, and the table's product with the rest."""
+    """Returns each update's shrinkage of a table, and the inner product of the table with that update's rows."""
     shrinks: list[Any] = [update.get((SHRINK, position), [0.0]) for update in updates]
     changes = [_as_rows(update[position]) for update in updates]
     overlaps = [np.sum(tables.rows(position, c.rows) * c.values, dtype=np.float64) for c in changes]

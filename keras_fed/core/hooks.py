@@ -3,16 +3,16 @@
 import difflib
 import inspect
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from keras_fed.errors import ArgumentTypeError
+from keras_fed.plumbing import bytecode
 
 
 def check_spelling(item: Any) -> None:
-    """Raises if the item's class has what looks like a hook or a flag of its base class, but nothing would use it.
+    """Raises if the item's class has a member that looks like a hook or flag of its base class, and is never used.
 
-    A helper is no such thing: it is private, or the class's own code names it, or it is not made like the hook.
+    A helper is accepted if it is private, if the class's own code names it, or if its signature is unlike the hook's.
     """
     classes = type(item).__mro__[:-1]
     stock = [kind for kind in classes if kind.__module__.startswith(("keras_fed.", "keras."))]
@@ -35,13 +35,13 @@ def check_spelling(item: Any) -> None:
 
 
 def mentioned_by(item: Any) -> set[str]:
-    """Returns the attributes and the text that the item's methods, and functions that it holds, mention."""
+    """Returns the names and strings in the code of the item's methods, and of functions that it holds."""
     members = (member for holder in (item, *type(item).__mro__) for member in vars(holder).values())
     return {name for member in members for name in _names_in(member)}
 
 
 def _meant(name: str, value: Any, hooks: dict[str, Any], writes_hooks: bool) -> list[str]:
-    """Those of the hooks and flags that this attribute looks like, the likeliest first."""
+    """Returns the hooks and flags that this attribute looks like, the likeliest first."""
     if isinstance(value, bool):
         return difflib.get_close_matches(name, [flag for flag in hooks if isinstance(hooks[flag], bool)], cutoff=0.85)
     if (function := _function(value)) is None or isinstance(value, property):
@@ -67,18 +67,13 @@ def _takes(signature: inspect.Signature, count: int) -> bool:
 
 
 def _function(value: Any) -> types.FunctionType | None:
-    """The function behind a method, a property or a decorator."""
+    """Returns the function behind a method, a property or a decorator, or None."""
     inner: Any = value.fget if isinstance(value, property) else getattr(value, "func", value)
     inner = inspect.unwrap(inner)
     return inner if inspect.isfunction(inner) else None
 
 
-def _names_in(value: Any) -> Iterator[str]:
-    """The attributes and the text that a method's code mentions."""
+def _names_in(value: Any) -> set[str]:
+    """Returns the attributes, global variables and strings in a method's code. Other values have none."""
     function = _function(value)
-    waiting: list[Any] = [function.__code__] if function else []
-    while waiting:
-        if isinstance(found := waiting.pop(), types.CodeType):
-            waiting += [*found.co_names, *found.co_consts]
-        elif isinstance(found, str):
-            yield found
+    return bytecode.names(function.__code__) | bytecode.strings(function.__code__) if function else set()

@@ -1,4 +1,4 @@
-"""The plan of a model: what each weight is, and what else a round carries."""
+"""The plan of a model, as algorithms and rules see it: its weights, and the other arrays that a round carries."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Weight:
 
 
 class PayloadSpec(NamedTuple):
-    """One array of an algorithm's `Payload`."""
+    """The route, shape and type of one array of an algorithm's `Payload`."""
 
     route: str  # "down", "up", "client" or "server"
     shape: tuple[int, ...]
@@ -61,7 +61,9 @@ class Plan:
     payloads: Mapping[Key, PayloadSpec]
 
     def payloads_by(self, *routes: str) -> dict[Key, PayloadSpec]:
+        """Returns the payloads that take one of these routes."""
         return {key: spec for key, spec in self.payloads.items() if spec.route in routes}
 
     def payload_bytes(self, route: str) -> int:
+        """Returns the size of one client's payloads on this route."""
         return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in self.payloads_by(route).values())

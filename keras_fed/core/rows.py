@@ -31,7 +31,7 @@ class Rows:
 
     @classmethod
     def sum_of(cls, pieces: Sequence[Piece]) -> Rows:
-        """The pieces are added up only if `rows` or `values` is asked for, which a plain server step never does."""
+        """Returns the sum of the pieces. It is computed when `rows` or `values` is read, which a plain step avoids."""
         total = cls.__new__(cls)
         total._pieces = list(pieces)
         return total
@@ -56,6 +56,7 @@ class Rows:
         return self._whole.values
 
     def to_dense(self, num_rows: int) -> np.ndarray:
+        """Returns the whole table, with zeros in all other rows."""
         dense = np.zeros((num_rows, *self.values.shape[1:]), self.values.dtype)
         dense[self.rows] = self.values
         return dense
@@ -85,7 +86,7 @@ class Rows:
 
 
 class Piece(NamedTuple):
-    """One term of a sum of rows: `rows`, each once and in order, have `values` times `factors`."""
+    """One term of a sum of rows. It adds `values` times `factors` to `rows`, which are distinct and sorted."""
 
     rows: np.ndarray
     values: np.ndarray
@@ -110,23 +111,24 @@ class Entries(NamedTuple):
 
 
 def times(values: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """Each entry along the first axis times its own factor."""
+    """Returns the values with each entry along the first axis multiplied by its own factor."""
     return values * factors.astype(values.dtype).reshape(-1, *(1,) * (values.ndim - 1))
 
 
 def as_matrix(values: np.ndarray) -> np.ndarray:
-    """With all axes but the first as one."""
+    """Returns the values with all axes but the first flattened into one."""
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
 def prefers_buffer(entries: int, table_rows: int) -> bool:
+    """Returns whether so many entries are summed faster in a buffer of the table's size than by sorting."""
     return table_rows > 1 and entries >= _BUFFER_FROM * table_rows
 
 
 def sum_by_row(part: Entries, factors: np.ndarray | None = None, table_rows: int = 0) -> Entries:
-    """Each row once, in order, with the sum of its weights and the sum of its values times their factors.
+    """Returns each row once, in order, with the sum of its weights and the sum of its values times their factors.
 
-    Both ways to get there add the same numbers in the same order.
+    Both methods add the same numbers in the same order, so the choice does not change the result.
     """
     if prefers_buffer(len(part.rows), table_rows):
         return sum_in_buffer(part, factors, table_rows)
@@ -134,6 +136,7 @@ def sum_by_row(part: Entries, factors: np.ndarray | None = None, table_rows: int
 
 
 def sum_in_buffer(part: Entries, factors: np.ndarray | None, table_rows: int) -> Entries:
+    """Does `sum_by_row` in a buffer of the table's size."""
     import scipy.sparse
 
     count, shape = len(part.rows), part.values.shape[1:]
@@ -148,6 +151,7 @@ def sum_in_buffer(part: Entries, factors: np.ndarray | None, table_rows: int) ->
 
 
 def sum_by_sorting(part: Entries, factors: np.ndarray | None) -> Entries:
+    """Does `sum_by_row` by sorting the entries, at a cost that does not depend on the table's size."""
     import scipy.sparse
 
     count, shape = len(part.rows), part.values.shape[1:]
@@ -167,6 +171,7 @@ def sum_by_sorting(part: Entries, factors: np.ndarray | None) -> Entries:
 
 
 def sum_of_pieces(pieces: Sequence[Piece]) -> Piece:
+    """Returns the sum of the pieces as one piece."""
     summed = sum_by_row(
         Entries.join([Entries(piece.rows, piece.scaled(), np.zeros(len(piece.rows))) for piece in pieces])
     )

@@ -19,7 +19,7 @@ class Batching:
     """The arguments of `fit` that say how a client goes through its examples.
 
     Attributes:
-        steps: If given, a client takes so many, in place of `epochs`.
+        steps: If given, the number of steps that a client takes. It replaces `epochs`.
         by_client: Each client's own steps or epochs, where they differ. `steps` or `epochs` is then the largest.
     """
 
@@ -32,29 +32,39 @@ class Batching:
     by_client: Mapping[Any, int] | None = None
 
     def with_amounts(self, by_client: Mapping[Any, int]) -> Batching:
+        """Returns a copy in which each client has its own number of steps or epochs."""
         most = max(by_client.values(), default=1)
         epochs, steps = (most, None) if self.steps is None else (1, most)
         return dataclasses.replace(self, epochs=epochs, steps=steps, by_client=by_client)
 
     def amount(self, client: Any) -> int:
-        """The client's steps if `steps` is given, and otherwise its epochs."""
+        """Returns the client's number of steps if `steps` is given, and otherwise its number of epochs."""
         return (self.steps or self.epochs) if self.by_client is None else self.by_client[client]
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """What every client of a cohort is to do."""
+    """What every client of a cohort is to do.
+
+    Attributes:
+        reconstructing: Whether local weights start afresh, and only they are trained.
+        version: The version of the global weights that the task starts from.
+        payloads: The arrays that the algorithm sends down.
+        transforms: The update transforms, in order.
+        site_transforms: A worker's own transforms, which run after those. The server knows nothing of them.
+        shared_seed: On a worker, the server's seed. `seed` is then the worker's own.
+    """
 
     training: bool
     round: int
     seed: int
     batching: Batching
-    reconstructing: bool = False  # local weights start afresh, and only they are trained
-    version: int = 0  # of the global weights that it starts from
-    payloads: Mapping[Key, np.ndarray] = dataclasses.field(default_factory=dict)  # what the algorithm sends down
-    transforms: Sequence[Any] = ()  # of the update, in order
-    site_transforms: Sequence[Any] = ()  # a worker's own, which come after those and which the server knows nothing of
-    shared_seed: int | None = None  # the server's, on a worker, whose `seed` is its own
+    reconstructing: bool = False
+    version: int = 0
+    payloads: Mapping[Key, np.ndarray] = dataclasses.field(default_factory=dict)
+    transforms: Sequence[Any] = ()
+    site_transforms: Sequence[Any] = ()
+    shared_seed: int | None = None
 
     @property
     def returns_update(self) -> bool:

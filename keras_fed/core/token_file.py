@@ -17,12 +17,12 @@ _VERSION = 1
 
 
 def _hash(token: str) -> str:
-    """A token is 256 random bits, so a quick hash is enough."""
+    """Returns the hash of a token. A token has 256 random bits, so the hash need not be a slow one."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
 def read(path: pathlib.Path) -> dict[str, str]:
-    """The hashes, by client."""
+    """Returns the hashes in the file, by client."""
     try:
         content = json.loads(path.read_bytes())
         version, hashes = content["version"], dict(content["sha256"])
@@ -42,7 +42,7 @@ def read(path: pathlib.Path) -> dict[str, str]:
 
 
 def issue(path: pathlib.Path, *clients: str) -> list[str]:
-    """A token for each client, or for none of them."""
+    """Returns a new token for each client, and stores their hashes. If one client is refused, none gets a token."""
     for client in clients:
         if not client.isprintable() or not 0 < len(client) <= 200 or client != client.strip():
             raise ArgumentError(
@@ -61,6 +61,7 @@ def issue(path: pathlib.Path, *clients: str) -> list[str]:
 
 
 def revoke(path: pathlib.Path, *clients: str) -> None:
+    """Removes these clients' tokens. If one of them has none, nothing is removed."""
     read(path)
     with _editing(path) as hashes:
         for client in dict.fromkeys(clients):
@@ -72,6 +73,7 @@ def revoke(path: pathlib.Path, *clients: str) -> None:
 
 @contextlib.contextmanager
 def _editing(path: pathlib.Path) -> Iterator[dict[str, str]]:
+    """Yields the hashes under a lock, and writes them back unless the block raises."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32" and path.parent.is_dir():  # commands that run at once take turns
             import fcntl
@@ -85,7 +87,7 @@ def _editing(path: pathlib.Path) -> Iterator[dict[str, str]]:
 
 
 class TokenFile:
-    """Follows the file, so that a change takes effect with the next request. While it is unreadable, nobody gets in."""
+    """A store's view of the file. A change takes effect with the next request, and an unreadable file admits nobody."""
 
     def __init__(self, path: pathlib.Path) -> None:
         self._path = path
@@ -93,9 +95,11 @@ class TokenFile:
         self._clients = {digest: client for client, digest in read(path).items()}
 
     def client(self, token: str) -> str | None:
+        """Returns the client whose token this is, or None."""
         return self._current().get(_hash(token))
 
     def clients(self) -> set[str]:
+        """Returns all clients that have a token."""
         return set(self._current().values())
 
     def _current(self) -> dict[str, str]:

@@ -21,11 +21,12 @@ _ROUNDING = 1e-5  # more than the relative error of a table's squared norm, whic
 
 
 def position_of(key: Key) -> int | None:
+    """Returns the position of the weight that a key belongs to, or None if it belongs to none."""
     return key[1] if isinstance(key, tuple) else key if isinstance(key, int) else None
 
 
 def rekeyed(values: Mapping[Key, Any], positions: Mapping[int, int | None]) -> dict[Key, Any]:
-    """With new positions for old ones. What belongs to a weight whose new position is None is dropped."""
+    """Returns the values under their weights' new positions. Those whose new position is None are dropped."""
     result: dict[Key, Any] = {}
     for key, value in values.items():
         old = position_of(key)
@@ -45,7 +46,7 @@ class GlobalTables(Protocol):
 
 
 def above_rounding(squares: np.ndarray, of_shrinkage: np.ndarray) -> np.ndarray:
-    """The squared norms of a table's changes, raised to what rounding can hide beside those of their shrinkage alone.
+    """Returns the squared norms of a table's changes, but at least the rounding error of their shrinkage's.
 
     Otherwise a huge shrinkage that an update's rows almost cancel could pass for a small update.
     """
@@ -68,14 +69,14 @@ class Update(dict[Key, Change]):
         self.tables = tables
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Update:
-        """With `function` applied to the change of each weight, which for an embedding table is `Rows.values`."""
+        """Returns a copy with `function` applied to each weight's change, which for a table is `Rows.values`."""
         mapped: dict[Key, Change] = {
             key: with_values(self[key], function(values_of(self[key]))) for key in self if isinstance(key, int)
         }
         return Update({**self, **mapped}, self.tables)
 
     def norm(self) -> float:
-        """The L2 norm of all changes together, with the shrinkage of rows that were not read."""
+        """Returns the L2 norm of all changes together, including the shrinkage of rows that were not read."""
         return float(UpdateBatch.of({None: self}, [1]).norms(self.tables)[0])
 
     def __add__(self, other: Any) -> Update:
@@ -116,7 +117,7 @@ def _number(factor: Any) -> float:
 
 
 def attach_tables(state: Any, tables: GlobalTables) -> None:
-    """Gives the tables back to each update in `state`. One that was stored or copied has lost them."""
+    """Gives each `Update` inside `state` its `tables` again, which it loses when it is stored or copied."""
     if isinstance(state, Update):
         state.tables = tables
     elif isinstance(state, dict | list | tuple):
@@ -125,10 +126,12 @@ def attach_tables(state: Any, tables: GlobalTables) -> None:
 
 
 def values_of(change: Change) -> np.ndarray:
+    """Returns the numbers of a change, without the row numbers if it is `Rows`."""
     return change.values if isinstance(change, Rows) else np.asarray(change)
 
 
 def with_values(change: Change, values: np.ndarray) -> Change:
+    """Returns a change of the same kind and rows, with other numbers."""
     return Rows(change.rows, values) if isinstance(change, Rows) else values
 
 
@@ -142,17 +145,20 @@ class RowBatch:
     real: np.ndarray | None = None  # False for a row that only padding read
 
     def per_row(self, per_client: np.ndarray) -> np.ndarray:
+        """Returns each client's value once for each of its rows."""
         return np.repeat(per_client, np.diff(self.starts))
 
     def per_client(self, per_row: np.ndarray) -> np.ndarray:
-        """The sum over each client's rows."""
+        """Returns the sum over each client's rows."""
         count = len(self.starts) - 1
         return np.bincount(self.per_row(np.arange(count)), per_row, count)
 
     def span(self, number: int) -> slice:
+        """Returns where the rows of the client at this position lie."""
         return slice(self.starts[number], self.starts[number + 1])
 
     def select(self, keep: np.ndarray) -> RowBatch:
+        """Returns the rows of the clients for which `keep` is True."""
         rows = self.per_row(keep)
         starts = np.cumsum([0, *np.diff(self.starts)[keep]])
         return RowBatch(self.rows[rows], self.values[rows], starts, None if self.real is None else self.real[rows])
@@ -185,11 +191,11 @@ class UpdateBatch:
         return cls(list(updates), np.asarray(examples), changes)
 
     def weights(self, weighting: str) -> np.ndarray:
-        """Each client's weight: its number of `"examples"`, or with `"uniform"` 1."""
+        """Returns each client's weight: its number of examples for `"examples"`, and 1 for `"uniform"`."""
         return self.examples.astype(np.float64) if weighting == "examples" else np.ones(len(self.clients))
 
     def split(self, tables: GlobalTables | None = None) -> dict[Any, Update]:
-        """Each client's own update, by its id."""
+        """Returns each client's own update, by its id."""
         updates = {client: Update((), tables) for client in self.clients}
         for key, change in self.changes.items():
             for number, update in enumerate(updates.values()):
@@ -200,11 +206,12 @@ class UpdateBatch:
         return updates
 
     def select(self, keep: np.ndarray) -> UpdateBatch:
+        """Returns the updates of the clients for which `keep` is True."""
         changes = {k: c.select(keep) if isinstance(c, RowBatch) else c[keep] for k, c in self.changes.items()}
         return UpdateBatch(list(itertools.compress(self.clients, keep)), self.examples[keep], changes)
 
     def norms(self, tables: GlobalTables | None, positions: Collection[int] | None = None) -> np.ndarray:
-        """Each client's `Update.norm`, or that of the weights at these positions alone."""
+        """Returns each client's `Update.norm`, or the norm of only the weights at these positions."""
         squares = np.zeros(len(self.clients))
         for key, change in self.changes.items():
             if not isinstance(key, int) or (positions is not None and key not in positions):
@@ -222,7 +229,7 @@ class UpdateBatch:
         return np.sqrt(squares)
 
     def scaled(self, factors: np.ndarray, positions: Collection[int] | None = None) -> UpdateBatch:
-        """With each client's update, or that of the weights at these positions, times its own factor."""
+        """Returns a copy with each client's changes, or only those at these positions, times that client's factor."""
         changes = dict(self.changes)
         for key, change in self.changes.items():
             if positions is not None and position_of(key) not in positions:

@@ -12,7 +12,7 @@ from keras_fed.server.server import Server
 
 
 def add(server: Server, callbacks: list[Any]) -> None:
-    """Puts a `BestLocalWeights` behind each callback of the list that needs one."""
+    """Inserts a `BestLocalWeights` after each `EarlyStopping` that restores weights, if the run has local weights."""
     for at, callback in reversed(list(enumerate(callbacks))) if server.config.local else ():
         if not (isinstance(callback, keras.callbacks.EarlyStopping) and callback.restore_best_weights):
             continue

@@ -1,4 +1,4 @@
-"""Keras's History, which also knows the rounds in which each metric was reported."""
+"""The history that `fit` returns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class History(keras.callbacks.History):
-    """The metrics of each round of a `fit`, which it returns."""
+    """Keras's `History`, which also knows the rounds in which each metric was reported."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class History(keras.callbacks.History):
             self._rounds.setdefault(name, []).append(epoch)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each round, by its number from 0. A metric is NaN in the rounds that did not report it."""
+        """Returns a row for each round, by its number from 0. A metric is NaN in the rounds that did not report it."""
         import pandas as pd
 
         columns = {name: pd.Series(self.history[name], rounds) for name, rounds in self._rounds.items()}

@@ -1,4 +1,4 @@
-"""The loop of `fit` and the course of an evaluation, as callbacks see them."""
+"""The loops of `fit` and `evaluate`, which call the server and the callbacks' hooks in Keras's order."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any
 
 import keras
 
+from keras_fed.callbacks.federation import Federation
 from keras_fed.core.task import Batching, Sampling
 from keras_fed.data.clients import Clients
 from keras_fed.data.lazy import Lazy, ReadAhead
 from keras_fed.engines.http.store.runner import StoreRunner
 from keras_fed.engines.local import WINDOW
-from keras_fed.fit import best_local_weights, checks
+from keras_fed.fit import best_local_weights, preconditions
 from keras_fed.fit.history import History
 from keras_fed.fit.listeners import Listeners
 from keras_fed.fit.progress import Progress
@@ -31,7 +32,7 @@ from keras_fed.server.transaction import Transaction
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """One call of `fit`."""
+    """One call of `fit`, with its checked arguments."""
 
     server: Server
     listeners: Listeners
@@ -45,7 +46,8 @@ class Fit:
     def batching(self) -> Batching:
         return self.work.batching
 
-    def run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
+    def run(self, fed: Federation, rounds: int, verbose: int) -> keras.callbacks.History:
+        """Runs the rounds and returns their history. With a `Checkpoint`, it resumes first and runs what is left."""
         csv_log.check(self.listeners.all)
         checkpoint, server = self.listeners.checkpoint, self.server
         if checkpoint is None:
@@ -61,9 +63,9 @@ class Fit:
             self.server.records.keep_with(checkpoint.directory)
             return self._run(fed, left, verbose)
 
-    def _run(self, fed: Any, rounds: int, verbose: int) -> keras.callbacks.History:
+    def _run(self, fed: Federation, rounds: int, verbose: int) -> keras.callbacks.History:
         server, listeners = self.server, self.listeners
-        checks.check_fit(server, self.clients, self.work, rounds)
+        preconditions.check_fit(server, self.clients, self.work, rounds)
         best_local_weights.add(server, listeners.all)
         server.start_fit(self.clients, self.work, self.cohorts.min_clients)
         server.optimizer.begin_fit(server.model)
@@ -85,7 +87,7 @@ class Fit:
             settings = RoundSettings(
                 sample, self.work, self.cohorts.min_clients, listeners.details, self.cohorts.repeats
             )
-            scheduler = checks.SchedulerWatch(server, listeners.all)
+            scheduler = preconditions.SchedulerWatch(server, listeners.all)
             for _ in range(rounds):
                 logs = self._round(server.round, settings, scheduler)
                 if server.model.stop_training:
@@ -96,6 +98,7 @@ class Fit:
         return history
 
     def _following_workers(self, progress: Progress | None) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which a task store tells the progress bar for whom it waits."""
         server = self.server
         if not isinstance(server.runner, StoreRunner):
             return contextlib.nullcontext()
@@ -103,7 +106,7 @@ class Fit:
 
     @contextlib.contextmanager
     def _sampler(self, first: int, end: int) -> Iterator[Callable[[int], tuple[Clients, Sequence[Any]]]]:
-        """Gives `RoundSettings.sample`. Where it can, that loads the next cohort while this one trains."""
+        """Yields the function for `RoundSettings.sample`. If it can, that loads the next cohort while one trains."""
         if not (self.clients._prefetches and self.server.runner.loads_here and self.cohorts.known_ahead):
             yield self._sample_now
             return
@@ -125,7 +128,8 @@ class Fit:
         self.server.count_heat(clients, self.batching)
         return clients, cohort
 
-    def _round(self, index: int, settings: RoundSettings, scheduler: checks.SchedulerWatch) -> dict[str, Any]:
+    def _round(self, index: int, settings: RoundSettings, scheduler: preconditions.SchedulerWatch) -> dict[str, Any]:
+        """Runs one round with its hooks and its validation, and returns the logs. An error takes the round back."""
         listeners = self.listeners
         listeners.round = index
         listeners.tell("on_epoch_begin", index, {})
@@ -152,6 +156,7 @@ class Fit:
         return logs
 
     def _end_round(self, index: int, logs: dict[str, Any]) -> None:
+        """Calls `on_epoch_end`. A first Ctrl-C waits for it, so that logs and checkpoints are complete."""
         with interrupts.deferred(insistent=True):
             self.listeners.tell("on_epoch_end", index, logs)
 
@@ -169,6 +174,7 @@ def evaluate(
     phase: str,
     cohort: Sequence[Any] | None = None,
 ) -> dict[str, Any]:
+    """Evaluates the clients, or only `cohort`, between the callbacks' test hooks. Returns the transformed metrics."""
     listeners.round = index
     listeners.tell("on_test_begin", {})
     listeners.tell("on_test_batch_begin", 0, {})

@@ -13,7 +13,11 @@ _WIDTH = 20
 
 
 class Progress(keras.callbacks.Callback):
-    """At `verbose=1` a bar, redrawn on a terminal and printed every few seconds elsewhere. At 2, a line per round."""
+    """Shows the progress of a `fit`.
+
+    With `verbose=1` it is a bar, which is redrawn on a terminal and printed every few seconds elsewhere. With 2 it is a
+    line per round.
+    """
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._began = self._first_done = time.monotonic()
@@ -45,7 +49,7 @@ class Progress(keras.callbacks.Callback):
             self._show(final=True)
 
     def waiting(self, clients: str, seconds: float) -> None:
-        """Says for whom the round that is running has waited so long. A log gets a line when that changes."""
+        """Shows which clients the running round is waiting for. A log gets a new line when they change."""
         now = time.monotonic()
         pause = 0.5 if self._redraws else 3 if clients != self._awaited else 60
         if seconds < (1 if self._redraws else 3) or now - self._awaited_at < pause:
@@ -85,11 +89,12 @@ class Progress(keras.callbacks.Callback):
 
 
 def result_line(action: str, clients: int, metrics: Mapping[str, Any]) -> str:
+    """Returns the line that `evaluate` and `reconstruct` print."""
     return f"{action} {clients:,} client{'s' * (clients != 1)} - {shown(metrics)}"
 
 
 def shown(metrics: Mapping[str, Any]) -> str:
-    """The single numbers among the metrics, less the counts that are in the history for later."""
+    """Formats the metrics that are single numbers. The counts of clients, examples and bytes are left out."""
     return " - ".join(
         f"{name}: {value}" if isinstance(value, int) else f"{name}: {value:{'.4f' if abs(value) >= 1e-3 else '.4g'}}"
         for name, value in metrics.items()
@@ -99,10 +104,6 @@ def shown(metrics: Mapping[str, Any]) -> str:
 
 def _duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}h{minutes % 60:02}m"
-        if minutes >= 60
-        else f"{minutes}m{seconds:02}s"
-        if minutes
-        else f"{seconds}s"
-    )
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"

@@ -17,19 +17,20 @@ from keras_fed.callbacks.callback import MetricsContext
 from keras_fed.data import digest
 from keras_fed.data.clients import Clients
 from keras_fed.errors import ArgumentError
+from keras_fed.fit.context_reads import SINGLE_CLIENTS
 from keras_fed.inspection import reachable_state
 from keras_fed.inspection.trace_key import TraceKey
 from keras_fed.server.server import Server
 
-_COVERED = ("epsilon", "clip_norm", "learning_rate", "lr")
+_COVERED = ("epsilon", "clip_norm", "learning_rate", "lr")  # the metrics that are noised, or do not come from data
 _LOGGERS = (keras.callbacks.CSVLogger, keras.callbacks.History)
 
 
 class Steering:
-    """Watches the callbacks of one private fit. Each may read the training clients' metrics or change the run.
+    """Watches the callbacks of one private fit. Each may read the training metrics or change the run, not both.
 
-    One that has read them and then makes a change gets an error, and the change is taken back. So does one that
-    shares a variable with it.
+    A callback that has read them and then makes a change gets an error, and the change is taken back. If it passes what
+    it has read to another callback through a Python variable, that one counts as having read it too.
 
     Args:
         amount: The function that gives clients their `local_epochs` or `local_steps`, if there is one.
@@ -42,7 +43,7 @@ class Steering:
         self._clients, self._validation = clients, validation
         self._overwritten: set[str] = set()  # the covered names under which a transform has put other values
         self._key = TraceKey.of(server.model)
-        self._has_read: dict[int, str] = {}  # what, by `id` of the callback
+        self._has_read: dict[int, str] = {}  # by `id` of a callback, the first uncovered metric that it has read
         for callback in callbacks:
             stock = keras.callbacks.EarlyStopping | keras.callbacks.ReduceLROnPlateau
             chooses = isinstance(callback, stock) or getattr(callback, "save_best_only", False)
@@ -50,14 +51,14 @@ class Steering:
                 raise _refusal(callback, f"goes by {name!r}")
 
     def tell(self, callback: Any, hook: str, *args: Any) -> None:
-        """Calls a hook, whose last argument is the logs."""
+        """Calls one hook of a callback, and watches what it reads and changes. The last argument is the logs."""
         *first, logs = args
         if type(callback) is keras.callbacks.TerminateOnNaN:  # the loss of a round that sampled nobody is NaN
             logs = {}
         if _only_logs(callback) or _ignores(callback, hook):
             getattr(callback, hook)(*first, logs)
             return
-        watched = _Watched(logs, self._on_read(callback, "val_" * hook.startswith("on_test")))
+        watched = _WatchedLogs(logs, self._on_read(callback, "val_" * hook.startswith("on_test")))
         with self._watching(callback):
             getattr(callback, hook)(*first, watched)
         logs.clear()
@@ -66,10 +67,10 @@ class Steering:
     def transform(self, callback: Any, metrics: dict[str, Any], context: MetricsContext) -> Any:
         """Calls `transform_metrics`. Returns its result, or the metrics if it has changed them in place."""
         on_read = self._on_read(callback, "val_" * (context.phase == "val"))
-        watched = _Watched(metrics, on_read)
+        watched = _WatchedLogs(metrics, on_read)
         with self._watching(callback):
             result = callback.transform_metrics(watched, context)
-            for name in vars(context).keys() & {"clients", "updates"}:  # each is there once it has been asked for
+            for name in vars(context).keys() & SINGLE_CLIENTS:  # cached there once it has been read
                 on_read(f"context.{name}")
         result = dict(dict.items(watched)) if result is None or result is watched else result
         if id(callback) in self._has_read and context.phase == "train" and isinstance(result, Mapping):
@@ -82,9 +83,12 @@ class Steering:
         return self._validation is not None and not _share_data(self._clients, self._validation)
 
     def _is_covered(self, name: str) -> bool:
+        """Returns whether a decision by the metric of this name leaves the privacy guarantee intact."""
         return name not in self._overwritten and (name in _COVERED or (name.startswith("val_") and self._is_held_out))
 
     def _on_read(self, callback: Any, prefix: str = "") -> Callable[[Any], None]:
+        """Returns the function that notes it when this callback reads a metric that epsilon does not cover."""
+
         def on_read(name: Any) -> None:
             if not self._is_covered(f"{prefix}{name}"):
                 self._has_read.setdefault(id(callback), f"{prefix}{name}")
@@ -93,6 +97,7 @@ class Steering:
 
     @contextlib.contextmanager
     def _watching(self, callback: Any) -> Iterator[None]:
+        """Wraps one call of a callback. If it has read an uncovered metric, its changes are undone and refused."""
         if not self._key.is_current():
             self._key = TraceKey.of(self._server.model)
         before = _Controls(self._server, self._key)
@@ -106,10 +111,10 @@ class Steering:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self._server.records, "on_evaluation", None)
             self._server.records.on_evaluation = on_evaluation
-            for history in self._callbacks:  # which `model.history` leads to
+            for history in self._callbacks:  # a callback can also read the metrics in `model.history`
                 if isinstance(history, keras.callbacks.History) and history is not callback:
                     stack.callback(setattr, history, "history", history.history)
-                    history.history = _Watched(history.history, self._on_read(callback))
+                    history.history = _WatchedLogs(history.history, self._on_read(callback))
             yield
         if (read := self._has_read.get(id(callback))) is None:
             return
@@ -128,13 +133,13 @@ def _may_act(item: Any) -> bool:
 
 
 def _only_logs(callback: Any) -> bool:
-    """Whether this is a stock callback that passes the metrics on and changes nothing."""
+    """Returns whether this is a stock callback that passes the metrics on and changes nothing."""
     ours = type(callback).__module__.startswith("keras_fed.")
     return ours or type(callback) in _LOGGERS
 
 
 def _ignores(callback: Any, hook: str) -> bool:
-    """Whether the hook is still Keras's empty one. Those of training batches call on an older name."""
+    """Returns whether the hook is still Keras's empty one. `on_train_batch_*` calls `on_batch_*`, so both must be."""
     hooks = {hook, hook.replace("train_batch", "batch")}
     base = keras.callbacks.Callback
     return all(getattr(getattr(callback, name), "__func__", None) is getattr(base, name) for name in hooks)
@@ -149,7 +154,7 @@ def _refusal(callback: Any, what: str) -> ArgumentError:
 
 
 def _share_data(clients: Clients, validation: Clients) -> bool:
-    """Whether some validation client is a training client, with the very same arrays, or all have equal ones."""
+    """Returns whether a validation client has the very arrays of a training client, or both have equal data."""
     if clients._is_elsewhere:
         return clients[clients._ids[0]].validation == validation[validation._ids[0]].validation
     if clients._is_lazy or validation._is_lazy:
@@ -198,7 +203,7 @@ def _differs(variable: Any, was: Any) -> bool:
     return not is_same_memory and now.tobytes() != then.tobytes()
 
 
-class _Watched(dict[str, Any]):
+class _WatchedLogs(dict[str, Any]):
     """A copy of a dict that reports the key of each value that is read."""
 
     def __init__(self, content: Mapping[str, Any], on_read: Callable[[Any], None]) -> None:

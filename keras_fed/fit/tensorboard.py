@@ -1,4 +1,4 @@
-"""Stands in for Keras's TensorBoard callback: gives it rounds in a form that it can log, and adds histograms."""
+"""Adapts Keras's TensorBoard callback to rounds, and adds histograms of the clients' metrics."""
 
 import contextlib
 import numbers
@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
@@ -17,14 +16,16 @@ _COUNTING_HOOKS = ("on_epoch_begin", "on_train_batch_end", "on_epoch_end", "on_t
 
 
 class TensorBoardAdapter:
-    """The stand-in for one TensorBoard callback."""
+    """Calls the hooks of one TensorBoard callback, so that a round is a step in its plots."""
 
     def __init__(self, callback: keras.callbacks.TensorBoard) -> None:
         require("tensorboard", "tensorboard", "The TensorBoard callback")
         self._callback = callback
 
     def tell(self, hook: str, round_index: int, *args: Any) -> None:
-        # At its end a round reads as its own number, by which schedules go. To count as a step, it begins one lower.
+        # The count must be the round's number at its end, where the callback logs a schedule's rate. It starts one
+        # lower, so that `steps_per_second` sees one step.
+        """Calls one hook with the metrics as single numbers, and flushes the log after each round."""
         step = round_index - 1 if hook == "on_epoch_begin" else round_index
         with self._counting(step) if hook in _COUNTING_HOOKS else contextlib.nullcontext():
             getattr(self._callback, hook)(*args[:-1], _scalars(args[-1]))
@@ -34,7 +35,10 @@ class TensorBoardAdapter:
 
     @contextlib.contextmanager
     def _counting(self, step: int) -> Iterator[None]:
-        """The callback goes by the step count of the model's optimizer, of which only copies take steps."""
+        """Sets the model's step counters to `step` for a while.
+
+        The callback takes its step from the model's optimizer, whose count stays at 0 since only its copies train.
+        """
         model = self._callback.model
         counted = [model.optimizer, *optimizers.inside(model.optimizer)]
         counters = keras_internals.distinct(
@@ -50,6 +54,9 @@ class TensorBoardAdapter:
                 counter.assign(value)
 
     def histograms(self, clients: Any, round_index: int, phase: str) -> None:
+        """Writes a histogram for each numeric column of `clients`, which is `context.clients`."""
+        import tensorflow as tf  # Keras's callback writes with it too, on every backend
+
         writer = keras_internals.tensorboard_writer(self._callback, "train" if phase == "train" else "val")
         with writer.as_default(), tf.summary.record_if(True):
             for name, column in clients.drop(columns="round").select_dtypes("number").items():
@@ -58,7 +65,7 @@ class TensorBoardAdapter:
 
 
 def _scalars(logs: Mapping[str, Any]) -> dict[str, Any]:
-    """A metric with a value per class becomes one per class. What is no number is left out."""
+    """Returns the metrics as single numbers. An array becomes `name/0`, `name/1` and so on, and the rest is dropped."""
     found = {}
     for name, value in logs.items():
         if isinstance(value, numbers.Real):

@@ -27,6 +27,7 @@ class Validation:
 
     @classmethod
     def of(cls, clients: Clients | None, frequency: Any, per_round: Any, config: Config) -> Validation:
+        """Checks the arguments of `fit`, and returns them as a `Validation`."""
         if not isinstance(frequency, Collection):
             frequency = checks.whole_number("validation_freq", frequency)
         if per_round is None:
@@ -45,12 +46,12 @@ class Validation:
         return cls(clients, frequency, int(per_round), config.seed)
 
     def is_due(self, index: int) -> bool:
-        """Whether round `index` is followed by a validation."""
+        """Returns whether round `index` is followed by a validation."""
         every = self.frequency
         return self.clients is not None and ((index + 1) % every == 0 if isinstance(every, int) else index + 1 in every)
 
     def sample(self, index: int) -> tuple[Clients, list[Any] | None]:
-        """All clients, and the ids of those that are evaluated if these are not all."""
+        """Returns all validation clients, and the ids of those to evaluate after round `index`, or None for all."""
         assert self.clients is not None
         clients, wanted = self.clients._current(), self.per_round
         if wanted is None:

@@ -1,6 +1,7 @@
-"""A model in plain values, by which a store, a worker or a checkpoint tells if another is the same.
+"""Describes a model in plain values, so that a store, a worker or a checkpoint can tell if another is the same.
 
-Nothing is ever built from these values.
+Nothing is ever built from these values. They are stored in checkpoints and sent to stores, so their names and digests
+must not change.
 """
 
 from __future__ import annotations
@@ -13,39 +14,25 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_fed import keras_internals
 from keras_fed.adaptation import layer_state
 from keras_fed.backends.common import optimizers
 from keras_fed.inspection import fingerprint
 from keras_fed.inspection.fingerprint import Plain
+from keras_fed.plumbing import nests
 from keras_fed.plumbing.muting import muted
 
-# These differ between two makings of one model, come from the server, or are code.
+# The keys of a config that are not compared.
 _IGNORED = {
-    "name",
-    "trainable",
-    "seed",
-    "module",
-    "registered_name",
-    "shared_object_id",
-    "build_config",
-    "function",
-    "code",
+    # These can differ between two builds of one model.
+    *("name", "trainable", "seed", "module", "registered_name", "shared_object_id"),
+    *("build_config", "output_shape", "shape"),
+    # These come from the server.
+    *("vocabulary", "vocabulary_size", "idf_weights", "bin_boundaries"),
+    # These are code.
+    *("function", "code", "defaults", "closure"),
 }
-_IGNORED |= {
-    "vocabulary",
-    "vocabulary_size",
-    "idf_weights",
-    "bin_boundaries",
-    "defaults",
-    "closure",
-    "output_shape",
-    "shape",
-}
-
-
 _WIRING = re.compile(r"\.(wiring|outputs|inbound_nodes|input_layers|output_layers)\b")  # where text names a layer
 _COMPILED = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
@@ -53,9 +40,7 @@ _COMPILED = ("loss", "loss_weights", "metrics", "weighted_metrics")
 def of(model: keras.Model) -> dict[str, Any]:
     """Returns what a worker's model must share with the server's."""
     return {
-        "weights": [
-            f"{keras_internals.storage(w).dtype.name} of shape {tuple(w.shape)}" for w in keras_internals.weights(model)
-        ],
+        "weights": [f"{_type_name(w)} of shape {tuple(w.shape)}" for w in keras_internals.weights(model)],
         "vocabularies": [_digest(words) for words in layer_state.capture(model)],
         "layers": [type(layer).__name__ for layer in _layers(model)],
         "settings": {**_layer_settings(model), **{k: v for key in _COMPILED for k, v in _argument(model, key).items()}},
@@ -69,7 +54,7 @@ def architecture(model: keras.Model) -> dict[str, Plain]:
 
 
 def making(model: keras.Model) -> dict[str, Plain]:
-    """Returns what only a script that is run again must repeat: initializers, precision and the user's code."""
+    """Returns what a resumed script must repeat, but a worker need not: initializers, precision and own code."""
     found: dict[str, Plain] = {}
     for i, layer in enumerate(_layers(model)):
         found |= fingerprint.of(layer, f"layer {i}") | {f"layer {i}.compute_dtype": str(layer.compute_dtype)}
@@ -117,9 +102,14 @@ def holders(model: keras.Model) -> dict[str, Any]:
 
 def _own_code(given: Any, path: str) -> dict[str, Plain]:
     """Returns what `_argument` leaves out of a loss or metric that the user has written."""
-    items = [item for item in tf.nest.flatten(given) if not isinstance(item, str | int | float | None)]
+    items = [item for item in nests.leaves(given) if not isinstance(item, str | int | float | None)]
     own = [item for item in items if not getattr(item, "__module__", "").startswith("keras.")]
     return {k: v for i, item in enumerate(own) for k, v in fingerprint.of(item, f"{path}.own.{i}").items()}
+
+
+def _type_name(weight: Any) -> str:
+    dtype = keras_internals.dtype_of(weight)
+    return "string" if dtype.hasobject else dtype.name
 
 
 def _layers(model: keras.Model) -> list[Any]:
@@ -142,6 +132,7 @@ def _argument(model: keras.Model, key: str) -> dict[str, Plain]:
 
 
 def _digest(words: Mapping[str, Any]) -> str:
+    """Returns the digest of one layer's vocabulary, or other adapted state."""
     return fingerprint.digest(words).removeprefix(fingerprint.DIGEST)
 
 
@@ -149,11 +140,12 @@ _UNADAPTED = [_digest({"vocabulary": None, "idf": None}), _digest({"boundaries":
 
 
 def _settings(layer: Any, path: str, names: Mapping[str, str]) -> list[tuple[str, Any]]:
+    """Returns the config of a layer, loss or metric as pairs of a path and a value, or none if it has no config."""
     with contextlib.suppress(Exception), muted():  # a config is not required
         if not isinstance(layer, keras.Sequential):
             config = {name: value for name, value in layer.get_config().items() if name not in _IGNORED}
             config = keras.saving.serialize_keras_object(config)
-            if isinstance(layer, keras.Model) and "layers" in config:  # they are listed anyway, so just the wiring
+            if isinstance(layer, keras.Model) and "layers" in config:  # its layers are described on their own
                 numbers = {part["name"]: f"part {i}" for i, part in enumerate(config["layers"])}
                 parts = [[part["class_name"], part["inbound_nodes"]] for part in config["layers"]]
                 return list(_flat({"wiring": parts, "outputs": config["output_layers"]}, path, numbers))
@@ -162,7 +154,7 @@ def _settings(layer: Any, path: str, names: Mapping[str, str]) -> list[tuple[str
 
 
 def _compiled(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
-    """A loss may be given as a name, a function or an object, which is no difference."""
+    """Yields the settings of one argument of `compile`, alike for a loss that is a name, a function or an object."""
     given = [] if value is None else value if isinstance(value, list | tuple | Mapping) else [value]
     items = {names.get(k, k): v for k, v in given.items()} if isinstance(given, Mapping) else dict(enumerate(given))
     yield f"{path}.keys", " ".join(sorted(map(str, items)))
@@ -192,7 +184,10 @@ def _compiled(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple
 
 
 def _flat(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
-    """Every path has a value of its own, so that an object on one side differs from None on the other."""
+    """Yields a config as pairs of a path and a value.
+
+    A list or an object gets a pair for its own path too, so that it differs from a None in the other model.
+    """
     if isinstance(value, Mapping):
         if "class_name" in value:
             yield path, value["class_name"]
@@ -210,11 +205,15 @@ def _flat(value: Any, path: str, names: Mapping[str, str]) -> Iterator[tuple[str
 
 
 def refusal_text(difference: str) -> str:
+    """Returns the message for a worker whose model has this difference from the server's."""
     return f"The worker's model differs: {difference}. Make and compile it as the server's, with the same vocabularies."
 
 
 def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
-    """The first, in words. A setting that only one side has is none, since versions of Keras add settings."""
+    """Returns the first difference between two results of `of` in words, or None.
+
+    A setting that only one side has does not count, since new versions of Keras add settings.
+    """
     for key, one in ("layers", "layer"), ("weights", "weight"), ("vocabularies", "vocabulary"):
         expected, other = ours[key], theirs.get(key, ours[key] if key == "layers" else [])
         for i, (a, b) in enumerate(zip(expected, other, strict=False)):

@@ -1,6 +1,7 @@
-"""Turns a setting, be it a number, an object or a function, into named plain values that another process can compare.
+"""Turns a number, an object or a function into named plain values that another process can compare.
 
-A `TraceKey` does the like by identity, which holds only within one process.
+Checkpoints store these values, so their names and digests must not change. Within one process, a `TraceKey` does a
+similar job by identity.
 """
 
 from __future__ import annotations
@@ -9,36 +10,35 @@ import argparse
 import collections
 import contextlib
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
 import inspect
 import json
 import math
-import pathlib
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_fed import keras_internals
+from keras_fed.core import settings
+from keras_fed.inspection.user_code import is_own
+from keras_fed.plumbing.bytecode import operands
+from keras_fed.plumbing.frameworks import loaded_tensorflow
 
 Plain = bool | int | float | str | None
 Pairs = Iterator[tuple[str, Plain]]
 
-DIGEST = "#"  # before a value that stands for a longer one
+DIGEST = "#"  # the prefix of a digest
 _CODE = "code under Python {}.{}".format(*sys.version_info)  # other versions compile other bytecode
 _MAX_ITEMS, _MAX_DEPTH = 8, 8
 _SCALARS = (bool, int, float, str, np.number, np.bool_, enum.Enum)
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _WRITERS = {"append", "extend", "pop", "update", "setdefault", "insert", "remove", "clear"}
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(pathlib.Path(__file__).parents[1]) + "/", "<frozen")
 
 
 def of(value: Any, path: str) -> dict[str, Plain]:
@@ -47,19 +47,13 @@ def of(value: Any, path: str) -> dict[str, Plain]:
 
 
 def digest(value: Any) -> str:
+    """Returns a short text that stands for a value which JSON can write."""
     text = json.dumps(value, separators=(",", ":"), sort_keys=True, default=repr)
     return DIGEST + hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def is_own(function: Any) -> bool:
-    """Whether it is a function of the user's. A library's code changes with upgrades, and is known by its name."""
-    if not isinstance(function, types.FunctionType):
-        return False
-    file = function.__code__.co_filename
-    return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
-
-
 def _pairs(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
+    """Yields the names and values of a value and its parts. `inside` has the ids of the objects around it."""
     if value is None or isinstance(value, _SCALARS):
         yield path, _plain(value)
     elif isinstance(value, np.ndarray) or _is_constant(value):
@@ -71,7 +65,9 @@ def _pairs(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
 
 
 def _is_constant(value: Any) -> bool:
-    return isinstance(value, tf.Tensor) and not keras_internals.is_symbolic(value)
+    """Returns whether this is a TensorFlow tensor that has a value."""
+    tf = loaded_tensorflow()
+    return tf is not None and isinstance(value, tf.Tensor) and not keras_internals.is_symbolic(value)
 
 
 def _plain(value: Any) -> Plain:
@@ -83,6 +79,7 @@ def _plain(value: Any) -> Plain:
 
 
 def _parts(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
+    """Yields the names and values of a container, a function or an object."""
     if isinstance(value, set | frozenset):
         yield path, digest(sorted(digest(dict(_pairs(item, "", inside))) for item in value))
     elif isinstance(value, Mapping | list | tuple | collections.deque):
@@ -114,15 +111,15 @@ def _parts(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
 
 
 def changes_itself(item: Any) -> bool:
-    """Whether a method of the user's, other than the constructor, assigns one of the item's attributes."""
+    """Returns whether a method of the user's, other than `__init__` and `build`, sets an attribute of the item."""
     methods = {name: m for name, m in _own_methods(type(item)).items() if name not in ("__init__", "build")}
-    return any(_names(m.__code__, "STORE_ATTR") & getattr(item, "__dict__", {}).keys() for m in methods.values())
+    return any(operands(m.__code__, "STORE_ATTR") & getattr(item, "__dict__", {}).keys() for m in methods.values())
 
 
 def _class_settings(item: Any) -> dict[str, Any]:
     """Returns the class attributes that the user's methods read, and that neither they nor the item have replaced."""
     codes = [method.__code__ for method in _own_methods(type(item)).values()]
-    read, written = ({name for code in codes for name in _names(code, op)} for op in ("LOAD_ATTR", "STORE_ATTR"))
+    read, written = ({name for code in codes for name in operands(code, op)} for op in ("LOAD_ATTR", "STORE_ATTR"))
     own = [kind for kind in reversed(type(item).__mro__) if codes and not kind.__module__.startswith("keras.")]
     names = read - written - getattr(item, "__dict__", {}).keys()
     return {name: value for kind in own for name, value in vars(kind).items() if name in names and not callable(value)}
@@ -135,12 +132,12 @@ def _own_methods(kind: type) -> dict[str, Any]:
 
 
 def _is_generated(kind: type, name: str) -> bool:
-    """Whether `dataclasses` or `namedtuple` may have written this method."""
+    """Returns whether `dataclasses` or `namedtuple` may have written this method."""
     return name.startswith("__") and name != "__call__" and (name != "__init__" or dataclasses.is_dataclass(kind))
 
 
 def _attributes(item: Any) -> dict[str, Any]:
-    """Returns those that are settings. A layer, metric or optimizer also has many that running it changes."""
+    """Returns the attributes that are settings. A layer, metric or optimizer also has many that change as it runs."""
     held, found = getattr(item, "__dict__", {}), {}
     if isinstance(item, keras.layers.Layer | keras.metrics.Metric) or keras_internals.is_optimizer(item):
         if is_own(constructor := inspect.unwrap(type(item).__init__)):
@@ -148,7 +145,7 @@ def _attributes(item: Any) -> dict[str, Any]:
             found = {name: value for name, value in held.items() if name.lstrip("_") in arguments}
         found |= {name: value for name, value in held.items() if is_own(value)}
     elif _own_methods(type(item)) or type(item).__module__.startswith("keras_fed.") or dataclasses.is_dataclass(item):
-        found = dict(held)
+        found = settings.by_stored_name(item)
     elif hasattr(item, "get_config"):
         with contextlib.suppress(NotImplementedError):
             found = {name: value for name, value in item.get_config().items() if name != "seed"}
@@ -156,39 +153,42 @@ def _attributes(item: Any) -> dict[str, Any]:
 
 
 def _function(function: Any, path: str, inside: tuple[int, ...]) -> Pairs:
-    """Yields its code, and the settings that it reads from outside. What it writes to, such as a count, is none."""
+    """Yields the digest of a function's code, and the settings that it reads from outside.
+
+    A variable that it writes to, such as a counter, is not a setting.
+    """
     code = function.__code__
     yield f"{path} ({_CODE})", digest(_instructions(code, function.__doc__))
-    read = {name: function.__globals__.get(name) for name in sorted(_names(code, "LOAD_GLOBAL"))}
+    read = {name: function.__globals__.get(name) for name in sorted(operands(code, "LOAD_GLOBAL"))}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable is not assigned yet
             read[name] = cell.cell_contents
     read |= {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
     for name, value in read.items():
-        if name not in _names(code, "STORE_GLOBAL", "STORE_DEREF"):
+        if name not in operands(code, "STORE_GLOBAL", "STORE_DEREF"):
             for part, setting in _read_of(value, code).items():
                 yield from _setting(setting, f"{path}.{name}{part}", inside)
 
 
 def _read_of(value: Any, code: types.CodeType) -> dict[str, Any]:
-    """Returns the parts of an outside value that this code reads, as in `args.rate`, by the end of their names."""
-    may_write = bool(_names(code, "STORE_SUBSCR") or _names(code, "LOAD_METHOD", "LOAD_ATTR") & _WRITERS)
+    """Returns the parts of an outside value that the code reads. For `args.rate`, that is `{".rate": args.rate}`."""
+    may_write = bool(operands(code, "STORE_SUBSCR") or operands(code, "LOAD_METHOD", "LOAD_ATTR") & _WRITERS)
     if isinstance(value, np.ndarray | list | dict) and may_write:
         return {}
     if isinstance(value, dict):
-        held, names = value, _names(code, "LOAD_CONST")
+        held, names = value, operands(code, "LOAD_CONST")
     elif isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(value):
-        held, names = getattr(value, "__dict__", {}), _names(code, "LOAD_ATTR") - _names(code, "STORE_ATTR")
+        held, names = getattr(value, "__dict__", {}), operands(code, "LOAD_ATTR") - operands(code, "STORE_ATTR")
     else:
         return {"": value}
     return {f".{name}": held[name] for name in sorted(filter(held.__contains__, names))}
 
 
 def _setting(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
-    """Yields numbers, text, arrays and functions of the user's. Other objects may be logs, which each run fills."""
+    """Yields the value if it is a number, text, an array or a function of the user's. Other objects may be logs."""
     is_rates = isinstance(value, list) and value and all(isinstance(item, float) for item in value)
     items = value if isinstance(value, tuple) or is_rates else [value]
-    if any(isinstance(item, str) for item in items):  # which may be a password
+    if any(isinstance(item, str) for item in items):  # only the digest is stored, since it may be a password
         yield path, digest(dict(_pairs(value, "", inside)))
     elif is_own(value) or _is_constant(value) or all(isinstance(item, (*_SCALARS, np.ndarray)) for item in items):
         yield from _pairs(value, path, inside)
@@ -202,10 +202,3 @@ def _instructions(code: types.CodeType, doc: str | None) -> list[Any]:
         if c is not doc
     ]
     return [code.co_code.hex(), code.co_names, constants]
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType, *ops: str) -> frozenset[str]:
-    """Returns the arguments of these instructions as text, also of those in inner functions."""
-    own = {str(step.argval) for step in dis.get_instructions(code) if step.opname in ops}
-    return frozenset(own.union(*(_names(inner, *ops) for inner in filter(inspect.iscode, code.co_consts))))

@@ -1,6 +1,5 @@
 """Finds the Python state that a callback or a function of the user's can read."""
 
-import functools
 import inspect
 import types
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed.inspection import fingerprint
+from keras_fed.inspection import user_code
 
 _MAX_DEPTH, _MAX_ITEMS = 6, 64
 
@@ -20,6 +19,7 @@ def snapshot(value: Any) -> list[Any]:
 
 
 def _parts(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
+    """Yields the plain values that can be reached from `value`, down to a limited depth and number."""
     if isinstance(value, int | float | str | np.generic | None):
         yield repr(value)
     elif isinstance(value, np.ndarray):
@@ -32,19 +32,18 @@ def _parts(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
 
 
 def _held(value: Any) -> list[Any]:
+    """Returns the values that a container, a function or an object of the user's leads to directly."""
     if isinstance(value, dict | list | tuple | set):
         return list(dict.values(value) if isinstance(value, dict) else value)
-    if isinstance(value, types.MethodType):
-        return [value.__self__, value.__func__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if fingerprint.is_own(value):
+    if parts := user_code.bound_parts(value):
+        return list(parts)
+    if user_code.is_own(value):
         try:
             read = inspect.getclosurevars(value)
         except ValueError:  # a variable that it closes over is not assigned yet
             return []
         return [*read.nonlocals.values(), *read.globals.values(), *(value.__defaults__ or ())]
-    methods = list(filter(fingerprint.is_own, vars(type(value)).values()))
+    methods = user_code.own_methods_of(type(value))
     is_open = methods or isinstance(value, keras.callbacks.Callback | types.SimpleNamespace)
     if not is_open or isinstance(value, keras.layers.Layer):
         return []

@@ -10,7 +10,6 @@ result.
 from __future__ import annotations
 
 import dataclasses
-import dis
 import functools
 import itertools
 import operator
@@ -21,11 +20,13 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.tensorflow.loops.plain_loop import runs_eagerly
+from keras_fed.inspection import user_code
+from keras_fed.plumbing import bytecode
+from keras_fed.plumbing.frameworks import loaded_tensorflow
 
 # A larger value, such as a vocabulary, counts as changed when it is replaced or resized, and is not read through.
 _MAX_ITEMS = 1024  # per attribute
@@ -40,8 +41,8 @@ _OPAQUE_PACKAGES = {"tensorflow", "numpy", "scipy", "pandas", "pyarrow", "keras_
 _OPAQUE_PACKAGES -= {"types", "argparse", "abc"}  # namespaces, and classes that are made on the fly
 
 
-class _Watched:
-    """What a key was read from, for a quick look at whether any of it has changed since."""
+class _Sources:
+    """The containers and values that a key was read from, for a quick check of whether any has changed since."""
 
     def __init__(self) -> None:
         self._containers: list[Iterable[Any]] = []
@@ -50,13 +51,16 @@ class _Watched:
         self._objects: list[tuple[Callable[[], Any], Any]] = []
 
     def items_of(self, container: Iterable[Any]) -> None:
+        """Watches whether the container still holds the same objects."""
         self._containers += container, [None]
         self._items += *container, None
 
     def value_of(self, read: Callable[[], Any]) -> None:
+        """Watches whether `read()` still returns an equal value."""
         self._values.append((read, read()))
 
     def object_of(self, read: Callable[[], Any]) -> None:
+        """Watches whether `read()` still returns the same object."""
         self._objects.append((read, read()))
 
     def is_unchanged(self) -> bool:
@@ -72,27 +76,27 @@ class TraceKey:
 
     values: list[Any]
     kept: list[Any] = dataclasses.field(compare=False, repr=False)  # so that no other object takes one of their `id`s
-    watched: _Watched = dataclasses.field(compare=False, repr=False)
+    sources: _Sources = dataclasses.field(compare=False, repr=False)
 
     @classmethod
     def of(cls, model: keras.Model) -> TraceKey:
-        snapshot = _Snapshot()
+        builder = _KeyBuilder()
         weights = keras_internals.weights(model)
         stepping = optimizers.all_stepping(getattr(model, "optimizer", None), weights)
-        values: list[Any] = [runs_eagerly(model), *map(snapshot.identity, keras_internals.compile_state(model))]
+        values: list[Any] = [runs_eagerly(model), *map(builder.identity, keras_internals.compile_state(model))]
         for part in (*keras_internals.layers(model), *weights, *stepping):
-            values.append(snapshot.part(part))
-        values.append(snapshot.attributes(keras_internals.compile_arguments(model).items()))
-        values += snapshot.settings_of_parts_and_code()
-        snapshot.watched.value_of(lambda: runs_eagerly(model))
-        return cls(values, snapshot.kept, snapshot.watched)
+            values.append(builder.part(part))
+        values.append(builder.attributes(keras_internals.compile_arguments(model).items()))
+        values += builder.settings_of_parts_and_code()
+        builder.sources.value_of(lambda: runs_eagerly(model))
+        return cls(values, builder.kept, builder.sources)
 
     def is_current(self) -> bool:
-        """Whether all that the key was read from still holds the same objects. Far quicker than making a new key."""
-        return self.watched.is_unchanged()
+        """Returns whether all that the key was read from is as it was. This is far quicker than making a new key."""
+        return self.sources.is_unchanged()
 
 
-class _Snapshot:
+class _KeyBuilder:
     """Turns objects into nested tuples that can be compared later, whatever happens to the objects meanwhile.
 
     The *parts* of a model are its layers, weights, losses, metrics and optimizers. Each is read once, however many
@@ -101,33 +105,36 @@ class _Snapshot:
 
     def __init__(self) -> None:
         self.kept: list[Any] = []
-        self.watched = _Watched()
+        self.sources = _Sources()
         self._parts: list[Any] = []
         self._known_parts: set[int] = set()
         self._items_left = 0  # of the attribute that is being read
         self._entered: set[int] = set()  # the objects in that attribute, which may refer to one another
         self._notes_variables = True
         self._code: dict[int, Any] = {}  # the user's classes and functions that have been met
+        self._shape_types = getattr(loaded_tensorflow(), "TensorShape", ())
 
     def identity(self, value: Any) -> tuple[str, int]:
+        """Returns a value that is equal only for this very object."""
         self.kept.append(value)
         return "id", id(value)
 
     def part(self, part: Any) -> tuple[str, int]:
+        """Returns the identity of a part, and queues the part so that its attributes are read."""
         if id(part) not in self._known_parts:
             self._known_parts.add(id(part))
             self._parts.append(part)
         return self.identity(part)
 
     def settings_of_parts_and_code(self) -> list[Any]:
+        """Returns the attributes of all queued parts, and what the user's classes and functions read."""
         found, parts, code = [], 0, 0
-        while parts < len(self._parts) or code < len(self._code):  # which grow as one leads to others
+        while parts < len(self._parts) or code < len(self._code):  # reading one can queue others
             for part in self._parts[parts:]:
                 # Metrics and optimizers make their variables when they are first used.
-                self._notes_variables = not isinstance(part, keras.metrics.Metric) and not keras_internals.is_optimizer(
-                    part
-                )
-                self.watched.items_of(getattr(part, "__dict__", {}).values())
+                builds_late = isinstance(part, keras.metrics.Metric) or keras_internals.is_optimizer(part)
+                self._notes_variables = not builds_late
+                self.sources.items_of(getattr(part, "__dict__", {}).values())
                 found.append(self.attributes(keras_internals.settings_of(part).items()))
                 self._meet(type(part))
                 parts += 1
@@ -138,21 +145,22 @@ class _Snapshot:
         return found
 
     def _meet(self, code: type | types.FunctionType) -> None:
+        """Queues a function, or a class and its bases, as far as the user has written them."""
         for each in code.__mro__ if isinstance(code, type) else [code]:
             if _is_the_users(each.__module__ if isinstance(each, type) else each.__globals__.get("__name__")):
                 self._code.setdefault(id(each), each)
 
     def _read_by(self, code: type | types.FunctionType) -> list[tuple[str, Any]]:
-        """A class's attributes, or the global variables that a function reads, also as in `settings.RATE`."""
+        """Returns a class's attributes, or the global variables that a function reads, including `settings.RATE`."""
         if isinstance(code, type):
-            self.watched.items_of(vars(code).values())
+            self.sources.items_of(vars(code).values())
             return [(name, value) for name, value in vars(code).items() if name == "__call__" or name[:2] != "__"]
         found = []
-        for path in _global_names(code.__code__):
+        for path in bytecode.global_paths(code.__code__):
             names: Mapping[str, Any] = code.__globals__
             for name in path:
                 value = names.get(name)
-                self.watched.object_of(functools.partial(names.get, name))
+                self.sources.object_of(functools.partial(names.get, name))
                 if not (isinstance(value, types.ModuleType) and _is_the_users(value.__name__)):
                     found.append((".".join(path), value))
                     break
@@ -160,6 +168,7 @@ class _Snapshot:
         return found
 
     def attributes(self, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        """Returns the comparable form of each named value, without those that have nothing to note."""
         found = {}
         for name, value in named:
             self._items_left = _MAX_ITEMS
@@ -178,9 +187,9 @@ class _Snapshot:
         if isinstance(value, _PARTS) or keras_internals.is_optimizer(value):
             return self.part(value)
         if isinstance(value, np.ndarray) and value.nbytes <= _MAX_ARRAY_BYTES and not value.dtype.hasobject:
-            self.watched.value_of(value.tobytes)
+            self.sources.value_of(value.tobytes)
             return value.shape, value.dtype.str, value.tobytes()
-        if isinstance(value, tf.TensorShape):
+        if isinstance(value, self._shape_types):
             return str(value)
         if keras_internals.is_symbolic(value):  # left behind by a trace
             return None
@@ -188,9 +197,9 @@ class _Snapshot:
         held = () if id(value) in self._entered else _held_by(value)
         self._entered.add(id(value))
         if isinstance(held, Mapping):
-            self.watched.items_of(getattr(value, "__dict__", {}).values())
+            self.sources.items_of(getattr(value, "__dict__", {}).values())
         elif isinstance(value, types.CellType):
-            self.watched.value_of(lambda: list(map(id, _held_by(value))))
+            self.sources.value_of(lambda: list(map(id, _held_by(value))))
             self.kept.append(held)
         return self.identity(value), self._contents(held, depth) if self._has_room(held, depth) else None
 
@@ -200,9 +209,9 @@ class _Snapshot:
     def _contents(self, container: Collection[Any], depth: int) -> Any:
         if isinstance(container, list | dict | set):
             if len(container) > _MAX_ITEMS:
-                self.watched.value_of(container.__len__)
+                self.sources.value_of(container.__len__)
             else:
-                self.watched.items_of(container.values() if isinstance(container, dict) else container)
+                self.sources.items_of(container.values() if isinstance(container, dict) else container)
         if not container:
             return None
         if not self._has_room(container, depth):
@@ -216,33 +225,15 @@ class _Snapshot:
 
 
 def _is_the_users(module: str | None) -> bool:
-    """Whether a module is not installed. Libraries keep caches in their globals, and lead on to all their code."""
+    """Returns whether a module is the user's. Libraries are not read, since their globals hold caches and more code."""
     package = (module or "builtins").partition(".")[0]
     if package == "keras" or package in _OPAQUE_PACKAGES or package in sys.stdlib_module_names:
         return False
-    path = str(getattr(sys.modules.get(module or package), "__dict__", {}).get("__file__"))
-    return not ("site-packages" in path or "dist-packages" in path)
-
-
-@functools.lru_cache(maxsize=4096)
-def _global_names(code: types.CodeType) -> tuple[tuple[str, ...], ...]:
-    """Each global variable that the code loads, with the attributes that it goes on to take of it."""
-    paths: list[list[str]] = []
-    goes_on = False
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            paths.append([])
-            goes_on = True
-        elif instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD", "EXTENDED_ARG"):
-            goes_on = False
-        if goes_on and instruction.opname != "EXTENDED_ARG":
-            paths[-1].append(instruction.argval)
-    inner = (path for value in code.co_consts if isinstance(value, types.CodeType) for path in _global_names(value))
-    return tuple(dict.fromkeys([*map(tuple, paths), *inner]))
+    return not user_code.is_module_installed(module or package)
 
 
 def _held_by(value: Any) -> Collection[Any]:
-    """What a function closes over, or an object's attributes."""
+    """Returns what a function closes over, what a wrapper wraps, or an object's attributes."""
     if isinstance(value, types.FunctionType):
         return value.__defaults__, value.__kwdefaults__, value.__closure__
     if isinstance(value, types.CellType):
@@ -250,12 +241,10 @@ def _held_by(value: Any) -> Collection[Any]:
             return (value.cell_contents,)
         except ValueError:  # the variable is not assigned yet
             return ()
-    if isinstance(value, types.MethodType):
-        return value.__self__, value.__func__
+    if parts := user_code.bound_parts(value):
+        return parts
     if isinstance(value, staticmethod | classmethod | property):
         return (value.fget if isinstance(value, property) else value.__func__,)
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
     if isinstance(value, type) or type(value).__module__.partition(".")[0] in _OPAQUE_PACKAGES:
         return ()
     return keras_internals.settings_of(value)

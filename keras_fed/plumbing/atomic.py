@@ -16,7 +16,10 @@ from keras_fed.plumbing import interrupts
 
 @contextlib.contextmanager
 def file(path: pathlib.Path, secret: bool = False) -> Iterator[IO[bytes]]:
-    """A file that is replaced keeps its permissions. Only its owner can read a new `secret` one."""
+    """Yields a stream whose content replaces the file when the block ends.
+
+    A file that is replaced keeps its permissions. A new `secret` one can be read only by its owner.
+    """
     with _draft(path) as (draft, target):
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
         with open(os.open(draft, flags, 0o600 if secret or target.exists() else 0o666), "w+b") as stream:
@@ -29,7 +32,10 @@ def file(path: pathlib.Path, secret: bool = False) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def folder(path: pathlib.Path) -> Iterator[pathlib.Path]:
-    """No system call replaces a folder, so between two renames an old one is missing from its path."""
+    """Yields a path at which to make a folder, which replaces the one at `path` when the block ends.
+
+    No system call replaces a folder, so `path` is missing for the moment between two renames.
+    """
     with _draft(path) as (draft, target):
         yield draft
         _copy_permissions(target, draft, secret=False)
@@ -46,7 +52,7 @@ def check_writable(directory: pathlib.Path) -> None:
 
 
 def _copy_permissions(old: pathlib.Path, new: pathlib.Path, secret: bool) -> None:
-    """A secret may take the place of a file that everyone could read. It is then closed to all but its owner."""
+    """Gives the new file the group and mode of the old. A secret that all could read is closed to all but its owner."""
     if not old.exists():
         return
     status = old.stat()
@@ -61,7 +67,7 @@ def _copy_permissions(old: pathlib.Path, new: pathlib.Path, secret: bool) -> Non
 
 
 def remove_drafts(directory: pathlib.Path, pattern: str) -> None:
-    """Those that a killed process has left of the names that match."""
+    """Removes the unfinished files that a killed process has left, for the names that match the pattern."""
     for draft in directory.glob(f".{pattern}.{'?' * 8}.partial"):
         with contextlib.suppress(OSError):
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
@@ -73,6 +79,7 @@ def _draft_name(target: pathlib.Path) -> pathlib.Path:
 
 @contextlib.contextmanager
 def _draft(path: pathlib.Path) -> Iterator[tuple[pathlib.Path, pathlib.Path]]:
+    """Yields a temporary path and the real one. Removes the first afterwards, and makes an `OSError` a `WriteError`."""
     target = path.resolve()  # a link stays a link
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from keras_fed.errors import ArgumentError, ArgumentTypeError
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """Returns the argument as an `int`, or raises unless it is a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ArgumentTypeError(f"`{name}` must be a whole number of at least {minimum}. Received: {value!r}.")
     if int(value) < minimum:
@@ -19,7 +20,10 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def number(name: str, value: Any, low: float, high: float = float("inf"), *, ends: str = "()") -> float:
-    """A real number between `low` and `high`; `ends` says in interval notation which of them are allowed."""
+    """Returns the argument as a `float`, or raises unless it is between `low` and `high`.
+
+    `ends` says in interval notation which of the two are allowed themselves.
+    """
     wanted = f"`{name}` must be a number in {ends[0]}{low:g}, {high:g}{ends[1]}. Received: {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentTypeError(wanted)
@@ -42,6 +46,7 @@ def custom_objects(value: Any) -> Mapping[str, Any]:
 
 
 def path(name: str, value: Any) -> pathlib.Path:
+    """Returns the argument as a path with `~` expanded, or raises if it is none or is a URL."""
     if not isinstance(value, str | os.PathLike):
         raise ArgumentTypeError(f"`{name}` must be a path. Received: {value!r}.")
     if "://" in str(value) or not str(value):
@@ -50,6 +55,7 @@ def path(name: str, value: Any) -> pathlib.Path:
 
 
 def function(name: str, value: Any, form: str, arguments: int = 1) -> None:
+    """Raises unless the argument can be called with so many arguments. `form` shows its signature in the message."""
     wanted = f"`{name}` must be a function {form}. Received: {value!r}"
     if not callable(value) or isinstance(value, type):
         hint = f" Pass an instance: {value.__name__}(...)." if isinstance(value, type) else ""

@@ -1,4 +1,8 @@
-"""Runs a function once a module has been imported, without importing it."""
+"""Runs a function once a module has been imported, without importing it.
+
+Its one use is to register our optimizers with Keras, and `keras_fed/__init__.py` says why that must wait. The finder
+uses only the documented protocol of `sys.meta_path`, and passes on every other module.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from typing import Any
 
 
 def after(name: str, function: Callable[[], Any]) -> None:
+    """Calls the function now if the module is imported, and otherwise as soon as its import has finished."""
     if name in sys.modules:
         function()
     else:
@@ -20,11 +25,11 @@ def after(name: str, function: Callable[[], Any]) -> None:
 
 @dataclasses.dataclass
 class _Watcher:
-    """A finder that leaves the finding to the others, and calls the function after their loader has run."""
+    """A finder that lets the other finders find the module, and calls the function after their loader has run."""
 
     name: str
     function: Callable[[], Any]
-    _asking: bool = False
+    _asking: bool = False  # `importlib.util.find_spec` asks this finder again
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self.name or self._asking:

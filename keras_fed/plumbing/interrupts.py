@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def deferred(insistent: bool = False) -> Iterator[None]:
-    """A SIGINT that arrives in the body takes effect when the body is over. With `insistent`, a second does at once."""
+    """Holds back a Ctrl-C until the block ends. With `insistent`, a second one takes effect at once."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -9,16 +9,20 @@ V = TypeVar("V")
 
 
 class LayeredDict(Mapping[Any, V], Generic[V]):
-    """Recent entries lie over a large base that copies share, so a round need not copy an entry for every client."""
+    """An immutable dict of a few recent entries over a large base, which its copies share.
+
+    A round can therefore update its clients' entries without copying one for every other client.
+    """
 
     def __init__(self, base: Mapping[Any, V] | None = None, recent: Mapping[Any, V] | None = None) -> None:
         self._base, self._recent = base or {}, recent or {}
 
     def updated(self, entries: Mapping[Any, V]) -> LayeredDict[V]:
+        """Returns a copy with these entries added or replaced."""
         if not entries:
             return self
         recent = {**self._recent, **entries}
-        # The layers are joined once copying the recent entries has cost as much as that does.
+        # The layers are joined once the repeated copying of `recent` has cost as much as a join does.
         if len(recent) ** 2 > 2 * len(entries) * len(self._base):
             return LayeredDict({**self._base, **recent})
         return LayeredDict(self._base, recent)

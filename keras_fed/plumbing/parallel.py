@@ -11,11 +11,15 @@ _AHEAD = 4  # results per thread that may wait to be taken
 
 
 def cores() -> int:
+    """Returns the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_parallel(function: Callable[[Any, int], Any], items: Sequence[Any], threads: int) -> Generator[Any, None, None]:
-    """Yields `function(item, replica)` for each item, in order. No two calls at a time have the same replica."""
+    """Yields `function(item, replica)` for each item, in order.
+
+    `replica` is a number below `threads`, and calls that run at the same time have different ones.
+    """
     if threads == 1 or len(items) == 1:
         yield from (function(item, 0) for item in items)
         return

@@ -1,4 +1,4 @@
-"""Plain Python values and arrays as strict JSON, with the arrays set aside. Decoding runs no code of the file's."""
+"""Converts plain Python values to strict JSON and back, with their arrays set aside. Decoding never runs code."""
 
 import collections
 import datetime
@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_fed.core.rows import Rows
 from keras_fed.core.update import Update
@@ -28,11 +27,11 @@ _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DX
 
 
 class Unsupported(TypeError):
-    """A value is of a type that has no form here."""
+    """A value has a type that cannot be encoded."""
 
 
 def encode(value: Any, arrays: list[np.ndarray]) -> Any:
-    """Appends each array to `arrays`, and refers to it by its position."""
+    """Returns the value in a form that JSON can write. Its arrays are appended to `arrays`, and named by position."""
     if isinstance(value, Rows):
         return {"$rows": encode([value.rows, value.values], arrays)}
     if isinstance(value, Update):
@@ -75,6 +74,7 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
+    """Returns the value that `encode` was given. `array` returns the array at a position."""
     if isinstance(value, list):
         return [decode(item, array) for item in value]
     if not isinstance(value, dict):
@@ -84,7 +84,7 @@ def decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
     ((tag, content),) = value.items()
     if tag in ("$array", "$scalar"):
         found = array(content[0])
-        found = found.view(tf.as_dtype(content[1]).as_numpy_dtype) if content[1] else found
+        found = found.view(_extension_type(content[1])) if content[1] else found
         return found if tag == "$array" else found[()]
     if tag == "$rows":
         return Rows(*decode(content, array))
@@ -111,8 +111,18 @@ def decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
     return (dict if tag == "$items" else _SEQUENCES[tag])(decode(content, array))
 
 
+def _extension_type(name: str) -> type[np.generic]:
+    """Returns a number type that NumPy itself lacks, such as bfloat16. All of Keras's backends take it from here."""
+    import ml_dtypes
+
+    kind = getattr(ml_dtypes, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, np.generic)):
+        raise TypeError(f"{name!r:.60} is not a number type")
+    return kind
+
+
 def survives(value: Any) -> bool:
-    """Whether it would come back with all of its types."""
+    """Returns whether the value can be encoded, and is decoded with the same types throughout."""
     if isinstance(value, Mapping):
         has_default = type(value) is collections.defaultdict and value.default_factory in _FACTORIES.values()
         is_known = has_default or type(value) in (dict, Update, collections.Counter)

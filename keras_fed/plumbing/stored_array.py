@@ -1,4 +1,4 @@
-"""A large array that stays in its file until it is written to where it belongs."""
+"""A large array that stays in its file, and is read a block at a time."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _BLOCK_BYTES = 2**23
 
 
 class OpenFile:
-    """Keeps a stream's file readable while anything refers to this, even if its path is given to another."""
+    """Keeps a stream's file readable for as long as this object lives, even if the file is replaced or removed."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._descriptor = os.dup(stream.fileno())
@@ -23,7 +23,7 @@ class OpenFile:
         weakref.finalize(self, os.close, self._descriptor)
 
     def read(self, offset: int, count: int) -> bytes:
-        """Leaves the position as it was, which the stream shares."""
+        """Returns `count` bytes from `offset` on. It restores the file's position, which the original stream shares."""
         position = os.lseek(self._descriptor, 0, os.SEEK_CUR)
         with open(self._descriptor, "rb", closefd=False) as stream:
             stream.seek(offset)
@@ -34,7 +34,7 @@ class OpenFile:
 
 @dataclasses.dataclass(frozen=True)
 class StoredArray:
-    """The values are in C order from `offset` on."""
+    """An array whose values lie in a file, in C order from `offset` on."""
 
     file: OpenFile
     offset: int
@@ -49,13 +49,14 @@ class StoredArray:
         return dataclasses.replace(self, dtype=np.dtype(dtype))
 
     def rows(self, start: int, end: int) -> np.ndarray:
+        """Reads the rows from `start` up to `end`."""
         row_bytes = self.nbytes // self.shape[0]
         content = self.file.read(self.offset + start * row_bytes, (end - start) * row_bytes)
         return np.frombuffer(content, self.dtype).reshape(-1, *self.shape[1:])
 
 
 def blocks(array: np.ndarray | StoredArray) -> Iterator[tuple[int, np.ndarray]]:
-    """A few rows at a time, with the number of the first."""
+    """Yields the array in blocks of about 8 MB, each with the number of its first row."""
     count = array.shape[0]
     step = max(1, _BLOCK_BYTES * count // max(array.nbytes, 1))
     for start in range(0, count, step):

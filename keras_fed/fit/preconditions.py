@@ -28,7 +28,10 @@ _NEW_SERVER_RATE = (
 
 
 def check_fit(server: Server, clients: Clients, work: LocalWork, rounds: int) -> None:
-    """For each `fit`, since the model may have been compiled again."""
+    """Raises if the algorithm, optimizers or schedules would not work in this fit, and warns if a schedule ends.
+
+    It runs for each `fit`, since the model may have been compiled again.
+    """
     optimizer, batching, algorithm = server.model.optimizer, work.batching, server.config.algorithm
     hooks.check_spelling(algorithm)
     inner = optimizer.inner_optimizer if keras_internals.is_loss_scaled(optimizer) else optimizer
@@ -41,7 +44,10 @@ def check_fit(server: Server, clients: Clients, work: LocalWork, rounds: int) ->
 
 
 def check_reconstruction(server: Server, epochs: int) -> None:
-    """All its steps have the rate of the next round, so a warm-up or a pause stops it too."""
+    """Raises if `reconstruct` would fit nothing.
+
+    All its steps have the rate of the next round, so a warm-up or a pause in the schedule stops it too.
+    """
     _check_client_optimizers(server, lambda: epochs)
     stepping = _client_optimizers(server.model)
     stands_still = not any(optimizers.rate_in_round(optimizer, server.round) for optimizer in stepping)
@@ -53,7 +59,7 @@ def check_reconstruction(server: Server, epochs: int) -> None:
 
 
 class SchedulerWatch:
-    """Notices when the `LearningRateScheduler` of one fit has run down, which shows only once it has set the rate."""
+    """Notices when a `LearningRateScheduler` has run down to 0, which shows only once it has set a round's rate."""
 
     def __init__(self, server: Server, callbacks: Sequence[Any]) -> None:
         self._server, self._first = server, server.round
@@ -61,7 +67,7 @@ class SchedulerWatch:
         self._has_warned = False
 
     def check(self) -> None:
-        """To be called before each round, after `on_epoch_begin`."""
+        """Raises or warns if the rate that `on_epoch_begin` has just set is negative, or will stay at 0."""
         if not self._schedules:
             return
         at, fix = self._server.round, "Give it a longer schedule, or one that ends above 0."
@@ -96,6 +102,7 @@ def _check_client_optimizers(server: Server, steps: Callable[[], int]) -> None:
 
 
 def _client_optimizers(model: keras.Model) -> list[Any]:
+    """Returns the optimizers that take steps on clients: the compiled one and any others, without their wrappers."""
     held = [getattr(model, "optimizer", None), *keras_internals.other_optimizers(model).values()]
     return [
         inner for optimizer in held if keras_internals.is_optimizer(optimizer) for inner in optimizers.inside(optimizer)
@@ -103,6 +110,7 @@ def _client_optimizers(model: keras.Model) -> list[Any]:
 
 
 def _report_end(whose: str, end: int | None, done: int, fix: str) -> None:
+    """Raises if a schedule is at 0 for all of this fit, and warns if that is so after `end` of its rounds."""
     if end is None:
         return
     said = f"The {whose} learning-rate schedule is at 0 from round {done + end + 1} on"
