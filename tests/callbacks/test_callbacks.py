@@ -1,4 +1,5 @@
 import csv
+import itertools
 
 import keras
 import numpy as np
@@ -29,7 +30,7 @@ class Scripted(kf.callbacks.Callback):
 
 def halving():
     """Each round halves the distance of its weight to 8: 4, 6, 7, 7.5."""
-    return kf.FederatedModel.from_keras(scalar(sgd(0.25))), [towards(8)]
+    return kf.FederatedModel.from_keras(scalar(sgd(0.25)), jit_compile=False), [towards(8)]
 
 
 def test_transforms_run_in_order_before_any_other_callback():
@@ -70,8 +71,13 @@ def test_per_client_metrics_have_round_id_and_example_count():
     assert list(records["loss"]) == list(records["num_examples"] ** 2)
 
 
-@pytest.mark.parametrize("server", [None, "adam", "adagrad"])
-@pytest.mark.parametrize("phase", ["train", "val"])
+@pytest.mark.parametrize(
+    "server, phase",
+    [
+        pytest.param(*case, marks=[] if case == ("adam", "val") else pytest.mark.slow)
+        for case in itertools.product([None, "adam", "adagrad"], ["train", "val"])
+    ],
+)
 def test_a_transform_that_returns_no_dict_leaves_the_last_complete_round(server, phase):
     class Bad(kf.callbacks.Callback):
         def transform_metrics(self, metrics, context):

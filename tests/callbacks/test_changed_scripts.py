@@ -70,6 +70,7 @@ def test_each_change_is_refused_by_name_and_nothing_is_written(tmp_path):
     assert load(tmp_path).name == "second" and script(tmp_path / "other").run_id != first.run_id
 
 
+@pytest.mark.slow
 def test_precision_and_exemptions_from_weight_decay_are_compared(tmp_path):
     def run(dtype="float32", exempt=False):
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, dtype=dtype)])
@@ -112,10 +113,12 @@ def test_the_users_own_code_is_compared_by_what_it_does(tmp_path):
     "change, weight",
     [
         ({"model": {"rate": 0.5}}, 64),
-        ({"wrap": {"server_optimizer": sgd(0.5)}}, 40),
-        ({"wrap": {"server_optimizer": keras.optimizers.Adam(2.0)}}, 34),
-        ({"wrap": {"algorithm": kf.algorithms.FedProx(1.0)}, "local_epochs": 2}, 52),
-        ({"clients": [towards(0)]}, 16),
+        pytest.param({"wrap": {"server_optimizer": sgd(0.5)}}, 40, marks=pytest.mark.slow),
+        pytest.param({"wrap": {"server_optimizer": keras.optimizers.Adam(2.0)}}, 34, marks=pytest.mark.slow),
+        pytest.param(
+            {"wrap": {"algorithm": kf.algorithms.FedProx(1.0)}, "local_epochs": 2}, 52, marks=pytest.mark.slow
+        ),
+        pytest.param({"clients": [towards(0)]}, 16, marks=pytest.mark.slow),
     ],
 )
 def test_accepted_changes_take_effect_and_are_then_the_runs_own(tmp_path, change, weight):
@@ -125,6 +128,7 @@ def test_accepted_changes_take_effect_and_are_then_the_runs_own(tmp_path, change
         script(tmp_path, 2)
 
 
+@pytest.mark.slow
 @keras3_only  # the SGD of Keras 2 keeps a velocity even without momentum, so it goes on from that
 def test_a_server_optimizer_with_another_setting_keeps_its_count_of_rounds(tmp_path):
     def server(**settings):
@@ -134,6 +138,7 @@ def test_a_server_optimizer_with_another_setting_keeps_its_count_of_rounds(tmp_p
     assert first_weight(script(tmp_path, 3, accept=True, wrap=server(momentum=0.5)).model) == [43]
 
 
+@pytest.mark.slow
 def test_accepting_one_change_keeps_the_rate_that_a_callback_has_set(tmp_path):
     halve = [keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)]
     script(tmp_path, callbacks=halve)
@@ -206,6 +211,7 @@ def test_the_compile_settings_of_from_keras_outlast_loading_into_the_same_model(
     assert first_weight(fed.model) == [2]
 
 
+@pytest.mark.slow
 def test_clients_that_are_drawn_anew_each_time_are_no_change(tmp_path):
     clients = kf.Clients.from_function([0], lambda _: towards(np.random.default_rng().normal()))
     assert [script(tmp_path, rounds, clients=clients).round for rounds in (1, 2)] == [1, 2]
@@ -249,6 +255,7 @@ def test_settings_that_code_reads_from_outside_are_compared_but_not_what_it_writ
             run(**change)
 
 
+@pytest.mark.slow
 def test_what_a_callback_changed_in_a_finished_fit_is_no_change_of_the_script(tmp_path):
     def run(rounds):
         factor, model = 1.0, scalar(sgd(0.25))
@@ -272,6 +279,7 @@ def test_what_a_callback_changed_in_a_finished_fit_is_no_change_of_the_script(tm
     assert run(2) == pytest.approx([weight])
 
 
+@pytest.mark.slow
 def test_fewer_rounds_than_the_folder_has_do_not_give_its_weights(tmp_path):
     script(tmp_path, 3)
     with pytest.raises(CheckpointError, match="it has 3 rounds, and `rounds` asks for 2"):
@@ -279,6 +287,7 @@ def test_fewer_rounds_than_the_folder_has_do_not_give_its_weights(tmp_path):
     assert first_weight(script(tmp_path, 2, accept=True).model) == [48] and load(tmp_path / "set-aside-1").round == 3
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_goes_on_once_a_change_is_accepted(tmp_path):
     def run(patience, accept=False):
         stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=patience)

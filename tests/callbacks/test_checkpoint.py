@@ -24,14 +24,14 @@ class Crash(keras.callbacks.Callback):
 
 def script(folder, *callbacks, rounds=6, checkpoint=None, **options):
     """Each round halves the distance to 64."""
-    fed = kf.FederatedModel.from_keras(scalar(sgd(0.25)), **options)
+    fed = kf.FederatedModel.from_keras(scalar(sgd(0.25)), jit_compile=False, **options)
     history = fed.fit(
         [towards(64)], rounds=rounds, callbacks=[Checkpoint(folder, **checkpoint or {}), *callbacks], **QUIET
     )
     return fed, history.epoch
 
 
-@pytest.mark.parametrize("make", runs.ALL[:2])
+@pytest.mark.parametrize("make", [pytest.param(runs.ALL[0], marks=pytest.mark.slow), runs.ALL[1]])
 def test_a_script_that_is_run_again_ends_with_the_same_bits(tmp_path, make):
     def run(*callbacks):
         keras.utils.set_random_seed(0)
@@ -65,6 +65,7 @@ def test_it_saves_by_time(tmp_path, monkeypatch):
     assert sorted(name[-6] for name in os.listdir(tmp_path)) == ["3", "6", "7"]
 
 
+@pytest.mark.slow
 def test_each_fit_of_a_script_stops_at_its_own_total(tmp_path):
     def run(*callbacks):
         fed = kf.FederatedModel.from_keras(scalar())
@@ -125,6 +126,7 @@ def test_code_between_fits_sees_the_weights_that_it_saw_before(tmp_path, monkeyp
         run((4, 2))
 
 
+@pytest.mark.slow
 def test_a_log_goes_on_without_gaps_or_repeats(tmp_path):
     def run(*more):
         script(tmp_path, keras.callbacks.CSVLogger(tmp_path / "log.csv"), *more, checkpoint={"every_rounds": 2})

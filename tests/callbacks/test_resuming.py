@@ -24,7 +24,7 @@ def logger(folder, **settings):
     return keras.callbacks.CSVLogger(str(folder / "log.csv"), **settings)
 
 
-@pytest.mark.parametrize("stop", [1, 3])
+@pytest.mark.parametrize("stop", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_a_resumed_log_is_that_of_a_run_that_never_stopped(tmp_path, stop):
     def run(folder, rounds):
         late = kf.callbacks.MetricsTransform(lambda m: m | ({"late; or not": "a\nb"} if m["loss"] < 0.01 else {}))
@@ -57,6 +57,7 @@ def test_appending_goes_by_the_names_in_the_header_and_keeps_other_runs(tmp_path
         halving().fit(CLIENTS, callbacks=[logger(tmp_path, append=True, separator="\t")], **QUIET)
 
 
+@pytest.mark.slow
 def test_model_checkpoint_keeps_its_count_of_rounds(tmp_path):
     for rounds in 2, 4:
         path = str(tmp_path / "{epoch}.weights.h5")
@@ -65,6 +66,7 @@ def test_model_checkpoint_keeps_its_count_of_rounds(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["3.weights.h5", "run"]
 
 
+@pytest.mark.slow
 def test_the_damaged_end_of_an_earlier_fit_is_passed_over_only_on_request(tmp_path):
     def script(**settings):
         fed = halving()
@@ -113,8 +115,17 @@ def test_a_vocabulary_that_extends_the_stored_one_stays(tmp_path):
     "make, before, now, x, message",
     [
         (words, "ab", "bac", "b", "the word 'b' at position 1, where the checkpoint has 'a'"),
-        (words, "ab", "a", "b", "2 entries in its vocabulary, where the checkpoint has 3"),
-        (bins, (0.0, 1.0), (0.0, 3.0), 2.0, "the bin boundary 3.0 at position 1, where the checkpoint has 1.0"),
+        pytest.param(
+            words, "ab", "a", "b", "2 entries in its vocabulary, where the checkpoint has 3", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            bins,
+            (0.0, 1.0),
+            (0.0, 3.0),
+            2.0,
+            "the bin boundary 3.0 at position 1, where the checkpoint has 1.0",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_any_other_difference_is_refused_since_it_would_move_ids(tmp_path, make, before, now, x, message):
@@ -123,6 +134,7 @@ def test_any_other_difference_is_refused_since_it_would_move_ids(tmp_path, make,
         train_row(tmp_path, 2, make(*now), x)
 
 
+@pytest.mark.slow
 def test_adapting_again_on_the_same_data_is_no_difference(tmp_path):
     for rounds in 1, 2:
         text = keras.layers.TextVectorization(output_mode="tf_idf")
