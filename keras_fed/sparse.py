@@ -16,12 +16,12 @@ Sparse: TypeAlias = Any  # a `tf.IndexedSlices` or a `tf.SparseTensor`
 
 
 def sum(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = False) -> Any:
-    """The sum of the operands, each times its weight."""
+    """Returns the sum of the operands, each times its weight."""
     return _result(_sum(operands, _weights(operands, weights)), dense)
 
 
 def mean(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = False) -> Any:
-    """The weighted sum over the weight of all operands."""
+    """Returns the weighted sum, divided by the weight of all operands."""
     import tensorflow as tf
 
     weights = _weights(operands, weights, divides=True)
@@ -29,7 +29,7 @@ def mean(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = False
 
 
 def row_mean(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = False) -> Any:
-    """The weighted sum, each row over the weight of the operands that have an entry in it, even one of zero."""
+    """Returns the weighted sum, each row divided by the weight of the operands with an entry in it, even a zero."""
     import tensorflow as tf
 
     weights = _weights(operands, weights, divides=True)
@@ -42,7 +42,10 @@ def row_mean(operands: Sequence[Sparse], weights: Any = None, *, dense: bool = F
 
 
 def to_tensors(value: Sparse) -> tuple[Any, Any, Any]:
-    """`(indices, values, dense_shape)`, for interfaces that take only dense tensors. An unknown shape is empty."""
+    """Returns `(indices, values, dense_shape)`, for interfaces that take only dense tensors.
+
+    An unknown shape is an empty tensor.
+    """
     import tensorflow as tf
 
     _weights([value], None)
@@ -51,7 +54,7 @@ def to_tensors(value: Sparse) -> tuple[Any, Any, Any]:
 
 
 def from_tensors(tensors: Sequence[Any]) -> Sparse:
-    """The inverse of `to_tensors`. A vector of indices gives `IndexedSlices`, and a matrix a `SparseTensor`."""
+    """Inverts `to_tensors`. A vector of indices gives `IndexedSlices`, and a matrix a `SparseTensor`."""
     import tensorflow as tf
 
     indices, values, shape = map(tf.convert_to_tensor, tensors)
@@ -65,7 +68,7 @@ def from_tensors(tensors: Sequence[Any]) -> Sparse:
 
 
 def _weights(operands: Any, weights: Any, divides: bool = False) -> Any:
-    """Also checks the operands."""
+    """Checks the operands, and returns their weights as a tensor of their type."""
     import tensorflow as tf
 
     if not isinstance(operands, list | tuple) or not operands:

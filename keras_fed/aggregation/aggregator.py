@@ -70,7 +70,7 @@ class Aggregator:
     actors at once, and `finish` runs once, on the server.
 
     Attributes:
-        accepts_payloads: As for a `Rule`.
+        accepts_payloads: Whether it can be used with an algorithm whose payloads are averaged beside it. See `Rule`.
     """
 
     accepts_payloads = False
@@ -84,13 +84,16 @@ class Aggregator:
         raise NotImplementedError
 
     def finish(self, state: Any, partial: Any, context: AggregationContext) -> Aggregate:
-        """`state` is that of the last round's `Aggregate`, at first None. Return a new one, and leave this as it is."""
+        """Returns the round's change, with a new state and any metrics.
+
+        `state` is that of the last round's `Aggregate`, at first None. Do not change it in place.
+        """
         raise NotImplementedError
 
     # The rest is optional.
 
     def sampling(self, sampling: Sampling) -> Sampling:
-        """At the start of each `fit`. Returns how its cohorts are to be chosen, or raises if this way cannot work."""
+        """Returns how the cohorts of a `fit` are to be chosen, or raises if its `sampling` cannot work."""
         return sampling
 
     def for_plan(self, plan: Plan) -> Aggregator:
@@ -98,32 +101,32 @@ class Aggregator:
         return self
 
     def for_round(self, state: Any) -> Aggregator:
-        """Returns the aggregator for the round that starts from this `state`, where `add` depends on it.
+        """Returns the aggregator for the round that starts from this `state`. Override it if `add` needs that.
 
-        It is asked of what `for_plan` gave, and may be asked several times in a round.
+        It is called on what `for_plan` returned, possibly several times in a round.
         """
         return self
 
     def collector(self) -> Aggregator:
-        """Returns one with the same `add` and `merge`, for Ray's actors. It can leave out what only `finish` needs."""
+        """Returns an aggregator with the same `add` and `merge` for Ray's actors, which need no `finish`."""
         return self
 
     def needs_rows(self) -> Collection[int]:
-        """The positions of embedding tables that must arrive by rows, with their readers, even if they travel whole."""
+        """Returns the positions of tables that must arrive by rows, with their readers, even if they travel whole."""
         return ()
 
     def needs_heat(self) -> Collection[str]:
-        """The weightings for which `finish` is to get `context.heat`."""
+        """Returns the weightings for which `finish` needs `context.heat`."""
         return ()
 
     def weighting_for(self, position: int) -> str:
-        """Whether clients count by their `"examples"` or are `"uniform"` in the change of this weight."""
+        """Returns how clients are weighted in the change of this weight: `"examples"` or `"uniform"`."""
         return getattr(self, "weighting", "examples")
 
     def name_for(self, position: int) -> str:
-        """What `fed.summary()` and `fed.plan` show as the rule of this weight."""
+        """Returns the name that `fed.summary()` and `fed.plan` show as the rule of this weight."""
         return getattr(self, "name", type(self).__name__)
 
     def notes(self) -> list[str]:
-        """Sentences for `fed.summary()`."""
+        """Returns sentences for `fed.summary()`."""
         return []

@@ -19,7 +19,7 @@ from keras_fed.plumbing import checks
 class Clipped:
     """Scales each client's whole update down to at most the L2 norm `norm`, and then applies `rule`.
 
-    Named for some layers, it bounds the update of those layers together.
+    If it is the rule of only some layers, it bounds the update of those layers together.
     """
 
     def __init__(self, rule: Any, norm: float) -> None:
@@ -27,6 +27,7 @@ class Clipped:
 
 
 def clip(updates: UpdateBatch, norm: float, positions: Collection[int] | None, tables: GlobalTables) -> UpdateBatch:
+    """Returns the updates, each scaled down to at most `norm` over the weights at `positions`, or over all."""
     return updates.scaled(norm / np.maximum(updates.norms(tables, positions), norm), positions)
 
 

@@ -27,7 +27,7 @@ class PerWeight(Aggregator):
 
     Args:
         rules: By position in `model.weights`, the rules of some weights.
-        weighting: That of the mean which all other weights get.
+        weighting: The weighting of the mean, which all other weights get.
     """
 
     _weighting = "examples"
@@ -38,7 +38,7 @@ class PerWeight(Aggregator):
 
     @property
     def _mean(self) -> Mean:
-        """Not an attribute, since a checkpoint could then not store a subclass whole."""
+        """The rule of all other weights. As an attribute, it would keep checkpoints from storing a subclass."""
         return Mean(self._weighting)
 
     @property
@@ -46,7 +46,7 @@ class PerWeight(Aggregator):
         return type(self).add is PerWeight.add and all(rule.accepts_payloads for rule in self.rules.values())
 
     def rule_for(self, key: Key) -> Rule:
-        """The shrinkage of a table is one number from every client, so to the table's rule it is a dense weight."""
+        """Returns the rule for one key of an update. A table's shrinkage counts as a dense weight of one number."""
         rule = self.rules.get(position_of(key))  # type: ignore[arg-type]
         if rule is None:
             return self._mean
@@ -69,7 +69,7 @@ class PerWeight(Aggregator):
         merged: Partial = {}
         for key, (by_rows, parts) in one.items():
             first, *waiting = parts = parts + other[key][1]
-            # A dense weight is one row, so merging it leaves no more than one part took.
+            # A dense weight is a single row, so its merged parts are no larger than one. Merge those at once.
             limit = max(self._unmerged_bytes, first.values.nbytes) if by_rows else 0
             full = sum(part.values.nbytes for part in waiting) >= limit
             merged[key] = by_rows, self.rule_for(key).merge_partials(parts) if full else parts
@@ -95,7 +95,7 @@ class PerWeight(Aggregator):
         if type(self) is not PerWeight:
             return self
         collector = PerWeight({i: _collector(rule) for i, rule in self.rules.items()}, self._weighting)
-        collector._unmerged_bytes = 0  # what it has merged need not be sent
+        collector._unmerged_bytes = 0  # merge at once, so that less is sent back
         return collector
 
     def needs_rows(self) -> Collection[int]:
@@ -112,13 +112,16 @@ class PerWeight(Aggregator):
 
 
 def _only_row(change: Rows) -> np.ndarray:
-    """The change of a dense weight, which is zeros if its rule did not move it."""
+    """Returns the change of a dense weight from its one row. It is zeros if the rule did not move it."""
     first, *others = (piece.scaled().sum(axis=0) for piece in change.pieces)
     return np.asarray(sum(others, first))
 
 
 def _collector(rule: Rule) -> Rule:
-    """Without the state of a rule that just keeps the entries, which may be large or hard to pickle."""
+    """Returns a rule that collects entries as this one does, if possible without its state.
+
+    That state may be large or hard to pickle.
+    """
     if type(rule).start_partial is not Rule.start_partial or type(rule).merge_partials is not Rule.merge_partials:
         return rule
     plain = Rule(rule.weighting)

@@ -51,7 +51,7 @@ class TrimmedMean(Rule):
 
 
 def _middle_mean(rows: np.ndarray, values: np.ndarray, cut: Callable[[int], int]) -> tuple[np.ndarray, np.ndarray]:
-    """As `Rule.aggregate`. For a row with so many readers, `cut(readers)` values are dropped at each end."""
+    """Returns the rows and the mean of each coordinate's middle values. `cut(readers)` are dropped at each end."""
     moved, first, readers = np.unique(rows, return_index=True, return_counts=True)
     flat = as_matrix(values)
     changes = np.empty((len(moved), flat.shape[1]), values.dtype)
@@ -104,6 +104,7 @@ class Krum(UpdateRule):
         return sum((candidates[i] for i in best), Update()) / self.keep
 
     def _too_few(self, count: int) -> str | None:
+        """Returns a message if `count` clients are too few for these settings."""
         needed = max(2 * self.faulty + 3, self.keep + self.faulty)
         if count >= needed:
             return None
@@ -125,7 +126,7 @@ class GeometricMedian(UpdateRule):
         super().__init__(weighting)
 
     def aggregate(self, updates: dict[Any, Update], weight: dict[Any, float]) -> Update:
-        """Weiszfeld's iteration stays a weighted mean of the updates, so it needs only their inner products."""
+        """Runs Weiszfeld's iteration. Each step is a weighted mean, so it needs only inner products."""
         products, weights = inner_products(list(updates.values())), np.array(list(weight.values()))
         squares = np.diag(products)
         scale = np.sqrt(np.median(squares)) or np.sqrt(squares.max()) * _SMOOTHING or 1.0

@@ -44,7 +44,7 @@ class Rule:
         weighting: A client's weight is its number of `"examples"`, or with `"uniform"` it is 1.
 
     Attributes:
-        tables_only: Whether, named for the whole model, the rule leaves weights that are no tables to the mean.
+        tables_only: Whether the rule, if given for the whole model, leaves all but embedding tables to the mean.
             Otherwise it gets each of them as a table of one row, which every client reads.
         by_readers: Whether the result depends on which clients read a row, and not only on their changes.
         uses_heat: Whether `finish_partials` is to get `context.heat`.
@@ -62,7 +62,7 @@ class Rule:
         self.weighting = checks.weighting(weighting)
 
     def __init_subclass__(cls) -> None:
-        """The `aggregate` of a subclass or of its mixin must run, even where its parent gets by with running sums."""
+        """Makes sure that the `aggregate` of a subclass or mixin runs, even if its parent uses running sums."""
         nearest = next(kind for kind in cls.__mro__ if vars(kind).keys() & {"aggregate", "finish_partials"})
         if "finish_partials" not in vars(nearest):
             for name in "start_partial", "merge_partials", "finish_partials", "by_readers", "accepts_payloads":
@@ -74,7 +74,7 @@ class Rule:
         return type(self).__name__
 
     def aggregate(self, rows: np.ndarray, values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Gives the rows that move, each once, and their changes.
+        """Returns the rows that move, each once, and their changes.
 
         There is an entry for each row and each client that read it, sorted by row: that client changed row `rows[i]`
         by `values[i]`, and has the weight `weight[i]`.
@@ -84,15 +84,15 @@ class Rule:
     # A round goes through these three. A rule that can do with running sums writes them in place of `aggregate`.
 
     def start_partial(self, entries: Entries, real: np.ndarray | None, num_rows: int) -> Entries:
-        """What is kept of the entries of some clients. `real` is False where only padding read the row."""
+        """Returns what to keep of some clients' entries. `real` is False where only padding read the row."""
         return entries if real is None else Entries(*(array[real] for array in entries))
 
     def merge_partials(self, partials: list[Entries]) -> list[Entries]:
-        """The same in less memory, if that can be."""
+        """Returns equivalent partial results that take less memory, if that is possible."""
         return partials
 
     def finish_partials(self, partials: Sequence[Entries], context: RuleContext) -> Rows:
-        """The change of the weight."""
+        """Returns the weight's change, from all partial results of the round."""
         entries = _sorted_by_row(partials)
         if not len(entries.rows):
             return Rows(entries.rows, entries.values)
@@ -120,7 +120,7 @@ class Rule:
 
 
 def _sorted_by_row(partials: Sequence[Entries]) -> Entries:
-    """Each value is copied once, straight to its place."""
+    """Returns all entries sorted by row. Each value is copied once, straight to its place."""
     rows, order = sorting.sort_with_order(np.concatenate([part.rows for part in partials]))
     places = np.empty_like(order)
     places[order] = np.arange(len(order))

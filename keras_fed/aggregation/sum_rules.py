@@ -31,7 +31,7 @@ class SumRule(Rule):
         raise NotImplementedError
 
     def aggregate(self, rows: np.ndarray, values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The same result from all entries at once, for a subclass whose own `aggregate` calls `super()`."""
+        """Computes the rule from all entries at once, for a subclass whose `aggregate` calls `super()`."""
         parents = (kind for kind in type(self).__mro__ if issubclass(kind, SumRule))
         parent = next(kind for kind in parents if kind.finish_partials is not Rule.finish_partials)
         partial = parent.start_partial(self, Entries(rows, values, weight), None, 0)

@@ -33,7 +33,7 @@ class UpdateRule(Aggregator):
 
     @property
     def context(self) -> AggregationContext:
-        """Within `aggregate`: the round's number, the model's weights and the global tables."""
+        """The round's number, the model's weights and the global tables. It exists only within `aggregate`."""
         try:
             return _CURRENT.get()
         except LookupError:

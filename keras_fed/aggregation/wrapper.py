@@ -12,7 +12,7 @@ from keras_fed.core.update import UpdateBatch
 
 @dataclasses.dataclass(frozen=True)
 class Wrapper(Aggregator):
-    """Leaves a round to `inner`, but for what a subclass overrides."""
+    """Passes every call on to `inner`, except those that a subclass overrides."""
 
     inner: Aggregator
 

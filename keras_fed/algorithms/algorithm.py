@@ -26,7 +26,7 @@ class Payload:
             `"client"` stays with each client from round to round, and `"server"` stays on the server.
         shape: The shape of one float32 array, such as `()`. By default the payload is a dict like the weights.
         weighting: Whether clients count by their `"examples"` or are `"uniform"`. An `"up"` payload goes by examples by
-            default, and a mean goes as the rule does.
+            default, and one with `mean_of` is weighted as the aggregation rule weights clients.
         mean_of: For `"down"`, the name of a `"client"` payload. The library then keeps this one as the mean of that
             over the population. If a client leaves or loses its state, both start again from zeros.
     """
@@ -91,8 +91,8 @@ class Algorithm:
     """The base class of algorithms. By itself it is FedAvg, so override only the methods that you need.
 
     `begin`, `gradients`, `last_gradients` and `end` run on one client. They are traced into its compiled step, so write
-    them with TensorFlow ops. `server_update` runs on the server, with NumPy. Weights, gradients and changes are dicts
-    by position in `model.weights`, and `payloads` is a dict by name.
+    them with `keras.ops` or TensorFlow ops. `server_update` runs on the server, with NumPy. Weights, gradients and
+    changes are dicts by position in `model.weights`, and `payloads` is a dict by name.
 
     Attributes:
         moves_unread_rows: Whether the algorithm can move rows of an embedding table that a client does not read. The
@@ -110,11 +110,11 @@ class Algorithm:
             cls.moves_unread_rows = True
 
     def payloads(self) -> Mapping[str, Payload]:
-        """What else goes down, comes up, or stays on the client or the server, by name."""
+        """Declares, by name, the values that travel or are kept beside the weights."""
         return {}
 
     def applies_to(self, weight: Weight) -> bool:
-        """Whether the methods below get this trained weight. Any other is trained as under FedAvg."""
+        """Returns whether the methods below get this trained weight. Any other is trained as under FedAvg."""
         return not weight.local
 
     def check(self, optimizer: Any, local_epochs: int | None) -> None:
@@ -124,7 +124,7 @@ class Algorithm:
         """
 
     def begin(self, weights: Tensors, payloads: dict[str, Any], client: ClientContext) -> dict[Any, Any]:
-        """Before a client's first step. Returns the *carry*: a dict of tensors, or of such dicts, for later methods.
+        """Runs before a client's first step. Returns the *carry*: a dict of tensors or dicts, for later methods.
 
         Args:
             weights: The global weights.
@@ -133,24 +133,24 @@ class Algorithm:
         return {}
 
     def gradients(self, gradients: Tensors, weights: Tensors, carry: dict[Any, Any], client: ClientContext) -> Tensors:
-        """At each step. Returns what the client optimizer is to apply, and may replace the values in `carry`.
+        """Runs at each step. Returns the gradients to apply, and may replace the values in `carry`.
 
         A weight that the result leaves out takes no step.
         """
         return gradients
 
     def last_gradients(self, carry: dict[Any, Any], client: ClientContext) -> Tensors:
-        """After the last batch. Returns the gradients of one more step, if there is to be one."""
+        """Runs after the last batch. Returns the gradients of one more step, or `{}` for none."""
         return {}
 
     def end(
         self, change: Tensors, carry: dict[Any, Any], payloads: dict[str, Any], client: ClientContext
     ) -> tuple[Tensors, dict[str, Any]]:
-        """Last on a client. Returns the change to send, with the `"up"` payloads and any new `"client"` payloads.
+        """Runs last on a client. Returns the change to send, with the `"up"` and any new `"client"` payloads.
 
         Args:
             change: The client's weights now, less the global weights.
-            payloads: As `begin` got them.
+            payloads: The same payloads that `begin` got.
         """
         return change, {}
 
@@ -170,4 +170,5 @@ HOOKS = ("begin", "gradients", "last_gradients", "end", "server_update")
 
 
 def overrides(algorithm: Algorithm, *methods: str) -> bool:
+    """Returns whether the algorithm's class overrides any of these methods."""
     return any(getattr(type(algorithm), name) is not getattr(Algorithm, name) for name in methods)

@@ -150,7 +150,7 @@ class Scaffold(Algorithm):
 
 
 def require_sgd(algorithm: Algorithm, optimizer: Any) -> None:
-    """For `Algorithm.check`: refuses a client optimizer for which `effective_steps` does not hold."""
+    """Refuses a client optimizer for which `effective_steps` does not hold. Call it in `Algorithm.check`."""
     if type(optimizer) is not keras.optimizers.SGD or optimizer.use_ema:
         found = type(optimizer).__name__ + " with use_ema" * bool(getattr(optimizer, "use_ema", False))
         raise ArgumentError(
@@ -160,9 +160,9 @@ def require_sgd(algorithm: Algorithm, optimizer: Any) -> None:
 
 
 def effective_steps(client: ClientContext) -> Any:
-    """How many steps of plain SGD would go as far as this client's steps went, on a constant gradient. At least 1.
+    """Returns how many steps of plain SGD would go as far as this client's did on a constant gradient.
 
-    Without momentum that is the number of steps. FedNova's paper calls it the L1 norm of `a`.
+    It is at least 1. Without momentum it is the number of steps. FedNova's paper calls it the L1 norm of `a`.
     """
     steps, momentum = ops.cast(client.steps, "float64"), float(client.optimizer.momentum)
     if momentum == 1:

@@ -26,12 +26,12 @@ BOOKKEEPING: dict[Key, PayloadSpec] = {
 
 
 def change_of(key: Key) -> Key:
-    """The key under which the change of a client's term goes up."""
+    """Returns the key under which a client uploads the change of its term."""
     return (f"{key[0]}_change", key[1]) if isinstance(key, tuple) else f"{key}_change"
 
 
 def current(specs: Mapping[Key, PayloadSpec], payloads: Mapping[Key, Any]) -> Mapping[Key, Any]:
-    """A client's payloads, with zeros for those that it kept in an earlier generation."""
+    """Returns a client's payloads, with zeros for terms that it kept in an earlier generation."""
     if TERMS not in specs:
         return payloads
     holds = _is_current(payloads)
@@ -41,9 +41,9 @@ def current(specs: Mapping[Key, PayloadSpec], payloads: Mapping[Key, Any]) -> Ma
 def reported(
     specs: Mapping[Key, PayloadSpec], before: Mapping[Key, Any], after: Mapping[Key, Any], rate: Any
 ) -> dict[Key, Any]:
-    """What a client keeps and sends, once its algorithm has turned the payloads `before` into those `after`.
+    """Returns what a client keeps and sends, once its algorithm has turned the payloads `before` into `after`.
 
-    Steps at a rate of 0 measure nothing, so the client then keeps what it had.
+    Steps at a learning rate of 0 measure nothing, so the client then keeps what it had.
     """
     generation, uniform = before[TERMS][0], before[TERMS][1]
     weight = uniform + (1 - uniform) * ops.maximum(ops.cast(before[EXAMPLES], "float32"), 1.0)
@@ -66,8 +66,10 @@ def reported(
 
 
 def _terms(specs: Mapping[Key, PayloadSpec]) -> list[Key]:
+    """Returns the keys of the client payloads of which the server keeps a mean."""
     return [spec.mean_of for spec in specs.values() if spec.mean_of is not None]
 
 
 def _is_current(payloads: Mapping[Key, Any]) -> Any:
+    """Returns 1.0 if the client's terms belong to the present generation, and otherwise 0.0."""
     return ops.cast(ops.equal(payloads[STAMP][0], payloads[TERMS][0]), "float32")

@@ -1,4 +1,4 @@
-"""An algorithm's payloads as single arrays by key, which is how they are sent and stored, and as it sees them."""
+"""Converts an algorithm's payloads between its own form, dicts by name, and single arrays by key for sending."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from keras_fed.errors import ArgumentError, ArgumentTypeError
 
 
 def declared(algorithm: Algorithm) -> Mapping[str, Payload]:
+    """Returns the payloads that the algorithm declares, or raises if they are not valid."""
     payloads = algorithm.payloads()
     if not isinstance(payloads, Mapping) or not all(
         isinstance(name, str) and name.isidentifier() and isinstance(payload, Payload)
@@ -52,25 +53,28 @@ def _check_mean(algorithm: Algorithm, name: str, payloads: Mapping[str, Payload]
 
 
 def uploaded(algorithm: Algorithm) -> dict[str, Payload]:
-    """The payloads that clients have a say in, and that get to the server beside their updates."""
+    """Returns the payloads that clients influence, and that reach the server beside their updates."""
     is_read = overrides(algorithm, "server_update")
     return {name: p for name, p in declared(algorithm).items() if p.mean_of or (p.route == "up" and is_read)}
 
 
 def sent_down(algorithm: Algorithm, arrays: Mapping[Key, Any]) -> dict[Key, Any]:
-    """Those of the server's arrays that clients get."""
+    """Returns those of the server's arrays that clients get."""
     names = {means.TERMS, *by_name(algorithm, ["down"], {})}
     return {key: array for key, array in arrays.items() if name_of(key) in names}
 
 
 def own(algorithm: Algorithm, arrays: Mapping[Key, Any]) -> dict[Key, Any]:
-    """Without the arrays by which the library keeps the algorithm's means."""
+    """Returns the algorithm's own arrays, without those that the library adds to keep its means."""
     names = declared(algorithm)
     return {key: array for key, array in arrays.items() if name_of(key) in names}
 
 
 def specs(algorithm: Algorithm, weights: Mapping[int, Weight]) -> dict[Key, PayloadSpec]:
-    """For an algorithm that applies to these weights. Nothing that goes with a local weight leaves its client."""
+    """Returns the form of each array, for an algorithm that applies to these weights.
+
+    An array that belongs to a local weight never leaves its client.
+    """
     found: dict[Key, PayloadSpec] = {}
     for name, payload in declared(algorithm).items():
         forms: dict[int | None, tuple[tuple[int, ...], np.dtype]]
@@ -95,6 +99,7 @@ def name_of(key: Key) -> str:
 
 
 def by_name(algorithm: Algorithm, routes: Sequence[str], arrays: Mapping[Key, Any]) -> dict[str, Any]:
+    """Returns the payloads on these routes as the algorithm sees them: by name, and then by weight."""
     named: dict[str, Any] = {name: {} for name, payload in declared(algorithm).items() if payload.route in routes}
     for key, array in own(algorithm, arrays).items():
         if isinstance(key, tuple):
@@ -107,7 +112,7 @@ def by_name(algorithm: Algorithm, routes: Sequence[str], arrays: Mapping[Key, An
 def by_key(
     method: str, named: Any, wanted: Mapping[Key, PayloadSpec], before: Mapping[Key, Any], allowed: Sequence[str]
 ) -> dict[Key, Any]:
-    """The `wanted` arrays among the payloads that a method returned. One that it left out stays as `before`."""
+    """Returns the `wanted` arrays from the payloads that a method returned. A missing one stays as it was `before`."""
     if not isinstance(named, Mapping) or not set(named) <= set(allowed):
         got = list(named) if isinstance(named, Mapping) else named
         raise ArgumentError(f"{method} must return a dict of payloads among {list(allowed)}. It returned {got!r:.100}.")
@@ -132,7 +137,7 @@ def by_key(
 
 
 def pair(method: str, result: Any, keys: Any) -> tuple[Mapping[Any, Any], Any]:
-    """Checks that a method returned a change for just these keys, and payloads."""
+    """Returns a method's result, after checking that it is (change, payloads) with a change for just these keys."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
         raise ArgumentTypeError(f"{method} must return (change, payloads), such as (change, {{}}).")
     if set(result[0]) != set(keys):

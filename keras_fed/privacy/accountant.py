@@ -19,7 +19,7 @@ def library() -> Any:
 
 
 def epsilon(rounds: Mapping[tuple[float, float], int], delta: float) -> float:
-    """For so many rounds at each (sampling rate, noise multiplier)."""
+    """Returns the epsilon of a run. `rounds` has its number of rounds at each (sampling rate, noise multiplier)."""
     if not rounds:
         return 0.0
     total = sum(count * _divergences(rate, multiplier) for (rate, multiplier), count in rounds.items())
@@ -30,10 +30,11 @@ def epsilon(rounds: Mapping[tuple[float, float], int], delta: float) -> float:
 def noise_multiplier_for(
     epsilon: float, delta: float, *, rate: float, rounds: int, select_rows: RowSelection | None = None
 ) -> float:
-    """The least noise multiplier that keeps within `epsilon` for so many rounds of the share `rate` of clients.
+    """Returns the smallest noise multiplier that keeps a run within `epsilon`.
 
     Args:
-        select_rows: That of the run, which takes its part of `epsilon` first.
+        rate: The share of clients in each round.
+        select_rows: The run's `RowSelection`, which takes its part of `epsilon` first.
     """
     epsilon, delta = checks.number("epsilon", epsilon, 0), checks.number("delta", delta, 0, 1)
     rate, rounds = checks.number("rate", rate, 0, 1, ends="(]"), checks.whole_number("rounds", rounds)
@@ -48,6 +49,7 @@ def noise_multiplier_for(
 
 
 def _selection_within(selection: RowSelection, budget: float, delta: float) -> Any:
+    """Returns the accountant's event for a selection of rows, or raises if it uses up the budget."""
     if (spent := epsilon({(1.0, float(selection.noise_multiplier)): 1}, delta)) >= budget:
         raise ArgumentError(
             f"{selection} alone costs an epsilon of {spent:.3g}, which leaves nothing of {budget:g} for the rounds. "
@@ -58,7 +60,7 @@ def _selection_within(selection: RowSelection, budget: float, delta: float) -> A
 
 @functools.cache
 def _divergences(rate: float, multiplier: float) -> np.ndarray:
-    """The Renyi divergences of one round, at each order. They add up over rounds, and are slow to compute."""
+    """Returns the Renyi divergences of one round, at each order. They add up over rounds, and are slow to compute."""
     accountant = library().rdp.RdpAccountant()
     with _quiet():
         accountant.compose(_one_round(rate, multiplier))
@@ -66,13 +68,13 @@ def _divergences(rate: float, multiplier: float) -> np.ndarray:
 
 
 def _one_round(rate: float, multiplier: float) -> Any:
-    """In floats, since the library understates epsilon for some events with an integer multiplier."""
+    """Returns the event for one round. It uses floats, as the library can understate epsilon for an integer."""
     return library().PoissonSampledDpEvent(float(rate), library().GaussianDpEvent(float(multiplier)))
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The library warns of each order at which its series does not converge. It leaves those out, which is safe."""
+    """Mutes the library's warnings about orders whose series does not converge. It leaves those out, which is safe."""
 
     def from_elsewhere(record: logging.LogRecord) -> bool:
         return "dp_accounting" not in record.pathname

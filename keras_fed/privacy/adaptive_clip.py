@@ -49,7 +49,10 @@ class AdaptiveClip:
 
 
 def split_noise(clip: AdaptiveClip, multiplier: float, expected_clients: float) -> NoiseSplit:
-    """Two noises that together are one Gaussian mechanism with this multiplier, by Theorem 1 of the paper."""
+    """Splits a multiplier between the updates and the count, by Theorem 1 of Andrew et al. (2021).
+
+    Together, the two noises are one Gaussian mechanism with that multiplier.
+    """
     if not multiplier:
         return NoiseSplit(0.0, float(clip.count_stddev or 0))
     stddev = float(clip.count_stddev or expected_clients / 20)
@@ -64,6 +67,6 @@ def split_noise(clip: AdaptiveClip, multiplier: float, expected_clients: float) 
 
 
 def next_norm(clip: AdaptiveClip, norm: float, noisy_votes: float, expected_clients: float) -> float:
-    """`noisy_votes` is the sum of +1/2 for each client that was not clipped and -1/2 for each that was, with noise."""
+    """Returns the next round's norm. `noisy_votes` adds +1/2 for each unclipped client and -1/2 for the others."""
     unclipped = min(max(noisy_votes / expected_clients + 0.5, 0.0), 1.0)
     return min(max(norm * math.exp(-clip.learning_rate * (unclipped - clip.quantile)), _SMALLEST), _LARGEST)

@@ -1,4 +1,4 @@
-"""The part of a private round that concerns one client at a time, and the sums that it leads to. It holds no secret."""
+"""Clips and adds up the updates of a private round. This part holds no secret, so it can run wherever clients do."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Sums(NamedTuple):
     Attributes:
         update: The sum of their clipped updates.
         votes: The sum of +1/2 for each client that was not clipped, and -1/2 for each that was.
-        noised: The noise that the sum has already, which members of a secure group have added.
+        noised: The noise that members of secure groups have already added to the sum.
     """
 
     update: Update
@@ -52,7 +52,7 @@ class ClippedSum(Aggregator):
 
     Args:
         selected: By the position of a table, its rows that are not frozen, rising. Other weights have no frozen rows.
-        squared_norms: What `squared_norm` gives, for a client that does not have those rows.
+        squared_norms: The results of `squared_norm` by position, for a client that lacks the selected rows.
     """
 
     def __init__(
@@ -62,11 +62,11 @@ class ClippedSum(Aggregator):
         self._squared_norms = dict(squared_norms or {})
 
     def squared_norm(self, position: int, tables: GlobalTables) -> float:
-        """That of a table's selected rows."""
+        """Returns the squared norm of a table's selected rows."""
         return _SelectedTables(tables, self.selected, self._squared_norms).squared_norm(position)
 
     def contributions(self, updates: UpdateBatch, tables: GlobalTables) -> tuple[UpdateBatch, np.ndarray]:
-        """What each client adds to the `Sums`. A table's shrinkage then stands for its selected rows alone."""
+        """Returns each client's clipped update and vote. A table's shrinkage covers only its selected rows."""
         changes = dict(updates.changes)
         for i, rows in self.selected.items():
             if i in changes:
@@ -114,7 +114,7 @@ class _SelectedTables:
 
 
 def only_rows(selected: np.ndarray, change: np.ndarray | RowBatch) -> RowBatch:
-    """The clients' changes to these rows of a table, whether it arrived by rows or whole."""
+    """Returns the clients' changes to the selected rows of a table, whether it arrived by rows or whole."""
     if not isinstance(change, RowBatch):
         values = change[:, selected].reshape(len(change) * len(selected), *change.shape[2:])
         return RowBatch(np.tile(selected, len(change)), values, np.arange(len(change) + 1) * len(selected))

@@ -51,7 +51,7 @@ class PoissonCohorts:
         self.rate = self.expected = 0.0
 
     def start_fit(self, sampling: Sampling) -> Sampling:
-        """A count of clients is taken as the count that is expected."""
+        """Returns a secret Poisson sampling. A count of clients per round becomes the expected count."""
         sampler, per_round, ids = sampling.client_sampler, sampling.clients_per_round, sampling.population
         if sampler is not None and type(sampler) is not PoissonClients:
             raise ArgumentError(

@@ -30,8 +30,8 @@ class DPAggregator(Aggregator):
     Its state is None, or under `AdaptiveClip` it is `{"clip_norm": the next round's}`.
 
     Args:
-        selected: Gives the rows that are trained, by position in a plan, of each table that has frozen ones.
-        cohorts: Under secure aggregation, in place of Poisson sampling.
+        selected: Returns, for a plan, the trained rows of each table that has frozen ones, by position.
+        cohorts: How clients are sampled. The default is Poisson sampling.
     """
 
     name = "mean"
@@ -78,7 +78,10 @@ class DPAggregator(Aggregator):
         return self._sum
 
     def shared_deviation(self) -> float:
-        """That of the noise, if members of secure groups may add some of it. Under a key, all must derive from that."""
+        """Returns the deviation of the noise, of which members of secure groups may add a part.
+
+        With a `key` it returns 0, since all noise must then derive from that key.
+        """
         return self._noise().multiplier * self._sum.norm if self._settings.key is None else 0.0
 
     def add(self, partial: Any, updates: UpdateBatch, context: AggregationContext) -> Any:
@@ -97,7 +100,7 @@ class DPAggregator(Aggregator):
         hidden: dict[Any, Change] = {**sums.update, "votes": np.array([norm * sums.votes * self.adapts])}
         earlier = self._generators.claim("noise", context.round, hidden, deviation, norm)
         update = self._noisy_mean(sums, deviation, context)
-        # A key has then given the same cohort before, and so many releases of one cohort are one with less noise.
+        # If `earlier` > 0, the key gave this cohort before. Several releases of one cohort equal one with less noise.
         self._ledger.record(rate, self._settings.noise_multiplier / (1 + earlier * (rate < 1)) ** 0.5)
         if not isinstance(clip, AdaptiveClip):
             return Aggregate(update, metrics={"epsilon": self._epsilon()})
@@ -106,7 +109,7 @@ class DPAggregator(Aggregator):
         return Aggregate(update, {"clip_norm": next_norm}, {"epsilon": self._epsilon(), "clip_norm": norm})
 
     def _noisy_mean(self, sums: Sums, deviation: float, context: AggregationContext) -> dict[Key, Change]:
-        """Every row that is not frozen gets noise, since the set of rows that moved would otherwise leak."""
+        """Returns the mean with noise on every row that is not frozen, which hides the rows that moved."""
         random, share = self._generators.new("noise", context.round), 1 / self._cohorts.expected
         noisy: dict[Key, Change] = {}
         total = sums.update
@@ -149,7 +152,7 @@ class DPAggregator(Aggregator):
 
 
 def _still_needed(noised: Sequence[NoiseShare], selected: np.ndarray | None, size: int) -> np.ndarray:
-    """For each trained row, the factor on the server's noise that gives it the full variance, whoever has read it."""
+    """Returns, for each trained row, the factor on the server's noise that completes its variance."""
     missing = np.ones(size)
     for _, rows, share in noised:
         missing[slice(None) if rows is None else rows if selected is None else np.searchsorted(selected, rows)] -= share

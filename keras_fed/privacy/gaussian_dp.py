@@ -50,7 +50,7 @@ class GaussianDP:
 
 
 def with_stored_key(key: Any, **arguments: Any) -> GaussianDP:
-    """The settings of a checkpoint, whose key may be shorter than a new run's can be."""
+    """Returns the settings from a checkpoint, whose key may be shorter than a new run's may be."""
     privacy = GaussianDP(**arguments)
     object.__setattr__(privacy, "key", key)
     return privacy

@@ -13,7 +13,7 @@ from keras_fed.errors import CheckpointError
 from keras_fed.plumbing import atomic
 
 _VERSION = 1
-_OF_THIS_PROCESS: dict[str, Ledger] = {}  # all that have counted something, by name
+_OF_THIS_PROCESS: dict[str, Ledger] = {}  # the ledgers that have counted something, by name
 
 
 class Ledger:
@@ -23,10 +23,10 @@ class Ledger:
     round is counted once.
 
     Attributes:
-        runs: The ids of the runs whose weights it goes on from.
-        files: Those that each round is written into before it is released.
-        draws: Under a `key`, for each noise that has been drawn, a masked digest of what it has hidden.
-        branch: Under a `key`, which of its sequences of random numbers the run has got to.
+        runs: The ids of the runs from which the counted weights descend.
+        files: The files to which each round is written before it is released.
+        draws: With a `key`: for each noise that has been drawn, a masked digest of the values it was added to.
+        branch: With a `key`: which of the key's sequences of random numbers the run now uses.
     """
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Ledger:
         self.branch = 0
 
     def record(self, rate: float, multiplier: float) -> None:
-        """Counts one round. To be called before anyone can see its weights."""
+        """Counts one round, and writes it to the ledger's files. Call it before anyone can see the round's weights."""
         self._counts[self._name, float(rate), float(multiplier)] += 1
         _OF_THIS_PROCESS[self._name] = self
         self.files = {path for path in self.files if path.parent.is_dir()}  # the saves in a removed folder are gone
@@ -46,12 +46,14 @@ class Ledger:
             self.write(path)
 
     def rounds(self) -> dict[tuple[float, float], int]:
+        """Returns the number of rounds at each (sampling rate, noise multiplier)."""
         totals: collections.Counter[tuple[float, float]] = collections.Counter()
         for (_, rate, multiplier), count in self._counts.items():
             totals[rate, multiplier] += count
         return totals
 
     def entries(self) -> list[list[Any]]:
+        """Returns the counts in their stored form: [ledger's name, rate, multiplier, rounds]."""
         return [[*key, count] for key, count in self._counts.items()]
 
     def merge(self, entries: Iterable[Sequence[Any]], draws: Mapping[str, int] | None = None) -> None:
@@ -59,11 +61,11 @@ class Ledger:
         self.draws |= {name: int(digest) for name, digest in dict(draws or {}).items()}
 
     def relatives(self) -> list[Ledger]:
-        """The other ledgers of this process that have counted rounds of one of its runs."""
+        """Returns the other ledgers of this process that have counted rounds of one of this ledger's runs."""
         return [other for other in list(_OF_THIS_PROCESS.values()) if other is not self and other.runs & self.runs]
 
     def take_over(self, other: Ledger) -> None:
-        """Goes on from all that another ledger has counted, and writes wherever that one does."""
+        """Continues from all that another ledger has counted, and writes to that one's files too."""
         self.merge(other.entries(), other.draws)
         if not other.runs <= self.runs:  # round numbers start again, and a key must not repeat its numbers with them
             self.branch = sum(self._counts.values())
@@ -71,7 +73,7 @@ class Ledger:
         self.files |= other.files
 
     def read(self, path: pathlib.Path) -> None:
-        """Takes in the rounds that a file counts, if it exists."""
+        """Merges the rounds that a file counts, if the file exists."""
         if not path.exists():
             return
         try:
@@ -86,7 +88,7 @@ class Ledger:
             ) from error
 
     def write(self, path: pathlib.Path) -> None:
-        """Adds its rounds to a file. Another continuation of the run may have added its own since."""
+        """Merges this ledger into a file, to which another continuation of the run may have added rounds."""
         both = Ledger()
         both.read(path)
         both.merge(self.entries(), self.draws)

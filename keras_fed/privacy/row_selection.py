@@ -48,7 +48,7 @@ class RowReaders(NamedTuple):
 
 
 def no_scores(candidates: Mapping[int, range]) -> dict[int, np.ndarray]:
-    """`candidates` has, for each table, the rows to choose among."""
+    """Returns a score of zero for each candidate. `candidates` has, for each table, the rows to choose among."""
     return {table: np.zeros(len(rows)) for table, rows in candidates.items()}
 
 
@@ -68,7 +68,7 @@ def add_scores(
 
 
 def select(scores: np.ndarray, multiplier: float, random: SecretRandom) -> tuple[np.ndarray, bool]:
-    """The places of the scores that pass with their noise, and whether noise alone could explain them."""
+    """Adds noise, and returns the places of the scores that pass, and whether noise alone could explain them."""
     noisy = scores + random.normal(scores.shape, multiplier)
     passed = np.flatnonzero(noisy > THRESHOLD * multiplier)
     by_chance = _BY_CHANCE * len(scores)
@@ -77,7 +77,7 @@ def select(scores: np.ndarray, multiplier: float, random: SecretRandom) -> tuple
 
 
 def coarse_score(rows: int) -> float:
-    """A client's score under secure aggregation: `1 / sqrt(rows)`, rounded down to a power of two.
+    """Returns a client's score under secure aggregation: `1 / sqrt(rows)`, rounded down to a power of two.
 
     The exact one would be its fingerprint, by which a sum of scores could be taken apart.
     """

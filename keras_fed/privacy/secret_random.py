@@ -15,7 +15,7 @@ from keras_fed.core.update import Change, values_of
 from keras_fed.errors import require
 from keras_fed.privacy.ledger import Ledger
 
-_BLOCK_PAIRS = 2**15  # of normal numbers that are made at a time, so that they stay in the cache
+_BLOCK_PAIRS = 2**15  # how many pairs of normal numbers are made at a time, so that they stay in the cache
 _TOLERANCE = 1e-4
 
 
@@ -34,11 +34,11 @@ class SecretRandom:
         return np.frombuffer(self._stream.update(bytes(count * np.dtype(dtype).itemsize)), dtype)
 
     def coins(self, count: int, chance: float) -> np.ndarray:
-        """Independent booleans, each True with this chance."""
+        """Returns independent booleans, each True with this chance."""
         return (self._words(count, "<u8") >> 11) < chance * 2**53
 
     def normal(self, shape: tuple[int, ...], deviation: float) -> np.ndarray:
-        """By the Box-Muller transform. Its radius comes from 63 bits, so the tails reach beyond nine deviations."""
+        """Returns Gaussian noise by the Box-Muller transform. With 63 bits, its tails pass nine deviations."""
         size = math.prod(shape)
         pairs = np.empty((2, (size + 1) // 2), np.float32)
         for start in range(0, pairs.shape[1], _BLOCK_PAIRS):
@@ -60,16 +60,16 @@ class Generators:
         self._attempts: collections.Counter[tuple[str, int]] = collections.Counter()
 
     def new(self, purpose: str, round_index: int) -> SecretRandom:
-        """With the user's key, a resumed run draws as it would have, but a round that is tried again does not."""
+        """Returns a new generator. With a key, a resumed run draws as it would have, but a retried round does not."""
         if self._key is None:
             return SecretRandom(secrets.token_bytes(32))
         self._attempts[purpose, round_index] += 1
         return SecretRandom(self._secret(self._use(purpose, round_index, self._attempts[purpose, round_index])))
 
     def claim(self, purpose: str, round_index: int, values: Mapping[Any, Change], deviation: float, unit: float) -> int:
-        """Makes sure that the next generator's noise has hidden no other values, or a difference would cancel it.
+        """Makes sure that the next generator's noise was never added to other values, where a difference cancels it.
 
-        If it has, the run moves on to another branch of the key's numbers. Returns how many it has passed over.
+        If it was, the run moves on to another branch of the key's numbers. Returns how many branches it has skipped.
 
         Args:
             unit: The most that one client adds. Values that differ by far less, as on two engines, count as the same.
@@ -95,7 +95,7 @@ class Generators:
 
 
 def _projection(values: Mapping[Any, Change]) -> float:
-    """One number that depends on every entry, and is the same whether a table comes whole or by rows."""
+    """Returns one number that depends on every entry, and is the same for a table whole or by rows."""
     total = 0.0
     for key, change in values.items():
         matrix = as_matrix(np.atleast_1d(values_of(change)))

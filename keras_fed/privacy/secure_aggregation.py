@@ -40,9 +40,12 @@ class SecureAggregation:
         require("cryptography.hazmat.primitives.ciphers", "privacy", "Secure aggregation")
 
     def _readers(self, privacy: GaussianDP | None) -> int:
-        """How many readers a row needs. A guarantee of privacy rules out that one client decides what others send."""
+        """Returns how many readers a row needs to be trained.
+
+        With noise the default is 1, since differential privacy forbids that one client decides what others send.
+        """
         return int(self.min_readers or (1 if privacy is not None and privacy.noise_multiplier else 2))
 
     def _threshold(self, members: int) -> int:
-        """How many of so many members must finish. It stays above half of a group that grows during a fit."""
+        """Returns how many of these members must finish: always above half, even if a group grows in a fit."""
         return max(int(self.min_survivors or members - members // 3), members // 2 + 1, 2)

@@ -1,4 +1,4 @@
-"""What a run has shown of its clients. No undo, load or new wrapping of the model takes that back."""
+"""The records of what a run has revealed about its clients. No undo, load or new wrapping of the model resets them."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from keras_fed.server.reports import Report
 
 
 class Records:
-    """Keeps a run's records with its weights, in its checkpoints, and in files beside those.
+    """Keeps the privacy ledger and the record of secure sums: with the weights, in checkpoints, and beside those.
 
-    A checkpoint cannot know what came after it. So each later release is written into those files first.
+    A checkpoint cannot know what was released after it. So each later release is first written to the files beside it.
 
     Attributes:
-        ledger: The private rounds.
-        sums: The secure sums that have been unmasked. The run's `SecureRunner` sets it.
-        on_evaluation: Is told whose metrics are about to be computed.
+        ledger: The count of private rounds.
+        sums: The secure sums that have been unmasked. The server sets it if the run has secure aggregation.
+        on_evaluation: Is called with the clients whose metrics are about to be computed.
     """
 
     def __init__(self, model: keras.Model, config: Config) -> None:
@@ -41,25 +41,25 @@ class Records:
             self._lineage.start_fit(keras_internals.weights(self._model))
 
     def after_round(self, report: Report) -> None:
-        """A round without noise, on weights that had a guarantee, makes their epsilon infinite."""
+        """Notes the new weights. A round without noise, after private ones, makes their epsilon infinite."""
         if not self._private and report.result.examples and self.ledger.rounds():
             self.ledger.record(1.0, 0.0)
         if self._is_counting():
             self._lineage.moved([weight.variable for weight in report.program.plan.weights if weight.returns])
 
     def end_fit(self) -> None:
-        """The model may now hold averages, which no round has left in it."""
+        """Notes the final weights, which may be moving averages that no round has produced."""
         if self.ledger.rounds():
             self._lineage.moved(self._model.trainable_weights)
 
     def state(self) -> dict[str, Any]:
-        """Two entries of a checkpoint."""
+        """Returns the checkpoint's entries "released" and "shown"."""
         self._inherit()
         ledger, sums = self.ledger, self.sums.state(self._model) if self.sums else []
         return {"released": ledger.entries(), "shown": {"draws": ledger.draws, "branch": ledger.branch, "sums": sums}}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """For a model that has the checkpoint's weights."""
+        """Merges a checkpoint's records into these. The model must already have the checkpoint's weights."""
         ledger, shown = self.ledger, state.get("shown", {})
         ledger.runs.add(state["run"]["id"])
         ledger.merge(state["released"], shown.get("draws"))
@@ -71,10 +71,11 @@ class Records:
             self.sums.restore(shown.get("sums", ()), self._model)
 
     def keep_with(self, path: pathlib.Path, loaded: bool = False) -> None:
-        """Reads the records of a `Checkpoint`'s folder or beside a saved file, and from now on writes there.
+        """Reads the records in a `Checkpoint`'s folder or beside a saved file, and from now on writes there.
 
         Args:
-            loaded: Whether the run has only been read from there. A file that was copied alone gets nothing beside it.
+            loaded: Whether the run was only read from there. Nothing is then created beside a file that was copied
+                alone.
         """
         folder, suffix = (path.resolve().parent, f"-{self._run.id}") if path.is_file() else (path.resolve(), "")
         file, sums = folder / f"privacy{suffix}.json", folder / f"secure{suffix}"

@@ -20,7 +20,7 @@ from keras_fed.server.weights.optimizer import ServerOptimizer
 
 
 class RowChoice(NamedTuple):
-    """The `rows` that were selected `among` so many of a weight's first rows. It has more if it has grown since."""
+    """The `rows` selected from a weight's first `among` rows. If the weight has grown since, it has more."""
 
     variable: Any
     rows: np.ndarray
@@ -28,7 +28,7 @@ class RowChoice(NamedTuple):
 
 
 class SelectedRows:
-    """Makes and holds the choice of rows. Each row is judged once, and each selection is counted in epsilon."""
+    """Selects rows and remembers them. Each row is judged once, and each selection counts in epsilon."""
 
     def __init__(self, privacy: GaussianDP | None, ledger: Ledger) -> None:
         self._selection, self._ledger = None if privacy is None else privacy.select_rows, ledger
@@ -40,11 +40,12 @@ class SelectedRows:
         return self._selection is not None
 
     def by_position(self, plan: ModelPlan) -> dict[int, np.ndarray]:
+        """Returns the selected rows of each weight that has a selection."""
         choices = ((i, self._choices.get(id(weight.variable))) for i, weight in enumerate(plan.weights))
         return {i: choice.rows for i, choice in choices if choice is not None}
 
     def candidates(self, plan: ModelPlan) -> dict[int, range]:
-        """The rows that are yet to be judged. Weights that are read by the same ids go by the first one's position."""
+        """Returns the rows yet to be judged. Weights read by the same ids go by the first one's position."""
         found = {}
         for table in plan.tables:
             if waiting := self._waiting(plan, plan.positions(table)):
@@ -63,7 +64,7 @@ class SelectedRows:
     def choose(
         self, plan: ModelPlan, candidates: Mapping[int, range], scores: Mapping[int, np.ndarray], round_index: int
     ) -> None:
-        """`scores` has the sum of all clients' scores for the `candidates`."""
+        """Selects among the `candidates`, given the sum of all clients' `scores`, and counts that in epsilon."""
         assert self._selection is not None
         multiplier = float(self._selection.noise_multiplier)
         purpose = f"selection among {candidates}"
@@ -95,6 +96,7 @@ class SelectedRows:
         return self._choices.get(id(weight.variable)) or RowChoice(weight.variable, np.zeros(0, np.int64), 0)
 
     def _waiting(self, plan: ModelPlan, positions: Iterable[int]) -> list[int]:
+        """Returns those of the positions whose weights have rows yet to be judged."""
         weights = ((i, plan.weights[i]) for i in positions)
         return [i for i, w in weights if w.returns and _has_known_ids(w) and self._choice(w).among < w.shape[0]]
 
@@ -109,7 +111,7 @@ class SelectedRows:
                 yield f"All rows of {weight.path} are trained and get noise, since its readers cannot be found."
 
     def state(self, weights: Sequence[Any]) -> list[dict[str, Any]]:
-        """For a checkpoint, in which weights go by their position among these."""
+        """Returns the selections for a checkpoint, with each weight as its position in `weights`."""
         choices = ((i, self._choices.get(id(weight))) for i, weight in enumerate(weights))
         return [{"weight": i, "rows": c.rows, "among": c.among} for i, c in choices if c is not None]
 
@@ -118,6 +120,7 @@ class SelectedRows:
 
 
 def from_state(state: Iterable[Mapping[str, Any]], weights: Sequence[Any]) -> list[RowChoice]:
+    """Returns the selections that `SelectedRows.state` stored. Raises ValueError if they do not fit the weights."""
     choices = [RowChoice(weights[s["weight"]], np.asarray(s["rows"], np.int64), int(s["among"])) for s in state]
     for variable, rows, among in choices:
         if rows.ndim != 1 or among > variable.shape[0] or (np.diff(rows, prepend=-1, append=among) <= 0).any():
@@ -126,7 +129,7 @@ def from_state(state: Iterable[Mapping[str, Any]], weights: Sequence[Any]) -> li
 
 
 def scores(population: Iterable[Reading], candidates: Mapping[int, range]) -> dict[int, np.ndarray] | None:
-    """The sum of all clients' scores, or None if there is no client."""
+    """Returns the sum of all clients' scores, or None if there is no client."""
     total = None
     for examples, tables, _ in population:
         total = total or row_selection.no_scores(candidates)

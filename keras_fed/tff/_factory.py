@@ -14,7 +14,7 @@ _RULES = {"mean": sparse_mean, "row_mean": sparse_row_mean}
 
 
 def sparse_mean_factory(rule: str = "mean", *, tables: Sequence[int] | None = None) -> Any:
-    """A `tff.aggregators.WeightedAggregationFactory` in which a client sends only the rows of a table that it changed.
+    """Returns a `WeightedAggregationFactory` in which a client sends only the table rows that it changed.
 
     Its measurements have `rows_sent`, summed over clients and tables.
 
@@ -77,7 +77,7 @@ def _process(tff: Any, rule: str, tables: Sequence[int] | None, value_type: Any,
 
 
 def _mean(tff: Any, value: Any, weight: Any) -> Any:
-    """`federated_mean` is NaN where every client has the weight 0, as TFF gives to those that failed."""
+    """Returns the weighted mean, or 0 where `federated_mean` gives NaN: TFF gives failed clients the weight 0."""
     weighted = tff.federated_map(tff.tensorflow.computation(lambda v, w: v * tf.cast(w, v.dtype)), (value, weight))
     divide = tff.tensorflow.computation(lambda total, w: tf.math.divide_no_nan(total, tf.cast(w, total.dtype)))
     return tff.federated_map(divide, (tff.federated_sum(weighted), tff.federated_sum(weight)))
@@ -88,7 +88,7 @@ def _struct(tff: Any, value: Any) -> Any:
 
 
 def _like(tff: Any, kind: Any, leaves: Any) -> Any:
-    """The next leaves, in the Python containers of a type."""
+    """Packs the next leaves into the Python containers of a TFF type."""
     if not isinstance(kind, tff.StructType):
         return next(leaves)
     items = [(name, _like(tff, element, leaves)) for name, element in tff.structure.iter_elements(kind)]

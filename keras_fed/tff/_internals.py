@@ -13,6 +13,7 @@ from keras_fed.errors import MissingExtraError
 
 
 def library(feature: str) -> Any:
+    """Returns the TFF module, or raises an error that says how to install it for `feature`."""
     try:
         import tensorflow_federated
     except ImportError as error:
@@ -25,12 +26,12 @@ def library(feature: str) -> Any:
 
 
 def folded(value: Any, specs: Sequence[tf.TensorSpec], merge: Callable[[list[Any], list[Any]], list[Any]]) -> Any:
-    """`federated_aggregate` of clients' lists of tensors, from zeros that have no entries where a size is unknown."""
+    """Merges clients' lists of tensors with `federated_aggregate`. Where a size is unknown, it starts empty."""
     tff = library("This")
     kind = tff.types.tensorflow_to_type(list(specs))
 
     def typed(tensors: Sequence[Any]) -> list[tf.Tensor]:
-        """Without the sizes that tracing has worked out, which TFF would take for another type."""
+        """Drops the sizes that tracing has worked out, since TFF would take them for another type."""
         return [tf.compat.v1.placeholder_with_default(t, spec.shape) for t, spec in zip(tensors, specs, strict=True)]
 
     zero = tff.tensorflow.computation(lambda: typed([tf.zeros([n or 0 for n in s.shape], s.dtype) for s in specs]))
@@ -45,7 +46,7 @@ def spec_of(tensor_type: Any, any_length: bool = False) -> tf.TensorSpec:
 
 @functools.cache
 def local_context(threads: int) -> Any:
-    """TFF's local executor, with so many clients at a time. Its default is all at once."""
+    """Returns TFF's local executor, limited to `threads` clients at a time. Its default is all at once."""
     native = library("This").backends.native
     context = native.create_sync_local_cpp_execution_context(max_concurrent_computation_calls=threads)
     atexit.register(_end_executor, context)
@@ -53,7 +54,10 @@ def local_context(threads: int) -> Any:
 
 
 def _end_executor(context: Any) -> None:
-    """TFF would send its process SIGINT and wait, for ever in a shell's background job, which ignores that signal."""
+    """Kills the executor's process.
+
+    TFF would send it SIGINT and wait: for ever in a shell's background job, which ignores that signal.
+    """
     manager = inspect.getclosurevars(context.executor_factory._executor_stack_fn).nonlocals["service_manager"]
     process, manager._process = manager._process, None
     if process is not None:

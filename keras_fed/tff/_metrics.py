@@ -10,7 +10,7 @@ from keras_fed.tff import _internals as tff_backend
 
 
 def with_metrics_transform(aggregator: Callable[..., Any], fn: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
-    """A `metrics_aggregator` that gives `fn(metrics)` of what another one gives.
+    """Returns a `metrics_aggregator` that applies `fn` to the metrics of another one.
 
     Args:
         aggregator: Such as `tff.learning.metrics.sum_then_finalize`.

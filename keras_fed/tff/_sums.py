@@ -11,7 +11,7 @@ from keras_fed.tff import _internals as tff_backend
 
 
 def sparse_sum(value: Any, weight: Any = None, *, dense_shape: Sequence[int] | None = None) -> Any:
-    """The sum of the clients' values, each times its weight. Repeated indices add up.
+    """Returns the sum of the clients' values, each times its weight. Repeated indices add up.
 
     Args:
         value: At the clients, `(indices, values)` or `(indices, values, dense_shape)` as `kf.sparse.to_tensors` gives
@@ -26,12 +26,12 @@ def sparse_sum(value: Any, weight: Any = None, *, dense_shape: Sequence[int] | N
 
 
 def sparse_mean(value: Any, weight: Any = None, *, dense_shape: Sequence[int] | None = None) -> Any:
-    """`sparse_sum`, over the weight of all clients."""
+    """Returns `sparse_sum`, divided by the weight of all clients."""
     return _aggregate("mean", value, weight, dense_shape)
 
 
 def sparse_row_mean(value: Any, weight: Any = None, *, dense_shape: Sequence[int] | None = None) -> Any:
-    """`sparse_sum`, each row over the weight of the clients that have an entry in it, even one of zero."""
+    """Returns `sparse_sum`, each row divided by the weight of the clients with an entry in it, even a zero."""
     return _aggregate("row_mean", value, weight, dense_shape)
 
 

@@ -137,7 +137,10 @@ class TopK(Transform):
 
 
 def _plus(change: Any, kept: Any, shape: tuple[int, ...]) -> Change:
-    """Between two calls of `fit`, a table can go from travelling by rows to travelling whole, or back."""
+    """Returns a change plus what the client has kept.
+
+    Either can be whole or by rows, since that can change between two calls of `fit`.
+    """
     if kept is None:
         return change
     if isinstance(change, Rows):
@@ -146,7 +149,7 @@ def _plus(change: Any, kept: Any, shape: tuple[int, ...]) -> Change:
 
 
 def _largest(arrays: list[np.ndarray], count: int) -> list[np.ndarray]:
-    """For each array, which of its values are among the `count` largest of all. Of equal ones, the first are."""
+    """Returns a mask for each array that marks the `count` largest magnitudes of all. Ties go to the first."""
     sizes = np.concatenate([np.abs(array).ravel() for array in arrays])
     least = np.partition(sizes, -count)[-count]
     chosen = sizes > least
@@ -156,5 +159,6 @@ def _largest(arrays: list[np.ndarray], count: int) -> list[np.ndarray]:
 
 
 def _without_zeros(change: Any, but: np.ndarray) -> Rows:
+    """Returns the change without its rows of zeros, except for the rows in `but`."""
     keep = as_matrix(change.values).any(axis=1) | np.isin(change.rows, but)
     return Rows(change.rows[keep], change.values[keep])

@@ -37,16 +37,16 @@ class TransformContext:
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
-        """Derives from the run's seed, the round and the client. On a real worker it is the worker's secret instead.
+        """A generator that derives from the run's seed, the round and the client, or is a real worker's secret.
 
-        The exception is the run's last transform, if it has a `decode` of your own, which may repeat the draws.
+        It is not secret in the run's last transform if that has a `decode` of your own, which may repeat the draws.
         The generator starts afresh each time that keras_fed calls `encode` or `decode`, but not when `encode` calls
         `decode`.
         """
         return seeds.generator(*self._seed, self.round, self.client, "transform")
 
     def trained(self, update: Message) -> dict[int, Change]:
-        """The changes of the weights that an optimizer moves, without those of moving statistics."""
+        """Returns the changes of the weights that an optimizer moves, without moving statistics."""
         return {key: change for key, change in update.items() if isinstance(key, int) and self.weights[key].trained}
 
 
@@ -64,7 +64,7 @@ class Transform:
     def encode(
         self, update: Update, state: dict[Key, Any], context: TransformContext
     ) -> tuple[Message, dict[Key, Any]]:
-        """On the client. Returns the message to send, and the client's state for its next round.
+        """Runs on the client. Returns the message to send, and the client's state for its next round.
 
         The message is a dict of numeric arrays or `Rows`, whose keys are positions, names, or `(name, position)`.
         Integers and runs of zeros in it are compressed on the way, without loss.
@@ -75,7 +75,7 @@ class Transform:
         raise NotImplementedError
 
     def decode(self, message: Message, context: TransformContext) -> Message:
-        """On the server. Turns the message back into an update. By default it is one already."""
+        """Runs on the server, and turns the message back into an update. By default it is one already."""
         return message
 
 
@@ -97,7 +97,7 @@ def as_transform(given: Any) -> Transform:
 
 
 def checked_transforms(given: Any) -> tuple[Any, ...]:
-    """The argument `update_transforms`. One transform by itself counts as a list of one."""
+    """Returns the argument `update_transforms` as a checked tuple. A lone transform counts as a list."""
     transforms = () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
     for transform in transforms:
         if not isinstance(transform, Transform):

@@ -21,6 +21,7 @@ from keras_fed.updates import Quantize, TopK
 
 
 def check(config: Config, rules: Iterable[tuple[str, Any]]) -> None:
+    """Raises if a rule, a transform or a privacy setting cannot work on sums. `rules` has (name, rule) pairs."""
     assert config.secure is not None
     for name, rule in rules:
         kind = type(rule)
@@ -48,6 +49,7 @@ def check(config: Config, rules: Iterable[tuple[str, Any]]) -> None:
 
 
 def single_clients(what: str) -> ArgumentError:
+    """Returns the error for a request for `what`, which would need the results of single clients."""
     return ArgumentError(
         f"With `secure`, {what} cannot be had: the server has only sums over groups, and nothing of single clients. "
         "Use the metrics of all clients together."
@@ -56,10 +58,10 @@ def single_clients(what: str) -> ArgumentError:
 
 @dataclasses.dataclass(frozen=True)
 class InGroups(Wrapper):
-    """The run's aggregator under `secure`, until there is a plan. It has rounds take whole groups."""
+    """Wraps the run's aggregator so that rounds sample whole groups. `for_plan` checks the model and unwraps it."""
 
     groups: Groups
-    private: bool  # then `inner` has cohorts of whole groups already
+    private: bool  # if so, `inner` already samples whole groups
 
     def sampling(self, sampling: Sampling) -> Sampling:
         return self.inner.sampling(sampling) if self.private else GroupCohorts(self.groups, False).start_fit(sampling)
@@ -74,7 +76,7 @@ class InGroups(Wrapper):
 
 
 def _check_readers(plan: ModelPlan) -> None:
-    """Raises if the rows with one reader cannot be found, or if `min_readers` asks for what the model does not have."""
+    """Raises if the rows with one reader cannot be found, or if `min_readers` is set for a model without tables."""
     settings = plan.config.secure
     assert settings is not None
     if settings.min_readers == 1:

@@ -18,6 +18,7 @@ _CHUNK_BYTES = 2**17  # of a mask that is made at a time, so that it is added wh
 
 
 def library(module: str = "ciphers") -> Any:
+    """Returns a module of `cryptography.hazmat.primitives`, or raises an error that names the extra to install."""
     return require(f"cryptography.hazmat.primitives.{module}", "privacy", "Secure aggregation")
 
 
@@ -26,7 +27,7 @@ def new_secret() -> bytes:
 
 
 class KeyPair:
-    """An X25519 key (RFC 7748). Any 32 bytes are a secret key."""
+    """An X25519 key pair (RFC 7748). Any 32 bytes are a valid secret key."""
 
     def __init__(self, secret: bytes) -> None:
         self._x25519 = library("asymmetric.x25519")
@@ -35,22 +36,22 @@ class KeyPair:
         self.public: bytes = self._key.public_key().public_bytes_raw()
 
     def agree(self, public: bytes) -> bytes:
-        """The secret that both sides can compute. Raises ValueError for a public key that would make it all zeros."""
+        """Returns the secret shared with the owner of `public`. Raises ValueError if it would be all zeros."""
         return self._key.exchange(self._x25519.X25519PublicKey.from_public_bytes(public))
 
 
 def derive(secret: bytes, info: bytes, salt: bytes | None = None) -> bytes:
-    """A key for the one use that `info` names, by HKDF with SHA-256 (RFC 5869)."""
+    """Derives a key for the one use that `info` names, by HKDF with SHA-256 (RFC 5869)."""
     return library("kdf.hkdf").HKDF(library("hashes").SHA256(), KEY_BYTES, salt, info).derive(secret)
 
 
 def seal(key: bytes, content: bytes) -> bytes:
-    """AES-256-GCM. The nonce is fixed, so a key must seal only one message."""
+    """Encrypts with AES-256-GCM. The nonce is fixed, so a key must seal only one message."""
     return library("ciphers.aead").AESGCM(key).encrypt(bytes(12), content, None)
 
 
 def unseal(key: bytes, sealed: bytes) -> bytes:
-    """Raises ValueError if the message was altered, or sealed with another key."""
+    """Decrypts what `seal` made. Raises ValueError if the message was altered, or sealed with another key."""
     aead = library("ciphers.aead")
     from cryptography.exceptions import InvalidTag
 
@@ -61,7 +62,7 @@ def unseal(key: bytes, sealed: bytes) -> bytes:
 
 
 def key_stream(key: bytes, counter: bytes = bytes(16)) -> Any:
-    """AES-256 in counter mode. What it makes of zeros is the mask."""
+    """Returns an encryptor for AES-256 in counter mode. Encrypting zeros with it gives the key's mask."""
     ciphers = library()
     return ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.CTR(counter)).encryptor()
 
@@ -80,7 +81,10 @@ def apply_masks(vector: np.ndarray, added: Sequence[bytes], subtracted: Sequence
 
 
 def split_secret(secret: bytes, holders: Sequence[int], threshold: int) -> list[bytes]:
-    """A share for each holder. Any `threshold` of them give the secret, and fewer say nothing of it."""
+    """Splits a 32-byte secret into a share for each holder, by Shamir's scheme (1979).
+
+    Any `threshold` shares give the secret, and fewer reveal nothing. Holder `i` gets the polynomial's value at `i + 1`.
+    """
     coefficients = [*(secrets.randbelow(PRIME) for _ in range(threshold - 1)), int.from_bytes(secret, "big")]
     shares = []
     for holder in holders:
@@ -92,7 +96,7 @@ def split_secret(secret: bytes, holders: Sequence[int], threshold: int) -> list[
 
 
 def lagrange_factors(holders: Sequence[int]) -> list[int]:
-    """The Lagrange coefficients at 0, which serve for all secrets that these holders have shares of."""
+    """Returns the Lagrange coefficients at 0, which serve for all secrets that these holders have shares of."""
     found = []
     for holder in holders:
         above = below = 1
@@ -104,6 +108,6 @@ def lagrange_factors(holders: Sequence[int]) -> list[int]:
 
 
 def combine_shares(shares: Sequence[bytes], lagrange: Sequence[int]) -> bytes:
-    """Wrong shares give a wrong secret, not an error."""
+    """Returns the secret that these shares stand for. Wrong shares give a wrong secret, not an error."""
     total = sum(int.from_bytes(share, "big") * factor for share, factor in zip(shares, lagrange, strict=True))
     return (total % PRIME).to_bytes(SHARE_BYTES, "big")[1:]

@@ -1,4 +1,4 @@
-"""Deals clients into groups that stay as they are, and samples whole groups."""
+"""Deals clients into fixed groups, and samples whole groups for each round."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from keras_fed.samplers.across import Population, UniformClients
 
 
 class Group(NamedTuple):
-    """The clients that were `dealt` together, and the `members` of those that are in the present population.
+    """One group of clients.
 
     Attributes:
-        threshold: How many must finish. It does not fall when members leave.
+        dealt: The clients that were put into the group when it was formed.
+        members: Those of them that are in the present population.
+        threshold: How many must finish for a sum to be unmasked. It does not fall when members leave.
     """
 
     dealt: tuple[Any, ...]
@@ -31,12 +33,12 @@ class Group(NamedTuple):
 
 
 class Groups:
-    """A run's groups. Sums over changing sets would give single clients away, so a group changes only if it must.
+    """A run's groups. They change only if they must, since sums over changing sets would reveal single clients.
 
     Attributes:
-        standing: The groups that training has used. They are saved with the run.
-        thresholds: Theirs, which are saved too.
-        min_clients: That of the present `fit`.
+        standing: The groups that training has used so far, as they were dealt. They are saved with the run.
+        thresholds: The threshold of each of those groups, which is saved too.
+        min_clients: The `min_clients` of the present `fit`.
     """
 
     def __init__(self, settings: SecureAggregation, seed: int) -> None:
@@ -45,10 +47,10 @@ class Groups:
 
     def restore(self, standing: Sequence[Sequence[Any]], thresholds: Sequence[int] = ()) -> None:
         self.standing, self.thresholds = [tuple(dealt) for dealt in standing], list(thresholds) or [0] * len(standing)
-        self._recent: list[tuple[Sequence[Any], list[Group]]] = []  # by population
+        self._recent: list[tuple[Sequence[Any], list[Group]]] = []  # the groups of the last few populations
 
     def for_training(self, ids: Sequence[Any]) -> list[Group]:
-        """Raises if too few are left of a group, and there is no other for them to join."""
+        """Returns the groups of these clients and keeps them. Raises if one is too small to give a sum."""
         groups = self.of(ids)
         for group in groups:
             if (left := len(group.members)) < group.threshold:
@@ -63,6 +65,7 @@ class Groups:
         return groups
 
     def of(self, ids: Sequence[Any]) -> list[Group]:
+        """Returns the groups of these clients, without changing the standing groups."""
         for population, groups in self._recent:
             if population is ids:
                 return groups
@@ -71,7 +74,11 @@ class Groups:
         return groups
 
     def _grouped(self, ids: Sequence[Any]) -> list[Group]:
-        """A standing group holds if enough of it is there. Others form new groups, or if few, join the smallest."""
+        """Forms the groups of a population.
+
+        A standing group is kept if it still meets its threshold. All other clients form new groups, or join the
+        smallest group if they are few.
+        """
         present, size = set(ids), self.settings.group_size
         found = [
             self._group(dealt, tuple(client for client in dealt if client in present), threshold)
@@ -92,18 +99,18 @@ class Groups:
         return kept + [self._group(members, members, floor) for members in new]
 
     def _group(self, dealt: tuple[Any, ...], members: tuple[Any, ...], floor: int) -> Group:
-        """The user's own `min_survivors` overrules the threshold that members had before."""
+        """Returns a group whose threshold is at least `floor`, unless the user has set `min_survivors`."""
         return Group(
             dealt, members, max(self.settings._threshold(len(dealt)), 0 if self.settings.min_survivors else floor)
         )
 
     def _floor(self, broken: Sequence[Group]) -> int:
-        """The threshold that new groups take over from those that have lost members, now or before."""
+        """Returns the threshold that new groups inherit from groups that have lost members, now or earlier."""
         shrunk = [group for group in broken if group.threshold > self.settings._threshold(len(group.members))]
         return self.settings.min_survivors or max((group.threshold for group in shrunk), default=0)
 
     def check(self, ids: Sequence[Any]) -> None:
-        """Raises if a group of this population could never give a sum, or not with these settings."""
+        """Raises if a group of this population is too small for a secure sum, or does not fit the settings."""
         for size in {len(group.members) for group in self.of(ids)}:
             self._check(size, len(ids))
 
@@ -127,11 +134,11 @@ class Groups:
 
 
 class GroupCohorts:
-    """Makes each round's cohort of whole groups: the fewest that always meet `clients_per_round`.
+    """Samples each round's cohort as whole groups: the fewest that always meet `clients_per_round`.
 
     Attributes:
-        rate: For the privacy accountant. A client's group-mates give away that it was sampled, so sampling gains
-            nothing, and every round counts as if all clients took part.
+        rate: The sampling rate for the privacy accountant. The rest of a client's group reveals that it was sampled,
+            so sampling gains nothing, and every round counts as if all clients took part.
         expected: The expected number of clients in a round.
     """
 
@@ -142,6 +149,7 @@ class GroupCohorts:
         self.expected = 0.0
 
     def start_fit(self, sampling: Sampling) -> Sampling:
+        """Checks the sampling that `fit` asks for, and returns one that draws whole groups."""
         if sampling.client_sampler is not None:
             raise ArgumentError(
                 "With `secure`, a `client_sampler` cannot be used: rounds take whole groups, since sums over changing "
@@ -171,11 +179,12 @@ class GroupCohorts:
 
 
 def sample(groups: list[Group], wanted: int | float | None, ids: Sequence[Any], rng: np.random.Generator) -> list[Any]:
-    """The members of enough groups for a count or a fraction of the clients."""
+    """Returns the members of enough random groups to meet `wanted`, a count or a fraction of the clients."""
     chosen = rng.choice(len(groups), _needed(groups, wanted, ids), replace=False)
     return [client for number in chosen.tolist() for client in groups[number].members]
 
 
 def _needed(groups: list[Group], wanted: int | float | None, ids: Sequence[Any]) -> int:
+    """Returns how many groups meet `wanted`, even if the smallest ones are drawn."""
     count = UniformClients(1.0 if wanted is None else wanted)._count(Population(ids))
     return int(np.searchsorted(np.cumsum(sorted(len(group.members) for group in groups)), count)) + 1

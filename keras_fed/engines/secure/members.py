@@ -1,4 +1,4 @@
-"""What secure aggregation needs of an engine."""
+"""What secure aggregation needs of an engine: a `Transport`, which gives it each group's `Members`."""
 
 from __future__ import annotations
 
@@ -23,19 +23,19 @@ T = TypeVar("T")
 
 
 class Members:
-    """One group at work on one job.
+    """The members of one group while they work on one job. Each transport has a subclass that implements `sum`.
 
     Attributes:
-        ids: The members that the threshold goes by. Those without examples are left out, unless everyone counts.
-        marks: For each, a name for it together with its data, by which it is known in the record of sums.
-        present: Those that have not dropped out.
-        purpose: Tells apart the kinds of task that read different rows.
-        program: The one that they run, if they run any.
-        counted: Those whose vectors are in the last sum.
-        idle: Where everyone counts, those that are known to add only zeros.
-        failures: Those that have dropped out, and why.
-        lost: Why the group is left out, if it is.
-        states: What stays with each member, if it counts.
+        ids: The members on which the threshold is based. Those without examples are left out, unless everyone counts.
+        marks: For each member, the name under which it and its data appear in the record of sums.
+        present: The members that have not dropped out.
+        purpose: Distinguishes kinds of task that read different rows, such as training and evaluation.
+        program: The client program that the members run, if the job needs one.
+        counted: The members whose vectors are in the last sum.
+        idle: The members that are known to add only zeros, in a job in which everyone counts.
+        failures: The members that have dropped out, and why.
+        lost: Why the whole group is left out, if it is.
+        states: The new state of each member, which is kept only if that member counts.
     """
 
     def __init__(self, group: Group, marks: Mapping[Any, str], purpose: str, program: Program | None) -> None:
@@ -48,23 +48,25 @@ class Members:
         self.states: dict[Any, ClientState] = {}
 
     def sum(self, step: SumRequest, threshold: int, approve: Callable[[Sequence[Any]], None]) -> np.ndarray:
-        """Sums over those that are present. Raises `GroupLost` if fewer than `threshold` stay to its end.
+        """Returns the sum of the present members' vectors. Raises `GroupLost` if fewer than `threshold` finish.
 
         Args:
-            approve: Gets those whose vectors have come, before anything is unmasked. It raises to give the sum up.
+            approve: Is called with the members whose vectors have arrived, before anything is unmasked. It raises to
+                abandon the sum.
         """
         raise NotImplementedError
 
     def marks_of(self, ids: Iterable[Any]) -> frozenset[str]:
-        """The marks of these members, without those that are known to add nothing."""
+        """Returns the marks of these members, without those that are known to add nothing."""
         return frozenset(self.marks[client] for client in ids if client not in self.idle)
 
     def leave_out(self, ids: Collection[Any], cause: Exception) -> None:
+        """Excludes these members from further sums, and reports them as failed."""
         self.present.difference_update(ids)
         self.failures += [Failure(client, cause) for client in ids]
 
     def count_instead(self, marks: Collection[str]) -> None:
-        """Has the members of an earlier sum count. One that is no longer in the population goes by its mark."""
+        """Makes the members of an earlier sum the ones that count. One that has left is known by its mark."""
         self.marks |= {mark: mark for mark in set(marks).difference(self.marks.values())}
         self.counted = [client for client, mark in self.marks.items() if mark in marks]
         self.idle = set(self.idle).difference(self.counted)
@@ -76,11 +78,11 @@ class Assignment:
     """What the groups of a cohort are to do.
 
     Attributes:
-        kind: That of the task, such as "train" or "reads".
-        everyone_counts: Whether a member without a result adds zeros, and does not drop out. Differential privacy needs
-            that, since one client's data must not decide whether its whole group is left out.
+        kind: The kind of task, such as "train" or "reads".
+        everyone_counts: Whether a member without a result adds zeros instead of dropping out. Differential privacy
+            needs that, since one client's data must not decide whether its whole group is left out.
         private: Whether the run has differential privacy.
-        survey: For the kind "adapt".
+        survey: The statistics to gather, if the kind is "adapt".
     """
 
     kind: str
@@ -92,18 +94,18 @@ class Assignment:
 
 
 class Transport(Protocol):
-    """An engine's way to the members of groups."""
+    """Reaches the members of groups on one engine."""
 
-    note: str  # for the summary
-    store: Any  # what all runs with the same real workers have in common, or None in a simulation
+    note: str  # a sentence for the summary
+    store: Any  # an object that all runs with the same real workers share, or None in a simulation
 
     def each(self, assignment: Assignment, course: Callable[[Members], T]) -> Iterator[T]:
-        """What `course` makes of each group, in the order of the groups. It may be called on several threads."""
+        """Yields `course(members)` for each group, in order. It may call `course` on several threads."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Unaggregated(Aggregator):
-    """Stands for the server's aggregator where clients' results are kept whole. It knows which tables go by rows."""
+    """Replaces the server's aggregator on members, whose updates are kept whole. It only says which need rows."""
 
     by_rows: Collection[int]
 

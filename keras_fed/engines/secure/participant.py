@@ -39,13 +39,14 @@ _COUNTS = 8  # how many counts of readers a member remembers
 
 
 class Participant:
-    """One member in one task.
+    """Computes one member's vector for each sum of one task.
 
     Args:
-        rows: Those that it reads.
-        values: Gives its values for the step "levels". This is when a worker trains.
-        memory: For tasks of this kind: by the name of each recent count that it was in, a digest of its rows then.
-        shares: For how many members it adds noise. In a simulation, one stands for all.
+        rows: The rows that the member reads, by table.
+        values: Computes the member's values when the sum "levels" is requested. That is when a worker trains.
+        memory: Lasts between tasks of one kind. For each recent count of readers, by name, it has a digest of the rows
+            that the member read then.
+        shares: How many members' shares of the noise this one adds. In a simulation, one member adds them all.
     """
 
     def __init__(
@@ -55,7 +56,11 @@ class Participant:
         self._made: tuple[VectorLayout, Values] | None = None
 
     def add(self, step: SumRequest, vector: np.ndarray) -> None:
-        """Values are made once. Other sums can come again, if the server gives one up to hide a drop-out."""
+        """Adds this member's part of the requested sum to `vector`, or raises if the request is out of turn.
+
+        The values are computed only once. Other sums can be requested again, when the server abandons one to hide a
+        drop-out.
+        """
         before = {"changed": self._changed, "count": self._count, "levels": self._levels}
         answer = (before if self._made is None else {"values": self._values}).get(step.name)
         if answer is None:
@@ -63,12 +68,13 @@ class Participant:
         answer(step, vector)
 
     def _changed(self, step: SumRequest, vector: np.ndarray) -> None:
-        """Whether its rows are others than in that count, if it remembers it, and whether the union lacks any."""
+        """Adds two flags: whether the rows differ from those in the named count, and whether the union lacks any."""
         unions = ((read.rows, step.arrays.get(union_name(table))) for table, read in self._rows.items())
         vector[0] += self._memory.get(step.fields["count"]) not in (None, self._digest())
         vector[1] += any(union is not None and not np.isin(rows, union).all() for rows, union in unions)
 
     def _count(self, step: SumRequest, vector: np.ndarray) -> None:
+        """Adds 1 for each row that the member reads, and remembers which rows those were."""
         for table, size, apart in step.fields["tables"]:
             if (read := self._rows.get(table)) is not None:
                 vector[read.rows] += 1
@@ -80,6 +86,7 @@ class Participant:
             del self._memory[name]
 
     def _levels(self, step: SumRequest, vector: np.ndarray) -> None:
+        """Computes the values, with any noise, and adds the votes for their orders of magnitude."""
         layout, values = layout_of(step), self._make_values(step)
         if self._shares and (noise := step.fields.get("noise")):
             random = SecretRandom(secrets.token_bytes(32))
@@ -89,6 +96,7 @@ class Participant:
         vector += vectors.votes(layout.levels(values))
 
     def _values(self, step: SumRequest, vector: np.ndarray) -> None:
+        """Adds the values in fixed point, at the scales that the group has found."""
         assert self._made is not None
         (layout, values), levels = self._made, step.arrays["levels"]
         if (layout.levels(values) > levels).any():
@@ -105,19 +113,21 @@ class Participant:
 
 
 class OutsideUnion(Exception):
-    """A member's update has a row that it did not count itself as reading."""
+    """A member's update has a row that is not in its group's union."""
 
 
 def metric(number: int) -> str:
+    """Returns the name of the part that holds the state of one metric."""
     return f"metrics.{number}"
 
 
 def payload(key: Key) -> str:
+    """Returns the name of the part that holds one payload."""
     return f"payload.{name_of(key)}"
 
 
 def of_results(results: ClientResults, step: SumRequest, tables: GlobalTables) -> dict[Any, Values | OutsideUnion]:
-    """By client, as the `Recipe` in the step "levels" asks."""
+    """Returns each client's values, weighted and clipped as the `Recipe` asks in the request for "levels"."""
     parts = {part.name: part for part in layout_of(step).parts}
     taking_part = {
         i: rows for i in results.updates.changes if isinstance(i, int) and (rows := parts[name_of(i)].rows) is not None
@@ -140,7 +150,7 @@ def of_results(results: ClientResults, step: SumRequest, tables: GlobalTables) -
 
 
 def _dithered(results: ClientResults, positions: Sequence[int], tables: GlobalTables) -> UpdateBatch:
-    """With each change to these tables moved at random, by at most half of its weight's last bit.
+    """Returns the updates with each change to these tables moved at random, by at most half its weight's last bit.
 
     A change is a whole multiple of that bit. Times a client's example count or clipping factor, all entries of its lone
     rows would have that number as a common divisor, which the server could read off the sum. The noise derives from
@@ -160,7 +170,7 @@ def _dithered(results: ClientResults, positions: Sequence[int], tables: GlobalTa
 
 
 def _with_noise(change: Change, position: int, tables: GlobalTables, stream: Any) -> Change:
-    """In float64. What has not moved stays zero."""
+    """Returns one table's dithered change in float64. Entries that have not moved stay zero."""
     values = values_of(change)
     noisy, at = values.astype(np.float64), np.flatnonzero(as_matrix(values).any(axis=1))
     if len(at):
@@ -175,7 +185,10 @@ def _with_noise(change: Change, position: int, tables: GlobalTables, stream: Any
 def _clipped(
     updates: UpdateBatch, taking_part: Mapping[int, np.ndarray], fields: Mapping[str, Any], tables: GlobalTables
 ) -> tuple[UpdateBatch, np.ndarray]:
-    """Without the rows that take no part, which therefore do not count in the norm. Also the votes of `ClippedSum`."""
+    """Returns the clipped updates, and each client's vote for `AdaptiveClip`.
+
+    Rows that are not `taking_part` are dropped first, so they do not count in the norm.
+    """
     changes = dict(updates.changes)
     for i, rows in taking_part.items():
         changes[i] = clipped_sum.only_rows(rows, changes[i])
@@ -190,6 +203,7 @@ def _clipped(
 
 
 def _outside(updates: UpdateBatch, step: SumRequest) -> dict[Any, OutsideUnion]:
+    """Returns an error for each client whose update has a row outside the union."""
     found = {}
     for position, table in step.fields["tables"]:
         change = updates.changes[position]
@@ -203,11 +217,12 @@ def _outside(updates: UpdateBatch, step: SumRequest) -> dict[Any, OutsideUnion]:
 
 
 def scores(table: int) -> str:
+    """Returns the name of the part that holds one table's scores for `RowSelection`."""
     return f"scores.{table}"
 
 
 def of_reading(rows: ByTable, step: SumRequest) -> Values:
-    """A member's scores for `RowSelection`. `candidates` has a table, and the first of its rows that are judged."""
+    """Returns a member's scores for `RowSelection`. The request names each table's first candidate row."""
     places = {table: rows[table].real - first for table, first in step.fields["candidates"] if table in rows}
     places = {table: at[at >= 0] for table, at in places.items()}
     score = row_selection.coarse_score(sum(map(len, places.values())))

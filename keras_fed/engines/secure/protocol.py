@@ -25,7 +25,7 @@ Arrays = Mapping[str, np.ndarray]
 STAGES = ("keys", "shares", "masked", "unmask")  # rounds 0, 1, 2 and 4 of the paper
 END = "end"  # the stage of a task's last order, which a worker answers with its result
 SEALED_BYTES = 2 * crypto.SHARE_BYTES + crypto.TAG_BYTES
-CHECK_BYTES = 8  # of zeros after each vector, which are zeros again only if all masks have cancelled
+CHECK_BYTES = 8  # zeros after each vector. They add up to zero only if all masks have cancelled
 
 
 class Violation(Exception):
@@ -34,11 +34,11 @@ class Violation(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Terms:
-    """What one sum is. Members are known by their numbers, which are their positions in `members`.
+    """The parameters of one sum. A member's number is its position in `members`.
 
     Attributes:
-        label: Says which sum this is, with the round in it.
-        threshold: So many shares give a secret, and with fewer members left the sum is given up.
+        label: Identifies the sum by the task's kind, the round and the request's name.
+        threshold: How many shares give a secret. With fewer members left, the sum is abandoned.
         size: The length of each member's vector.
         word_bytes: The bytes of each of its entries. Sums wrap around.
     """
@@ -58,12 +58,12 @@ class Terms:
         return self.size + CHECK_BYTES // self.word_bytes
 
     def key(self, secret: bytes, use: str, *members: int) -> bytes:
-        """A key that is bound to these terms, to one use, and to the names of the members that it is for."""
+        """Derives a key that is bound to these terms, to one use, and to the names of the given members."""
         names = [self.members[number] for number in members]
         return crypto.derive(secret, json.dumps([use, *names]).encode(), salt=self._digest)
 
     def pair_key(self, pair: crypto.KeyPair, number: int, other: int, public: bytes) -> bytes:
-        """That of the mask which the lower of two members adds, and the higher subtracts."""
+        """Derives the key of the mask that the lower of two members adds, and the higher subtracts."""
         return self.key(pair.agree(public), "pairwise mask", min(number, other), max(number, other))
 
     @functools.cached_property
@@ -72,18 +72,20 @@ class Terms:
 
 
 def terms_of(task: Mapping[str, Any], step: SumRequest, threshold: int) -> Terms:
+    """Returns the terms of one sum of a task. The store and each worker compute the same from the task's fields."""
     label = json.dumps([task["kind"], task["round"], step.name])
     return Terms(label, tuple(task["secure"]["members"]), threshold, step.size, step.word_bytes)
 
 
 def traffic(members: int, size: int, word_bytes: int) -> tuple[int, int]:
-    """The bytes of the arrays that a member gets and sends in one sum, if so many take part to its end."""
+    """Returns the bytes of the arrays that a member downloads and uploads in one sum, if nobody drops out."""
     keys, sealed, numbers = 2 * crypto.KEY_BYTES, (members - 1) * SEALED_BYTES, 4 * (3 * members - 1)
     down = members * keys + sealed + numbers
     return down, keys + sealed + size * word_bytes + CHECK_BYTES + members * crypto.SHARE_BYTES
 
 
 def read(message: Arrays, name: str, dtype: np.dtype | type, *shape: int | None) -> np.ndarray:
+    """Returns one array of a message. Raises a `Violation` unless it has this type and shape."""
     array = message.get(name)
     fits = array is not None and array.ndim == len(shape) and array.dtype == dtype
     if array is None or not fits or any(n not in (None, size) for n, size in zip(shape, array.shape, strict=True)):
@@ -92,6 +94,7 @@ def read(message: Arrays, name: str, dtype: np.dtype | type, *shape: int | None)
 
 
 def read_numbers(message: Arrays, name: str) -> list[int]:
+    """Returns a list of member numbers from a message. Raises a `Violation` unless they rise."""
     numbers = read(message, name, np.int32, None).tolist()
     if numbers != sorted(set(numbers)):
         raise Violation(f"{name!r} must be rising numbers of members")
@@ -103,7 +106,7 @@ def as_array(pieces: list[bytes], width: int) -> np.ndarray:
 
 
 class SumMember:
-    """Takes one vector through the four stages of one sum. Its secrets are fresh, and live only in this object.
+    """A member's side of one sum. Its secrets are fresh, and live only in this object.
 
     Each stage is answered once and in order. After a `Violation`, none is.
 
@@ -116,7 +119,7 @@ class SumMember:
         count = len(terms.members)
         if len(set(terms.members)) < count or not count / 2 < terms.threshold <= count:
             raise Violation(f"a group of {count} different members needs a threshold above half, not {terms.threshold}")
-        # It would not do to refuse only at the end, since the others can unmask this member without its help.
+        # This must be refused now: later, the others can unmask this member without its help.
         if terms.threshold < max(floor, 2):
             raise Violation(
                 f"its sum could be of only {terms.threshold} members, and the floor here is {max(floor, 2)}"
@@ -146,7 +149,7 @@ class SumMember:
         return {"keys": as_array([self._sealing.public, self._masking.public], crypto.KEY_BYTES)}
 
     def _shares(self, request: Arrays) -> Arrays:
-        """Gives each other member a share of both secrets, sealed so that the server cannot read them."""
+        """Returns a share of both secrets for each other member, sealed so that the server cannot read it."""
         terms, me = self._terms, self._number
         roster = read_numbers(request, "members")
         self._require(roster, range(len(terms.members)))
@@ -169,7 +172,7 @@ class SumMember:
         return {"sealed": as_array(sealed, SEALED_BYTES)}
 
     def _masked(self, request: Arrays) -> Arrays:
-        """Adds a mask of its own, and one for each member whose shares have come."""
+        """Returns the vector with a mask of the member's own, and one for each member whose shares came."""
         terms, me = self._terms, self._number
         senders = read_numbers(request, "senders")
         if me in senders:
@@ -185,7 +188,7 @@ class SumMember:
         return {"masked": self._vector}
 
     def _unmask(self, request: Arrays) -> Arrays:
-        """Gives a share of each survivor's seed, and of each drop-out's key. Both of one member would unmask it."""
+        """Returns shares of the survivors' seeds and the drop-outs' keys. Both for one member would unmask it."""
         survivors, dropped = read_numbers(request, "survivors"), read_numbers(request, "dropped")
         if set(survivors) & set(dropped):
             raise Violation("it asks for both kinds of share of one member")
@@ -197,6 +200,7 @@ class SumMember:
         return {"shares": as_array(shares, crypto.SHARE_BYTES)}
 
     def _require(self, members: list[int], before: Iterable[int]) -> None:
+        """Raises unless `members` include this one, were all in the stage before, and meet the threshold."""
         if self._number not in members or not set(members) <= set(before):
             raise Violation("it leaves this member out, or lists one that was not in the stage before")
         if len(members) < self._terms.threshold:
@@ -204,7 +208,7 @@ class SumMember:
 
 
 class GroupLost(Exception):
-    """A group's sum cannot be had."""
+    """A group cannot give its sum, and is left out of the task."""
 
 
 def too_few(left: int, threshold: int) -> GroupLost:
@@ -212,12 +216,13 @@ def too_few(left: int, threshold: int) -> GroupLost:
 
 
 class SumCollector:
-    """For each of `STAGES` in turn, call `requests`, and `take` each answer that comes. Then call `total`.
+    """The server's side of one sum.
 
-    A member that does not answer is a drop-out from there on.
+    For each of `STAGES` in turn, call `requests`, and `take` each answer that arrives. Then call `total`. A member that
+    does not answer is a drop-out from there on.
 
     Args:
-        present: The numbers of the members that are asked at first.
+        present: The numbers of the members that are asked in the first stage.
     """
 
     def __init__(self, terms: Terms, present: Collection[int]) -> None:
@@ -227,16 +232,19 @@ class SumCollector:
 
     @property
     def survivors(self) -> list[int]:
-        """Those whose vectors are in the sum, even if they have gone since."""
+        """The members whose vectors are in the sum, even if they have dropped out since."""
         return sorted(self._answers["masked"])
 
     @property
     def _dropped(self) -> list[int]:
-        """Those whose masks are in the sum, but not their vectors."""
+        """The members whose pairwise masks are in the sum, but not their vectors."""
         return sorted(self._answers["shares"].keys() - self._answers["masked"].keys())
 
     def requests(self, stage: str) -> dict[int, Arrays]:
-        """By member. Raises `GroupLost` if too few are left, so that nobody is then asked to unmask."""
+        """Starts a stage, and returns each member's request.
+
+        Raises `GroupLost` if too few members are left, so that nobody is then asked to unmask.
+        """
         left = self._left()
         self._stage, self._asked = stage, left
         if stage == "keys":
@@ -251,7 +259,7 @@ class SumCollector:
         return dict.fromkeys(left, lists)
 
     def take(self, number: int, answer: Arrays) -> None:
-        """Raises a `Violation`, and changes nothing, if the answer has the wrong form."""
+        """Stores a member's answer. Raises a `Violation`, and changes nothing, if it has the wrong form."""
         stage, answers = self._stage, self._answers[self._stage]
         if number not in self._asked or number in answers or len(answer) != 1:
             raise Violation("it must be one array, sent once and when it is asked for")
@@ -266,7 +274,7 @@ class SumCollector:
             answers[number] = read(answer, "shares", np.uint8, len(self._answers["shares"]), crypto.SHARE_BYTES)
 
     def total(self) -> np.ndarray:
-        """The sum of the survivors' vectors."""
+        """Removes the masks, and returns the sum of the survivors' vectors."""
         terms, survivors, holders = self._terms, self.survivors, self._left()[: self._terms.threshold]
         lagrange, shares = crypto.lagrange_factors(holders), [self._answers["unmask"][holder] for holder in holders]
         secrets = [
@@ -292,7 +300,10 @@ class SumCollector:
         return left
 
     def _passed_on(self, senders: list[int]) -> dict[int, Arrays]:
-        """Each member has sealed shares for all others that had sent keys, in their order."""
+        """Returns, for each sender, the shares that the others have sealed for it.
+
+        A member's answer has one sealed share for each other member that sent keys, in the order of their numbers.
+        """
         place = {number: i for i, number in enumerate(sorted(self._answers["keys"]))}
         requests: dict[int, Arrays] = {}
         for number in senders:
@@ -302,7 +313,7 @@ class SumCollector:
         return requests
 
     def _usable(self, keys: np.ndarray) -> np.ndarray:
-        """A key that the others would refuse is refused here, so that it costs only its own member."""
+        """Returns a member's public keys. Refuses any that the others would refuse, so that only it drops out."""
         taken = {key.tobytes() for pair in self._answers["keys"].values() for key in pair}
         ours, probe = {key.tobytes() for key in keys}, crypto.KeyPair(bytes(crypto.KEY_BYTES))
         if len(ours - taken) < 2:
@@ -313,6 +324,3 @@ class SumCollector:
         except ValueError:
             raise Violation("'keys' must be X25519 public keys") from None
         return keys
-
-
-primitives = crypto  # until its users have followed

@@ -1,6 +1,6 @@
-"""The server's side of a sum of results: what members are to do to theirs, and what the sums mean.
+"""The server's side of a sum of results: what members must do to their updates, and what the totals mean.
 
-`contributions.py` is the members' side.
+`participant.py` is the members' side.
 """
 
 from __future__ import annotations
@@ -38,38 +38,39 @@ from keras_fed.inspection import description, fingerprint
 from keras_fed.privacy.clipped_sum import ClippedPartial, NoiseShare
 from keras_fed.privacy.dp_aggregator import DPAggregator
 
-_OF_PLAN: dict[int, str] = {}  # by `id`, a digest of how its model is compiled
+_OF_PLAN: dict[int, str] = {}  # by the `id` of a plan, a digest of how its model is compiled
 
 
 def needs_rows(plan: ModelPlan, aggregator: Aggregator, min_readers: int) -> Collection[int]:
-    """The tables that must come by rows, with their readers, even if they travel whole."""
+    """Returns the positions of the tables that must arrive by rows, with their readers, even if they travel whole."""
     tables = {i: weight.table for i, weight in enumerate(plan.weights) if weight.returns and min_readers > 1}
     return sorted({*aggregator.needs_rows(), *(i for i, table in tables.items() if table and not table.moves_unread)})
 
 
 def _hides_by_default(plan: ModelPlan) -> bool:
+    """Returns whether `min_readers` is unset, so that rows with one reader are to be hidden."""
     return plan.config.secure is not None and plan.config.secure.min_readers is None
 
 
 def _settings(task: Task, plan: ModelPlan) -> str:
-    """A digest of what members do with the same weights and data, which is the same after a resume."""
+    """Returns a digest of the settings that decide members' results. It is the same after a resume."""
     if (of_plan := _OF_PLAN.get(id(plan))) is None:
         of_plan = _OF_PLAN[id(plan)] = fingerprint.digest(description.training(plan.model))
         weakref.finalize(plan, _OF_PLAN.pop, id(plan), None)  # two groups may get here at once
     if not task.training:
         return of_plan
-    # Of the user's own methods only the kind counts, since their attributes may be state.
+    # Only the class of a user's own method counts, since its attributes may be state.
     methods = [each if settings.is_stock(each) else type(each) for each in (plan.config.algorithm, *task.transforms)]
     work = dataclasses.replace(task.batching, by_client=None), methods
     return fingerprint.digest([of_plan, Rates(plan.model).of_round(task.round), fingerprint.of(work, "")])
 
 
 class Recipe:
-    """How the results of one job become sums, under one program.
+    """Turns one job, under one client program, into secure sums, and their totals into a `RoundResult`.
 
     Attributes:
-        tables: Those whose union is needed.
-        exact: Whether the result depends on the counts of readers.
+        tables: The tables whose union is needed.
+        exact: Whether the result depends on how many members read each row.
     """
 
     def __init__(self, job: Job, program: Program, min_readers: int) -> None:
@@ -104,7 +105,7 @@ class Recipe:
         self.exact = bool(self._expected) and any(table.apart for table in self.tables)
 
     def result(self, group: GroupSums, members: Members, question: str, checksum: Checksum) -> RoundResult:
-        """Has the members run, and sums their results."""
+        """Has the members of one group run the job, and returns the sum of their results."""
         plan, payloads = self._plan, self._plan.payloads_by("up")
         union = group.union(self.tables, self.exact, needed=self.exact or bool(self._expected and not self._private))
         for table in plan.sparse_tables():
@@ -125,7 +126,7 @@ class Recipe:
         of_tables = [(i, part) for i, part in of_weights if plan.weights[i].is_table and plan.weights[i].returns]
         withheld = functools.partial(self._withheld, of_tables if self._hiding else [], union)
 
-        # A sum that is released twice would have the same noise of the members both times.
+        # A private sum is not reused: it would be released twice with the same noise from the members.
         reusable = self._private is None
         totals = group.values(question, parts, self._instructions(), union.arrays(), withheld, reusable, self._settings)
 
@@ -155,12 +156,13 @@ class Recipe:
         )
 
     def _table(self, key: Key) -> int:
+        """Returns the position that identifies this weight's table: that of the table's first weight."""
         table = self._plan.weights[key].table if isinstance(key, int) else None
         assert table is not None
         return self._plan.positions(table)[0]
 
     def _rows(self, key: Key, union: RowUnion) -> np.ndarray | None:
-        """Those of a weight that take part, or None if it is summed whole."""
+        """Returns the rows of a weight that are summed, or None if it is summed whole."""
         selected = self._private.selected.get(key) if self._private and isinstance(key, int) else None
         if not self._expected[key].by_rows:
             return selected
@@ -174,9 +176,9 @@ class Recipe:
     def _withheld(
         self, of_tables: Sequence[tuple[int, VectorPart]], union: RowUnion, marks: frozenset[str]
     ) -> dict[str, np.ndarray]:
-        """By part, the places of the rows that may have too few readers among these members.
+        """Returns, by part, the places of the rows that may have too few readers among these members.
 
-        The count does not say whose rows it has. So a member that has gone or changed since may have read any of them.
+        A count does not say who reads a row. So a member that has left or changed since may have read any of them.
         """
         needed, found = max(self._min_readers, 2 + union.changed + len(union.marks - marks)), {}
         for position, part in of_tables:
@@ -186,7 +188,7 @@ class Recipe:
         return found
 
     def _instructions(self) -> dict[str, Any]:
-        """For `participant.of_results`."""
+        """Returns the fields that tell `participant.of_results` how to weight, clip and dither an update."""
         rules = {key: self._rules.rule_for(key) for key in self._expected}
         weighted = [name_of(k) for k, rule in rules.items() if rule.weighting == "examples" and type(rule) is not Sum]
         specs = self._plan.payloads_by("up")
@@ -210,7 +212,7 @@ class Recipe:
     def _partial(
         self, changes: Mapping[Key, VectorPart], totals: sums.Arrays, union: RowUnion, withheld: sums.Arrays, count: int
     ) -> Any:
-        """What the aggregator would have made of the updates of `count` members."""
+        """Returns the partial result that the aggregator would have made of the updates of `count` members."""
         partial = {}
         for key, part in changes.items():
             values = totals[part.name].astype(self._expected[key].dtype)
@@ -230,13 +232,16 @@ class Recipe:
         return ClippedPartial(partial, float(totals.get(participant.VOTES, 0)), tuple(noised))
 
     def _weight_bytes(self, union: RowUnion) -> int:
-        """What a member downloads of the weights. That includes the initial rows of local tables."""
+        """Returns the bytes of weights that a member downloads, with the initial rows of local tables."""
         sparse = [(i, weight) for i, weight in enumerate(self._plan.weights) if weight.sparse]
         rows = sum(len(union.fetched[self._table(i)]) * weight.bytes // weight.shape[0] for i, weight in sparse)
         return rows + int(traffic.down_and_up(self._plan, {}, 1)[0][0])
 
     def _plain_bytes(self, union: RowUnion, count: int) -> int:
-        """What `count` members would have exchanged without secure aggregation. The counts give their rows together."""
+        """Returns the bytes that `count` members would have exchanged without secure aggregation.
+
+        Only the total of their rows is known, from the counts of readers.
+        """
         plan, share = self._plan, count / max(len(union.marks), 1)
         rows = {table: np.zeros(count, np.int64) for table in plan.sparse_tables()}
         for table, each in rows.items():

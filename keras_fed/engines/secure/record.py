@@ -21,8 +21,8 @@ from keras_fed import backends, keras_internals
 from keras_fed.errors import CheckpointError, gist
 from keras_fed.plumbing import atomic
 
-OF_DATA = "data"  # in place of the weights, in a question whose answer does not depend on them
-_QUESTIONS = 100  # that are remembered, besides those about the data alone or about saved weights
+OF_DATA = "data"  # replaces the checksum in a question whose answer does not depend on the weights
+_QUESTIONS = 100  # how many are remembered, besides those about the data alone or about saved weights
 _KEPT_BYTES = 2**28
 _SAVES = 4
 _LARGE_BYTES = 2**22  # the size from which a table's checksum is kept up to date row by row
@@ -31,13 +31,14 @@ _SAMPLED = 1024  # how many rows are compared to notice that a whole table has b
 
 @dataclasses.dataclass
 class UnmaskedSum:
-    """One sum over one group.
+    """One sum over one group that has been unmasked, or is about to be.
 
     Attributes:
-        question: What each member has added, as "<kind>-<weights>". Only sums of one question can be subtracted.
-        marks: Stand for the members that are in it, each with its data.
-        form: Tells apart sums whose arrays mean different things.
-        arrays: The result, as long as it is kept.
+        question: What each member added, as "<kind>-<checksum of the weights>". Only sums of one question can be
+            subtracted.
+        marks: The marks of the members that are in the sum.
+        form: Distinguishes sums of one question whose arrays mean different things.
+        arrays: The result, for as long as it is kept.
     """
 
     question: str
@@ -61,26 +62,28 @@ class SumRecord:
     """Remembers who was in each sum, and keeps recent results to answer a question that cannot be asked again.
 
     Args:
-        scope: A task store, or in a simulation the model. All runs with the same one share what is remembered.
-        private: Whether the run has differential privacy. Results have no noise, so none is then written to a file.
+        scope: A task store, or in a simulation the model. All runs with the same scope share one record.
+        private: Whether the run has differential privacy. The results have no noise, so they are then kept out of
+            files.
     """
 
     def __init__(self, scope: Any, private: bool) -> None:
         self._sums = _BY_SCOPE.setdefault(scope, {})  # by question, the least recent first, and then by key
         self._private, self.checksum = private, Checksum()
         self._folders: set[pathlib.Path] = set()
-        self._saved: collections.deque[str] = collections.deque(maxlen=_SAVES)  # the weights of the last saves
+        self._saved: collections.deque[str] = collections.deque(maxlen=_SAVES)  # the checksums at the last saves
 
     def of(self, question: str) -> list[UnmaskedSum]:
-        """The oldest first."""
+        """Returns the sums of one question, oldest first."""
         with _LOCK:
             return list(self._sums.get(question, {}).values())
 
     def allows(self, question: str, marks: frozenset[str]) -> bool:
+        """Returns whether a sum over these members can be unmasked without revealing one of them."""
         return not singles_out({each.marks for each in self.of(question)}, marks)
 
     def reserve(self, new: UnmaskedSum, always: bool = False) -> bool:
-        """Enters a sum that is about to be unmasked, if it is allowed. Groups do so on several threads."""
+        """Records a sum that is about to be unmasked, or returns False if it is not allowed. It is thread-safe."""
         with _LOCK:
             if not (always or self.allows(new.question, new.marks)):
                 return False
@@ -88,12 +91,13 @@ class SumRecord:
             return True
 
     def cancel(self, reserved: UnmaskedSum) -> None:
+        """Forgets a reserved sum that was never unmasked."""
         with _LOCK:
             if self._sums.get(reserved.question, {}).get(reserved.key) is reserved:
                 del self._sums[reserved.question][reserved.key]
 
     def keep(self, new: UnmaskedSum) -> None:
-        """Enters a sum that has been unmasked. Its result replaces an older one of much the same members."""
+        """Records a sum that has been unmasked. Its result replaces older ones of mostly the same members."""
         with _LOCK:
             self._sums[new.question] = sums = self._sums.pop(new.question, {})
             sums.pop(new.key, None)
@@ -105,7 +109,7 @@ class SumRecord:
             self._trim()
 
     def state(self, model: keras.Model) -> list[Any]:
-        """For a checkpoint: who was in the sums that a run from these weights can meet again."""
+        """Returns, for a checkpoint, who was in each sum that a run from these weights could repeat."""
         with _LOCK:
             self._saved.append(weights := self.checksum.of(model, afresh=True))
             self._drop_results(each for question in self._passing() for each in self._sums[question].values())
@@ -117,7 +121,7 @@ class SumRecord:
             self._take(question, marks, form, None)
 
     def keep_in(self, folder: pathlib.Path) -> None:
-        """Takes in the sums that a folder has, and from now on writes each one there before it is used."""
+        """Reads the sums in a folder, and from now on writes each new one there before it is used."""
         with _LOCK:
             if folder in self._folders:
                 return
@@ -134,10 +138,11 @@ class SumRecord:
         return [each for sums in self._sums.values() for each in sums.values()]
 
     def _passing(self) -> list[str]:
-        """The questions about weights that no recent save has."""
+        """Returns the questions about weights that no recent checkpoint has."""
         return [question for question in self._sums if not question.endswith((OF_DATA, *self._saved))]
 
     def _trim(self) -> None:
+        """Forgets the oldest of those questions, and drops the results that exceed the memory limit."""
         passing = self._passing()
         for question in passing[:-_QUESTIONS]:
             del self._sums[question]
@@ -183,7 +188,7 @@ class SumRecord:
 
 
 def singles_out(earlier: set[frozenset[str]], new: frozenset[str]) -> bool:
-    """Whether a sum over `new` would show a member alone, or one in place of another, given sums over `earlier`."""
+    """Returns whether a sum over `new`, with those over `earlier`, reveals one member or the difference of two."""
     if new in earlier:
         return False
     members, related = set(new), list[frozenset[str]]()
@@ -198,7 +203,7 @@ def singles_out(earlier: set[frozenset[str]], new: frozenset[str]) -> bool:
 
 
 def _solvable(matrix: np.ndarray) -> int:
-    """The number of columns that some linear combination of the rows picks out."""
+    """Returns how many columns some linear combination of the rows can isolate."""
     _, sizes, basis = np.linalg.svd(matrix, full_matrices=False)
     return int(np.count_nonzero(np.square(basis[sizes > 1e-8]).sum(axis=0) > 1 - 1e-8))
 
@@ -209,7 +214,13 @@ def digest(*parts: Any) -> str:
 
 @dataclasses.dataclass
 class _TableChecksum:
-    """The rows of a table that groups have read, which are those that rounds move, and the sum of all others."""
+    """The checksum of a large table, which need not read all its rows again after a round.
+
+    Attributes:
+        read: The rows that groups have read. Rounds move only these.
+        rest: The sum of all other rows, or None if it must be computed again.
+        sample: Some of those other rows, to notice when the whole table has been overwritten.
+    """
 
     read: np.ndarray
     rest: int | None = None
@@ -232,16 +243,15 @@ class _TableChecksum:
 
 
 class Checksum:
-    """The checksum of one run's weights. It depends on their values alone, so it is the same after a resume."""
+    """Identifies a run's weights. It depends on their values alone, so it is the same after a resume."""
 
     def __init__(self) -> None:
-        self._tables: dict[
-            int, _TableChecksum | None
-        ] = {}  # by `id` of the variable. None once many rows have been read
+        # By the `id` of a variable's storage. An entry becomes None once many of its rows have been read.
+        self._tables: dict[int, _TableChecksum | None] = {}
         self._lock = threading.Lock()
 
     def of(self, model: keras.Model, afresh: bool = False) -> str:
-        """With `afresh` all rows are read, so that it also sees an edit to a few that no group has read."""
+        """Returns the checksum. With `afresh` it reads all rows, and so notices edits to rows that no group read."""
         digest = hashlib.sha256()
         with self._lock:
             for weight in keras_internals.stored_weights(model):
@@ -253,7 +263,7 @@ class Checksum:
         return digest.hexdigest()[:16]
 
     def note_read(self, weight: Any, rows: np.ndarray) -> None:
-        """To be called after `of`, and before a round moves these rows."""
+        """Notes that a group reads these rows. Call it after `of`, and before a round moves them."""
         if (words := _words(weight)).nbytes < _LARGE_BYTES:
             return
         with self._lock:
@@ -267,7 +277,7 @@ class Checksum:
 
 
 def _words(weight: Any) -> np.ndarray:
-    """The weight's bits as whole numbers, with its rows as the first axis."""
+    """Returns the weight's bits as unsigned integers, with its rows as the first axis."""
     values = np.ascontiguousarray(backends.active().variables.read(weight))
     return values.view(f"u{min(values.itemsize, 4)}")
 

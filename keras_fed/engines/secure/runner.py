@@ -1,4 +1,4 @@
-"""The `Runner` of a run with `secure=`. It gives the round what any runner does, from sums over groups alone."""
+"""The `Runner` of a run with `secure=`. It gives a round what any runner gives, from sums over groups alone."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from keras_fed.privacy import GaussianDP
 
 
 class SecureRunner:
-    """Stands before an engine's own runner. The cohort of each job must be whole groups.
+    """Wraps an engine's own runner. The cohort of each job must consist of whole groups.
 
     Attributes:
         record: The sums that have been unmasked.
@@ -53,6 +53,7 @@ class SecureRunner:
         self.loads_here, self.has_workers = runner.loads_here, runner.has_workers
 
     def run(self, job: Job) -> RoundResult:
+        """Runs the cohort group by group, and merges the groups' sums."""
         if not self.has_workers and is_central(job.clients):
             return self._runner.run(job)
         kind = "reconstruct" if job.task.reconstructing else "train" if job.task.training else "evaluate"
@@ -70,17 +71,18 @@ class SecureRunner:
         return self._runner.prepare(job, failures)
 
     def readings(self, job: Job, failures: list[Failure]) -> Iterator[Reading]:
-        """For each group, made-up clients of one example that give every row its true number of readers."""
+        """Yields, for each group, made-up clients of one example that give every row its true number of readers."""
         return self._each("reads", job, _stand_ins, failures)
 
     def scores(self, job: Job, candidates: Mapping[int, range], failures: list[Failure]) -> dict[int, Any] | None:
-        """The sum of all clients' scores for `RowSelection`, or None if no group has given its sum."""
+        """Returns the sum of all clients' scores for `RowSelection`, or None if no group has given its sum."""
         total: dict[int, Any] = {}
         for scores in self._each("reads", job, functools.partial(_scores, candidates), failures, everyone_counts=True):
             total = {position: total.get(position, 0) + values for position, values in scores.items()}
         return total or None
 
     def gather(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
+        """Sums the clients' moments for `Normalization` layers, and refuses any other adaptable layer."""
         request, adaptable = survey.request, layers.adaptable(self._model)
         if not request.positions:
             return self._runner.gather(job, survey, failures)
@@ -111,7 +113,10 @@ class SecureRunner:
         everyone_counts: bool = False,
         survey: AdaptPass | None = None,
     ) -> Iterator[T]:
-        """What `course` makes of each group that stays above its threshold. The members of others are failures."""
+        """Yields `course(sums, members)` for each group that meets its threshold.
+
+        The members of other groups are added to `failures`.
+        """
 
         def of_group(members: Members) -> tuple[list[T], list[Failure]]:
             try:
@@ -142,11 +147,11 @@ class SecureRunner:
             yield from found
 
     def _threshold(self, kind: str, members: Members, cohort: int) -> int:
-        """How many must finish. Members that have left the population do not lower that, but those without data do."""
+        """Returns how many members must finish. Members without data lower it, but not those that have left."""
         group, threshold = members.group, self.groups.settings._threshold(len(members.ids))
         if self.has_workers or kind == "train":  # otherwise the ids may be those of other clients
             threshold = max(threshold, group.threshold - (len(group.members) - len(members.ids)))
-        # A sum that `min_clients` turns down would be spent, and would bar the one with the member that it lacked.
+        # If `min_clients` rejected a sum after it was unmasked, the record would bar a retry with the missing member.
         return max(threshold, self.groups.min_clients - (cohort - len(group.members))) if kind == "train" else threshold
 
     def _results(self, job: Job, question: Callable[[], str], sums: GroupSums, members: Members) -> RoundResult:
@@ -171,18 +176,19 @@ def transport_of(engine: Engine, runner: Runner) -> Transport:
 
 
 def is_central(clients: Clients) -> bool:
-    """Whether this stands for `validation_data=(x, y)`, which is the server's own data and no client's."""
+    """Returns whether these clients stand for `validation_data=(x, y)`, which is the server's own data."""
     return len(clients) == 1 and "validation_data" in clients
 
 
 def _moments(zeros: Arrays, request: str, sums: GroupSums, members: Members) -> tuple[int, Arrays]:
-    """Features can be of any size, so each has a scale of its own."""
+    """Returns how many members counted, and the sum of their moments. Each feature has its own scale."""
     parts = [VectorPart(name, array.shape, scale_each=True) for name, array in zeros.items()]
     totals = sums.values(f"moments-{record.OF_DATA}", parts, {"request": request}, {})
     return len(members.counted), totals
 
 
 def _stand_ins(sums: GroupSums, members: Members) -> Reading:
+    """Counts each row's readers in one group, and returns made-up clients that have the same counts."""
     assert members.program is not None
     plan = members.program.plan
     tables = {plan.positions(table)[0]: table for table in plan.tables if not table.hidden_ids}
@@ -198,6 +204,7 @@ def _stand_ins(sums: GroupSums, members: Members) -> Reading:
 
 
 def _scores(candidates: Mapping[int, range], sums: GroupSums, members: Members) -> dict[int, np.ndarray]:
+    """Returns the sum of one group's scores for `RowSelection`, by the position of each table."""
     assert members.program is not None
     plan = members.program.plan
     tables = {i: plan.positions(table)[0] for table in plan.tables for i in plan.positions(table) if i in candidates}

@@ -44,7 +44,7 @@ class Simulation:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._memories: dict[tuple[str, Any], dict[str, bytes]] = collections.defaultdict(dict)
-        self._marks: collections.deque[Marks] = collections.deque(maxlen=2)  # of the last populations
+        self._marks: collections.deque[Marks] = collections.deque(maxlen=2)  # for the last two populations
 
     def each(self, assignment: Assignment, course: Callable[[Members], T]) -> Iterator[T]:
         for group in assignment.groups:
@@ -52,6 +52,7 @@ class Simulation:
             yield course(self._members(assignment, group, job))
 
     def _members(self, assignment: Assignment, group: Group, job: Job) -> Members:
+        """Runs one group on the engine, and returns its members, ready to add their results."""
         values: Callable[[Any, SumRequest], Values]
         if (survey := assignment.survey) is not None:
             result = RoundResult()
@@ -97,14 +98,14 @@ class Simulation:
 
 
 def _answering(job: Job, result: RoundResult, count: int, has_examples: Callable[[Job], Any]) -> Sequence[Any]:
-    """The `count` clients that have answered. An engine does not name them, so if some are empty, each is tried."""
+    """Returns the `count` clients that answered. The engine does not name them, so if some are empty, each is tried."""
     failed = {failure.client for failure in result.failures}
     ids = [client for client in job.cohort if client not in failed]
     return ids if len(ids) == count else [c for c in ids if has_examples(dataclasses.replace(job, cohort=[c]))]
 
 
 class _DropOut(Exception):
-    """A member has no values."""
+    """A member has no values to add, and drops out."""
 
 
 class _Simulated(Members):
@@ -130,7 +131,7 @@ class _Simulated(Members):
 
 
 class _Results:
-    """Makes the values of all members at once, when the first is asked for."""
+    """Computes the values of all members at once, when the first member's are needed."""
 
     def __init__(self, result: RoundResult, job: Job, everyone_counts: bool) -> None:
         self._result, self._job, self._everyone_counts = result, job, everyone_counts
@@ -158,6 +159,7 @@ def _scores(rows: Mapping[Any, ByTable], client: Any, step: SumRequest) -> Value
 
 
 def _split(reading: Reading) -> list[ByTable]:
+    """Returns each client's rows, by table."""
     each: list[ByTable] = [{} for _ in reading.examples]
     for table in reading.tables:
         cuts = np.searchsorted(table.readers, np.arange(1, len(each)))
@@ -167,10 +169,10 @@ def _split(reading: Reading) -> list[ByTable]:
 
 
 class Marks:
-    """The marks of one population. Each client's data is read once.
+    """Identifies simulated clients by their data, which it reads once. Ids cannot, as every list numbers from 0.
 
     Args:
-        secret: Whether the marks must say nothing outside this process, as in the files of a private run.
+        secret: Whether the marks must be meaningless outside this process, as in the files of a private run.
     """
 
     def __init__(self, clients: Clients, secret: bool) -> None:

@@ -1,4 +1,8 @@
-"""The secure sums that the server asks of one group. `participant.py` has what a member adds to each."""
+"""The secure sums that the server requests from one group. `participant.py` computes what a member adds to each.
+
+There are four kinds: "changed" asks whether an earlier count of readers still holds, "count" counts each row's readers,
+"levels" finds the scale of each array, and "values" adds the arrays up.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ from keras_fed.engines.secure.vectors import (
 from keras_fed.errors import ClientWarning
 
 Arrays = dict[str, np.ndarray]
-Withheld = Callable[[frozenset[str]], Arrays]  # for the marks of those who add: by part, the rows to leave out
+Withheld = Callable[[frozenset[str]], Arrays]  # from members' marks to the rows to leave out, by part
 
 _ONE_APART = "beside an earlier sum, this one would show a single member's values"
 
@@ -38,7 +42,7 @@ class CountedTable(NamedTuple):
 
     table: int  # the position of its first weight
     size: int
-    apart: bool  # whether there is a second count, without the members of which only padding reads a row
+    apart: bool  # whether there is a second count, which leaves out reads by padding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +50,11 @@ class RowUnion:
     """The rows that the members of a group read when they were counted, by table.
 
     Attributes:
-        marks: Of the members that were counted.
-        readers: For each of the `rows`, how many of them read it.
-        real_readers: The same without padding, where that was counted apart.
-        changed: How many of them read other rows by now.
-        fetched: The rows that members download: the `rows`, or all if the union is `lacking`.
+        marks: The marks of the members that were counted.
+        readers: For each of the `rows`, how many of those members read it.
+        real_readers: The same without reads by padding, where those were counted separately.
+        changed: How many of those members now read other rows.
+        fetched: The rows that members download: the `rows`, or the whole table if the union is `lacking`.
         lacking: Whether some member reads a row that was not counted.
     """
 
@@ -75,11 +79,11 @@ class RowUnion:
         return {union_name(table): rows for table, rows in self.fetched.items()}
 
     def movers(self, table: int) -> np.ndarray:
-        """For each row, how many members are sure to move it if any does. Padding may be masked, and move nothing."""
+        """Returns, for each row, how many members surely move it if any does. Masked padding moves nothing."""
         return np.where(self.real_readers[table], self.real_readers[table], self.readers[table])
 
     def at(self, table: int, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """The entries of `counts` for these rows, and -1 for a row that was not counted."""
+        """Returns the entries of `counts` for these rows, and -1 for a row that was not counted."""
         places = np.searchsorted(self.rows[table], rows)
         return np.where(np.append(self.rows[table], -1)[places] == rows, np.append(counts, 0)[places], -1)
 
@@ -92,18 +96,18 @@ def _index_type(size: int) -> type:
 
 
 class _Overtaken(Exception):
-    """Members have dropped out of a sum, which must not be unmasked without them. It is asked for anew."""
+    """Members dropped out of a sum that must not be unmasked without them, so it is requested again."""
 
 
 class GroupSums:
-    """Asks one group for its sums, and unmasks none that would show one member beside those in the `record`.
+    """Requests sums from one group, and unmasks none that would reveal a member together with recorded ones.
 
     Args:
-        of_all: Whether a sum is of use only if every member is in it.
+        of_all: Whether a sum is useful only if every member is in it.
 
     Attributes:
-        download_bytes: What a member has got so far, without the weights, if nobody drops out.
-        upload_bytes: What it has sent.
+        download_bytes: What a member has downloaded so far, without the weights, if nobody drops out.
+        upload_bytes: What a member has uploaded so far.
     """
 
     def __init__(self, members: Members, threshold: int, sums: SumRecord, of_all: bool) -> None:
@@ -111,7 +115,7 @@ class GroupSums:
         self.download_bytes = self.upload_bytes = 0
 
     def union(self, tables: Sequence[CountedTable], exact: bool, needed: bool) -> RowUnion:
-        """Keeps to an earlier count where it can, since the difference of two counts gives rows away.
+        """Returns the group's union. Reuses an earlier count if it can, as two counts' difference reveals rows.
 
         Args:
             exact: Whether results depend on the numbers of readers.
@@ -135,7 +139,7 @@ class GroupSums:
             if union.changed > 1:
                 return self._count(tables, question, form, always=True)
             has_lost_several = len(held.marks - members.marks_of(members.ids)) > 1
-            # Another run may give the same data other rows, so it counts for itself unless that shows one change.
+            # Another run may map the same data to other rows, so it counts anew, unless just one member has changed.
             is_own = held.form == form or union.changed
             if is_own and self._marks() <= held.marks and not (exact and has_lost_several):
                 return union
@@ -151,13 +155,13 @@ class GroupSums:
         return self._count(tables, question, form)
 
     def _rows_question(self) -> str:
-        """It stays the same when tables grow."""
+        """Returns the question under which counts are recorded. It stays the same when tables grow."""
         assert self._members.program is not None
         shapes = sorted(weight.shape[1:] for weight in self._members.program.plan.weights if weight.is_table)
         return f"rows{record.digest(*shapes)}-{record.OF_DATA}"
 
     def _held(self, question: str, purpose: str, tables: Sequence[CountedTable]) -> UnmaskedSum | None:
-        """The kept count of these tables that suits the members best. Of equal ones, the latest."""
+        """Returns the recorded count of these tables that fits the members best. Of equal ones, the latest wins."""
         marks = self._members.marks_of(self._members.ids)
 
         def has_tables(arrays: Mapping[str, np.ndarray]) -> bool:
@@ -171,14 +175,19 @@ class GroupSums:
         )
 
     def _checked(self, held: UnmaskedSum, tables: Sequence[CountedTable]) -> RowUnion:
-        """Asks how many members read other rows than they did for this count, and how many need rows outside it."""
+        """Asks how many members' rows have changed since this count, and how many need rows outside it."""
         assert held.arrays is not None
         step = SumRequest("changed", 2, 2, {"count": str(held.arrays["name"])}, RowUnion.of(held, tables).arrays())
         changed, lacking = self._sum(step).tolist()
         return RowUnion.of(held, tables, max(changed, lacking - len(self._marks() - held.marks)), lacking > 0)
 
     def _count(self, tables: Sequence[CountedTable], question: str, form: str, always: bool = False) -> RowUnion:
-        """With `always`, several members' rows have changed, so no difference is that of one."""
+        """Counts each row's readers.
+
+        Args:
+            always: Skips the record's check. That is safe once several members' rows have changed, since no difference
+                is then that of one member.
+        """
         size, name = sum(table.size * (1 + table.apart) for table in tables), secrets.token_hex(8)
         fields = {"count": name, "tables": [list(table) for table in tables]}
         step = SumRequest("count", size, 1 if len(self._members.ids) < 2**8 else 2, fields)
@@ -206,11 +215,13 @@ class GroupSums:
         reusable: bool = True,
         settings: str = "",
     ) -> Arrays:
-        """The sum of each part. Members make theirs from `fields` and `arrays`. A first sum finds the scales.
+        """Returns the sum of each part, after a first sum that finds their scales.
 
         Args:
-            reusable: Whether the result may be kept, to stand in if the question comes again with one member less.
-            settings: Stands for how members make their values. A kept result stands in only under the same.
+            fields: With `arrays`, what members need to compute their values.
+            reusable: Whether the result may be kept, and used again if the question recurs with one member more or
+                less.
+            settings: A digest of how members compute their values. A kept result is used only if it has the same.
         """
         layout, arrays = VectorLayout(parts, len(self._members.ids)), dict(arrays)
         names = {id(array): name for name, array in arrays.items()}  # rows that several parts share are sent once
@@ -224,7 +235,7 @@ class GroupSums:
         form = record.digest(settings, fields, [(part.name, part.shape, _digest(part.rows)) for part in parts])
         fields = {**fields, "parts": described, "members": layout.members}
         levels = vectors.highest(self._sum(SumRequest("levels", layout.scales * vectors.BEYOND, 8, fields, arrays)))
-        if self._of_all and self._members.failures:  # or the sum with them, once they are mended, would be one apart
+        if self._of_all and self._members.failures:  # a later sum that included them would reveal them
             raise GroupLost("another member of its group has failed")
         while True:
             if not self._record.allows(question, self._marks()):
@@ -254,7 +265,7 @@ class GroupSums:
         return self._recorded(SumRequest("values", layout.size, 8, {}, arrays), question, form, withholds_enough)
 
     def _kept(self, question: str, form: str) -> Arrays | None:
-        """The earlier sum that is one member apart. Its members then count in place of those who are there."""
+        """Returns an earlier sum that differs by one member, if there is one. Its members then count instead."""
         members, marks = self._members, self._marks()
         for earlier in () if self._of_all else reversed(self._record.of(question)):
             is_near = len(earlier.marks - marks) < 2 and len(marks - earlier.marks) < 2
@@ -270,7 +281,10 @@ class GroupSums:
         return None
 
     def _leave_some_out(self, question: str) -> bool:
-        """Looks for enough members whose sum is allowed: those of an earlier one, or all but one."""
+        """Leaves members out so that the record allows the sum, and returns whether that was possible.
+
+        It tries all but one member, and then the members of each earlier sum.
+        """
         members, marks = self._members, self._marks()
         earlier = [each.marks for each in self._record.of(question)]
         fewer = [marks - {mark} for mark in sorted(marks, key=lambda m: (any(m in each for each in earlier), m))]
@@ -291,7 +305,7 @@ class GroupSums:
         accepts: Callable[[frozenset[str]], bool] = lambda _: True,
         always: bool = False,
     ) -> tuple[np.ndarray, UnmaskedSum]:
-        """A sum that is unmasked only if the record allows it for those whose vectors have come."""
+        """Runs a sum, and unmasks it only if the record allows it for the members whose vectors arrived."""
         reserved: list[UnmaskedSum] = []
 
         def approve(survivors: Sequence[Any]) -> None:
@@ -308,6 +322,7 @@ class GroupSums:
             raise
 
     def _sum(self, step: SumRequest, approve: Callable[[Sequence[Any]], None] = lambda _: None) -> np.ndarray:
+        """Runs one secure sum, and counts its bytes."""
         if len(self._members.present) < self._threshold:
             raise too_few(len(self._members.present), self._threshold)
         down, up = protocol.traffic(len(self._members.ids), step.size, step.word_bytes)
@@ -329,4 +344,5 @@ def _refused() -> GroupLost:
 
 
 def implausible(what: str) -> GroupLost:
+    """Returns the error for a total that honest members could not have produced."""
     return GroupLost(f"a member of its group has sent wrong values: {what}")

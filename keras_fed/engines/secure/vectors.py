@@ -27,12 +27,13 @@ BEYOND = 129  # the level of an array with an entry that is not finite, or at le
 
 
 def levels_of(magnitudes: np.ndarray) -> np.ndarray:
+    """Returns the level of each magnitude."""
     found = np.clip(-((_LOWEST - np.frexp(magnitudes)[1]) // _STEP), 0, BEYOND) * (magnitudes != 0)
     return np.where(np.isfinite(magnitudes), found, BEYOND).astype(np.int32)
 
 
 def votes(own_levels: np.ndarray) -> np.ndarray:
-    """For each level, `BEYOND` words: random up to that level, and zero above it.
+    """Returns `BEYOND` words for each level: random up to that level, and zero above it.
 
     A sum of words of which any is random is itself random, so it does not show how many members have reached a level.
     """
@@ -41,6 +42,7 @@ def votes(own_levels: np.ndarray) -> np.ndarray:
 
 
 def highest(summed_votes: np.ndarray) -> np.ndarray:
+    """Returns, for each array, the highest level that any member has voted for."""
     reached = summed_votes.reshape(-1, BEYOND) != 0
     return (reached * np.arange(1, BEYOND + 1)).max(axis=1).astype(np.int32)
 
@@ -50,26 +52,32 @@ def random_words(count: int) -> np.ndarray:
 
 
 def encode(values: np.ndarray, level: np.ndarray, members: int) -> np.ndarray:
-    """`level` is the group's, for all values or for each. Rounding is towards zero, so that it never raises a norm."""
+    """Returns values as fixed-point words. It rounds towards zero, so that it never raises a norm.
+
+    Args:
+        level: The group's level, for all values or for each.
+    """
     if (level == BEYOND).any():
         values = np.where(level == BEYOND, 0, values)
     return np.asarray(np.multiply(values, _scale(level, members), dtype=np.float64)).astype(np.int64).view(np.uint64)
 
 
 def decode(words: np.ndarray, level: np.ndarray, members: int) -> np.ndarray:
-    """NaN where the level is `BEYOND`."""
+    """Returns the real numbers that summed words stand for, with NaN where the level is `BEYOND`."""
     return np.asarray(words.view(np.int64) / np.where(level == BEYOND, np.nan, _scale(level, members)))
 
 
 def _scale(level: np.ndarray, members: int) -> np.ndarray:
-    """A power of two, so that whole numbers stay exact."""
+    """Returns the factor from real numbers to words. It is a power of two, so that whole numbers stay exact."""
     return np.ldexp(1.0, 62 - (members - 1).bit_length() - (_LOWEST + _STEP * level))
 
 
 class VectorPart(NamedTuple):
-    """One array of a sum. Of a table, only the `rows` have a place, if they are given.
+    """One named array in a sum's vector.
 
-    It has one scale, or with `scale_each` one for each entry.
+    Attributes:
+        rows: For a table, the only rows that have a place in the vector. With None, all do.
+        scale_each: Whether each entry has a scale of its own. Otherwise the array has one.
     """
 
     name: str
@@ -87,7 +95,7 @@ class VectorPart(NamedTuple):
 
 
 class VectorLayout:
-    """The places of some parts in a vector, for a group of so many members."""
+    """Says where each part lies in a vector, which has the same size for all `members` of a group."""
 
     def __init__(self, parts: Sequence[VectorPart], members: int) -> None:
         self.parts, self.members = parts, members
@@ -95,6 +103,7 @@ class VectorLayout:
         self.scales = sum(math.prod(part.scales) for part in parts)
 
     def levels(self, values: Values) -> np.ndarray:
+        """Returns the level of each scale, for one member's values."""
         largest = []
         for part in self.parts:
             magnitudes = np.abs(values_of(values.get(part.name, np.zeros(part.scales))))
@@ -102,7 +111,7 @@ class VectorLayout:
         return levels_of(np.concatenate(largest, dtype=np.float64))
 
     def plus(self, values: Values, names: Collection[str], make: Callable[[tuple[int, ...]], np.ndarray]) -> Values:
-        """Adds an array that `make` gives to all places of each of these parts."""
+        """Returns the values, with `make(shape)` added to all places of each of the named parts."""
         result = dict(values)
         for part in (part for part in self.parts if part.name in names):
             total = make(part.laid_out).astype(np.float64)
@@ -127,7 +136,7 @@ class VectorLayout:
                 place[withheld[part.name]] = 0
 
     def read(self, total: np.ndarray, levels: np.ndarray) -> dict[str, np.ndarray]:
-        """The sum of each part, in float64."""
+        """Returns the sum of each part, in float64."""
         places = self._places(total, levels)
         return {part.name: decode(place, level, self.members) for part, level, place in places}
 
@@ -152,7 +161,7 @@ class SumRequest:
         name: Says what each member is to add: "changed", "count", "levels" or "values".
         size: The length of its vector.
         word_bytes: The bytes of each entry.
-        fields: Plain JSON.
+        fields: Further instructions, as plain JSON. Those that are arrays go in `arrays`.
     """
 
     name: str
@@ -166,7 +175,7 @@ class SumRequest:
 
 
 def layout_of(step: SumRequest) -> VectorLayout:
-    """From the step "levels"."""
+    """Returns the layout that a request for "levels" describes."""
     parts = [
         VectorPart(name, tuple(shape), rows and step.arrays[rows], each)
         for name, shape, rows, each in step.fields["parts"]
@@ -175,12 +184,15 @@ def layout_of(step: SumRequest) -> VectorLayout:
 
 
 def union_name(table: int) -> str:
+    """Returns the name of a request's array that holds a table's union."""
     return f"union.{table}"
 
 
 def withheld_name(part: str) -> str:
+    """Returns the name of a request's array that lists the rows of a part which must stay zero."""
     return f"withheld.{part}"
 
 
 def rows_name(position: int) -> str:
+    """Returns the name of a request's array that holds a weight's values for the rows in the union."""
     return f"weights.{position}"

@@ -30,24 +30,25 @@ from keras_fed.engines.secure.vectors import (
 
 
 class MemberWork:
-    """What a worker puts into a secure task. This class itself is that of a worker without examples.
+    """Computes what a worker puts into a secure task. This base class serves a worker that has no examples.
 
     Attributes:
-        version: That of the state which the worker has kept of the task, if any.
+        version: The version of the local state that the worker has kept from the task, if any.
     """
 
     version: str | None = None
 
     def rows(self) -> ByTable | None:
-        """None if there are no examples."""
+        """Returns the rows that the worker reads, by table, or None if it has no examples."""
         return None
 
     def values(self, step: SumRequest) -> Values:
+        """Returns the worker's values for the parts in a request for "levels"."""
         return {}
 
 
 class _OnBatches(MemberWork):
-    """Makes the batches once, so that the rows which are counted are the rows which are used."""
+    """Work on batches, which it makes only once, so that the rows it counts are the rows it uses."""
 
     def __init__(self, executor: RemoteExecutor, job: Job) -> None:
         self._executor, self._job = executor, job
@@ -67,10 +68,10 @@ class _OnBatches(MemberWork):
 
 
 class ModelWork(_OnBatches):
-    """Training, evaluation or reconstruction.
+    """Trains, evaluates or reconstructs.
 
     Args:
-        run: Runs the job as a plain task would. It gives the results, and the version of the state that it has kept.
+        run: Runs the job as a plain task would. It returns the results, and the version of the state that it has kept.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class ModelWork(_OnBatches):
 
 
 class ReadingWork(_OnBatches):
-    """A count of readers, or the scores of `RowSelection`. Both go by the real examples alone."""
+    """Finds rows for a count of readers, or scores them for `RowSelection`. Both ignore padding."""
 
     def rows(self) -> ByTable | None:
         if (rows := super().rows()) is None:
@@ -103,7 +104,7 @@ class ReadingWork(_OnBatches):
 
 
 class AdaptWork(MemberWork):
-    """The moments of `fed.adapt`. `summarize` gives the number of examples, and their statistics."""
+    """Computes the moments for `fed.adapt`. `summarize` returns the number of examples, and their statistics."""
 
     def __init__(self, summarize: Callable[[], tuple[int, Values]]) -> None:
         self._summarize = summarize
@@ -117,7 +118,7 @@ class AdaptWork(MemberWork):
 
 
 class UnionSource:
-    """The `WeightSource` of a secure task. It has the rows of the group's union, and never asks the store for any."""
+    """The `WeightSource` of a secure task. It serves rows from the group's union, and never asks the store for any."""
 
     def __init__(self, store: remote.WeightSource) -> None:
         self._store = store
@@ -126,6 +127,7 @@ class UnionSource:
         self._arrays: Mapping[str, np.ndarray] = {}
 
     def fill(self, step: SumRequest, own: ByTable) -> None:
+        """Takes the union's rows from a request. Raises a `Violation` if they lack any of the member's `own`."""
         for table, read in own.items():
             if (union := step.arrays.get(union_name(table))) is not None and not np.isin(read.rows, union).all():
                 raise Violation("the union lacks rows that this member needs")
@@ -136,13 +138,13 @@ class UnionSource:
         self._plan = program.plan
 
     def whole(self, held: Mapping[int, str | None]) -> remote.Whole:
-        """Each weight is fetched once, though the task looks at the model twice: for its rows, and to train."""
+        """Fetches each weight only once, though the task uses the model twice: to find its rows, and to train."""
         wanted = {i: version for i, version in held.items() if i not in self._fetched}
         self._fetched.update(wanted)
         return self._store.whole(wanted) if wanted else {}
 
     def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
-        """Zeros for a row outside the union, which only the trial of a custom metric can draw."""
+        """Returns rows of a weight, with zeros outside the union. Only the trial of a custom metric reads those."""
         assert self._plan is not None
         weight = self._plan.weights[position]
         if not weight.sparse or weight.table is None:

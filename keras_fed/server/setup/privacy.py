@@ -1,4 +1,4 @@
-"""The `privacy` argument: the aggregator that it stands for, and the settings that would void its guarantee."""
+"""Turns the `privacy` argument into an aggregator, and refuses the settings that would void its guarantee."""
 
 from keras_fed.aggregation import Aggregator, Mean
 from keras_fed.algorithms import payloads
@@ -21,7 +21,7 @@ _DEPENDS_ON_PAST = (
 def aggregator(
     config: Config, choice: RuleChoice, ledger: Ledger, selected: SelectedRows, groups: Groups | None
 ) -> Aggregator:
-    """The run's aggregator, which without `privacy` is what `aggregation` asks for."""
+    """Returns the run's aggregator. Without `privacy`, that is the one that `aggregation` asks for."""
     if config.privacy is None:
         return choice
     for asked in choice.asked():

@@ -44,12 +44,12 @@ if TYPE_CHECKING:
 
 _GROUPS_AT_ONCE = 32
 FINISHED = "finished"
-FIELD_BYTES = 2**14  # more than the header of any answer or result has
+FIELD_BYTES = 2**14  # an upper bound on the header of an answer or a result
 
 
 @dataclasses.dataclass
 class _Mailbox:
-    """The orders of one member, which are numbered from 1."""
+    """One member's open order, and how many it has answered. Orders are numbered from 1."""
 
     answered: int = 0
     order: Message | None = None
@@ -73,7 +73,7 @@ class Mailboxes:
             mailbox.wake()
 
     def order(self, client: str, message: Message, wake: Callable[[], Any]) -> Message | None:
-        """The member's next order, if there is one yet."""
+        """Returns the member's next order, or None if there is none yet. `wake` is called when one comes."""
         with self._lock:
             mailbox = self._mailboxes[client]
             if message.field("answered", int) != mailbox.answered:
@@ -82,6 +82,7 @@ class Mailboxes:
             return mailbox.order
 
     def answer(self, client: str, message: Message) -> None:
+        """Accepts a member's answer to its open order, and ignores a repeated one."""
         number = message.field("number", int)
         with self._lock:
             mailbox = self._mailboxes[client]
@@ -98,10 +99,10 @@ class Mailboxes:
 
 
 class SecureTask(PostedTask):
-    """One group's form of a plain task. Its `results` also get the members' answers. It takes no rows and no update.
+    """A task as it is posted to one group. It accepts no request for rows and no update, only answers to orders.
 
     Attributes:
-        answer_bytes: More than any valid answer to the present orders has.
+        answer_bytes: An upper bound on the size of a valid answer to the present orders.
     """
 
     def __init__(self, plain: PostedTask, members: Sequence[str], everyone_counts: bool) -> None:
@@ -195,12 +196,14 @@ class _Workers(Members):
         self.idle = {client for client in ids if not runner.may_have_data(client, job)}
         self._queue, self._deadline, self._job = transport.task_queue, transport.deadline, job
         self._numbers = {client: number for number, client in enumerate(ids)}
-        self._gone: list[Failure] = []  # but counted in the last sum, so they have failed only if another follows
+        # Members that dropped out after their vectors arrived. They count as failed only if another sum follows.
+        self._gone: list[Failure] = []
         self.final_states: Mapping[Any, ClientState] = {}
         self.is_abandoned = False
         self._task = SecureTask(plain, ids, assignment.everyone_counts)
 
     def run(self, course: Callable[[Members], T]) -> T:
+        """Posts the group's task, returns `course(self)`, and ends the task."""
         try:
             if not self.is_abandoned:
                 self._queue.post(self._task, self.ids)
@@ -248,7 +251,7 @@ class _Workers(Members):
         return total
 
     def _with_rows(self, step: SumRequest) -> dict[str, np.ndarray]:
-        """Before members train, all get the rows of the whole union."""
+        """Returns the request's arrays. Just before members train, it adds the values of the union's rows."""
         arrays = dict(step.arrays)
         if step.name == "levels" and self.program is not None:
             plan = self.program.plan
@@ -260,7 +263,7 @@ class _Workers(Members):
         return arrays
 
     def _exchange(self, orders: Mapping[str, Message], take: Callable[[str, Message], None]) -> None:
-        """Returns when each member has answered its order or has dropped out."""
+        """Sends the orders, and returns when each member has answered or dropped out."""
         waiting, end = self.present.intersection(orders), time.monotonic() + self._deadline
         for client in waiting:
             self._task.mailboxes.send(client, orders[client])

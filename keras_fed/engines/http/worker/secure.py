@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from keras_fed.engines.http.protocol import tasks
-from keras_fed.engines.http.protocol.wire import Message, Refusal
+from keras_fed.engines.http.protocol.wire import Declined, Message, Refusal
 from keras_fed.engines.http.worker.connection import Connection
-from keras_fed.engines.http.worker.consent import Declined
 from keras_fed.engines.secure.participant import Participant
 from keras_fed.engines.secure.protocol import (
     END,
@@ -31,7 +30,14 @@ T = TypeVar("T")
 def take_part(
     task: Mapping[str, Any], client: str, work: MemberWork, connection: Connection, floor: int, memory: dict[str, bytes]
 ) -> Message:
-    """Returns the task's result, which says nothing. Keys live only in this call, so no later one can use them."""
+    """Answers a secure task's orders, and returns its result message, which holds nothing about the data.
+
+    The keys live only in this call, so no later task can use them.
+
+    Args:
+        floor: The smallest threshold that the site accepts.
+        memory: What `Participant` remembers between tasks of this kind.
+    """
     rows = _or_nothing(task, work.rows)
     if rows is None and not task["secure"]["everyone_counts"]:
         return Message({"examples": 0})
@@ -68,7 +74,7 @@ def _next(connection: Connection, path: str, answered: int) -> Message:
 
 
 def _or_nothing(task: Mapping[str, Any], function: Callable[[], T]) -> T | None:
-    """Under differential privacy, a worker whose own work fails adds zeros, and the server is not told."""
+    """Returns `function()`. Under differential privacy, a failure returns None, and the server is not told."""
     try:
         return function()
     except (Refusal, Error, Violation):
