@@ -1,17 +1,18 @@
-"""What preprocessing layers have learnt from data and keep outside their weights: vocabularies and bin boundaries."""
+"""Saves and restores what preprocessing layers keep outside their weights.
 
-import contextlib
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+That is vocabularies, bin boundaries, and the copies of its moments that a `Normalization` computes with.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_fed import keras_internals
-from keras_fed.adaptation import layers
-from keras_fed.backends.config import Selection
-from keras_fed.keras_internals import preprocessing as backend
+from keras_fed.keras_internals import preprocessing
+
+local_moments = preprocessing.local_moments
 
 
 def _layers(model: keras.Model) -> list[Any]:
@@ -30,30 +31,37 @@ def _of(layer: Any) -> dict[str, Any]:
 
 
 def capture(model: keras.Model) -> list[dict[str, Any]]:
-    """Plain lists, for each such layer in the model's order."""
+    """Returns the vocabulary or the boundaries of each layer that has them, as plain lists in the model's order."""
     return [_of(layer) for layer in _layers(model)]
 
 
 def fits(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> bool:
+    """Returns whether the model has the kinds of layers that `stored` was captured from, in that order."""
     ours = [isinstance(layer, keras.layers.Discretization) for layer in _layers(model)]
     return ours == ["boundaries" in learnt for learnt in stored]
 
 
 def restore(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> None:
+    """Gives the model's layers what `capture` returned."""
     for layer, learnt in zip(_layers(model), stored, strict=False):
         if "boundaries" in learnt:
             layer.bin_boundaries = learnt["boundaries"]
         elif learnt["vocabulary"] is not None and learnt != _of(layer):
             words = learnt["vocabulary"]
             layer.set_vocabulary(words, learnt["idf"] and learnt["idf"][: len(words)])
-    for space in layers.feature_spaces(model):  # its moments are weights, which come once it is built
-        inside = [layer for layer in layers.adaptable(space) if not isinstance(layer, keras.layers.Normalization)]
-        if not backend.is_complete(space) and all(map(layers.is_adapted, inside)):
-            backend.complete(space)
+    for space in preprocessing.feature_spaces(model):  # its moments are weights, and are loaded later
+        inside = [
+            layer for layer in preprocessing.adaptable(space) if not isinstance(layer, keras.layers.Normalization)
+        ]
+        if not preprocessing.is_complete(space) and all(map(preprocessing.is_adapted, inside)):
+            preprocessing.complete(space)
 
 
 def for_resuming(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> tuple[list[Mapping[str, Any]], list[str]]:
-    """What to restore so that a vocabulary which extends the stored one stays, and what that overrules, in words."""
+    """Returns what to `restore` when a run is resumed, and a description of each layer whose own state is overruled.
+
+    A layer keeps its own vocabulary if that only appends words to the stored one.
+    """
     chosen: list[Mapping[str, Any]] = []
     overruled = []
     for layer, theirs in zip(_layers(model), stored, strict=True):
@@ -68,14 +76,14 @@ def for_resuming(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> tup
 
 
 def extended(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> list[tuple[Any, int]]:
-    """The hash table of each vocabulary that is longer than the stored one, with the stored size."""
+    """Returns the hash table of each vocabulary that is longer than the stored one, with the stored size."""
     sizes = [len(learnt.get("vocabulary") or ()) for learnt in stored]
     pairs = zip(_layers(model), sizes, strict=True)
     return [(layer.lookup_table, size) for layer, size in pairs if size and layer.vocabulary_size() > size]
 
 
 def _extends(layer: Any, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
-    """Whether every stored word keeps its id and its idf weight."""
+    """Returns whether every stored word keeps its id and its idf weight."""
     words = theirs.get("vocabulary")
     if not words or (ours["vocabulary"] or [])[: len(words)] != words:
         return False
@@ -93,40 +101,28 @@ def _difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
 
 
 def copies(model: keras.Model, weight: Any) -> bool:
-    """Whether a layer computes with a copy of this weight, which `refresh` makes anew."""
+    """Returns whether a layer computes with a copy of this weight, which `refresh` makes anew."""
     if keras_internals.path(weight).rpartition("/")[2] not in ("mean", "variance"):
         return False
     holders = [layer for layer in keras_internals.layers(model) if isinstance(layer, keras.layers.Normalization)]
     return any(held is weight for layer in holders for held in layer.weights)
 
 
-@contextlib.contextmanager
-def local_moments(model: keras.Model, local: Selection) -> Iterator[None]:
-    """While a step is traced or run, a `Normalization` among the `local` weights uses each client's own moments."""
-
-    def is_local(layer: Any) -> bool:  # asked during the call, which may be the one that builds the layer
-        weights = keras_internals.weights(model)
-        return any(weights[i] is weight for i in local(model) for weight in (layer.adapt_mean, layer.adapt_variance))
-
-    with contextlib.ExitStack() as stack:
-        for layer in keras_internals.layers(model) if local else ():
-            if isinstance(layer, keras.layers.Normalization):
-                stack.enter_context(backend.reading_moments(layer, functools.partial(is_local, layer)))
-        yield
-
-
 def refresh(model: keras.Model) -> None:
-    """To be called after weights have been assigned."""
+    """Makes each `Normalization` copy its moments again. Call it after assigning weights."""
     for layer in keras_internals.layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
 
 
 def refresh_stale(model: keras.Model) -> None:
-    """Under Keras 3, a `Normalization` goes on with its old moments after `set_weights`."""
+    """Refreshes each `Normalization` whose copies differ from its weights, as after Keras 3's `set_weights`."""
     for layer in keras_internals.layers(model):
         if isinstance(layer, keras.layers.Normalization) and layer.built and layer.input_mean is None:
             for copy, weight in (layer.mean, layer.adapt_mean), (layer.variance, layer.adapt_variance):
-                values = np.ravel(weight.numpy()).astype(copy.dtype.as_numpy_dtype)
-                if keras_internals.is_symbolic(copy) or not np.array_equal(np.ravel(copy), values, equal_nan=True):
+                if keras_internals.is_symbolic(copy) or _is_stale(np.ravel(copy), np.ravel(weight.numpy())):
                     layer.finalize_state()
+
+
+def _is_stale(copy: np.ndarray, values: np.ndarray) -> bool:
+    return not np.array_equal(copy, values.astype(copy.dtype), equal_nan=True)

@@ -4,53 +4,45 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
+import keras
 import numpy as np
 
 from keras_fed import backends, keras_internals
-from keras_fed.adaptation import layers, readiness, request
+from keras_fed.adaptation import layers, request
 from keras_fed.adaptation.request import Statistics, StatisticsRequest
-from keras_fed.backends.common import diagnostics
-from keras_fed.backends.tensorflow.probes import layer_inputs
-from keras_fed.backends.tensorflow.probes.layer_inputs import LayerInputs
-from keras_fed.client.results import Failure
-from keras_fed.core.task import Batching
+from keras_fed.backends.probes_contract import LayerInputs
 from keras_fed.data.batches.signature import Signature
-from keras_fed.data.clients import Clients
-from keras_fed.engines.contract import AdaptPass, AdaptResult, Job
-from keras_fed.errors import ArgumentError, DataError, ModelError, RoundError, SettingWarning, gist
-from keras_fed.keras_internals import preprocessing as backend
-from keras_fed.plumbing import checks
-from keras_fed.server import reports
-from keras_fed.server.server import Server
+from keras_fed.errors import ArgumentError, DataError, ModelError, SettingWarning, gist
+from keras_fed.keras_internals import preprocessing
 
-_BATCH_SIZE = 1024
 _ALONE = "Adapt it by itself, with kf.adapt(layer, clients, column=...)."
 
 
-def adapt(server: Server, clients: Clients, min_clients: int | None) -> None:
-    """If this raises, no layer has learnt anything."""
-    model = server.model
-    if min_clients is None:  # every site gets the vocabulary, so a token of one site alone would leak to the others
-        min_clients = 2 if clients._is_elsewhere else 1
-    min_clients = checks.whole_number("min_clients", min_clients)
-    if not _pending(model) and all(getattr(layer, "built", True) for layer in keras_internals.layers(model)):
-        return
-    if server.config.privacy is not None and _pending(model):
+class Population(Protocol):
+    """The clients that layers are adapted to, wherever they run."""
+
+    def signature(self) -> Signature:
+        """Returns the form of a batch of the first client that has examples."""
+
+    def statistics(self, request: StatisticsRequest, weights: Sequence[np.ndarray]) -> Statistics:
+        """Returns all clients' statistics, merged. `weights` are the values of the weights before the layers."""
+
+    def note_adapted(self, adapted: Sequence[Any], signature: Signature) -> None:
+        """Is told which layers have just been adapted, so that it can keep their columns in order."""
+
+
+def has_work(model: keras.Model, is_private: bool) -> bool:
+    """Returns whether a layer is unadapted, or is unbuilt and so may still make one. A private run may adapt none."""
+    pending = _pending(model)
+    if pending and is_private:
         raise _not_private()
-    try:
-        with backends.active().devices.apart(model), layers.undone_on_error(model):
-            _Adaptation(server, clients, min_clients).run()
-    finally:
-        server.weights.release()
-        server.weights.version += 1
-        keras_internals.forget_traces(model)
-        server.start_call()
+    return bool(pending) or not all(getattr(layer, "built", True) for layer in keras_internals.layers(model))
 
 
 def _pending(model: Any) -> list[Any]:
-    return [layer for layer in layers.adaptable(model) if not layers.is_adapted(layer)]
+    return [layer for layer in layers.adaptable(model) if not preprocessing.is_adapted(layer)]
 
 
 def _not_private() -> ArgumentError:
@@ -61,36 +53,31 @@ def _not_private() -> ArgumentError:
     )
 
 
-class _Adaptation:
+class Adaptation:
     """One call of `fed.adapt`. Each stage makes a pass over the clients for the layers whose input is known by then."""
 
-    def __init__(self, server: Server, clients: Clients, min_clients: int) -> None:
-        self._server, self._model, self._clients, self._min_clients = server, server.model, clients, min_clients
+    def __init__(self, model: keras.Model, population: Population, min_clients: int, is_private: bool) -> None:
+        self._model, self._population, self._min_clients, self._is_private = model, population, min_clients, is_private
         self._done: list[tuple[Any, int]] = []  # each layer that has been adapted, and on how many of its calls
 
-    def run(self) -> None:
-        model, signature = self._model, self._form()
+    def run(self) -> Signature:
+        """Adapts the layers, and returns the form of the clients' batches."""
+        model, signature = self._model, self._population.signature()
         while True:
             layers.complete_spaces(model, [])
-            traced = layer_inputs.trace(model, signature)
+            traced = backends.active().probes.trace_layers(model, signature)
             self._check(traced)
             if not (ready := self._ready(traced)):
                 break
             self._stage(traced, ready)
         if pending := _pending(model):
             self._report(pending, traced)
-        if self._server.cache.adapter.declared is None:  # so that it can be saved and exported
-            diagnostics.accepts(model, signature)
-            self._server.signature = self._server.signature or signature
-
-    def _form(self) -> Signature:
-        signature = self._gather(AdaptPass(StatisticsRequest())).signature
-        assert signature is not None
         return signature
 
     def _ready(self, traced: LayerInputs) -> list[Any]:
+        """Returns the layers for the next stage: those whose input depends on no unadapted layer."""
         pending = _pending(self._model)
-        if pending and self._server.config.privacy is not None:
+        if pending and self._is_private:
             raise _not_private()
         for layer in pending:
             if layer in traced.hidden:
@@ -98,50 +85,32 @@ class _Adaptation:
                     f"{layers.described(layer)} is called inside a branch, a loop or a tf.function, where fed.adapt "
                     f"cannot see its input. {_ALONE}"
                 )
-        called = [layer for layer in pending if traced.of([layer])]
+        called = [layer for layer in pending if traced.calls_of([layer])]
         if inverted := [
-            layer for layer in called if isinstance(layer, layers.LOOKUPS) and backend.lookup_of(layer).invert
+            layer
+            for layer in called
+            if isinstance(layer, preprocessing.LOOKUPS) and preprocessing.lookup_of(layer).invert
         ]:
-            raise readiness.error(inverted)
+            raise layers.unadapted_error(inverted)
         ready = [layer for layer in called if not traced.is_fed_by(layer, pending)]
-        # The others wait for a whole trace if they can, since the rest of the model may call them again.
+        # Layers that block the trace go first, since the part of the model behind them may call the others again.
         return [layer for layer in ready if layer in traced.blocking] or ready
 
     def _stage(self, traced: LayerInputs, ready: Sequence[Any]) -> None:
         adaptable = layers.adaptable(self._model)
 
         def gather(asked: StatisticsRequest) -> Statistics:
-            variables = traced.weights(traced.of([adaptable[i] for i in asked.positions]))
-            statistics = self._gather(AdaptPass(asked, [np.asarray(v.numpy()) for v in variables])).statistics
-            assert statistics is not None
-            return statistics
+            variables = traced.weights(traced.calls_of([adaptable[i] for i in asked.positions]))
+            return self._population.statistics(asked, [np.asarray(v.numpy()) for v in variables])
 
         request.fit(adaptable, sorted(map(adaptable.index, ready)), gather, self._min_clients)
-        self._server.cache.adapter.note_adapted(ready, traced.signature)
-        self._done += [(layer, len(traced.of([layer]))) for layer in ready]
-
-    def _gather(self, survey: AdaptPass) -> AdaptResult:
-        server, clients = self._server, self._clients
-        server.cache.drop_stale()
-        # A `collate` function has nothing to pad if it gets one example at a time.
-        task = server.task(Batching(_BATCH_SIZE if clients._collation.collate is None else 1), training=False)
-        failures: list[Failure] = []
-        gathered = server.front.gather(
-            Job(task, clients, clients._sorted_ids, server.weights.reader()), survey, failures
-        )
-        if failures and not (server.runner.has_workers and gathered.clients):
-            raise RoundError(
-                f"adapt covers every client, but it failed for {reports.describe(failures)}. Mend or remove them."
-            ) from failures[0].error
-        if not gathered.clients:
-            raise DataError(f"adapt needs examples, but none of the {len(clients)} clients has any.")
-        reports.warn("adapt", failures)
-        return gathered
+        self._population.note_adapted(ready, traced.signature)
+        self._done += [(layer, len(traced.calls_of([layer]))) for layer in ready]
 
     def _check(self, traced: LayerInputs) -> None:
-        """Whether the rest of the model goes with what has been adapted so far."""
+        """Raises if the trace shows a further call of an adapted layer, or an `Embedding` too small for its ids."""
         for layer, calls in self._done:
-            if len(traced.of([layer])) > calls:
+            if len(traced.calls_of([layer])) > calls:
                 raise ModelError(
                     f"{layers.described(layer)} is called again in a part of the model that cannot be built without "
                     f"it, so fed.adapt cannot see all of its input. {_ALONE}"
@@ -149,7 +118,11 @@ class _Adaptation:
             count = layers.id_count(layer)
             for embedding in traced.embeddings_of(layer):
                 if count is not None and count > embedding.input_dim:
-                    limit = f"max_tokens={embedding.input_dim}" if isinstance(layer, layers.LOOKUPS) else "fewer bins"
+                    limit = (
+                        f"max_tokens={embedding.input_dim}"
+                        if isinstance(layer, preprocessing.LOOKUPS)
+                        else "fewer bins"
+                    )
                     raise ModelError(
                         f"{layers.described(layer)} would give {count:,} ids, but the Embedding {embedding.name!r} has "
                         f"{embedding.input_dim:,} rows. Raise its input_dim to {count}, or give the layer {limit}. To "
@@ -157,7 +130,7 @@ class _Adaptation:
                     )
 
     def _report(self, pending: Sequence[Any], traced: LayerInputs) -> None:
-        """Says why some layers are left."""
+        """Raises or warns, with the reason why these layers could not be adapted."""
         names = ", ".join(map(layers.described, pending))
         if traced.error is not None:
             raise DataError(
@@ -165,7 +138,7 @@ class _Adaptation:
                 f"{traced.signature}. {gist(traced.error)}. Check the data against the model, or adapt each layer by "
                 "itself, with kf.adapt(layer, clients, column=...)."
             ) from traced.error
-        if traced.of(pending):
+        if traced.calls_of(pending):
             raise ModelError(
                 f"The input of {names} depends on its own output, so it has nothing to start from. {_ALONE}"
             )
@@ -174,3 +147,9 @@ class _Adaptation:
             SettingWarning,
             stacklevel=5,
         )
+
+
+def adapt(*arguments: Any) -> None:
+    import importlib
+
+    importlib.import_module("keras_fed.server.adapt").adapt(*arguments)

@@ -1,4 +1,4 @@
-"""What clients are asked for in one pass of `adapt`, and their answers, merged."""
+"""One pass of `adapt`: the request that clients get, how a client answers it, and how the answers merge."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layers
-from keras_fed.adaptation.moments import Moments
-from keras_fed.adaptation.quantiles import Quantiles
-from keras_fed.adaptation.statistic import Arrays, Statistic, Unfit
-from keras_fed.adaptation.tokens import TokenCounts
-from keras_fed.errors import DataError
+from keras_fed.adaptation.summaries import Arrays, Moments, Quantiles, Summary, TokenCounts, Unfit
+from keras_fed.backends.common import diagnostics
+from keras_fed.backends.probes_contract import LayerCall, LayerInputs
+from keras_fed.data.batches.batching import BatchSpan, ClientBatches, PackedBatches, even_sizes
+from keras_fed.data.batches.signature import Signature
+from keras_fed.data.columns import Sequences
+from keras_fed.errors import DataError, ModelError
+from keras_fed.keras_internals.preprocessing import LayerBatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +27,8 @@ class StatisticsRequest:
     """The layers whose statistics are wanted. Without any, it asks only for the form of the data.
 
     Attributes:
-        positions: Among `layers.adaptable(model)`.
-        centers: By position, for a second pass of a `Normalization`: what its sums are taken around, flat.
+        positions: Indices into `layers.adaptable(model)`.
+        centers: For the second pass of a `Normalization`, by position: the flat mean to take its sums around.
         only_sums: Whether all statistics are float64 arrays of known shapes, which merge by addition.
     """
 
@@ -44,7 +48,7 @@ class StatisticsRequest:
 
 
 class Statistics:
-    """What a request asks for, of one client or of several. Its arrays have names such as `"0/counts"`.
+    """The summaries that a request asks for, of one client or of several. Its arrays have names such as `"0/counts"`.
 
     Args:
         adaptable: The layers that the request's positions refer to. A `Normalization` must be built.
@@ -54,11 +58,11 @@ class Statistics:
         if not all(0 <= i < len(adaptable) for i in request.positions):
             raise DataError(f"The layers {request.positions} are to be adapted, but there are {len(adaptable)}.")
         self._layers = adaptable
-        self.parts = {i: _statistic(adaptable[i], request.centers.get(i)) for i in request.positions}
+        self.parts = {i: _summary(adaptable[i], request.centers.get(i)) for i in request.positions}
         if request.only_sums and not all(isinstance(part, Moments) for part in self.parts.values()):
             raise DataError("The request is for sums only, but it names a layer that is no Normalization.")
 
-    def add(self, position: int, batch: Any, client: Any) -> None:
+    def add(self, position: int, batch: LayerBatch, client: Any) -> None:
         with self._naming(position, client):
             self.parts[position].add(batch)
 
@@ -84,7 +88,7 @@ class Statistics:
                 part.check(_of_layer(i, arrays))
 
     def max_bytes(self) -> int:
-        """The most that the arrays of one client may take."""
+        """Returns the most bytes that the arrays of one client may take."""
         return sum(part.max_bytes() for part in self.parts.values())
 
     def learnt(self, position: int, min_clients: int) -> dict[str, Any]:
@@ -93,6 +97,7 @@ class Statistics:
 
     @contextlib.contextmanager
     def _naming(self, position: int, client: Any) -> Iterator[None]:
+        """Turns `Unfit` into a `DataError` that names the layer and the client."""
         try:
             yield
         except Unfit as error:
@@ -121,7 +126,7 @@ def fit(
         layers.teach(adaptable[i], result)
 
 
-def _statistic(layer: Any, center: Sequence[float] | None) -> Statistic:
+def _summary(layer: Any, center: Sequence[float] | None) -> Summary:
     if isinstance(layer, keras.layers.Normalization):
         return Moments(layer, center)
     return Quantiles(layer) if isinstance(layer, keras.layers.Discretization) else TokenCounts(layer)
@@ -130,3 +135,83 @@ def _statistic(layer: Any, center: Sequence[float] | None) -> Statistic:
 def _of_layer(position: int, arrays: Arrays) -> Arrays:
     prefix = f"{position}/"
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+class Summarizer:
+    """Answers a request on the clients' side: runs their data up to the layers, and summarizes what those get.
+
+    Args:
+        weights: The global values of `LayerInputs.weights`, for a copy of the model. None for the model itself.
+    """
+
+    def __init__(
+        self, model: keras.Model, request: StatisticsRequest, weights: Sequence[np.ndarray] | None = None
+    ) -> None:
+        self._model, self._request, self._weights = model, request, weights
+        self._signature: Signature | None = None
+
+    def arrays(self, batches: ClientBatches) -> dict[str, np.ndarray]:
+        """Returns the statistics of one client, which must have examples."""
+        signature = self._signature or batches.signatures()[0]
+        for form in batches.signatures():
+            signature = signature.covering(form)
+        if signature is not self._signature:
+            self._trace(signature, batches)
+        statistics = Statistics(self._layers, self._request)
+        for run in self._without_padding(batches.epochs[-1]):
+            packed = PackedBatches.pack([ClientBatches(batches.client, [[run]], 0, 0)], signature, self._columns)
+            for number in range(len(run.sizes)):
+                for (position, column), batch in zip(self._sources, self._read(packed.arrays(number)), strict=True):
+                    statistics.add(position, _masked(batch, run, column), batches.client)
+        return statistics.arrays(batches.client)
+
+    def _trace(self, signature: Signature, batches: ClientBatches) -> None:
+        traced = backends.active().probes.trace_layers(self._model, signature)
+        self._layers = layers.adaptable(self._model)
+        asked = {id(layer): i for i, layer in enumerate(self._layers) if i in self._request.positions}
+        calls = traced.calls_of([self._layers[i] for i in asked.values()])
+        if len({id(call.layer) for call in calls}) < len(self._request.positions):
+            if traced.error is not None:
+                raise diagnostics.explain(batches, traced.error) from traced.error
+            raise ModelError("The model does not call every layer that is to be adapted. Make it as on the server.")
+        if self._weights is not None:
+            variables = traced.weights(calls)
+            if [tuple(v.shape) for v in variables] != [value.shape for value in self._weights]:
+                raise ModelError("The model has other weights before the adapted layers than the server's.")
+            for variable, value in zip(variables, self._weights, strict=True):
+                variable.assign(np.asarray(value, keras_internals.dtype_of(variable)))
+        self._sources = [(asked[id(call.layer)], _sequence_of(traced, call)) for call in calls]
+        self._columns, self._read, self._signature = traced.columns(calls), traced.reader(calls), signature
+
+    def _without_padding(self, runs: Sequence[BatchSpan]) -> Iterator[BatchSpan]:
+        """Regroups the examples so that the sequences of a batch are equally long, and need no padding."""
+        for run in runs:
+            columns = [run.examples.columns.get(name) for name in self._columns]
+            lengths = [column.lengths() for column in columns if isinstance(column, Sequences)]
+            if not lengths:
+                yield run
+                continue
+            kinds = np.unique(np.stack(lengths, 1), axis=0, return_inverse=True)[1].ravel()
+            for order in np.split(np.argsort(kinds, kind="stable"), np.cumsum(np.bincount(kinds))[:-1]):
+                yield BatchSpan(run.examples, order, even_sizes(len(order), int(run.sizes.max())))
+
+
+def _sequence_of(traced: LayerInputs, call: LayerCall) -> str | None:
+    """Returns the column whose steps lie along the second axis of what the layer gets, if there is one."""
+    if len(call.dense_shape) < 2:
+        return None
+    specs = traced.signature.specs
+    return next((name for name in traced.columns([call]) if specs[name].shape[:1] == (call.dense_shape[1],)), None)
+
+
+def _masked(batch: Any, run: BatchSpan, name: str | None) -> Any:
+    """Masks the padding that remains, which a sequence has if it is empty or the model takes a fixed length."""
+    column = run.examples.columns.get(name or "")
+    if not isinstance(column, Sequences) or run.order is None:
+        return batch
+    length, width = int(column.starts[run.order[0] + 1] - column.starts[run.order[0]]), batch.shape[1]
+    if length == width or width != (column.length or 1):
+        return batch
+    padding = np.ones(batch.shape, bool)
+    padding[:, slice(width - length, None) if column.pad_left else slice(length)] = False
+    return np.ma.masked_array(batch, padding)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import keras
@@ -11,6 +12,7 @@ import numpy as np
 
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, ColumnSpec
+from keras_fed.keras_internals.preprocessing import LayerBatch
 
 # Hashable handles, which mean something only to the `IdReads` that gave them out.
 Read = Any  # a tensor of row numbers
@@ -36,6 +38,20 @@ class Probes(Protocol):
 
     def can_trace_step(self, model: keras.Model, signature: Signature, training: bool) -> bool:
         """Returns whether the whole step, with its loss, takes such batches."""
+
+    def output_lengths(
+        self, model: keras.Model, signature: Signature, lengths: Mapping[str, int]
+    ) -> set[int | None] | None:
+        """Returns the first dimensions of the model's outputs, given those of its dense inputs by column.
+
+        Returns None if the model cannot take inputs of these lengths.
+        """
+
+    def trace_layers(self, model: keras.Model, signature: Signature) -> LayerInputs:
+        """Traces the model as far as its unadapted layers allow. It builds the layers on the way, and runs nothing."""
+
+    def standing_in(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+        """Returns a scope in which the model can be traced, because its unadapted layers give placeholder results."""
 
 
 class MadeUpCall(Protocol):
@@ -106,6 +122,44 @@ class IdReads(Protocol):
 
     def word_rows(self, position: int, lookup: Lookup, words: np.ndarray) -> WordRows:
         """Returns the rows of one weight that these words of a lookup lead to. Words in sequences get none."""
+
+
+class LayerCall(Protocol):
+    """One call of a preprocessing layer or an `Embedding` in a traced model."""
+
+    @property
+    def layer(self) -> Any: ...
+
+    @property
+    def dense_shape(self) -> tuple[int | None, ...]:
+        """The shape of the layer's input. It is empty if that is sparse, ragged or of unknown rank."""
+
+
+class LayerInputs(Protocol):
+    """What a model's preprocessing layers get during inference, and which of them feed others."""
+
+    signature: Signature
+    hidden: list[Any]  # layers that are called in a branch, a loop or a nested function, where nothing can be read
+    blocking: list[Any]  # if the trace ended early, the layers that must be adapted for it to go on
+    error: Exception | None  # what ended the trace, if those layers did not
+
+    def calls_of(self, layers: Sequence[Any]) -> Sequence[LayerCall]:
+        """Returns the calls of these layers, in the model's order."""
+
+    def is_fed_by(self, layer: Any, others: Sequence[Any]) -> bool:
+        """Returns whether the layer's input depends on the output of one of the others."""
+
+    def embeddings_of(self, layer: Any) -> list[keras.layers.Embedding]:
+        """Returns the embeddings that take this layer's output as their ids."""
+
+    def columns(self, calls: Sequence[Any]) -> list[str]:
+        """Returns the columns of the batch that the inputs of these calls depend on."""
+
+    def weights(self, calls: Sequence[Any]) -> list[Any]:
+        """Returns the variables that their inputs depend on, in the order in which the model first reads them."""
+
+    def reader(self, calls: Sequence[Any]) -> Callable[[Sequence[np.ndarray]], list[LayerBatch]]:
+        """Returns a function from the arrays of `columns(calls)` to the input of each call. It runs nothing else."""
 
 
 def example_shape(spec: ColumnSpec) -> tuple[int, ...]:

@@ -1,4 +1,7 @@
-"""Every private name of Keras, and all that differs between Keras 2 and 3, for any backend. Not public."""
+"""Wraps the private names of Keras, and all that differs between Keras 2 and 3. Not public.
+
+It never imports TensorFlow under Keras 3. `tests/test_private_names.py` has a case for each private name.
+"""
 
 from keras_fed.keras_internals.copies import attributes_of, blank, is_functional, is_graph_part, reduced, settle_copies
 from keras_fed.keras_internals.models import (

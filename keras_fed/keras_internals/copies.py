@@ -1,4 +1,4 @@
-"""Copies of Keras's objects in another process."""
+"""Lets Keras's objects be pickled attribute by attribute, and repairs their copies in another process."""
 
 import collections
 import importlib
@@ -13,7 +13,7 @@ from keras_fed.keras_internals.version import KERAS3
 
 
 def is_graph_part(value: Any) -> bool:
-    """Whether it is one of Keras's objects that refer to one another, whose whole state is in its attributes."""
+    """Returns whether this is a layer or another Keras object that is copied by its attributes, cycles included."""
     if isinstance(value, type):
         return False
     if KERAS3:
@@ -28,7 +28,11 @@ def is_functional(value: Any) -> bool:
 
 
 def blank(kind: type, functional: bool) -> Any:
-    """An object without attributes. A subclass of Model turns functional only when it is first given inputs."""
+    """Returns an instance without attributes.
+
+    Keras gives a subclass of `Model` its functional base class only when it is first made with inputs. In a new
+    process that has not happened yet, so `functional` asks for it.
+    """
     if functional and not is_functional(object.__new__(kind)):
         importlib.import_module(keras.Model.__module__).inject_functional_model_class(kind)
     return object.__new__(kind)
@@ -39,7 +43,7 @@ def _named(value: Any) -> str:
 
 
 def reduced(value: Any) -> Any:
-    """For pickle, how to make those of Keras's helpers that it gets wrong by itself. None for all else."""
+    """Returns the `__reduce__` value for one of Keras's wrappers that pickle gets wrong, or None for other values."""
     name = _named(value)
     plain = next((kind for kind in (list, dict, set, tuple) if isinstance(value, kind)), None)
     if plain and name.startswith("keras.src.utils.tracking."):
@@ -52,10 +56,10 @@ def reduced(value: Any) -> Any:
 
 
 def attributes_of(part: Any) -> dict[str, Any]:
-    """Less what belongs to its process."""
+    """Returns the attributes to copy. Traces, history and locks belong to this process, and are left out."""
     left = ("train_function", "test_function", "predict_function", "train_tf_function", "history")
     state = vars(part) | {name: None for name in left if name in vars(part)}
-    if "_self_unconditional_dependency_names" in state:  # where TensorFlow holds the same functions again
+    if "_self_unconditional_dependency_names" in state:  # TensorFlow's tracking also refers to the traces
         kept = [
             dependency
             for dependency in state["_self_unconditional_checkpoint_dependencies"]
@@ -63,7 +67,7 @@ def attributes_of(part: Any) -> dict[str, Any]:
         ]
         state["_self_unconditional_checkpoint_dependencies"] = kept
         state["_self_unconditional_dependency_names"] = {dependency.name: dependency.ref for dependency in kept}
-    if (counts := state.get("_obj_reference_counts_dict")) is not None:  # and where Keras 2 does
+    if (counts := state.get("_obj_reference_counts_dict")) is not None:  # and so does Keras 2's
         state["_obj_reference_counts_dict"] = others = type(counts)()
         gone = {id(vars(part).get(name)) for name in left}
         others.update((held, count) for held, count in counts.items() if id(held) not in gone)
@@ -71,7 +75,11 @@ def attributes_of(part: Any) -> dict[str, Any]:
 
 
 def settle_copies(parts: Mapping[int, Any]) -> None:
-    """`parts` are copies, by the `id`s of their originals, which Keras has noted in several places."""
+    """Updates the `id`s that Keras has stored inside copied objects, and gives them new locks.
+
+    Args:
+        parts: The copies, by the `id`s of their originals.
+    """
 
     def renewed(old: Any) -> Any:
         return str(id(parts[int(old)])) if old is not None and int(old) in parts else old

@@ -1,4 +1,4 @@
-"""LoRA that was enabled after a model was made. A config leaves it out where it does not list the model's layers."""
+"""Saves and restores which layers have LoRA enabled. A config that does not list the layers leaves that out."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,16 +7,16 @@ import keras
 
 from keras_fed.keras_internals.models import layers
 
-_NOTES = ("_lora_rank", "_lora_enabled_layers")  # of a KerasHub backbone, for its `save_lora_weights`
+_NOTES = ("_lora_rank", "_lora_enabled_layers")  # a KerasHub backbone needs them for `save_lora_weights`
 
 
 def _candidates(model: keras.Model) -> list[Any]:
-    """Other layers come and go: a preprocessor makes some when it is first called."""
+    """Returns the layers that support LoRA. Positions among all layers could shift, as preprocessors add some late."""
     return [layer for layer in layers(model) if hasattr(layer, "enable_lora")]
 
 
 def capture(model: keras.Model) -> list[dict[str, Any]]:
-    """Plain data for each layer that has to do with it, with its position among those that could."""
+    """Returns the LoRA settings of each layer that has any, with its position among the `_candidates`."""
     found = []
     for position, layer in enumerate(_candidates(model)):
         if getattr(layer, "lora_enabled", False):
@@ -28,6 +28,7 @@ def capture(model: keras.Model) -> list[dict[str, Any]]:
 
 
 def restore(model: keras.Model, stored: Sequence[Mapping[str, Any]]) -> None:
+    """Enables LoRA as `capture` has recorded it."""
     every = _candidates(model)
     for entry in stored:
         # A subclassed model may make layers only when it is first called, and then it enables LoRA itself.

@@ -1,4 +1,4 @@
-"""What a Keras model holds, how it was compiled, and its step."""
+"""Lists what a Keras model holds, tells how it was compiled, and runs its step."""
 
 import contextlib
 import functools
@@ -7,24 +7,29 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from keras_fed.keras_internals.operations import tree
 from keras_fed.keras_internals.optimizers import is_optimizer
-from keras_fed.keras_internals.variables import attributes, distinct, is_variable
-from keras_fed.keras_internals.version import KERAS3
+from keras_fed.keras_internals.variables import PLAIN_VARIABLES, attributes, distinct, is_variable
+from keras_fed.keras_internals.version import KERAS3, ON_TENSORFLOW
+from keras_fed.plumbing.frameworks import loaded_tensorflow
 
-SAVE_COUNTERS = ("_batches_seen_since_last_saving",)  # what a ModelCheckpoint with a number as `save_freq` goes by
+if not KERAS3:
+    from keras_fed.keras_internals import keras2
+
+SAVE_COUNTERS = ("_batches_seen_since_last_saving",)  # a ModelCheckpoint counts towards a numeric `save_freq` in it
 _SHARED = "_keras_fed_shared"
 _TRACES = ("train_function", "test_function", "predict_function", "train_tf_function")
+# Attributes that Keras changes by itself, and that have no effect on a traced step.
 _BOOKKEEPING = {
     *_TRACES,
-    # What a call notes.
+    # Set by a call.
     *("built", "_built", "_called", "_losses", "_loss_ids", "_losses_override", "_thread_local", "_build_shapes_dict"),
     *("_build_input_shape", "_saved_model_inputs_spec", "_saved_model_arg_spec", "_parent_path", "_path"),
-    # What `fit`, `evaluate` and `predict` note.
+    # Set by `fit`, `evaluate` and `predict`.
     *("stop_training", "stop_evaluating", "stop_predicting", "_eval_epoch_iterator", "_eval_data_handler"),
     *("_call_result", "_allow_sum_over_batch_size", "_weight_decay_by_var_key"),
-    # What is made of the arguments of `compile` at the first step.
+    # Made from the arguments of `compile` at the first step.
     *("_compile_config", "_compile_loss", "_compile_metrics", "compiled_loss", "compiled_metrics", "_num_labels"),
     # Indexes of what other attributes hold, and the wiring of a functional model, which is fixed.
     *("_tracker", "_obj_reference_counts_dict", "_inbound_nodes", "_outbound_nodes", "_inbound_nodes_value"),
@@ -36,18 +41,18 @@ _BOOKKEEPING = {
 
 
 def layers(model: Any) -> list[Any]:
-    """The model and every layer in it, at any depth."""
+    """Returns the model and every layer in it, at any depth."""
     return list(model._flatten_layers())
 
 
 def metrics(model: keras.Model) -> list[Any]:
-    """The model's metrics, with those that Keras 3 bundles at `compile` taken out of their bundle."""
+    """Returns the model's metrics one by one. Keras 3 lists those given to `compile` as a single bundle."""
     bundle: Any = getattr(model, "_compile_metrics", None)
     return [inner for metric in model.metrics for inner in (metric.metrics if metric is bundle else [metric])]
 
 
 def state_of(metric: Any) -> list[Any]:
-    """Keras 3 does not track the plain `tf.Variable`s of a metric."""
+    """Returns a metric's variables, including plain `tf.Variable`s, which Keras 3 does not track."""
     return distinct([*metric.variables, *vars(metric).values()])
 
 
@@ -56,21 +61,21 @@ def metric_variables(model: keras.Model) -> list[Any]:
 
 
 def weights(model: keras.Model) -> list[Any]:
-    """The model's weights, less what Keras 2 counts among them: metric state, and tf-idf weights of open size."""
+    """Returns the model's weights, without the metric state and tf-idf weights of open size that Keras 2 lists."""
     state = {id(v) for v in metric_variables(model)}
     listed = model.weights if KERAS3 or model.built else [v for layer in model.layers for v in layer.weights]
-    untracked = [v for v in held_variables(model) if isinstance(v, tf.Variable) and v.trainable] if KERAS3 else []
+    untracked = [v for v in held_variables(model) if isinstance(v, PLAIN_VARIABLES) and v.trainable] if KERAS3 else []
     sized = (v for v in distinct([*listed, *untracked]) if v.trainable or None not in tuple(v.shape))
     return [v for v in sized if id(v) not in state]
 
 
 def model_variables(model: keras.Model) -> list[Any]:
-    """In Keras 3 these include the state of seed generators. Keras 2 has none there, and raises if it is unbuilt."""
+    """Returns the list in which Keras 3 has the state of seed generators. It is empty for Keras 2, which has none."""
     return model.variables if KERAS3 else []
 
 
 def weights_of(layer: Any) -> list[Any]:
-    """Those of a layer and of all inside it, which need not be built."""
+    """Returns the weights of a layer and of all layers inside it. They need not be built."""
     names = (
         ("_trainable_variables", "_non_trainable_variables")
         if KERAS3
@@ -80,21 +85,22 @@ def weights_of(layer: Any) -> list[Any]:
 
 
 def stored_weights(model: keras.Model) -> list[Any]:
-    """The model's weights, in an order that freezing layers does not change."""
+    """Returns the model's weights, in an order that freezing layers does not change."""
     listed = weights(model)
     known = set(map(id, listed))
     return distinct([*(weight for weight in weights_of(model) if id(weight) in known), *listed])
 
 
 def held_variables(model: keras.Model) -> list[Any]:
-    """Those in its layers' attributes. Some are no weights: an RNN's states, and in Keras 3 any `tf.Variable`."""
+    """Returns the variables in the layers' attributes. Some, such as an RNN's states, are not among the weights."""
     values = [value for layer in layers(model) for value in vars(layer).values()]
     lists = [value if isinstance(value, list) else [value] for value in values]
-    return distinct([item for items in lists if items and not np.isscalar(items[0]) for item in items])  # no vocabulary
+    # A list of scalars holds no variables, and may be a long vocabulary.
+    return distinct([item for items in lists if items and not np.isscalar(items[0]) for item in items])
 
 
 def settings_of(holder: Any) -> dict[str, Any]:
-    """The attributes of a layer, weight, loss, metric, optimizer or other object, less Keras's bookkeeping."""
+    """Returns the attributes of a layer, weight, loss, metric or other object, without Keras's bookkeeping."""
     if is_variable(holder):
         return {name: getattr(holder, name, None) for name in ("trainable", "regularizer", "constraint")}
     return {
@@ -105,10 +111,12 @@ def settings_of(holder: Any) -> dict[str, Any]:
 
 
 def is_symbolic(value: Any) -> bool:
-    """Whether it is a tensor of a graph or of the functional API, which has no value."""
-    if isinstance(value, tf.__internal__.CompositeTensor):
-        return any(map(tf.is_symbolic_tensor, tf.nest.flatten(value, expand_composites=True)))
-    return tf.is_symbolic_tensor(value) or type(value).__name__.endswith("KerasTensor")
+    """Returns whether this is a tensor without a value, as those of a graph or of the functional API are."""
+    if type(value).__name__.endswith("KerasTensor"):
+        return True
+    if (tf := loaded_tensorflow()) is None or tf.nest.is_nested(value):
+        return False
+    return any(map(tf.is_symbolic_tensor, tf.nest.flatten(value, expand_composites=True)))
 
 
 def forget_traces(model: keras.Model) -> None:
@@ -119,7 +127,8 @@ def forget_traces(model: keras.Model) -> None:
 
 
 def model_resources(model: keras.Model) -> list[Any]:
-    """What a SavedModel must hold beside variables: hash tables, their files, and SavedModels that layers wrap."""
+    """Returns what a SavedModel must hold besides variables: hash tables, their files, and wrapped SavedModels."""
+    tf = loaded_tensorflow()
     held = [item for layer in layers(model) for value in vars(layer).values() for item in _items(value)]
     kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)
     return [item for item in held if isinstance(item, kinds) or hasattr(item, "tensorflow_git_version")]
@@ -132,12 +141,16 @@ def _items(value: Any) -> list[Any]:
 
 
 def other_optimizers(model: keras.Model) -> dict[str, Any]:
-    """Those that a custom step keeps in attributes of its own."""
+    """Returns, by attribute, the optimizers that a model with its own step holds besides `model.optimizer`."""
     return {name: value for name, value in vars(model).items() if is_optimizer(value) and name != "optimizer"}
 
 
 def use_eager_classes(model: keras.Model) -> None:
-    """When TFF makes a layer in a graph, Keras 2 turns its whole class into that of TensorFlow 1, until the next."""
+    """Switches the classes of the model's layers back to their behaviour under TensorFlow 2.
+
+    When TFF makes a layer in a graph, Keras 2 gives that layer's whole class the base class for TensorFlow 1. It stays
+    until another instance is made.
+    """
     if not KERAS3:
         for layer in layers(model):
             layer.__new__(type(layer))
@@ -152,50 +165,53 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
 
 
 def compile_state(model: keras.Model) -> tuple[Any, ...]:
-    """Objects that `compile` replaces."""
+    """Returns objects that every `compile` replaces, so that their identity shows a new one."""
     return getattr(model, "optimizer", None), getattr(model, "_compile_config", None)
 
 
 def overrides(model: keras.Model, method: str) -> bool:
+    """Returns whether the model has its own version of this method of `keras.Model`."""
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
 
 
 def declared_inputs(model: keras.Model) -> Any:
-    """The nest of `keras.Input`s that the user gave the model, or None if they gave none."""
+    """Returns the nest of `keras.Input`s that the user gave the model, or None if they gave none."""
     if not KERAS3:
         declared = model._is_graph_network and getattr(model, "_has_explicit_input_shape", True)
-        return model._nested_inputs if declared else None
+        return model.input if declared else None
     if not isinstance(model, keras.Sequential):
-        return getattr(model, "_inputs_struct", None)
-    inputs = getattr(model._functional, "_inputs_struct", None)
+        return model.input if isinstance(model, keras.Function) else None
+    inputs = None if model._functional is None else model._functional.input
     # A Sequential that was built by a call makes up an Input with the shape of that very batch.
-    return None if inputs is None or any(i.shape[0] is not None for i in tf.nest.flatten(inputs)) else inputs
+    return None if inputs is None or any(i.shape[0] is not None for i in tree.flatten(inputs)) else inputs
 
 
 def outputs(model: keras.Model) -> Any:
-    """The nest of symbolic outputs of a functional or built Sequential model."""
+    """Returns the nest of symbolic outputs of a functional or built Sequential model."""
     return getattr(model, "_functional", model).output
 
 
 def input_kind(tensor: Any) -> str:
+    """Returns whether a `keras.Input` is "dense", "sparse" or "ragged"."""
     if KERAS3:
         return "sparse" if tensor.sparse else "ragged" if getattr(tensor, "ragged", False) else "dense"
-    return {tf.SparseTensorSpec: "sparse", tf.RaggedTensorSpec: "ragged"}.get(type(tensor.type_spec), "dense")
+    return keras2.input_kind(tensor)
 
 
 def is_optional(tensor: Any) -> bool:
+    """Returns whether a `keras.Input` was made with `optional=True`."""
     return KERAS3 and bool(getattr(tensor._keras_history.operation, "optional", False))
 
 
 def sharing_objects() -> contextlib.AbstractContextManager[Any]:
-    """Makes a layer that nested models share one object again when a config is read."""
+    """Returns a scope for writing or reading a config, in which a layer that nested models share stays one object."""
     from keras.src.saving.serialization_lib import ObjectSharingScope
 
     return ObjectSharingScope()
 
 
-def batch_counters(model: keras.Model) -> list[tf.Variable]:
-    """Keras 2's TensorBoard callback takes the step of a batch's metrics from the model."""
+def batch_counters(model: keras.Model) -> list[Any]:
+    """Returns the variables in which Keras 2's TensorBoard callback looks up the step of a batch's metrics."""
     return [] if KERAS3 else [model._train_counter]
 
 
@@ -204,27 +220,27 @@ def tensorboard_writer(callback: keras.callbacks.TensorBoard, phase: str) -> Any
 
 
 def mark_shared(tensor: Any) -> None:
-    """Tells `run_step` that this input's length is not the size of the batch. Keras notes masks in the same way."""
+    """Marks an input whose length is not the size of the batch, for `run_step`. Keras attaches masks in this way."""
     setattr(tensor, _SHARED, True)
 
 
 def run_step(model: keras.Model, training: bool, batch: Any) -> Any:
-    """The model's own step.
+    """Runs the model's own `train_step` or `test_step`, with each reported loss weighted by the true batch size.
 
-    Keras 3 weighs the loss of each of several outputs by the static size of the batch, and where a trace has none it
-    counts a short batch like a full one. Here it gets the real size. It weighs the whole loss by the length of the
-    first input, which here is the first that is not shared.
+    Keras 3 gets that weight wrong in two cases. For the loss of each of several outputs it takes the static size, so
+    that in a trace without one a short batch counts like a full one. For the total loss it takes the length of the
+    first input, which may be one that all examples share.
     """
     step = model.train_step if training else model.test_step
     losses: Any = getattr(model, "_compile_loss", None)
-    parts = [part for part in tf.nest.flatten(batch) if part is not None]
+    parts = [part for part in _flatten(batch) if part is not None]
     first = next(part for part in parts if not hasattr(part, _SHARED))
 
     def weigh(update: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
-        return update(value, sample_weight=tf.shape(first)[0] if sample_weight is None else sample_weight)
+        return update(value, sample_weight=_length(first) if sample_weight is None else sample_weight)
 
     def reweigh(update: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
-        return update(value, sample_weight=None if sample_weight is None else tf.shape(first)[0])
+        return update(value, sample_weight=None if sample_weight is None else _length(first))
 
     def build(*args: Any) -> None:
         keras_build(*args)
@@ -242,3 +258,12 @@ def run_step(model: keras.Model, training: bool, batch: Any) -> Any:
             patch()
             patches.enter_context(attributes(losses, build=build))
         return step(batch)
+
+
+def _flatten(batch: Any) -> list[Any]:
+    return (loaded_tensorflow().nest if ON_TENSORFLOW else tree).flatten(batch)
+
+
+def _length(tensor: Any) -> Any:
+    """Returns the size of the first axis. On TensorFlow it is a tensor, since a trace may serve any size."""
+    return loaded_tensorflow().shape(tensor)[0] if ON_TENSORFLOW else tensor.shape[0]

@@ -1,4 +1,4 @@
-"""Keras variables, and the `tf.Variable`s inside them."""
+"""Identifies and describes the variables of a Keras model."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -6,29 +6,37 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_fed.keras_internals.version import KERAS3
+from keras_fed.keras_internals.version import KERAS3, ON_TENSORFLOW
+from keras_fed.plumbing.frameworks import loaded_tensorflow
+
+if not KERAS3:
+    from keras_fed.keras_internals import keras2
+
+# On the TensorFlow backend, a model may also hold variables that Keras has not wrapped.
+PLAIN_VARIABLES = (loaded_tensorflow().Variable,) if ON_TENSORFLOW else ()
+_VARIABLES = (*PLAIN_VARIABLES, keras.Variable) if KERAS3 else PLAIN_VARIABLES
+_SEED_STATES = "seed_generator_state", "StateVar"  # what a `SeedGenerator` and a `tf.random.Generator` name theirs
 
 
-def tf_variable(variable: Any) -> tf.Variable:
-    """The `tf.Variable` that holds a Keras variable's value, without a cast. Of mirrored ones, the first."""
+def tf_variable(variable: Any) -> Any:
+    """Returns the `tf.Variable` that holds a variable's value on TensorFlow. Of mirrored copies, it is the first."""
     held = _held(variable)
     return getattr(held, "_primary", held)
 
 
 def storage(variable: Any) -> Any:
     """Returns the object that holds a variable's value. Two variables are the same if their storage is."""
-    return tf_variable(variable)
+    return tf_variable(variable) if ON_TENSORFLOW else variable
 
 
 def dtype_of(variable: Any) -> np.dtype:
     """Returns the type in which a variable is stored, whatever it is cast to when a layer reads it."""
-    return np.dtype(tf_variable(variable).dtype.as_numpy_dtype)
+    return np.dtype(tf_variable(variable).dtype.as_numpy_dtype if ON_TENSORFLOW else variable.dtype)
 
 
-def mirrored_copies(variable: Any) -> tuple[tf.Variable, ...]:
-    """One per device of the strategy that it was made under."""
+def mirrored_copies(variable: Any) -> tuple[Any, ...]:
+    """Returns the variable's `tf.Variable` on each device of the strategy that it was made under."""
     held = _held(variable)
     return held.values if hasattr(held, "_primary") else (held,)
 
@@ -38,36 +46,45 @@ def _held(variable: Any) -> Any:
 
 
 def is_variable(value: Any) -> bool:
-    return isinstance(value, (tf.Variable, keras.Variable) if KERAS3 else tf.Variable)
+    return isinstance(value, _VARIABLES)
 
 
 def path(variable: Any) -> str:
+    """Returns the variable's name with those of its layers, for messages. Two variables may have the same."""
     return getattr(variable, "path", None) or variable.name.removesuffix(":0")
 
 
 def distinct(variables: Sequence[Any]) -> list[Any]:
-    """Each variable once. Keras 2 also lists vocabularies among the weights; those are dropped."""
+    """Returns each variable once. It drops all other values, such as the vocabularies among Keras 2's weights."""
     first: dict[int, Any] = {}
     for variable in filter(is_variable, variables):
-        first.setdefault(id(tf_variable(variable)), variable)
+        first.setdefault(id(storage(variable)), variable)
     return list(first.values())
 
 
 def set_trainable(weight: Any, trainable: bool) -> None:
-    """In Keras 2 only layers can be frozen."""
+    """Freezes or unfreezes one weight. It does nothing in Keras 2, where only layers can be frozen."""
     if KERAS3 and weight.trainable != trainable:
         weight.trainable = trainable
 
 
 def is_seed_state(variable: Any) -> bool:
-    return tf_variable(variable).name.rsplit("/")[-1].startswith(("seed_generator_state", "StateVar"))
+    """Returns whether the variable is the state of a random generator.
+
+    A variable has no link to its generator, and a global generator or one in a closure cannot be reached from the
+    model. So this goes by the name and the form that generators give their state.
+    """
+    held = storage(variable)
+    return (
+        held.name.rsplit("/")[-1].startswith(_SEED_STATES) and len(held.shape) == 1 and dtype_of(variable).kind in "iu"
+    )
 
 
 def stand_in(weight: Any, shape: tuple[int, ...]) -> Any:
-    """A variable that an optimizer takes for `weight`, but of another shape."""
-    dtype = tf_variable(weight).dtype.name
+    """Returns a variable of another shape, with the type and the name of `weight`, for an optimizer to train."""
+    dtype = dtype_of(weight).name
     if not KERAS3:
-        return tf.Variable(tf.zeros(shape, dtype), name=path(weight))
+        return keras2.zero_variable(shape, dtype, path(weight))
     variable = keras.Variable("zeros", shape=shape, dtype=dtype, name=weight.name)
     variable._path = weight.path
     return variable
@@ -75,14 +92,15 @@ def stand_in(weight: Any, shape: tuple[int, ...]) -> Any:
 
 @contextlib.contextmanager
 def resizable(row_counts: Sequence[int]) -> Iterator[dict[int, int]]:
-    """Variables made here with one of these row counts can later hold any number of rows.
+    """Returns a scope in which a new `tf.Variable` with one of these row counts can later hold any number of rows.
 
     Yields a mapping from the `id` of each such `tf.Variable` to the row count that it was made with.
     """
+    tf = loaded_tensorflow()
     made: dict[int, int] = {}
     created = []
 
-    def create(next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
+    def create(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         value = kwargs["initial_value"]
         value = tf.convert_to_tensor(value() if callable(value) else value, kwargs.get("dtype"))
         kwargs["initial_value"] = value
@@ -102,7 +120,7 @@ def resizable(row_counts: Sequence[int]) -> Iterator[dict[int, int]]:
 
 @contextlib.contextmanager
 def attributes(holder: Any, **values: Any) -> Iterator[None]:
-    """Sets attributes for a while, unseen by Keras's tracking of layers and variables."""
+    """Sets attributes until the block ends, bypassing Keras's tracking of layers and variables."""
     before = {name: vars(holder)[name] for name in values if name in vars(holder)}
     vars(holder).update(values)
     try:

@@ -1,4 +1,4 @@
-"""Which Keras this is."""
+"""Tells which version of Keras is installed, and which backend it runs on."""
 
 import re
 
@@ -9,6 +9,7 @@ from keras_fed.errors import ModelError
 KERAS3 = int(keras.__version__.split(".")[0]) >= 3
 _OLDEST_KERAS3 = (3, 7)  # as in setup.cfg
 
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 AUTOGRAPH = not KERAS3  # whether `model.fit` converts Python control flow
 
 

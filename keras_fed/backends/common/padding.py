@@ -16,7 +16,7 @@ from keras_fed import backends
 from keras_fed.backends.probes_contract import MadeUpCall
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, ColumnSpec
-from keras_fed.keras_internals import tree
+from keras_fed.data import trees
 from keras_fed.plumbing.muting import muted
 
 PADDED = "padded"
@@ -30,7 +30,7 @@ _EXAMPLES, _PADDING = 2, 3
 
 def list_inputs(signature: Signature) -> list[str]:
     """Returns the inputs that are padded to the longest list of each batch."""
-    specs = {name: signature.specs[name] for name in tree.flatten(signature.structure[0]) if name}
+    specs = {name: signature.specs[name] for name in trees.flatten(signature.structure[0]) if name}
     return [name for name, spec in specs.items() if spec.kind == "dense" and spec.of_rows().shape[:1] == (None,)]
 
 
@@ -82,7 +82,7 @@ class _PaddingTrial:
         self, model: keras.Model, signature: Signature, lists: list[str], samples: Mapping[str, np.ndarray]
     ) -> None:
         self._model, self._lists = model, lists
-        specs = {name: signature.specs[name].of_rows() for name in tree.flatten(signature.structure[0]) if name}
+        specs = {name: signature.specs[name].of_rows() for name in trees.flatten(signature.structure[0]) if name}
         self._signature = Signature((signature.structure[0], None, None), specs)
         self._values = {name: _some_list(specs[name], samples.get(name)) for name in lists}
         self._functions: dict[frozenset[str], MadeUpCall | None] = {}

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_fed import keras_internals
 from keras_fed.backends.probes_contract import Vocabulary, WordRows, example_shape, made_up_column
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow import batches, tf_internals
 from keras_fed.backends.tensorflow.sparsity.row_analysis import SEGMENT_READS, SPARSE_MATMUL
 from keras_fed.backends.tensorflow.tracing import control_flow, trace
 from keras_fed.backends.tensorflow.tracing.graph import LOOKUPS, READS, Graph, Node, Override, Value, is_row_gather
@@ -49,7 +49,7 @@ class GraphIdReads:
         self.signature = signature
         with muted():
             self.graph, self.captured = (_trace_step if training else _trace_call)(model, signature)
-        self._columns = dict(zip(self.graph.inputs, (name for name, _ in signature.parts()), strict=False))
+        self._columns = dict(zip(self.graph.inputs, (array.column for array in signature.arrays()), strict=False))
         self._stand_ins = {node: override for node in self.graph.nodes if (override := _stand_in(node))}
         self._encoders = [node for node in self.graph.nodes if node.type in _ENCODERS]
         self.reads: dict[int, list[Value]] = {}
@@ -229,9 +229,9 @@ def _gather_within(listed: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
 
 def _trace_call(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Value, tf.Tensor]]:
     def call(*parts: tf.Tensor) -> Any:
-        return model(keras.utils.unpack_x_y_sample_weight(signature.assemble(parts))[0], training=False)
+        return model(keras.utils.unpack_x_y_sample_weight(batches.assemble(signature, parts))[0], training=False)
 
-    specs = [spec for _, spec in signature.parts()]
+    specs = batches.tensor_specs(signature)
     traced = tf.function(call, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*specs)
     graph = Graph(traced.graph)
     return graph, dict(zip(graph.inputs[len(specs) :], traced.captured_inputs, strict=True))

@@ -1,10 +1,10 @@
-"""Tries a model on a form of batch: traces its step, or runs its call with made-up weights."""
+"""Tries a model on a form of batch: traces its step or its call, or runs the call with made-up weights."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
+from keras_fed.backends.tensorflow import batches
 from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Override, Value, is_row_gather
 from keras_fed.data.batches.signature import Signature
@@ -33,6 +34,32 @@ def can_trace_step(model: keras.Model, signature: Signature, training: bool) -> 
     return True
 
 
+def output_lengths(model: keras.Model, signature: Signature, lengths: Mapping[str, int]) -> set[int | None] | None:
+    """Returns the first dimensions of the model's outputs, given those of its dense inputs by column.
+
+    Returns None if the model cannot be traced on inputs of these lengths.
+    """
+    rows = Signature(signature.structure, {name: spec.of_rows() for name, spec in signature.specs.items()})
+    specs = [
+        tf.TensorSpec((lengths.get(array.column), *spec.shape[1:]), spec.dtype)
+        if rows.specs[array.column].kind == "dense"
+        else spec
+        for array, spec in zip(rows.arrays(), batches.tensor_specs(rows), strict=True)
+    ]
+    found: set[int | None] = set()
+
+    def call(*parts: tf.Tensor) -> None:
+        outputs = model(keras.utils.unpack_x_y_sample_weight(batches.assemble(rows, parts))[0])
+        found.update(output.shape[0] for output in tf.nest.flatten(outputs) if output.shape.rank != 0)
+
+    with muted():
+        try:
+            tf.function(call, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*specs)
+        except Exception:  # whatever the user's code raises on symbolic tensors
+            return None
+    return found
+
+
 def made_up_call(model: keras.Model, signature: Signature) -> _Forward | None:
     """Returns the model's call with made-up weights, or None if the model cannot take such batches."""
     try:
@@ -45,10 +72,10 @@ class _Forward:
     """The contract's `MadeUpCall`: the traced call, with its reads of weights replaced."""
 
     def __init__(self, model: keras.Model, signature: Signature) -> None:
-        names, self._specs = zip(*signature.parts(), strict=True)
+        names, self._specs = [array.column for array in signature.arrays()], batches.tensor_specs(signature)
 
         def call(*parts: tf.Tensor) -> list[tf.Tensor]:
-            outputs = model(keras.utils.unpack_x_y_sample_weight(signature.assemble(parts))[0], training=False)
+            outputs = model(keras.utils.unpack_x_y_sample_weight(batches.assemble(signature, parts))[0], training=False)
             return [tf.cast(tf.convert_to_tensor(output), tf.float32) for output in tf.nest.flatten(outputs)]
 
         traced = tf.function(call, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*self._specs)

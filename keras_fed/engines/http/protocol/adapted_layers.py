@@ -1,4 +1,4 @@
-"""What the server's preprocessing layers have learnt, on its way to workers whose own are not adapted."""
+"""Carries what the server's preprocessing layers have learnt to workers, whose own layers are not adapted."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class AdaptedLayers:
 
     Attributes:
         content: JSON text.
-        version: Its digest, which tasks name, so that a worker fetches each content once.
+        version: Its digest. Every task names it, so that a worker fetches the content only when it changes.
     """
 
     content: bytes
@@ -31,7 +31,11 @@ class AdaptedLayers:
 
     @classmethod
     def of(cls, model: keras.Model, described: Mapping[str, Any] | None = None) -> AdaptedLayers:
-        """With `described`, the layers are all adapted, and a worker's model must come out as that says."""
+        """Collects what the model's layers have learnt.
+
+        Args:
+            described: Once all layers are adapted, the model's description, which a worker's model must then match.
+        """
         content = json.dumps({"layers": layers.learnt(model), "model": described}).encode()
         return cls(content, hashlib.sha256(content).hexdigest()[:32])
 
@@ -40,14 +44,14 @@ class AdaptedLayers:
 
 
 def take(message: Message, model: keras.Model) -> Mapping[str, Any] | None:
-    """Adapts a worker's model, and gives the description of the server's if that has come along."""
+    """Adapts a worker's model. Returns the description of the server's model, if the message has one."""
     content = json.loads(message.tensors["json"].tobytes())
     layers.apply(model, content["layers"])
     return content["model"]
 
 
 def require_same(servers: Mapping[str, Any], model: keras.Model) -> None:
-    """Compares as much as the server has described. The store never sees the worker's model once it is adapted."""
+    """Raises unless the worker's model matches the server's description. The store checks only the unadapted model."""
     ours = description.of(model)
     if found := description.difference({**ours, **servers}, ours):
         raise EngineError(description.refusal_text(found))

@@ -1,4 +1,4 @@
-"""One pass of `fed.adapt` while workers are at it."""
+"""The store's side of one pass of `fed.adapt`, from posting it until the workers have answered."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import Any
 from keras_fed.adaptation.request import Statistics
 from keras_fed.engines.http.protocol import results, wire
 from keras_fed.engines.http.protocol.adapted_layers import AdaptedLayers
-from keras_fed.engines.http.protocol.wire import Message, malformed
-from keras_fed.engines.http.store.limits import Limits
+from keras_fed.engines.http.protocol.wire import Limits, Message, malformed
 from keras_fed.engines.http.store.posted_task import PostedTask
 from keras_fed.errors import DataError
 
