@@ -1,36 +1,28 @@
-"""What the two ways of running clients' steps, compiled and plain, have in common."""
+"""What a backend must provide. Code above this package uses nothing else of a framework."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import keras
 import numpy as np
 
+from keras_fed.backends.common.metrics import MetricState
 from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.row_finder import RowFinder
+from keras_fed.backends.common.row_finder import TableReads as TableReads
+from keras_fed.backends.config import Config
 from keras_fed.backends.probes_contract import Probes
 from keras_fed.backends.processes_contract import Processes
 from keras_fed.backends.variables_contract import Devices, Steps, Variables
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
-from keras_fed.data.batches.batching import PackedBatches
+from keras_fed.data.batches.batching import ClientBatches, PackedBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import PackedTensor
-
-
-@dataclasses.dataclass(frozen=True)
-class TableReads:
-    """The rows of one table that several clients read."""
-
-    rows: np.ndarray  # each client's, sorted
-    starts: np.ndarray  # where each client's rows start, and the end
-    local: list[PackedTensor]  # per lookup, its ids as positions among the client's rows
-    real: np.ndarray | None = None  # False for a row that only our padding reads
-
-    def owners(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +35,7 @@ class CompactTable:
     rows: np.ndarray  # their ids, without any for proxy rows
 
     def of_client(self, number: int, first_batch: int, end_batch: int) -> CompactTable:
-        """Without the ids."""
+        """Returns one client's slice of the table, leaving out the row ids."""
         start, end = self.starts[number : number + 2]
         local = [part.of_batches(first_batch, end_batch) for part in self.local]
         values = {i: rows[start:end] for i, rows in self.values.items()}
@@ -75,24 +67,47 @@ class PackedPiece(NamedTuple):
     batches: PackedBatches
     tables: Mapping[Table, CompactTable]
     continues: bool = False  # whether its first epoch is the rest of the previous piece's last
-    loop: Any = None  # the compiled loop whose step takes these batches
+    loop: Any = None  # the loop whose step takes these batches
 
 
 Pieces = Callable[[], Iterator[PackedPiece]]  # each call goes through one client's work from the start
 
 
-class Loop(Protocol):
-    """Runs the local steps of several clients."""
+class Loop:
+    """Runs the local steps of several clients. The defaults are those of a loop with no fast path.
 
-    columns: list[str]  # those that the step uses
-    threads: bool  # whether several replicas may run at once
-    is_fast: bool  # whether this round runs on a fast path, which makes it a `FastLoop`
+    Attributes:
+        columns: The columns of the data that the step uses.
+        threads: Whether several replicas may run at once.
+        one_thread: Set by the engine when all cores run clients, so that each op should keep to one thread.
+        stacks: Whether neighbours in a call that have the same batch sizes share a step.
+        one_size: Whether all batches of a call must have one size, so that clients run in pieces.
+        is_fast: Whether this round runs on a fast path, such as XLA or stacks. Only its finite results count:
+            clients with any other result run again on the `careful` loop.
+        fast_path_errors: The errors with which a fast path may fail.
+        rounds_before_xla: How many more rounds it is to run without XLA.
+    """
+
+    columns: list[str]
+    threads = False
+    one_thread = False
+    stacks = False
+    one_size = False
+    is_fast = False
+    fast_path_errors: tuple[type[Exception], ...] = ()
+    rounds_before_xla = 0
 
     def describe(self) -> str:
-        """A sentence on how the last round ran, or the next will."""
+        """Returns a sentence on how the last round ran, or the next will."""
+        raise NotImplementedError
+
+    def suited_to(self, group: Sequence[ClientBatches], batch_size: int) -> Loop:
+        """Returns the form of this loop that is quickest for these clients."""
+        return self
 
     def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
         """Takes note of the global weights and the round's learning rate."""
+        raise NotImplementedError
 
     def run(
         self,
@@ -101,20 +116,29 @@ class Loop(Protocol):
         states: Mapping[Key, np.ndarray],
         replica: int,
     ) -> LoopResults:
-        """Runs each client in turn, from a fresh optimizer and the global weights.
+        """Runs each client from a fresh optimizer and the global weights.
 
         `states` has an entry per client for each dense local weight, and for each payload that stays on the client.
         """
+        raise NotImplementedError
 
+    def run_pieces(self, seed: int, pieces: Pieces, states: Mapping[Key, np.ndarray], replica: int) -> LoopResults:
+        """Runs one client in several calls, between which it keeps its weights and its optimizer."""
+        raise NotImplementedError
 
-class FastLoop(Loop, Protocol):
-    """A loop under XLA or with stacked clients. Only its finite results count: it has no say in how a client fails."""
+    def of_size(self, size: int) -> tuple[Loop, RowFinder]:
+        """Returns the loop and the row finder for batches of this size. Only a loop with `one_size` has them."""
+        raise NotImplementedError
 
     def careful(self) -> Loop:
-        """The loop that runs this round's clients one by one on TensorFlow's own kernels."""
+        """Returns the loop that runs this round's clients one by one, with no fast path."""
+        return self
 
     def give_up(self, error: Exception) -> None:
         """Ends the use of a fast path that has raised on clients with whom nothing is wrong."""
+
+    def has_used_xla(self) -> bool:
+        return False
 
 
 @dataclasses.dataclass(eq=False)
@@ -122,29 +146,59 @@ class Program:
     """What clients run for one kind of batch. A server whose clients are elsewhere needs only its plan and metrics."""
 
     plan: ModelPlan
-    metrics: Any
+    metrics: MetricState
     _make_loop: Callable[[], Loop]
-    last_loop: Loop | None = None  # `loop`, or its form for stacks of clients
+    _make_finder: Callable[[ModelPlan, Sequence[str]], RowFinder]
+    last_loop: Loop | None = None  # what `loop.suited_to` gave last
 
     @functools.cached_property
     def loop(self) -> Loop:
         return self._make_loop()
 
+    @functools.cached_property
+    def finder(self) -> RowFinder | None:
+        """Finds the rows that batches read. There is none for a step that could not be traced."""
+        return self._make_finder(self.plan, self.loop.columns) if self.plan.analysis else None
 
-def difference(after: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """A weight's change, in a type that can be averaged. It may take the memory of `after`."""
-    if after.dtype in (np.float32, np.float64):
-        return np.subtract(after, before, out=after if after.flags.writeable else None)
-    dtype = np.float64 if after.dtype.kind in "iub" else np.float32
-    return after.astype(dtype) - before.astype(dtype)
+
+class Compiler(Protocol):
+    """Turns a Keras model into a program for clients."""
+
+    def compile_program(
+        self, model: keras.Model, config: Config, signature: Signature, training: bool, samples: Sequence[ClientBatches]
+    ) -> Program:
+        """Compiles the model's step. If tracing fails, the step is tried on a batch of `samples`."""
+
+    def plan_without_data(
+        self, model: keras.Model, config: Config, signatures: Iterable[Signature]
+    ) -> ModelPlan | None:
+        """Returns the plan for training on the first of these kinds of batch that the model takes."""
+
+    def accepts(self, model: keras.Model, signature: Signature) -> bool:
+        """Whether the model can be called on these inputs. The call builds an unbuilt model."""
+
+    def runs_eagerly(self, model: keras.Model) -> bool:
+        """Whether the user has asked for steps to run op by op."""
+
+    def is_misfit(self, error: BaseException) -> bool:
+        """Whether an error says that data does not fit the model, which ends a run, and not that one client failed."""
 
 
 class Backend(NamedTuple):
     """All that keras_fed needs of a framework."""
 
+    compiler: Compiler
     variables: Variables
     devices: Devices
     probes: Probes
     steps: Steps
     processes: Processes
     make_batch: Callable[[Signature, Sequence[np.ndarray]], Any]  # one batch as the framework's tensors
+
+
+def difference(after: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """Returns a weight's change, in a type that can be averaged. It may reuse the memory of `after`."""
+    if after.dtype in (np.float32, np.float64):
+        return np.subtract(after, before, out=after if after.flags.writeable else None)
+    dtype = np.float64 if after.dtype.kind in "iub" else np.float32
+    return after.astype(dtype) - before.astype(dtype)

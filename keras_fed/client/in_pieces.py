@@ -13,9 +13,7 @@ from typing import Any
 import numpy as np
 
 from keras_fed.backends.common.plan import Table
-from keras_fed.backends.contract import CompactTable, LoopResults, PackedPiece, Program, TableReads
-from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop
-from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder
+from keras_fed.backends.contract import CompactTable, Loop, LoopResults, PackedPiece, Program, TableReads
 from keras_fed.core.update import Key
 from keras_fed.data.batches.batching import ClientBatches, PackedBatches
 from keras_fed.data.columns import PackedTensor, starts_of
@@ -26,9 +24,9 @@ _NO_ROWS = np.zeros(0, np.int64)
 class InPieces:
     """Finds rows and runs steps for the clients whose batches cannot all go into one call."""
 
-    def __init__(self, program: Program, finder: RowFinder | None) -> None:
-        self._program, self._finder = program, finder
-        self._sized = program.loop if isinstance(program.loop, SizedLoop) else None
+    def __init__(self, program: Program) -> None:
+        self._program, self._finder = program, program.finder
+        self._sized = program.loop if program.loop.one_size else None
 
     def suits(self, group: Sequence[ClientBatches]) -> bool:
         return self._sized is not None or any(client_batches.is_long for client_batches in group)
@@ -54,7 +52,7 @@ class InPieces:
 
     def run(
         self,
-        loop: Any,
+        loop: Loop,
         group: Sequence[ClientBatches],
         reads: Mapping[Table, TableReads],
         tables: Mapping[Table, CompactTable],
@@ -75,7 +73,7 @@ class InPieces:
             each.append(loop.run_pieces(client_batches.seed, pieces, own_states, replica))
         return LoopResults.join(each)
 
-    def _packed(self, loop: Any, client_batches: ClientBatches) -> Iterator[tuple[PackedBatches, bool, Any, Any]]:
+    def _packed(self, loop: Loop, client_batches: ClientBatches) -> Iterator[tuple[PackedBatches, bool, Any, Any]]:
         """Each piece's batches, whether it continues an epoch, and the loop and the finder that take it."""
         finder = self._finder
         for piece in client_batches.pieces(one_size=self._sized is not None):
@@ -85,7 +83,7 @@ class InPieces:
             yield dataclasses.replace(batches, first_step=piece.first_step), piece.continues, loop, finder
 
     def _with_rows(
-        self, loop: Any, client_batches: ClientBatches, tables: Mapping[Table, CompactTable], replica: int
+        self, loop: Loop, client_batches: ClientBatches, tables: Mapping[Table, CompactTable], replica: int
     ) -> Iterator[PackedPiece]:
         for batches, continues, taker, finder in self._packed(loop, client_batches):
             placed = {}

@@ -6,19 +6,15 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import tensorflow as tf
 
 from keras_fed import backends
 from keras_fed.algorithms import means
 from keras_fed.backends.common import diagnostics
 from keras_fed.backends.common.plan import ModelPlan, Table
-from keras_fed.backends.contract import CompactTable, FastLoop, Loop, Program, TableReads
-from keras_fed.backends.tensorflow.compiler import AllFailed, on_any
-from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder
+from keras_fed.backends.contract import CompactTable, Loop, Program, TableReads
 from keras_fed.client import shrinkage, traffic, validation
 from keras_fed.client.in_pieces import InPieces
 from keras_fed.client.local_weights import LocalWeights
@@ -83,8 +79,8 @@ class ClientTrainer:
     def __init__(self, program: Program) -> None:
         self.program, self.plan = program, program.plan
         self.loop: Loop = program.loop
-        self._finder = RowFinder(self.plan, self.loop.columns) if self.plan.step else None
-        self._pieces = InPieces(program, self._finder)
+        self._finder = program.finder
+        self._pieces = InPieces(program)
         self._metrics_checked = False
         dense = sum(
             weight.bytes for weight in self.plan.weights if not weight.sparse and (weight.changes or weight.local)
@@ -92,7 +88,7 @@ class ClientTrainer:
         self.dense_bytes = dense + self.plan.payload_bytes("up") + 2 * self.plan.payload_bytes("client")
         self._row_bytes: dict[str, int] = {}  # that an id in a column fetches
         for weight in self.plan.weights:
-            for name in self.plan.id_columns(weight.table) if weight.sparse and weight.table else ():
+            for name in weight.table.id_columns if weight.sparse and weight.table else ():
                 self._row_bytes[name] = self._row_bytes.get(name, 0) + weight.bytes // weight.shape[0]
 
     def memory(self, group: Sequence[ClientBatches]) -> int:
@@ -108,10 +104,9 @@ class ClientTrainer:
     def suited_to(self, task: Task, group: Sequence[ClientBatches]) -> ClientTrainer:
         """A trainer whose loop is the quickest for these clients."""
         chosen = copy.copy(self)
-        if isinstance(self.loop, CompiledLoop):
-            if not self._runs_in_pieces(group):
-                chosen.loop = self.loop.suited_to(group, full_size(group, task.batching))
-            self.program.last_loop = chosen.loop
+        if not self._runs_in_pieces(group):
+            chosen.loop = self.loop.suited_to(group, full_size(group, task.batching))
+        self.program.last_loop = chosen.loop
         return chosen
 
     def _runs_in_pieces(self, group: Sequence[ClientBatches]) -> bool:
@@ -124,15 +119,17 @@ class ClientTrainer:
     def check_metrics(self, task: Task, group: Sequence[ClientBatches], source: RowSource) -> None:
         """Raises, the first time, if the state of a metric of the user's does not add up."""
 
-        def probe(client_batches: ClientBatches, start: Sequence[tf.Tensor]) -> np.ndarray:
+        def probe(client_batches: ClientBatches, start: Sequence[Any]) -> np.ndarray:
             self.loop.start_round(dataclasses.replace(task, round=0), full_size(group, task.batching), start)
             return self._checked([client_batches.first_batch()], source, [NO_STATE], (), 0)[0].metrics[0]
 
         try:
             if not self._metrics_checked:
-                on_any(group, lambda client: self.program.metrics.check_adds_up(functools.partial(probe, client)))
+                diagnostics.on_any(
+                    group, lambda client: self.program.metrics.check_adds_up(functools.partial(probe, client))
+                )
             self._metrics_checked = True
-        except AllFailed:  # the round itself will report them
+        except diagnostics.AllFailed:  # the round itself will report them
             pass
 
     def run(
@@ -186,18 +183,18 @@ class ClientTrainer:
 
         Whenever anything goes wrong on a fast path, the clients run again without it, and that decides their outcome.
         """
-        loop, fast, failure = self.loop, cast(FastLoop, self.loop), None
+        loop, failure = self.loop, None
         if loop.is_fast:
             try:
                 results, reads = self._train(loop, *call)
                 if np.isfinite(results.metrics).all() and not validation.faults(results, self.program):
                     return results, reads, ()
-            except tf.errors.OpError as error:
+            except loop.fast_path_errors as error:
                 failure = error
-            loop = fast.careful()
+            loop = loop.careful()
         results, reads = self._train(loop, *call)
         if failure is not None:
-            fast.give_up(failure)
+            self.loop.give_up(failure)
         return results, reads, validation.faults(results, self.program)
 
     def _train(

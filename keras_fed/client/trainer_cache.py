@@ -8,14 +8,12 @@ from typing import Any
 
 import keras
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state, readiness, stand_ins
 from keras_fed.backends.common import diagnostics
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
-from keras_fed.backends.tensorflow.compiler import compile_program
-from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.trainer import ClientTrainer
 from keras_fed.core import settings
@@ -79,7 +77,7 @@ class TrainerCache:
         self._latest_key = self._current_key()
         if self.key != self._latest_key:
             loops = (trainer.loop for trainer in self._programs.values() if trainer is not None)
-            self._xla_losses += any(isinstance(loop, CompiledLoop) and loop.has_used_xla() for loop in loops)
+            self._xla_losses += any(loop.has_used_xla() for loop in loops)
             self._programs.clear()
             self.key = self._latest_key
 
@@ -106,7 +104,7 @@ class TrainerCache:
         program = self._program(group, task)
         if (trainer := self._programs[program]) is None:
             trainer = self._programs[program] = ClientTrainer(program)
-            if isinstance(trainer.loop, CompiledLoop) and self.config.jit_compile == "auto":
+            if self.config.jit_compile == "auto":
                 trainer.loop.rounds_before_xla = _ROUNDS_PER_LOSS * (self._xla_losses - 1)
         return trainer
 
@@ -134,8 +132,9 @@ class TrainerCache:
             readiness.check(self.model, signature)
             diagnostics.check_signatures(self.model, forms, task.training)
             config = self.config.for_reconstruction() if task.reconstructing else self.config
-            program = compile_program(self.model, config, signature, task.training, group)
-            if program.plan.step is not None and not program.plan.why_plain:
+            diagnostics.check_other_optimizers(self.model, config)
+            program = backends.active().compiler.compile_program(self.model, config, signature, task.training, group)
+            if program.plan.analysis is not None and not program.plan.why_plain:
                 diagnostics.warn_if_densified(program.plan, task.batching.batch_size or group[0].size)
             self._programs = dict(list(self._programs.items())[1 - _KEPT_PROGRAMS :]) | {program: None}
             self.key = self._latest_key = self._current_key()  # tracing may have built the model

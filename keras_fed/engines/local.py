@@ -21,8 +21,6 @@ from keras_fed.aggregation import Aggregator
 from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.backends.common import diagnostics
 from keras_fed.backends.contract import Program
-from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.loops.stacked_loop import StackedLoop
 from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.client import missing_values, rows_read
 from keras_fed.client.results import Failure
@@ -82,8 +80,7 @@ class LocalRunner:
             call.trainer.start_round(job.task, group)
             result.program = trainer.program
             calls, threads = self._divide(call.trainer, group)
-            if isinstance(loop := call.trainer.loop, CompiledLoop | StackedLoop):
-                loop.one_thread = 2 * min(len(calls), threads) > parallel.cores()
+            call.trainer.loop.one_thread = 2 * min(len(calls), threads) > parallel.cores()
             with contextlib.closing(parallel.in_parallel(call.run, calls, threads)) as parts:
                 for part in parts:
                     result.add(part, aggregator, job.details)
@@ -173,7 +170,7 @@ class LocalRunner:
         """The calls, and the number of threads that make them."""
         room = self._threads if self._devices else _REPLICA_BYTES // (trainer.dense_bytes or 1)
         threads = max(1, min(self._threads, room)) if trainer.loop.threads else 1
-        divide = _calls_of_stacks if isinstance(trainer.loop, StackedLoop) else _calls
+        divide = _calls_of_stacks if trainer.loop.stacks else _calls
         call_bytes = max(_CALL_BYTES, _TABLE_BYTES * min(len(trainer.plan.tables), 256))
         return divide(group, threads, trainer.memory(group) / call_bytes), threads
 
@@ -228,7 +225,7 @@ class _Call:
                 return self._in_halves(group, replica)
             if self.simulates:
                 missing_values.check_failed(group[0], program, run)
-            if diagnostics.is_misfit(error):
+            if backends.active().compiler.is_misfit(error):
                 raise diagnostics.explain(group[0], error) from error
             return RoundResult(failures=[Failure(group[0].client, error)])
         context = AggregationContext(job.task.round, program.plan.weights, TablesByPosition(program.plan, job.source))

@@ -3,17 +3,16 @@
 import math
 import re
 import warnings
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
+from keras_fed.algorithms.algorithm import overrides
 from keras_fed.backends.common.plan import ModelPlan
-from keras_fed.backends.tensorflow.loops.plain_loop import runs_eagerly
-from keras_fed.backends.tensorflow.misfits import is_misfit as is_misfit
-from keras_fed.backends.tensorflow.sparsity import table_analysis
+from keras_fed.backends.config import Config
 from keras_fed.data import names
 from keras_fed.data.batches.batching import ClientBatches
 from keras_fed.data.batches.signature import Signature
@@ -21,33 +20,17 @@ from keras_fed.data.columns import STRING, Sparse
 from keras_fed.data.matching import shared
 from keras_fed.data.matching.inputs import Examples
 from keras_fed.errors import DataError, DensifiedWarning, Error, ModelError, gist
-from keras_fed.plumbing.muting import muted
 
+T = TypeVar("T")
 _NOT_FINITE = "its update is not finite"
 
 
 def accepts(model: keras.Model, signature: Signature) -> bool:
-    """Whether the model can be called on these inputs."""
-    specs = [spec for _, spec in signature.parts()]
-
-    def call(*parts: tf.Tensor) -> None:
-        model(keras.utils.unpack_x_y_sample_weight(signature.assemble(parts))[0])
-
-    with muted():
-        try:
-            if runs_eagerly(model):
-                call(*(tf.zeros([size or 1 for size in spec.shape], spec.dtype) for spec in specs))
-            else:
-                tf.function(call, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*specs)
-        except MemoryError:
-            raise
-        except Exception:
-            return False
-    return True
+    return backends.active().compiler.accepts(model, signature)
 
 
 def check_signatures(model: keras.Model, signatures: list[Signature], training: bool) -> None:
-    """A trace that covers several forms of data would hide that the model cannot take one of them."""
+    """Refuses data without labels, and a form of data that the model cannot take, which a shared trace would hide."""
     first = signatures[0]
     step = "train_step" if training else "test_step"
     has_custom_loss = keras_internals.overrides(model, "compute_loss") or keras_internals.overrides(model, step)
@@ -56,8 +39,9 @@ def check_signatures(model: keras.Model, signatures: list[Signature], training: 
             f"Client {first.source!r} has no labels, but the model's loss needs them. "
             "Give each client's data as (x, y), or name a column with `label=`."
         )
-    if len(signatures) > 1 and not runs_eagerly(model):
-        verdicts = [accepts(model, signature) for signature in signatures]
+    compiler = backends.active().compiler
+    if len(signatures) > 1 and not compiler.runs_eagerly(model):
+        verdicts = [compiler.accepts(model, signature) for signature in signatures]
         if any(verdicts) and not all(verdicts):
             bad, good = signatures[verdicts.index(False)], signatures[verdicts.index(True)]
             raise DataError(
@@ -67,7 +51,7 @@ def check_signatures(model: keras.Model, signatures: list[Signature], training: 
 
 
 def check_class_weight(model: keras.Model, client_batches: ClientBatches) -> None:
-    """Keras takes the last axis of labels for one-hot classes, also where it has a class number for each step."""
+    """Refuses `class_weight` for labels with a class for each step, whose last axis Keras would read as one-hot."""
     for run in client_batches.epochs[-1]:
         labels = run.examples.labels()[0].values
         if labels.ndim < 2 or labels.shape[-1] < 2:
@@ -85,7 +69,7 @@ def check_class_weight(model: keras.Model, client_batches: ClientBatches) -> Non
 
 
 def not_finite(client_batches: ClientBatches) -> FloatingPointError:
-    """Why a client's update is not finite. It quotes no values, since a worker sends it to the server."""
+    """Returns the error for an update that is not finite. It quotes no values, since workers send it to the server."""
     if not (places := where_not_finite(client_batches)):
         return FloatingPointError(f"{_NOT_FINITE}, though its data is; lower the learning rate, or scale the data")
     return FloatingPointError(
@@ -104,7 +88,7 @@ def where_not_finite(client_batches: ClientBatches) -> str:
 
 
 def _table_columns(examples: Examples, name: str, marked: np.ndarray) -> list[Any]:
-    """The user's columns that the marked values came from: by name for a table, and by number for a plain matrix."""
+    """Returns the columns that the marked values came from: by name for a DataFrame, and by number for a matrix."""
     matrix = examples.matrices.get(name)
     if matrix is None:
         return np.flatnonzero(marked.any(axis=0)).tolist() if marked.ndim == 2 and marked.shape[1] > 1 else []
@@ -121,10 +105,11 @@ def _described(name: str, columns: list[Any]) -> str:
 
 
 def explain(client_batches: ClientBatches, error: BaseException) -> Error:
+    """Turns what the model raised on a client's data into an error that names the likely cause and its fix."""
     if re.search("No loss (to compute|found)", str(error)):
         return no_loss()
     examples = next(run.examples for epoch in client_batches.epochs for run in epoch)
-    for name in filter(None, tf.nest.flatten(examples.signature.structure[1])):
+    for name in filter(None, keras_internals.tree.flatten(examples.signature.structure[1])):
         if examples.columns[name].values.dtype == STRING:
             columns = list(examples.matrices[name].names) if name in examples.matrices else []
             return DataError(
@@ -154,12 +139,13 @@ def no_loss() -> ModelError:
 
 
 def warn_if_densified(plan: ModelPlan, batch_size: int) -> None:
-    assert plan.step is not None
+    """Warns of each sparse input that the step makes dense."""
+    assert plan.analysis is not None
     specs = plan.signature.specs
     sparse = [name for name, spec in specs.items() if spec.kind == "sparse"]
-    densified = table_analysis.densified_inputs(plan.step, sparse)
+    densified = plan.analysis.densified_inputs(sparse)
     # Lists of ids, and the weights of those ids, are only as wide as a list, and the table that they read is sparse.
-    list_shapes = {specs[name].shape for name in table_analysis.sparse_id_lists(plan.step)} if densified else set()
+    list_shapes = {specs[name].shape for name in plan.analysis.sparse_id_lists()} if densified else set()
     for name in densified:
         if specs[name].shape in list_shapes:
             continue
@@ -171,3 +157,34 @@ def warn_if_densified(plan: ModelPlan, batch_size: int) -> None:
             DensifiedWarning,
             stacklevel=2,
         )
+
+
+def check_other_optimizers(model: keras.Model, config: Config) -> None:
+    """Refuses a method that acts through `model.optimizer` for a model that trains with other optimizers too."""
+    others = list(keras_internals.other_optimizers(model))
+    if others and (config.only_local or overrides(config.algorithm, "gradients", "last_gradients", "end")):
+        what = "reconstruct" if config.only_local else type(config.algorithm).__name__
+        raise ModelError(
+            f"{what} acts through model.optimizer, but the model also keeps the optimizers {others}. Train with "
+            "model.optimizer alone, or use FedAvg."
+        )
+
+
+class AllFailed(Exception):
+    """Every client that was tried broke down."""
+
+    def __init__(self, first: Exception) -> None:
+        self.first = first
+
+
+def on_any(group: Sequence[ClientBatches], function: Callable[[ClientBatches], T]) -> T:
+    """Returns the function's result for the first client on which it does not fail."""
+    errors = []
+    for client_batches in group:
+        try:
+            return function(client_batches)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            errors.append(error)
+    raise AllFailed(errors[0])

@@ -4,46 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_fed import keras_internals
+from keras_fed.algorithms import payloads
+from keras_fed.algorithms.algorithm import HOOKS, Algorithm, overrides
+from keras_fed.backends.common import sparsity
+from keras_fed.backends.common.sparsity import StepAnalysis, Table
 from keras_fed.backends.config import Config
 from keras_fed.core.plan import Plan, Weight
 from keras_fed.data.batches.signature import Signature
-
-
-@dataclasses.dataclass(eq=False)
-class Table:
-    """Weights that the model reads only by rows, by the same ids."""
-
-    space: Any
-    hidden_ids: str | None = None  # why the rows that a client reads cannot be known before it trains
-    drawn: bool = False  # whether the model draws some of its ids at random
-    moves_unread: str | None = None  # why rows that a client never reads change other than by a common factor
-    dense: str | None = None  # any other reason to send it whole
-    could_be_sparse: bool = False  # it travels whole only because of how the run was asked to go
-    shrinks: set[int] = dataclasses.field(default_factory=set)  # `id`s of weights whose unread rows shrink
-    needs_norm: set[int] = dataclasses.field(default_factory=set)  # and of those whose unread rows enter a penalty
-
-    @property
-    def weights(self) -> list[Any]:
-        return self.space.weights
-
-    @property
-    def rows(self) -> int:
-        return self.weights[0].shape[0]
-
-    @property
-    def why_dense(self) -> str | None:
-        return self.hidden_ids or self.moves_unread or self.dense
-
-    @property
-    def has_proxy_row(self) -> bool:
-        """Whether one more row stands for all the unread ones: it has their joint norm, and shrinks as they do."""
-        return not self.why_dense and bool(self.shrinks or self.needs_norm)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -53,7 +28,7 @@ class ModelWeight(Weight):
     variable: Any
     table: Table | None = None
     why_dense: str | None = None
-    in_algorithm: bool = False  # whether the algorithm's methods get it
+    in_algorithm: bool = False  # whether the algorithm's methods are called for it
 
     @property
     def sparse(self) -> bool:
@@ -61,28 +36,39 @@ class ModelWeight(Weight):
 
     @property
     def shrinks(self) -> bool:
+        """Whether training shrinks the rows that a client does not read, all by one factor."""
         return self.table is not None and id(self.variable) in self.table.shrinks
 
     @functools.cached_property
     def bytes(self) -> int:
-        variable = keras_internals.storage(self.variable)
-        return variable.shape.num_elements() * variable.dtype.size
+        return num_bytes(self.variable)
 
 
 @dataclasses.dataclass(eq=False)
 class ModelPlan(Plan):
-    """The plan of one model for one kind of batch, with the trace that it was made from."""
+    """The plan of one model for one kind of batch.
+
+    Attributes:
+        analysis: The backend's analysis of the step that the plan was made from. None if the step cannot be traced.
+        why_plain: Why clients run the step on the model itself, batch by batch, if they do.
+    """
 
     weights: Sequence[ModelWeight]
     model: keras.Model
     signature: Signature
     training: bool
     config: Config
-    step: Any = None
+    analysis: StepAnalysis | None = None
     tables: list[Table] = dataclasses.field(default_factory=list)
-    why_plain: str | None = None  # why clients run the step on the model itself, batch by batch
+    why_plain: str | None = None
+
+    @property
+    def step(self) -> Any:
+        """The backend's trace of the step, or None. Only that backend looks inside it."""
+        return None if self.analysis is None else self.analysis.step
 
     def positions(self, table: Table) -> list[int]:
+        """Returns the positions of the table's weights."""
         return self._positions[table]
 
     @functools.cached_property
@@ -91,39 +77,111 @@ class ModelPlan(Plan):
 
     @functools.cached_property
     def variables(self) -> list[Any]:
-        """Those of the weights, then others that the step only reads, such as a factor that a callback anneals."""
+        """The weights' variables, then others that the step only reads, such as a factor that a callback anneals."""
         optimizers = [self.model.optimizer, *keras_internals.other_optimizers(self.model).values()]
-        optimizers += [self.step.optimizer.optimizer] if self.step and self.step.optimizer else []
-        weights = [weight.variable for weight in self.weights]
-        apart = [
-            *weights,
-            *(
-                v
-                for optimizer in optimizers
-                if optimizer is not None
-                for v in keras_internals.optimizer_variables(optimizer)
-            ),
-        ]
-        if self.step is None:
+        if self.analysis is None:
             losses = keras_internals.tree.flatten(keras_internals.compile_arguments(self.model).get("loss"))
-            others = [
-                *keras_internals.held_variables(self.model),
-                *(v for loss in losses for v in getattr(loss, "__dict__", {}).values()),
-            ]
+            of_losses = (value for loss in losses for value in getattr(loss, "__dict__", {}).values())
+            others = [*keras_internals.held_variables(self.model), *of_losses]
         else:
-            others = [v for v in self.step.variables.values() if not self.step.assigns(v)]
-        return weights + keras_internals.distinct([*apart, *others])[len(keras_internals.distinct(apart)) :]
+            others = self.analysis.read_only_variables()
+        weights = [weight.variable for weight in self.weights]
+        state = (v for held in optimizers if held is not None for v in keras_internals.optimizer_variables(held))
+        known = keras_internals.distinct([*weights, *state])
+        return weights + keras_internals.distinct([*known, *others])[len(known) :]
 
     def sparse_tables(self) -> list[Table]:
         return [table for table in self.tables if not table.why_dense]
 
     def id_columns(self, table: Table) -> list[str]:
-        """The columns of the data that a table's ids come from."""
-        assert self.step is not None
-        return self.step.columns(self.step.graph.ancestors(ids.value for ids in table.space.ids()))
+        """Returns the columns of the data that a table's ids come from."""
+        return table.id_columns
+
+
+def num_bytes(variable: Any) -> int:
+    return math.prod(keras_internals.storage(variable).shape) * keras_internals.dtype_of(variable).itemsize
 
 
 def owner(model: keras.Model, variable: Any) -> str:
-    """The name of the innermost layer that holds a weight."""
+    """Returns the name of the innermost layer that holds a weight."""
     holders = [layer for layer in keras_internals.layers(model) if any(v is variable for v in layer.weights)]
     return min(holders, key=lambda layer: len(keras_internals.layers(layer))).name if holders else model.name
+
+
+def plan_from_analysis(
+    model: keras.Model,
+    signature: Signature,
+    analysis: StepAnalysis,
+    training: bool,
+    config: Config,
+    why_plain: str | None = None,
+) -> ModelPlan:
+    """Makes the plan for a step that the backend has traced."""
+    variables = keras_internals.distinct([*keras_internals.weights(model), *analysis.optimized_variables()])
+    local, dense = config.local(model), config.dense(model)
+    weights = {
+        id(v): _weight(v, analysis.has_gradient(v) or v.trainable, training and analysis.changes(v), i in local)
+        for i, v in enumerate(variables)
+    }
+
+    def in_algorithm(variable: Any, is_table: bool) -> bool:
+        weight = dataclasses.replace(weights[id(variable)], is_table=is_table)
+        return analysis.has_gradient(variable) and _applies(config.algorithm, weight)
+
+    facts = sparsity.TrainingFacts(
+        model.optimizer,
+        config.algorithm,
+        functools.partial(in_algorithm, is_table=True),
+        {id(keras_internals.storage(variables[i])) for i in local},
+    )
+    tables, reasons = sparsity.find_tables(analysis, variables, facts)
+    asked_dense = {id(variables[i]) for i in dense}
+    for table in tables:
+        if why_plain or not asked_dense.isdisjoint(map(id, table.weights)):
+            table.could_be_sparse = not table.why_dense
+            table.dense = why_plain or 'aggregation="dense" asks for it'
+        for weight in (weights[id(variable)] for variable in table.weights):
+            weight.table, weight.is_table, weight.why_dense = table, True, table.why_dense
+    for key, weight in weights.items():
+        weight.why_dense = reasons.get(key) if weight.table is None else weight.why_dense
+        weight.in_algorithm = in_algorithm(weight.variable, weight.is_table)
+    return _plan(list(weights.values()), model, signature, training, config, analysis, tables, why_plain)
+
+
+def plan_without_analysis(
+    model: keras.Model, signature: Signature, training: bool, config: Config, why_plain: str
+) -> ModelPlan:
+    """Makes the plan for a step that cannot be traced. It assumes that whatever a trainable layer holds may change."""
+    frozen = {
+        id(v) for layer in keras_internals.layers(model) if not layer.trainable for v in layer.non_trainable_weights
+    }
+    trainable = {id(v) for v in [*model.trainable_weights, *keras_internals.held_variables(model)] if v.trainable}
+    local = config.local(model)
+    weights = [
+        _weight(v, id(v) in trainable, training and id(v) not in frozen, i in local)
+        for i, v in enumerate(keras_internals.weights(model))
+    ]
+    for weight in weights:
+        weight.why_dense, weight.in_algorithm = why_plain, _applies(config.algorithm, weight)
+    return _plan(weights, model, signature, training, config, None, [], why_plain)
+
+
+def _plan(
+    weights: list[ModelWeight], model: keras.Model, signature: Signature, training: bool, config: Config, *rest: Any
+) -> ModelPlan:
+    given = {i: weight for i, weight in enumerate(weights) if weight.in_algorithm}
+    specs = payloads.specs(config.algorithm, given) if given else {}
+    return ModelPlan(weights, specs, model, signature, training, config, *rest)
+
+
+def _weight(variable: Any, optimized: bool, changes: bool, local: bool) -> ModelWeight:
+    dtype = keras_internals.dtype_of(variable)
+    # Float8 training passes new values of its scales in place of their gradients.
+    trained = optimized and not getattr(variable, "overwrite_with_gradient", False)
+    of_changes = np.dtype(np.float32 if "float" in dtype.name and dtype.itemsize <= 4 else np.float64)
+    shape = tuple(variable.shape)
+    return ModelWeight(keras_internals.path(variable), shape, of_changes, False, trained, changes, local, variable)
+
+
+def _applies(algorithm: Algorithm, weight: Weight) -> bool:
+    return weight.trained and weight.changes and overrides(algorithm, *HOOKS) and bool(algorithm.applies_to(weight))

@@ -1,32 +1,35 @@
-"""A Keras model in, a client program out."""
+"""Compiles a Keras model into a program for clients, and chooses the loop that runs its step."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 import keras
+import tensorflow as tf
 
 from keras_fed import keras_internals
 from keras_fed.adaptation import layer_state
-from keras_fed.algorithms.algorithm import overrides
 from keras_fed.backends.common import dense_tables, diagnostics
-from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.plan import ModelPlan, plan_from_analysis, plan_without_analysis
+from keras_fed.backends.tensorflow import batches
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.backends.tensorflow.loops.plain_loop import PlainLoop, PlainStep, runs_eagerly
 from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop
-from keras_fed.backends.tensorflow.sparsity import analysis
+from keras_fed.backends.tensorflow.misfits import is_misfit
+from keras_fed.backends.tensorflow.sparsity.analysis import GraphAnalysis
+from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder
 from keras_fed.backends.tensorflow.tracing import metrics, trace
 from keras_fed.backends.tensorflow.tracing.trace import HiddenUpdate, Untraceable
 from keras_fed.data.batches.batching import ClientBatches, PackedBatches
 from keras_fed.data.batches.signature import Signature
-from keras_fed.errors import Error, ModelError
+from keras_fed.plumbing.muting import muted
 
-T = TypeVar("T")
+__all__ = ["accepts", "compile_program", "is_misfit", "plan_without_data", "runs_eagerly"]
+
 _EAGER = "run_eagerly is on, which runs the step on whole weights"
 
 
@@ -34,32 +37,31 @@ def compile_program(
     model: keras.Model, config: Config, signature: Signature, training: bool, samples: Sequence[ClientBatches]
 ) -> Program:
     """Compiles the model's step into a client program. If tracing fails, the step is tried on a batch of `samples`."""
-    _check_other_optimizers(model, config)
     plan, why_plain = _plan(model, config, signature, training, int(samples[0].first_batch().size))
     if plan is not None and plan.step is not None and (not plan.why_plain or plan.sparse_tables()):
         state, plain_numbers = metrics.of_step(model, plan.step)
         if not plan.why_plain:
-            return Program(plan, state, functools.partial(CompiledLoop, plan, state, plain_numbers))
+            return Program(plan, state, functools.partial(CompiledLoop, plan, state, plain_numbers), RowFinder)
         of_size = functools.partial(_analyse, model, config, signature, training, None)
-        return Program(plan, state, functools.partial(SizedLoop, plan, state, plain_numbers, of_size))
+        return Program(plan, state, functools.partial(SizedLoop, plan, state, plain_numbers, of_size), RowFinder)
     step = PlainStep(model, signature, training, config)
     try:
-        logs = on_any(
+        logs = diagnostics.on_any(
             samples[:8], lambda c: step.try_out(PackedBatches.pack([c.first_batch()], signature, signature.specs))
         )
-    except AllFailed as failed:
+    except diagnostics.AllFailed as failed:
         raise diagnostics.explain(samples[0], failed.first) from failed.first
-    plan = plan or analysis.without_step(model, signature, training, config, str(why_plain))
-    dense_tables.check(plan)
+    plan = plan or plan_without_analysis(model, signature, training, config, str(why_plain))
+    dense_tables.check(plan, functools.partial(_plan_of_evaluation, model, config, signature))
     state = metrics.of_model(model, logs)
-    return Program(plan, state, functools.partial(PlainLoop, plan, state, step, logs))
+    return Program(plan, state, functools.partial(PlainLoop, plan, state, step, logs), RowFinder)
 
 
 def plan_without_data(model: keras.Model, config: Config, signatures: Iterable[Signature]) -> ModelPlan | None:
-    """The plan for training on the first of these kinds of batch that the model takes."""
+    """Returns the plan for training on the first of these kinds of batch that the model takes."""
     for signature in signatures:
         if runs_eagerly(model) and not config.needs_tables:
-            return analysis.without_step(model, signature, True, config, _EAGER)
+            return plan_without_analysis(model, signature, True, config, _EAGER)
         if (plan := _plan(model, config, signature, True, 1)[0]) is not None:
             return plan
     return None
@@ -68,7 +70,7 @@ def plan_without_data(model: keras.Model, config: Config, signatures: Iterable[S
 def _plan(
     model: keras.Model, config: Config, signature: Signature, training: bool, size: int
 ) -> tuple[ModelPlan | None, str | None]:
-    """Gives the plan if the step can be traced, and the reason for the plain loop that holds if it cannot.
+    """Returns the plan, or None if the step cannot be traced, and any reason to use the plain loop.
 
     A step that needs to know the size of its batch is traced for `size`, if that keeps a large table sparse.
     """
@@ -92,6 +94,14 @@ def _plan(
     return dataclasses.replace(plan, why_plain=why_plain), why_plain
 
 
+def _plan_of_evaluation(model: keras.Model, config: Config, signature: Signature) -> ModelPlan | None:
+    try:
+        step = trace.trace(model, signature, False, bool)
+    except Untraceable:
+        return None
+    return plan_from_analysis(model, signature, GraphAnalysis(step), False, config)
+
+
 def _analyse(
     model: keras.Model,
     config: Config,
@@ -105,34 +115,24 @@ def _analyse(
     for name, optimizer in keras_internals.other_optimizers(model).items():
         if any(map(step.assigns, keras_internals.optimizer_variables(optimizer))):
             why_plain = why_plain or f"the step uses the optimizer {name!r} and not model.optimizer"
-    return analysis.from_step(model, signature, step, training, config, why_plain)
+    return plan_from_analysis(model, signature, GraphAnalysis(step), training, config, why_plain)
 
 
-def _check_other_optimizers(model: keras.Model, config: Config) -> None:
-    others = list(keras_internals.other_optimizers(model))
-    if others and (config.only_local or overrides(config.algorithm, "gradients", "last_gradients", "end")):
-        what = "reconstruct" if config.only_local else type(config.algorithm).__name__
-        raise ModelError(
-            f"{what} acts through model.optimizer, but the model also keeps the optimizers {others}. Train with "
-            "model.optimizer alone, or use FedAvg."
-        )
+def accepts(model: keras.Model, signature: Signature) -> bool:
+    """Whether the model can be called on these inputs."""
+    specs = batches.tensor_specs(signature)
 
+    def call(*parts: tf.Tensor) -> None:
+        model(keras.utils.unpack_x_y_sample_weight(batches.assemble(signature, parts))[0])
 
-class AllFailed(Exception):
-    """Every client that was tried broke down."""
-
-    def __init__(self, first: Exception) -> None:
-        self.first = first
-
-
-def on_any(group: Sequence[ClientBatches], function: Callable[[ClientBatches], T]) -> T:
-    """The result for the first client that does not break down."""
-    errors = []
-    for client_batches in group:
+    with muted():
         try:
-            return function(client_batches)
-        except (Error, MemoryError):
+            if runs_eagerly(model):
+                call(*(tf.zeros([size or 1 for size in spec.shape], spec.dtype) for spec in specs))
+            else:
+                tf.function(call, autograph=keras_internals.AUTOGRAPH).get_concrete_function(*specs)
+        except MemoryError:
             raise
-        except Exception as error:
-            errors.append(error)
-    raise AllFailed(errors[0])
+        except Exception:
+            return False
+    return True

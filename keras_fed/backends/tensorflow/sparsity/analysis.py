@@ -1,98 +1,125 @@
-"""What a client receives and returns: the outcome of analysing a model for one kind of batch."""
+"""Reports what the ops of a traced step do with each weight, in the terms of `backends/common/sparsity.py`."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
+from collections.abc import Collection
 from typing import Any
 
-import keras
-import numpy as np
+import tensorflow as tf
 
 from keras_fed import keras_internals
-from keras_fed.algorithms import payloads
-from keras_fed.algorithms.algorithm import HOOKS, Algorithm, overrides
-from keras_fed.backends.common.plan import ModelPlan, ModelWeight
-from keras_fed.backends.config import Config
-from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.sparsity import table_analysis
+from keras_fed.backends.common.sparsity import IdOrigin, OpName, RowUses, UnreadGradient, UnreadRows
+from keras_fed.backends.tensorflow.sparsity import drawn_ids, row_analysis
+from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids, RowSpace, Unread, UnreadForm
+from keras_fed.backends.tensorflow.tracing.graph import Node, Value, is_row_gather
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
-from keras_fed.core.plan import Weight
-from keras_fed.data.batches.signature import Signature
 
 
-def from_step(
-    model: keras.Model,
-    signature: Signature,
-    step: TracedStep,
-    training: bool,
-    config: Config,
-    why_plain: str | None = None,
-) -> ModelPlan:
-    trained = [gradient.weight for update in step.updates.values() for gradient in update]
-    variables = keras_internals.distinct([*keras_internals.weights(model), *trained])
-    local, dense = config.local(model), config.dense(model)
-    weights = {
-        id(v): _weight(v, bool(step.gradients(v)) or v.trainable, training and step.changes(v), i in local)
-        for i, v in enumerate(variables)
-    }
+@dataclasses.dataclass(eq=False)
+class GraphAnalysis:
+    """The `StepAnalysis` of a TensorFlow graph."""
 
-    def in_algorithm(variable: Any, is_table: bool) -> bool:
-        weight = dataclasses.replace(weights[id(variable)], is_table=is_table)
-        return bool(step.gradients(variable)) and _applies(config.algorithm, weight)
+    step: TracedStep
 
-    training_facts = table_analysis.TrainingFacts(
-        model.optimizer,
-        config.algorithm,
-        functools.partial(in_algorithm, is_table=True),
-        {id(tf_internals.tf_variable(variables[i])) for i in local},
-    )
-    tables, reasons = table_analysis.find_tables(step, variables, training_facts)
-    asked_dense = {id(variables[i]) for i in dense}
-    for table in tables:
-        if why_plain or not asked_dense.isdisjoint(map(id, table.weights)):
-            table.could_be_sparse = not table.why_dense
-            table.dense = why_plain or 'aggregation="dense" asks for it'
-        for weight in (weights[id(variable)] for variable in table.weights):
-            weight.table, weight.is_table, weight.why_dense = table, True, table.why_dense
-    for key, weight in weights.items():
-        weight.why_dense = reasons.get(key) if weight.table is None else weight.why_dense
-        weight.in_algorithm = in_algorithm(weight.variable, weight.is_table)
-    return _plan(list(weights.values()), model, signature, training, config, step, tables, why_plain)
+    def optimized_variables(self) -> list[Any]:
+        return [gradient.weight for update in self.step.updates.values() for gradient in update]
+
+    def read_only_variables(self) -> list[Any]:
+        step = self.step
+        state = keras_internals.optimizer_variables(step.optimizer.optimizer) if step.optimizer else ()
+        of_optimizer = {id(keras_internals.storage(variable)) for variable in state}
+        return [v for v in step.variables.values() if not step.assigns(v) and id(v) not in of_optimizer]
+
+    def has_gradient(self, variable: Any) -> bool:
+        return bool(self.step.gradients(variable))
+
+    def changes(self, variable: Any) -> bool:
+        return self.step.changes(variable)
+
+    def uses(self, variable: Any) -> bool:
+        handle = self.step.handle(variable)
+        return handle is not None and bool(handle.users)
+
+    def row_uses(self, weight: Any, weights: list[Any]) -> RowUses:
+        space = row_analysis.explore(self.step, weight, weights)
+        handles = [handle for handle in map(self.step.handle, space.weights) if handle]
+        uses = space.whole_uses
+        writes = [node for node in uses if node.type.startswith(("Assign", "Resource")) and node.has_effect]
+        loops = [node for node in uses for h in handles if h in node.inputs and row_analysis.looks_up_inside(node, h)]
+        others = [node for node in uses if node not in writes and node not in loops]
+        others.sort(key=lambda node: "gradient" in node.name)  # users know the ops of the forward pass
+        return RowUses(space, space.weights, bool(space.lookups), bool(loops), bool(writes), _first(others))
+
+    def id_origin(self, uses: RowUses) -> IdOrigin:
+        step, ids = self.step, [ids.value for ids in uses.space.ids()]
+        ancestors, sources = step.graph.ancestors(ids), drawn_ids.sources(step, ids)
+        inputs = [node.outputs[0] for node in sources if node.type == "Input"]
+        # Loops and branches count as stateful even where they only assert something.
+        effects = [
+            n for n in sources if n.has_effect and not (n.type.endswith(("While", "If")) or drawn_ids.draws([n]))
+        ]
+        unrepeatable = [node.type for node in effects if node not in drawn_ids.advances(step, sources)]
+        unrepeatable += [kind for kind in drawn_ids.op_types(sources) if "PyFunc" in kind or kind == "Timestamp"]
+        return IdOrigin(
+            columns=step.columns(ancestors),
+            variables=[
+                step.variables[v] for v in inputs if v in step.variables and not drawn_ids.is_seed_state(step, v)
+            ],
+            drawn=bool(drawn_ids.draws(ancestors)),
+            unseeded_op=min(drawn_ids.unrepeatable(sources), default=None),
+            changing_vocabulary=any(u.type.startswith("LookupTable") and u.has_effect for v in inputs for u in v.users),
+            unrepeatable_op=next(iter(unrepeatable), None),
+            known_rank=all(value.shape is not None for value in ids),
+        )
+
+    def unread_rows(self, uses: RowUses) -> UnreadRows:
+        step, space = self.step, uses.space
+        in_norm, in_other_sum = set(), False
+        for total in space.totals:
+            form, weight = space.members[total.inputs[0]]
+            if form is (UnreadForm.LINEAR if total.type == "L2Loss" else UnreadForm.SQUARE) and weight is not None:
+                in_norm.add(weight)
+            elif form is not UnreadForm.ZERO:
+                in_other_sum = True
+        gradients = {id(w): self._unread_gradient(space, w) for w in space.weights if step.gradients(w)}
+        sliced = [Ids(g.indices) for weight in space.weights for g in step.gradients(weight) if g.indices is not None]
+        follows_ids = all(map(space.is_read, [*space.scatters.values(), *sliced]))
+        return UnreadRows(gradients, in_norm, in_other_sum, _first(space.opaque), follows_ids)
+
+    def _unread_gradient(self, space: RowSpace, weight: Any) -> UnreadGradient:
+        forms = {space.members[g.values] for g in self.step.gradients(weight) if g.indices is None}
+        forms.discard(Unread(UnreadForm.ZERO))
+        if not forms:
+            return UnreadGradient.ZERO
+        return UnreadGradient.LINEAR if forms == {Unread(UnreadForm.LINEAR, id(weight))} else UnreadGradient.OTHER
+
+    def densified_inputs(self, sparse: Collection[str]) -> list[str]:
+        step, found = self.step, []
+        for node in step.graph.nodes:
+            if node.type in ("SparseToDense", "SparseTensorDenseAdd") and node.outputs[0].dtype != tf.bool:
+                found += [name for name in step.columns(step.graph.ancestors(node.inputs[:1])) if name in sparse]
+        return list(dict.fromkeys(found))
+
+    def sparse_id_lists(self) -> set[str]:
+        step = self.step
+
+        def reads_weights(nodes: list[Node]) -> bool:
+            variables = (step.variables.get(node.outputs[0]) for node in nodes if node.type == "Input")
+            return any(variable is not None and variable.dtype.is_floating for variable in variables)
+
+        parts: dict[str, list[Value]] = {}
+        for value, name in step.batch.items():
+            parts.setdefault(name, []).append(value)
+        values = {found[1].node: name for name, found in parts.items() if len(found) == 3}  # indices, values and shape
+        names: set[str] = set()
+        for node in step.graph.nodes:
+            if is_row_gather(node) or node.type in row_analysis.SEGMENT_READS:
+                table, ids = (step.graph.ancestors([value]) for value in node.inputs[:2])
+                if reads_weights(table) and not step.columns(table) and not reads_weights(ids):
+                    names.update(values[source] for source in ids if source in values)
+        return names
 
 
-def without_step(model: keras.Model, signature: Signature, training: bool, config: Config, why_plain: str) -> ModelPlan:
-    """For a step that cannot be seen into: whatever a trainable layer holds may change."""
-    frozen = {
-        id(v) for layer in keras_internals.layers(model) if not layer.trainable for v in layer.non_trainable_weights
-    }
-    trainable = {id(v) for v in [*model.trainable_weights, *keras_internals.held_variables(model)] if v.trainable}
-    local = config.local(model)
-    weights = [
-        _weight(v, id(v) in trainable, training and id(v) not in frozen, i in local)
-        for i, v in enumerate(keras_internals.weights(model))
-    ]
-    for weight in weights:
-        weight.why_dense, weight.in_algorithm = why_plain, _applies(config.algorithm, weight)
-    return _plan(weights, model, signature, training, config, None, [], why_plain)
-
-
-def _plan(
-    weights: list[ModelWeight], model: keras.Model, signature: Signature, training: bool, config: Config, *rest: Any
-) -> ModelPlan:
-    given = {i: weight for i, weight in enumerate(weights) if weight.in_algorithm}
-    specs = payloads.specs(config.algorithm, given) if given else {}
-    return ModelPlan(weights, specs, model, signature, training, config, *rest)
-
-
-def _weight(variable: Any, optimized: bool, changes: bool, local: bool) -> ModelWeight:
-    dtype = tf_internals.tf_variable(variable).dtype
-    # Float8 training passes new values of its scales in place of their gradients.
-    trained = optimized and not getattr(variable, "overwrite_with_gradient", False)
-    of_changes = np.dtype(np.float32 if dtype.is_floating and dtype.size <= 4 else np.float64)
-    shape = tuple(variable.shape)
-    return ModelWeight(keras_internals.path(variable), shape, of_changes, False, trained, changes, local, variable)
-
-
-def _applies(algorithm: Algorithm, weight: Weight) -> bool:
-    return weight.trained and weight.changes and overrides(algorithm, *HOOKS) and bool(algorithm.applies_to(weight))
+def _first(nodes: list[Node]) -> OpName | None:
+    return OpName(nodes[0].name, nodes[0].type) if nodes else None

@@ -1,0 +1,145 @@
+"""Metrics as a vector of state that adds up over clients, and is finalized once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fed import backends, keras_internals
+from keras_fed.errors import ModelError
+
+_COUNTS = ("count", "num_samples", "total_cm", "true_positives", "true_negatives", "false_positives", "false_negatives")
+
+
+class MetricState:
+    """The layout of a client's vector: what it added to each metric variable, then the sum of each plain number.
+
+    Args:
+        logs: For each name that the step returns: None for a metric's result, else the shape of the plain number.
+        results: Gives the metrics' results by name, from the values of `variables`.
+
+    Attributes:
+        initial: The value that each of the `variables` starts from, as a tensor.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        variables: Sequence[Any],
+        logs: Mapping[str, tuple[int, ...] | None],
+        results: Callable[[list[Any]], Mapping[str, Any]],
+    ) -> None:
+        self._model, self.variables, self._logs, self._results = model, list(variables), logs, results
+        for metric in self._custom():
+            state = keras_internals.state_of(metric)
+            if not state or not all(map(_can_be_summed, state)):
+                raise _not_additive(metric)
+        model.reset_metrics()
+        tracked = {id(keras_internals.storage(v)) for v in keras_internals.metric_variables(model)}
+        values = [np.array(backends.active().variables.read(v), np.float64) for v in self.variables]
+        self._initial = [
+            a if id(v) in tracked else np.zeros_like(a) for v, a in zip(self.variables, values, strict=True)
+        ]
+        self.initial = self._tensors(self._initial)
+        shapes = [value.shape for value in self._initial] + [shape for shape in logs.values() if shape is not None]
+        self._cuts = np.cumsum([0, *map(math.prod, shapes)])
+        self._shapes = shapes
+
+    def counts(self, weighted: bool) -> np.ndarray:
+        """Marks the entries of the vector that can never be negative. With sample weights, only the loss's count is."""
+        mask, mine = np.zeros(self.size, bool), {id(v): i for i, v in enumerate(self.variables)}
+        for metric in keras_internals.metrics(self._model):
+            if type(metric).__module__.split(".")[0] == "keras" and (metric.name == "loss" or not weighted):
+                held = (keras_internals.storage(vars(metric)[name]) for name in _COUNTS if name in vars(metric))
+                for i in (mine[id(variable)] for variable in held if id(variable) in mine):
+                    mask[self._cuts[i] : self._cuts[i + 1]] = True
+        return mask
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._logs)
+
+    @property
+    def size(self) -> int:
+        return int(self._cuts[-1])
+
+    def rescaled(self, vectors: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """Scales each client's sums of plain numbers, where its steps saw more or fewer examples than it has."""
+        first_plain = self._cuts[len(self.variables)]
+        return np.concatenate([vectors[:, :first_plain], vectors[:, first_plain:] * factors[:, None]], axis=1)
+
+    def finalize(self, vector: np.ndarray, examples: int) -> dict[str, Any]:
+        """Returns the logs for a vector that is the sum over clients with this many examples in all."""
+        pieces = iter(self._split(vector))
+        results = self._results(self._tensors([start + next(pieces) for start in self._initial]))
+        logs = {
+            n: np.array(results[n]) if shape is None else next(pieces) / examples for n, shape in self._logs.items()
+        }
+        return {name: float(value) if value.ndim == 0 else value for name, value in logs.items()}
+
+    def check_adds_up(self, probe: Callable[[Sequence[Any]], np.ndarray]) -> None:
+        """Refuses a custom metric whose state does not add up over clients.
+
+        State adds up if a batch adds the same to it wherever it starts. `probe` runs one batch from a given start, and
+        returns the vector.
+        """
+        custom = {
+            id(keras_internals.storage(v)): metric
+            for metric in self._custom()
+            for v in keras_internals.state_of(metric)
+        }
+        if not custom:
+            return
+        for variable, start in zip(self.variables, self._initial, strict=True):
+            if id(variable) in custom and not np.isfinite(start).all():
+                raise _not_additive(custom[id(variable)])
+        added = self._split(probe(self.initial))
+        for sign in 1, -1:
+            shifts = [
+                # A variable that starts at some value and stays there is a setting of the metric, not state.
+                sign
+                * np.ceil(1 + 2 * np.abs(np.nan_to_num(change)))
+                * (id(v) in custom and (change.any() or not start.any()))
+                for v, start, change in zip(self.variables, self._initial, added, strict=False)
+            ]
+            starts = self._tensors([start + shift for start, shift in zip(self._initial, shifts, strict=True)])
+            for v, shift, first, again in zip(self.variables, shifts, added, self._split(probe(starts)), strict=False):
+                rounding = np.abs(shift) * (1e-5 if keras_internals.dtype_of(v).itemsize >= 4 else 2e-2)
+                if id(v) in custom and (np.abs(first - again) > rounding + 1e-5 * np.abs(first)).any():
+                    raise _not_additive(custom[id(v)])
+
+    def _tensors(self, values: Sequence[np.ndarray]) -> list[Any]:
+        """Returns a value for each variable as a tensor of that variable's type."""
+        tensor, dtypes = backends.active().variables.tensor, map(keras_internals.dtype_of, self.variables)
+        return [tensor(np.asarray(value).astype(dtype)) for value, dtype in zip(values, dtypes, strict=True)]
+
+    def _split(self, vector: np.ndarray) -> list[np.ndarray]:
+        return [vector[a:b].reshape(s) for a, b, s in zip(self._cuts, self._cuts[1:], self._shapes, strict=False)]
+
+    def _custom(self) -> list[Any]:
+        """Returns the metrics that update their state by code other than Keras's."""
+        definers = (
+            (metric, next(kind for kind in type(metric).__mro__ if "update_state" in vars(kind)))
+            for metric in keras_internals.metrics(self._model)
+        )
+        return [metric for metric, kind in definers if kind.__module__.split(".")[0] != "keras"]
+
+
+def _not_additive(metric: Any) -> ModelError:
+    return ModelError(
+        f"The metric {metric.name!r} ({type(metric).__name__}) cannot be merged across clients: its state does not add "
+        "up, as counts and sums do. Keep only sums in its variables and do the rest in result(), or compute it from "
+        "the per-client metrics in a transform (context.clients)."
+    )
+
+
+def _can_be_summed(variable: Any) -> bool:
+    try:
+        shape = tuple(keras_internals.storage(variable).shape)
+    except ValueError:  # not even its rank is fixed
+        return False
+    return None not in shape and keras_internals.dtype_of(variable).kind not in "bO"
