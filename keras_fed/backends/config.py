@@ -54,7 +54,7 @@ class Config:
     secure: SecureAggregation | None = None
 
     def for_clients(self, model: keras.Model) -> Config:
-        """For clients in another process: without what only the server needs, and with no reference to the model."""
+        """Returns a copy for another process, without the server's settings and with no reference to the model."""
         local, dense = (Positions(frozenset(pick(model) if model.built else ())) for pick in (self.local, self.dense))
         return Config(self.algorithm, local, dense, self.needs_tables, self.jit_compile)
 

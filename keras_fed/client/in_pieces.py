@@ -32,7 +32,7 @@ class InPieces:
         return self._sized is not None or any(client_batches.is_long for client_batches in group)
 
     def find(self, group: Sequence[ClientBatches], mark_padding: bool, replica: int) -> dict[Table, TableReads]:
-        """As `RowFinder.find`, but without the positions of the ids."""
+        """Returns the rows that the clients read in all their pieces, without the positions of the ids."""
         tables = self._finder.tables if self._finder else []
         rows = {table: [_NO_ROWS] * len(group) for table in tables}
         real = {table: [_NO_ROWS] * len(group) for table in tables}
@@ -59,7 +59,7 @@ class InPieces:
         states: Mapping[Key, np.ndarray],
         replica: int,
     ) -> LoopResults:
-        """As `Loop.run`, with the `reads` that `find` gave."""
+        """Runs the clients one after the other, on the rows that `find` gave."""
         each = []
         for i, client_batches in enumerate(group):
             own = {
@@ -74,7 +74,7 @@ class InPieces:
         return LoopResults.join(each)
 
     def _packed(self, loop: Loop, client_batches: ClientBatches) -> Iterator[tuple[PackedBatches, bool, Any, Any]]:
-        """Each piece's batches, whether it continues an epoch, and the loop and the finder that take it."""
+        """Yields each piece's batches, whether it continues an epoch, and the loop and the finder that take it."""
         finder = self._finder
         for piece in client_batches.pieces(one_size=self._sized is not None):
             if self._sized is not None:
@@ -85,6 +85,7 @@ class InPieces:
     def _with_rows(
         self, loop: Loop, client_batches: ClientBatches, tables: Mapping[Table, CompactTable], replica: int
     ) -> Iterator[PackedPiece]:
+        """Yields each piece with its ids renumbered as positions among all the rows that the client reads."""
         for batches, continues, taker, finder in self._packed(loop, client_batches):
             placed = {}
             if tables and self._finder is not None:

@@ -20,6 +20,7 @@ class LocalWeights:
     states: Sequence[ClientState]
 
     def whole(self, position: int, initial: np.ndarray) -> np.ndarray:
+        """Returns each client's value of a dense local weight."""
         return np.stack([as_whole(state.weights.get(position), initial) for state in self.states])
 
     def overlay(self, position: int, reads: TableReads, values: np.ndarray) -> None:
@@ -31,6 +32,8 @@ class LocalWeights:
     def squared_norms(
         self, position: int, initial_norm: float, initial_rows: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
+        """Returns the squared norm of each client's own table, from that of the model's."""
+
         @functools.cache
         def norm_of(start: int, end: int) -> float:
             return _squared(initial_rows(np.arange(start, end)))
@@ -50,6 +53,7 @@ class LocalWeights:
     def after_rows(
         self, position: int, before: np.ndarray, changes: RowBatch, shrinks: np.ndarray | None
     ) -> list[LocalRows]:
+        """Returns each client's own table after training."""
         tables = []
         for number, state in enumerate(self.states):
             at, shrink = changes.span(number), 0.0 if shrinks is None else float(shrinks[number, 0])
@@ -58,6 +62,7 @@ class LocalWeights:
         return tables
 
     def after_whole(self, before: np.ndarray, changes: np.ndarray) -> list[np.ndarray]:
+        """Returns each client's dense local weight after training."""
         return [np.array(old + change).astype(before.dtype) for old, change in zip(before, changes, strict=True)]
 
 

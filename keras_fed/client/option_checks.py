@@ -16,13 +16,13 @@ _SPANS = 3  # of `1 / (1 - ema_momentum)` steps, after which a twentieth of an a
 
 
 def check_client_settings(optimizer: Any, count_steps: Callable[[], int]) -> None:
-    """For an optimizer inside any wrappers. `count_steps` gives the steps that a client can be expected to take."""
+    """Checks a client optimizer without its wrappers. `count_steps` estimates how many steps a client takes."""
     for problem in *_idle_settings(optimizer), *_harm_of_starting_afresh(optimizer, count_steps):
         raise ArgumentError(f"The client optimizer {type(optimizer).__name__} {problem}")
 
 
 def _harm_of_starting_afresh(optimizer: Any, count_steps: Callable[[], int]) -> Iterator[str]:
-    """Each client has a fresh optimizer in each round, often for just a few steps."""
+    """Yields the settings that go wrong since each client has a fresh optimizer, often for just a few steps."""
     if optimizer.use_ema and optimizer.ema_momentum > _SHORT_AVERAGE:
         needed = math.ceil(round(_SPANS / max(1 - optimizer.ema_momentum, 1e-9), 6))
         if count_steps() < needed:
@@ -41,7 +41,7 @@ def _harm_of_starting_afresh(optimizer: Any, count_steps: Callable[[], int]) -> 
 
 
 def check_rate_can_be_set(model: keras.Model, callback: str) -> None:
-    """With a schedule, such a callback does nothing under Keras 2, and under Keras 3 raises once it acts."""
+    """Refuses a callback that sets a scheduled rate. Keras 2 would ignore it, and Keras 3 raise once it acts."""
     held = getattr(model, "optimizer", None)
     inner = optimizers.inside(held) if keras_internals.is_optimizer(held) else ()
     if not all(keras_internals.is_variable(keras_internals.rate_setting(optimizer)) for optimizer in inner):
@@ -75,7 +75,7 @@ def _idle_settings(optimizer: Any) -> Iterator[str]:
 
 
 def _default(kind: type, argument: str) -> Any:
-    """That of the nearest constructor that names the argument. Keras 2's RMSprop has other defaults than the rest."""
+    """Returns an argument's default in the nearest constructor that names it. Keras 2's RMSprop has its own."""
     for base in kind.__mro__:
         parameters = inspect.signature(base.__init__).parameters  # type: ignore[misc]
         if argument in parameters:

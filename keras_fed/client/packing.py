@@ -1,4 +1,4 @@
-"""The message of an update transform in few bytes, without loss.
+"""Packs the message of an update transform into few bytes, without loss.
 
 Row numbers become their gaps, and are left out if they are those that the client asked for. Integers, and arrays that
 are mostly zeros, are then deflated. So a transform saves bytes just by making its values small or zero.
@@ -26,7 +26,7 @@ class Packed(NamedTuple):
 
 
 def pack(arrays: Mapping[str, np.ndarray], known: Mapping[str, np.ndarray] | None = None) -> Packed:
-    """`known` has arrays that the other side holds already, by name."""
+    """Packs named arrays. Those that equal the `known` ones, which the other side holds already, take no bytes."""
     parts, pieces = [], []
     for name, array in arrays.items():
         if known and name in known and np.array_equal(array, known[name]):
@@ -40,7 +40,7 @@ def pack(arrays: Mapping[str, np.ndarray], known: Mapping[str, np.ndarray] | Non
 
 
 def unpack(packed: Packed, known: Mapping[str, np.ndarray], max_bytes: int) -> dict[str, np.ndarray]:
-    """For bytes that may come from anyone. The arrays together take at most `max_bytes`."""
+    """Unpacks bytes that may come from anyone, and refuses arrays that take more than `max_bytes` together."""
     arrays, start = {}, 0
     try:
         for name, dtype, shape, coding, size in packed.parts:
@@ -69,7 +69,7 @@ def _gaps(rows: np.ndarray) -> np.ndarray:
 
 
 def _encode(array: np.ndarray) -> tuple[str, bytes]:
-    """Before deflating, the first bytes of all numbers are put together, then the second, since those are alike."""
+    """Returns the coding and the bytes. Integers are deflated with their first bytes together, then their second."""
     raw = np.ascontiguousarray(array).reshape(-1)
     if array.dtype.kind == "f" and 4 * np.count_nonzero(raw) > 3 * raw.size:
         return "raw", raw.tobytes()

@@ -14,6 +14,7 @@ from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, gist
 
 
 def check(model: Any, optional: bool = False) -> None:
+    """Refuses anything but a model of this process's Keras, and readies it for tracing."""
     keras_internals.require_tensorflow_backend()
     if any(kind.__module__.startswith("tf_keras.") for kind in type(model).__mro__):
         raise ArgumentTypeError(
@@ -30,13 +31,14 @@ def check(model: Any, optional: bool = False) -> None:
 
 
 def _build_preprocessor(model: keras.Model) -> None:
-    """A preprocessor makes layers at its first call. A server never calls it, yet must have its workers' layers."""
+    """Builds the model's preprocessor, which a server never calls, so that the server has its workers' layers."""
     if text.has_preprocessor(model) and not getattr(model.preprocessor, "built", True):
         with contextlib.suppress(Exception):  # it has no vocabulary yet, or needs a shape, so its first call builds it
             model.preprocessor.build(None)
 
 
 def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
+    """Compiles a checked model with the arguments that are not None, and keeps its other settings."""
     given = {"loss": loss, "metrics": metrics, "optimizer": optimizer("client_optimizer", client_optimizer)}
     given = {name: value for name, value in given.items() if value is not None}
     has_custom_loss = keras_internals.overrides(model, "compute_loss") or keras_internals.overrides(model, "train_step")
@@ -57,6 +59,7 @@ def prepare(model: Any, loss: Any, metrics: Any, client_optimizer: Any) -> None:
 
 
 def optimizer(name: str, identifier: Any) -> Any:
+    """Returns the optimizer for the argument of this name, or None for the default."""
     if identifier is None:
         return None
     wanted = f'`{name}` must be a Keras optimizer, or a name such as "sgd" or "adam". Received: {identifier!r}'

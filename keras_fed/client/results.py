@@ -23,7 +23,7 @@ class Failure(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ClientResults:
-    """Every array and list has one entry per client.
+    """The results of the clients of one call. Every array and list has one entry per client.
 
     Attributes:
         metrics: Vectors of `MetricState`.

@@ -10,7 +10,7 @@ from keras_fed.data.batches.batching import ClientBatches
 
 
 class RowsRead(NamedTuple):
-    """Of one table: all that the client's steps need, and those that its real examples read, without padding."""
+    """The rows of one table that a client's steps need, and those among them that its real examples read."""
 
     rows: np.ndarray
     real: np.ndarray
@@ -20,7 +20,7 @@ ByTable = dict[int, RowsRead]  # a table goes by the position of its first weigh
 
 
 def of_each(trainer: ClientTrainer, group: Sequence[ClientBatches], replica: int = 0) -> dict[Any, ByTable]:
-    """By client, for each table whose ids are known."""
+    """Returns, by client, the rows that it reads of each table whose ids are known."""
     found: dict[Any, ByTable] = {batches.client: {} for batches in group}
     for table, reads in trainer.reads(group, replica).items():
         for tables, start, end in zip(found.values(), reads.starts, reads.starts[1:], strict=False):

@@ -16,7 +16,7 @@ _SMALLEST = 2.0**-40  # too small to show in a norm, yet large enough to show th
 
 
 def with_proxy_rows(values: np.ndarray, reads: TableReads, squared_norm: float | np.ndarray) -> np.ndarray:
-    """`squared_norm` is that of the whole table, or of each client's own, or 0 if no penalty needs it."""
+    """Adds a proxy after each client's rows. `squared_norm` is the whole table's, or 0 if no penalty needs it."""
     flat = values.reshape(len(values), np.prod(values.shape[1:], dtype=int))
     count = len(reads.starts) - 1
     read = (
@@ -30,10 +30,12 @@ def with_proxy_rows(values: np.ndarray, reads: TableReads, squared_norm: float |
 
 
 def proxy_rows(reads: TableReads) -> np.ndarray:
+    """Returns where each client's proxy row lies in the compact tables."""
     return reads.starts[1:] + np.arange(len(reads.starts) - 1)
 
 
 def without_proxy_rows(before: np.ndarray, change: np.ndarray, reads: TableReads, shrinks: bool) -> RowsAndShrink:
+    """Splits the change of compact tables into that of the real rows and the shrinkage that the proxies show."""
     proxies = proxy_rows(reads)
     shrink = None
     if shrinks:
@@ -44,7 +46,7 @@ def without_proxy_rows(before: np.ndarray, change: np.ndarray, reads: TableReads
 
 
 def from_whole_table(before: np.ndarray, changes: np.ndarray, reads: TableReads, shrinks: bool) -> RowsAndShrink | None:
-    """The same from changes of the whole table. None if unread rows have moved other than by one factor."""
+    """Finds the rows and the shrinkage in changes of the whole table. Returns None if unread rows moved unevenly."""
     values, factors = [], []
     for change, start, end in zip(changes, reads.starts, reads.starts[1:], strict=False):
         rows = reads.rows[start:end]

@@ -48,7 +48,7 @@ class LocalRows:
         values[theirs] = self.values[ours]
 
     def updated(self, rows: np.ndarray, values: np.ndarray, shrink: float) -> LocalRows:
-        """With these rows set, and all others shrunk."""
+        """Returns the table with these rows set, and all others shrunk."""
         others = ~np.isin(self.rows, rows)
         every = np.concatenate([self.rows[others], rows])
         order = np.argsort(every, kind="stable")
@@ -102,14 +102,14 @@ NO_STATE = ClientState()
 
 
 def as_rows(weight: np.ndarray | LocalRows | None, like: np.ndarray) -> LocalRows:
-    """A local weight can be sparse in one plan and dense in another, such as that for evaluation."""
+    """Returns a local weight as rows. It can be sparse in one plan and dense in another, such as evaluation's."""
     if weight is None:
         return LocalRows(np.zeros(0, np.int64), like[:0].copy())
     return weight if isinstance(weight, LocalRows) else LocalRows(np.arange(len(weight)), weight)
 
 
 def trained_rows(weight: np.ndarray | LocalRows, initial: np.ndarray) -> np.ndarray:
-    """The rows of a local table that a client's examples have moved. Padding and weight decay do not count."""
+    """Returns the rows of a local table that a client's examples have moved. Padding and weight decay do not count."""
     if isinstance(weight, LocalRows):
         rows, values, untrained = weight.rows, weight.values, initial[weight.rows]
         LocalRows(rows[:0], values[:0], weight.scale, weight.spans).overlay(rows, untrained)

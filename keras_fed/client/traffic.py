@@ -1,4 +1,4 @@
-"""The bytes that a client's round takes, without update transforms."""
+"""Counts the bytes that a client's round takes, without update transforms."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from keras_fed.backends.common.plan import ModelPlan, Table
 
 
 def down_and_up(plan: ModelPlan, rows_read: Mapping[Table, np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
-    """For `count` clients, from the number of rows that each reads of each sparse table."""
+    """Returns the bytes that each of `count` clients receives and sends, given how many rows it reads of each table."""
     dense = sum(weight.bytes for weight in plan.weights if weight.returns and not weight.sparse)
     down, up = np.full(count, dense + plan.payload_bytes("down")), np.full(count, dense + plan.payload_bytes("up"))
     for table, rows in rows_read.items():

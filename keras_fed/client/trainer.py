@@ -1,4 +1,4 @@
-"""The one way to run clients, several at a time: ids out, rows in, local steps, transforms, update out."""
+"""Runs several clients at a time: finds their ids, fetches those rows, takes the steps and returns the updates."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from keras_fed.plumbing import aligned
 
 
 class RowSource(Protocol):
-    """Where a client gets the rows of the global tables."""
+    """Gives a client the rows of the global tables."""
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray: ...
 
@@ -38,7 +38,7 @@ class RowSource(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class TablesByPosition:
-    """A `RowSource` as the `GlobalTables` of one plan."""
+    """Presents a `RowSource` as `GlobalTables`, in which a weight goes by its position in one plan."""
 
     plan: ModelPlan
     source: RowSource
@@ -68,7 +68,10 @@ class Reading(NamedTuple):
 
 
 def returned_by_rows(plan: ModelPlan, task: Task, for_aggregator: Collection[int]) -> set[int]:
-    """Transforms get a table by rows whenever it could be sparse, so that how it travels has no say in the result."""
+    """Returns the positions of the tables whose changes come back by rows, even if they were sent whole.
+
+    Transforms get a table by rows whenever it could be sparse, so that how it travels cannot change the result.
+    """
     could = (table for table in plan.tables if table.could_be_sparse and task.transforms)
     return {*for_aggregator, *(i for table in could for i in plan.positions(table))}
 
@@ -92,7 +95,7 @@ class ClientTrainer:
                 self._row_bytes[name] = self._row_bytes.get(name, 0) + weight.bytes // weight.shape[0]
 
     def memory(self, group: Sequence[ClientBatches]) -> int:
-        """About how many bytes the clients take in a call, if each value of their inputs is the id of another row."""
+        """Estimates the bytes that the clients take in one call, assuming that each of their ids reads another row."""
 
         def of_client(client_batches: ClientBatches) -> int:
             held = {id(run.examples): run.examples for run in client_batches.epochs[-1]}.values()
@@ -102,7 +105,7 @@ class ClientTrainer:
         return self.dense_bytes * len(group) + estimated(group, of_client)
 
     def suited_to(self, task: Task, group: Sequence[ClientBatches]) -> ClientTrainer:
-        """A trainer whose loop is the quickest for these clients."""
+        """Returns a trainer whose loop is the quickest for these clients."""
         chosen = copy.copy(self)
         if not self._runs_in_pieces(group):
             chosen.loop = self.loop.suited_to(group, full_size(group, task.batching))
@@ -110,14 +113,14 @@ class ClientTrainer:
         return chosen
 
     def _runs_in_pieces(self, group: Sequence[ClientBatches]) -> bool:
-        """An engine's own loop takes whole clients."""
+        """Whether these clients' work is split over several calls. A loop that an engine put in never does that."""
         return self.loop is self.program.loop and self._pieces.suits(group)
 
     def start_round(self, task: Task, group: Sequence[ClientBatches]) -> None:
         self.loop.start_round(task, full_size(group, task.batching), self.program.metrics.initial)
 
     def check_metrics(self, task: Task, group: Sequence[ClientBatches], source: RowSource) -> None:
-        """Raises, the first time, if the state of a metric of the user's does not add up."""
+        """Refuses a custom metric whose state does not add up over clients. Only the first call checks."""
 
         def probe(client_batches: ClientBatches, start: Sequence[Any]) -> np.ndarray:
             self.loop.start_round(dataclasses.replace(task, round=0), full_size(group, task.batching), start)
@@ -141,7 +144,7 @@ class ClientTrainer:
         needs_rows: Collection[int],
         replica: int,
     ) -> tuple[ClientResults, list[Failure]]:
-        """The results of the clients that count, and the others.
+        """Runs the clients. Returns the results of those that count, and the failures of the others.
 
         Args:
             needs_rows: The tables that the aggregator needs by rows, with their readers.
@@ -163,7 +166,7 @@ class ClientTrainer:
         return results, failures
 
     def reads(self, group: Sequence[ClientBatches], replica: int = 0) -> dict[Table, TableReads]:
-        """The rows that the clients read of each table whose ids are known, with those of padding marked."""
+        """Returns the rows that the clients read of each table whose ids are known, with those of padding marked."""
         if self._finder is None:
             return {}
         if self._pieces.suits(group):
@@ -171,7 +174,7 @@ class ClientTrainer:
         return self._finder.find(PackedBatches.pack(group, self.plan.signature, self.loop.columns), True, replica)
 
     def reading(self, group: Sequence[ClientBatches]) -> Reading:
-        """Of each table whose ids are known."""
+        """Returns the rows that the clients' real examples read, of each table whose ids are known."""
         tables = []
         for table, reads in self.reads(group).items():
             real: Any = slice(None) if reads.real is None else reads.real
@@ -179,7 +182,7 @@ class ClientTrainer:
         return Reading(np.array([batches.size for batches in group]), tables, [batches.client for batches in group])
 
     def _checked(self, *call: Any) -> tuple[ClientResults, dict[Table, TableReads], Collection[int]]:
-        """Trains clients, and also gives the numbers of those that must not count. `call` is as for `_train`.
+        """Calls `_train`, and also returns the numbers of the clients whose results are not finite.
 
         Whenever anything goes wrong on a fast path, the clients run again without it, and that decides their outcome.
         """
@@ -260,7 +263,7 @@ class ClientTrainer:
         return CompactTable(starts, reads.local, values, reads.rows)
 
     def _stacked(self, states: Sequence[ClientState], local: LocalWeights) -> dict[Key, np.ndarray]:
-        """The clients' dense local weights and payloads, with an entry per client."""
+        """Returns the clients' dense local weights and payloads, with an entry per client."""
         stacked: dict[Key, np.ndarray] = {
             i: local.whole(i, backends.active().variables.read(weight.variable))
             for i, weight in enumerate(self.plan.weights)
@@ -275,7 +278,7 @@ class ClientTrainer:
     def _by_rows(
         self, position: int, change: np.ndarray, before: np.ndarray | None, reads: TableReads
     ) -> tuple[RowBatch, np.ndarray | None]:
-        """A table's change as rows and shrinkage. `before` is the compact table, or None if it travelled whole."""
+        """Splits a table's change into rows and shrinkage. `before` is the compact table, or None if it went whole."""
         weight = self.plan.weights[position]
         if before is not None:
             if weight.table is not None and weight.table.has_proxy_row:
@@ -307,7 +310,7 @@ class ClientTrainer:
         ]
 
     def _asked_for(self, reads: Mapping[Table, TableReads], number: int) -> dict[int, np.ndarray]:
-        """By sparse weight, the rows that one client has asked the server for."""
+        """Returns the rows that one client has asked the server for, by the position of each sparse weight."""
         return {
             i: reads[table].rows[slice(*reads[table].starts[number : number + 2])]
             for table in self.plan.sparse_tables()
@@ -318,7 +321,7 @@ class ClientTrainer:
 def _screened(
     results: ClientResults, faulty: Collection[int], group: Sequence[ClientBatches], failures: list[Failure]
 ) -> tuple[ClientResults, list[int]]:
-    """Leaves out the clients whose updates are not finite, and gives the numbers of those that remain."""
+    """Leaves out the clients whose updates are not finite, and returns the numbers of those that remain."""
     keep = np.ones(len(group), bool)
     for number in sorted(faulty):
         failures.append(Failure(group[number].client, diagnostics.not_finite(group[number])))

@@ -1,4 +1,4 @@
-"""Keeps programs and trainers that fit a model as it is now, and the kinds of data that it has seen."""
+"""Caches the programs and trainers that were compiled for a model, for as long as the model stays the same."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ from keras_fed.inspection.trace_key import TraceKey
 from keras_fed.plumbing import serializer
 
 _KEPT_PROGRAMS = 6
-_ROUNDS_PER_LOSS = 5  # that a program waits for XLA, for each change but the first that made compiled code useless
+# XLA's code is never freed. So after each change of the model but the first, a program waits this much longer for XLA.
+_ROUNDS_PER_LOSS = 5
 
 
 class TrainerCache:
@@ -41,7 +42,7 @@ class TrainerCache:
     def __init__(self, model: keras.Model, config: Config, adapter: DataAdapter | None = None) -> None:
         self.model, self.config, self.adapter = model, config, adapter or DataAdapter(model)
         self.calls, self.holds_global_weights = 0, False
-        self._xla_losses = 0  # TensorFlow never frees what XLA has compiled
+        self._xla_losses = 0  # how often a change of the model has made XLA's code useless
         self._awaits_adapt = readiness.hinders_calls(model)
         self._programs: dict[Program, ClientTrainer | None] = {}
         self._seen: dict[tuple[bool, bool], tuple[Signature, set[Any]]] = {}  # in this call, by kind of task
@@ -50,7 +51,7 @@ class TrainerCache:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Around a task that trains or evaluates, which unlike building needs the moments of every `Normalization`."""
+        """Marks a task that trains or evaluates. Unlike building, such a task needs every `Normalization` adapted."""
         self._is_running = True
         try:
             yield
@@ -58,7 +59,7 @@ class TrainerCache:
             self._is_running = False
 
     def start_call(self) -> None:
-        """The model may have been changed since the user's last call, and the data may be of another form."""
+        """Starts a call of the user's. Since the last one, the model and the form of the data may have changed."""
         keras_internals.use_eager_classes(self.model)
         self.calls += 1
         self._awaits_adapt = readiness.hinders_calls(self.model)
@@ -70,10 +71,11 @@ class TrainerCache:
         self.drop_stale()
 
     def trying_out(self) -> contextlib.AbstractContextManager[Any]:
-        """For calling the model to see which data it takes, which unadapted layers must have no say in."""
+        """Returns a scope for testing which data the model takes, in which layers that await `adapt` do not object."""
         return stand_ins.standing_in(self.model) if self._awaits_adapt else contextlib.nullcontext()
 
     def drop_stale(self) -> None:
+        """Forgets all programs if the model or the algorithm has changed since they were compiled."""
         self._latest_key = self._current_key()
         if self.key != self._latest_key:
             loops = (trainer.loop for trainer in self._programs.values() if trainer is not None)
@@ -82,25 +84,25 @@ class TrainerCache:
             self.key = self._latest_key
 
     def may_be_stale(self) -> bool:
-        """A quick look, for between rounds."""
+        """Whether the model may have changed. It is quicker than `drop_stale`, and meant for between rounds."""
         of_model, *of_algorithm = self._latest_key
         return not of_model.is_current() or of_algorithm != self._algorithm_key()
 
     def seen(self, task: Task) -> Signature | None:
-        """The form that covers all data of this call so far."""
+        """Returns the signature that covers all data which this call has seen for this kind of task."""
         return self._seen[_kind(task)][0] if _kind(task) in self._seen else None
 
     def assume(self, signature: Signature, task: Task) -> None:
-        """Has programs serve data of this form too, which another process has seen."""
+        """Makes later programs cover this signature too, which another process has seen."""
         self._seen[_kind(task)] = signature.covering(self.seen(task) or signature), set()
 
     def program_of(self, plan: ModelPlan) -> Program | None:
-        """The program of this plan, if a round would still go by it."""
+        """Returns the program of this plan, or None if it is out of date."""
         self.drop_stale()
         return next((program for program in self._programs if program.plan is plan), None)
 
     def trainer(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
-        """For these clients, none of them empty, and for all that this call has seen before."""
+        """Returns a trainer that serves these clients, none of them empty, and all that this call has seen before."""
         program = self._program(group, task)
         if (trainer := self._programs[program]) is None:
             trainer = self._programs[program] = ClientTrainer(program)
@@ -109,7 +111,7 @@ class TrainerCache:
         return trainer
 
     def program_for(self, signature: Signature, task: Task, alone: bool = False) -> Program:
-        """For data that is elsewhere. With `alone`, it need not also serve the data that this call has seen before."""
+        """Returns the program for data in another process. With `alone`, it need not cover earlier data too."""
         if alone:
             self._seen.pop(_kind(task), None)
         return self._program([sample_batches.client_batches(signature)], task)

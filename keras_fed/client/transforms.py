@@ -25,7 +25,7 @@ from keras_fed.updates.transform import Transform, TransformContext, as_transfor
 
 
 class _SiteContext(TransformContext):
-    """That of a site's own transform, whose noise has all the bits of the site's secret seed."""
+    """The context of a site's own transform. Its generator uses all the bits of the site's secret seed."""
 
     @functools.cached_property
     def rng(self) -> np.random.Generator:
@@ -46,7 +46,7 @@ class TransformChain:
         return [*self.task.transforms, *self.task.site_transforms]
 
     def apply(self, results: ClientResults, asked: Sequence[Mapping[int, np.ndarray]]) -> ClientResults:
-        """With each update as the server will decode it. `asked` has the rows that each client asked for, by weight."""
+        """Returns the results with each update as the server will decode it. `asked` has each client's rows."""
         updates, messages, states, reals = results.updates.split(self.tables), [], [], []
         for number, (client, update) in enumerate(updates.items()):
             state, padding = results.states[number], _padding(results.updates, number)
@@ -64,7 +64,7 @@ class TransformChain:
         return dataclasses.replace(results, updates=batch, upload_bytes=sent, states=states, messages=messages)
 
     def decode(self, client: Any, arrays: Mapping[str, np.ndarray], number: int = -1) -> Update:
-        """The update from the message of one transform, by default the last."""
+        """Decodes the update from the message of one transform, by default the last."""
         context = self._context(client, number % len(self._all))
         decoded = as_transform(self._all[number]).decode(named_arrays.unflatten(arrays), context)
         arrays = validation.converted(named_arrays.flatten(decoded), self.expected)
@@ -73,7 +73,7 @@ class TransformChain:
     def _encode(
         self, client: Any, update: Update, before: Sequence[dict[Key, Any]]
     ) -> tuple[dict[str, np.ndarray], Update, tuple[dict[Key, Any], ...]]:
-        """The last message, what it decodes to, and the new state of each transform."""
+        """Returns the last message, what it decodes to, and the new state of each transform."""
         states = []
         for number, given in enumerate(self._all):
             transform = as_transform(given)
@@ -98,7 +98,7 @@ class TransformChain:
         return arrays, update, tuple(states)
 
     def _context(self, client: Any, number: int) -> TransformContext:
-        """On a worker the seed is its own secret, unless a `decode` of the user's may repeat draws on the server."""
+        """Returns a transform's context. A worker's seed is secret, unless a custom `decode` may need its draws."""
         task, transform = self.task, as_transform(self._all[number])
         decodes = not settings.is_stock(transform) and type(transform).decode is not Transform.decode
         seed = task.shared_seed if decodes and number == len(task.transforms) - 1 else None
@@ -111,13 +111,13 @@ def known_rows(asked: Mapping[int, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def upload_bytes(plan: ModelPlan, message: Packed, asked: Mapping[int, np.ndarray]) -> int:
-    """The message, the packed ids of each request for rows, and the algorithm's payloads."""
+    """Counts the bytes of the message, the packed ids of each request for rows, and the algorithm's payloads."""
     requests = sum(len(packing.pack({"rows": rows}).content) for rows in asked.values())
     return len(message.content) + requests + plan.payload_bytes("up")
 
 
 def with_real(batch: UpdateBatch, reals: Sequence[Mapping[int, np.ndarray]]) -> UpdateBatch:
-    """`reals` has, for each client and some tables, False for each row that only padding read."""
+    """Marks the rows that only padding read. For each client and some tables, `reals` is False at those rows."""
     changes = dict(batch.changes)
     for i in reals[0]:
         if isinstance(change := changes[i], RowBatch):
@@ -130,7 +130,7 @@ def _name(transform: Any) -> str:
 
 
 def _padding(batch: UpdateBatch, number: int) -> dict[int, np.ndarray]:
-    """By table, the rows that only this client's padding read."""
+    """Returns, by table, the rows that only this client's padding read."""
     return {
         i: change.rows[change.span(number)][~change.real[change.span(number)]]
         for i, change in batch.changes.items()

@@ -1,4 +1,4 @@
-"""The one check of an update, whether it comes from a thread, a transform or a worker: its form, then its values."""
+"""Checks the form and the values of an update, whether it comes from a thread, a transform or a worker."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ExpectedEntry(NamedTuple):
 
 
 def expected_update(plan: ModelPlan, as_rows: Collection[int]) -> dict[Key, ExpectedEntry]:
-    """`as_rows` has the tables that come back by rows even if they were sent whole."""
+    """Returns the form of each entry of an update. The tables in `as_rows` come back by rows even if sent whole."""
     expected: dict[Key, ExpectedEntry] = {}
     for i, weight in enumerate(plan.weights):
         if weight.returns:
@@ -38,7 +38,7 @@ def expected_update(plan: ModelPlan, as_rows: Collection[int]) -> dict[Key, Expe
 
 
 def converted(arrays: Mapping[str, np.ndarray], expected: Mapping[Key, ExpectedEntry]) -> dict[str, np.ndarray]:
-    """In the expected types, for arrays from users' code, whose arithmetic widens types without being asked to."""
+    """Casts arrays from users' code to the expected types, since NumPy's arithmetic often widens them."""
     result = dict(arrays)
     for key, form in expected.items():
         for part, dtype in ("", form.dtype), (".values", form.dtype), (".rows", np.dtype(np.int64)):
@@ -50,7 +50,7 @@ def converted(arrays: Mapping[str, np.ndarray], expected: Mapping[Key, ExpectedE
 
 
 def read_update(arrays: Mapping[str, np.ndarray], expected: Mapping[Key, ExpectedEntry]) -> dict[Key, Change]:
-    """From named arrays, which must be just those that are expected."""
+    """Builds an update from named arrays, which must be exactly the expected ones."""
     update: dict[Key, Change] = {}
     names = set()
     for key, (shape, dtype, by_rows, path) in expected.items():
@@ -88,7 +88,7 @@ def read_rows(arrays: Mapping[str, np.ndarray], name: str, num_rows: int) -> np.
 
 
 def faults(results: ClientResults, program: Program, trusted: bool = True) -> dict[int, str]:
-    """For each client that must not count, by its number in `results`: the name of what is wrong.
+    """Returns the name of what is not finite, for each such client by its number in `results`.
 
     Values count as not finite if their squared norm overflows float32, so from about 1e19 on. Below that, no weighted
     sum of them can overflow.
@@ -112,9 +112,8 @@ def faults(results: ClientResults, program: Program, trusted: bool = True) -> di
     note([not state.is_finite() for state in results.states], "the client's state")
     if plan.training and not trusted:
         note(~np.isfinite(results.metrics).all(axis=1), "metrics")
-    elif plan.training and keras_internals.is_loss_scaled(
-        plan.model.optimizer
-    ):  # it skips such steps, so they look fine
+    elif plan.training and keras_internals.is_loss_scaled(plan.model.optimizer):
+        # Loss scaling skips steps that are not finite, so only the metrics show them.
         note(np.isnan(results.metrics).any(axis=1), "metrics")
     return found
 
@@ -124,6 +123,6 @@ def has_negative_count(metrics: np.ndarray, program: Program) -> bool:
 
 
 def _overflows(values: np.ndarray) -> np.ndarray:
-    """For each entry along the first axis."""
+    """Whether the squared norm of each entry along the first axis is NaN or too large for float32."""
     flat = as_matrix(values)
     return ~(np.einsum("ij,ij->i", flat, flat) <= np.finfo(np.float32).max)

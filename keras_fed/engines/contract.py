@@ -74,7 +74,7 @@ class AdaptPass(NamedTuple):
 
 
 class AdaptResult(NamedTuple):
-    """The outcome of a survey.
+    """The outcome of one pass of `adapt`.
 
     Attributes:
         clients: How many that have examples have answered.
@@ -104,10 +104,10 @@ class Runner(Protocol):
         """Builds and analyses the model for the first client of the cohort that has examples."""
 
     def readings(self, job: Job, failures: list[Failure]) -> Iterator[Reading]:
-        """The rows that each client of the cohort reads."""
+        """Yields the rows that each client of the cohort reads."""
 
     def describe(self, program: Program) -> str:
-        """A sentence for the summary, on how clients run."""
+        """Returns a sentence for the summary, on how clients run."""
 
     def gather(self, job: Job, survey: AdaptPass, failures: list[Failure]) -> AdaptResult:
         """Merges the cohort's statistics. For a request without layers, the first client with examples is enough."""
@@ -117,7 +117,7 @@ class Engine:
     """Where clients run. The classes in `kf.engines` are engines."""
 
     def _start(self, cache: TrainerCache) -> Runner:
-        """Raises, with the reason, if this engine cannot do what `cache.config` asks for."""
+        """Returns a runner for the model. Raises, with the reason, if it cannot do what `cache.config` asks for."""
         raise NotImplementedError
 
     def _transport(self, runner: Any) -> Transport:
@@ -128,7 +128,7 @@ class Engine:
 
 
 def layout(program: Program) -> dict[str, Any]:
-    """What must be the same wherever clients run, for their results to merge."""
+    """Returns the facts about a program that must be the same wherever clients run, for their results to merge."""
     plan = program.plan
     weights = [{"sparse": w.sparse, "table": w.is_table, "returns": w.returns} for w in plan.weights]
     others = [list(variable.shape) for variable in plan.variables[len(weights) :]]

@@ -40,9 +40,9 @@ _SURVEY_WINDOW = 16  # the same in `adapt`, which gains nothing from more
 _WINDOW_BYTES = 2**22  # of data, below which a window takes in further clients
 _MAX_WINDOW_BYTES = 2**26  # from which it takes in no more, if it has enough for all threads
 _FEWEST_CLIENTS = 4  # in a window, for each thread
-_CALL_BYTES = 2**24  # of data, rows and dense changes, in one call
-_TABLE_BYTES = 2**19  # more for each table, since a call takes time for each: more calls would make that quadratic
-_CALL_COST = 1000  # steps, beside which a call's own price is small
+_CALL_BYTES = 2**24  # the most data, rows and dense changes in one call
+_TABLE_BYTES = 2**19  # or this much per table: every call pays for every table, so many tables need large calls
+_CALL_COST = 1000  # the number of steps from which the overhead of a call is small
 _CLIENT_COST, _STACK_COST = 4, 200  # in examples: what a step costs per client, and for a whole stack
 _REPLICA_BYTES = 2**31  # of weights that all threads together may hold copies of
 
@@ -69,7 +69,7 @@ class LocalRunner:
         self._threads = len(self._devices) or (1 if trace.has_accelerator() else threads or parallel.cores())
 
     def run(self, job: Job) -> RoundResult:
-        """Timing has no say in the order of folding, so the same cohort gives the same bits."""
+        """Runs the cohort. Results are merged in an order that timing cannot change, so runs repeat bit for bit."""
         result = RoundResult()
         for group in itertools.chain.from_iterable(map(_by_length, self._windows(job, result.failures))):
             trainer = self._trainer(group, job)
@@ -116,7 +116,7 @@ class LocalRunner:
         return (program.last_loop or program.loop).describe() + spread
 
     def load(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[ClientBatches]:
-        """The batches of those clients that have examples. The user's loaders and samplers run on this thread."""
+        """Returns the batches of the clients that have examples. The user's loaders and samplers run on this thread."""
         adapter = self.cache.adapter
         loaded = _each(((client, None) for client in ids), lambda client, _: clients[client], failures)
         if clients._collation.collate is None:
@@ -130,9 +130,10 @@ class LocalRunner:
         return [client_batches for _, client_batches in batched if client_batches.size]
 
     def _windows(self, job: Job, failures: list[Failure]) -> Iterator[list[ClientBatches]]:
-        """Clients with little data make a longer window, in which more of them have the same batch sizes.
+        """Loads the cohort a window of clients at a time, so that memory stays bounded.
 
-        Those with much make a shorter one. The first few tell how many more there is room for.
+        The first few clients tell how many more there is room for. Those with little data make a longer window, in
+        which more of them have the same batch sizes.
         """
         if job.loaded is not None:
             yield job.loaded
@@ -158,7 +159,7 @@ class LocalRunner:
         return trainer
 
     def _with_weights(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
-        """The trainer for these clients, on a model that has the global weights."""
+        """Returns the trainer for these clients, on a model that has the global weights."""
         return self.cache.trainer(group, task)
 
     def _executing(
@@ -167,7 +168,7 @@ class LocalRunner:
         return trainer.suited_to(job.task, group)
 
     def _divide(self, trainer: ClientTrainer, group: Sequence[ClientBatches]) -> tuple[list[list[ClientBatches]], int]:
-        """The calls, and the number of threads that make them."""
+        """Divides the clients into calls. Also returns the number of threads that make them."""
         room = self._threads if self._devices else _REPLICA_BYTES // (trainer.dense_bytes or 1)
         threads = max(1, min(self._threads, room)) if trainer.loop.threads else 1
         divide = _calls_of_stacks if trainer.loop.stacks else _calls
@@ -182,11 +183,12 @@ def _by_length(group: list[ClientBatches]) -> list[list[ClientBatches]]:
 
 
 def _data_bytes(group: Sequence[ClientBatches]) -> int:
-    """With what the objects around a client's arrays take."""
+    """Estimates the memory of the clients' data, including the Python objects around their arrays."""
     return 2**10 * len(group) + estimated(group, held_bytes)
 
 
 def _each(items: Iterable[tuple[Any, Any]], function: Callable[[Any, Any], Any], failures: list[Failure]) -> list[Any]:
+    """Applies the function to each pair of a client and an item. A client on which it raises goes into `failures`."""
     results = []
     for client, item in items:
         try:
@@ -236,7 +238,7 @@ class _Call:
         return result
 
     def _in_halves(self, group: Sequence[ClientBatches], replica: int) -> RoundResult:
-        """To learn whose failure it was."""
+        """Runs each half of the clients by itself, to learn which of them failed."""
         result = RoundResult()
         for half in group[: len(group) // 2], group[len(group) // 2 :]:
             result.add(self.run(half, replica), self.aggregator, self.job.details)

@@ -38,7 +38,7 @@ class FreshOptimizer:
             keras_internals.clear_accumulators_by_value(copy)
 
     def start(self, variables: Sequence[Any]) -> None:
-        """To be called before a client's first step, once the variables hold the global weights."""
+        """Sets the slots that start from the weights. Call it before a client's first step, on the global weights."""
         for _, copy in self.pairs:
             if isinstance(copy, keras.optimizers.Ftrl) and not keras_internals.is_built(copy):
                 # The plain loop leaves building to the first step, which is too late to set the slots.
@@ -98,7 +98,7 @@ def _from_settings(original: Any) -> Any:
 
 
 def rate_in_round(optimizer: Any, round_index: int) -> float:
-    """The learning rate, where a schedule counts rounds."""
+    """Returns the learning rate, where a schedule counts rounds."""
     rate = keras_internals.rate_setting(optimizer)
     if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
         return float(rate(np.int64(round_index)))
@@ -106,7 +106,7 @@ def rate_in_round(optimizer: Any, round_index: int) -> float:
 
 
 def stepping(optimizer: Any, weight: Any) -> Any:
-    """The optimizer that moves this weight, inside any wrappers."""
+    """Returns the optimizer that moves this weight, inside any wrappers."""
     if keras_internals.is_loss_scaled(optimizer):
         optimizer = optimizer.inner_optimizer
     choose = keras_internals.optimizer_map(optimizer)
@@ -114,7 +114,7 @@ def stepping(optimizer: Any, weight: Any) -> Any:
 
 
 def all_stepping(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
-    """Each optimizer that moves any of these weights, once."""
+    """Returns each optimizer that moves any of these weights, once."""
     inner = optimizer.inner_optimizer if keras_internals.is_loss_scaled(optimizer) else optimizer
     if keras_internals.optimizer_map(inner) is None:
         return [] if inner is None else [inner]
@@ -122,13 +122,13 @@ def all_stepping(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
 
 
 def inside(optimizer: Any) -> list[Any]:
-    """Like `all_stepping` before the weights are known. It misses those that a function chooses, until built."""
+    """Returns the optimizers inside any wrappers. Those that a function chooses are known only once it is built."""
     inner = optimizer.inner_optimizer if keras_internals.is_loss_scaled(optimizer) else optimizer
     return [inner] if keras_internals.optimizer_map(inner) is None else list(inner.optimizers) or [inner]
 
 
 def settings(optimizer: Any) -> tuple[Any, ...]:
-    """What a traced step holds as constants, to tell whether any has changed. A rate in a variable is none of them."""
+    """Returns the settings that a trace holds as constants, to tell whether any has changed since."""
     rate = keras_internals.rate_setting(optimizer)
     is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
     return keras_internals.plain_attributes(optimizer), id(rate), type(rate), repr(vars(rate)) if is_schedule else None

@@ -13,9 +13,9 @@ from keras_fed import keras_internals
 from keras_fed.adaptation import layer_state
 from keras_fed.backends.common import dense_tables, diagnostics
 from keras_fed.backends.common.plan import ModelPlan, plan_from_analysis, plan_without_analysis
-from keras_fed.backends.tensorflow import batches
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
+from keras_fed.backends.tensorflow import batches
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.backends.tensorflow.loops.plain_loop import PlainLoop, PlainStep, runs_eagerly
 from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop

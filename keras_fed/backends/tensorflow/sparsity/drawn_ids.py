@@ -1,4 +1,4 @@
-"""Ids that the model draws at random, such as sampled negatives.
+"""Follows ids that the model draws at random, such as sampled negatives.
 
 Every draw follows from the client's seed and the number of the batch. So the half of a step that finds ids can draw
 the same numbers ahead of training, if it also advances the seed generators as the step will.
@@ -18,7 +18,7 @@ _RANDOM_WORDS = ("Random", "Sampler", "Multinomial", "TruncatedNormal")
 
 
 def sources(step: TracedStep, values: Iterable[Value]) -> list[Node]:
-    """The nodes that these values depend on, in this step or through a seed generator in the steps before it."""
+    """Returns the nodes that these values depend on, in this step or, through a seed generator, in earlier ones."""
     roots = {value.node for value in values}
     while True:
         nodes = step.graph.needed(roots)
@@ -28,7 +28,7 @@ def sources(step: TracedStep, values: Iterable[Value]) -> list[Node]:
 
 
 def advances(step: TracedStep, nodes: Iterable[Node]) -> list[Node]:
-    """Every write to a seed generator that these nodes read."""
+    """Returns every write to a seed generator that these nodes read."""
     handles = [node.outputs[0] for node in nodes if node.type == "Input" and is_seed_state(step, node.outputs[0])]
     return [user for handle in handles for user in handle.users if user.writes(handle)]
 
@@ -38,7 +38,7 @@ def is_seed_state(step: TracedStep, value: Value) -> bool:
 
 
 def op_types(nodes: Iterable[Node]) -> set[str]:
-    """With those inside loops and branches."""
+    """Returns the types of the nodes, and of the ops inside those that are loops and branches."""
     return {kind for n in nodes for kind in (n.type, *(() if n.op is None else tf_internals.op_types_inside(n.op)))}
 
 
@@ -47,5 +47,5 @@ def draws(nodes: Iterable[Node]) -> set[str]:
 
 
 def unrepeatable(nodes: Iterable[Node]) -> set[str]:
-    """The types of the random ops that do not follow from a seed."""
+    """Returns the types of the random ops that do not follow from a seed."""
     return {kind for kind in draws(nodes) if not kind.startswith("Stateless") and kind not in stateless_ops.FORMS}

@@ -67,7 +67,7 @@ class RowSpace:
         return list(dict.fromkeys(self.lookups.values()))
 
     def may_not_be_finite(self) -> list[Value]:
-        """The members in which a row that is no row of the table can turn infinite or NaN, and pass that on.
+        """Returns the members in which a row that is no row of the table can turn infinite or NaN, and pass that on.
 
         A compact table has rows of zeros as padding, and may have one as large as all unread rows together. The
         search takes zero times anything for zero, which holds for finite numbers only.
@@ -201,7 +201,7 @@ class _Search:
         return None not in forms and Unread(UnreadForm.ZERO) in forms
 
     def row_operands(self, node: Node) -> list[Value]:
-        """If the node treats rows one by one: the inputs that it takes them from."""
+        """Returns the inputs whose rows the node treats one by one. There are none if it mixes rows."""
         shape = node.outputs[0].shape if node.outputs else None
         if not shape or shape[0] not in (self.rows, None):
             return []
