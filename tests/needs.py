@@ -8,10 +8,14 @@ import subprocess
 import pytest
 
 
+def missing(what):
+    (pytest.fail if "KERAS_FED_REQUIRE_ALL" in os.environ else pytest.skip)(f"this needs {what}")
+
+
 def debian(program_or_path, package):
     found = shutil.which(program_or_path) or program_or_path
     if not os.path.isabs(found) or not os.path.exists(found):
-        (pytest.fail if "KERAS_FED_REQUIRE_ALL" in os.environ else pytest.skip)(f"this needs Debian's {package}")
+        missing(f"Debian's {package}")
     return pathlib.Path(found)
 
 
