@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         tff,
         updates,
     )
-    from keras_fed.adaptation.standalone import adapt
+    from keras_fed.adaptation.single_layer import adapt
     from keras_fed.data.clients import Clients
     from keras_fed.engines.http.worker.run import run_worker
     from keras_fed.errors import Error
@@ -56,7 +56,7 @@ _HOMES = {
     "Clients": "data.clients",
     "Error": "errors",
     "FederatedModel": "model",
-    "adapt": "adaptation.standalone",
+    "adapt": "adaptation.single_layer",
     "run_worker": "engines.http.worker.run",
 }
 

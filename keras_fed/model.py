@@ -11,7 +11,6 @@ import keras
 import numpy as np
 
 from keras_fed import keras_internals
-from keras_fed.adaptation import passes
 from keras_fed.algorithms import Algorithm, FedAvg
 from keras_fed.backends.config import Config
 from keras_fed.client import preparation
@@ -30,7 +29,7 @@ from keras_fed.inspection.trace_key import TraceKey
 from keras_fed.plumbing import checks
 from keras_fed.privacy import GaussianDP, SecureAggregation
 from keras_fed.saving.checkpoint import archive, runs, series
-from keras_fed.server import evaluation, ownership, personal, summary
+from keras_fed.server import adapt, evaluation, ownership, personal, summary
 from keras_fed.server.sampling import Cohorts
 from keras_fed.server.server import Server
 from keras_fed.server.setup import rule_choice
@@ -226,7 +225,7 @@ class FederatedModel:
         population = _population("clients", clients)
         with self._call():
             self._server.check_groups(population)
-            passes.adapt(self._server, population, min_clients)
+            adapt.adapt(self._server, population, min_clients)
 
     def build(self, clients: ClientsLike) -> None:
         """Builds the model and its plan from the first client that has examples, without training."""
