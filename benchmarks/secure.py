@@ -17,9 +17,7 @@ import workloads
 
 import keras_fed as kf
 from keras_fed.engines.secure import sums
-from keras_fed.engines.secure.protocol import SumCollector
-from keras_fed.engines.secure.protocol import SumMember
-from keras_fed.engines.secure.protocol import STAGES, Terms
+from keras_fed.engines.secure.protocol import STAGES, SumCollector, SumMember, Terms
 
 
 def simulated(rows, members):

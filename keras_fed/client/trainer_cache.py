@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from keras_fed import backends, keras_internals
-from keras_fed.adaptation import layer_state, readiness, stand_ins
+from keras_fed.adaptation import layer_state, layers
 from keras_fed.backends.common import diagnostics
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
@@ -43,7 +43,7 @@ class TrainerCache:
         self.model, self.config, self.adapter = model, config, adapter or DataAdapter(model)
         self.calls, self.holds_global_weights = 0, False
         self._xla_losses = 0  # how often a change of the model has made XLA's code useless
-        self._awaits_adapt = readiness.hinders_calls(model)
+        self._awaits_adapt = layers.hinders_calls(model)
         self._programs: dict[Program, ClientTrainer | None] = {}
         self._seen: dict[tuple[bool, bool], tuple[Signature, set[Any]]] = {}  # in this call, by kind of task
         self._is_running, self._fit_to_run = False, set[tuple[bool, bool]]()  # the kinds of task checked in this call
@@ -62,7 +62,7 @@ class TrainerCache:
         """Starts a call of the user's. Since the last one, the model and the form of the data may have changed."""
         keras_internals.use_eager_classes(self.model)
         self.calls += 1
-        self._awaits_adapt = readiness.hinders_calls(self.model)
+        self._awaits_adapt = layers.hinders_calls(self.model)
         if self.holds_global_weights:
             layer_state.refresh_stale(self.model)
         self._seen.clear()
@@ -72,7 +72,7 @@ class TrainerCache:
 
     def trying_out(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a scope for testing which data the model takes, in which layers that await `adapt` do not object."""
-        return stand_ins.standing_in(self.model) if self._awaits_adapt else contextlib.nullcontext()
+        return backends.active().probes.standing_in(self.model) if self._awaits_adapt else contextlib.nullcontext()
 
     def drop_stale(self) -> None:
         """Forgets all programs if the model or the algorithm has changed since they were compiled."""
@@ -131,7 +131,7 @@ class TrainerCache:
         program = next((program for program in self._programs if _serves(program.plan, signature, task)), None)
         if program is None:
             self.drop_stale()
-            readiness.check(self.model, signature)
+            layers.check_adapted(self.model, signature)
             diagnostics.check_signatures(self.model, forms, task.training)
             config = self.config.for_reconstruction() if task.reconstructing else self.config
             diagnostics.check_other_optimizers(self.model, config)
@@ -141,7 +141,7 @@ class TrainerCache:
             self._programs = dict(list(self._programs.items())[1 - _KEPT_PROGRAMS :]) | {program: None}
             self.key = self._latest_key = self._current_key()  # tracing may have built the model
         if self._is_running and _kind(task) not in self._fit_to_run:
-            readiness.check_moments(self.model, signature, self.config.local(self.model))
+            layers.check_moments(self.model, signature, self.config.local(self.model))
             self.adapter.follow_moments(signature)
             self._fit_to_run.add(_kind(task))
         return program

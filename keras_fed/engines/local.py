@@ -15,8 +15,7 @@ import numpy as np
 
 from keras_fed import backends
 from keras_fed.adaptation import layers
-from keras_fed.adaptation.request import Statistics
-from keras_fed.adaptation.summarizer import Summarizer
+from keras_fed.adaptation.request import Statistics, Summarizer
 from keras_fed.aggregation import Aggregator
 from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.backends.common import diagnostics

@@ -10,14 +10,14 @@ import keras
 import tensorflow as tf
 
 from keras_fed import keras_internals
-from keras_fed.adaptation import layer_state
 from keras_fed.backends.common import dense_tables, diagnostics
+from keras_fed.backends.common.plain_loop import PlainLoop
 from keras_fed.backends.common.plan import ModelPlan, plan_from_analysis, plan_without_analysis
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
 from keras_fed.backends.tensorflow import batches
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.loops.plain_loop import PlainLoop, PlainStep, runs_eagerly
+from keras_fed.backends.tensorflow.loops.plain_loop import PlainStep, runs_eagerly
 from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop
 from keras_fed.backends.tensorflow.misfits import is_misfit
 from keras_fed.backends.tensorflow.sparsity.analysis import GraphAnalysis
@@ -26,6 +26,7 @@ from keras_fed.backends.tensorflow.tracing import metrics, trace
 from keras_fed.backends.tensorflow.tracing.trace import HiddenUpdate, Untraceable
 from keras_fed.data.batches.batching import ClientBatches, PackedBatches
 from keras_fed.data.batches.signature import Signature
+from keras_fed.keras_internals import preprocessing
 from keras_fed.plumbing.muting import muted
 
 __all__ = ["accepts", "compile_program", "is_misfit", "plan_without_data", "runs_eagerly"]
@@ -110,7 +111,7 @@ def _analyse(
     why_plain: str | None,
     size: int | None = None,
 ) -> ModelPlan:
-    with layer_state.local_moments(model, config.local):
+    with preprocessing.local_moments(model, config.local):
         step = trace.trace(model, signature, training, functools.partial(config.trains, model), size)
     for name, optimizer in keras_internals.other_optimizers(model).items():
         if any(map(step.assigns, keras_internals.optimizer_variables(optimizer))):
