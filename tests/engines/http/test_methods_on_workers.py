@@ -35,6 +35,7 @@ def test_code_is_never_sent_and_is_not_mistaken_for_ours(tmp_path):
             kf.FederatedModel.from_keras(lookup(), engine=store, update_transforms=[lambda update, _: update])
 
 
+@pytest.mark.slow
 def test_the_bytes_on_the_wire_shrink_and_upload_bytes_agrees_with_them(tmp_path, monkeypatch):
     def build():
         layers = [keras.Input((), dtype="int32"), keras.layers.Embedding(100_000, 32), keras.layers.Dense(1)]
@@ -125,6 +126,7 @@ def test_lost_local_weights_are_never_used_as_if_they_were_trained(tmp_path):
     assert worker.result() is None and "lost the local weights that go with them" in said
 
 
+@pytest.mark.slow
 def test_one_workers_names_cannot_make_a_task_too_large_for_the_others(tmp_path):
     with serving(tmp_path, {"a": (lookup(), pair([1], [2]), {})}) as store:
         fed = kf.FederatedModel.from_keras(lookup(), engine=store)

@@ -99,6 +99,7 @@ def test_rules(tmp_path, options):
     agrees_on_workers(tmp_path, two(), options=options)
 
 
+@pytest.mark.slow
 def test_the_plain_path_and_a_sampler_of_ones_own(tmp_path):
     def backwards(examples, batch_size, rng):
         return [np.arange(len(examples))[::-1][:batch_size]]
@@ -218,6 +219,7 @@ def test_other_columns_are_refused_and_another_order_or_an_empty_worker_is_not(t
     assert first_weight(fed.model).tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_another_label_is_refused_also_from_a_worker_that_joins_during_a_round(tmp_path):
     def labelled(name, value):
         return scalar(), (np.ones((1, 1)), pd.Series([value], name=name))
@@ -235,6 +237,7 @@ def test_another_label_is_refused_also_from_a_worker_that_joins_during_a_round(t
     assert first_weight(fed.model).tolist() == [3] and "'died'" in str(first.exception()) == str(late[0])
 
 
+@pytest.mark.slow
 def test_a_variable_that_a_callback_sets_reaches_the_workers(tmp_path):
     agrees_on_workers(tmp_path, annealed, fit={"callbacks": [Anneal()]})
 

@@ -185,7 +185,12 @@ def test_on_two_nodes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["nested", "mask_zero_lstm", "text_vectorization", "category_encoding", "mixed_float16"]
+    "name",
+    [
+        "text_vectorization",
+        "category_encoding",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("nested", "mask_zero_lstm", "mixed_float16")),
+    ],
 )
 def test_a_copy_of_a_model_predicts_the_same_once_it_has_the_weights(name):
     case = zoo.CASES[name]()

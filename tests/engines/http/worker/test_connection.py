@@ -10,7 +10,7 @@ import pytest
 import keras_fed as kf
 from keras_fed.engines.http.worker.connection import Connection
 from keras_fed.errors import EngineError
-from tests.models import scalar, towards
+from tests.models import keras3_only, scalar, towards
 
 VERSION_1 = b'{"code":"no_route","message":"This store speaks version 1 of the keras_fed protocol, by POST."}'
 
@@ -38,8 +38,11 @@ def answering(status, body=b"", tls=None):
             server.shutdown()
 
 
+@keras3_only  # the other stack has no trustme
 def test_a_large_body_goes_over_tls_in_small_writes_and_keeps_its_length(tmp_path, monkeypatch):
-    authority, tls = pytest.importorskip("trustme").CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    import trustme
+
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     content, writes, send = bytes(range(256)) * 5000, [], ssl.SSLSocket.send

@@ -85,6 +85,16 @@ def test_a_task_with_too_few_examples_is_declined_before_any_row_is_asked_for(tm
     assert len(on_server) == 1 and on_server[0].endswith(f"left out client 'strict' (Declined: {reason}).")
 
 
+def test_by_default_a_task_with_nineteen_of_thirty_examples_is_declined(tmp_path):
+    workers = {"a": (lookup(30), pair(range(30), [1] * 30), {})}
+    with pytest.warns(ClientWarning, match="fewer than 20 distinct"), serving(tmp_path, workers) as store:
+        fed = kf.FederatedModel.from_keras(lookup(30), engine=store, jit_compile=False)
+        with pytest.raises(RoundError, match="Declined"):
+            fed.fit(store.clients(), batch_size=1, local_steps=19, **QUIET)
+        assert fed.fit(store.clients(), batch_size=1, local_steps=20, **QUIET).history["num_clients"] == [1]
+
+
+@pytest.mark.slow
 def test_by_default_a_task_uses_twenty_examples_or_all(tmp_path):
     labels = [1] + [0] * 29
     workers = {
@@ -170,10 +180,21 @@ def amplify(update, context):
     return update * 10
 
 
-def test_a_sites_transforms_come_last_whatever_the_server_asks(tmp_path):
+def clipping_site():
     options = {"update_transforms": [Clip(1.0)], "custom_objects": {"amplify": amplify}}
-    workers = {"a": (lookup(), pair([1, 2], [6, 8]), options)}
-    with pytest.warns(ClientWarning, match="declined here: Scaffold"), serving(tmp_path, workers) as store:
+    return {"a": (lookup(), pair([1, 2], [6, 8]), options)}
+
+
+def test_a_site_clips_what_the_server_has_amplified(tmp_path):
+    with serving(tmp_path, clipping_site()) as store:
+        fed = kf.FederatedModel.from_keras(lookup(), engine=store, update_transforms=[amplify])
+        fed.fit(store.clients(), **QUIET)
+    assert np.abs(first_weight(fed.model)[1:3]) == pytest.approx([0.6, 0.8])
+
+
+@pytest.mark.slow
+def test_a_sites_transforms_come_last_whatever_the_server_asks(tmp_path):
+    with pytest.warns(ClientWarning, match="declined here: Scaffold"), serving(tmp_path, clipping_site()) as store:
         for transforms, expected in [
             ([], [0.6, 0.8]),
             ([amplify], [0.6, 0.8]),
@@ -228,6 +249,7 @@ def test_a_trial_of_a_users_metric_does_not_show_the_ids_of_one_batch(tmp_path):
     assert len(asked) > 1 and all(shape == [6] for shape in asked)
 
 
+@pytest.mark.slow
 def test_a_sites_randomness_is_its_secret_unless_it_has_a_seed(tmp_path):
     class Noisy(keras.layers.Layer):
         def call(self, x):
@@ -278,6 +300,12 @@ def two_layers(optimizer, frozen=True):
     "own, options, loosening, keeping",
     [
         (
+            lambda: sgd(clipnorm=1.0),
+            {},
+            [("`clipnorm=1.0`", sgd, {}), ("train 'first'", lambda: sgd(clipnorm=1.0), {"frozen": False})],
+            None,
+        ),
+        pytest.param(
             lambda: sgd(keras.optimizers.schedules.CosineDecay(0.1, 5), clipnorm=1.0),
             {"sampler": Random()},
             [
@@ -289,10 +317,17 @@ def two_layers(optimizer, frozen=True):
                 ("site's `sampler`", lambda: sgd(clipnorm=1.0), {"sampler": None}),
             ],
             (lambda: sgd(0.5, global_clipnorm=0.5), 0.25),
+            marks=pytest.mark.slow,
         ),
-        (Private, {}, [("`noise=1.0`", lambda: Private(noise=0.0), {}), ("class Private", sgd, {})], None),
+        pytest.param(
+            Private,
+            {},
+            [("`noise=1.0`", lambda: Private(noise=0.0), {}), ("class Private", sgd, {})],
+            None,
+            marks=pytest.mark.slow,
+        ),
     ],
-    ids=["stock", "own class"],
+    ids=["clipping and freezing", "stock", "own class"],
 )
 @pytest.mark.filterwarnings("ignore::keras_fed.errors.ClientWarning", "ignore::keras_fed.errors.SettingWarning")
 def test_a_task_that_loosens_what_a_site_has_set_is_declined(tmp_path, own, options, loosening, keeping):
