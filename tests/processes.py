@@ -4,7 +4,7 @@ import pathlib
 import subprocess
 import sys
 
-import pytest
+from tests import needs
 
 ROOT = pathlib.Path(__file__).parents[1]
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -17,7 +17,7 @@ def command(function, *arguments):
 
 
 def run(function, *arguments, prefix=(), timeout=300):
-    """Gives what it printed."""
+    """Runs the function, and returns what it printed."""
     done = subprocess.run(
         [*prefix, *command(function, *arguments)], capture_output=True, text=True, timeout=timeout, cwd=ROOT
     )
@@ -26,9 +26,9 @@ def run(function, *arguments, prefix=(), timeout=300):
 
 
 def require(prefix):
-    """Skips the test where this system cannot make the namespaces of the prefix."""
+    """Returns the prefix. Where this system cannot make its namespaces, the test is skipped, or fails in CI."""
     try:
         subprocess.run([*prefix, "true"], capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"this needs Linux namespaces: {' '.join(prefix)}")
+        needs.missing(f"Linux namespaces: {' '.join(prefix)}")
     return prefix

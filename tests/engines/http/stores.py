@@ -10,19 +10,18 @@ import warnings
 
 import httpx
 import numpy as np
-import pytest
 
 import keras_fed as kf
 from keras_fed.core import token_file
 from keras_fed.engines.http.protocol.wire import Message
-from tests import processes
+from tests import needs, processes
 
 
 def first_release(folder):
-    """A folder with its code."""
+    """Returns a folder with the code of the first release."""
     archive = subprocess.run(["git", "archive", "e48a327"], capture_output=True, cwd=processes.ROOT)
     if archive.returncode:
-        pytest.skip("this needs a clone with its history")
+        needs.missing("a clone with its history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder / "old", filter="data")
     return folder / "old"

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from keras_fed.adaptation import layers, readiness
+from keras_fed.adaptation import layers
 from keras_fed.adaptation.request import Statistics
 from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.backends.contract import Program
@@ -63,7 +63,7 @@ class StoreRunner:
         self._pages = _pages(cache, task_queue) if task_queue.takes_pages else None
         self._versions, self._fork = remote.Versions(), object()
         self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key when it was made
-        as_made = description.of(cache.model) if readiness.hinders_calls(cache.model) else None
+        as_made = description.of(cache.model) if layers.hinders_calls(cache.model) else None
         self.final = FinalModel(cache, expected=ExpectedWorker(None, as_made, joining.custom_names(cache.config)))
         if cache.model.built:
             self._describe()

@@ -14,8 +14,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed.adaptation import readiness
-from keras_fed.adaptation.summarizer import Summarizer
+from keras_fed.adaptation import layers
+from keras_fed.adaptation.request import Summarizer
 from keras_fed.backends.config import Config
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.results import ClientResults, Failure
@@ -76,7 +76,7 @@ class TaskHandler:
         self._consent, self._large = consent, large
         self._counts: dict[tuple[str, ...], dict[str, bytes]] = {}  # what it remembers, by run, kind and data
         self.lent = LentModel(model, keeps_values=large is None)
-        self.is_unadapted = readiness.hinders_calls(model)
+        self.is_unadapted = layers.hinders_calls(model)
         self._adapted: str | None = None  # the version of the server's `AdaptedLayers` that the model has
 
     def introduction(self) -> Message:

@@ -1,3 +1,0 @@
-from keras_fed.engines.http.protocol.wire import Limits
-
-__all__ = ["Limits"]
