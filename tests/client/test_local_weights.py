@@ -5,10 +5,13 @@ import keras_fed as kf
 from keras_fed.errors import ClientWarning
 from tests import reference
 from tests.models import QUIET, first_weight, id_clients, lookup, pair, pooled, sgd
+from tests.tiers import slow
 
 
-@pytest.mark.parametrize("run_eagerly", [False, True])
-@pytest.mark.parametrize("name, positions, l2", [("table", [0], None), ("table", [0], "l2"), ("head", [1, 2], None)])
+@pytest.mark.parametrize("run_eagerly", [False, slow(True)])
+@pytest.mark.parametrize(
+    "name, positions, l2", [("table", [0], None), slow("table", [0], "l2"), slow("head", [1, 2], None)]
+)
 def test_rounds_evaluation_and_reconstruction_equal_plain_keras(name, positions, l2, run_eagerly):
     l2 = l2 and keras.regularizers.L2(0.3)
     model = pooled(

@@ -38,6 +38,7 @@ def test_same_seed_gives_the_same_bits_in_whatever_order_clients_finish_or_are_l
     assert (trained(clients, seed=1)[0] != first[0]).any()
 
 
+@pytest.mark.slow
 def test_xla_gives_the_same_bits_every_time():
     def run():
         keras.utils.set_random_seed(0)

@@ -21,6 +21,7 @@ from tests.models import (
     sgd,
     towards,
 )
+from tests.tiers import quick, slow
 
 optimizers = keras.optimizers
 ROW_BY_ROW = {
@@ -36,7 +37,13 @@ ROW_BY_ROW = {
 }
 
 
-@pytest.mark.parametrize("name", [*ROW_BY_ROW, pytest.param("nadam", marks=keras3_only)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *quick(ROW_BY_ROW, "momentum and clipnorm", "adagrad"),
+        pytest.param("nadam", marks=[keras3_only, pytest.mark.slow]),
+    ],
+)
 def test_optimizers_equal_keras_on_sparse_tables(name):
     assert equals_keras(pooled(), id_clients(), ROW_BY_ROW.get(name, lambda: optimizers.Nadam(0.01)))[(30, 4)].sparse
 
@@ -58,7 +65,7 @@ def test_nadam_follows_its_formula():
     "optimizer",
     [
         lambda: sgd(use_ema=True, ema_momentum=0.5),
-        lambda: optimizers.LossScaleOptimizer(optimizers.Adam(0.01), dynamic_growth_steps=2),
+        slow(lambda: optimizers.LossScaleOptimizer(optimizers.Adam(0.01), dynamic_growth_steps=2)),
     ],
 )
 def test_wrapping_settings_equal_keras_on_sparse_tables(optimizer):
@@ -66,6 +73,7 @@ def test_wrapping_settings_equal_keras_on_sparse_tables(optimizer):
 
 
 @keras3_only
+@pytest.mark.slow
 def test_accumulating_gradients_equals_keras_where_none_are_left_over():
     plan = equals_keras(pooled(), id_clients((5, 8, 16)), lambda: sgd(gradient_accumulation_steps=2))
     assert plan[(30, 4)].sparse
@@ -80,7 +88,7 @@ def test_an_optimizer_per_layer():
 
 
 @keras3_only
-@pytest.mark.parametrize("name", ["Adafactor", "Lamb"])
+@pytest.mark.parametrize("name", [slow("Adafactor"), "Lamb"])
 def test_optimizers_that_look_at_whole_weights_are_dense(name):
     assert not equals_keras(pooled(), id_clients(), lambda: getattr(optimizers, name)(0.01))[(30, 4)].sparse
 
@@ -100,6 +108,7 @@ def test_an_optimizer_of_ones_own_keeps_settings_that_its_config_omits():
     assert first_weight(model) == [0.75]
 
 
+@pytest.mark.slow
 def test_exclusions_from_weight_decay_are_kept():
     model = pooled()
 
@@ -230,6 +239,7 @@ def test_a_frozen_base_with_batch_norm_stays_bit_identical_and_is_sent_once():
     assert history["download_bytes"] == [4 * (14 + 3), 4 * 3] and history["upload_bytes"] == [4 * 3, 4 * 3]
 
 
+@pytest.mark.slow
 def test_weights_of_one_shape_each_get_their_own_value():
     stack = [keras.Input((3,)), keras.layers.Dense(3), keras.layers.BatchNormalization(), keras.layers.Dense(3)]
     rng = np.random.default_rng(0)
@@ -275,7 +285,7 @@ def test_what_an_evaluation_writes_is_discarded():
     reference.assert_same_bits(fed.model.get_weights(), before)
 
 
-@pytest.mark.parametrize("run_eagerly", [False, True])
+@pytest.mark.parametrize("run_eagerly", [False, slow(True)])
 def test_no_client_gets_the_state_of_a_stateful_rnn_from_another(run_eagerly):
     def trained(copies):
         keras.utils.set_random_seed(0)

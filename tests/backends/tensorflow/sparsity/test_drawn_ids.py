@@ -8,6 +8,7 @@ import tensorflow as tf
 import keras_fed as kf
 from tests import reference
 from tests.models import compiled, keras3_only, sgd
+from tests.tiers import slow
 
 layers, ROWS = keras.layers, 5000
 
@@ -68,7 +69,9 @@ def trained(loss_of, clients=None, **options):
     return fed, history
 
 
-@pytest.mark.parametrize("loss_of", [pytest.param(by_keras, marks=keras3_only), by_tensorflow, by_sampled_softmax])
+@pytest.mark.parametrize(
+    "loss_of", [pytest.param(by_keras, marks=keras3_only), slow(by_tensorflow), slow(by_sampled_softmax)]
+)
 def test_drawn_negatives_stay_sparse_and_equal_dense(loss_of):
     (sparse, ours), (dense, theirs) = trained(loss_of), trained(loss_of, aggregation="dense")
     assert all(entry.sparse for entry in sparse.plan if entry.shape == (ROWS, 4))

@@ -10,6 +10,7 @@ import keras_fed as kf
 from keras_fed.errors import DensifiedWarning, ModelError
 from tests import zoo
 from tests.models import QUIET, compiled, equals_keras, id_clients, keras3_only, pooled, sgd
+from tests.tiers import quick, slow
 
 TABLE = (30, 4)
 
@@ -70,7 +71,7 @@ DENSE = {
 }
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", quick(SPARSE, "scaled first", "gather and segments"))
 def test_row_reads_are_sparse(name):
     entry = equals_keras(
         Own(SPARSE[name]), id_clients(), lambda: keras.optimizers.Adam(0.01), jit_compile=False, loss="mse"
@@ -78,7 +79,7 @@ def test_row_reads_are_sparse(name):
     assert entry[TABLE].sparse, entry[TABLE].reason
 
 
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", quick(DENSE, "centred", "plus its total", "by column"))
 def test_other_uses_are_dense_with_a_reason(name):
     read, reason = DENSE[name]
     entry = equals_keras(Own(read), id_clients(), jit_compile=False, loss="mse")[TABLE]
@@ -93,12 +94,12 @@ def regularized(regularizer):
     "regularizer, optimizer",
     [
         (keras.regularizers.L2(0.1), sgd),
-        (keras.regularizers.L2(0.0), keras.optimizers.SGD),
-        (keras.regularizers.L1L2(0.0, 0.5), lambda: sgd(momentum=0.9, nesterov=True, clipnorm=0.1)),
-        (keras.regularizers.L2(0.5), lambda: sgd(global_clipnorm=0.1, weight_decay=0.1)),
-        (lambda w: tf.reduce_mean(tf.square(w)) + 0.1 * tf.nn.l2_loss(w), sgd),
+        slow(keras.regularizers.L2(0.0), keras.optimizers.SGD),
+        slow(keras.regularizers.L1L2(0.0, 0.5), lambda: sgd(momentum=0.9, nesterov=True, clipnorm=0.1)),
+        slow(keras.regularizers.L2(0.5), lambda: sgd(global_clipnorm=0.1, weight_decay=0.1)),
+        slow(lambda w: tf.reduce_mean(tf.square(w)) + 0.1 * tf.nn.l2_loss(w), sgd),
         (None, lambda: sgd(weight_decay=0.5)),
-        (None, lambda: keras.optimizers.AdamW(0.01, weight_decay=1.0)),
+        slow(None, lambda: keras.optimizers.AdamW(0.01, weight_decay=1.0)),
     ],
 )
 def test_l2_and_weight_decay_stay_sparse_and_exact(regularizer, optimizer):
@@ -121,7 +122,7 @@ def test_reported_loss_includes_the_penalty_on_unread_rows():
     [
         (keras.regularizers.L1(0.01), sgd, "other than L2"),
         (keras.regularizers.L2(0.1), lambda: keras.optimizers.Adam(0.01), "plain SGD"),
-        (keras.regularizers.L2(0.5), lambda: sgd(clipvalue=0.01), "clipvalue"),
+        slow(keras.regularizers.L2(0.5), lambda: sgd(clipvalue=0.01), "clipvalue"),
     ],
 )
 def test_unread_rows_that_move_otherwise_make_a_table_dense(regularizer, optimizer, reason):
