@@ -17,7 +17,7 @@ from keras_fed.client import preparation
 from keras_fed.core.run import RunIdentity
 from keras_fed.core.task import ALL, Batching, Sampler, Sampling
 from keras_fed.data.clients import Clients, as_clients, is_one_client
-from keras_fed.data.examples import DATASETS
+from keras_fed.data.datasets import is_dataset
 from keras_fed.engines import choice
 from keras_fed.engines.secure.checks import single_clients
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
@@ -291,7 +291,7 @@ class FederatedModel:
         batching = Batching(_batch_size(batch_size), 1, bool(shuffle), sampler, _class_weight(class_weight))
         work = LocalWork.of(batching, local_epochs, local_steps)
         is_keyed = self._server.cache.adapter.is_one_keyed_client(validation_data)
-        if is_keyed or isinstance(validation_data, DATASETS) or is_one_client(validation_data):
+        if is_keyed or is_dataset(validation_data) or is_one_client(validation_data):
             validation_data = {"validation_data": validation_data}
         held_out = None
         if validation_data is not None:

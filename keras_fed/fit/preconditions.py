@@ -13,7 +13,8 @@ from keras_fed.backends.common import optimizers
 from keras_fed.client import option_checks
 from keras_fed.core import hooks
 from keras_fed.data.clients import Clients
-from keras_fed.data.examples import DATASETS, count_examples, lists_are_nests
+from keras_fed.data.datasets import is_dataset
+from keras_fed.data.examples import count_examples, lists_are_nests
 from keras_fed.errors import ArgumentError, SettingWarning
 from keras_fed.fit import schedules
 from keras_fed.server.server import Server
@@ -86,7 +87,7 @@ def _usual_steps(clients: Clients, work: LocalWork) -> int:
     """Returns a number of steps that the clients with at least half of all examples take, as far as that is known."""
     batching = work.batching
     is_unknown = work.function or batching.sampler or clients._is_lazy or clients._is_elsewhere
-    is_unknown = is_unknown or any(isinstance(data, DATASETS) for data in clients.values())
+    is_unknown = is_unknown or any(map(is_dataset, clients.values()))
     if batching.steps or not batching.batch_size or is_unknown:
         return batching.steps or batching.epochs
     if None in (nests := lists_are_nests(clients.items())):

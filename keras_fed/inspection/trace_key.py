@@ -21,9 +21,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import keras_internals
+from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
-from keras_fed.backends.tensorflow.loops.plain_loop import runs_eagerly
 from keras_fed.inspection import user_code
 from keras_fed.plumbing import bytecode
 from keras_fed.plumbing.frameworks import loaded_tensorflow
@@ -80,7 +79,7 @@ class TraceKey:
 
     @classmethod
     def of(cls, model: keras.Model) -> TraceKey:
-        builder = _KeyBuilder()
+        builder, runs_eagerly = _KeyBuilder(), backends.active().compiler.runs_eagerly
         weights = keras_internals.weights(model)
         stepping = optimizers.all_stepping(getattr(model, "optimizer", None), weights)
         values: list[Any] = [runs_eagerly(model), *map(builder.identity, keras_internals.compile_state(model))]
