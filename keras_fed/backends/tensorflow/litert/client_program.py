@@ -38,8 +38,7 @@ class ClientProgram:
         self._plan, self._step, self._payload_name = plan, plan.step, payload_name
         self._metrics, self._plain = metrics.of_step(plan.model, plan.step)
         self._local = LocalStep(plan, self._plain, bundles.singles(plan))
-        self._optimizer: Any = self._local.optimizer and self._local.optimizer.optimizer
-        self._local.transform.build(self._optimizer)
+        self._client = self._local.variables
         known = [table for table in plan.tables if not table.hidden_ids]
         lookups = dict.fromkeys(ids for table in known for ids in table.space.ids())
         self._lookups = {ids: f"ids.{n}" for n, ids in enumerate(lookups)}
@@ -51,13 +50,11 @@ class ClientProgram:
         self._name_variables()
 
     def _name_variables(self) -> None:
-        plan, local, used = self._plan, self._local, list(self._step.variables.values())
-        self._seed_states = randomness.seed_states(plan.model, used)
-        self._optimizers = local.optimizer.pairs if local.optimizer else []
+        plan, local, used = self._plan, self._client, list(self._step.variables.values())
         groups = {
             "metric": [*self._metrics.variables, *self._sums],
-            "seed": self._seed_states,
-            "rate": [keras_internals.rate_setting(copy) for _, copy in self._optimizers],
+            "seed": self._client.seed_states,
+            "rate": [keras_internals.rate_setting(copy) for _, copy in self._client.optimizer_pairs],
             "weight": [local.compact.get(i, variable) for i, variable in enumerate(plan.variables)],
             "slot": [variable for variable, _ in local.slots],
             "carry": local.transform.carry,
@@ -86,7 +83,7 @@ class ClientProgram:
 
     def scalars(self, task: Task) -> dict[str, np.ndarray]:
         """Returns what differs from task to task, besides weights, data and seeds."""
-        rates = [optimizers.rate_in_round(original, task.round) for original, _ in self._optimizers]
+        rates = [optimizers.rate_in_round(original, task.round) for original, _ in self._client.optimizer_pairs]
         return {
             "round": np.array(task.round, np.float32),
             **{f"rate.{n}": np.array(rate, np.float32) for n, rate in enumerate(rates)},
@@ -94,11 +91,13 @@ class ClientProgram:
 
     def seed_forms(self) -> dict[str, tuple[list[int], int]]:
         """Returns the shape of each seed, and how many random bits each of its entries has."""
-        return {"seed": ([], 63)} | {f"seed.{n}": (list(state.shape), 30) for n, state in enumerate(self._seed_states)}
+        return {"seed": ([], 63)} | {
+            f"seed.{n}": (list(state.shape), 30) for n, state in enumerate(self._client.seed_states)
+        }
 
     def seeds(self, seed: int) -> dict[str, np.ndarray]:
         """Returns the seeds that the local engine derives from a client's seed."""
-        values = [seed, *randomness.first_states(self._seed_states, seed)]
+        values = [seed, *randomness.first_states(self._client.seed_states, seed)]
         return {name: np.array(value, np.int64) for name, value in zip(self.seed_forms(), values, strict=True)}
 
     def _changing(self) -> list[int]:
@@ -113,21 +112,14 @@ class ClientProgram:
         return {name: tensor[:, 1] if ids.of_sparse_matrix else tensor for (ids, name), tensor in found}
 
     def _start(self, given: Tensors) -> Tensors:
-        local = self._local
         with tf.init_scope():
             firsts = [*self._metrics.initial, *(total.numpy() for total in self._sums)]
             values = dict(zip(self.metric_state, map(np.asarray, firsts), strict=True))
             values |= {name: v.numpy() for name, v in self._variables.items() if name.startswith("state.")}
-            slot_values = [variable.numpy().flat[0] for variable, _ in local.slots]
         for name, value in values.items():
             self._variables[name].assign(value, read_value=False)
-        for (slot, table), value in zip(local.slots, slot_values, strict=True):
-            assert table is not None
-            rows = tf.shape(local.compact[self._plan.positions(table)[0]])[0]
-            slot.assign(tf.fill([rows, *slot.shape[1:]], value), read_value=False)
-        if local.optimizer:
-            local.optimizer.start(local.trained)
-        local.transform.start(self._optimizer, self._payloads(given))
+        self._client.start_slots(lambda table: tf.shape(self._client.rows_of(table))[0])
+        self._client.start_training(self._payloads(given))
         return {}
 
     def _take_step(self, given: Tensors) -> Tensors:
@@ -138,13 +130,10 @@ class ClientProgram:
         return {}
 
     def _end(self, given: Tensors) -> Tensors:
-        transform = self._local.transform
-        if self._optimizer is not None:
-            transform.last_step(self._optimizer, self._optimizer.apply_gradients)
-            self._optimizer.finalize_variable_values(self._local.trained)
+        self._client.finish_training()
         starts = {i: given[f"start.{i}"] for i in self._changing()}
         held = self._payloads(given) | {means.EXAMPLES: tf.cast(given["examples"], tf.float32)}
-        changes, payloads = transform.end(self._optimizer, starts, held)
+        changes, payloads = self._client.transform.end(self._client.optimizer, starts, held)
         changes = {i: self._variables[f"weight.{i}"] - start for i, start in starts.items()} | changes
         with tf.init_scope():
             firsts = [np.asarray(value, np.float32) for value in self._metrics.initial]

@@ -52,9 +52,6 @@ class LocalStep:
         self.variables = ClientVariables(plan, bundles, stacked)
         self._handles = self.variables.handles()
         self.fixed_specs = functools.cache(self._fixed_specs)
-        held = self.variables  # the next two lines are for litert/client_program.py
-        self.optimizer, self.transform, self.compact = held._fresh, held.transform, held.compact
-        self.slots, self.optimizer_state, self.trained = held.slots, held.optimizer_state, held.trained
 
     def _fixed_specs(self, size: int) -> list[tf.TensorSpec] | None:
         """Returns the `specs` for a batch of `size` examples, or None if the size leaves any shape open."""
