@@ -9,18 +9,19 @@ import traceback
 
 import tensorflow as tf
 
-# An error from inside a graph keeps neither its op nor the op's type. What tells the op is the frame that TensorFlow
-# puts round the message, which a user's own words cannot take away.
-_FROM_AN_OP = re.compile(r"\{\{(function_)?node |\[Op:\w")
-_FROM_AN_ASSERTION_OR_PYTHON = re.compile(
-    r"assertion failed: "  # Assert
-    r"| : Tensor had (NaN|Inf)"  # CheckNumerics
-    r"|^Traceback \(most recent call last\):",  # PyFunc and EagerPyFunc
-    re.MULTILINE,
+# Kernels, assertions and Python callbacks all raise InvalidArgumentError, and its `op` and `node_def` are None in the
+# client loop. Only the text that TensorFlow puts around the message tells them apart. A user's own words cannot remove
+# that text. test_misfits.py checks each pattern against a real error.
+_FROM_AN_OP = (r"\{\{function_node ", r"\{\{node ", r"\[Op:\w")
+_FROM_AN_ASSERTION_OR_PYTHON = (
+    r"assertion failed: ",  # Assert
+    r" : Tensor had (NaN|Inf)",  # CheckNumerics
+    r"^Traceback \(most recent call last\):",  # PyFunc and EagerPyFunc
 )
 
 
 def is_misfit(error: BaseException) -> bool:
+    """Returns whether an error from a client's step means that its data does not fit the model."""
     if isinstance(error, tf.errors.InvalidArgumentError | tf.errors.UnimplementedError):
         return _is_of_a_kernel(error)
     if not isinstance(error, ValueError):
@@ -32,11 +33,14 @@ def is_misfit(error: BaseException) -> bool:
 
 
 def _is_of_a_kernel(error: BaseException) -> bool:
-    return bool(_FROM_AN_OP.search(str(error))) and not _FROM_AN_ASSERTION_OR_PYTHON.search(str(error))
+    def says(patterns: tuple[str, ...]) -> bool:
+        return any(re.search(pattern, str(error), re.MULTILINE) for pattern in patterns)
+
+    return says(_FROM_AN_OP) and not says(_FROM_AN_ASSERTION_OR_PYTHON)
 
 
 def raised_in(error: BaseException) -> str:
-    """The package whose code raised it. Keras raises a copy for each layer that an error passes through."""
+    """Returns the package whose code raised an error. Keras raises a copy for each layer that it passes through."""
     while error.__suppress_context__ and error.__cause__ is None and type(error.__context__) is type(error):
         error = error.__context__
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -1,4 +1,4 @@
-"""Runs an algorithm's methods around the steps of a client. Both loops use this."""
+"""Runs an algorithm's methods around the steps of a client. Every loop uses this."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class GradientTransform:
 
     Attributes:
         carry: The variables that hold the algorithm's carry, once `build` or `start` has made them.
-        ending: The positions of the weights whose changes `end` gives. It is empty if the algorithm has no `end`.
+        ending: The positions of the weights whose changes `end` returns. It is empty if the algorithm has no `end`.
     """
 
     def __init__(self, plan: ModelPlan, variables: Mapping[int, Any]) -> None:
@@ -56,7 +56,7 @@ class GradientTransform:
         self._make_carry(tf.function(begin, autograph=False).get_concrete_function(*specs.values()).structured_outputs)
 
     def start(self, optimizer: Any, payloads: Mapping[Key, tf.Tensor]) -> None:
-        """Once the variables hold what the client starts from. `payloads` are those that come down or stay."""
+        """Calls `begin` with the payloads that come down or stay. The variables must hold their starting values."""
         if not self._variables:
             return
         carry = self._begin(optimizer, payloads)
@@ -66,7 +66,7 @@ class GradientTransform:
             variable.assign(value, read_value=False)
 
     def step(self, optimizer: Any, apply: Callable[[Pairs], Any], pairs: Pairs, batch_size: Any) -> None:
-        """In place of `apply(pairs)`."""
+        """Passes the gradients through the algorithm's `gradients`, and then to `apply`."""
         if self._variables and overrides(self._algorithm, "gradients"):
             scale = _loss_scale(optimizer)
             raw = {self._positions[id(v)]: g for g, v in pairs if id(v) in self._positions}
@@ -82,7 +82,7 @@ class GradientTransform:
                     if new is not old:
                         variable.assign(new, read_value=False)
                 returned = self._pairs(result, scale)
-            # What comes back untouched goes on as it came, since Keras treats the slices of a repeated id one by one.
+            # An untouched gradient keeps its sparse form, since Keras treats the slices of a repeated id one by one.
             untouched = {id(self._variables[i]): raw[i] for i in raw if result.get(i) is given[i]}
             pairs = [(g, v) for g, v in pairs if id(v) not in self._positions]
             pairs += [(untouched.get(id(v), g), v) for g, v in returned]
@@ -90,6 +90,7 @@ class GradientTransform:
             apply(pairs)
 
     def last_step(self, optimizer: Any, apply: Callable[[Pairs], Any]) -> None:
+        """Applies the algorithm's `last_gradients`, if it has any."""
         if self._variables and overrides(self._algorithm, "last_gradients"):
             with self._calling("last_gradients"):
                 gradients = self._algorithm.last_gradients(self._read_carry(), self._context(optimizer))
@@ -100,7 +101,7 @@ class GradientTransform:
     def end(
         self, optimizer: Any, start: Tensors, payloads: Mapping[Key, tf.Tensor]
     ) -> tuple[Tensors, dict[Key, tf.Tensor]]:
-        """The changes of the `ending` weights since `start`, and the payloads that go up or stay."""
+        """Calls `end`. Returns the `ending` weights' changes since `start`, and the payloads that go up or stay."""
         specs, method = self._plan.payloads_by("up", "client"), f"{type(self._algorithm).__name__}.end"
         wanted = payload_arrays.own(self._algorithm, specs)
         if not self.ending:
@@ -169,6 +170,7 @@ class GradientTransform:
 
     @contextlib.contextmanager
     def _calling(self, method: str) -> Iterator[None]:
+        """Turns what a method of the algorithm raises into an `ArgumentError` that says what to do."""
         try:
             yield
         except Error:
@@ -187,7 +189,7 @@ class GradientTransform:
 
 
 def _loss_scale(optimizer: Any) -> tf.Tensor | None:
-    """The factor that is still in the gradients when the optimizer gets them. An algorithm never sees it."""
+    """Returns the factor that is still in the gradients when the optimizer gets them. An algorithm never sees it."""
     one = tf.constant(1.0)
     scale = keras_internals.scaled_like_gradients(optimizer, one)
     return None if scale is one else scale

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_fed import keras_internals
 
-_SKIPPED_SHARE = 0.05  # of its steps, that a client may lose without being run again
+_SKIPPED_SHARE = 0.05  # the share of its steps that a client may lose without being run again
 
 
 def is_dynamic(optimizer: Any) -> bool:
@@ -29,7 +29,7 @@ def start_from(optimizer: Any, scale: tf.Tensor) -> None:
 
 
 def retry(optimizer: Any, began_at: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """After a client's last step: whether to run it again, and from which scale."""
+    """Returns, after a client's last step, whether to run the client again and from which scale."""
     scale, steps = current(optimizer), tf.cast(optimizer.inner_optimizer.iterations, began_at.dtype)
     skipped = tf.round(tf.math.log(began_at / scale) / tf.math.log(tf.cast(2, began_at.dtype)))
     return (skipped > _SKIPPED_SHARE * steps) & (began_at > 1), tf.maximum(scale / 4, 1)

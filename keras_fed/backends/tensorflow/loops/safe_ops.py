@@ -69,11 +69,11 @@ _UNDER_XLA: dict[str, slice] = {
     "AvgPoolGrad": _FIRST,
     "MatrixBandPart": _REST,
 }
-_IN_STACKS = {**SMALL, "RandomUniform": _FIRST}  # which is Keras 2's dropout, and gets each client's own seed
+_IN_STACKS = {**SMALL, "RandomUniform": _FIRST}  # Keras 2's dropout, which gets each client's own seed
 
 
 def varying(graph: Graph) -> set[Value]:
-    """The values that depend on data, weights or draws, and not just on their shapes."""
+    """Returns the values that depend on data, weights or draws, and not just on their shapes."""
     found: set[Value] = set()
     for node in graph.nodes:
         if node.type == "Input" or node.stateful or not found.isdisjoint(node.inputs):
@@ -98,7 +98,7 @@ def in_stacks(node: Node, varying: set[Value]) -> bool:
 
 
 def guarded(nodes: Iterable[Node], verdicts: list[tf.Tensor]) -> dict[Node, Override]:
-    """Each of these ops that has a guard, in a form that also appends to `verdicts` whether its operands are valid."""
+    """Returns a replacement for each op that has a guard. It appends to `verdicts` whether the operands are valid."""
 
     def build(node: Node, guard: _Guard, *inputs: tf.Tensor) -> list[tf.Tensor]:
         verdicts.append(tf.reduce_all(guard(node, *inputs)))
@@ -110,7 +110,7 @@ def guarded(nodes: Iterable[Node], verdicts: list[tf.Tensor]) -> dict[Node, Over
 
 
 def assertion(verdicts: list[tf.Tensor]) -> tf.Operation:
-    """The op that raises unless all guards hold. XLA would drop it, so it must stand outside."""
+    """Writes an op that raises unless all guards hold. XLA would drop it, so it must be outside XLA's function."""
     return tf.raw_ops.Assert(condition=tf.reduce_all(verdicts), data=["An index, a divisor or a cast is out of range."])
 
 
@@ -118,7 +118,7 @@ _Guard = Callable[..., tf.Tensor]
 
 
 def _guard(node: Node) -> _Guard | None:
-    """None where the op takes any operands, or where the trace shows that they are valid."""
+    """Returns the op's guard, or None if the op takes any operands or the trace shows that they are valid."""
     last = node.inputs[-1] if node.inputs else None
     if node.type in ("GatherV2", "ResourceGather"):
         ids, shape = node.inputs[1].constant(), node.inputs[0].shape
@@ -152,6 +152,6 @@ def _below(ids: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
 
 
 def _fits_integer(node: Node, value: tf.Tensor) -> tf.Tensor:
-    """XLA gives the nearest integer that the type holds, where the kernel gives whatever the processor does."""
+    """Returns whether a cast is in range. Beyond it, XLA saturates and the kernel does what the processor does."""
     dtype, value = node.outputs[0].dtype, tf.cast(value, tf.float64)
     return (value > dtype.min - 1.0) & (value < dtype.max + 1.0)

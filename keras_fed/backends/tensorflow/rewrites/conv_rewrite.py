@@ -1,4 +1,4 @@
-"""Small convolutions as matrix products and max pooling as plain maxima.
+"""Rewrites small convolutions as matrix products, and max pooling as plain maxima.
 
 On a CPU, XLA runs these forms several times faster than TensorFlow runs its kernels, and its own forms of the same
 ops ten times slower.
@@ -20,7 +20,7 @@ _MAX_COLUMNS = 72  # of a product that gives several positions at once
 
 
 def restated(node: Node) -> Override | None:
-    """The node in another form, if it is of a kind that has one. Its shapes must be static where it is written."""
+    """Returns the node's faster form, or None if it has none. Its shapes must be static where it is written."""
     if node.type not in _FORMS or node.attr("data_format") != b"NHWC" or node.attr("padding") == b"EXPLICIT":
         return None
     image = node.outputs[0] if node.type == "Conv2DBackpropInput" else node.inputs[0]
@@ -62,7 +62,7 @@ class _Window:
         return values <= _MAX_PATCH_VALUES and height * width <= 25 and list(self.strides) == [1, 1]
 
     def patches(self, x: tf.Tensor) -> tf.Tensor:
-        """One row for each run."""
+        """Returns a matrix with one row for each run, which holds the patch of the image under that run."""
         (height, _, channels, _), (rows, (left, _)) = self.kernel, self.padding
         blocks = self.runs + len(self.blocks) - 1
         x = tf.pad(x, [(0, 0), rows, (left, blocks * self.run - left - self.image[1]), (0, 0)])
@@ -75,7 +75,7 @@ class _Window:
         return tf.reshape(tf.concat(parts, -1), [-1, height * self.span * channels])
 
     def matrix(self, kernel: tf.Tensor) -> tf.Tensor:
-        """What the patches are multiplied by."""
+        """Returns the matrix that the patches are multiplied by: a shifted kernel for each position of a run."""
         copies = [tf.pad(kernel, [(0, 0), (j, self.run - 1 - j), (0, 0), (0, 0)]) for j in range(self.run)]
         return self.by_run(tf.concat(copies, -1))
 
@@ -112,7 +112,7 @@ def _image_gradient(window: _Window, _: tf.Tensor, kernel: tf.Tensor, gradient: 
 
 
 def _tiles(size: Sequence[int], x: tf.Tensor) -> list[tf.Tensor]:
-    """For each position within a tile, in reading order, that position of every tile."""
+    """Returns, for each position within a tile in reading order, the values of all tiles at that position."""
     height, width = x.shape[1] // size[0] * size[0], x.shape[2] // size[1] * size[1]
     return [x[:, i : height : size[0], j : width : size[1]] for i in range(size[0]) for j in range(size[1])]
 
@@ -122,7 +122,7 @@ def _max_pool(size: Sequence[int], x: tf.Tensor) -> tf.Tensor:
 
 
 def _max_pool_gradient(size: Sequence[int], x: tf.Tensor, pooled: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
-    """All of it goes to the first maximum of each tile.
+    """Returns the gradient of max pooling, all of which goes to the first maximum of each tile.
 
     This masks bits where it could select: with few channels XLA selects by branches, which a CPU cannot predict. A
     product with zero would turn an infinite gradient into NaN.

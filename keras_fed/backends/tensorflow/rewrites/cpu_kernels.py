@@ -1,4 +1,4 @@
-"""Convolutions and pooling that TensorFlow's own CPU kernels refuse, in terms of those that they accept.
+"""Rewrites the convolutions and pooling that TensorFlow's own CPU kernels refuse as ones that they accept.
 
 The kernels want channels last, one group and no dilation. `model.fit` gets round that because Keras hands such ops to
 XLA, or because TensorFlow swaps in oneDNN's kernels. Neither reaches the inlined step in the loop over clients.
@@ -35,7 +35,7 @@ _CHANNELS_LAST = {b"NCHW": "NHWC", b"NCDHW": "NDHWC"}
 
 
 def form(node: Node) -> Callable[..., tf.Tensor] | None:
-    """What to call on the node's inputs in its place, if its kernel would refuse it."""
+    """Returns a function to call on the node's inputs in its place, or None if its kernel accepts the node."""
     if node.type not in TYPES or tf.config.get_visible_devices("GPU"):
         return None
     channels_first = node.attr("data_format") in _CHANNELS_LAST
@@ -111,7 +111,7 @@ def _channels_last(call: _Call, run: Callable[[_Call], tf.Tensor]) -> tf.Tensor:
 
 
 def _undilated(call: _Call, run: Callable[[_Call], tf.Tensor]) -> tf.Tensor:
-    """A dilated kernel is a larger one with zeros between its entries."""
+    """Runs a dilated convolution as a plain one, whose larger kernel has zeros between its entries."""
     rates = call.arguments["dilations"][1:-1]
     if set(rates) == {1}:
         return run(call)
@@ -129,7 +129,7 @@ def _undilated(call: _Call, run: Callable[[_Call], tf.Tensor]) -> tf.Tensor:
 
 
 def _ungrouped(call: _Call, groups: int) -> tf.Tensor:
-    """One convolution per group. The last axis of images and of kernels alike is divided among the groups."""
+    """Runs one convolution per group. The last axis of images and of kernels alike is divided among the groups."""
     if groups == 1:
         return call.run()
     given = call.arguments
@@ -147,7 +147,7 @@ def _ungrouped(call: _Call, groups: int) -> tf.Tensor:
 
 
 def _depthwise(call: _Call, channels: int, filters: int) -> tf.Tensor:
-    """With a group per channel, as in ConvNeXt, one op does the work of hundreds."""
+    """Runs a convolution with a group per channel, as in ConvNeXt, as one depthwise op in place of hundreds."""
     call = _Call(_DEPTHWISE[call.type], call.arguments)
     sizes = call.arguments["filter_sizes"] if call.gives_kernel else tf.shape(call.arguments["filter"])
     by_channel = tf.concat([sizes[:2], [channels, int(filters) // channels]], 0)

@@ -1,7 +1,7 @@
 """The stock recurrent cells over a whole sequence, with as little work as possible for each time step.
 
-Each takes the cell, the inputs with time as their first axis, and the first states. It gives every state after every
-step. The inputs' product with the kernel, and the gradients of the weights, are one matrix product for all steps.
+Each takes the cell, the inputs with time as their first axis, and the first states. It returns every state after
+every step. The inputs' product with the kernel, and the gradients of the weights, are one matrix product for all steps.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ LOOP = "keras_fed_recurrence"  # the name of the loops over time, which XLA can 
 
 
 def lstm(cell: Any, inputs: tf.Tensor, output: tf.Tensor, carry: tf.Tensor) -> list[tf.Tensor]:
-    """`BlockLSTMV2` has Keras's order of gates, but TensorFlow gives it this op's gradient, which is wrong for it."""
+    """Runs an LSTM as one `BlockLSTM` op. `BlockLSTMV2` has Keras's order of gates, but a wrong gradient."""
     no_peepholes = tf.zeros([cell.units])
     results = tf.raw_ops.BlockLSTM(
         seq_len_max=tf.shape(inputs, tf.int64)[0],
@@ -56,7 +56,7 @@ def _simple(projected: tf.Tensor, kernel: tf.Tensor, first: tf.Tensor) -> Any:
 
 
 def gru(cell: Any, inputs: tf.Tensor, first: tf.Tensor) -> list[tf.Tensor]:
-    """With `reset_after`, which is Keras's default."""
+    """Runs a GRU with `reset_after`, which is Keras's default."""
     input_bias, bias = tf.unstack(tf.convert_to_tensor(cell.bias) if cell.use_bias else tf.zeros([2, 3 * cell.units]))
     return [_gru(_times(inputs, cell.kernel) + input_bias, tf.convert_to_tensor(cell.recurrent_kernel), bias, first)]
 
@@ -108,7 +108,7 @@ def _forwards(step: Callable[[tf.Tensor, Any], tf.Tensor], inputs: Any, first: t
 def _backwards(
     step: Callable[[tf.Tensor, Any], tf.Tensor], of_states: tf.Tensor, slopes: Any
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The gradient of each state, with what reaches it through later states, and that of the first state."""
+    """Returns the gradient of each state, including what comes through later states, and that of the first."""
 
     def one_step(time: tf.Tensor, from_later: tf.Tensor, totals: tf.TensorArray) -> tuple[Any, ...]:
         total = from_later + _at(of_states, time)
@@ -120,7 +120,7 @@ def _backwards(
 
 
 def _loop(goes_on: Any, body: Any, start: Any, state: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The last state, and all that `body` has collected."""
+    """Runs a loop over time. Returns the last state, and all that `body` has collected."""
     shape = tf.TensorShape([None, state.shape[-1]])
     empty = tf.TensorArray(state.dtype, count, element_shape=shape, name=LOOP)
     invariants = tf.TensorShape([]), shape, tf.TensorShape(None)

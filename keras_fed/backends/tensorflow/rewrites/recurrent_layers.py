@@ -25,7 +25,10 @@ _FORMS: dict[type, tuple[Any, Any]] = {
 
 @contextlib.contextmanager
 def in_use(model: keras.Model) -> Iterator[None]:
-    """For tracing. These forms have no second derivative, which only a step or a loss of the user's could ask for."""
+    """Switches the model's recurrent layers to the quicker forms while its step is traced.
+
+    Those have no second derivative. A custom step or `compute_loss` could ask for one, so it keeps Keras's loop.
+    """
     is_stock = not any(keras_internals.overrides(model, name) for name in ("train_step", "test_step", "compute_loss"))
     with contextlib.ExitStack() as patched:
         if keras_internals.KERAS3 and is_stock and not tf.config.get_visible_devices("GPU"):
@@ -37,6 +40,7 @@ def in_use(model: keras.Model) -> Iterator[None]:
 
 
 def _fits(layer: Any) -> bool:
+    """Returns whether a layer is a stock recurrent layer with settings that a quicker form supports."""
     if type(layer) not in _FORMS or layer.unroll or getattr(layer, "use_cudnn", None) is True:
         return False
     cell: Any = layer.cell
@@ -51,7 +55,7 @@ def _fits(layer: Any) -> bool:
 
 
 def _inner_loop(layer: Any, sequences: tf.Tensor, initial_state: Any, mask: Any, training: bool = False) -> Any:
-    """As `RNN.inner_loop`: the last output, all outputs, and the last states."""
+    """Replaces `RNN.inner_loop`. Returns the last output, all outputs, and the last states."""
     mask = None if mask is None else tf.nest.flatten(mask)[0]
     if mask is not None and mask.shape.rank != 2:
         return type(layer).inner_loop(layer, sequences, initial_state, mask, training)
@@ -79,7 +83,7 @@ def _inner_loop(layer: Any, sequences: tf.Tensor, initial_state: Any, mask: Any,
 
 
 def _run(layer: Any, sequences: tf.Tensor, first_states: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Each state after each step. The first of them is the output."""
+    """Returns each of the cell's states after every time step. The first state is the output."""
     states = _FORMS[type(layer)][1](layer.cell, tf.transpose(sequences, [1, 0, 2]), *first_states)
     by_example = [tf.transpose(state, [1, 0, 2]) for state in states]
     for state in by_example:

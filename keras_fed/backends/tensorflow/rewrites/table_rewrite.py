@@ -18,8 +18,8 @@ class CompactRows:
     """The overrides that make one table compact.
 
     Args:
-        count: Gives the number of rows of the compact table.
-        local: Gives a lookup's ids as positions in the compact table.
+        count: Returns the number of rows of the compact table.
+        local: Returns a lookup's ids as positions in the compact table.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class CompactRows:
         self._graph, self._space, self._count, self._local = graph, space, count, local
 
     def overrides(self, handles: Mapping[Value, Any]) -> dict[Node, Override]:
-        """`handles` gives the weight of each of the table's handles."""
+        """Returns a replacement for each node that depends on the table's size. `handles` maps handles to weights."""
         space = self._space
         found = {node: self._lookup(node, ids) for node, ids in space.lookups.items()}
         found.update({node: self._scatter(node, ids) for node, ids in space.scatters.items()})
@@ -56,7 +56,7 @@ class CompactRows:
         return found
 
     def ids(self, value: Value) -> Override:
-        """The local form of any ids for which `RowSpace.is_read` holds."""
+        """Returns ids as positions in the compact table. `RowSpace.is_read` must hold for them."""
         looked_up = self._space.lookups.values()
         if Ids(value) in looked_up:
             return Override([], lambda: self._local(Ids(value)))
@@ -90,7 +90,7 @@ class CompactRows:
         return Override.of(node, {0: indices, 2: shape})
 
     def _zero_unread(self, outputs: list[tf.Tensor]) -> tf.Tensor:
-        """In a sparse table no result depends on these rows, as long as they are finite."""
+        """Sets the rows that this batch does not read to zero. No result depends on them, provided they are finite."""
         (rows,) = outputs
         ids = tf.concat([tf.cast(tf.reshape(self._local(ids), [-1]), tf.int64) for ids in self._space.ids()], 0)
         reads = tf.math.unsorted_segment_sum(tf.ones_like(ids), ids, self._count())
@@ -112,5 +112,6 @@ def _gather(dtype: tf.DType, handle: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
 
 
 def _mean_of_all(node: Node, rows: int, compact: tf.Tensor) -> tf.Tensor:
+    """Returns a mean over the whole table of `rows` rows, from the sum over the compact one."""
     row = filter(None, (node.inputs[0].shape or ())[1:])
     return tf.reshape(tf.reduce_sum(compact) / (rows * math.prod(row)), node.outputs[0].shape)

@@ -1,4 +1,4 @@
-"""Every private name of TensorFlow. Not public."""
+"""Every use of a private name of TensorFlow. Each is here because the public way is missing or slower."""
 
 from keras_fed.backends.tensorflow.tf_internals.fused_steps import fuse_steps
 from keras_fed.backends.tensorflow.tf_internals.graphs import (
@@ -8,7 +8,6 @@ from keras_fed.backends.tensorflow.tf_internals.graphs import (
     eagerly,
     function_body,
     functions_of,
-    is_stateful,
     is_xla_call,
     nodes_of,
     op_types_inside,
@@ -16,7 +15,7 @@ from keras_fed.backends.tensorflow.tf_internals.graphs import (
     unfused,
     vectorized,
 )
-from keras_fed.backends.tensorflow.tf_internals.resources import default_of, trackable, was_batched, with_any_batch_size
+from keras_fed.backends.tensorflow.tf_internals.resources import default_of, was_batched, with_any_batch_size
 from keras_fed.backends.tensorflow.tf_internals.strategies import on_first_replicas, outside_strategy, strategy
 from keras_fed.backends.tensorflow.tf_internals.tensors import assign, empty_handle, read, tensor, view
 from keras_fed.backends.tensorflow.tf_internals.threads import LIMIT_OP, NO_LIMIT, with_thread_limit

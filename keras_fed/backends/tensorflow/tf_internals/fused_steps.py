@@ -1,4 +1,4 @@
-"""The steps of Keras 3's usual optimizers as one of TensorFlow's kernels each, where Keras takes up to twenty ops."""
+"""Runs the step of Keras 3's usual optimizers as one TensorFlow kernel, where Keras takes up to twenty ops."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Kernel = Callable[[Any, Any, tf.Variable, Slots, tf.Tensor], None]
 
 
 def fuse_steps(optimizer: Any) -> None:
-    """For an optimizer that is not built yet. It then moves weights as before, up to rounding."""
+    """Makes an unbuilt optimizer use a fused kernel, if there is one. Its results stay the same, up to rounding."""
     if not KERAS3:
         return
     kind, optimizers = type(optimizer), keras.optimizers
@@ -76,7 +76,7 @@ def _adagrad(optimizer: Any, gradient: tf.Tensor, weight: tf.Variable, slots: Sl
 
 
 def _adagrad_by_rows(optimizer: Any, gradient: Any, weight: tf.Variable, slots: Slots, rate: tf.Tensor) -> None:
-    """Keras's own searches the whole table for a divisor of zero, in a branch that is slow to trace and to run."""
+    """Takes Adagrad's sparse step. Keras's searches the whole table for a zero divisor, in a slow branch."""
     squares, values, rows = slots["_accumulators"], gradient.values, gradient.indices
     squares.scatter_add(tf.IndexedSlices(tf.square(values), rows))
     weight.scatter_sub(tf.IndexedSlices(rate * values / tf.sqrt(tf.gather(squares, rows)), rows))

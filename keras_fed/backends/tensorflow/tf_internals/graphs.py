@@ -1,4 +1,4 @@
-"""Single ops and functions of a TensorFlow graph."""
+"""Reads, copies and calls single ops and functions of a TensorFlow graph."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from tensorflow.python.ops.parallel_for import control_flow_ops as _parallel_for
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:
-    """Even inside a `tf.Graph`, which `tf.init_scope` does not leave."""
+    """Runs ops eagerly, even inside a `tf.Graph`, which `tf.init_scope` does not leave."""
     return _context.eager_mode()
 
 
@@ -34,12 +34,15 @@ def unfused(value: tf.Tensor) -> tf.Tensor:
 
 
 def function_body(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> Any:
-    """The graph of a function that `op` calls on `inputs`."""
+    """Returns the graph of a function that `op` calls on `inputs`."""
     return _control_flow.get_func_graph(op, [tensor.shape for tensor in inputs], name)
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], narrow: bool = False) -> list[tf.Tensor]:
-    """Makes the same op in the current graph, on other inputs. With `narrow`, float32 takes the place of float64."""
+    """Makes the same op in the current graph, on other inputs. With `narrow`, float32 takes the place of float64.
+
+    The public `Graph.create_op` inspects its own signature on every call, and a step has thousands of ops.
+    """
     graph = tf.compat.v1.get_default_graph()
     attrs = {key: value for key, value in op.node_def.attr.items() if key not in ("_class", "_output_shapes")}
     for name in functions_of(op.node_def):
@@ -58,7 +61,10 @@ def _find_function(graph: Any, name: str) -> Any:
 
 
 def vectorized(function: Callable[[tf.Tensor], Any], count: tf.Tensor) -> Any:
-    """The results of `function(0)` to `function(count - 1)`, stacked. This is the core of `tf.vectorized_map`."""
+    """Returns the results of `function(0)` to `function(count - 1)`, stacked.
+
+    This is the core of the public `tf.vectorized_map`, which would add a range and a gather to every step.
+    """
     return _parallel_for.pfor(function, count, fallback_to_while_loop=True, warn=False)
 
 
@@ -68,7 +74,7 @@ def call_with_captures(function: Any, arguments: list[tf.Tensor], captures: list
 
 
 def op_types_inside(op: tf.Operation) -> set[str]:
-    """The types of the ops in the bodies of a loop or branch, at any depth."""
+    """Returns the types of the ops in the bodies of a loop or branch, at any depth."""
     types: set[str] = set()
     waiting = [op.node_def]
     while waiting:
@@ -80,21 +86,18 @@ def op_types_inside(op: tf.Operation) -> set[str]:
 
 
 def nodes_of(function: Any) -> list[Any]:
-    """The `NodeDef`s of a concrete function, and of every function that it calls."""
+    """Returns the `NodeDef`s of a concrete function, and of every function that it calls."""
     graph = function.graph.as_graph_def()
     return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
 
 
 def functions_of(node_def: Any) -> list[str]:
+    """Returns the names of the functions that a node calls."""
     return [f.name for value in node_def.attr.values() for f in (value.func, *value.list.func) if f.name]
 
 
-def is_stateful(op: tf.Operation) -> bool:
-    return bool(op._is_stateful)
-
-
 def read_only_inputs(op: tf.Operation) -> Sequence[int]:
-    """The positions of the resources that a call or a loop does not write to."""
+    """Returns the positions of the resources that a call or a loop does not write to."""
     return op.node_def.attr["_read_only_resource_inputs"].list.i
 
 

@@ -5,8 +5,9 @@ from typing import Any
 import tensorflow as tf
 
 
-def default_of(table: tf.lookup.StaticHashTable) -> tf.Tensor:
-    return table._default_value
+def default_of(table: Any) -> tf.Tensor:
+    """Returns what a hash table gives for an unknown key. Only static tables have a public name for it."""
+    return table.default_value if isinstance(table, tf.lookup.StaticHashTable) else table._default_value
 
 
 def was_batched(dataset: tf.data.Dataset) -> bool | None:
@@ -20,8 +21,3 @@ def was_batched(dataset: tf.data.Dataset) -> bool | None:
 
 def with_any_batch_size(spec: tf.TypeSpec) -> tf.TypeSpec:
     return spec._unbatch()._batch(None)
-
-
-def trackable() -> Any:
-    """An object whose attributes a SavedModel keeps."""
-    return tf.__internal__.tracking.AutoTrackable()

@@ -1,4 +1,4 @@
-"""Distribution strategies: finding a model's, and working as if there were none."""
+"""Finds a model's distribution strategy, and works as if there were none."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from tensorflow.python.saved_model import save_context as _saving
 
 
 def strategy(made: Any) -> Any:
-    """The distribution strategy that a model or an optimizer was made under, or None."""
+    """Returns the distribution strategy that a model or an optimizer was made under, or None."""
     found = vars(made).get("_distribute_strategy") or vars(made).get("_distribution_strategy")
     return None if type(found).__name__ == "_DefaultDistributionStrategy" else found
 
 
 def on_first_replicas() -> contextlib.AbstractContextManager[Any]:
-    """In this thread, a mirrored variable acts as its first replica alone, as it does while a SavedModel is traced."""
+    """Makes a mirrored variable act as its first replica in this thread, as it does while a SavedModel is traced."""
     if _saving.in_save_context():
         return contextlib.nullcontext()
     return _saving.save_context(tf.saved_model.SaveOptions())

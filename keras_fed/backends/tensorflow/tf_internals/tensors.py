@@ -10,28 +10,28 @@ from keras_fed.keras_internals.variables import tf_variable
 
 
 def read(variable: Any) -> tf.Tensor:
-    """The variable's value without a copy. While the result is held, a write to the variable makes one."""
+    """Returns the variable's value without a copy. While the result is held, a write to the variable makes one."""
     source = tf_variable(variable)
     tf.raw_ops.DisableCopyOnRead(resource=source.handle)  # after any gather or scatter, every read would copy
     return tf.raw_ops.ReadVariableOp(resource=source.handle, dtype=source.dtype)
 
 
 def assign(variable: tf.Variable, value: np.ndarray) -> None:
-    """`variable.assign` without its checks, which take several times as long."""
+    """Assigns a value without the checks of `variable.assign`, which take several times as long."""
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tensor(value))
 
 
 def empty_handle(variable: tf.Variable) -> tf.Tensor:
-    """A new resource of the variable's type that takes no memory until it is assigned."""
+    """Returns a new resource of the variable's type that takes no memory until it is assigned."""
     return tf.raw_ops.VarHandleOp(dtype=variable.dtype, shape=variable.shape, shared_name=_context.anonymous_name())
 
 
 def tensor(array: np.ndarray, dtype: tf.DType | None = None) -> tf.Tensor:
-    """A tensor that may share the array's memory, where `tf.constant` would copy it twice."""
+    """Returns a tensor that may share the array's memory, where `tf.constant` would copy it twice."""
     context = _context.context()
     return tf.__internal__.EagerTensor(array, context.device_name, None if dtype is None else dtype.as_datatype_enum)
 
 
 def view(tensor: tf.Tensor) -> np.ndarray:
-    """The tensor's values without a copy. They must not be written to."""
+    """Returns the tensor's values without a copy. Only the sole owner of the tensor may write to them."""
     return tensor._numpy()

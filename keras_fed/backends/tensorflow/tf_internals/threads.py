@@ -1,4 +1,9 @@
-"""TensorFlow's limit, for one thread, on how many threads an op may spread over. Python has no function for it."""
+"""Limits, for one call, the number of threads that an op may spread over.
+
+Python has no function for this. The public `tf.config.threading` holds for the whole process, and cannot be changed
+once TensorFlow has started. So the C++ function is called through ctypes. Where it is missing, ops use all threads:
+rounds are slower, and results are the same up to rounding.
+"""
 
 import ctypes
 import functools
@@ -10,19 +15,22 @@ import tensorflow as tf
 
 LIMIT_OP = "keras_fed_thread_limit"  # the name of the ops that set it
 NO_LIMIT = 1_000_000  # TensorFlow's default
+_LIBRARY = "libtensorflow_framework.so.2"
+_SETTER = "_ZN10tensorflow26SetPerThreadMaxParallelismEi"  # void tensorflow::SetPerThreadMaxParallelism(int)
 
 
 @functools.cache
-def _setter() -> Callable[[int], Any] | None:
-    """`tensorflow::SetPerThreadMaxParallelism`, which the builds for Linux export."""
-    library = pathlib.Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")
-    name = "_ZN10tensorflow26SetPerThreadMaxParallelismEi"
-    return getattr(ctypes.PyDLL(str(library)), name, None) if library.exists() else None
+def _symbol(name: str) -> Callable[..., Any] | None:
+    """Returns a function that TensorFlow's library exports, or None. Only the builds for Linux have that library."""
+    try:
+        return getattr(ctypes.PyDLL(str(pathlib.Path(tf.sysconfig.get_lib(), _LIBRARY))), name)
+    except (OSError, AttributeError):
+        return None
 
 
 def with_thread_limit(limit: tf.Tensor, function: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
     """Traces `function` between two ops that set and lift the limit. One thread must run them all."""
-    if (setter := _setter()) is None:
+    if (setter := _symbol(_SETTER)) is None:
         return function()
 
     def set_limit(value: Any) -> None:

@@ -14,12 +14,12 @@ from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Override
 
 TYPES = {"While", "If", "Case", "StatelessWhile", "StatelessIf", "StatelessCase"}
 
-# Gets a body, and a number that is another each time that one of the node's bodies runs.
+# Returns the replacements for a body. It gets the body, and a number that differs for each run of a body of the node.
 Rewrite = Callable[[Graph, Any], Mapping[Node, Override]]
 
 
 def runnable_graph(function: Any) -> Graph:
-    """A function's graph, where each op that its CPU kernel would refuse has another form, at any depth."""
+    """Returns a function's graph, with another form for each op that its CPU kernel would refuse, at any depth."""
     graph = Graph(function)
     for node in graph.nodes:
         if node.type in cpu_kernels.TYPES:
@@ -32,7 +32,7 @@ def runnable_graph(function: Any) -> Graph:
 
 
 def emit(node: Node, rewrite: Rewrite, *inputs: tf.Tensor) -> list[tf.Tensor]:
-    """The outputs of a loop or branch. Gradients have been traced already, so none is taken of this."""
+    """Writes a loop or branch, and returns its outputs. It needs no gradient, as those have been traced already."""
     return _loop(node, inputs, rewrite) if node.type.endswith("While") else _branch(node, inputs, rewrite)
 
 

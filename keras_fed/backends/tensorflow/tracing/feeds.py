@@ -11,7 +11,7 @@ from keras_fed.data.columns import PackedTensor
 
 
 def index(parts: Sequence[PackedTensor], sizes: np.ndarray) -> np.ndarray:
-    """One row per batch: its number of examples, then the start, size and shape of each of its parts."""
+    """Returns one row per batch: its number of examples, then the start, size and shape of each of its parts."""
     pieces = [sizes[:, None]]
     for part in parts:
         counts = part.shapes.prod(axis=1, keepdims=True)
@@ -20,6 +20,7 @@ def index(parts: Sequence[PackedTensor], sizes: np.ndarray) -> np.ndarray:
 
 
 def arguments(specs: Sequence[tf.TensorSpec], parts: Sequence[PackedTensor], sizes: np.ndarray) -> list[tf.Tensor]:
+    """Returns packed batches as a function's arguments: their `index`, then the flat values of each part."""
     values = [tf_internals.tensor(part.values, spec.dtype) for spec, part in zip(specs, parts, strict=True)]
     return [tf_internals.tensor(index(parts, sizes)), *values]
 
@@ -33,14 +34,14 @@ class BatchTensors(Protocol):
     """The tensors of one batch, each made only when it is asked for."""
 
     def part(self, position: int) -> tf.Tensor:
-        """One tensor of a batch."""
+        """Returns one tensor of the batch."""
 
     def shape(self, position: int, dtype: tf.DType) -> tf.Tensor:
-        """Its shape, without the tensor itself."""
+        """Returns the shape of a part, without making the part itself."""
 
 
 class PackedBatch:
-    """Batch `number` among the arguments of the function that is being traced."""
+    """The `BatchTensors` of batch `number` in the arguments of the function that is being traced."""
 
     def __init__(self, specs: Sequence[tf.TensorSpec], arguments: Sequence[tf.Tensor], number: tf.Tensor) -> None:
         self._specs, self._values = specs, arguments[1:]
@@ -65,6 +66,6 @@ class PackedBatch:
         return tf.cast(shape.as_list() if shape.is_fully_defined() else self._entries[3 * position + 2], dtype)
 
     def onwards(self, position: int, count: int) -> tf.Tensor:
-        """At most `count` values of one part, from this batch on."""
+        """Returns at most `count` values of one part, from this batch on."""
         start = self._entries[3 * position]
         return tf.strided_slice(self._values[position], start, start + count)

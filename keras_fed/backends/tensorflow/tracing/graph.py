@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -53,8 +54,8 @@ class Node:
     inputs: list[Value]
     op: tf.Operation | None = None
     build: Callable[..., Any] | None = None  # for nodes that stand for no op of the trace
-    value: np.ndarray | None = None  # of a small constant
-    measures: Shape = None  # of a node that gives a shape: what is known of that shape
+    value: np.ndarray | None = None  # set for a small constant
+    measures: Shape = None  # for a node that returns a shape: what is known of that shape
     outputs: list[Value] = dataclasses.field(default_factory=list)
 
     def attr(self, name: str) -> Any:
@@ -65,9 +66,9 @@ class Node:
     def name(self) -> str:
         return self.op.name if self.op is not None else self.type
 
-    @property
+    @functools.cached_property
     def stateful(self) -> bool:
-        return self.type == MARKER or (self.op is not None and tf_internals.is_stateful(self.op))
+        return self.type == MARKER or (self.op is not None and self.op.op_def.is_stateful)
 
     @property
     def has_effect(self) -> bool:
@@ -82,14 +83,14 @@ class Node:
 
 
 class Override(NamedTuple):
-    """Stands in for a node: `build` gets the tensors of `inputs`, and returns the node's outputs."""
+    """A replacement for a node: `build` gets the tensors of `inputs`, and returns the node's outputs."""
 
     inputs: Sequence[Value]
     build: Callable[..., Any]
 
     @classmethod
     def call(cls, function: Callable[..., Any], *arguments: Value | Override) -> Override:
-        """`function` applied to values of the graph and to the results of other overrides."""
+        """Returns an override that applies `function` to values of the graph and to the results of other overrides."""
         parts = [a if isinstance(a, Override) else cls([a], lambda tensor: tensor) for a in arguments]
 
         def build(*tensors: tf.Tensor) -> Any:
@@ -100,13 +101,13 @@ class Override(NamedTuple):
 
     @classmethod
     def of(cls, node: Node, replaced: Mapping[int, Override]) -> Override:
-        """The same op, with the inputs at some positions replaced."""
+        """Returns an override that writes the same op, with the inputs at some positions replaced."""
         arguments = [replaced.get(i, value) for i, value in enumerate(node.inputs)]
         return cls.call(lambda *tensors: tf_internals.copy_op(node.op, tensors), *arguments)
 
 
 class Graph:
-    """Calls are inlined, copies skipped, and shapes resolved as early as they are known.
+    """The nodes of a traced function, with calls inlined, copies skipped, and known shapes turned into constants.
 
     Attributes:
         nodes: Those that an output or an effect depends on, in program order.
@@ -127,7 +128,7 @@ class Graph:
         return [node for node in self.nodes if node.has_effect]
 
     def needed(self, roots: Iterable[Node], overrides: Mapping[Node, Override] | None = None) -> list[Node]:
-        """The roots and all that they depend on, in program order."""
+        """Returns the roots and all that they depend on, in program order."""
         seen = set(roots)
         stack = list(seen)
         while stack:
@@ -232,6 +233,7 @@ class Graph:
 
 
 def is_row_gather(node: Node) -> bool:
+    """Returns whether the node gathers along the first axis."""
     if node.type not in ("GatherV2", "ResourceGather") or node.attr("batch_dims"):
         return False
     if node.type == "ResourceGather":
@@ -241,6 +243,7 @@ def is_row_gather(node: Node) -> bool:
 
 
 def _same_shape(value: Value) -> Value | None:
+    """Returns an input of the value's node that is known to have the same shape, or None."""
     node = value.node
     if node.type in _KEEP_SHAPE or (node.type in _BROADCAST and node.inputs[1].shape == ()):
         return node.inputs[0]
@@ -248,7 +251,7 @@ def _same_shape(value: Value) -> Value | None:
 
 
 def _earliest_as_long(value: Value) -> Value:
-    """The earliest tensor that is known to have the same first dimension, which is mostly the size of the batch."""
+    """Returns the earliest tensor that is known to have the same first dimension, which is mostly the batch size."""
     node, rank = value.node, len(value.shape or ())
     if node.type in ("Mean", "Sum", "Max", "ConcatV2"):
         axes, before = node.inputs[-1].constant(), node.inputs[0].shape
@@ -264,13 +267,13 @@ def _earliest_as_long(value: Value) -> Value:
 
 
 def _dimension(op: tf.Operation, inputs: list[Value]) -> int | None:
-    """For a slice that is `x[i]`: `i`."""
+    """Returns `i` if the slice is `x[i]` with a constant `i`, and otherwise None."""
     begin = inputs[1].constant()
     return None if begin is None or begin.shape != (1,) or op.get_attr("shrink_axis_mask") != 1 else int(begin[0])
 
 
 def _known_dimension(op: tf.Operation, inputs: list[Value]) -> int | None:
-    """The value of `tf.shape(x)[i]` where that dimension is static."""
+    """Returns the value of `tf.shape(x)[i]` where that dimension is static."""
     shape, dimension = inputs[0].node.measures, _dimension(op, inputs)
     return None if shape is None or dimension is None else shape[dimension]
 
@@ -280,7 +283,7 @@ def _shape(shape: tf.TensorShape) -> Shape:
 
 
 def _program_order(function: Any) -> Iterator[tf.Operation]:
-    """Ops in the order of their making, except that gradients give a loop inputs that were made after it."""
+    """Yields ops in the order of their creation, but each after its inputs. Gradients add later inputs to a loop."""
     done: set[str] = set()
     for op in function.get_operations():
         stack = [op]

@@ -17,7 +17,7 @@ Pairs = Iterable[tuple[Any, Any]]  # the user's optimizer, and a client's copy o
 
 @contextlib.contextmanager
 def rates_of_copies(pairs: Pairs) -> Iterator[None]:
-    """A schedule counts rounds, so an original that has one must not evaluate it at the client's step count."""
+    """Lends each copy's rate to an original that has a schedule, which counts rounds and not the client's steps."""
     with contextlib.ExitStack() as swaps:
         for original, copy in pairs:
             if not keras_internals.is_variable(keras_internals.rate_setting(original)):
@@ -27,7 +27,7 @@ def rates_of_copies(pairs: Pairs) -> Iterator[None]:
 
 @contextlib.contextmanager
 def state_of_copies(pairs: Pairs) -> Iterator[None]:
-    """For the length of one step on the plain path, eager or traced, each original has the values of its copy."""
+    """Gives each original the step count and rate of its copy, for one step of the plain loop, eager or traced."""
     pairs = list(pairs)
     variables = [both for original, copy in pairs for both in keras_internals.count_and_rate(original, copy)]
     before = [tf.identity(held) for held, _ in variables]

@@ -16,7 +16,12 @@ from keras_fed.errors import ModelError, SettingWarning
 
 
 def seed_states(model: keras.Model, others: Sequence[tf.Variable] = ()) -> list[tf.Variable]:
-    """The state of the model's seed generators, in an order that is the same however the model is run."""
+    """Returns the state variables of the seed generators, in an order that is the same however the model is run.
+
+    Args:
+        others: The variables of a traced step. They include generators that the model does not list, such as Keras's
+            global one and any in a closure.
+    """
     return [
         tf_internals.tf_variable(v)
         for v in keras_internals.distinct([*keras_internals.model_variables(model), *others])
@@ -25,7 +30,7 @@ def seed_states(model: keras.Model, others: Sequence[tf.Variable] = ()) -> list[
 
 
 def first_states(states: Sequence[tf.Variable], seed: Any) -> list[tf.Tensor]:
-    """What the seed generators start from, for a client with this seed."""
+    """Returns the values that the seed generators start from, for a client with this seed."""
     keys = (tf.stack([tf.cast(seed, tf.int64), i]) for i in range(len(states)))
     return [
         tf.cast(tf.random.stateless_uniform(state.shape, key, 0, 2**30, tf.int64, alg="philox"), state.dtype)
@@ -50,7 +55,7 @@ def stateless_draws(graph: Graph, seed: tf.Tensor, batch: tf.Tensor) -> dict[Nod
 
 
 def same_under_xla(node: Node) -> bool:
-    """Whether the node is part of a draw that `for_xla` can restate, as those of dropout are."""
+    """Returns whether the node is part of a draw that `for_xla` can restate, as those of dropout are."""
     if node.type == "StatelessRandomGetKeyCounter":
         return all(same_under_xla(user) for value in node.outputs for user in value.users)
     return (
@@ -70,7 +75,7 @@ def for_xla(nodes: Iterable[Node]) -> dict[Node, Override]:
 
 
 def _uniform(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """The low 23 of Philox's bits as the mantissa of a number from 1 to 2. XLA would take the high ones."""
+    """Draws as TensorFlow's kernel does, with Philox's low 23 bits as the mantissa. XLA would take the high ones."""
     bits = tf.random.stateless_uniform(shape, seed, None, None, tf.uint32, alg="philox")
     return tf.bitcast(tf.bitwise.bitwise_or(tf.bitwise.bitwise_and(bits, 0x7FFFFF), 0x3F800000), tf.float32) - 1
 
@@ -93,7 +98,7 @@ def check_draws(graph: Graph) -> None:
 
 
 def seeded(function: Any) -> Callable[..., Any]:
-    """Gives a traced function two more arguments at the front, a client's seed and step, which its draws follow."""
+    """Returns the traced function with two more leading arguments, a client's seed and step, that fix its draws."""
     if {*stateless_ops.FORMS, *stateless_ops.LEARNING}.isdisjoint(node.op for node in tf_internals.nodes_of(function)):
         return lambda seed, step, *arguments: function(*arguments)
     graph = control_flow.runnable_graph(function.graph)
@@ -119,14 +124,14 @@ def _types_in(node: Node) -> set[str]:
 
 
 def _stream(node: Node) -> Any:
-    """Ops that were given the same `seed` draw the same, which is how two tensors are shuffled or flipped alike."""
+    """Returns a key that is equal for ops with the same `seed`, which users give to shuffle two tensors alike."""
     if node.op is None or node.type in control_flow.TYPES or not (node.attr("seed") or node.attr("seed2")):
         return node
     return node.op.graph, node.type, node.attr("seed"), node.attr("seed2")
 
 
 def _draw(node: Node, seed: tf.Tensor, number: tf.Tensor, *inputs: tf.Tensor) -> Any:
-    key = tf.stack([seed, -1 - number])  # `reseed` counts upwards
+    key = tf.stack([seed, -1 - number])  # negative, since `first_states` uses the numbers from 0 up
     if node.type not in control_flow.TYPES:
         return stateless_ops.FORMS[node.type](node, key, *inputs)
 

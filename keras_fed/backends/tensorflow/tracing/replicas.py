@@ -12,11 +12,11 @@ from keras_fed.backends.tensorflow.tracing import trace
 
 
 class ReplicatedFunction:
-    """A function from a list of tensors to a list of tensors.
+    """A traced function from a list of tensors to a list of tensors. Each caller's thread is a numbered *replica*.
 
     Args:
         private: The variables that it writes to. Each replica gets copies in their place, which start unassigned.
-        devices: Those that replicas run on, in turn. By default TensorFlow chooses.
+        devices: The devices that replicas are dealt to, in turn. By default TensorFlow chooses.
         shared: Variables that it may read. Of a mirrored one, a replica reads the copy on its device.
         limits_threads: Whether a call can keep its ops to `one_thread`. While every core runs a replica, an op that
             spreads over several threads only waits for them, and a step can take three times as long.
@@ -76,7 +76,7 @@ class ReplicatedFunction:
 
 
 def _may_wait(node: Any) -> bool:
-    """Whether an op waits for another thread of TensorFlow's pool.
+    """Returns whether an op waits for another thread of TensorFlow's pool.
 
     The single-threaded executor holds one of those threads per replica, so with such an op it can wait forever.
     """
@@ -90,7 +90,7 @@ def _may_wait(node: Any) -> bool:
 def repeat(
     start: Any, stop: Any, body: Callable[[tf.Tensor, list[Any]], list[Any]], state: Sequence[Any] = ()
 ) -> list[Any]:
-    """`for i in range(start, stop): state = body(i, state)`, in a traced function."""
+    """Writes `for i in range(start, stop): state = body(i, state)` into a traced function."""
     loop = tf.while_loop(
         lambda i, _: i < stop,
         lambda i, state: (i + 1, body(i, state)),
@@ -101,7 +101,7 @@ def repeat(
 
 
 def when(condition: tf.Tensor, body: Callable[[], None]) -> None:
-    """`if condition: body()`, as a loop, which the single-threaded executor runs where it would wait for a branch."""
+    """Writes `if condition: body()` as a loop, since the single-threaded executor can wait forever on a branch."""
 
     def once(_: tf.Tensor, state: list[Any]) -> list[Any]:
         body()
@@ -111,6 +111,7 @@ def when(condition: tf.Tensor, body: Callable[[], None]) -> None:
 
 
 def collector(dtype: tf.DType, count: tf.Tensor, shape: Sequence[int | None]) -> tf.TensorArray:
+    """Returns an array for one result from each of `count` passes of a loop. `collect` writes to it."""
     return tf.TensorArray(dtype, tf.cast(count, tf.int32), infer_shape=False, element_shape=shape)
 
 

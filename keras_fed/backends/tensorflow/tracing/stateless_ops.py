@@ -17,7 +17,7 @@ from keras_fed.backends.tensorflow.tracing.graph import Node
 
 
 def subkey(key: tf.Tensor, number: Any) -> tf.Tensor:
-    """One of any number of keys that are independent of each other and of `key`."""
+    """Derives a key from `key` and a number. Derived keys are independent of each other and of `key`."""
     seed = tf.random.stateless_uniform([], key, 0, 2**62, tf.int64, alg="philox")
     return tf.stack([seed, tf.cast(number, tf.int64)])
 
@@ -49,7 +49,7 @@ def _poisson(node: Node, key: tf.Tensor, shape: tf.Tensor, rate: tf.Tensor) -> t
 
 
 def _bounded_normal(node: Node, key: tf.Tensor, shape: tf.Tensor, *parameters: tf.Tensor) -> tf.Tensor:
-    """The stateful op spreads its parameters along the first axis, and the stateless one along the last."""
+    """Draws transposed: the stateful op spreads its parameters along the first axis, the stateless along the last."""
     turned = tf.stack([tf.reduce_prod(shape[1:]), shape[0]])
     spread = [tf.broadcast_to(parameter, shape[:1]) for parameter in parameters]
     return tf.reshape(tf.transpose(tf.random.stateless_parameterized_truncated_normal(turned, key, *spread)), shape)
@@ -75,7 +75,7 @@ class _Classes(Protocol):
         """Turns uniform numbers in [0, 1) into draws."""
 
     def probability(self, classes: tf.Tensor) -> tf.Tensor:
-        """In float64."""
+        """Returns the probability of each class, in float64."""
 
 
 class _Uniform:
@@ -125,7 +125,7 @@ class _FixedUnigram:
 
 
 def _candidates(kind: Callable[[Node], _Classes], node: Node, key: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
-    """The candidates, and how often the labels and the candidates are expected among them."""
+    """Returns the candidates, and how often the labels and the candidates are expected among them."""
     classes, count = kind(node), node.attr("num_sampled")
 
     def draw(number: Any) -> tf.Tensor:
@@ -140,7 +140,7 @@ def _candidates(kind: Callable[[Node], _Classes], node: Node, key: tf.Tensor, la
         candidates, tries = draw(0), count
 
     def expected(which: tf.Tensor) -> tf.Tensor:
-        """As TensorFlow's kernels estimate it."""
+        """Returns the expected count of each class, estimated as TensorFlow's kernels do."""
         chance = classes.probability(which)
         at_least_once = -tf.math.expm1(tf.cast(tries, tf.float64) * tf.math.log1p(-chance))
         return tf.cast(tf.where(tf.equal(tries, count), chance * count, at_least_once), tf.float32)
@@ -154,7 +154,7 @@ def _assert_enough_classes(wanted: int, classes: int) -> Any:
 
 
 def _first_distinct(draw: Callable[[tf.Tensor], tf.Tensor], count: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The first `count` distinct values among `draw(0)`, `draw(1)`, ..., and how many values it took to find them."""
+    """Returns the first `count` distinct values of `draw(0)`, `draw(1)`, ..., and how many values that took."""
 
     def draw_more(number: tf.Tensor, found: tf.Tensor, tries: tf.Tensor) -> tuple[tf.Tensor, ...]:
         distinct, ranks = tf.unique(tf.concat([found, draw(number)], 0))
@@ -187,5 +187,5 @@ FORMS: dict[str, Callable[..., Any]] = {
     "LogUniformCandidateSampler": functools.partial(_candidates, _LogUniform),
     "FixedUnigramCandidateSampler": functools.partial(_candidates, _FixedUnigram),
 }
-LEARNING = {"LearnedUnigramCandidateSampler", "ThreadUnsafeUnigramCandidateSampler"}  # from the labels that they see
+LEARNING = {"LearnedUnigramCandidateSampler", "ThreadUnsafeUnigramCandidateSampler"}  # they learn from labels
 WITHOUT_FORM = {"FractionalMaxPool", "FractionalAvgPool"}  # TensorFlow has no stateless kernel for these

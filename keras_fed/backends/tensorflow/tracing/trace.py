@@ -30,7 +30,7 @@ class Gradient(NamedTuple):
 
     weight: Any
     values: Value
-    indices: Value | None  # where it is `tf.IndexedSlices`
+    indices: Value | None  # set if the gradient is `tf.IndexedSlices`
 
 
 @dataclasses.dataclass
@@ -46,6 +46,7 @@ class TracedStep:
     optimizer: FreshOptimizer | None  # what the step saw as `model.optimizer`
 
     def handle(self, variable: Any) -> Value | None:
+        """Returns the input through which the step uses a variable, or None if it does not use it."""
         return self._handles.get(id(tf_internals.tf_variable(variable)))
 
     def __post_init__(self) -> None:
@@ -70,17 +71,18 @@ class TracedStep:
         return self._gradients.get(id(tf_internals.tf_variable(variable)), [])
 
     def assigns(self, variable: Any) -> bool:
-        """Whether the step writes to the variable other than through the optimizer."""
+        """Returns whether the step writes to the variable other than through the optimizer."""
         handle = self.handle(variable)
         return handle is not None and any(node.writes(handle) for node in handle.users)
 
     def changes(self, variable: Any) -> bool:
+        """Returns whether a variable can differ after the step: by a gradient, a write, or as optimizer state."""
         counters = keras_internals.scalar_state(self.optimizer.optimizer).values() if self.optimizer else ()
         counted = any(tf_internals.tf_variable(counter) is tf_internals.tf_variable(variable) for counter in counters)
         return counted or bool(self.gradients(variable)) or self.assigns(variable)
 
     def columns(self, nodes: list[Node]) -> list[str]:
-        """The columns of the batch among these nodes."""
+        """Returns the names of the batch's columns whose inputs are among these nodes."""
         return list(
             dict.fromkeys(self.batch[n.outputs[0]] for n in nodes if n.type == "Input" and n.outputs[0] in self.batch)
         )
@@ -190,7 +192,7 @@ def _read_client_optimizer(step: TracedStep, fresh: FreshOptimizer, model: keras
     for original in stepping:
         count = keras_internals.iterations(original)
         copy = next((copy for source, copy in fresh.pairs if source is original), None)
-        if step.assigns(count):  # it steps the original itself, which then starts afresh like any variable
+        if step.assigns(count):  # the step applies the original, which then starts afresh like any variable
             if not keras_internals.is_variable(keras_internals.rate_setting(original)):
                 raise HiddenUpdate("it applies gradients under a schedule, other than through model.optimizer")
         elif copy is not None:
@@ -206,7 +208,7 @@ def _gradients(marker: Node, layout: list[tuple[Any, bool]]) -> list[Gradient]:
 
 
 def flat_logs(logs: Any) -> dict[str, Any]:
-    """What a step returned, with nested dicts merged into one as Keras does."""
+    """Returns a step's logs with nested dicts merged into one, as Keras does."""
     flat = {}
     for name, value in logs.items() if isinstance(logs, Mapping) else ():
         if isinstance(value, Mapping):
@@ -221,7 +223,7 @@ def has_accelerator() -> bool:
 
 
 def executor(inline: bool = True) -> contextlib.AbstractContextManager[Any]:
-    """Small ops cost far less when one thread runs them one after the other, which only a CPU allows."""
+    """Chooses the single-threaded executor, on which small ops cost far less. Only a CPU allows it."""
     return tf.experimental.function_executor_type(
         "SINGLE_THREADED_EXECUTOR" if inline and not has_accelerator() else None
     )
@@ -229,6 +231,6 @@ def executor(inline: bool = True) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
-    """Loops that are traced for the single-threaded executor run on either."""
+    """Traces for the single-threaded executor, since loops that are traced for it run on the default one too."""
     with executor(), muted("Converting sparse IndexedSlices"):  # about the full table, which never runs
         yield
