@@ -90,7 +90,11 @@ def random_model(rng):
     return compiled(keras.Model((ids, numbers), layers.Dense(1 + 2 * int(kind))(h)), loss=losses[kind]), names
 
 
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("PATH_SEEDS", "0 2").split())))
+SEEDS = range(*map(int, os.environ.get("PATH_SEEDS", "0 2").split()))
+SLOW = () if "PATH_SEEDS" in os.environ else pytest.mark.slow
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=SLOW if seed else ()) for seed in SEEDS])
 def test_a_random_model_gets_the_weights_of_plain_keras_on_every_path(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     (model, names), optimizer = random_model(rng), rng.choice(OPTIMIZERS)
@@ -135,7 +139,7 @@ REJECTED = [(0, 2), (0, -1), (1, 2), (2, 0), (3, 0), (4, -1), (5, 2)]
     [
         ("xla", risky, REJECTED, "with XLA"),
         ("stacked", risky, REJECTED, "together"),
-        ("xla", lambda h, i: h[:, i[0, 0]][:, None], [(0, 2)], "StridedSlice"),
+        pytest.param("xla", lambda h, i: h[:, i[0, 0]][:, None], [(0, 2)], "StridedSlice", marks=pytest.mark.slow),
     ],
 )
 def test_what_keras_rejects_is_a_data_error_on_a_fast_path(path, function, rejected, how, monkeypatch):

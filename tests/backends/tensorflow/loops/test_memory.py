@@ -26,7 +26,7 @@ def stacked(examples):
     return tuple(map(np.stack, zip(*examples, strict=True)))
 
 
-@pytest.mark.parametrize("collate", [None, stacked])
+@pytest.mark.parametrize("collate", [None, pytest.param(stacked, marks=pytest.mark.slow)])
 def test_many_epochs_copy_no_more_data_than_a_few(collate, monkeypatch):
     monkeypatch.setattr(batching, "_PIECE_BYTES", 2**20)
     model = compiled(keras.Sequential([keras.Input((250,)), layers.Dense(1)]), sgd(1e-4))
@@ -55,7 +55,7 @@ def test_large_clients_are_loaded_a_few_at_a_time(monkeypatch):
     assert peak < 15e6 and history["num_clients"] == [120, 120]
 
 
-@pytest.mark.parametrize("work", [{"local_epochs": 3}, {"local_steps": 7}])
+@pytest.mark.parametrize("work", [{"local_epochs": 3}, pytest.param({"local_steps": 7}, marks=pytest.mark.slow)])
 def test_a_sampler_and_collate_with_state_are_called_once_for_a_client_in_pieces(work, monkeypatch):
     def sampler(examples, batch_size, rng):
         return [state.integers(0, len(examples), size) for size in (2, 1, state.integers(1, 4))]
@@ -104,10 +104,11 @@ def with_negatives():
     "build, options, work",
     [
         (with_negatives, {"aggregation": "row_mean", "algorithm": kf.algorithms.FedNova()}, {"local_steps": 7}),
-        (
+        pytest.param(
             lambda: pooled(layers.Dropout(0.3), optimizer=keras.mixed_precision.LossScaleOptimizer(sgd())),
             {"algorithm": kf.algorithms.FedProx(0.5)},
             {"local_epochs": lambda _, client: 1 + client},
+            marks=pytest.mark.slow,
         ),
         (lambda: pooled(run_eagerly=True), {}, {"local_steps": 5}),
     ],

@@ -54,8 +54,8 @@ def three_tables(*middle):
     "optimizer",
     [
         lambda: optimizers.Adagrad(0.1),
-        lambda: optimizers.AdamW(0.01, weight_decay=0.5, epsilon=1e-3),
-        lambda: sgd(clipnorm=0.1),
+        pytest.param(lambda: optimizers.AdamW(0.01, weight_decay=0.5, epsilon=1e-3), marks=pytest.mark.slow),
+        pytest.param(lambda: sgd(clipnorm=0.1), marks=pytest.mark.slow),
     ],
 )
 def test_bundled_tables_equal_keras(optimizer):
@@ -63,6 +63,7 @@ def test_bundled_tables_equal_keras(optimizer):
     assert plan[(30, 4)].sparse and plan[(25, 4)].sparse
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer", [lambda: sgd(0.01, momentum=0.5), lambda: optimizers.AdamW(0.01, weight_decay=0.5, epsilon=1e-2)]
 )
@@ -101,6 +102,7 @@ def test_a_client_that_diverges_leaves_its_stack_unharmed(stacks):
     assert model.get_weights()[0].ravel().tolist() == [0, 0, 2, 3, 0, 0, 0, 0, 0, 0] and stacks
 
 
+@pytest.mark.slow
 def test_a_bad_label_is_blamed_on_its_client(stacks):
     model = keras.Sequential([keras.Input((2,)), layers.Dense(3, activation="softmax")])
     clients = {name: (np.ones((2, 2)), [0, 7 if name == "e" else 1]) for name in "abcdefgh"}

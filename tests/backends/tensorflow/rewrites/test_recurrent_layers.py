@@ -46,7 +46,9 @@ def test_the_usual_gru_runs_under_xla(settings, xla, capsys):
     assert ("compiled with XLA" in note(model, with_gaps(), capsys)) == xla
 
 
-@pytest.mark.parametrize("settings, fused", [({}, True), ({"activation": "relu"}, False)])
+@pytest.mark.parametrize(
+    "settings, fused", [({}, True), pytest.param({"activation": "relu"}, False, marks=pytest.mark.slow)]
+)
 def test_only_the_usual_lstm_is_fused(settings, fused):
     model = compiled(keras.Sequential([keras.Input((6,)), layers.Embedding(30, 4), layers.LSTM(1, **settings)]))
     fed = kf.FederatedModel.from_keras(model)

@@ -23,7 +23,11 @@ def penalized_exponential(ids, table):
 
 @pytest.mark.parametrize(
     "read, shapes",
-    [(quotient, [(30, 3)] * 2), (scaled_reciprocal, [(30, 3), ()]), (penalized_exponential, [(20_000, 3)])],
+    [
+        pytest.param(quotient, [(30, 3)] * 2, marks=pytest.mark.slow),
+        pytest.param(scaled_reciprocal, [(30, 3), ()], marks=pytest.mark.slow),
+        (penalized_exponential, [(20_000, 3)]),
+    ],
 )
 def test_rows_that_are_not_real_may_overflow_and_the_table_stays_sparse(read, shapes):
     plan = equals_keras(Net(read, shapes), id_clients((4,)), lambda: sgd(global_clipnorm=1.0), rounds=1)

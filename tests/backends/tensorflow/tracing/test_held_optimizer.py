@@ -41,6 +41,7 @@ def test_a_held_step_count_is_the_clients(eager):
     assert trained(optimizer, lambda _: optimizer.iterations + 1, eager) == 0.5 * (1 + 2 + 3)
 
 
+@pytest.mark.slow
 def test_a_step_count_in_an_attribute_is_the_one_in_model_optimizer():
     optimizer = sgd(0.5)
     found = trained(optimizer, lambda m: m.count + m.optimizer.iterations, rounds=2, count=optimizer.iterations)

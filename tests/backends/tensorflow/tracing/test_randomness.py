@@ -11,7 +11,7 @@ from keras_fed.backends.tensorflow.tracing import control_flow, randomness
 from keras_fed.errors import ModelError
 from tests import reference
 from tests.backends.tensorflow.nets import Net
-from tests.models import QUIET, compiled, equals_keras, id_clients
+from tests.models import QUIET, compiled, equals_keras, id_clients, keras3_only
 
 LABELS = [[0], [3], [11]]
 COUNTS = [9, 1, 4, 4, 2, 7, 1, 1, 3, 5]
@@ -61,7 +61,13 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+SLOW = ("uniform candidates", "repeated candidates", "unigram candidates", "case")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [pytest.param(draw, id=name, marks=pytest.mark.slow if name in SLOW else ()) for name, draw in DRAWS.items()],
+)
 def test_draws_follow_the_seed_and_have_tensorflows_distribution(draw):
     run, numbers = seeded(lambda: flat(draw())), tf.range(1000, dtype=tf.int64)
     ours = tf.function(lambda seed: tf.map_fn(lambda batch: run(seed, batch)[0], numbers, tf.float32), autograph=False)
@@ -104,6 +110,7 @@ def sampled(ids, table):
     return tf.nn.sampled_softmax_loss(tf.convert_to_tensor(table), tf.zeros(30), labels, rows[:, 0] / 9, 5, 30)
 
 
+@pytest.mark.slow
 def test_same_seed_gives_the_same_bits():
     found = []
     for global_seed in 1, 2:
@@ -139,3 +146,23 @@ def test_a_sampler_that_would_learn_from_other_clients_is_refused():
 
     with pytest.raises(ModelError, match=r"LearnedUnigramCandidateSampler.*fixed_unigram"):
         kf.FederatedModel.from_keras(Net(learned)).build(id_clients())
+
+
+def test_the_state_of_a_tensorflow_generator_is_found_by_its_name():
+    """A variable has no link to its generator, so only the name that TensorFlow gives it identifies it."""
+    state, counter = tf.random.Generator.from_seed(0).state, tf.Variable([0, 0, 0], dtype=tf.int64)
+    assert [id(v) for v in randomness.seed_states(keras.Sequential(), [counter, state])] == [id(state)]
+
+
+@keras3_only
+def test_the_states_of_keras_generators_are_found_by_their_name():
+    """That of a layer, one in a closure, and the global one."""
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), keras.layers.Dropout(0.5)])
+    own = keras.random.SeedGenerator(1)
+
+    def draw():
+        return model(keras.random.normal((1, 2), seed=own) + keras.random.normal((1, 2)), training=True)
+
+    used = tf.function(draw, autograph=False).get_concrete_function().variables
+    found = [id(v) for v in randomness.seed_states(model, used)]
+    assert found[:2] == [id(model.layers[-1].seed_generator.state.value), id(own.state.value)] and len(found) == 3
