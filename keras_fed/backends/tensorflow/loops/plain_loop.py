@@ -12,11 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
-from keras_fed.adaptation import layer_state
 from keras_fed.algorithms.algorithm import HOOKS, overrides
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.optimizers import FreshOptimizer
-from keras_fed.backends.common.plain_loop import PlainLoop as PlainLoop
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
 from keras_fed.backends.tensorflow import tf_internals
@@ -27,6 +25,7 @@ from keras_fed.backends.tensorflow.tracing import held_optimizer, randomness, tr
 from keras_fed.core.update import Key
 from keras_fed.data.batches.batching import PackedBatches
 from keras_fed.data.batches.signature import Signature
+from keras_fed.keras_internals.preprocessing import local_moments
 from keras_fed.plumbing import interrupts
 
 _KEPT_TRACES = 256  # for a step that must know every dimension of its batch
@@ -120,7 +119,7 @@ class PlainStep:
             swapped = keras_internals.attributes(
                 self._model, **{name: f.optimizer for name, f in self._optimizers.items()}
             )
-            with swapped, draws, layer_state.local_moments(self._model, self._config.local):
+            with swapped, draws, local_moments(self._model, self._config.local):
                 yield
         finally:
             with interrupts.deferred():
