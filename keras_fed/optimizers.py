@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_fed import keras_internals
+from keras_fed.keras_internals import ops, sliced_gradients
+from keras_fed.keras_internals.optimizers import outside_trace
 
 __all__ = ["LazyAdam", "Yogi"]
 
@@ -23,38 +24,36 @@ class LazyAdam(keras.optimizers.Adam):
     """
 
     _acts_row_by_row = True
-    # By slot index, the server's tables, each with a function from rows to their places in the moments.
-    _tables: Mapping[int, Callable[[tf.Tensor], tf.Tensor]] = types.MappingProxyType({})
+    # The server sets this during its step: by each table's slot index, a function from rows to places in the moments.
+    _tables: Mapping[int, Callable[[Any], Any]] = types.MappingProxyType({})
 
     def add_variable_from_reference(self, *args: Any, **kwargs: Any) -> Any:
         return keras_internals.add_slot(super().add_variable_from_reference, *args, **kwargs)
 
     def update_step(self, gradient: Any, variable: Any, *learning_rate: Any) -> None:
         index = keras_internals.slot_index(self, variable)
-        if index in self._tables and not isinstance(gradient, tf.IndexedSlices):
-            # Keras makes a gradient dense where it clips or accumulates it.
-            moved = tf.where(tf.reduce_any(gradient != 0, list(range(1, len(variable.shape)))))[:, 0]
-            gradient = tf.IndexedSlices(tf.gather(gradient, moved), moved)
-        if not isinstance(gradient, tf.IndexedSlices):
+        if sliced_gradients.is_sliced(gradient):
+            rows, values = sliced_gradients.summed_rows(gradient)
+        elif index in self._tables:  # Keras makes a gradient dense where it clips or accumulates it
+            (rows,) = ops.where(ops.any(gradient != 0, list(range(1, len(variable.shape)))))
+            values = ops.take(gradient, rows, axis=0)
+        else:
             super().update_step(gradient, variable, *learning_rate)
             return
-        rows, positions = tf.unique(gradient.indices)
-        values = tf.cast(tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows)), variable.dtype)
-        places = self._tables.get(index, tf.identity)(rows)
+        values = _like(variable, values)
+        places = self._tables[index](rows) if index in self._tables else rows
 
-        def update(slots: list[Any], rule: Any) -> tf.Tensor:
-            slot = keras_internals.storage(slots[index])
-            new = rule(slot.sparse_read(places))
-            slot.scatter_update(tf.IndexedSlices(new, places))
+        def update(slots: list[Any], rule: Callable[[Any], Any]) -> Any:
+            new = rule(sliced_gradients.read_rows(slots[index], places))
+            sliced_gradients.assign_rows(slots[index], places, new)
             return new
 
         momentums, velocities, largest = keras_internals.adam_slots(self)
         momentum = update(momentums, lambda old: old + (values - old) * (1 - self.beta_1))
-        velocity = update(velocities, lambda old: old + (tf.square(values) - old) * (1 - self.beta_2))
+        velocity = update(velocities, lambda old: old + (ops.square(values) - old) * (1 - self.beta_2))
         if self.amsgrad:
-            velocity = update(largest, lambda old: tf.maximum(old, velocity))
-        change = _corrected_rate(self, learning_rate, variable.dtype) * momentum / (tf.sqrt(velocity) + self.epsilon)
-        keras_internals.storage(variable).scatter_sub(tf.IndexedSlices(change, rows))
+            velocity = update(largest, lambda old: _like(variable, ops.maximum(old, velocity)))
+        sliced_gradients.subtract_from_rows(variable, rows, _step(self, learning_rate, variable, momentum, velocity))
 
 
 @keras.saving.register_keras_serializable("keras_fed")
@@ -83,30 +82,31 @@ class Yogi(keras.optimizers.Adam):
     def build(self, variables: Any) -> None:
         if not keras_internals.is_built(self):
             super().build(variables)
-            with tf.init_scope():
+            with outside_trace():
                 for slot in map(keras_internals.storage, keras_internals.adam_slots(self)[1]):
-                    slot.assign(tf.ones_like(slot) * self.initial_accumulator_value)
+                    slot.assign(ops.ones_like(slot) * self.initial_accumulator_value)
 
     def update_step(self, gradient: Any, variable: Any, *learning_rate: Any) -> None:
-        gradient, index = (
-            tf.cast(tf.convert_to_tensor(gradient), variable.dtype),
-            keras_internals.slot_index(self, variable),
-        )
+        gradient = _like(variable, sliced_gradients.as_dense(gradient))
+        index, square = keras_internals.slot_index(self, variable), ops.square(gradient)
         momentum, velocity = (keras_internals.storage(slots[index]) for slots in keras_internals.adam_slots(self)[:2])
         momentum.assign_add((gradient - momentum) * (1 - self.beta_1))
-        velocity.assign_add((1 - self.beta_2) * tf.sign(tf.square(gradient) - velocity) * tf.square(gradient))
-        rate = _corrected_rate(self, learning_rate, variable.dtype)
-        keras_internals.storage(variable).assign_sub(rate * momentum / (tf.sqrt(velocity) + self.epsilon))
+        velocity.assign_add((1 - self.beta_2) * ops.sign(square - velocity) * square)
+        keras_internals.storage(variable).assign_sub(_step(self, learning_rate, variable, momentum, velocity))
 
     def get_config(self) -> dict[str, Any]:
         config = {name: value for name, value in super().get_config().items() if name != "amsgrad"}
         return {**config, "initial_accumulator_value": self.initial_accumulator_value}
 
 
-def _corrected_rate(optimizer: Any, passed: tuple[Any, ...], dtype: Any) -> tf.Tensor:
-    """The rate, which only Keras 3 passes to a step, with Adam's correction of bias."""
-    step, rate = (
-        tf.cast(optimizer.iterations + 1, dtype),
-        tf.cast(passed[0] if passed else optimizer.learning_rate, dtype),
-    )
-    return rate * tf.sqrt(1 - optimizer.beta_2**step) / (1 - optimizer.beta_1**step)
+def _step(optimizer: Any, passed: tuple[Any, ...], variable: Any, momentum: Any, velocity: Any) -> Any:
+    """Returns what Adam subtracts from a variable, given its new moments. Only Keras 3 has `passed` a rate."""
+    step = _like(variable, optimizer.iterations + 1)
+    rate = _like(variable, passed[0] if passed else optimizer.learning_rate)
+    rate = rate * _like(variable, ops.sqrt(1 - optimizer.beta_2**step)) / (1 - optimizer.beta_1**step)
+    return rate * momentum / (_like(variable, ops.sqrt(velocity)) + optimizer.epsilon)
+
+
+def _like(variable: Any, value: Any) -> Any:
+    """Casts a value to the variable's type. Some of `keras.ops` need that after them, as they lower float64."""
+    return ops.cast(value, keras_internals.dtype_of(variable).name)

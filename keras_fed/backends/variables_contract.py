@@ -128,6 +128,9 @@ class Devices(Protocol):
     def first_copies(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a scope in which every variable stands for its first copy, and a new variable has only one."""
 
+    def has_accelerator(self) -> bool:
+        """Returns whether the framework can use a GPU or another accelerator."""
+
     def is_distributed(self, optimizer: Any) -> bool:
         """Returns whether the optimizer was made for several devices, so that it would build its slots on each."""
 

@@ -1,4 +1,8 @@
-"""The state and settings of Keras optimizers."""
+"""Reaches the state and settings of Keras optimizers, most of which are private to Keras.
+
+A *slot* is a variable that an optimizer keeps for one weight, such as its momentum. Functions that return variables
+return their `storage`.
+"""
 
 import contextlib
 import contextvars
@@ -7,13 +11,16 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_fed.keras_internals.variables import attributes, distinct, is_variable, resizable, stand_in, tf_variable
+from keras_fed.keras_internals.operations import ops
+from keras_fed.keras_internals.variables import attributes, distinct, dtype_of, is_variable, stand_in, storage
 from keras_fed.keras_internals.version import KERAS3
+from keras_fed.plumbing.frameworks import loaded_tensorflow
 
 APPLY = "apply" if KERAS3 else "apply_gradients"  # the method that every way to take a step ends in
-_RESIZABLE = contextvars.ContextVar[Collection[int]]("weights with resizable moments", default=())
+_RESIZABLE = contextvars.ContextVar[tuple[Collection[int], Any]](
+    "the arguments of resizable_moments", default=((), None)
+)
 
 
 def is_optimizer(value: Any) -> bool:
@@ -28,8 +35,8 @@ def is_loss_scaled(optimizer: Any) -> bool:
     return isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
 
 
-def loss_scale_variable(optimizer: Any) -> tf.Variable | None:
-    """What holds the present scale of a built `LossScaleOptimizer`, unless that is fixed."""
+def loss_scale_variable(optimizer: Any) -> Any:
+    """Returns the variable with the present scale of a built `LossScaleOptimizer`, or None if the scale is fixed."""
     if not is_loss_scaled(optimizer):
         return None
     held = (
@@ -37,16 +44,16 @@ def loss_scale_variable(optimizer: Any) -> tf.Variable | None:
         if KERAS3
         else getattr(optimizer._loss_scale, "current_loss_scale", None)
     )
-    return None if held is None else tf_variable(held)
+    return None if held is None else storage(held)
 
 
 def scales_once_built(optimizer: Any) -> bool:
-    """Until it is built, Keras 3's loss scaling goes by a constant."""
+    """Returns whether the optimizer scales the loss by a constant until it is built, as Keras 3's does."""
     return KERAS3 and is_loss_scaled(optimizer)
 
 
 def optimizer_map(optimizer: Any) -> Callable[[Any], Any] | None:
-    """For a `MultiOptimizer`, the function that gives each variable its optimizer."""
+    """Returns the function by which a `MultiOptimizer` gives each variable its optimizer, or None for any other."""
     return getattr(optimizer, "_optimizer_map", None)
 
 
@@ -56,7 +63,7 @@ def wrap_loss_scale(like: Any, inner: Any) -> Any:
 
 
 def applied_pairs(*args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
-    """The (gradient, variable) pairs in the arguments of a call of the `APPLY` method."""
+    """Returns the (gradient, variable) pairs in the arguments of a call of the `APPLY` method."""
     if not KERAS3:
         return list(args[0] if args else kwargs["grads_and_vars"])
     given = dict(zip(("grads", "trainable_variables"), args, strict=False), **kwargs)
@@ -68,8 +75,8 @@ def apply_pairs(method: Callable[..., Any], pairs: list[tuple[Any, Any]]) -> Non
     method(*(map(list, zip(*pairs, strict=True)) if KERAS3 else [pairs]))
 
 
-def scaled_like_gradients(optimizer: Any, value: tf.Tensor) -> tf.Tensor:
-    """Keras 3 hands an optimizer gradients that still have the loss scale in them."""
+def scaled_like_gradients(optimizer: Any, value: Any) -> Any:
+    """Returns the value at the scale of the gradients that the optimizer gets. Keras 3 leaves the loss scale in."""
     return optimizer.scale_loss(value) if KERAS3 else value
 
 
@@ -77,22 +84,27 @@ def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
     (optimizer.inner_optimizer if is_loss_scaled(optimizer) and not KERAS3 else optimizer).build(list(variables))
     for held in optimizer, getattr(optimizer, "inner_optimizer", None):
         if isinstance(getattr(held, "_u_product_counter", None), int):
-            counter = tf.Variable(1, False, dtype=tf.int64)
+            counter = ops.tf.Variable(1, False, dtype="int64")  # only Keras 2 comes here
             vars(held).update(_u_product_count=counter, _u_product_counter=_Counter(counter))
 
 
 class _Counter:
-    """Keras 2's Nadam counts steps in a Python number, which in a graph counts how often it was traced."""
+    """Replaces the Python number in which Keras 2's Nadam counts its steps. In a graph, that would count traces."""
 
-    def __init__(self, variable: tf.Variable) -> None:
+    def __init__(self, variable: Any) -> None:
         self._variable = variable
 
     def __eq__(self, other: Any) -> Any:
-        return tf.equal(self._variable, other)
+        return ops.equal(self._variable, other)
 
     def __iadd__(self, steps: int) -> "_Counter":
         self._variable.assign_add(steps)
         return self
+
+
+def outside_trace() -> contextlib.AbstractContextManager[Any]:
+    """Returns a scope in which slots are set once, at once, although Keras builds the optimizer inside a trace."""
+    return loaded_tensorflow().init_scope() if keras.backend.backend() == "tensorflow" else contextlib.nullcontext()
 
 
 def is_built(optimizer: Any) -> bool:
@@ -100,7 +112,7 @@ def is_built(optimizer: Any) -> bool:
 
 
 def plain_attributes(optimizer: Any) -> dict[str, Any]:
-    """The numbers, flags and text among an optimizer's attributes, less Keras's own bookkeeping."""
+    """Returns the numbers, flags and text among an optimizer's attributes, without Keras's own bookkeeping."""
     return {
         name: value
         for name, value in vars(optimizer).items()
@@ -111,14 +123,14 @@ def plain_attributes(optimizer: Any) -> dict[str, Any]:
 
 
 def config_without_rate(optimizer: Any) -> dict[str, Any]:
-    """The optimizer's config with a placeholder for its rate, since a schedule of the user's may have no config."""
+    """Returns the optimizer's config with a placeholder for its rate, since a user's schedule may have no config."""
     with attributes(optimizer, _learning_rate=0.01):
         config = optimizer.get_config()
     return {**config, **({"learning_rate": 0.01} if "learning_rate" in config else {})}
 
 
 def scalar_state(optimizer: Any) -> dict[str, Any]:
-    """An optimizer's own counters and rates, by attribute, and those of the optimizer that it wraps."""
+    """Returns an optimizer's counters and rates by attribute, with those of the optimizer that it wraps."""
     holders = {"": optimizer, "scale.": vars(optimizer).get("_loss_scale")}
     found = {
         prefix + name: value
@@ -136,8 +148,10 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
 
 
 def carry_over(old: Any, new: Any) -> None:
-    """Copies the state that both have. `new` was built for the weights of `old` and perhaps some more, so each of
-    its lists of slots starts with those."""
+    """Copies the state that two optimizers have in common from `old` to `new`.
+
+    `new` was built for the weights of `old` and perhaps some more, so each of its lists of slots starts with those.
+    """
     for name, value in vars(old).items():
         ours = vars(new).get(name)
         pairs = [(value, ours)]
@@ -147,23 +161,23 @@ def carry_over(old: Any, new: Any) -> None:
             pairs = [(held, ours.get(key)) for key, held in value.items()]
         for source, target in () if name in ("_variables", "_trainable_variables", "_learning_rate") else pairs:
             if is_variable(source) and is_variable(target) and source is not target:
-                tf_variable(target).assign(tf_variable(source))
+                storage(target).assign(storage(source))
 
 
 def rate_setting(optimizer: Any) -> Any:
-    """The learning rate as the user gave it: a variable, a schedule or a function."""
+    """Returns the learning rate as the user gave it: a variable, a schedule or a function."""
     return optimizer._learning_rate
 
 
 def called_rate(optimizer: Any) -> float | None:
-    """The rate if it comes from a function without arguments, which a trace would call only once."""
+    """Returns the rate if it comes from a function without arguments, which a trace would call only once."""
     rate = rate_setting(optimizer)
     is_function = callable(rate) and not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
     return float(rate()) if is_function else None
 
 
-def apply_unscaled(optimizer: Any, pairs: list[tuple[Any, Any]], rate: tf.Tensor | None) -> None:
-    """A step by gradients that have no loss scale in them, which moves no other variables than those in the pairs."""
+def apply_unscaled(optimizer: Any, pairs: list[tuple[Any, Any]], rate: Any) -> None:
+    """Takes a step by gradients that have no loss scale in them, and moves only the variables in the pairs."""
     changed: dict[str, Any] = {} if rate is None else {"_learning_rate": lambda: rate}
     if KERAS3:
         changed["loss_scale_factor"] = None
@@ -176,26 +190,26 @@ def apply_unscaled(optimizer: Any, pairs: list[tuple[Any, Any]], rate: tf.Tensor
 
 
 def rate_of(source: Any, lent_to: Any) -> contextlib.AbstractContextManager[None]:
-    """For a while, `lent_to.learning_rate` is that of `source`."""
+    """Returns a scope in which `lent_to` has the learning rate of `source`."""
     return attributes(lent_to, _learning_rate=source._learning_rate)
 
 
-def count_and_rate(original: Any, copy: Any) -> list[tuple[tf.Variable, tf.Variable]]:
-    """The variables in which an optimizer shows its step count and its rate, each with the copy's."""
+def count_and_rate(original: Any, copy: Any) -> list[tuple[Any, Any]]:
+    """Returns the variables with an optimizer's step count and rate, each paired with that of its copy."""
     rate = vars(original).get("_current_learning_rate", original._learning_rate)  # Keras 2's, for a schedule
     pairs = [(original._iterations, copy._iterations), (rate, copy._learning_rate)]
-    return [(tf_variable(held), tf_variable(other)) for held, other in pairs if is_variable(held)]
+    return [(storage(held), storage(other)) for held, other in pairs if is_variable(held)]
 
 
 def slot_index(optimizer: Any, variable: Any) -> int:
     return optimizer._get_variable_index(variable) if KERAS3 else optimizer._index_dict[optimizer._var_key(variable)]
 
 
-def slots_of(optimizer: Any, variable: Any) -> dict[str, tf.Variable]:
-    """What a built optimizer keeps for this variable, by the attribute that lists it."""
+def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
+    """Returns a built optimizer's slots for this variable, by the name of the attribute that lists each."""
     index = slot_index(optimizer, variable)
     return {
-        name: tf_variable(held[index])
+        name: storage(held[index])
         for name, held in vars(optimizer).items()
         if isinstance(held, list)
         and name not in ("_variables", "_trainable_variables")
@@ -204,20 +218,24 @@ def slots_of(optimizer: Any, variable: Any) -> dict[str, tf.Variable]:
     }
 
 
-def counters(optimizer: Any) -> dict[str, tf.Variable]:
-    """The `scalar_state` without the rates."""
-    return {name: tf_variable(held) for name, held in scalar_state(optimizer).items() if "learning_rate" not in name}
+def counters(optimizer: Any) -> dict[str, Any]:
+    """Returns the `scalar_state` without the rates."""
+    return {name: storage(held) for name, held in scalar_state(optimizer).items() if "learning_rate" not in name}
 
 
 def adam_slots(optimizer: Any) -> tuple[list[Any], list[Any], list[Any]]:
-    """For each weight of a built Adam: its first moment, its second, and with `amsgrad` the largest second so far."""
+    """Returns a built Adam's first moments, its second moments, and with `amsgrad` the largest second ones so far."""
     return optimizer._momentums, optimizer._velocities, getattr(optimizer, "_velocity_hats", [])
 
 
 @contextlib.contextmanager
-def resizable_moments(weights: Collection[int]) -> Iterator[None]:
-    """In here, `add_slot` starts the moments of the weights with these `id`s with one row, and room to grow."""
-    token = _RESIZABLE.set(weights)
+def resizable_moments(weights: Collection[int], resizable: Callable[[Sequence[int]], Any]) -> Iterator[None]:
+    """Has `add_slot` start the moments of the weights with these `id`s with one row, and room to grow.
+
+    Args:
+        resizable: The backend's `Steps.resizable`.
+    """
+    token = _RESIZABLE.set((weights, resizable))
     try:
         yield
     finally:
@@ -225,10 +243,11 @@ def resizable_moments(weights: Collection[int]) -> Iterator[None]:
 
 
 def add_slot(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """In place of an Adam's `stock` method `add_variable_from_reference`."""
+    """Makes a slot by Adam's `stock` method `add_variable_from_reference`, but as `resizable_moments` asks."""
     names = ("reference_variable", "name") if KERAS3 else ("model_variable", "variable_name")
     weight, name = (args[i] if i < len(args) else kwargs.pop(key, None) for i, key in enumerate(names))
-    if id(weight) not in _RESIZABLE.get() or name not in ("momentum", "velocity", "velocity_hat", "m", "v", "vhat"):
+    weights, resizable = _RESIZABLE.get()
+    if id(weight) not in weights or name not in ("momentum", "velocity", "velocity_hat", "m", "v", "vhat"):
         return stock(weight, name, *args[2:], **kwargs)
     one_row = stand_in(weight, (1, *weight.shape[1:]))
     with resizable([1]):
@@ -242,28 +261,28 @@ def share_rate(source: Any, target: Any) -> None:
 
 
 def prepare_rate(optimizer: Any) -> None:
-    """Keras 2 makes a variable for a schedule that was set later in the next step, where a trace cannot."""
+    """Makes the variable for a newly set schedule. Keras 2 would do that in the next step, where a trace cannot."""
     if not KERAS3:
         optimizer._compute_current_learning_rate()
 
 
 def fix_rate(optimizer: Any, rate: float) -> None:
-    """For a copy of the user's optimizer, whose own schedule no longer counts."""
+    """Sets a constant rate, in place of any schedule. Only for a copy of the user's optimizer."""
     if is_variable(setting := rate_setting(optimizer)):
-        tf_variable(setting).assign(rate)
+        storage(setting).assign(rate)
     else:
-        vars(optimizer)["_learning_rate"] = tf.Variable(rate, False)
+        vars(optimizer)["_learning_rate"] = (keras.Variable if KERAS3 else ops.tf.Variable)(
+            rate, dtype="float32", trainable=False
+        )
 
 
-def iterations(optimizer: Any) -> tf.Variable:
-    """Keras 2's loss scaling has no count of its own."""
-    return tf_variable(
-        (optimizer.inner_optimizer if is_loss_scaled(optimizer) and not KERAS3 else optimizer)._iterations
-    )
+def iterations(optimizer: Any) -> Any:
+    """Returns the variable that counts steps. For Keras 2's loss scaling, that is the inner optimizer's."""
+    return storage((optimizer.inner_optimizer if is_loss_scaled(optimizer) and not KERAS3 else optimizer)._iterations)
 
 
 def decays(optimizer: Any, weight: Any) -> bool:
-    """Whether the optimizer's weight decay reaches this weight."""
+    """Returns whether the optimizer's weight decay reaches this weight."""
     if not optimizer.weight_decay:
         return False
     if not KERAS3:
@@ -286,8 +305,8 @@ def reset_exemptions(optimizer: Any, variables: Sequence[Any]) -> None:
     state["_exclude_from_weight_decay_cache"] = {}
 
 
-def moving_average(optimizer: Any, variable: Any) -> tf.Variable | None:
-    """Where an optimizer that was built with `use_ema` keeps the average of this variable."""
+def moving_average(optimizer: Any, variable: Any) -> Any:
+    """Returns the slot with this variable's moving average, or None unless the optimizer was built with `use_ema`."""
     return _slot(optimizer, "_model_variables_moving_average", variable)
 
 
@@ -300,25 +319,26 @@ def start_copies(optimizer: Any, variable: Any) -> None:
         slots.append(_slot(optimizer, "_momentums", variable))
     for slot in slots:
         if slot is not None:
-            slot.assign(tf_variable(variable), read_value=False)
+            slot.assign(storage(variable))
 
 
 def _center_ftrl(optimizer: Any, variable: Any) -> None:
-    """Ftrl computes a weight from its slots alone, which Keras starts as if the weight were zero."""
+    """Makes Ftrl start from the variable. It computes a weight from its slots alone, which Keras starts for zero."""
     linear, squares = _slot(optimizer, "_linears", variable), _slot(optimizer, "_accumulators", variable)
     if linear is not None and squares is not None:
-        rate = tf.cast(optimizer.learning_rate, linear.dtype)
-        pull = tf.math.divide_no_nan(tf.pow(squares, -optimizer.learning_rate_power), rate)
-        linear.assign(-pull * tf_variable(variable), read_value=False)
+        dtype = dtype_of(linear).name
+        rate = ops.cast(optimizer.learning_rate, dtype)
+        pull = ops.cast(ops.divide_no_nan(squares**-optimizer.learning_rate_power, rate), dtype)
+        linear.assign(-pull * storage(variable))
 
 
-def _slot(optimizer: Any, name: str, variable: Any) -> tf.Variable | None:
-    """None if the optimizer has no such slots, or was not built for this variable."""
+def _slot(optimizer: Any, name: str, variable: Any) -> Any:
+    """Returns the variable's slot in the list with this name, or None if the optimizer has no such slot for it."""
     slots = getattr(optimizer, name, None)
     if not slots:
         return None
     try:
-        return tf_variable(slots[slot_index(optimizer, variable)])
+        return storage(slots[slot_index(optimizer, variable)])
     except KeyError:
         return None
 
@@ -328,35 +348,35 @@ def complete_accumulation(optimizer: Any) -> None:
     if not (steps := getattr(optimizer, "gradient_accumulation_steps", None)):
         return
 
-    def last_step(waiting: tf.Tensor) -> None:
-        totals = list(map(tf_variable, optimizer._accumulated_gradients))
+    def last_step(waiting: Any) -> None:
+        totals = list(map(storage, optimizer._accumulated_gradients))
         for total in totals:
-            total.assign(total * (steps / tf.cast(waiting, total.dtype)))
+            total.assign(total * (steps / ops.cast(waiting, dtype_of(total).name)))
         iterations(optimizer).assign_add(steps - 1 - waiting)
-        pairs = [(tf.zeros_like(t), v) for t, v in zip(totals, optimizer._trainable_variables, strict=True)]
+        pairs = [(ops.zeros_like(t), v) for t, v in zip(totals, optimizer._trainable_variables, strict=True)]
         # The class's own method, since an algorithm has seen these gradients already.
         apply_pairs(getattr(type(optimizer), APPLY).__get__(optimizer), [p for p in pairs if not _is_overwritten(p[1])])
 
     def finalize(variables: Sequence[Any]) -> None:
         if is_built(optimizer):
             waiting = iterations(optimizer) % steps
-            tf.cond(waiting > 0, lambda: last_step(waiting), lambda: None)
+            ops.cond(waiting > 0, lambda: last_step(waiting), lambda: None)
         type(optimizer).finalize_variable_values(optimizer, variables)
 
     optimizer.finalize_variable_values = finalize
 
 
 def _is_overwritten(variable: Any) -> bool:
-    """Float8 training passes new values of its scales in place of their gradients."""
+    """Returns whether the variable's gradient is its new value, as for the scales of float8 training."""
     return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
 def clear_accumulators_by_value(optimizer: Any) -> None:
-    """Keras clears accumulated gradients by their declared shape, which a resizable variable does not keep."""
+    """Has the optimizer clear accumulated gradients by their present shape, since the declared one may be outdated."""
     if getattr(optimizer, "gradient_accumulation_steps", None):
 
         def clear() -> None:
-            for total in map(tf_variable, optimizer._accumulated_gradients):
-                total.assign(tf.zeros_like(total))
+            for total in map(storage, optimizer._accumulated_gradients):
+                total.assign(ops.zeros_like(total))
 
         optimizer._backend_reset_gradient_accumulators = clear

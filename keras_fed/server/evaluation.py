@@ -13,9 +13,9 @@ from keras_fed.core.task import Batching, Task
 from keras_fed.data.clients import Clients
 from keras_fed.engines.round_result import Details
 from keras_fed.errors import DataError, ModelError, RoundError
-from keras_fed.server import heat, ownership, reports
+from keras_fed.server import ownership, reports
 from keras_fed.server.reports import Report
-from keras_fed.server.server import Server
+from keras_fed.server.server import Server, heat_of
 
 
 def evaluate(
@@ -40,7 +40,7 @@ def readers(server: Server, clients: Clients) -> list[tuple[str, int, np.ndarray
     """For each table: its layer, its number of rows, and the number of readers of each row that has any."""
     server.start_call()
     failures: list[Failure] = []
-    counts = heat.count(server.readings(clients, 32, failures), ["uniform"])["uniform"].rows
+    counts = heat_of(server.readings(clients, 32, failures), ["uniform"])["uniform"].rows
     if failures:
         raise RoundError(f"Reading failed for {reports.describe(failures)}.") from failures[0].error
     weights = keras_internals.weights(server.model)

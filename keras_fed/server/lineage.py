@@ -7,11 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.privacy.ledger import Ledger
+from keras_fed.server.weights import table_memory
 
 _HEAD = 256  # entries, by which a copy of a weight is known
 
@@ -69,6 +68,6 @@ class Lineage:
 
 def _value(weight: Any) -> int | None:
     """A hash of the weight's first entries. None for round numbers, which unrelated models can share."""
-    head = tf.reshape(tf_internals.read(weight), [-1])[:_HEAD].numpy().astype(np.float64)
+    head = table_memory.first_entries(weight, _HEAD).astype(np.float64)
     is_round = np.allclose(head, head.round(3), rtol=2e-7, atol=0, equal_nan=True)
     return None if is_round else hash(head.tobytes())

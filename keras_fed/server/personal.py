@@ -10,24 +10,21 @@ from typing import Any
 import numpy as np
 
 from keras_fed import backends, keras_internals
-from keras_fed.adaptation import layer_state
-from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.probes import predicted_rows
 from keras_fed.client.state import NO_STATE, ClientState, LocalRows, as_whole
 from keras_fed.core.rows import as_matrix
 from keras_fed.data.clients import Clients, plain_id
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, suggestion
-from keras_fed.plumbing import interrupts
 from keras_fed.server import ownership
 from keras_fed.server.server import Server
 from keras_fed.server.weights import table_memory
+from keras_fed.server.weights.store import Overlay
 
 _SMALL_BYTES = 2**22  # of a table that is quicker to write whole than to find the rows that a prediction reads
 
 
 def get(server: Server, client: Any) -> list[np.ndarray]:
     held = trained_state(server, client).weights
-    return [np.array(as_whole(held.get(i), _value(weight))) for i, weight in local_weights(server).items()]
+    return [np.array(as_whole(held.get(i), server.weights.read(weight))) for i, weight in local_weights(server).items()]
 
 
 def put(server: Server, client: Any, given: Sequence[Any]) -> None:
@@ -41,7 +38,7 @@ def put(server: Server, client: Any, given: Sequence[Any]) -> None:
             f"Expected a list of arrays with the shapes {shapes}, for the local weights "
             f"{[keras_internals.path(weight) for weight in local.values()]}. Received: {received}."
         )
-    weights = {i: _as_kept(value, weight) for (i, weight), value in zip(local.items(), given, strict=True)}
+    weights = {i: _as_kept(server, value, weight) for (i, weight), value in zip(local.items(), given, strict=True)}
     state = dataclasses.replace(server.state.clients.get(client, NO_STATE), weights=weights, version=None)
     server.state = dataclasses.replace(server.state, clients=server.state.clients.updated({client: state}))
 
@@ -57,35 +54,9 @@ def in_model(server: Server, client: Any, inputs: Any = None) -> Iterator[None]:
         yield
         return
     held, local = trained_state(server, client).weights, local_weights(server)
-    written: dict[int, np.ndarray] = {}  # by `id` of a table of which only some rows are written: those rows
-
-    def tell_model() -> None:
-        backends.active().devices.mirror(local.values(), written)
-        if any(layer_state.copies(server.model, weight) for weight in local.values()):
-            layer_state.refresh(server.model)
-            keras_internals.forget_traces(server.model)
-
-    undo = contextlib.ExitStack()
-    try:
-        undo.callback(tell_model)
-        for i, value in held.items():
-            weight, variable = local[i], keras_internals.storage(local[i])
-            rows = _differing_rows(server, weight, value, inputs)
-            if rows is None or not isinstance(value, LocalRows):
-                initial = tf_internals.read(weight)
-                undo.callback(variable.assign, initial)
-                variable.assign(as_whole(value, tf_internals.view(initial)))
-                continue
-            values = table_memory.read_rows(weight, rows)
-            undo.callback(table_memory.write_rows, variable, rows, values.copy())
-            value.overlay(rows, values)
-            table_memory.write_rows(variable, rows, values)
-            written[id(weight)] = rows
-        tell_model()
+    overlays = [Overlay(local[i], value, _differing_rows(server, local[i], value, inputs)) for i, value in held.items()]
+    with server.weights.overlaid(overlays):
         yield
-    finally:
-        with interrupts.deferred():
-            undo.close()
 
 
 def _check_needs_no_client(server: Server) -> None:
@@ -125,14 +96,16 @@ def _differing_rows(server: Server, weight: Any, value: np.ndarray | LocalRows, 
         return None
     if value.scale == 1 and not value.spans:
         return value.rows
-    if inputs is None or _value(weight).nbytes <= _SMALL_BYTES:
+    if inputs is None or table_memory.size_in_bytes(weight) <= _SMALL_BYTES:
         return None
-    return predicted_rows.find(server.model, inputs, weight, list(local_weights(server).values()))
+    return backends.active().probes.rows_for_prediction(
+        server.model, inputs, weight, list(local_weights(server).values())
+    )
 
 
-def _as_kept(given: Any, weight: Any) -> np.ndarray | LocalRows:
+def _as_kept(server: Server, given: Any, weight: Any) -> np.ndarray | LocalRows:
     """Of a table that is mostly the model's, only the other rows take memory."""
-    initial = _value(weight)
+    initial = server.weights.read(weight)
     try:
         value = np.array(given, initial.dtype)
     except (TypeError, ValueError):
@@ -151,10 +124,6 @@ def local_weights(server: Server) -> dict[int, Any]:
     """The model's local weights, by position."""
     weights = keras_internals.weights(server.model)
     return {i: weights[i] for i in server.config.local(server.model)}
-
-
-def _value(weight: Any) -> np.ndarray:
-    return backends.active().variables.read(weight)
 
 
 def _checked_id(server: Server, client: Any) -> Any:

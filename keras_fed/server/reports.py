@@ -17,9 +17,9 @@ from keras_fed.core.geometry import inner_products
 from keras_fed.core.update import Change, Key, Update
 from keras_fed.data.clients import in_order
 from keras_fed.engines.round_result import RoundResult
+from keras_fed.engines.secure.checks import single_clients
 from keras_fed.errors import ArgumentError, ClientWarning, DataError, RoundError, gist
-from keras_fed.server.setup import secure
-from keras_fed.server.traffic import Traffic
+from keras_fed.server.state import Traffic
 
 
 class NoExamplesError(RoundError, DataError):
@@ -46,16 +46,18 @@ class Report:
     def per_client(self, ids: Sequence[Any] | None = None) -> Any:
         """A DataFrame by client id. With `ids`, it has a row for each of those, whether it had examples or not."""
         if self.result.pooled_examples:
-            raise secure.single_clients("`context.clients`")
+            raise single_clients("`context.clients`")
         records, state = self.result.records, self.program.metrics
         ids = list(records) if ids is None else ids
-        rows = [state.finalize(records[c].metrics, records[c].examples) if c in records else {} for c in ids]
+        rows: list[dict[str, Any]] = [
+            state.finalize(records[c].metrics, records[c].examples) if c in records else {} for c in ids
+        ]
         frame = _frame(rows, ids) if ids else _frame([], []).reindex(columns=state.names)
         return frame.assign(num_examples=[records[c].examples if c in records else 0 for c in ids])
 
     def updates(self) -> Any:
         if self.result.pooled_examples:
-            raise secure.single_clients("`context.updates`")
+            raise single_clients("`context.updates`")
         if self.statistics is None:
             raise ArgumentError('There are updates only in training. Read `context.updates` if its phase is "train".')
         return self.statistics.frame

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_fed.core.task import Sampling
 from keras_fed.data.clients import Clients, in_order, plain_id
-from keras_fed.engines.http.store.posted_task import WorkerDeclined
+from keras_fed.engines.http.protocol.wire import Declined
 from keras_fed.engines.http.store.task_queue import TaskQueue
 from keras_fed.engines.round_result import RoundResult
 from keras_fed.errors import ArgumentError, ArgumentTypeError, RoundError
@@ -74,7 +74,7 @@ class Cohorts:
         if self._store is None or not self._attending:
             return False
         present = self._store.able_to_train()
-        declined = [failure for failure in result.failures if isinstance(failure.error, WorkerDeclined)]
+        declined = [failure for failure in result.failures if isinstance(failure.error, Declined)]
         if present and present <= {failure.client for failure in declined} and not self._store.takes_pages:
             raise RoundError(f"Every site has declined, so no round can train: {reports.describe(declined)}.")
         return present.isdisjoint(self._attending)

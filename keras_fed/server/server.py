@@ -8,10 +8,11 @@ import dataclasses
 import itertools
 import pathlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.aggregation import Aggregator, Heat
@@ -32,14 +33,15 @@ from keras_fed.data.batches.signature import Signature
 from keras_fed.data.clients import Clients
 from keras_fed.engines.contract import Engine, Job, PlanChanged
 from keras_fed.engines.round_result import Details, RoundResult
+from keras_fed.engines.secure import checks as secure_checks
 from keras_fed.engines.secure.groups import Groups
-from keras_fed.engines.secure.runner import SecureRunner, is_central
+from keras_fed.engines.secure.runner import SecureRunner, is_central, transport_of
 from keras_fed.errors import DataError, ModelError, RoundError
-from keras_fed.server import heat, ownership, reports, selected_rows
-from keras_fed.server.list_ids import ListIds
+from keras_fed.server import ownership, reports, selected_rows
+from keras_fed.server.ownership import ListIds
 from keras_fed.server.records import Records
 from keras_fed.server.selected_rows import SelectedRows
-from keras_fed.server.setup import privacy, secure
+from keras_fed.server.setup import privacy
 from keras_fed.server.setup.local_work import LocalWork
 from keras_fed.server.setup.rule_choice import RuleChoice
 from keras_fed.server.state import RunState, new_positions
@@ -63,14 +65,14 @@ class Server:
 
     def __init__(self, model: keras.Model, config: Config, engine: Engine, adapter: DataAdapter | None = None) -> None:
         self.model, self.state, self.records = model, RunState(), Records(model, config)
-        self.weights = WeightStore(model, ServerOptimizer(config.server_optimizer))
+        self.weights = WeightStore(model, config.server_optimizer)
         self.choice = RuleChoice(model, config.aggregation)
         self.selected = SelectedRows(config.privacy, self.records.ledger)
         self.groups = None if config.secure is None else Groups(config.secure, config.seed)
         self.aggregation = privacy.aggregator(config, self.choice, self.records.ledger, self.selected, self.groups)
         if self.groups is not None:
-            secure.check(config, self.choice)
-            self.aggregation = secure.InGroups(self.aggregation, self.groups, config.privacy is not None)
+            secure_checks.check(config, [(asked.name, asked.rule) for asked in self.choice.asked()])
+            self.aggregation = secure_checks.InGroups(self.aggregation, self.groups, config.privacy is not None)
         needs_tables = self.choice.by_readers() or self.optimizer.is_lazy() or self.selected.is_asked_for
         needs_tables |= bool(config.update_transforms or payloads.declared(config.algorithm))
         needs_tables |= config.secure is not None and config.secure.min_readers != 1
@@ -79,7 +81,7 @@ class Server:
         self._followed = self.cache.key  # the model as it was when its weights' positions were last looked at
         self.runner = self.front = engine._start(self.cache)
         if self.groups is not None:
-            transport = engine._transport(self.runner)
+            transport = transport_of(engine, self.runner)
             self.front = SecureRunner(model, self.runner, transport, self.groups, config.privacy)
             self.records.sums = self.front.record
         self.signature: Signature | None = None
@@ -206,7 +208,7 @@ class Server:
         if not weightings or (data is clients._data and key == self.cache.key):
             return
         failures: list[Failure] = []
-        self._heat = heat.count(self.readings(clients, batching.batch_size, failures), weightings)
+        self._heat = heat_of(self.readings(clients, batching.batch_size, failures), weightings)
         self._heat_counted_for = clients._data, self.cache.key
         if self.runner.has_workers:  # elsewhere such a client fails again, and is named in each of its rounds
             reports.warn("The count of heat", failures)
@@ -269,3 +271,18 @@ class Server:
             raise RoundError(f"No client could be read: {reports.describe(failures)}.") from failures[0].error
         else:
             raise DataError(f"None of the {len(clients)} clients has any examples, so the model cannot be built.")
+
+
+def heat_of(population: Iterable[Reading], weightings: Iterable[str]) -> dict[str, Heat]:
+    """Counts who reads each row, from the clients' ids alone, once for each weighting of the clients."""
+    heats = {weighting: Heat() for weighting in weightings}
+    for examples, tables, _ in population:
+        for weighting, heat in heats.items():
+            weights = examples.astype(np.float64) if weighting == "examples" else np.ones(len(examples))
+            heat.everyone += weights.sum()
+            for table in tables:
+                first, *others = table.positions
+                readers = heat.rows.setdefault(first, np.zeros(table.size))
+                np.add.at(readers, table.rows, weights[table.readers])
+                heat.rows.update(dict.fromkeys(others, readers))
+    return heats

@@ -3,15 +3,54 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.client.state import ClientState
 from keras_fed.core.update import Key, rekeyed
+from keras_fed.engines.round_result import RoundResult, UnionSize
 from keras_fed.plumbing.layered import LayeredDict
-from keras_fed.server.traffic import Traffic
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """The bytes of all rounds so far."""
+
+    download_bytes: int = 0
+    upload_bytes: int = 0
+    dense_bytes: int = 0
+    served: LayeredDict[None] = dataclasses.field(default_factory=LayeredDict)  # who holds the frozen dense weights
+    shares_read: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of each table, in the last round
+    plain_bytes: int = 0  # what a secure run would have taken without secure aggregation
+    unions: Sequence[UnionSize] = ()  # of its last round
+    since: int = 0  # the first round that is counted
+
+    def stored(self, private: bool, round_index: int) -> dict[str, Any]:
+        """For a checkpoint. A private run stores nothing: its cohorts are secret, and their bytes have no noise."""
+        traffic = Traffic(since=round_index) if private else self
+        names = "download_bytes", "upload_bytes", "dense_bytes", "plain_bytes", "since"
+        return {**{name: getattr(traffic, name) for name in names}, "served": set(traffic.served)}
+
+    def after(self, plan: ModelPlan, result: RoundResult) -> Traffic:
+        clients, shared = result.examples, [weight for weight in plan.weights if not weight.local]
+        frozen = sum(weight.bytes for weight in shared if not weight.sparse and not weight.changes)
+        new = dict.fromkeys(client for client in clients if client not in self.served) if frozen else {}
+        whole = sum(weight.bytes * (1 + weight.changes) for weight in shared if weight.changes or weight.sparse)
+        whole += plan.payload_bytes("down") + plan.payload_bytes("up")
+        tables = {i: weight for i, weight in enumerate(plan.weights) if i in result.rows_read}
+        return Traffic(
+            self.download_bytes + result.download_bytes + frozen * len(new),
+            self.upload_bytes + result.upload_bytes,
+            self.dense_bytes + whole * len(clients) + frozen * len(new),
+            self.served.updated(new),
+            {weight.path: result.rows_read[i] / len(clients) / weight.shape[0] for i, weight in tables.items()},
+            self.plain_bytes + result.plain_bytes + (frozen * len(new) if result.plain_bytes else 0),
+            result.unions,
+            self.since,
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import keras_fed as kf
+from keras_fed import backends
 from keras_fed.client.state import ClientState
 from keras_fed.errors import ArgumentError
 from keras_fed.server import personal
-from keras_fed.server.weights import table_memory
 from tests.models import QUIET, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 
 CLIENTS = {"ann": pair([1, 2], [4, 6]), "bob": pair([1], [-2])}
@@ -132,9 +132,10 @@ def test_a_prediction_writes_only_a_few_rows_and_equals_a_model_with_those_weigh
     model, x = pooled(rows=1000, optimizer=sgd(weight_decay=decay)), np.array([[0, 1, 25], [2, 2, 25]])
     fed = kf.FederatedModel.from_keras(model, local_weights=["table", "head"])
     fed.fit(dict(enumerate(id_clients())), **QUIET)
-    written, write_rows = [], table_memory.write_rows
+    variables = backends.active().variables
+    written, write_rows = [], variables.write_rows
     monkeypatch.setattr(personal, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(table_memory, "write_rows", lambda *a: written.append(len(a[1])) or write_rows(*a))
+    monkeypatch.setattr(variables, "write_rows", lambda *a: written.append(len(a[1])) or write_rows(*a))
     ours, plain = fed.predict(x, client=0), pooled(rows=1000)
     plain.set_weights(fed.get_local_weights(0))
     np.testing.assert_allclose(ours, plain.predict(x, verbose=0), atol=1e-7)

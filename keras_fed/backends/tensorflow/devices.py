@@ -51,6 +51,10 @@ def first_copies() -> Iterator[None]:
         yield
 
 
+def has_accelerator() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
 def is_distributed(optimizer: Any) -> bool:
     return bool(tf_internals.strategy(optimizer))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
-from keras_fed.backends.tensorflow.probes.id_reads import IdReads, WordRows
+from keras_fed.backends.probes_contract import WordRows
 from keras_fed.client.state import AddedRows, ClientState, LocalRows, trained_rows
 from keras_fed.core.update import position_of
 from keras_fed.data.batches.signature import Signature
@@ -19,14 +19,16 @@ from keras_fed.plumbing import stored_array
 from keras_fed.plumbing.layered import LayeredDict
 from keras_fed.server.ownership import spelling
 from keras_fed.server.state import RunState
+from keras_fed.server.weights.store import WeightStore
 
 Shape = tuple[int, ...]
 
 
 def obstacle(model: keras.Model, weight: Any, old: Shape, id_counts: set[int]) -> str | None:
-    """Why the stored values would not mean the same in the larger weight.
+    """Returns why the stored values would not mean the same in the larger weight, or None if they would.
 
     Args:
+        old: The stored shape.
         id_counts: The sizes of the run's vocabularies, and the widths of its sparse inputs.
     """
     new = tuple(weight.shape)
@@ -47,6 +49,7 @@ def obstacle(model: keras.Model, weight: Any, old: Shape, id_counts: set[int]) -
 
 
 def id_counts(vocabularies: Sequence[Mapping[str, Any]], signature: Signature | None) -> set[int]:
+    """Returns the sizes of the run's vocabularies, and the widths of its sparse inputs."""
     specs = signature.specs.values() if signature else ()
     widths = {spec.shape[-1] or 0 for spec in specs if spec.kind == "sparse" and spec.shape}
     return {len(learnt["vocabulary"]) for learnt in vocabularies if learnt.get("vocabulary")} | widths
@@ -55,7 +58,7 @@ def id_counts(vocabularies: Sequence[Mapping[str, Any]], signature: Signature | 
 def grown_signature(
     signature: Signature | None, weights: Sequence[Any], old_shapes: Sequence[Shape]
 ) -> Signature | None:
-    """A sparse input that was as wide as a table is long has become wider with it."""
+    """Returns the signature with each sparse input widened that had a column for every row of a table that grew."""
     if signature is None:
         return None
     rows = {
@@ -71,25 +74,27 @@ def grown_signature(
 
 
 def carried_over(
-    model: keras.Model, state: Mapping[str, Any], run: RunState, signature: Signature | None
+    store: WeightStore, state: Mapping[str, Any], run: RunState, signature: Signature | None
 ) -> tuple[RunState, Signature | None]:
     """Fits a stored run and its signature to a model that may have more rows or longer vocabularies.
 
     Args:
-        state: The model in the checkpoint.
+        state: The model's entry in the checkpoint.
     """
+    store = store if isinstance(store, WeightStore) else WeightStore(store, None)
+    model = store.model
     weights, stored = keras_internals.stored_weights(model), [weight["value"] for weight in state["weights"]]
     shapes = [value.shape for value in stored]
     signature, before = grown_signature(signature, weights, shapes), run.clients
     if [tuple(weight.shape) for weight in weights] != shapes:
-        run = _grown_run(run, weights, shapes)
+        run = _grown_run(store, run, weights, shapes)
     local = {i for kept in before.values() for i in kept.weights}
     longer = layer_state.extended(model, state["adapted"]) if local else []
-    if not longer or (traced := IdReads.of(model, signature, weights)) is None:
+    if not longer or (traced := backends.active().probes.trace_ids(model, signature, weights)) is None:
         return run, signature
     for i in sorted(local):
         for lookup in traced.lookups(traced.reads.get(i, ())):
-            for size in (size for table, size in longer if table.resource_handle is traced.captured[lookup]):
+            for size in (size for table, size in longer if traced.is_table(lookup, table)):
                 words, numbers = traced.vocabulary(lookup)
                 if len((new := traced.word_rows(i, lookup, words[numbers >= size])).rows):
                     run = _with_newcomers(run, before, i, new, stored[i])
@@ -99,9 +104,11 @@ def carried_over(
 def _with_newcomers(
     run: RunState, before: Mapping[Any, ClientState], position: int, new: WordRows, stored: Any
 ) -> RunState:
-    """Gives a client that has trained the row for unknown words of a local table that vector in its word's new row.
+    """Moves clients that have trained as unknown words into the rows that a longer vocabulary gives them.
 
-    Its word is the one that spells its id. If none does, and it has trained no other row, any new word may be its own.
+    Such a client has trained a local table's row for unknown words. That vector is copied to the row of the new word
+    that spells the client's id. If no word does, and the client has trained no other row, any new word may be its own,
+    so all new rows get the vector.
     """
     initial = np.concatenate([block for _, block in stored_array.blocks(stored)])
     by_spelling = {spelling(word): at for at, word in enumerate(new.words.tolist())}
@@ -131,12 +138,12 @@ def _with_newcomers(
     return dataclasses.replace(run, clients=run.clients.updated(changed))
 
 
-def _grown_run(run: RunState, weights: Sequence[Any], old_shapes: Sequence[Shape]) -> RunState:
-    """New rows of local weights get their initial values, and those of all other state zeros."""
+def _grown_run(store: WeightStore, run: RunState, weights: Sequence[Any], old_shapes: Sequence[Shape]) -> RunState:
+    """Adds new rows to all of a run's state that is shaped like a weight: initial values if local, else zeros."""
     grown = {i: weight for i, weight in enumerate(weights) if tuple(weight.shape) != old_shapes[i]}
 
     def padded(state: Any, initial: bool = False) -> Any:
-        """Throughout containers: the arrays that are kept under a weight's key, and have its shape."""
+        """Pads each array in nested containers that is under the key of a grown weight, and has its old shape."""
         if isinstance(state, list | tuple):
             return type(state)(map(padded, state))
         if not isinstance(state, dict):
@@ -145,9 +152,8 @@ def _grown_run(run: RunState, weights: Sequence[Any], old_shapes: Sequence[Shape
         for key, value in state.items():
             i = position_of(key) if isinstance(key, int) or (isinstance(key, tuple) and len(key) == 2) else None
             if i in grown and isinstance(value, np.ndarray) and value.shape == old_shapes[i]:
-                start = backends.active().variables.read(grown[i])
-                result[key] = np.array(start) if initial else np.zeros(start.shape, value.dtype)
-                result[key][tuple(map(slice, value.shape))] = value
+                widths = [(0, new - old) for new, old in zip(grown[i].shape, value.shape, strict=True)]
+                result[key] = store.grown(grown[i], value) if initial else np.pad(value, widths)
             elif i in grown and isinstance(value, LocalRows):  # weight decay has not shrunk the new rows yet
                 result[key] = value.with_span(AddedRows(old_shapes[i][0], grown[i].shape[0]))
             else:

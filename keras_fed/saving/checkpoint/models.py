@@ -1,37 +1,37 @@
-"""The Keras model in a checkpoint: its config, compile settings, weights and what its layers have learnt from data."""
+"""Stores and restores the Keras model of a run: its config, compile settings, weights and vocabularies."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
 from keras_fed.backends.common import diagnostics
-from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import CheckpointError, gist
 from keras_fed.keras_internals import lora
 from keras_fed.saving.checkpoint import assets, configs, growth, id_rows
-from keras_fed.server.weights import table_memory
+from keras_fed.server.weights.store import WeightStore
 
 State = Mapping[str, Any]
 
 
-def capture(model: keras.Model) -> dict[str, Any]:
-    weights = keras_internals.stored_weights(model)
+def _store(given: Any) -> WeightStore:
+    return given if isinstance(given, WeightStore) else WeightStore(given, None)
+
+
+def capture(store: WeightStore) -> dict[str, Any]:
+    """Returns the model's entry in a checkpoint."""
+    store = _store(store)
+    model = store.model
     return {
         **configs_of(model),
         "tuning": tuning(model),
         "weights": [
-            {
-                "path": keras_internals.path(w),
-                "trainable": bool(w.trainable),
-                "value": backends.active().variables.read(w),
-            }
-            for w in weights
+            {"path": keras_internals.path(w), "trainable": bool(w.trainable), "value": store.read(w)}
+            for w in keras_internals.stored_weights(model)
         ],
         "trainable": [bool(layer.trainable) for layer in _weighted_layers(model)],
         "adapted": layer_state.capture(model),
@@ -41,19 +41,22 @@ def capture(model: keras.Model) -> dict[str, Any]:
 
 
 def configs_of(model: keras.Model) -> dict[str, Any]:
+    """Returns the configs of the architecture and of each argument of `compile`."""
     settings = keras_internals.compile_arguments(model)
     settings |= {"optimizer": getattr(model, "optimizer", None), "run_eagerly": model.run_eagerly}
-    with keras_internals.attributes(model, get_compile_config=dict):  # which is stored piece by piece
+    with keras_internals.attributes(model, get_compile_config=dict):  # those arguments are stored one by one
         architecture = configs.describe(model)
     return {"architecture": architecture, "compile": {name: configs.describe(v) for name, v in settings.items()}}
 
 
 def tuning(model: keras.Model) -> dict[str, Any]:
+    """Returns what the configs of the model's optimizers leave out, such as their present rates."""
     weights = keras_internals.stored_weights(model)
     return {name: configs.tuning(optimizer, weights) for name, optimizer in _optimizers(model).items()}
 
 
 def set_rates(model: keras.Model, stored: State) -> None:
+    """Gives the model's optimizers the rates that `tuning` returned."""
     for name, optimizer in _optimizers(model).items():
         configs.set_rates(optimizer, keras_internals.stored_weights(model), stored.get(name, ()))
 
@@ -74,6 +77,7 @@ def _weighted_layers(model: keras.Model) -> list[Any]:
 
 
 def rebuild(state: State, custom_objects: Mapping[str, Any]) -> keras.Model:
+    """Makes the model from its stored config. `restore` gives it its weights later."""
     values = [weight["value"] for weight in state["weights"]]
     try:
         return configs.rebuild(
@@ -91,7 +95,7 @@ def compile_settings(
 ) -> dict[str, Any] | None:
     """Returns the arguments for `compile`, or None if the model is to be left as it is.
 
-    They are the stored ones, but for those named in `own` and those that could not be stored.
+    They are the stored ones, except that the model keeps those named in `own` and those that could not be stored.
     """
     is_task = hasattr(model, "preprocess_samples")  # of KerasHub, which compiles itself with defaults when it is made
     if keras_internals.is_compiled(model) and keras_internals.overrides(model, "compile") and not is_task:
@@ -117,7 +121,9 @@ def compile_settings(
 def fitting(
     model: keras.Model, state: State, signature: Signature | None, resuming: bool = False, grow: bool = False
 ) -> Iterator[None]:
-    """Builds the model, gives it the stored vocabularies and checks its weights. An error gives it its own back.
+    """Builds the model, gives it the stored vocabularies and checks that its weights fit the checkpoint.
+
+    After an error in here or in the block, the model has its own vocabularies again.
 
     When `resuming` or with `grow`, a vocabulary that extends the stored one stays, and any other is an error. With
     `grow`, weights may also have rows for more ids.
@@ -149,7 +155,7 @@ def fitting(
 
 
 def _adapt(model: keras.Model, state: State, undo: contextlib.ExitStack, resuming: bool) -> list[str]:
-    """Gives what it has overruled of the script that is resuming."""
+    """Gives the layers their stored vocabularies and bins. Returns a phrase for each of the script's that differs."""
     if not layer_state.fits(model, state["adapted"]):
         raise CheckpointError(
             "The model has other lookup or discretization layers than the one in the checkpoint. Make it as before."
@@ -166,25 +172,26 @@ def _adapt(model: keras.Model, state: State, undo: contextlib.ExitStack, resumin
 
 
 def _build(model: keras.Model, state: State, signature: Signature | None) -> None:
+    """Makes the model create its weights, if it has fewer than the checkpoint."""
+
     def incomplete() -> bool:
         return len(keras_internals.stored_weights(model)) < len(state["weights"])
 
     if signature is not None and (incomplete() or not model.built):
         diagnostics.accepts(model, signature)
-    if (
-        signature is not None and incomplete() and keras_internals.is_compiled(model)
-    ):  # the loss may have weights of its own
-        with contextlib.suppress(Exception):
-            trace.trace(model, signature, True, lambda _: True)
+    if signature is not None and incomplete() and keras_internals.is_compiled(model):
+        with contextlib.suppress(Exception):  # tracing the step builds the loss, which may have weights of its own
+            backends.active().probes.can_trace_step(model, signature, training=True)
     if incomplete() and not model.built:
         raise CheckpointError("The model is not built yet. Call it on a batch first, so that it has its weights.")
 
 
 def _check(model: keras.Model, state: State, signature: Signature | None, grow: bool) -> None:
+    """Raises unless each weight has its stored type and shape, or with `grow` a shape that it may grow to."""
     weights, stored = keras_internals.stored_weights(model), state["weights"]
     fix = "Make the model as it was made for the run. Nothing has been changed."
     for weight, saved in zip(weights, stored, strict=False):
-        shape, dtype = tuple(weight.shape), np.dtype(keras_internals.storage(weight).dtype.as_numpy_dtype)
+        shape, dtype = tuple(weight.shape), keras_internals.dtype_of(weight)
         value, advice = saved["value"], fix
         if dtype == value.dtype:
             if shape == value.shape:
@@ -197,8 +204,8 @@ def _check(model: keras.Model, state: State, signature: Signature | None, grow: 
             elif obstacle is None:
                 advice = f"{fix} If it has rows for new ids, use FederatedModel.load(path, model=..., grow=True)."
         raise CheckpointError(
-            f"The model has other shapes than the checkpoint: its weight {keras_internals.path(weight)!r} is {dtype} of shape "
-            f"{shape}, but the stored {saved['path']!r} is {value.dtype} of shape {value.shape}. {advice}"
+            f"The model has other shapes than the checkpoint: its weight {keras_internals.path(weight)!r} is {dtype} "
+            f"of shape {shape}, but the stored {saved['path']!r} is {value.dtype} of shape {value.shape}. {advice}"
         )
     if len(weights) != len(stored):
         raise CheckpointError(
@@ -207,16 +214,16 @@ def _check(model: keras.Model, state: State, signature: Signature | None, grow: 
         )
 
 
-def restore(model: keras.Model, state: State) -> None:
-    """For a model that `fitting` has passed."""
+def restore(store: WeightStore, state: State) -> None:
+    """Gives the store's model its stored weights, freezing and rates. The model must have passed `fitting`."""
+    store = _store(store)
+    model = store.model
     weights, layers = keras_internals.stored_weights(model), _weighted_layers(model)
     flags = state["trainable"] if len(layers) == len(state["trainable"]) else ()
     for layer, trainable in zip(layers, flags, strict=False):
         if layer.trainable != trainable:  # outer layers come first, since they set all inside them
             layer.trainable = trainable
     for weight, saved in zip(weights, state["weights"], strict=True):
-        table_memory.fill(keras_internals.storage(weight), saved["value"])
         keras_internals.set_trainable(weight, saved["trainable"])
-    backends.active().devices.mirror(weights)
-    layer_state.refresh(model)
+    store.load([saved["value"] for saved in state["weights"]])
     set_rates(model, state["tuning"])

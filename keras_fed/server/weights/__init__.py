@@ -1,1 +1,1 @@
-"""The weight store, which makes every read and write of the global weights. Start at `store.py`."""
+"""The weight store, which owns the global weights and the server optimizer's state. Start at `store.py`."""

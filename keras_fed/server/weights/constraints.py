@@ -3,34 +3,36 @@
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.server.weights import table_memory
+from keras_fed import backends, keras_internals
+from keras_fed.backends.variables_contract import Tensor
+from keras_fed.keras_internals import ops
 
 
-def constrained(weight: Any, value: tf.Tensor) -> tf.Tensor:
-    """A value for this weight under its constraint. One that keeps to the constraint is returned as it is.
+def constrained(weight: Any, value: Tensor) -> Tensor:
+    """Returns a value under the weight's constraint. If the value satisfies it already, returns the same object.
 
-    MaxNorm and its kin add an epsilon to the norm, so they move any value a little, and as far when applied again.
+    `MaxNorm` and the like add an epsilon to the norm, so they move any value a little, and as far again when they are
+    applied twice. A move of that size does not count.
     """
     if (constraint := getattr(weight, "constraint", None)) is None:
         return value
-    once = tf.cast(constraint(value), value.dtype)
-    given, first, second = (np.asarray(each) for each in (value, once, tf.cast(constraint(once), value.dtype)))
+    dtype = keras_internals.dtype_of(weight).name
+    once = ops.cast(constraint(value), dtype)
+    given, first, second = map(backends.active().variables.view, (value, once, ops.cast(constraint(once), dtype)))
     rounding = 2 * np.abs(second - first) + 4 * np.spacing(np.abs(given))
     return value if (np.abs(first - given) <= rounding).all() else once
 
 
 def enforce(weight: Any, rows: np.ndarray | None) -> None:
-    """For a weight that has moved without an optimizer. If only some `rows` have, the others stay as they are."""
+    """Applies the constraint of a weight that has moved without an optimizer, to only these `rows` if any are given."""
     if getattr(weight, "constraint", None) is None:
         return
-    value = tf_internals.read(weight)
+    variables = backends.active().variables
+    value = variables.snapshot(weight)
     if (allowed := constrained(weight, value)) is value:
         return
     if rows is None:
-        keras_internals.storage(weight).assign(allowed)
+        variables.write(weight, allowed)
     else:
-        table_memory.write_rows(keras_internals.storage(weight), rows, tf_internals.view(allowed)[rows])
+        variables.write_rows(weight, rows, variables.take(allowed, rows))

@@ -1,13 +1,12 @@
-"""What `use_ema` on the server's optimizer does to the model between fits."""
+"""Swaps the model's weights with their moving averages between fits, for a server optimizer with `use_ema`."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from keras_fed import backends, keras_internals
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed import backends
+from keras_fed.backends.variables_contract import Tensor
 from keras_fed.server.weights import constraints
 
 
@@ -22,29 +21,44 @@ class AverageSwap:
     """
 
     def __init__(self) -> None:
-        self.set_aside: dict[int, tf.Tensor] = {}
+        self.set_aside: dict[int, Tensor] = {}
 
-    def to_averages(self, pairs: Sequence[tuple[Any, tf.Variable]], frozen: Collection[int]) -> None:
-        """Each pair is a weight and its average. `frozen` has the `id`s of weights that must stay as they are."""
+    def to_averages(self, pairs: Sequence[tuple[Any, Any]], frozen: Collection[int]) -> None:
+        """Sets each weight aside, and gives it its average.
+
+        Args:
+            pairs: Each weight, with the variable that holds its average.
+            frozen: The `id`s of the weights that must stay as they are.
+        """
         for weight, average in pairs:
-            self.set_aside.setdefault(id(weight), tf_internals.read(weight))
+            self.set_aside.setdefault(id(weight), backends.active().variables.snapshot(weight))
             if id(weight) not in frozen:
-                keras_internals.storage(weight).assign(_shown(weight, average))
-                backends.active().devices.mirror([weight])
+                _set(weight, _shown(weight, average))
 
-    def to_training(self, pairs: Sequence[tuple[Any, tf.Variable]], frozen: Collection[int]) -> None:
-        """A weight that has been set or frozen in the meantime stays as it is, and its average starts again there."""
+    def to_training(self, pairs: Sequence[tuple[Any, Any]], frozen: Collection[int]) -> None:
+        """Undoes `to_averages`. A weight that has since been set or frozen stays, and its average restarts from it."""
+        variables = backends.active().variables
         for weight, average in pairs:
             if id(weight) not in self.set_aside:
                 continue
-            present = tf_internals.read(weight)
-            if id(weight) in frozen or not np.array_equal(present, _shown(weight, average), equal_nan=True):
-                average.assign(present)
+            present = variables.snapshot(weight)
+            if id(weight) in frozen or not _equal(present, _shown(weight, average)):
+                variables.write(average, present)
             else:
-                keras_internals.storage(weight).assign(self.set_aside[id(weight)])
-                backends.active().devices.mirror([weight])
+                _set(weight, self.set_aside[id(weight)])
         self.set_aside = {}
 
 
-def _shown(weight: Any, average: tf.Variable) -> tf.Tensor:
-    return constraints.constrained(weight, tf_internals.read(average))
+def _shown(weight: Any, average: Any) -> Tensor:
+    """Returns the value that the model gets for a weight: its average, under its constraint."""
+    return constraints.constrained(weight, backends.active().variables.snapshot(average))
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    view = backends.active().variables.view
+    return np.array_equal(view(one), view(other), equal_nan=True)
+
+
+def _set(weight: Any, value: Tensor) -> None:
+    backends.active().variables.write(weight, value)
+    backends.active().devices.mirror([weight])

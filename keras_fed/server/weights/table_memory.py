@@ -1,78 +1,143 @@
-"""Reads and writes rows of the global tables, which are the model's own variables, without copying a table.
-
-On a CPU this goes through NumPy views of the variables' memory: TensorFlow's own gather takes twice as long, and its
-scatter several times.
-"""
+"""Reads, changes and fills a global weight, without copying a whole embedding table."""
 
 import itertools
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from keras_fed import backends
-from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.core.rows import Piece
-from keras_fed.plumbing import aligned, parallel, stored_array
+from keras_fed import backends, keras_internals
+from keras_fed.backends.variables_contract import Tensor
+from keras_fed.core.rows import Piece, sum_of_pieces
+from keras_fed.keras_internals import ops
+from keras_fed.plumbing import parallel, row_copies, stored_array
 from keras_fed.plumbing.stored_array import StoredArray
 
-_BLOCK_BYTES = 2**19  # of rows that are moved at a time, so that they stay in the cache
-
-
-class TableChange(NamedTuple):
-    """The whole table moves by `shrink` times itself, and then some rows by the pieces."""
-
-    pieces: list[Piece]
-    shrink: float = 0.0
-
-
-Change = np.ndarray | TableChange
+_BLOCK_BYTES = 2**19  # of the rows that are moved at a time, so that they stay in the cache
 
 
 class GlobalRows:
-    """Serves rows while the weights stay as they are. A table that is written to before `close` is copied."""
+    """Serves rows of the global tables to clients. Until `close`, it holds a snapshot of each table it has read."""
 
     def __init__(self) -> None:
-        self._tables: dict[int, tf.Tensor] = {}
+        self._tables: dict[int, Tensor] = {}
         self._norms: dict[int, float] = {}
         self._lock = threading.Lock()
         self._closed = False
 
     def close(self) -> None:
-        """From now on it holds nothing, and serves the tables as they are at each call."""
+        """Drops the snapshots. Later calls see the tables as they are at the time of each call."""
         self._closed = True
         self._tables.clear()
         self._norms.clear()
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
+        variables = backends.active().variables
         if (table := self._tables.get(id(variable))) is None:
-            table = tf_internals.read(variable)
+            table = variables.snapshot(variable)
             if not self._closed:
                 self._tables[id(variable)] = table
-        if not _in_host_memory(table):
-            return tf.gather(table, rows).numpy()
-        values = tf_internals.view(table)
-        return values.take(rows, 0, aligned.shareable((len(rows), *values.shape[1:]), values.dtype), mode="clip")
+        return variables.take(table, rows)
+
+    def whole(self, variable: Any) -> np.ndarray:
+        """Returns a whole weight without a copy. The array must not be written to."""
+        return backends.active().variables.read(variable)
 
     def squared_norm(self, variable: Any) -> float:
         with self._lock:
             if self._closed or id(variable) not in self._norms:
-                flat = backends.active().variables.read(variable).reshape(-1)
+                flat = self.whole(variable).reshape(-1)
                 pieces = (flat[start : start + 2**13] for start in range(0, len(flat), 2**13))
                 self._norms[id(variable)] = sum(float(piece @ piece) for piece in pieces)
             return self._norms[id(variable)]
 
 
-def move(variable: tf.Variable, shrink: float, pieces: Sequence[Piece]) -> None:
-    """Multiplies the table by `1 + shrink`, then adds the pieces."""
-    table = _own_memory(variable)
+def read_rows(variable: Any, rows: np.ndarray) -> np.ndarray:
+    return GlobalRows().rows(variable, rows)
+
+
+def first_entries(variable: Any, count: int) -> np.ndarray:
+    """Returns the first `count` numbers of a variable of any shape."""
+    variables = backends.active().variables
+    return variables.view(ops.reshape(variables.snapshot(variable), [-1])[:count])
+
+
+def size_in_bytes(variable: Any) -> int:
+    return math.prod(variable.shape) * keras_internals.dtype_of(variable).itemsize
+
+
+def holds_floats(variable: Any) -> bool:
+    return "float" in keras_internals.dtype_of(variable).name  # NumPy's `kind` misses bfloat16
+
+
+# Changes.
+
+
+class TableChange(NamedTuple):
+    """A change of an embedding table: all of it moves by `shrink` times itself, and then some rows by the pieces."""
+
+    pieces: list[Piece]
+    shrink: float = 0.0
+
+
+WeightChange = np.ndarray | TableChange
+
+
+def is_by_rows(change: WeightChange) -> bool:
+    """Returns whether the change leaves alone all rows but those that it lists."""
+    return isinstance(change, TableChange) and not change.shrink
+
+
+def rows_of(change: WeightChange) -> np.ndarray:
+    """Returns the rows that a `TableChange` lists. A row may come more than once."""
+    assert isinstance(change, TableChange)
+    return np.concatenate([piece.rows for piece in change.pieces])
+
+
+def as_dense(variable: Any, change: WeightChange) -> np.ndarray:
+    """Returns the change as one array of the variable's shape."""
+    if not isinstance(change, TableChange):
+        return change
+    table, shrink = backends.active().variables.read(variable), change.shrink
+    dense = table * shrink if shrink else np.zeros(table.shape, np.promote_types(table.dtype, np.float32))
+    for piece in change.pieces:
+        dense[piece.rows] += piece.scaled()
+    return dense
+
+
+def nonzero_rows(variable: Any, change: WeightChange) -> TableChange:
+    """Returns the rows of a change that are not zero. They are the same whether the table travelled sparse or dense."""
+    if isinstance(change, TableChange) and not change.shrink:
+        rows, values, _ = sum_of_pieces(change.pieces)
+    else:
+        values = as_dense(variable, change)
+        rows = np.arange(len(values))
+    moved = values.any(axis=tuple(range(1, values.ndim)))
+    return TableChange([Piece(rows[moved], values[moved])])
+
+
+def add(variable: Any, change: WeightChange) -> None:
+    """Adds a change to the variable, with no optimizer in between."""
+    variables = backends.active().variables
+    if isinstance(change, TableChange):
+        move(variable, change.shrink, change.pieces)
+    elif holds_floats(variable):
+        variables.add(variable, change)
+    else:  # such as a counter
+        fill(variable, np.rint(variables.read(variable) + change))
+
+
+def move(variable: Any, shrink: float, pieces: Sequence[Piece]) -> None:
+    """Multiplies a table by `1 + shrink`, then adds the pieces. In host memory, each thread takes a range of rows."""
+    variables = backends.active().variables
+    table = variables.memory(variable)
     if table is None:
         if shrink:
-            variable.assign(variable * (1 + shrink))
+            variables.write(variable, keras_internals.storage(variable) * (1 + shrink))
         for piece in pieces:
-            variable.scatter_add(tf.IndexedSlices(tf.cast(piece.scaled(), variable.dtype), piece.rows))
+            variables.add(variable, piece.scaled(), piece.rows)
         return
     block = max(1, _BLOCK_BYTES // table[0].nbytes)
 
@@ -84,7 +149,7 @@ def move(variable: tf.Variable, shrink: float, pieces: Sequence[Piece]) -> None:
             for at in (slice(first, min(first + block, end)) for first in range(start, end, block)):
                 moved = table.take(piece.rows[at], axis=0)
                 moved += piece.scaled(at)
-                put_rows(table, piece.rows[at], moved)
+                row_copies.put(table, piece.rows[at], moved)
 
     blocks = (sum(len(piece.rows) for piece in pieces) + len(table) * bool(shrink)) // block
     threads = max(1, min(parallel.cores(), blocks // 4))
@@ -93,75 +158,31 @@ def move(variable: tf.Variable, shrink: float, pieces: Sequence[Piece]) -> None:
         pass
 
 
-def as_dense(variable: Any, pieces: Sequence[Piece], shrink: float) -> np.ndarray:
-    """The change that `move` would make."""
-    table = backends.active().variables.read(variable)
-    change = table * shrink if shrink else np.zeros(table.shape, np.promote_types(table.dtype, np.float32))
-    for piece in pieces:
-        change[piece.rows] += piece.scaled()
-    return change
+# Loading.
 
 
-def put_rows(table: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
-    if len(rows):
-        _whole_rows(table).put(rows, _whole_rows(values))
+def fill(variable: Any, value: np.ndarray | StoredArray) -> None:
+    """Copies `value` into the variable, or into its first rows and columns if the variable is larger.
 
-
-def read_rows(variable: Any, rows: np.ndarray) -> np.ndarray:
-    return GlobalRows().rows(variable, rows)
-
-
-def write_rows(variable: tf.Variable, rows: np.ndarray, values: np.ndarray) -> None:
-    if (table := _own_memory(variable)) is not None:
-        put_rows(table, rows, np.ascontiguousarray(values, table.dtype))
-    else:
-        variable.scatter_update(tf.IndexedSlices(tf.constant(values), tf.constant(rows)))
-        tf_internals.read(variable)  # after a scatter, every other read would copy the table
-
-
-def fill(variable: tf.Variable, value: np.ndarray | StoredArray) -> None:
-    """Writes to the variable's first rows and columns, with no more than a block of `value` in memory at a time."""
-    if isinstance(value, np.ndarray | np.generic) and value.shape == variable.shape:
-        variable.assign(value)
+    A value that is in a file is read a block at a time.
+    """
+    variables, shape = backends.active().variables, tuple(variable.shape)
+    if isinstance(value, np.ndarray | np.generic) and value.shape == shape:
+        variables.write(variable, np.array(value, keras_internals.dtype_of(variable)))
         return
     for start, block in stored_array.blocks(value):
         rows = np.arange(start, start + len(block))
-        if block.shape[1:] != variable.shape[1:]:
-            wider = read_rows(variable, rows)
-            wider[tuple(map(slice, block.shape))] = block
-            block = wider
-        write_rows(variable, rows, block)
+        if block.shape[1:] != shape[1:]:
+            block = put_in_corner(read_rows(variable, rows), block)
+        variables.write_rows(variable, rows, block)
 
 
-def is_in_reach(variable: tf.Variable) -> bool:
-    """Whether NumPy can write to the variable's memory."""
-    return _own_memory(variable) is not None
+def grown(variable: Any, value: np.ndarray) -> np.ndarray:
+    """Returns a copy of the variable's value, with `value` in its first rows and columns."""
+    return put_in_corner(np.array(backends.active().variables.read(variable)), value)
 
 
-def writable(variable: tf.Variable) -> np.ndarray:
-    """The memory of a variable that `is_in_reach`."""
-    memory = _own_memory(variable)
-    assert memory is not None
-    return memory
-
-
-def _whole_rows(array: np.ndarray) -> np.ndarray:
-    """A view with one element per row, which NumPy copies in one go."""
-    flat = array.reshape(len(array), -1)
-    return flat.view(f"V{flat[0].nbytes}")[:, 0]
-
-
-def _in_host_memory(tensor: tf.Tensor) -> bool:
-    return tf.DeviceSpec.from_string(tensor.device).device_type == "CPU"
-
-
-def _own_memory(variable: tf.Variable) -> np.ndarray | None:
-    """The variable's memory, which no tensor shares, as an array to write to. None if there is no such thing."""
-    if not _in_host_memory(variable.handle) or variable.dtype not in (tf.float32, tf.float64):
-        return None
-    # A scatter, even of nothing, first gives the variable a copy of its own if someone still holds an earlier read.
-    nothing = np.zeros((0, *variable.shape[1:]), variable.dtype.as_numpy_dtype)
-    tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=np.zeros(0, np.int64), updates=nothing)
-    one = backends.active().variables.read(variable)
-    other = tf_internals.view(tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype))
-    return one if one.flags.writeable and one.ctypes.data == other.ctypes.data else None
+def put_in_corner(larger: np.ndarray, value: np.ndarray) -> np.ndarray:
+    """Writes `value` into the first rows and columns of `larger`, and returns that array."""
+    larger[tuple(map(slice, value.shape))] = value
+    return larger

@@ -14,7 +14,7 @@ import keras_fed as kf
 from keras_fed.engines.http.protocol import final_model
 from keras_fed.engines.http.protocol.final_model import FinalModel
 from keras_fed.engines.http.protocol.wire import Message, Refusal
-from keras_fed.engines.http.worker.lazy_tables import Unallocated
+from keras_fed.engines.http.worker.mapped_weights import MappedWeights
 from keras_fed.errors import ArgumentError, ClientWarning, EngineError
 from tests import processes, reference
 from tests.engines.http.stores import Bare, serving
@@ -225,7 +225,7 @@ def test_a_function_never_initializes_its_table_and_still_gets_the_final_model(t
 
 
 def test_a_large_variable_that_is_no_weight_keeps_its_initial_value():
-    large = Unallocated(None)
+    large = MappedWeights(None)
     with large.building():
         model, other = lookup(), tf.Variable(lambda: tf.fill((2**20, 2), 3.0), dtype="float32")
     assert not other.numpy().any()

@@ -29,7 +29,7 @@ def run(by_row, monkeypatch, tmp_path, **settings):
     fed._server.optimizer.given.beta_1 = 0.5
     fed.fit(clients, rounds=2, **in_turn)
     return fed.model.get_weights(), [
-        len(slot.numpy()) for slot in fed._server.optimizer._slots() if slot.shape[1:] == (4,)
+        len(slot.numpy()) for slot in fed._server.optimizer._built.slots() if slot.shape[1:] == (4,)
     ]
 
 

@@ -1,4 +1,4 @@
-"""The model as a run has left it: how the store serves it in pieces when it closes, and how a worker takes it."""
+"""Serves a run's final model in pieces when the store closes. `worker/final_fetch.py` is the other side."""
 
 from __future__ import annotations
 
@@ -13,16 +13,15 @@ import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
-from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.client.state import NO_STATE, ClientState, LocalRows
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.engines.http.protocol import tasks
 from keras_fed.engines.http.protocol.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.protocol.joining import ExpectedWorker
 from keras_fed.engines.http.protocol.wire import Message, Refusal, malformed
-from keras_fed.engines.http.worker import lazy_tables
+from keras_fed.engines.http.worker import mapped_weights
 from keras_fed.engines.http.worker.connection import Connection
-from keras_fed.engines.http.worker.lazy_tables import Unallocated
+from keras_fed.engines.http.worker.mapped_weights import MappedWeights
 from keras_fed.engines.http.worker.state_store import ClientStateStore
 from keras_fed.errors import EngineError
 from keras_fed.inspection import description
@@ -33,12 +32,12 @@ PIECE_BYTES = 2**22
 
 @dataclasses.dataclass(eq=False)
 class FinalModel:
-    """The store's side. It serves the weights that the server's model has when the store closes.
+    """Serves the weights that the server's model has when the store closes.
 
     Attributes:
         states: The version of each client's state that goes with those weights.
         expected: What the run expects of a worker.
-        first_round: The first that it has trained on this store.
+        first_round: The first round that the run has trained on this store.
     """
 
     cache: TrainerCache
@@ -48,11 +47,12 @@ class FinalModel:
 
     @functools.cached_property
     def adapted(self) -> AdaptedLayers:
-        """With only the vocabularies to compare. How the model is compiled by now is nothing to a worker."""
+        """The adapted layers. Workers compare only vocabularies, since the compile settings no longer matter."""
         model = self.cache.model
         return AdaptedLayers.of(model, {"vocabularies": description.of(model)["vocabularies"]})
 
     def outline(self, client: str) -> Message:
+        """Returns what a worker must know before it fetches pieces: the shapes, and what is frozen or local."""
         model = self.cache.model
         if not model.built:
             raise Refusal(409, "no_model", "The store has closed without a model that is built.")
@@ -67,7 +67,7 @@ class FinalModel:
         return Message(fields)
 
     def piece(self, message: Message) -> Message:
-        """As many rows from `start` on as fit into a piece, and at least one."""
+        """Returns as many rows of a weight from `start` on as fit into a piece, and at least one."""
         weights = keras_internals.weights(self.cache.model)
         position, start = message.field("weight", int), message.field("start", int)
         if position not in range(len(weights)):
@@ -79,7 +79,7 @@ class FinalModel:
         return Message({}, {"values": values[start : start + count]})
 
     def continues(self, other: FinalModel) -> bool:
-        """Whether this is the other's run, taken up from a checkpoint that the other has written."""
+        """Returns whether this is the other's run, resumed from a checkpoint that the other has written."""
         if self.first_round is None or other.first_round is None:
             return False
         return self.cache.config.run.id == other.cache.config.run.id and self.first_round > other.first_round
@@ -115,15 +115,15 @@ class FinalChoice:
 
 @dataclasses.dataclass(frozen=True)
 class FinalFetch:
-    """A worker's side. With `large`, it holds only one piece of a large weight at a time."""
+    """Fetches the final weights into a worker's model. With `large`, only a piece of a large weight is in memory."""
 
     connection: Connection
     model: keras.Model
     states: ClientStateStore
-    large: Unallocated | None
+    large: MappedWeights | None
 
     def run(self, outline: Message) -> None:
-        """Raises unless the worker has trained its local weights, since the model would be half trained."""
+        """Sets the model's weights. Raises if the worker lacks its local weights, without which it is half trained."""
         tasks.adopt_frozen(outline.fields, self.model)  # in Keras 2, freezing changes the order of the weights
         weights, local = keras_internals.weights(self.model), outline.field("local", list)
         if [list(weight.shape) for weight in weights] != outline.field("shapes", list):
@@ -137,20 +137,21 @@ class FinalFetch:
                 "No round has trained its local weights. To train them, call fed.reconstruct(store.clients()) on the "
                 "server before the store closes."
             )
+        variables = backends.active().variables
         for i, weight in enumerate(weights):
-            variable = keras_internals.storage(weight)
-            tf_internals.read(variable)  # without this, a table that has been gathered from would be copied
-            tf_internals.assign(variable, self._value(i, variable, own.get(i) if i in local else None))
+            variables.snapshot(weight)  # or TensorFlow would copy the value, if the table has been gathered from
+            variables.write(weight, self._value(i, weight, own.get(i) if i in local else None))
         backends.active().devices.mirror(weights)
         layer_state.refresh(self.model)
         keras_internals.forget_traces(self.model)
 
-    def _value(self, position: int, variable: Any, own: np.ndarray | LocalRows | None) -> np.ndarray:
-        shape, dtype = tuple(variable.shape), np.dtype(variable.dtype.as_numpy_dtype)
+    def _value(self, position: int, weight: Any, own: np.ndarray | LocalRows | None) -> np.ndarray:
+        """Returns a weight's final value: the server's, with what the worker has trained for itself laid over it."""
+        shape, dtype = tuple(weight.shape), keras_internals.dtype_of(weight)
         if own is not None and not isinstance(own, LocalRows):
             return np.array(own, dtype)
         pieces = self._pieces(position, shape or (1,), dtype, own) if math.prod(shape) else iter(())
-        if self.large is not None and lazy_tables.is_large(shape, dtype):
+        if self.large is not None and mapped_weights.is_large(shape, dtype):
             return self.large.array(shape, dtype, pieces)
         value, start = aligned.shareable(shape or (1,), dtype), 0
         for piece in pieces:

@@ -1,4 +1,4 @@
-"""A site's model while tasks change it: what the site had set, which tasks may not loosen and which it gets back."""
+"""Keeps a site's own settings while tasks change its model. Tasks may not loosen them, and the site gets them back."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state, layers
 from keras_fed.algorithms import Algorithm
 from keras_fed.backends.common import optimizers
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.variables_contract import Tensor
 from keras_fed.engines.http.protocol import tasks
-from keras_fed.engines.http.worker.consent import Declined
+from keras_fed.engines.http.protocol.wire import Declined
 from keras_fed.plumbing import interrupts
 
-_CLIPS = "clipvalue", "clipnorm", "global_clipnorm"  # each also bounds what those before it bound
+_CLIPS = "clipvalue", "clipnorm", "global_clipnorm"  # a bound on one is also a bound on those before it
 
 
 class LentModel:
@@ -31,7 +30,7 @@ class LentModel:
 
     def __init__(self, model: keras.Model, keeps_values: bool) -> None:
         self._model, self._optimizer, self._keeps_values = model, model.optimizer, keeps_values
-        self._values: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
+        self._values: dict[int, tuple[Any, Tensor]] = {}  # each variable with a snapshot
         self._layers: dict[int, tuple[Any, bool]] = {}  # with whether each was trainable
         self._weights: dict[int, tuple[Any, bool]] = {}
         self._settings: dict[Any, dict[str, Any]] = {}  # by optimizer
@@ -39,7 +38,7 @@ class LentModel:
 
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
-        """Afterwards the model has its own optimizer and freezing again, and after an error also its own weights."""
+        """Gives the model back its optimizer and freezing when the block ends, and after an error also its weights."""
         try:
             with layers.undone_on_error(self._model):
                 try:
@@ -53,13 +52,13 @@ class LentModel:
                 self._restore_settings()
 
     def note(self, variables: Sequence[Any] = ()) -> None:
-        """To be called before a task changes the model or these variables. Adapting can add weights at any time."""
+        """Remembers what is new of the model and these variables. Call it before each task, as any may add weights."""
         weights = keras_internals.weights(self._model)
         for known, parts in (self._layers, keras_internals.layers(self._model)), (self._weights, weights):
             known |= {id(part): (part, part.trainable) for part in parts if id(part) not in known}
         for variable in map(keras_internals.storage, [*weights, *variables] if self._keeps_values else ()):
-            if id(variable) not in self._values:  # a read takes no memory until the variable is written
-                self._values[id(variable)] = variable, tf_internals.read(variable)
+            if id(variable) not in self._values:  # a snapshot takes no memory until the variable is written
+                self._values[id(variable)] = variable, backends.active().variables.snapshot(variable)
         for held in self._optimizer, *keras_internals.other_optimizers(self._model).values():
             for optimizer in optimizers.all_stepping(held, weights):
                 if optimizer not in self._settings:
@@ -70,7 +69,8 @@ class LentModel:
         self._undo.callback(vars(optimizer).update, self._settings[optimizer])
         self._undo.enter_context(keras_internals.rate_of(optimizer, optimizer))
         if keras_internals.is_variable(rate := keras_internals.rate_setting(optimizer)):
-            self._undo.callback(rate.assign, rate.numpy())
+            variables = backends.active().variables
+            self._undo.callback(variables.write, rate, variables.snapshot(rate))
         exempt = [
             weight for weight in weights if optimizer.weight_decay and not keras_internals.decays(optimizer, weight)
         ]
@@ -98,7 +98,7 @@ class LentModel:
 
     def _restore_values(self) -> None:
         for variable, value in self._values.values():
-            variable.assign(value)
+            backends.active().variables.write(variable, value)
         if self._values:
             backends.active().devices.mirror(keras_internals.weights(self._model))
             layer_state.refresh(self._model)
@@ -116,13 +116,13 @@ class LentModel:
 
 
 def _loosened(kind: type, own: Mapping[str, Any], used: Any) -> str | None:
-    """Names a setting of the site's optimizer that the one in use does not keep."""
+    """Returns a setting of the site's optimizer that the optimizer in use loosens, or None if there is none."""
     for number, name in enumerate(_CLIPS):
         if own.get(name) and not any(0 < (getattr(used, other) or 0) <= own[name] for other in _CLIPS[number:]):
             return f"`{name}={own[name]}`"
     if kind.__module__.startswith(("keras.", "keras_fed.")):
         return None
-    # A class of the site's own may clip or add noise, and which way of a setting is the looser cannot be told.
+    # A class of the site's own may clip or add noise. We cannot tell which value of a setting is the looser one.
     if type(used) is not kind:
         return f"the class {kind.__name__}"
     common = tasks.settings_of(keras.optimizers.SGD())

@@ -1,0 +1,37 @@
+"""Handles gradients that list only some rows of a variable.
+
+Keras has them only on TensorFlow, as `tf.IndexedSlices`. `keras.ops` has no way to change a variable's rows in place.
+"""
+
+from typing import Any
+
+from keras_fed.keras_internals.variables import storage
+from keras_fed.plumbing.frameworks import loaded_tensorflow
+
+
+def is_sliced(gradient: Any) -> bool:
+    tf = loaded_tensorflow()
+    return tf is not None and isinstance(gradient, tf.IndexedSlices)
+
+
+def as_dense(gradient: Any) -> Any:
+    return loaded_tensorflow().convert_to_tensor(gradient) if is_sliced(gradient) else gradient
+
+
+def summed_rows(gradient: Any) -> tuple[Any, Any]:
+    """Returns the distinct rows of a sliced gradient, and the sum of the values for each."""
+    tf = loaded_tensorflow()
+    rows, positions = tf.unique(gradient.indices)
+    return rows, tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
+
+
+def read_rows(variable: Any, rows: Any) -> Any:
+    return storage(variable).sparse_read(rows)
+
+
+def assign_rows(variable: Any, rows: Any, values: Any) -> None:
+    storage(variable).scatter_update(loaded_tensorflow().IndexedSlices(values, rows))
+
+
+def subtract_from_rows(variable: Any, rows: Any, values: Any) -> None:
+    storage(variable).scatter_sub(loaded_tensorflow().IndexedSlices(values, rows))
