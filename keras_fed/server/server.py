@@ -21,7 +21,6 @@ from keras_fed.algorithms import payloads
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
-from keras_fed.backends.tensorflow.compiler import plan_without_data
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
@@ -245,7 +244,7 @@ class Server:
             return self._planned[0]
         signatures = [self.signature] if self.signature else sample_batches.signatures(self.model)
         with backends.active().devices.apart(self.model):
-            plan = plan_without_data(self.model, self.config, signatures)
+            plan = backends.active().compiler.plan_without_data(self.model, self.config, signatures)
         if plan is None:
             raise ModelError("The plan depends on the form of the data. Call fed.build(clients) or fed.fit first.")
         self.aggregator(plan)

@@ -45,12 +45,12 @@ def entries(server: Server, plan: ModelPlan) -> list[PlanEntry]:
 
 def _reason(plan: ModelPlan, weight: ModelWeight) -> str:
     if weight.why_dense is not None:
-        statistic = weight.changes and not weight.variable.trainable and plan.step is not None
+        statistic = weight.changes and not weight.variable.trainable and plan.analysis is not None
         return (
             "it is state that bypasses the server's optimizer" if statistic and not weight.table else weight.why_dense
         )
     assert weight.table is not None
-    sources = plan.id_columns(weight.table)
+    sources = weight.table.id_columns
     shrinks = "; its unread rows shrink by a common factor" * weight.shrinks
     return f"it is looked up by {' and '.join(sources) or 'fixed ids'}{shrinks}"
 

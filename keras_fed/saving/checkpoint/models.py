@@ -8,7 +8,6 @@ import keras
 
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
-from keras_fed.backends.common import diagnostics
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import CheckpointError, gist
 from keras_fed.keras_internals import lora
@@ -178,7 +177,7 @@ def _build(model: keras.Model, state: State, signature: Signature | None) -> Non
         return len(keras_internals.stored_weights(model)) < len(state["weights"])
 
     if signature is not None and (incomplete() or not model.built):
-        diagnostics.accepts(model, signature)
+        backends.active().compiler.accepts(model, signature)
     if signature is not None and incomplete() and keras_internals.is_compiled(model):
         with contextlib.suppress(Exception):  # tracing the step builds the loss, which may have weights of its own
             backends.active().probes.can_trace_step(model, signature, training=True)

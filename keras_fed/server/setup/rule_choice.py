@@ -267,7 +267,7 @@ def _bypassed(algorithm: Algorithm, what: str, rule: Any = None) -> ArgumentErro
 
 def _has_readers(plan: ModelPlan, weight: ModelWeight, rule: Rule) -> bool:
     """Whether the weight is a table. Raises if it may be one whose readers the rule cannot use."""
-    if plan.step is None:
+    if plan.analysis is None:
         problem = f"they cannot be found, since {plan.why_plain}"
     elif weight.table is None:
         return False
