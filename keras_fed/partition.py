@@ -1,4 +1,4 @@
-"""Ways to deal pooled examples out to clients, for `Clients.from_arrays`, `from_dataset` and `from_tfds`.
+"""Ways to divide examples among clients, for `Clients.from_arrays`, `from_dataset` and `from_tfds`.
 
 A partitioner is any function `(x, y) -> {client id: indices}` that uses every example exactly once. Except for
 `ByColumn`, the ones here give the ids `0..num_clients - 1`, and each client's examples in random order.
@@ -8,10 +8,9 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_fed.core import seeds
-from keras_fed.data import examples, grouping
+from keras_fed.data import examples, grouping, trees
 from keras_fed.data.info import class_numbers
 from keras_fed.errors import ArgumentError, DataError
 from keras_fed.plumbing import checks, sorting
@@ -23,7 +22,7 @@ _DRAWS = 100
 
 @dataclasses.dataclass(frozen=True)
 class _Random:
-    """A partitioner that deals examples out to so many clients at random."""
+    """The base of partitioners that divide examples among `num_clients` clients at random."""
 
     num_clients: int
     seed: int = dataclasses.field(default=0, kw_only=True)
@@ -45,16 +44,16 @@ class _Random:
         return dict(enumerate(np.split(shuffled[sorting.sort_with_order(owners)[1]], cuts)))
 
     def _least(self) -> int:
-        """The examples that each client needs."""
+        """Returns the number of examples that each client needs."""
         return 1
 
     def _owners(self, shuffled: np.ndarray, y: Any, rng: np.random.Generator) -> np.ndarray:
-        """The client of each of the examples `shuffled`."""
+        """Returns the client of each example, in the order of the indices `shuffled`."""
         raise NotImplementedError
 
     def _classes(self, y: Any) -> np.ndarray:
         try:
-            if y is None or (tf.nest.is_nested(y) and not isinstance(y, list)):
+            if y is None or (trees.is_nested(y) and not isinstance(y, list)):
                 raise ValueError("it needs one array of labels as y")
             return class_numbers(np.asarray(y))[1]
         except ValueError as error:
@@ -63,7 +62,7 @@ class _Random:
 
 @dataclasses.dataclass(frozen=True)
 class IID(_Random):
-    """Clients of equal size, give or take one, with examples drawn at random."""
+    """Gives every client the same number of random examples, give or take one."""
 
     def _owners(self, shuffled: np.ndarray, y: Any, rng: np.random.Generator) -> np.ndarray:
         return np.arange(len(shuffled)) % self.num_clients
@@ -132,7 +131,7 @@ class Shards(_Random):
 
 @dataclasses.dataclass(frozen=True)
 class SizeSkew(_Random):
-    """Random examples, in amounts that are log-normal with `sigma` beyond the `min_examples` that each client gets."""
+    """Gives each client `min_examples` random examples, and a share of the rest that is log-normal with `sigma`."""
 
     sigma: float = 1.0
     min_examples: int = dataclasses.field(default=1, kw_only=True)
@@ -154,7 +153,7 @@ class SizeSkew(_Random):
 
 @dataclasses.dataclass(frozen=True)
 class ByColumn:
-    """A client for each value of a column of `x`, with that value as its id and its examples in their order."""
+    """Makes a client of each value of a column of `x`, with that value as its id. Examples keep their order."""
 
     column: str
 

@@ -10,21 +10,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from keras_fed import backends
 from keras_fed.adaptation.column_moments import AdaptedColumns
 from keras_fed.backends.common import diagnostics
-from keras_fed.client.list_layouts import ListLayouts
-from keras_fed.client.shared_inputs import SharedInputs
+from keras_fed.client.uneven_inputs import ListLayouts, SharedInputs
 from keras_fed.core import seeds
 from keras_fed.core.task import Batching, Task
-from keras_fed.data import datasets, examples, grouping, names
-from keras_fed.data.batches.batching import Batcher, ClientBatches, PackedBatches
+from keras_fed.data import datasets, examples, grouping, names, tf_values, trees
+from keras_fed.data.batches.batching import Batcher
+from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.batches.collation import Collation
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.batches.signature import WEIGHT, Signature
 from keras_fed.data.columns import is_instance
 from keras_fed.data.matching import text
-from keras_fed.data.matching.inputs import Examples, Inputs, SizeHint
+from keras_fed.data.matching.inputs import Examples, SizeHint
+from keras_fed.data.matching.model_inputs import inputs_of
 from keras_fed.data.names import Names
 from keras_fed.errors import DataError
 
@@ -33,13 +35,17 @@ _NO_EXAMPLES = Examples({}, Signature((None, None, None), {}), 0)
 
 
 class DataAdapter:
-    """Turns clients' data into batches for one model, and remembers what the first data has settled."""
+    """Turns clients' data into batches for one model.
+
+    It remembers what the first data has settled, such as the order of columns and the meaning of lists, and holds later
+    data to that.
+    """
 
     def __init__(self, model: keras.Model) -> None:
-        self._model, self._inputs = model, Inputs.of(model)
+        self._model, self._inputs = model, inputs_of(model)
         self._tables_settled = self._inputs.declared is not None or self._inputs.single
-        self._collation = Collation()  # the last that was used, so that `predict` pads alike
-        self._table: examples.NamedColumns | None = None  # an empty one, if the clients' data came from a table
+        self._collation = Collation()  # the last one used, so that `predict` pads alike
+        self._table: examples.NamedColumns | None = None  # empty; set if the clients' data had named columns
         self._matched: dict[Any, tuple[Any, Examples]] = {}  # by client, in this call: its data and its examples
         self._takes_series = True  # whether its columns were Series, which unlike arrays get an axis of size 1
         self._shared, self._lists = SharedInputs(model, self._inputs.own_step), ListLayouts(model)
@@ -65,11 +71,12 @@ class DataAdapter:
 
     @names.setter
     def names(self, fixed: Mapping[str, Sequence[str]]) -> None:
+        """The names of columns and classes that the first data has fixed. Later data is reordered, or refused."""
         composed = {place: tuple(map(names.composed, fixed[place])) for place in fixed}
         self._inputs = dataclasses.replace(self._inputs, fixed=composed)
 
     def state(self) -> dict[str, Any]:
-        """What has been settled from clients' data, for a checkpoint."""
+        """Returns what has been settled from clients' data, for a checkpoint."""
         return {
             "single": self._inputs.single if self._tables_settled else None,
             "names": self.names,
@@ -93,7 +100,7 @@ class DataAdapter:
         self._lists.chosen = {**self._lists.chosen, **state.get("lists", {})}
 
     def look_at(self, clients: Sequence[tuple[Any, Any]], others: Iterable[tuple[Any, Any]]) -> None:
-        """Settles from some (id, data) pairs what a model without declared inputs takes lists and tables for.
+        """Settles from (id, data) pairs how a model without declared inputs takes lists and named columns.
 
         `others` are looked at only if `clients` leave a doubt.
         """
@@ -104,13 +111,13 @@ class DataAdapter:
             self._inputs = self._inputs if nests == known else dataclasses.replace(self._inputs, nests=nests)
         for client, data in clients:
             data = self._labelled(data)
-            x = None if isinstance(data, datasets.DATASETS) else examples.unpack(client, data)[0]
+            x = None if datasets.is_dataset(data) else examples.unpack(client, data)[0]
             if not isinstance(x, examples.NamedColumns):
                 return
             self._table = examples.NamedColumns(client=x.client)
             self._takes_series = is_instance(next(iter(x.values()), None), "pandas", "Series")
             if not self._tables_settled and (matched := self._inputs.match(client, data)).size:
-                single = not diagnostics.accepts(self._model, matched.signature)
+                single = not backends.active().compiler.accepts(self._model, matched.signature)
                 self._inputs, self._tables_settled = dataclasses.replace(self._inputs, single=single), True
             if self._tables_settled:
                 return
@@ -118,16 +125,19 @@ class DataAdapter:
     def batches_of(
         self, client: Any, data: Any, collation: Collation, task: Task, remember: bool = False
     ) -> ClientBatches:
-        """With `remember`, the data stays in memory anyway, so that what has been made of it can be kept."""
+        """Returns one client's batches for a task.
+
+        `remember` says that the data stays in memory anyway, so that its matched columns can be cached.
+        """
         seed, training = seeds.stable_hash(task.seed, task.round, client), task.training
         self._collation, batcher = collation, Batcher(task.batching, task.round)
-        if isinstance(data, datasets.DATASETS):
+        if datasets.is_dataset(data):
             if task.batching.sampler is not None or collation.collate is not None:
                 raise DataError(
                     f"Client {client!r}: its dataset keeps its own batches, so `sampler` and `collate` cannot take "
                     "effect. Give the client as arrays, or leave them out."
                 )
-            shuffle = task.batching.shuffle and isinstance(data, datasets.PyDataset)  # as in Keras
+            shuffle = task.batching.shuffle and datasets.is_py_dataset(data)  # as in Keras
             batches = batcher.of_batches(client, self._read(client, data, training), seed, shuffle)
         elif collation.collate is None:
             batches = batcher.of_examples(client, self._examples(client, data, remember, training), seed)
@@ -139,31 +149,35 @@ class DataAdapter:
         return batches
 
     def matched(self, client: Any, data: Any) -> Examples:
-        """Plain arrays as the columns of the model's inputs, with nothing settled or remembered."""
+        """Matches arrays to the model's inputs, without settling or caching anything."""
         return self._inputs.match(client, data)
 
     def forget_clients(self) -> None:
+        """Drops the cached clients, since the next call may bring other data."""
         self._matched.clear()
         self._look_at_moments()
 
     def note_adapted(self, layers: Sequence[Any], signature: Signature) -> None:
-        """Ties the moments that these layers have just taken from data of this form to its columns."""
+        """Records which columns these layers have just been adapted to, in data of this signature."""
         self._adapted.note(layers, signature, self._inputs.fixed)
 
     def follow_moments(self, signature: Signature, given: Names | None = None) -> bool:
-        """Fixes the order of columns that the model's moments were taken in, or raises. Says whether any is new."""
+        """Fixes the order of columns that the model's layers were adapted in, or raises if it conflicts.
+
+        Returns whether that has fixed any new order.
+        """
         if orders := self._adapted.orders(signature, self._inputs.fixed, given or {}):
             self.names = {**self.names, **orders}
         return bool(orders)
 
     def _look_at_moments(self) -> None:
-        """A layer may have been adapted since the last call. The next data settles what the declared inputs do not."""
+        """Follows layers that were adapted since the last call: now for declared inputs, else on the next data."""
         self._follows_moments = False
         if (signature := self._inputs.signature()) is not None:
             self.follow_moments(signature)
 
     def _examples(self, client: Any, data: Any, remember: bool, training: bool) -> Examples:
-        """Examples are kept only if they are the very arrays of a tuple, so that a change to those is still seen."""
+        """Matches a client's arrays. The result is cached only if it holds those very arrays, so edits still show."""
         if (known := self._matched.get(client)) is not None and known[0] is data:
             return known[1]
         matched = self._laid_out(client, self._match(client, self._labelled(data)), training)
@@ -185,7 +199,7 @@ class DataAdapter:
         return matched
 
     def is_one_keyed_client(self, data: Any) -> bool:
-        """Whether `{"x": ..., "y": ...}` cannot be two clients of those names, since one would have no labels."""
+        """Returns whether `{"x": ..., "y": ...}` is one client's data. As two clients, they would have no labels."""
         is_keyed = isinstance(data, dict) and len(data) <= 3 and examples.is_keyed(data)  # a population can be huge
         return is_keyed and hasattr(data["y"], "dtype") and self._inputs.takes_y_as_label(self._model)
 
@@ -199,6 +213,7 @@ class DataAdapter:
         return self._in_order(client, data, from_dataset, hint)
 
     def _in_order(self, client: Any, data: Any, from_dataset: bool = False, hint: SizeHint | None = None) -> Examples:
+        """Matches data, and matches it again if adapted layers turn out to need its columns in another order."""
         matched = self._inputs.match(client, data, from_dataset, hint)
         if matched.size and not self._follows_moments:
             given = {place: names.keys_of(columns) for place, columns, _ in matched.matrices.values() if place}
@@ -211,7 +226,7 @@ class DataAdapter:
         return self._may_preprocess and text.has_preprocessor(self._model)
 
     def _laid_out(self, client: Any, matched: Examples, training: bool | None) -> Examples:
-        """With its lists padded or ragged. `training` is None for a prediction."""
+        """Returns the examples with their lists padded or ragged. `training` is None for a prediction."""
         self._fix_columns(matched)
         if self._may_be_ragged and self._collation.pads_by_default:
             return self._lists.applied(matched, training, self._collation.pad_value is not None)
@@ -231,6 +246,7 @@ class DataAdapter:
             self.names = {**self.names, names.CLASSES: common}
 
     def _read(self, client: Any, dataset: Any, training: bool) -> Iterator[Examples]:
+        """Yields each batch of a dataset, matched to the model."""
         classes = datasets.class_names(client, dataset)
         for batch in datasets.batches(client, dataset):
             try:
@@ -249,29 +265,31 @@ class DataAdapter:
             yield matched
 
     def prediction_inputs(self, x: Any) -> Any:
-        """`x` in a form that `model.predict` takes, where it is one that only clients' data may have."""
+        """Converts `x` from any form that a client's inputs may have to one that `model.predict` takes."""
         self._look_at_moments()
-        if isinstance(x, tf.data.Dataset):
+        if tf_values.is_dataset(x):
             keyed = self._labelled(x.element_spec) is not x.element_spec
             return x.map(lambda batch: (batch["x"],)) if keyed else x
-        if self._preprocesses() and isinstance(x, datasets.PyDataset | Iterator):  # such a model takes neither
-            batches = datasets.batches("x", x) if isinstance(x, datasets.PyDataset) else x
+        if self._preprocesses() and (
+            datasets.is_py_dataset(x) or isinstance(x, Iterator)
+        ):  # such a model takes neither
+            batches = datasets.batches("x", x) if datasets.is_py_dataset(x) else x
             inputs = [self._prediction_arrays(examples.unpack("x", self._labelled(batch))[0]) for batch in batches]
-            return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *inputs)
-        if isinstance(x, datasets.PyDataset):
+            return tf_values.concatenated(inputs)
+        if datasets.is_py_dataset(x):
             is_plain = (first := x[0]) is self._prediction_batch(first)
             if is_plain:  # Keras can then load it on its workers
                 return x
-            return datasets.ReadPyDataset([self._prediction_batch(batch) for batch in datasets.batches("x", x)], ())
+            return datasets.py_dataset_of([self._prediction_batch(batch) for batch in datasets.batches("x", x)], ())
         if isinstance(x, Iterator):
             return (self._prediction_batch(batch) for batch in x)
         return self._prediction_arrays(x)
 
     def _prediction_batch(self, batch: Any) -> Any:
-        """Keras takes arrays as they are, but would take tables by position."""
+        """Converts a batch that has named columns, which Keras would take by position. Arrays stay as they are."""
         labelled = self._labelled(batch)
         x = keras.utils.unpack_x_y_sample_weight(labelled)[0]
-        if isinstance(x, examples.NamedColumns) or any(map(examples.is_frame, tf.nest.flatten(x))):
+        if isinstance(x, examples.NamedColumns) or any(map(examples.is_frame, trees.flatten(x))):
             return (self._prediction_arrays(x),)
         return labelled
 
@@ -288,7 +306,6 @@ class DataAdapter:
         if not matched.size:
             return x
         client_batches = Batcher(Batching(matched.size)).of_examples("x", matched, 0)
-        batch = matched.signature.assemble(
-            PackedBatches.pack([client_batches], matched.signature, matched.columns).tensors(0)
-        )
+        packed = PackedBatches.pack([client_batches], matched.signature, matched.columns)
+        batch = backends.active().make_batch(matched.signature, packed.arrays(0))
         return keras.utils.unpack_x_y_sample_weight(batch)[0]

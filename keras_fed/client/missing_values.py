@@ -1,4 +1,4 @@
-"""Tells a simulated client whose data has NaN or infinity that the model cannot take from one that has diverged."""
+"""Finds out whether a simulated client failed because of NaN or infinity in its data, or because it diverged."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from keras_fed.backends.common import diagnostics
 from keras_fed.backends.contract import Program
 from keras_fed.client.results import ClientResults, Failure
-from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.columns import Column
 from keras_fed.data.matching.inputs import Examples
 from keras_fed.errors import DataError
@@ -35,7 +35,7 @@ def check(
 
 
 def check_failed(batches: ClientBatches, program: Program, run: Callable[[ClientBatches], Outcome]) -> None:
-    """The same for one client that is known to fail, be it with such a result or with an error."""
+    """Raises a `DataError` if a client that has failed succeeds once the NaN and infinities in its data are filled."""
     if not (places := diagnostics.where_not_finite(batches)):
         return
     try:
@@ -50,7 +50,7 @@ def check_failed(batches: ClientBatches, program: Program, run: Callable[[Client
 
 
 def _spoilt(outcome: Outcome, program: Program) -> set[Any]:
-    """The clients whose update or loss is not finite. Another metric may be, beside a loss that masks the gaps."""
+    """Returns the clients whose update or loss is not finite. Other metrics are ignored, as a loss may mask NaN."""
     results, failures = outcome
     found = {failure.client for failure in failures if isinstance(failure.error, FloatingPointError)}
     for number in np.flatnonzero(~np.isfinite(results.metrics).all(axis=1)).tolist():
@@ -66,7 +66,7 @@ def _filled(examples: Examples) -> Examples:
 
 
 def _without_gaps(column: Column) -> Column:
-    """Each gap gets a value that its feature has elsewhere, since a fixed one could be out of its range."""
+    """Replaces NaN and infinity by the feature's largest finite value, since a constant could be out of its range."""
     if column.values.dtype.kind != "f":
         return column
     finite = np.isfinite(column.values)

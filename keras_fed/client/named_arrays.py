@@ -1,4 +1,4 @@
-"""An update as flat arrays with names, which is how it is checked and sent.
+"""Converts an update to and from flat arrays with names, the form in which it is checked and sent.
 
 The key `3` has the name "3", `("shrink", 3)` has "3.shrink", and `Rows` become "3.rows" and "3.values".
 """
@@ -19,14 +19,16 @@ _NAME = re.compile(
 
 
 class InvalidUpdate(ValueError):
-    """Says what is wrong with an update, or with the message that it came in."""
+    """An update, or the message that it came in, is malformed."""
 
 
 def name_of(key: Key) -> str:
+    """Returns the name of the array for a key of an update."""
     return f"{key[1]}.{key[0]}" if isinstance(key, tuple) and len(key) == 2 else str(key)
 
 
 def flatten(message: Any) -> dict[str, np.ndarray]:
+    """Returns an update's arrays by name. Raises `InvalidUpdate` for a bad key, or for values that are not numbers."""
     if not isinstance(message, Mapping):
         raise InvalidUpdate(f"it is a {type(message).__name__}, and no dict")
     arrays: dict[str, np.ndarray] = {}
@@ -42,6 +44,7 @@ def flatten(message: Any) -> dict[str, np.ndarray]:
 
 
 def unflatten(arrays: Mapping[str, np.ndarray]) -> dict[Key, Change]:
+    """Rebuilds an update from its named arrays, or raises `InvalidUpdate`."""
     parts: dict[Key, dict[str, np.ndarray]] = {}
     for name, array in arrays.items():
         if (parsed := _parse(name)) is None:
@@ -54,6 +57,7 @@ def unflatten(arrays: Mapping[str, np.ndarray]) -> dict[Key, Change]:
 
 
 def _parse(name: str) -> tuple[Key, str] | None:
+    """Returns the key that a name stands for and its suffix (".rows", ".values" or ""), or None if it is not valid."""
     if (match := _NAME.fullmatch(name)) is None:
         return None
     if match["alone"]:

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_fed.core import seeds
-from keras_fed.data import examples, grouping, pooled, splitting, survey, tff_reader
+from keras_fed.data import datasets, examples, grouping, pooled, splitting, survey, tf_readers
 from keras_fed.data.batches.collation import Collation
 from keras_fed.data.grouping import Roles
 from keras_fed.data.lazy import Lazy, OneAtATime
@@ -49,7 +48,7 @@ class Clients(Mapping[Any, Any]):
     ) -> None:
         self._collation = Collation(collate, pad_value, pad_side)
         self._data: Mapping[Any, Any]
-        # If the ids are only positions: the list that they are positions in, by whose data a run recognises them.
+        # Clients from a list have only positions as ids, so a run recognises them by the data in this list.
         self._listed: Sequence[Any] | None = data._listed if isinstance(data, Clients) else None
         if isinstance(data, Clients | Lazy):
             self._data = data._data if isinstance(data, Clients) else data
@@ -114,7 +113,7 @@ class Clients(Mapping[Any, Any]):
         names: Sequence[str] | None = None,
         na_values: Any = None,
     ) -> Clients:
-        """As `from_dataframe`, for delimited text. Client ids are strings.
+        """Reads clients from delimited text files, with columns as in `from_dataframe`. Client ids are strings.
 
         Args:
             path: A file, a glob or a folder. Files may be gzipped.
@@ -144,7 +143,9 @@ class Clients(Mapping[Any, Any]):
         columns: Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
     ) -> Clients:
-        """As `from_csv`, for Parquet. Ids from a column keep their type, and columns of lists become sequences.
+        """Reads clients from Parquet files, with the arguments of `from_csv`.
+
+        Ids from a column keep their type, and columns of lists become sequences.
 
         A folder may be partitioned into folders such as `site=north`, which then count as columns. UUIDs become text.
         """
@@ -164,7 +165,7 @@ class Clients(Mapping[Any, Any]):
         client: Any = None,
         partitioner: Partitioner | None = None,
     ) -> Clients:
-        """Deals pooled examples out to clients.
+        """Divides arrays that hold all examples among clients.
 
         Args:
             client: Each example's client id, or the name of the column of `x` that holds it.
@@ -176,7 +177,7 @@ class Clients(Mapping[Any, Any]):
     @classmethod
     def from_dataset(
         cls,
-        dataset: tf.data.Dataset,
+        dataset: Any,
         *,
         client: str | None = None,
         partitioner: Partitioner | None = None,
@@ -184,7 +185,7 @@ class Clients(Mapping[Any, Any]):
         columns: Sequence[str] | None = None,
         batched: bool | None = None,
     ) -> Clients:
-        """Reads a `tf.data.Dataset` into memory, and deals it out as `from_arrays` does.
+        """Reads a `tf.data.Dataset` into memory, and divides it among clients as `from_arrays` does.
 
         Args:
             dataset: Its elements are `(x, y)`, `(x, y, sample_weight)` or dicts of features.
@@ -194,7 +195,7 @@ class Clients(Mapping[Any, Any]):
         """
         pooled.require_one_way(client, partitioner)
         key = client or getattr(partitioner, "column", None)
-        return cls(pooled.deal(pooled.read(dataset, key, label, columns, batched), client, partitioner))
+        return cls(pooled.deal(tf_readers.read(dataset, key, label, columns, batched), client, partitioner))
 
     @classmethod
     def from_tfds(
@@ -208,12 +209,12 @@ class Clients(Mapping[Any, Any]):
         columns: Sequence[str] | None = None,
         **options: Any,
     ) -> Clients:
-        """`from_dataset` on `tfds.load(name, split=split, **options)`.
+        """Loads `tfds.load(name, split=split, **options)`, and divides it among clients as `from_dataset` does.
 
         Without `label` and `columns`, they are the dataset's supervised keys, if it has any.
         """
         pooled.require_one_way(client, partitioner)
-        dataset, label, columns = pooled.load_tfds(name, split, label, columns, options)
+        dataset, label, columns = tf_readers.load_tfds(name, split, label, columns, options)
         batched = options.get("batch_size") is not None
         return cls.from_dataset(
             dataset, client=client, partitioner=partitioner, label=label, columns=columns, batched=batched
@@ -221,7 +222,7 @@ class Clients(Mapping[Any, Any]):
 
     @classmethod
     def from_function(cls, ids: Iterable[Any], load: Callable[[Any], Any], *, prefetch: bool = True) -> Clients:
-        """Clients that need not fit in memory: `load(client_id)` is called whenever one's data is needed.
+        """Makes clients that need not fit in memory: `load(client_id)` is called whenever one's data is needed.
 
         Args:
             prefetch: Whether `fit` loads the next cohort on another thread while this one trains. `load` is never
@@ -246,7 +247,7 @@ class Clients(Mapping[Any, Any]):
         columns: Sequence[str] | None = None,
         batched: bool | None = None,
     ) -> Clients:
-        """The clients of a `tff.simulation.datasets.ClientData`, each read only when it is needed.
+        """Wraps a `tff.simulation.datasets.ClientData`. Each client is read only when it is needed.
 
         Args:
             client_data: Its elements are `(x, y)`, dicts with just the keys `x` and `y`, or dicts of features.
@@ -255,11 +256,11 @@ class Clients(Mapping[Any, Any]):
             batched: Whether the elements are batches, which are then kept. By default they are taken for batches after
                 a `.batch(size)`, or if every first dimension is unknown.
         """
-        reader = tff_reader.ClientDataReader(client_data, label, columns, batched)
+        reader = tf_readers.ClientDataReader(client_data, label, columns, batched)
         return cls.from_function(client_data.client_ids, reader)
 
     def map(self, fn: Callable[[Any, Any], Any]) -> Clients:
-        """Clients with `fn(client_id, data)` as their data.
+        """Returns clients whose data is `fn(client_id, data)`.
 
         For clients in memory, `fn` runs once for each, now. For clients that are loaded on demand, it runs at each
         load, so what it draws at random differs from round to round. To draw anew in every round, use `collate`.
@@ -270,7 +271,7 @@ class Clients(Mapping[Any, Any]):
         return self._derived({client: fn(client, data) for client, data in self.items()})
 
     def filter(self, keep: Callable[[Any, Any], bool]) -> Clients:
-        """The clients for which `keep(client_id, data)` holds. For `from_function`, this loads each one in turn."""
+        """Returns the clients for which `keep(client_id, data)` is true. This loads each client once."""
         checks.function("keep", keep, "(client_id, data) -> bool", arguments=2)
         return self._only([client for client in self if keep(client, self[client])])
 
@@ -297,7 +298,7 @@ class Clients(Mapping[Any, Any]):
             nests = examples.settled(examples.lists_are_nests(self.items()))
 
         def split(client: Any, data: Any) -> tuple[Any, Any]:
-            if self._is_lazy and isinstance(data, examples.DATASETS):
+            if self._is_lazy and datasets.is_dataset(data):
                 raise ArgumentError(
                     f"Client {client!r} is a dataset that is loaded anew for each side of the split, so the "
                     "sides could overlap. Load it as arrays, or make the split inside the function that loads it."
@@ -308,7 +309,7 @@ class Clients(Mapping[Any, Any]):
         return pairs.map(lambda _, pair: pair[0]), pairs.map(lambda _, pair: pair[1])
 
     def describe(self) -> pd.Series:
-        """How many clients, examples and classes there are, and how they spread. It reads each client once."""
+        """Returns the numbers of clients, examples and classes, and how they are spread. Reads each client once."""
         return survey.describe(self._surveys())
 
     def _current(self) -> Clients:
@@ -324,6 +325,7 @@ class Clients(Mapping[Any, Any]):
 
     @property
     def _is_elsewhere(self) -> bool:
+        """Whether the clients keep their data on their workers."""
         return not self._is_lazy and isinstance(next(iter(self.values()), None), examples.Elsewhere)
 
     @property
@@ -340,10 +342,11 @@ class Clients(Mapping[Any, Any]):
         return in_order(self._ids)
 
     def _like(self, data: Mapping[Any, Any]) -> Clients:
+        """Returns clients with this data and the same `collate` and padding."""
         return Clients(data, **vars(self._collation))
 
     def _derived(self, data: Mapping[Any, Any]) -> Clients:
-        """Some or all of the same clients, with this data."""
+        """Returns some or all of the same clients with this data, so that a run still recognises them."""
         clients = self._like(data)
         clients._listed = self._listed
         return clients
@@ -361,10 +364,12 @@ def as_clients(clients: Any) -> Clients:
 
 
 def plain_id(client: Any) -> Any:
+    """Returns an id that is a NumPy scalar as a Python value, and any other as it is."""
     return client.item() if isinstance(client, np.generic) else client
 
 
 def in_order(ids: Sequence[Any]) -> Sequence[Any]:
+    """Sorts client ids, by their `repr` if their types cannot be compared."""
     if isinstance(ids, range):
         return ids if ids.step > 0 else ids[::-1]
     try:
@@ -374,5 +379,7 @@ def in_order(ids: Sequence[Any]) -> Sequence[Any]:
 
 
 def is_one_client(data: Sequence[Any]) -> bool:
-    """Whether this is `(x, y)` and not several clients."""
-    return isinstance(data, tuple) and any(not isinstance(item, (tuple, list, *examples.DATASETS)) for item in data)
+    """Returns whether this is one client's `(x, y)`, and not a sequence of clients."""
+    return isinstance(data, tuple) and not all(
+        isinstance(item, tuple | list) or datasets.is_dataset(item) for item in data
+    )

@@ -1,4 +1,4 @@
-"""One input, label or weight of one client, in the four layouts that it can have."""
+"""Columns: one input, label or sample weight of one client, as dense, padded, sparse or ragged NumPy arrays."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
-import tensorflow as tf
+
+from keras_fed.data import tf_values
 
 STRING = np.dtype(object)
 _INDEX = np.dtype(np.int64)
 
 
 class ColumnSpec(NamedTuple):
-    """The type of one example of a column.
+    """The layout, dtype and shape of one example of a column.
 
-    A `shared` column has a length of its own in each batch. A dense one counts as a single value of varying size, so
-    its `shape` starts with a None for that length, and nothing mistakes it for the axis of the examples.
+    A `shared` column, such as sampled negatives, belongs to a whole batch and has a length of its own. If it is dense,
+    its `shape` starts with a None for that length, so that nothing mistakes it for the axis of the examples.
     """
 
     kind: str  # "dense", "sparse" or "ragged"
@@ -41,7 +41,7 @@ class ColumnSpec(NamedTuple):
         return self._replace(shared=True, shape=(None, *self.shape) if self.kind == "dense" else self.shape)
 
     def of_rows(self) -> ColumnSpec:
-        """The type of one entry along the column's first axis, whether or not that is an example."""
+        """Returns the spec of one entry along the column's first axis. Unless it is shared, that is an example."""
         if not self.shared:
             return self
         return self._replace(shared=False, shape=self.shape[1:] if self.kind == "dense" else self.shape)
@@ -59,14 +59,14 @@ class ColumnSpec(NamedTuple):
 
 
 class PackedTensor(NamedTuple):
-    """One dense tensor of each of several batches: all values end to end, and a shape per batch."""
+    """One dense array from each of several batches: all their values end to end, and the shape of each."""
 
     values: np.ndarray
     shapes: np.ndarray
 
     @classmethod
     def of(cls, values: np.ndarray, *dimensions: Any) -> PackedTensor:
-        """The first dimension has an entry per batch; the others may be single numbers."""
+        """Packs values, given the size of each dimension: an array with one per batch, or after the first a number."""
         shapes = np.empty((len(dimensions[0]), len(dimensions)), np.int64)
         for axis, size in enumerate(dimensions):
             shapes[:, axis] = size
@@ -79,6 +79,7 @@ class PackedTensor(NamedTuple):
         return cls(np.concatenate([p.values for p in parts]), np.concatenate([p.shapes for p in parts]))
 
     def starts(self) -> np.ndarray:
+        """Returns where each batch's values start, followed by where the last one ends."""
         return starts_of(self.shapes.prod(axis=1))
 
     def of_batches(self, first: int, end: int) -> PackedTensor:
@@ -108,7 +109,7 @@ class Dense:
 
 @dataclasses.dataclass(slots=True)
 class _Uneven:
-    """Example `i` owns `values[starts[i]:starts[i + 1]]`."""
+    """The base of columns whose examples differ in size. Example `i` has `values[starts[i]:starts[i + 1]]`."""
 
     values: np.ndarray
     starts: np.ndarray
@@ -122,7 +123,7 @@ class _Uneven:
 
 @dataclasses.dataclass(slots=True)
 class Sequences(_Uneven):
-    """Padded to `length`, or without one to the longest of each batch."""
+    """A column of sequences that are padded to `length`, or if that is None to the longest of each batch."""
 
     length: int | None = None
     pad_value: Any = 0
@@ -220,14 +221,17 @@ Column = Dense | Sequences | Sparse | Ragged
 
 
 class NamedArray(np.ndarray):
-    """Labels that know which columns of a table they were. They keep the names while the columns keep their values."""
+    """An array of labels that knows which columns of a DataFrame or file they came from.
+
+    Selecting rows, copying and casting keep the names. Arithmetic drops them.
+    """
 
     names: tuple[Any, ...] = ()
     plain: np.ndarray  # the same values, if it has names
 
     @classmethod
     def of(cls, array: np.ndarray, names: Sequence[Any]) -> np.ndarray:
-        """The array as it is, if it has not one column for each name."""
+        """Returns a named view of the array, or the array itself if it does not have one column for each name."""
         if not names or not array.ndim or (array.shape[1:] or (1,)) != (len(names),):
             return array
         named = array.view(cls)
@@ -255,7 +259,7 @@ class NamedArray(np.ndarray):
         return NamedArray.of(np.asarray(self).reshape(*args, **kwargs), self.names)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        """The results of arithmetic are plain arrays and numbers."""
+        """Makes the results of arithmetic plain arrays and numbers."""
         return np.asarray(array)[()]
 
     def __deepcopy__(self, memo: Any) -> Any:
@@ -266,21 +270,21 @@ class NamedArray(np.ndarray):
 
 
 def starts_of(lengths: Any) -> np.ndarray:
-    """[0, a, a + b, ...]: where each of several spans starts, and where the last one ends."""
+    """Returns `[0, a, a + b, ...]` for the lengths `a, b, ...`: where each span starts, and where the last ends."""
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, out=starts[1:], dtype=np.int64)
     return starts
 
 
 def _spans(starts: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions that the chosen spans cover, and where those spans start once they are put end to end."""
+    """Returns the positions that the chosen spans cover, and where each starts once they are put end to end."""
     lengths = starts[chosen + 1] - starts[chosen]
     new = starts_of(lengths)
     return np.arange(new[-1]) + np.repeat(starts[chosen] - new[:-1], lengths), new
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing: if the module was never imported, it made no value."""
+    """Does `isinstance` without importing the class's module. If that was never imported, the answer is False."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -289,16 +293,16 @@ def is_scipy_sparse(value: Any) -> bool:
 
 
 def to_column(value: Any) -> Column:
-    """Raises a ValueError, worded to follow the column's name, if `value` is no array of examples."""
+    """Converts any array of examples to a column, or raises a ValueError whose text follows the column's name."""
     if is_scipy_sparse(value):
         matrix = value.tocsr()
         if not matrix.has_canonical_format:
             matrix = matrix.copy()
             matrix.sum_duplicates()
         return Sparse(_elements(matrix.data), matrix.indptr.astype(np.int64), matrix.indices[:, None], matrix.shape[1:])
-    if isinstance(value, tf.SparseTensor):
+    if tf_values.is_sparse(value):
         return Sparse.from_indices(value.indices.numpy(), _elements(value.values.numpy()), value.dense_shape.numpy())
-    if isinstance(value, tf.RaggedTensor):
+    if tf_values.is_ragged(value):
         starts, *inner = (splits.numpy().astype(np.int64) for splits in value.nested_row_splits)
         return Ragged(_elements(value.flat_values.numpy()), starts, tuple(inner))
     if not isinstance(value, list):
@@ -323,7 +327,7 @@ def _sequences(items: list[np.ndarray]) -> Sequences:
 
 
 def _elements(array: np.ndarray) -> np.ndarray:
-    """The array in a dtype that TensorFlow takes."""
+    """Returns the array with a numeric dtype or `STRING`, or raises a ValueError if its values fit neither."""
     kind = array.dtype.kind
     if kind in "US":
         return array.astype(STRING)
@@ -344,11 +348,13 @@ def _elements(array: np.ndarray) -> np.ndarray:
 
 
 def floatx() -> np.dtype:
-    return np.dtype(keras.backend.floatx())
+    """Returns Keras's default type for floats. Without Keras there is no model, and any float type would do."""
+    backend: Any = getattr(sys.modules.get("keras"), "backend", None)
+    return np.dtype(backend.floatx() if hasattr(backend, "floatx") else "float32")
 
 
 def cast(column: Column, dtype: np.dtype) -> Column:
-    """Raises a ValueError, worded to follow the column's name, where a value would change by more than rounding."""
+    """Casts a column. If more than rounding would change a value, raises a ValueError whose text follows its name."""
     values = column.values
     if values.dtype == dtype:
         return column

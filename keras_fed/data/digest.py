@@ -4,8 +4,8 @@ import hashlib
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from keras_fed.data import tf_values, trees
 from keras_fed.data.clients import Clients
 from keras_fed.data.columns import is_scipy_sparse
 
@@ -16,12 +16,12 @@ _HELD = 10_000  # of clients in memory
 def of(data: Any) -> str | None:
     """Returns the digest of one client's data, or None if its values are not at hand, as in a dataset."""
     digest = hashlib.sha256()
-    for leaf in tf.nest.flatten(data):
+    for leaf in trees.flatten(data):
         if is_scipy_sparse(leaf):
             entries = leaf.tocoo()
             parts = [entries.row, entries.col, entries.data]
-        elif isinstance(leaf, tf.SparseTensor | tf.RaggedTensor):
-            parts = tf.nest.flatten(leaf, expand_composites=True)
+        elif tf_values.is_sparse(leaf) or tf_values.is_ragged(leaf):
+            parts = tf_values.arrays_of(leaf)
         elif hasattr(leaf, "__array__") or isinstance(leaf, str | bytes | int | float | None):
             parts = [leaf]
         else:
@@ -47,4 +47,4 @@ def of_population(clients: Clients) -> str | None:
         return None
     if None in digests:
         return None
-    return of(sorted(map(str, digests)) if ids[0] == 0 else digests)  # the order of a list tells nothing
+    return of(sorted(map(str, digests)) if ids[0] == 0 else digests)  # clients in a list may come in another order

@@ -6,24 +6,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from keras_fed.data import columns, datasets
-from keras_fed.data.datasets import DATASETS as DATASETS
-from keras_fed.data.datasets import ReadDataset as ReadDataset
-from keras_fed.data.names import folded as folded
+from keras_fed.data import columns, datasets, tf_values
 from keras_fed.errors import DataError
 
 Spellings = Mapping[str, Mapping[Any, str]]
 
 
 class NamedColumns(dict[str, Any]):
-    """Named columns from a table.
+    """The columns of a DataFrame or file, by name.
 
     Attributes:
         client: The name of the column that holds the client's id.
-        spellings: For each column of whole numbers from a text file: how those were written that `str` writes
-            otherwise, such as "02134". A gap is under None.
+        spellings: For each column of whole numbers from a text file, the text of each number that was not written as
+            `str` writes it, such as "02134". That of a missing value is under None.
     """
 
     def __init__(self, items: Any = (), client: str | None = None, spellings: Spellings | None = None) -> None:
@@ -31,7 +27,7 @@ class NamedColumns(dict[str, Any]):
         self.client, self.spellings = client, spellings or {}
 
     def text_of(self, name: str) -> Any:
-        """The column as its file has it, if it was read as whole numbers and still holds those. Else as it is."""
+        """Returns a column of whole numbers as the text that its file had, and any other column as it is."""
         values, spelt = self[name], self.spellings.get(name)
         if spelt is None or not isinstance(values, np.ndarray) or values.dtype.kind not in "iuf":
             return values
@@ -43,7 +39,7 @@ class NamedColumns(dict[str, Any]):
         return np.array(texts, object)[codes].reshape(values.shape)
 
     def as_text(self) -> "NamedColumns":
-        """The table with each column as `text_of` gives it."""
+        """Returns a copy in which each column is as `text_of` gives it."""
         return type(self)({name: self.text_of(name) for name in self}, self.client)
 
 
@@ -53,14 +49,14 @@ class KeyedColumns(NamedColumns):
 
 @dataclasses.dataclass(frozen=True)
 class Elsewhere:
-    """Stands for the data of a client that keeps it."""
+    """A placeholder for the data of a client that keeps it on its worker."""
 
     store: Any
     validation: bool
 
 
 def is_keyed(data: Any, client: str | None = None) -> bool:
-    """Whether this is `{"x": ..., "y": ...}`, as in TFF and LEAF. It may also have weights and the `client` column."""
+    """Returns whether this is `{"x": ..., "y": ...}`, as in TFF and LEAF, perhaps with weights and client ids."""
     if not isinstance(data, Mapping) or type(data) is NamedColumns:  # a table's columns may have these names by chance
         return False
     client = data.client if isinstance(data, NamedColumns) else client
@@ -68,7 +64,7 @@ def is_keyed(data: Any, client: str | None = None) -> bool:
 
 
 def with_labels(data: Any) -> Any:
-    """`(x, y)` or `(x, y, sample_weight)` for a dict with these keys. Any other data stays as it is."""
+    """Turns a dict with the keys `x`, `y` and perhaps `sample_weight` into a tuple. Other data stays as it is."""
     keyed = data[0] if isinstance(data, tuple) and len(data) == 1 else data
     if not is_keyed(keyed):
         return data
@@ -76,7 +72,7 @@ def with_labels(data: Any) -> Any:
 
 
 def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
-    """(x, y, sample_weight), with None for what is absent."""
+    """Returns a client's data as `(x, y, sample_weight)`, with None for what is absent."""
     if isinstance(data, tuple) or (isinstance(data, list) and len(data) in (2, 3)):
         if not 1 <= len(data) <= 3:
             raise DataError(
@@ -90,7 +86,7 @@ def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
             f"Client {client!r} keeps its data on its worker, so only its store can run it: pass the store as "
             "`engine=`."
         )
-    if data is None or isinstance(data, str | bytes | int | float | Iterator | datasets.PyDataset):
+    if data is None or isinstance(data, str | bytes | int | float | Iterator) or datasets.is_py_dataset(data):
         raise DataError(
             f"Client {client!r}: expected (x, y), (x, y, sample_weight), a batched tf.data.Dataset or a PyDataset, "
             f"but got {data!r}."
@@ -103,17 +99,22 @@ def is_frame(value: Any) -> bool:
 
 
 def length(value: Any) -> int | None:
-    """The size of an array's first dimension, or None if it is no array."""
-    if isinstance(value, tf.SparseTensor):
+    """Returns the size of an array's first dimension, or None if the value is not an array."""
+    if type(value) is np.ndarray:
+        return len(value) if value.ndim else None
+    if tf_values.is_sparse(value):
         return int(value.dense_shape[0])
-    if isinstance(value, tf.RaggedTensor):
+    if tf_values.is_ragged(value):
         return int(value.nrows())
     shape: Any = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
     return shape[0] if len(shape) else None
 
 
 class Nests(NamedTuple):
-    """Whether a list in `x`, and one in `y` or the weights, holds several arrays where its sizes leave that open."""
+    """How to read a list whose sizes fit both meanings: True as several arrays, False as one entry per example.
+
+    `x` is for lists in the inputs, and `y` for those in the labels and sample weights. None means not known.
+    """
 
     x: bool | None = False
     y: bool | None = False
@@ -123,7 +124,7 @@ _NO_NESTS = Nests()
 
 
 def list_is_nest(items: list[Any], count: int | None) -> bool | None:
-    """Whether a list holds several arrays of examples rather than one entry per example. None: it could be both."""
+    """Returns whether a list holds several arrays and not one entry per example, or None if it could be either."""
     if not items or np.isscalar(items[0]):
         return False
     if isinstance(items[0], Mapping | tuple):
@@ -135,14 +136,14 @@ def list_is_nest(items: list[Any], count: int | None) -> bool | None:
 
 
 def _leaves(value: Any) -> list[Any]:
-    """Arrays and lists."""
+    """Returns the arrays and lists in a nest of dicts and tuples."""
     if isinstance(value, Mapping | tuple):
         return [leaf for item in (value.values() if isinstance(value, Mapping) else value) for leaf in _leaves(item)]
     return [] if value is None else [value]
 
 
 def _possible_counts(parts: tuple[Any, Any, Any]) -> list[int | None]:
-    """The numbers of examples that the data could have. Of two, the second is that if its first list is a nest."""
+    """Returns the numbers of examples that the data could have. A second one applies if its first list is a nest."""
     leaves = [*_leaves(parts[1:]), *_leaves(parts[0])]
     arrays = [leaf for leaf in leaves if not isinstance(leaf, list)]
     if arrays or not leaves:
@@ -156,17 +157,17 @@ def _possible_counts(parts: tuple[Any, Any, Any]) -> list[int | None]:
 
 
 def likely_count(parts: tuple[Any, Any, Any], nests: Nests) -> int | None:
-    """The number of examples in (x, y, sample_weight), before lists are taken apart."""
+    """Returns the number of examples in `(x, y, sample_weight)`, before its lists are taken apart."""
     return _possible_counts(parts)[-1 if (nests.x if parts[1] is None else nests.y) else 0]
 
 
 def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> Nests:
-    """What lists mean, from the first of these (id, data) pairs that leave no doubt. None where all do."""
+    """Finds out what lists mean from the first (id, data) pairs that leave no doubt. It stays None if none does."""
     verdicts: list[bool | None] = [None, None]
     shapes: list[set[tuple[int, int | None]]] = [set(), set()]
     for client, data in population:
-        if isinstance(data, DATASETS):
-            return Nests(True, True) if isinstance(data, datasets.PyDataset) else Nests()
+        if datasets.is_dataset(data):
+            return Nests(True, True) if datasets.is_py_dataset(data) else Nests()
         parts = unpack(client, data)
         counts = _possible_counts(parts)
         for side, value in enumerate((parts[0], parts[1:])):
@@ -183,7 +184,7 @@ def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> Nests:
 
 
 def settled(nests: Nests) -> Nests:
-    """For where there is no model to ask."""
+    """Returns `nests`, or raises if a list could mean either. It is used where there is no model to decide."""
     if None in nests:
         raise DataError(
             "A list in the data could hold several inputs or outputs, or one sequence per example: its sizes fit both. "
@@ -195,9 +196,10 @@ def settled(nests: Nests) -> Nests:
 def map_arrays(
     function: Callable[[Any, str], Any], value: Any, name: str, count: int | None, nests: bool, tables: bool = False
 ) -> Any:
-    """Applies `function(array, its name)` throughout a nest.
+    """Applies `function(array, name)` to each array in a nest, and returns the results in the same nest.
 
-    `nests` settles a list that could be either. With `tables`, a table is one array, and not a dict of them.
+    `count` is the number of examples, and `nests` decides a list that this leaves in doubt. With `tables`,
+    `NamedColumns` count as one array and not as a dict of arrays.
     """
     if value is None:
         return None
@@ -212,22 +214,22 @@ def map_arrays(
 
 
 def count_examples(client: Any, data: Any, nests: Nests = _NO_NESTS) -> int:
-    if isinstance(data, tf.data.Dataset):
+    if not datasets.is_dataset(data):
+        return common_length(client, lengths_of(client, data, nests))
+    if tf_values.is_dataset(data):
         return sum(count_examples(client, batch) for batch in data)
-    if isinstance(data, DATASETS):
-        return sum(count_examples(client, batch, Nests(True, True)) for batch in datasets.batches(client, data))
-    return common_length(client, lengths_of(client, data, nests))
+    return sum(count_examples(client, batch, Nests(True, True)) for batch in datasets.batches(client, data))
 
 
 def lengths_of(client: Any, data: Any, nests: Nests) -> dict[str, int | None]:
-    """That of each array in the data, by its name."""
+    """Returns the length of each array in the data, by its name."""
     lengths: dict[str, int | None] = {}
     map_data(lambda array, at: lengths.setdefault(at, length(array)), client, data, nests)
     return lengths
 
 
 def map_data(function: Callable[[Any, str], Any], client: Any, data: Any, nests: Nests = _NO_NESTS) -> Any:
-    """`map_arrays` on all of a client's in-memory data."""
+    """Applies `map_arrays` to the inputs, labels and sample weights of a client's data in memory."""
     parts = unpack(client, data)
     count, names = likely_count(parts, nests), ("x", "y", "sample_weight")
     mapped = tuple(
@@ -238,6 +240,7 @@ def map_data(function: Callable[[Any, str], Any], client: Any, data: Any, nests:
 
 
 def common_length(client: Any, lengths: Mapping[str, int | None]) -> int:
+    """Returns the one length that all arrays have, or raises a `DataError` that lists them."""
     counts = set(lengths.values())
     if len(counts) != 1 or None in counts:
         found = ", ".join(f"{name} has {'no length' if n is None else n}" for name, n in lengths.items())
@@ -249,18 +252,20 @@ def common_length(client: Any, lengths: Mapping[str, int | None]) -> int:
 
 
 def take(client: Any, data: Any, indices: np.ndarray, nests: Nests = _NO_NESTS) -> Any:
-    """Those examples of in-memory data, in the form that it came in."""
+    """Returns the examples at `indices` of data in memory, in the form that the data has."""
     return map_data(lambda array, _: take_from_array(array, indices), client, data, nests)
 
 
 def take_from_array(array: Any, indices: np.ndarray) -> Any:
+    if isinstance(array, np.ndarray):
+        return array[indices]
     if isinstance(array, list):
         return [array[i] for i in indices]
     if columns.is_scipy_sparse(array):
         return array.tocsr()[indices]
-    if isinstance(array, tf.SparseTensor):
+    if tf_values.is_sparse(array):
         where, values, shape = columns.to_column(array).take(indices).pack(np.array([len(indices)]))
-        return tf.SparseTensor(where.values.reshape(where.shapes[0]), tf.constant(values[0], array.dtype), shape[0])
-    if tf.is_tensor(array):
-        return tf.gather(array, indices)
+        return tf_values.sparse_like(array, where.values.reshape(where.shapes[0]), values[0], shape[0])
+    if tf_values.is_tensor(array):
+        return tf_values.gather(array, indices)
     return getattr(array, "iloc", array)[indices]

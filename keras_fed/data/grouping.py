@@ -1,4 +1,4 @@
-"""Groups the rows of a table into clients."""
+"""Groups the rows of a DataFrame or file into clients."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from keras_fed.plumbing import sorting
 
 @dataclasses.dataclass(frozen=True)
 class Roles:
-    """Which column of a table is what."""
+    """The names of the columns that hold the client id, the label and the sample weight."""
 
     client: str | None
     label: Any  # a name, a list of names, or None
@@ -28,7 +28,7 @@ class Roles:
         return list(self.label) if isinstance(self.label, list | tuple) else [] if self.label is None else [self.label]
 
     def required(self) -> dict[str, str]:
-        """The role of each column that must have a value in every row."""
+        """Returns the role of each column that must have a value in every row."""
         pairs = [
             (self.client, "client"),
             *((name, "label") for name in self.labels),
@@ -44,7 +44,7 @@ def group(
     roles: Roles,
     spellings: Spellings | None = None,
 ) -> dict[Any, Any]:
-    """Each client's `(x, y)` or `(x, y, sample_weight)`. Row `i` is of `ids[codes[i]]`, and keeps its order."""
+    """Returns each client's `(x, y)` or `(x, y, sample_weight)`, in order. Row `i` belongs to `ids[codes[i]]`."""
     codes, ids = _merged(codes, ids)
     order, starts = sorting.sort_with_order(codes)[1], starts_of(np.bincount(codes, minlength=len(ids))).tolist()
     arrays = {name: array[order] for name, array in arrays.items()}
@@ -63,7 +63,7 @@ def group(
 
 
 def _merged(codes: np.ndarray, ids: Sequence[Any]) -> tuple[np.ndarray, Sequence[Any]]:
-    """With one code for the ids that are equal, or differ only in their Unicode form."""
+    """Returns the codes and ids after merging ids that are equal or differ only in their Unicode form."""
     numbers: dict[Any, int] = {}
     new = [numbers.setdefault(client, len(numbers)) for client in names.in_one_form(ids)]
     return (codes, ids) if len(numbers) == len(ids) else (np.array(new)[codes], list(numbers))
@@ -101,7 +101,7 @@ def column_of(table: Any, name: Any, role: str = "client") -> Any:
 
 
 def indices_by_id(ids: Any) -> dict[Any, np.ndarray]:
-    """The examples of each id, in order of first appearance. Byte strings, as TensorFlow has them, become text."""
+    """Returns the indices of each id's examples, with ids in order of first appearance. Byte strings become text."""
     import pandas as pd
 
     array = np.asarray(ids, object if isinstance(ids, list) else None)
@@ -117,7 +117,7 @@ def indices_by_id(ids: Any) -> dict[Any, np.ndarray]:
 
 
 def array_of(series: Any) -> np.ndarray:
-    """The column's values. What is missing becomes NaN among numbers and booleans, and "" among text."""
+    """Returns a pandas Series as an array. Missing values become NaN among numbers and booleans, and "" in text."""
     plain = getattr(series.dtype, "numpy_dtype", None)
     if plain is not None and plain.kind in "iufb":
         return series.to_numpy("float64", na_value=np.nan) if series.hasnans else series.to_numpy(plain)

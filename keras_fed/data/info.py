@@ -29,13 +29,13 @@ class ExampleInfo:
 
     @functools.cached_property
     def labels(self) -> np.ndarray | None:
-        """The labels (of the first output), with a last axis of size 1 dropped. None if they are no dense array."""
+        """The labels of the first output, without a last axis of size 1. None if they are not a dense array."""
         first = next(iter(self._examples.labels()), None)
         return _squeezed(first.values) if isinstance(first, Dense) else None
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        """Each example's length in the first input of unequal lengths, or else the second dimension of the first."""
+        """Each example's length in the first column where those differ, else the first input's second dimension."""
         every = [column for column in self._examples.columns.values() if len(column) == len(self)]  # none shared
         for column in sorted(every, key=lambda column: isinstance(column, Sparse)):
             if not isinstance(column, Dense):
@@ -44,7 +44,7 @@ class ExampleInfo:
 
 
 class ListInfo(ExampleInfo):
-    """The same for single examples that are yet to be collated. It reads those of the form `(x, y, ...)`."""
+    """An `ExampleInfo` for single examples that `collate` has yet to batch. It understands those like `(x, y, ...)`."""
 
     def __init__(self, items: Sequence[Any], client: Any = None, round: int = 0) -> None:
         self._items, self.client, self.round = items, client, round
@@ -77,14 +77,14 @@ def _squeezed(labels: np.ndarray) -> np.ndarray:
 
 
 def classes_of(labels: np.ndarray) -> np.ndarray:
-    """Classes from plain or one-hot labels, as Keras finds them for `class_weight`."""
+    """Returns the class of each plain or one-hot label, as Keras finds it for `class_weight`."""
     if labels.ndim > 1:
         labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(axis=-1)
     return np.round(labels) if labels.dtype.kind == "f" else labels
 
 
 def class_numbers(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct classes, and each example's position among them. Numbers such as ratings are not rounded."""
+    """Returns the distinct classes, and each example's position among them. Ratings and the like are not rounded."""
     labels = labels if labels.ndim == 1 else _squeezed(labels)
     if labels.ndim > 2:
         raise ValueError(f"it needs one class per example, but the labels have shape {labels.shape}")

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+
+from keras_fed.data import tf_values
 
 _AHEAD_BYTES = 2**27  # of data that has been loaded and not yet asked for
 
@@ -42,7 +43,7 @@ class Lazy(Mapping[Any, Any]):
 
 
 class OneAtATime:
-    """Validation may load a client while the next cohort is being loaded."""
+    """Wraps a user's `load` in a lock, since validation may load a client while the next cohort is prefetched."""
 
     def __init__(self, load: Callable[[Any], Any]) -> None:
         self._load, self._lock = load, threading.RLock()
@@ -56,9 +57,9 @@ class OneAtATime:
 
 
 class ReadAhead:
-    """Loads clients that will be needed on a thread of its own, and forgets each once it has been handed over.
+    """Loads the next clients on a thread of its own, and forgets each once it has been handed over.
 
-    Those for whom there is no room are loaded only when they are asked for.
+    Clients that do not fit within `_AHEAD_BYTES` are loaded only when they are asked for.
     """
 
     def __init__(self, clients: Mapping[Any, Any]) -> None:
@@ -68,6 +69,7 @@ class ReadAhead:
         self._held, self._lock = 0, threading.Lock()
 
     def expect(self, ids: Sequence[Any]) -> None:
+        """Starts to load these clients."""
         for client in ids:
             self._loading.setdefault(client, collections.deque()).append(self._pool.submit(self._if_room, client))
 
@@ -96,11 +98,11 @@ class ReadAhead:
 
 
 def _bytes_of(data: Any) -> int:
-    """Roughly. Of a long list, the first entry stands for all."""
+    """Estimates the memory of a client's data. In a long list, the first entry stands for all."""
     if isinstance(data, list) and len(data) > 16:
         return len(data) * _bytes_of(data[0])
     if isinstance(data, tuple | list | Mapping):
         return sum(map(_bytes_of, data.values() if isinstance(data, Mapping) else data))
-    if isinstance(data, tf.Tensor):
+    if tf_values.is_dense(data):
         return data.shape.num_elements() * data.dtype.size
     return data.nbytes if isinstance(data, np.ndarray) else sys.getsizeof(data)  # pandas counts its values there

@@ -1,6 +1,7 @@
-"""The names that the first data fixes: the columns of each matrix in their order, the label's column, and the classes.
+"""Remembers the names of columns and classes in a model's first data, and compares later data with them.
 
-They are kept as a dict of lists. Columns are under their place in the data, such as "x", "x['numbers']" or "y".
+The names are kept in a dict. The columns of a matrix or label are under its place in the data, such as "x",
+"x['numbers']" or "y", in the order of the matrix. The classes of datasets are under `CLASSES`.
 """
 
 from __future__ import annotations
@@ -15,17 +16,17 @@ from keras_fed.errors import DataError
 
 Names = Mapping[str, tuple[str, ...]]
 CLASSES = "class_names"
-KEYS = "x.keys()"  # for a model that takes a table as a dict, and may go through it in order
+KEYS = "x.keys()"  # for a model that takes named columns as a dict, and may go through it in order
 _LISTED = 12  # names in one message
 
 
 def composed(text: str) -> str:
-    """The text in Unicode's usual form, NFC. A Mac writes an accent as a character of its own, which looks the same."""
+    """Returns text in Unicode's usual form, NFC. A Mac writes an accent as a separate character, which looks alike."""
     return unicodedata.normalize("NFC", text)
 
 
 def in_one_form(values: Sequence[Any]) -> list[Any]:
-    """These distinct values, with those texts made equal that differ only in their Unicode form."""
+    """Returns distinct values, with texts that differ only in their Unicode form made equal."""
     odd = {text: composed(text) for text in values if isinstance(text, str) and not text.isascii()}
     counts = collections.Counter(odd.values())
     changed = {text: usual for text, usual in odd.items() if counts[usual] > 1}
@@ -33,13 +34,13 @@ def in_one_form(values: Sequence[Any]) -> list[Any]:
 
 
 def folded(name: Any) -> Any:
-    """A column's name, such that case, Unicode form and spaces round it make no difference."""
+    """Returns a column's name in a form that ignores case, Unicode form and surrounding spaces."""
     return composed(name.strip().casefold()) if isinstance(name, str) else name
 
 
 @functools.lru_cache(maxsize=64)
 def keys_of(columns: tuple[Any, ...]) -> tuple[str, ...]:
-    """What columns are known by: their folded names, unless that would make two of them one."""
+    """Returns the keys by which columns are compared: their folded names, except where two of those would be equal."""
     keys = [folded(str(name)) for name in columns]
     counts = collections.Counter(keys)
     return tuple(key if counts[key] == 1 else composed(str(name)) for key, name in zip(keys, columns, strict=True))
@@ -47,7 +48,7 @@ def keys_of(columns: tuple[Any, ...]) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=64)
 def in_order(columns: tuple[Any, ...], fixed: tuple[str, ...] | None) -> tuple[Any, ...]:
-    """The columns in the fixed order. Raises a ValueError, worded to follow the matrix's name, if they are others."""
+    """Returns the columns in the fixed order. If they differ, raises a ValueError worded to follow a matrix's name."""
     keys = keys_of(columns)
     if fixed is None or fixed == tuple(map(folded, keys)):
         return columns
@@ -69,25 +70,25 @@ def in_order(columns: tuple[Any, ...], fixed: tuple[str, ...] | None) -> tuple[A
 
 @functools.lru_cache(maxsize=64)
 def are_positions(keys: tuple[str, ...]) -> bool:
-    """Whether these are just the numbers that pandas gives to the columns of an array."""
+    """Returns whether these are only the numbers that pandas gives to the columns of an array."""
     return keys == tuple(map(str, range(len(keys))))
 
 
 def replace(fixed: tuple[str, ...] | None, keys: tuple[str, ...]) -> bool:
-    """Whether columns that were accepted under these keys fix the names from now on."""
+    """Returns whether these keys should become the fixed ones: there are none yet, or those are only positions."""
     return fixed is None or (keys != fixed and are_positions(fixed) and not are_positions(keys))
 
 
 @functools.lru_cache(maxsize=64)
 def known_first(columns: tuple[Any, ...], fixed: tuple[str, ...]) -> tuple[Any, ...]:
-    """The columns in the fixed order, and after them any others, which a model that takes a dict may ignore."""
+    """Returns the columns in the fixed order, followed by any others, which a model that takes a dict may ignore."""
     positions = {key: position for position, key in enumerate(fixed)}
     keys = dict(zip(columns, keys_of(columns), strict=True))
     return tuple(sorted(columns, key=lambda name: positions.get(keys[name], len(fixed))))
 
 
 def common_classes(classes: Sequence[str], fixed: Sequence[str]) -> tuple[str, ...]:
-    """The longer list, if each class has the same number in both. Otherwise it raises a ValueError."""
+    """Returns the longer of two lists of classes, or raises a ValueError if they number a class differently."""
     if any(ours != theirs for ours, theirs in zip(classes, fixed, strict=False)):
         raise ValueError(
             f"has the class_names {listed(classes)}, but the model's first data had {listed(fixed)}: "
@@ -99,7 +100,7 @@ def common_classes(classes: Sequence[str], fixed: Sequence[str]) -> tuple[str, .
 
 
 def merged(fixed: Mapping[str, Sequence[str]], given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
-    """The names that are fixed once data with the `given` ones is taken in. Raises a `DataError` if they conflict."""
+    """Returns the fixed names extended by the `given` ones, or raises a `DataError` if they conflict."""
     result = {place: list(found) for place, found in fixed.items()}
     for place, found in given.items():
         keys, known = tuple(found), tuple(fixed[place]) if place in fixed else None
@@ -127,5 +128,6 @@ def _difference(given: Sequence[str], fixed: Sequence[str]) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
+    """Formats names for a message, cut short if they are many."""
     more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
     return f"{list(names[:_LISTED])}{more}"

@@ -3,11 +3,9 @@
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.core import seeds
-from keras_fed.data import datasets, examples
+from keras_fed.data import datasets, examples, tf_values
 from keras_fed.data.batches.collation import Collation
 from keras_fed.data.matching import shared
 
@@ -15,15 +13,14 @@ from keras_fed.data.matching import shared
 def split(
     client: Any, data: Any, collation: Collation, nests: examples.Nests, fraction: float, seed: int | None
 ) -> tuple[Any, Any]:
-    """(the rest, the fraction held out): at random, or without a seed the last ones."""
+    """Returns one client's data as (the rest, the fraction held out). Without a seed, the last ones are held out."""
     if collation.is_list_of_examples(data):
         held = _held_out(client, len(data), fraction, seed)
         return [data[i] for i in np.flatnonzero(~held)], [data[i] for i in np.flatnonzero(held)]
-    if not isinstance(data, datasets.DATASETS):
+    if not datasets.is_dataset(data):
         held = _held_out(client, examples.count_examples(client, data, nests), fraction, seed)
-        return examples.take(client, data, np.flatnonzero(~held), nests), examples.take(
-            client, data, np.flatnonzero(held), nests
-        )
+        kept = examples.take(client, data, np.flatnonzero(~held), nests)
+        return kept, examples.take(client, data, np.flatnonzero(held), nests)
     batches = list(datasets.batches(client, data))  # once, since a dataset may shuffle anew at every pass
     nests = examples.lists_are_nests([(client, data)])
     counts, whole = _counts(client, batches, nests)
@@ -38,10 +35,9 @@ def split(
     def side(wanted: bool) -> Any:
         chosen = (np.flatnonzero(mask == wanted) for mask in masks)
         taken = [take(batch, at) for batch, at in zip(batches, chosen, strict=False) if len(at)]
-        if isinstance(data, datasets.PyDataset):
-            return datasets.ReadPyDataset(taken, datasets.class_names(client, data))
-        spec = tf.nest.map_structure(tf_internals.with_any_batch_size, data.element_spec)
-        dataset = tf.data.Dataset.from_generator(lambda: iter(taken), output_signature=spec)
+        if datasets.is_py_dataset(data):
+            return datasets.py_dataset_of(taken, datasets.class_names(client, data))
+        dataset = tf_values.dataset_of(taken, data.element_spec)
         if classes := datasets.class_names(client, data):
             dataset.class_names = list(classes)
         return dataset
@@ -50,7 +46,7 @@ def split(
 
 
 def _counts(client: Any, batches: list[Any], nests: examples.Nests) -> tuple[list[int], set[str]]:
-    """The number of examples in each batch, and the inputs that examples share, which both sides get whole."""
+    """Returns the number of examples in each batch, and the names of shared inputs, which both sides get whole."""
     counts, whole = [], set[str]()
     for batch in batches:
         lengths = examples.lengths_of(client, batch, nests)
@@ -66,6 +62,7 @@ def _counts(client: Any, batches: list[Any], nests: examples.Nests) -> tuple[lis
 
 
 def _held_out(client: Any, count: int, fraction: float, seed: int | None) -> np.ndarray:
+    """Returns a mask of the examples to hold out, which leaves at least one."""
     order = np.arange(count)[::-1] if seed is None else seeds.generator(seed, "split", client).permutation(count)
     held = np.zeros(count, bool)
     held[order[: min(int(count * fraction + 0.5), count - 1)]] = True

@@ -1,4 +1,4 @@
-"""Sizes, labels and lengths of clients, without a model."""
+"""Counts clients' examples, labels and lengths without a model, for `describe`, plots and client samplers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MAX_CLASSES = 1000  # labels with more distinct values are taken for measurement
 
 @dataclasses.dataclass(frozen=True)
 class ClientSurvey:
-    """One client, in the form that a sampler takes."""
+    """The labels and lengths of one client's examples. A sampler takes it in place of an `ExampleInfo`."""
 
     client: Any
     labels: np.ndarray | None
@@ -31,7 +31,7 @@ class ClientSurvey:
     @classmethod
     def of(cls, client: Any, data: Any, collation: Collation) -> ClientSurvey:
         infos: list[ExampleInfo]
-        if isinstance(data, datasets.DATASETS):
+        if datasets.is_dataset(data):
             nests = examples.lists_are_nests([(client, data)])
             infos = [_info(client, batch, nests, is_batch=True) for batch in datasets.batches(client, data)]
         elif collation.collate is not None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.core import seeds
+from keras_fed.core import seeds, settings
 from keras_fed.data.clients import Clients, in_order
 from keras_fed.errors import ArgumentError
 from keras_fed.plumbing import checks
@@ -41,10 +41,11 @@ class ClientSampler:
         return [ids[i] for i in self._prepare(Population(ids))(round_index).tolist()]
 
     def _prepare(self, population: Population) -> Draw:
-        """Does once whatever costs as much as the population is large."""
+        """Returns the function that draws a round's cohort. Work that grows with the population is done once, here."""
         raise NotImplementedError
 
 
+@settings.stores(clients_per_round="clients_per_round")
 @dataclasses.dataclass(frozen=True)
 class _Counted(ClientSampler):
     """A sampler that draws a count or a fraction of the clients."""
@@ -77,13 +78,14 @@ class _Counted(ClientSampler):
 
 @dataclasses.dataclass(frozen=True)
 class UniformClients(_Counted):
-    """A count or fraction of the clients, each as likely as any other. `fit(clients_per_round=)` uses this."""
+    """Draws a count or fraction of the clients, each as likely as any other. `fit(clients_per_round=)` uses this."""
 
     def _prepare(self, population: Population) -> Draw:
         count, size = self._count(population), len(population.ids)
         return lambda index: population.generator(index).choice(size, count, replace=False)
 
 
+@settings.stores(weights="weights")
 @dataclasses.dataclass(frozen=True)
 class WeightedClients(_Counted):
     """Draws distinct clients one after the other, with chances in proportion to their weights.
@@ -143,6 +145,7 @@ class WeightedClients(_Counted):
         return weights
 
 
+@settings.stores(shuffle="shuffle")
 @dataclasses.dataclass(frozen=True)
 class RoundRobinClients(_Counted):
     """Goes round the clients in one order, shuffled by default, so that none recurs before all have had a turn."""
@@ -155,6 +158,7 @@ class RoundRobinClients(_Counted):
         return lambda index: order[(index * count + np.arange(count)) % size]
 
 
+@settings.stores(rate="rate")
 @dataclasses.dataclass(frozen=True)
 class PoissonClients(ClientSampler):
     """Each client takes part with the chance `rate`, whatever the others do, so the cohort's size varies.

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_fed.core import settings
 from keras_fed.data.batches.batching import SamplerError
 from keras_fed.data.info import class_numbers
 from keras_fed.errors import ArgumentError
@@ -18,6 +19,7 @@ def _cut(indices: np.ndarray, batch_size: int) -> Batches:
     return [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
 
 
+@settings.stores(max_examples="max_examples")
 @dataclasses.dataclass(frozen=True)
 class _Capped:
     """A sampler that gives at most `max_examples` examples an epoch."""
@@ -34,15 +36,16 @@ class _Capped:
 
 @dataclasses.dataclass(frozen=True)
 class Sequential(_Capped):
-    """The examples in their order, up to `max_examples`."""
+    """Takes the examples in their order, up to `max_examples`."""
 
     def __call__(self, examples: Any, batch_size: int, rng: np.random.Generator) -> Batches:
         return _cut(np.arange(self._count(examples)), batch_size)
 
 
+@settings.stores(replace="replace")
 @dataclasses.dataclass(frozen=True)
 class Random(_Capped):
-    """As many examples as the client has, up to `max_examples`, at random. With `replace`, one can recur."""
+    """Draws as many examples as the client has, up to `max_examples`. With `replace`, an example can recur."""
 
     replace: bool = dataclasses.field(default=False, kw_only=True)
 
@@ -50,9 +53,10 @@ class Random(_Capped):
         return _cut(rng.choice(len(examples), self._count(examples), self.replace), batch_size)
 
 
+@settings.stores(indices="indices", shuffle="shuffle")
 @dataclasses.dataclass(frozen=True)
 class Subset:
-    """Only some examples, shuffled unless `shuffle` is False.
+    """Takes only some examples, and shuffles them unless `shuffle` is False.
 
     Args:
         indices: A list or slice of them, or a function from `examples` to indices or to a mask, such as
@@ -71,6 +75,7 @@ class Subset:
         return _cut(rng.permutation(chosen) if self.shuffle else chosen, batch_size)
 
 
+@settings.stores(weights="weights", replace="replace")
 @dataclasses.dataclass(frozen=True)
 class Weighted(_Capped):
     """Draws examples with chances in proportion to their weights.
@@ -112,6 +117,7 @@ class ClassBalanced(_Capped):
         return _cut(chosen, batch_size)
 
 
+@settings.stores(boundaries="boundaries")
 @dataclasses.dataclass(frozen=True)
 class BucketByLength:
     """Batches examples of similar length, so that little is padded. Each is used once, and batches come at random.

@@ -47,8 +47,12 @@ def by_name():
     "build, columns",
     [
         (lambda: keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="ones")]), ["a", "b"]),
-        (lambda: keras.Sequential([keras.layers.Dense(1, kernel_initializer="ones")]), ["a", "b"]),
-        (lambda: Summing(lambda x: x[:, :2]), ["a", "b"]),
+        pytest.param(
+            lambda: keras.Sequential([keras.layers.Dense(1, kernel_initializer="ones")]),
+            ["a", "b"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(lambda: Summing(lambda x: x[:, :2]), ["a", "b"], marks=pytest.mark.slow),
         (lambda: Summing(lambda x: tf.cast(x["user"][:, None], "float32")), ["user"]),
         (by_name, ["user", "a"]),
     ],
@@ -122,3 +126,13 @@ def test_split_of_a_dataset_that_reshuffles_never_leaks():
     )
     train, test = (np.concatenate([x for x, _ in part[0]]) for part in kf.Clients([dataset]).split_examples(0.25))
     assert len(test) == 3 and sorted([*train, *test]) == list(range(12))
+
+
+def test_split_of_a_dataset_keeps_sparse_and_ragged_inputs_whose_batches_had_one_size():
+    n = np.arange(1, 9)
+    x = {"sparse": tf.sparse.from_dense(n[:, None]), "ragged": tf.ragged.constant([[i] * i for i in n])}
+    dataset = tf.data.Dataset.from_tensor_slices((x, n)).batch(4, drop_remainder=True)
+    train, test = (list(part[0]) for part in kf.Clients([dataset]).split_examples(0.25, last=True))
+    assert [len(y) for _, y in train] == [4, 2] and list(test[0][1]) == [7, 8]
+    for x, y in train + test:
+        assert as_numbers(x["sparse"]) == list(x["ragged"].row_lengths()) == list(y)

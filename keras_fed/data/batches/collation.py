@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_fed.core import seeds
-from keras_fed.data import columns, examples
+from keras_fed.data import columns, examples, tf_values, trees
 from keras_fed.data.batches.signature import WEIGHT
 from keras_fed.data.columns import STRING, Dense, Sequences
 from keras_fed.data.matching.inputs import Examples
@@ -24,7 +24,7 @@ class Collation:
     """The arguments of `Clients` that say how examples become a batch."""
 
     collate: Callable[..., Any] | None = None
-    pad_value: Any = None  # 0, which the user has not asked for
+    pad_value: Any = None  # None pads with 0 too, but says that the user did not ask for padding
     pad_side: str = "right"
 
     def __post_init__(self) -> None:
@@ -44,7 +44,7 @@ class Collation:
         return bool(self.fill == 0 and self.pad_side == "right")
 
     def collator(self, seed: int) -> Callable[[list[Any]], Any]:
-        """`collate` for all batches of one client in one round, whose `seed` this is."""
+        """Returns `collate` for one client in one round. If it asks for `rng`, that derives from `seed`."""
         collate = self.collate
         assert collate is not None
         if not _asks_for_rng(collate):
@@ -53,7 +53,10 @@ class Collation:
         return lambda chosen: collate(chosen, rng=rng)
 
     def padded(self, client: Any, matched: Examples) -> Examples:
-        """Sequences of sample weights get 0, and those of text an empty string unless `pad_value` is text."""
+        """Returns the examples with the user's padding set on their sequences.
+
+        Sample weights are always padded with 0, and text with an empty string unless `pad_value` is text.
+        """
         if self.pads_by_default:
             return matched
         changed = {}
@@ -73,17 +76,16 @@ class Collation:
         return self.collate is not None and isinstance(data, list)
 
     def single_examples(self, client: Any, data: Any) -> Sequence[Any]:
-        """What `collate` gets some of: a client's own list, or its `(x, y)` taken apart."""
+        """Returns the examples that `collate` is called on: a client's own list, or its `(x, y)` taken apart."""
         if isinstance(data, list):
             return data
         count = examples.count_examples(client, data)
         whole = examples.map_data(lambda array, _: _Entries(array), client, data)
-        flat = tf.nest.flatten(whole)
-        return [tf.nest.pack_sequence_as(whole, [part and part.entry(i) for part in flat]) for i in range(count)]
+        return [trees.map_leaves(functools.partial(_entry, i), whole) for i in range(count)]
 
 
 def _asks_for_rng(collate: Any) -> bool:
-    """Whether it has a parameter `rng` without a default. A default is the user's own choice, and stays."""
+    """Returns whether `collate` has a parameter `rng` without a default. A default is the user's choice, and stays."""
     try:
         signature = inspect.signature(collate)
         signature.bind([], rng=None)
@@ -97,9 +99,12 @@ class _Entries:
     """An array of any kind, from which single examples can be taken."""
 
     def __init__(self, array: Any) -> None:
-        self._array = array.numpy() if isinstance(array, tf.Tensor) else getattr(array, "iloc", array)
+        self.array = array.numpy() if tf_values.is_dense(array) else getattr(array, "iloc", array)
+        self.is_sparse = tf_values.is_sparse(array) or columns.is_scipy_sparse(array)
 
-    def entry(self, index: int) -> Any:
-        if isinstance(self._array, tf.SparseTensor) or columns.is_scipy_sparse(self._array):
-            return examples.take_from_array(self._array, np.array([index]))
-        return self._array[index]
+
+def _entry(index: int, entries: _Entries | None) -> Any:
+    """Returns one example. That of a sparse array keeps its first axis, with a size of 1."""
+    if entries is None:
+        return None
+    return examples.take_from_array(entries.array, np.array([index])) if entries.is_sparse else entries.array[index]

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from keras_fed import keras_internals
-from keras_fed.data import columns
+from keras_fed.data import columns, trees
 from keras_fed.data.columns import STRING, ColumnSpec
 from keras_fed.errors import DataError
 
@@ -37,6 +35,7 @@ class Signature:
         return ", ".join(f"{name} is {spec}" for name, spec in self.specs.items())
 
     def plain(self) -> dict[str, Any]:
+        """Returns the signature as the plain data that is stored in checkpoints and sent to workers."""
         return {"structure": self.structure, "specs": {name: _plain(spec) for name, spec in self.specs.items()}}
 
     @classmethod
@@ -51,24 +50,11 @@ class Signature:
         """Returns the dense arrays that make up a batch, column by column."""
         return [ArraySpec(name, *array) for name, spec in self.specs.items() for array in spec.arrays()]
 
-    def parts(self) -> list[tuple[str, tf.TensorSpec]]:
-        """The dense tensors that make up a batch, each with the name of its column."""
-        return [(name, part) for name, spec in self.specs.items() for part in _parts(spec)]
-
-    def assemble(self, tensors: Sequence[tf.Tensor]) -> Any:
-        """The batch as `train_step` takes it."""
-        remaining = iter(tensors)
-        built = {name: _assemble(spec, [next(remaining) for _ in _parts(spec)]) for name, spec in self.specs.items()}
-        for name, spec in self.specs.items():
-            if spec.shared:
-                keras_internals.mark_shared(built[name])
-        x, y, weight = tf.nest.map_structure(lambda name: built.get(name), self.structure)
-        if y is None and weight is None:
-            return (x,) if isinstance(x, tuple | list) else x
-        return (x, y) if weight is None else (x, y, weight)
-
     def covering(self, other: Signature) -> Signature:
-        """The narrowest signature that the data of both fit; `self` if that is enough."""
+        """Returns the narrowest signature that fits the data of both, which is `self` if that already does.
+
+        Raises a `DataError` that names both clients if there is none.
+        """
         if other == self:
             return self
         client, known = f"Client {other.source!r}", f"client {self.source!r}"
@@ -79,7 +65,7 @@ class Signature:
         specs = {**other.specs, **self.specs}
         for name in self.specs.keys() & other.specs.keys():
             spec = _covering(self.specs[name], other.specs[name])
-            inputs = tf.nest.flatten(self.structure[0])
+            inputs = trees.flatten(self.structure[0])
             fixed = all(self.specs[n].shape == other.specs[n].shape and None not in self.specs[n].shape for n in inputs)
             # Losses broadcast, so labels of another shape for inputs of the same shape would pass in silence.
             if spec is None or (
@@ -102,11 +88,13 @@ def _plain(spec: ColumnSpec) -> dict[str, Any]:
 
 
 def _broadcast(one: ColumnSpec, other: ColumnSpec) -> bool:
+    """Returns whether one column has a dimension of size 1 where the other has another known size."""
     sizes = zip(one.of_rows().shape, other.of_rows().shape, strict=False)
     return any(a != b and 1 in (a, b) and None not in (a, b) for a, b in sizes)
 
 
 def _covering(ours: ColumnSpec, theirs: ColumnSpec) -> ColumnSpec | None:
+    """Returns the narrowest spec that fits both columns, or None if there is none."""
     if ours.shared or theirs.shared:  # in some batches, a shared input is as long as the others by chance
         rows = _covering(ours.of_rows(), theirs.of_rows())
         return rows and rows.as_shared()
@@ -127,32 +115,3 @@ def _covering(ours: ColumnSpec, theirs: ColumnSpec) -> ColumnSpec | None:
         dtype = columns.floatx()
     kind = "sparse" if theirs.kind == "sparse" else ours.kind
     return ColumnSpec(kind, dtype, shape, ours.ragged_rank, never_empty=ours.never_empty or theirs.never_empty)
-
-
-def _parts(spec: ColumnSpec) -> list[tf.TensorSpec]:
-    dtype = tf.string if spec.dtype == STRING else tf.as_dtype(spec.dtype)
-    if spec.kind == "sparse":
-        rank = 1 + len(spec.shape)
-        return [tf.TensorSpec((None, rank), tf.int64), tf.TensorSpec((None,), dtype), tf.TensorSpec((rank,), tf.int64)]
-    lengths = [tf.TensorSpec((None,), tf.int64)] * spec.ragged_rank
-    return [*lengths, tf.TensorSpec((None, *spec.shape[spec.ragged_rank :]), dtype)]
-
-
-def _assemble(spec: ColumnSpec, parts: list[tf.Tensor]) -> Any:
-    if spec.kind == "sparse":
-        indices, values, shape = parts
-        sizes = [
-            shape[i] if size is None else tf.constant(size, tf.int64) for i, size in enumerate((None, *spec.shape))
-        ]
-        return tf.SparseTensor(indices, values, tf.stack(sizes))
-    if spec.kind == "ragged":
-        lists = tf.RaggedTensor.from_nested_row_lengths(parts[-1], parts[:-1], validate=False)
-        return without_empty(lists) if spec.never_empty else lists
-    return parts[0][0] if spec.shared else parts[0]
-
-
-def without_empty(lists: tf.RaggedTensor) -> tf.RaggedTensor:
-    """Gives each empty list one step of padding."""
-    added = tf.cast(tf.equal(lists.row_lengths(), 0), lists.row_splits.dtype)
-    zeros = tf.zeros([tf.reduce_sum(added), *lists.values.shape[1:]], lists.dtype)
-    return tf.concat([lists, tf.RaggedTensor.from_row_lengths(zeros, added, validate=False)], axis=1)

@@ -18,7 +18,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_fed.data.columns import STRING, Column
 from keras_fed.data.matching.inputs import Examples
@@ -29,7 +28,7 @@ _WHOLE = np.dtype(np.int64)
 
 
 class Spool:
-    """Epochs of entries, written once and read by any thread. Its file has no name, and goes when the spool does.
+    """A client's epochs in a temporary file, written once and read by any thread. The file goes with the spool.
 
     Args:
         held: Examples that stay in memory anyway, and so are not written.
@@ -51,7 +50,7 @@ class Spool:
         self.size = self._file.tell()
 
     def epochs(self) -> Iterator[Iterator[Entry]]:
-        """Those that are not empty. Each must be read before the next."""
+        """Yields the epochs that are not empty. Each must be read to its end before the next is taken."""
         for _, records in itertools.groupby(self._records(), operator.itemgetter(0)):
             yield (entry for _, entry in records)
 
@@ -66,6 +65,7 @@ class Spool:
             ) from None
 
     def _arrays(self, epoch: int, examples: Examples, order: np.ndarray | None, sizes: np.ndarray) -> Iterator[Any]:
+        """Yields the arrays of one record: a header, the order, the sizes, and any examples that are not held."""
         is_held = id(examples) in self._numbers
         form = id(examples) if is_held else (*examples.signature.specs.items(), *map(type, examples.columns.values()))
         if form not in self._numbers:
@@ -106,7 +106,7 @@ def _arrays_of(column: Column) -> list[np.ndarray]:
 
 
 def _mapped(column: Column, function: Any) -> Column:
-    """The column with `function` applied to each of its arrays."""
+    """Returns the column with `function` applied to each of its arrays."""
     return type(column)(*(_applied(function, getattr(column, field.name)) for field in dataclasses.fields(column)))
 
 
@@ -120,7 +120,7 @@ def _encoded(array: np.ndarray) -> bytes:
     head = np.array([array.ndim, *array.shape], _WHOLE).tobytes()
     if array.dtype != STRING:
         return head + array.tobytes()
-    texts = [*map(tf.compat.as_bytes, array.flat)]
+    texts = [text.encode() if isinstance(text, str) else text for text in array.flat]
     return b"".join([head, np.array([*map(len, texts)], _WHOLE).tobytes(), *texts])
 
 

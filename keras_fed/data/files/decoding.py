@@ -1,4 +1,4 @@
-"""A text file's contents as UTF-8."""
+"""Reads a text file of any encoding, gzipped or not, as UTF-8."""
 
 import gzip
 import pathlib
@@ -39,7 +39,7 @@ def _not_text(path: pathlib.Path, line: int, encoding: str, found: bytes) -> Dat
 
 
 def _unpacked(path: pathlib.Path) -> bytes:
-    """Refuses an endless line before the rest is read or unpacked."""
+    """Returns a file's bytes, unpacked if gzipped. A line that is too long is refused before the rest is read."""
     chunks, pending, lines = [], 0, 1
     with path.open("rb") as raw:
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw

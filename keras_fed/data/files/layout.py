@@ -9,10 +9,10 @@ import pathlib
 import re
 from collections.abc import Iterable, Sequence
 
-from keras_fed.data.examples import folded
 from keras_fed.data.files import values
 from keras_fed.data.files.options import Format
 from keras_fed.data.files.sheets import MAX_COLUMNS, ColumnRequest
+from keras_fed.data.names import folded
 from keras_fed.errors import DataError
 
 UNIT_SEPARATOR = "\x1f"  # stands in for a delimiter that is too long for the parsers
@@ -22,7 +22,7 @@ _LINES_ABOVE_HEADER = 100
 
 @dataclasses.dataclass(frozen=True)
 class FileLayout:
-    """How one file is laid out."""
+    """The delimiter and column names of one file, and the lines that come before its rows."""
 
     delimiter: str
     names: list[str]
@@ -48,7 +48,7 @@ def find(path: pathlib.Path, all_lines: Iterable[str], request: ColumnRequest, f
 
 
 def _delimiters(path: pathlib.Path, lines: list[str], given: str | None) -> Sequence[str]:
-    """Those to try."""
+    """Returns the delimiters to try."""
     if given is None:
         return (*_DELIMITERS, "::") if lines and all("::" in line for line in lines) else _DELIMITERS
     if len(given) > 1 and lines and not any(given in line for line in lines):
@@ -62,7 +62,7 @@ def _delimiters(path: pathlib.Path, lines: list[str], given: str | None) -> Sequ
 def _with_header(
     path: pathlib.Path, lines: list[str], filled: list[int], delimiters: Sequence[str], request: ColumnRequest
 ) -> FileLayout:
-    """The header is the line with the most of the wanted names, so that titles and comments above it are skipped."""
+    """Finds the layout of a file with a header. That is the line with most wanted names, so titles are skipped."""
     wanted = set(map(folded, request.names()))
     candidates: dict[tuple[int, ...], FileLayout] = {}
     for number, following in itertools.zip_longest(filled, filled[1:]):
@@ -85,12 +85,12 @@ def _with_header(
 
 
 def _widths(lines: list[str], delimiter: str) -> set[int]:
-    """The number of values in the first line, and in the first row, which a quoted line break makes longer."""
+    """Returns the numbers of values in the first line and in the first row, which differ at a quoted line break."""
     return {len(_fields(lines[0], delimiter)), len(_fields(lines[0], delimiter, lines[1:]))}
 
 
 def _rival_above(layout: FileLayout) -> FileLayout | None:
-    """The layout whose header is an earlier line that has as many names, if there is one."""
+    """Returns the layout whose header is an earlier line with as many names, or None if there is no such line."""
     for number, line in enumerate(layout.lines_above[:-1]):
         fields = _fields(line, layout.delimiter)
         if sum(map(bool, fields)) == sum(map(bool, layout.names)) > 1:
@@ -131,7 +131,7 @@ def _check_header(
 
 
 def _doubt(layout: FileLayout, rows: list[list[str]]) -> str | None:
-    """Why a line that the user has named no column of may not be the header."""
+    """Returns a reason why the header may be a row of data, or None. It is asked if the user has named no column."""
     for at, name in enumerate(map(str.strip, layout.names)):
         if values.is_value(name):
             return f"it has the value {name!r:.80}"
@@ -142,7 +142,11 @@ def _doubt(layout: FileLayout, rows: list[list[str]]) -> str | None:
 
 
 def _are_numbered_columns(names: list[str], is_named: bool, rows: list[list[str]]) -> bool:
-    """Whether these rise as years do and were asked for, or are pandas's 0, 1, 2 above a row with decimals in each."""
+    """Returns whether a line of numbers is a header all the same.
+
+    It is if the user asked for those names and they rise, as years do, or if they are pandas's 0, 1, 2 above a row
+    without whole numbers.
+    """
     if len(names) < 2 or not all(map(values.is_number, names)):
         return False
     if is_named:
@@ -154,7 +158,7 @@ def _are_numbered_columns(names: list[str], is_named: bool, rows: list[list[str]
 def _with_given_names(
     path: pathlib.Path, lines: list[str], filled: list[int], delimiters: Sequence[str], names: list[str]
 ) -> FileLayout:
-    """The delimiter is the one that splits the most lines into as many values as there are names."""
+    """Finds the layout for given `names`. The delimiter is the one that splits most lines into that many values."""
     if not filled:
         return FileLayout(delimiters[0], names, [])
     rows = [lines[number] for number in filled]

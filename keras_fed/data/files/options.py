@@ -10,7 +10,7 @@ from keras_fed.errors import ArgumentError, ArgumentTypeError
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """What the user has said about the spelling of their text files. None leaves a thing to be found out."""
+    """What the user has said about the format of their text files. What is None is detected."""
 
     delimiter: str | None = None
     decimal: str | None = None

@@ -1,4 +1,4 @@
-"""Folders named `column=value`, in which Spark, pandas and Arrow keep a partitioned Parquet dataset."""
+"""Reads the folders named `column=value` in which Spark, pandas and Arrow keep a partitioned Parquet dataset."""
 
 import pathlib
 import re
@@ -12,12 +12,12 @@ _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 def files_in(folder: pathlib.Path) -> list[pathlib.Path]:
-    """All that its partitions hold, at any depth."""
+    """Returns everything in a folder's partitions, at any depth."""
     return [file for part in folder.glob("*=*") if part.is_dir() for file in (*part.iterdir(), *files_in(part))]
 
 
 def values_of(files: Sequence[pathlib.Path], below: pathlib.Path | None) -> list[dict[str, pa.Scalar]]:
-    """For each file, the columns that its folders stand for: all of its folders, or those below that one.
+    """Returns for each file the column values that its folders stand for, counting those under `below` if given.
 
     A column has whole numbers only if that keeps every spelling. Arrow's own inference makes one client of 007 and 7.
     """

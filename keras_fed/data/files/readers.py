@@ -1,4 +1,4 @@
-"""Files in, clients' data out."""
+"""Reads CSV and Parquet files into each client's data."""
 
 import functools
 import pathlib
@@ -12,47 +12,47 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from keras_fed.data import grouping, names
-from keras_fed.data.examples import folded
 from keras_fed.data.files import partitions, sheets, text, values
 from keras_fed.data.files.options import Format
-from keras_fed.data.files.sheets import ColumnRequest, Pile, Sheet
+from keras_fed.data.files.sheets import ColumnRequest, Sheet, SheetStack
+from keras_fed.data.names import folded
 from keras_fed.errors import ArgumentError, DataError, suggestion
 
 
 def read_csv(path: Any, request: ColumnRequest, format: Format) -> dict[Any, Any]:
     roles = request.roles
     files = [text.TextFile(file, request, format) for file in sheets.find(path, (".csv", ".tsv"))]
-    pile = Pile([file.sheet() for file in files])
+    stack = SheetStack([file.sheet() for file in files])
     if isinstance(format.na_values, Mapping):
-        for name in format.na_values.keys() - set(pile.names):
+        for name in format.na_values.keys() - set(stack.names):
             raise ArgumentError(
-                f"`na_values` names the column {name!r}, but those that are read are {pile.names[:30]}."
-                f"{suggestion(name, pile.names)}"
+                f"`na_values` names the column {name!r}, but those that are read are {stack.names[:30]}."
+                f"{suggestion(name, stack.names)}"
             )
 
     def strings(name: str) -> values.Strings:
-        chunks = [chunk for piece in pile.pieces(name) for chunk in piece.chunks]
+        chunks = [chunk for piece in stack.pieces(name) for chunk in piece.chunks]
         column = pa.chunked_array(chunks, pa.large_string())
         return values.Strings(
             pc.utf8_trim_whitespace(column) if name == roles.client else column,
-            lambda row, problem: pile.error(row, name, problem),
+            lambda row, problem: stack.error(row, name, problem),
             format.na_values_of(name),
         )
 
-    columns = {name: strings(name) for name in pile.names}
+    columns = {name: strings(name) for name in stack.names}
     dtypes = {name: request.dtype(name) for name in columns}
     if roles.client is not None and dtypes[roles.client] is None:
         dtypes[roles.client] = np.dtype(object)
     for name, role in roles.required().items():
         if (row := columns[name].first_row(columns[name].missing(dtypes[name]))) is not None:
-            raise pile.missing(row, name, role)
+            raise stack.missing(row, name, role)
     numeric = (column for name, column in columns.items() if dtypes[name] != np.dtype(object) or dtypes[name] is None)
     mark = format.decimal or values.decimal_mark(numeric, files[0].delimiter)
     arrays = {name: column.convert(dtypes[name], mark) for name, column in columns.items()}
     inferred = (name for name in columns if dtypes[name] is None and arrays[name].dtype.kind in "iuf")
     spellings = {name: spelt for name in inferred if (spelt := columns[name].spellings()) is not None}
     if roles.client is None:
-        return grouping.group(arrays, *pile.clients_by_file(), roles, spellings)
+        return grouping.group(arrays, *stack.clients_by_file(), roles, spellings)
     ids = columns[roles.client]
     return grouping.group(arrays, ids.codes, ids.values.to_pylist(), roles, spellings)
 
@@ -71,23 +71,23 @@ def read_parquet(path: Any, request: ColumnRequest) -> dict[Any, Any]:
     if not in_partitions:  # the folders on the way to a file are columns only where the user asks for them
         wanted = set(map(folded, request.names()))
         folders = [{name: value for name, value in found.items() if folded(name) in wanted} for found in folders]
-    pile = Pile([_parquet_sheet(file, request, found) for file, found in zip(files, folders, strict=True)])
-    columns = {name: _joined(pile, name) for name in pile.names}
+    stack = SheetStack([_parquet_sheet(file, request, found) for file, found in zip(files, folders, strict=True)])
+    columns = {name: _joined(stack, name) for name in stack.names}
     for name, role in roles.required().items():
         for row in np.flatnonzero(columns[name].is_null(nan_is_null=True).to_numpy(zero_copy_only=False))[:1]:
-            raise pile.missing(int(row), name, role)
+            raise stack.missing(int(row), name, role)
     arrays = {
-        name: _array(column, request.dtype(name), functools.partial(pile.error, name=name))
+        name: _array(column, request.dtype(name), functools.partial(stack.error, name=name))
         for name, column in columns.items()
     }
     if roles.client is None:
-        return grouping.group(arrays, *pile.clients_by_file(), roles)
+        return grouping.group(arrays, *stack.clients_by_file(), roles)
     ids = columns[roles.client].dictionary_encode()
     return grouping.group(arrays, ids.indices.to_numpy(), ids.dictionary.to_pylist(), roles)
 
 
 def _parquet_sheet(path: Any, request: ColumnRequest, of_folders: Mapping[str, pa.Scalar]) -> Sheet:
-    """`of_folders` has the columns that the file's folders stand for. One in the file itself comes before them."""
+    """Reads the wanted columns of a file. Those that its folders stand for are added, unless the file has them."""
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             stored, rows = file.schema_arrow.names, file.metadata.num_rows
@@ -104,12 +104,12 @@ def _parquet_sheet(path: Any, request: ColumnRequest, of_folders: Mapping[str, p
     return Sheet(path, chosen, lambda row: f"row {row + 1}")
 
 
-def _joined(pile: Pile, name: str) -> pa.Array:
-    pieces = [p.cast(p.type.value_type) if pa.types.is_dictionary(p.type) else p for p in pile.pieces(name)]
+def _joined(stack: SheetStack, name: str) -> pa.Array:
+    pieces = [p.cast(p.type.value_type) if pa.types.is_dictionary(p.type) else p for p in stack.pieces(name)]
     try:
         joined = pa.concat_tables([pa.table({name: piece}) for piece in pieces], promote_options="permissive")
     except pa.ArrowException:
-        types = {str(piece.type): sheet.path for piece, sheet in zip(pieces, pile.sheets, strict=True)}
+        types = {str(piece.type): sheet.path for piece, sheet in zip(pieces, stack.sheets, strict=True)}
         found = " and ".join(f"{kind} in {path}" for kind, path in types.items())
         raise DataError(f"Column {name!r} is {found}. Give it the same type in all files.") from None
     column = joined[name].combine_chunks()
@@ -148,6 +148,7 @@ def _array(column: pa.Array, dtype: np.dtype | None, error: Any) -> np.ndarray:
 
 
 def _first_that_fails(column: pa.Array, kind: pa.DataType) -> int:
+    """Finds by bisection the first row that cannot be cast."""
     start, end = 0, len(column)
     while end - start > 1:
         middle = (start + end) // 2

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from keras_fed.data.examples import folded
 from keras_fed.data.files import partitions
 from keras_fed.data.grouping import Roles
-from keras_fed.data.names import composed
+from keras_fed.data.names import composed, folded
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, suggestion
 
 MAX_COLUMNS = 50_000
@@ -40,7 +39,7 @@ class ColumnRequest:
         return list(dict.fromkeys([*(self.columns or ()), *self.roles.required(), *self.dtypes]))
 
     def dtype(self, name: str) -> np.dtype | None:
-        """`object` stands for text."""
+        """Returns the dtype that the user gave a column, with `object` for text, or None."""
         given = self.dtypes.get(name)
         try:
             dtype = None if given is None else np.dtype(object if given in (str, "str", "string") else given)
@@ -53,7 +52,7 @@ class ColumnRequest:
         return dtype
 
     def positions(self, header: Sequence[str], where: str, hint: str = "") -> dict[str, int]:
-        """The columns to read, under the names that they get. Case and spaces around a name do not matter."""
+        """Returns the position of each column to read, by the name that it gets. Case and outer spaces are ignored."""
         if len(header) > MAX_COLUMNS:
             raise DataError(
                 f"{where}: there are {len(header):,} columns, and the limit is {MAX_COLUMNS:,}. Use sparse data."
@@ -78,7 +77,7 @@ class ColumnRequest:
 
 
 def _position(name: str, alike: list[int], header: list[str], where: str, hint: str) -> int:
-    """Of the columns whose names are alike, the one that is spelled just so, or else the only one."""
+    """Returns the position of a column: among those whose names are alike, the exact match or else the only one."""
     matches = [at for at in alike if header[at] == name] or alike
     if not matches:
         raise DataError(
@@ -99,7 +98,7 @@ class Sheet:
     place: Callable[[int], str]  # says where a row stands in the file
 
 
-class Pile:
+class SheetStack:
     """The rows of several files, one after the other."""
 
     def __init__(self, sheets: Sequence[Sheet]) -> None:
@@ -118,10 +117,11 @@ class Pile:
         self._columns = [_by_name(sheet.table) for sheet in sheets]
 
     def pieces(self, name: str) -> list[pa.ChunkedArray]:
-        """The column in each file."""
+        """Returns one column of each file."""
         return [columns[name if name in columns else folded(name)] for columns in self._columns]
 
     def error(self, row: int, name: str, problem: str) -> DataError:
+        """Returns an error that says in which file and line a row stands."""
         file = int(np.searchsorted(np.cumsum(self.sizes), row, side="right"))
         sheet = self.sheets[file]
         return DataError(f"{sheet.path}, {sheet.place(row - sum(self.sizes[:file]))}, column {name!r}: {problem}")
@@ -131,7 +131,7 @@ class Pile:
         return self.error(row, name, f"the {what} is missing. Fill it in, or delete the row.")
 
     def clients_by_file(self) -> tuple[np.ndarray, list[str]]:
-        """For each row the number of its file, and each file's name without its endings."""
+        """Returns the number of each row's file, and each file's name without its endings."""
         ids = [composed(pathlib.Path(sheet.path.name.removesuffix(".gz")).stem) for sheet in self.sheets]
         first: dict[str, Sheet] = {}
         for name, sheet in zip(ids, self.sheets, strict=True):
@@ -141,7 +141,7 @@ class Pile:
 
 
 def _by_name(table: pa.Table) -> dict[str, pa.ChunkedArray]:
-    """Each column under its name, and under its folded name unless an earlier column has that."""
+    """Returns each column under its name, and also under its folded name unless an earlier column has that."""
     columns = dict(zip(table.column_names, table.columns, strict=True))
     for name, column in list(columns.items()):
         columns.setdefault(folded(name), column)
@@ -149,7 +149,7 @@ def _by_name(table: pa.Table) -> dict[str, pa.ChunkedArray]:
 
 
 def find(path: Any, endings: tuple[str, ...], partitioned: bool = False) -> list[pathlib.Path]:
-    """A file, those that match a glob, or those in a folder. One that has none may be `partitioned` into folders."""
+    """Returns the files that `path` means: one file, a glob's matches, or a folder's, also from its partitions."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"`path` must be a file, a glob or a folder. Received: {path!r}.")
     place = pathlib.Path(path).expanduser()
@@ -172,5 +172,5 @@ def _ending_in(endings: tuple[str, ...], files: Iterable[pathlib.Path]) -> list[
 
 
 def _visible(files: Iterable[pathlib.Path]) -> list[pathlib.Path]:
-    """In order, less hidden files and the lock files of Excel."""
+    """Returns the files in sorted order, without hidden files and Excel's lock files."""
     return sorted(file for file in files if file.is_file() and not file.name.startswith((".", "~$")))

@@ -1,4 +1,4 @@
-"""One delimited text file to columns of strings. pyarrow parses it; a slower pass says where a fault is."""
+"""Parses a delimited text file into columns of strings with pyarrow. After a fault, a slower pass finds its line."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class TextFile:
             self._shorten_delimiter()
 
     def _shorten_delimiter(self) -> None:
-        """The parsers split at a single byte, so one that no text holds stands in for the delimiter."""
+        """Replaces a long delimiter by a control character, since the parsers split at a single byte."""
         rows = self._data[self._start :]
         if UNIT_SEPARATOR.encode() in rows:
             raise DataError(
@@ -82,7 +82,7 @@ class TextFile:
         return Sheet(self._path, chosen.take(kept), lambda row: self._place(int(kept[row])))
 
     def _examples_among(self, columns: list[pa.ChunkedArray]) -> np.ndarray | None:
-        """The rows that are neither totals nor the header again, as in files that were joined. None for all."""
+        """Returns the rows that are neither totals nor repeats of the header, or None if that is all of them."""
         is_header = pc.equal(columns[0], self._header[0].strip())
         for name, column in zip(self._header[1:], columns[1:], strict=True):
             if not pc.any(is_header).as_py():
@@ -101,7 +101,7 @@ class TextFile:
         return kept if len(kept) < len(is_header) else None
 
     def _columns(self) -> list[pa.ChunkedArray]:
-        """All values, without the spaces round them unless those are inside quotes."""
+        """Returns all values by column, without the spaces around them unless those are inside quotes."""
         has_quotes = b'"' in self._data
         columns = [] if b' "' in self._data else self._parse().columns
         guards = has_quotes and not (columns and all(c.equals(pc.utf8_trim_whitespace(c)) for c in columns))
@@ -116,7 +116,10 @@ class TextFile:
         return [pc.utf8_trim(column, _GUARD) for column in columns] if guards else columns
 
     def _guard_quoted_spaces(self) -> None:
-        """pyarrow does not say which values were quoted, and takes a quote after a space for a part of the value."""
+        """Removes spaces outside quotes, and puts `_GUARD` around quoted values whose spaces must survive trimming.
+
+        pyarrow does not say which values were quoted, and takes a quote after a space for a part of the value.
+        """
         ends, spaces = re.escape(self._separator) + r"\r\n", " \t".replace(self._separator, "")
         quoted = rf'(?<![^{ends}])[{spaces}]*"([^"]*(?:""[^"]*)*)"[{spaces}]*(?![^{ends}])'
 
@@ -150,7 +153,7 @@ class TextFile:
             raise DataError(f"{self._path} cannot be read ({str(error)[:200]}). Check its quotes.") from None
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """The rows that are not empty, each with its line. This is slow, and used only to say where something is."""
+        """Yields the rows that are not empty, each with its line number. This is slow, and only serves messages."""
         limit = csv.field_size_limit(MAX_LINE_BYTES)
         reader, line = csv.reader(self._lines(self._start), delimiter=self._separator, strict=True), 0
         try:

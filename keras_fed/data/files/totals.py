@@ -1,4 +1,4 @@
-"""Finds the rows of a spreadsheet that sum up other rows, and so are no examples."""
+"""Finds the rows of a spreadsheet that are totals of other rows, and so are not examples."""
 
 import functools
 import re
@@ -21,11 +21,11 @@ _SPELLINGS = [case(word) for word in _WORDS for case in (str.lower, str.upper, s
 _SUMMARY = rf"{_TOTAL}|\b(sub-?)?totals?\b|^(average|mean|ergebnis|all|overall):?$"
 _SPREADSHEET_ROWS = 2**20
 _FOOTER_ROWS = 4  # a total may have notes or other statistics below it
-_UNLIKELY = 4  # the evidence from which a row is hardly a sum by chance
+_UNLIKELY = 4  # with this much evidence, a row is unlikely to be a sum by chance
 
 
 def rows_in(columns: Sequence[pa.ChunkedArray], error: Callable[[int, int, str], DataError]) -> list[int]:
-    """The rows that are called totals, and whose numbers are the sums of others.
+    """Returns the rows that are called totals, and whose numbers are the sums of other rows.
 
     Where only one of the two holds, it raises `error(row, column, problem)`.
     """
@@ -64,7 +64,7 @@ def rows_in(columns: Sequence[pa.ChunkedArray], error: Callable[[int, int, str],
 
 
 def _may_name_totals(column: pa.ChunkedArray) -> bool:
-    """A quick look, since a search of every cell would be slow."""
+    """Returns whether a column may hold a word such as "Total". This avoids a slow search of every cell."""
     ends = [column[row].as_py() for row in (0, -1)]
     if any(re.search(_SUMMARY, text) for text in ends):
         return True
@@ -72,12 +72,12 @@ def _may_name_totals(column: pa.ChunkedArray) -> bool:
 
 
 def _is_key(numbers: np.ndarray) -> bool:
-    """Whether a column numbers the rows from 0 or has one value in all, such as a year, so that nobody sums it."""
+    """Returns whether nobody would sum this column: it numbers the rows from 0, or has one value, such as a year."""
     return bool((numbers == numbers[0]).all() or (numbers == np.arange(len(numbers))).all())
 
 
 def _sums_up(numbers: np.ndarray, rows: np.ndarray) -> tuple[bool, bool]:
-    """Whether these rows hold sums, and whether they hold sums or means that are hardly so by chance.
+    """Returns whether these rows hold sums, and whether they hold sums or means that are unlikely to be chance.
 
     Each may be of all the other rows, or of those between it and the total before it or after it.
     """
@@ -98,7 +98,7 @@ def _sums_up(numbers: np.ndarray, rows: np.ndarray) -> tuple[bool, bool]:
 
 
 def _covers_rest(columns: Sequence[np.ndarray], rows: np.ndarray) -> bool:
-    """Whether the rows below the last total are in it."""
+    """Returns whether the last total includes the rows below it."""
     for numbers in columns:
         total, below = numbers[rows[-1]], _finite(numbers[rows[-1] + 1 :])
         if np.isfinite(total) and below.any() and _is_close(total, _finite(np.delete(numbers, rows)).sum()):
@@ -107,9 +107,9 @@ def _covers_rest(columns: Sequence[np.ndarray], rows: np.ndarray) -> bool:
 
 
 def _unnamed_total(columns: Sequence[pa.ChunkedArray], numbers_of: Callable[[int], np.ndarray], row: int) -> int | None:
-    """A column that shows a row to be a total by its numbers alone, if all of those are sums.
+    """Returns a column whose number shows that a row is a total, or None unless all the row's numbers are sums.
 
-    Those of the first row are to be the sums of all below it, and those of any other of all above it.
+    The first row is compared with all rows below it, and any other with all rows above it.
     """
     summed, addends = [], []
     for at, column in enumerate(columns):
@@ -131,13 +131,13 @@ def _finite(numbers: np.ndarray) -> np.ndarray:
 
 
 def _is_close(written: float, exact: float) -> bool:
-    """Whether a number is another one, rounded to as many decimals as it has, or to a float's precision."""
+    """Returns whether `written` is `exact`, rounded to the decimals that it has or to a float's precision."""
     decimals = len(np.format_float_positional(written).partition(".")[2])
     return bool(abs(written - exact) <= max(0.51 * 10.0**-decimals if decimals else 0, 1e-9 * abs(exact)))
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:
-    """NaN stands for all that is no number."""
+    """Parses a column of text as floats, with NaN for whatever is not a number."""
     plain = pc.replace_substring(pc.utf8_ltrim(column, "+"), ",", ".")
     is_number = pc.match_substring_regex(column, values.number_pattern(".,"))
     return pc.if_else(is_number, plain, "nan").cast(pa.float64()).to_numpy()

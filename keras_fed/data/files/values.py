@@ -1,4 +1,4 @@
-"""Columns of strings to typed arrays. What could be read in two ways is refused, not guessed."""
+"""Converts columns of strings to typed arrays. What could be read in two ways is refused, not guessed."""
 
 from __future__ import annotations
 
@@ -33,16 +33,17 @@ def is_gap(text: str) -> bool:
 
 
 def is_value(text: str) -> bool:
-    """Whether this is a number, a date, a boolean or the mark of a gap, and so an odd name for a column."""
+    """Returns whether this is a number, date, boolean or missing value, and so an odd name for a column."""
     has_only_digits = any(map(str.isdigit, text)) and not any(map(str.isalpha, text))
     return has_only_digits or is_number(text) or bool(text and re.match(f"{_MISSING}|^(true|false)$", text))
 
 
 class Strings:
-    """A column as its distinct values, which is all that the patterns need to see.
+    """A column of text, held as its distinct values so that each is matched against a pattern only once.
 
     Attributes:
-        values: Without the spaces round them, which only text keeps.
+        values: The distinct values without surrounding spaces, which only a text column keeps.
+        codes: For each row, the position of its value in `values`.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Strings:
         self.matches = functools.cache(self._matches)
 
     def _blank(self, na_values: Collection[str]) -> None:
-        """Makes gaps of these values. A number also stands for itself with decimals, as -9 does for -9.0."""
+        """Makes these values missing. A number also matches itself with trailing zeros, as -9 does -9.0."""
         marked = pc.is_in(self.values, pa.array(list(na_values), self.values.type)).to_numpy(zero_copy_only=False)
         for text in na_values:
             if number := re.fullmatch(r"(-?\d+)(?:[.,](\d*?)0*)?", text):
@@ -70,7 +71,7 @@ class Strings:
         return pc.match_substring_regex(self.values, pattern).to_numpy(zero_copy_only=False)
 
     def first_row(self, distinct: np.ndarray) -> int | None:
-        """The first row whose value is marked."""
+        """Returns the first row whose value is marked in a mask over the distinct values, or None."""
         return int(distinct[self.codes].argmax()) if distinct.any() else None
 
     def refuse(self, distinct: np.ndarray, problem: str) -> None:
@@ -79,13 +80,13 @@ class Strings:
             raise self._error(row, f"{self.values[self.codes[row]].as_py()!r:.80} {problem}")
 
     def is_numeric(self) -> bool:
-        """At least half of the values that are there look like numbers."""
+        """Returns whether at least half of the values that are not missing look like numbers."""
         counts = np.bincount(self.codes, minlength=len(self.values))
         numeric = counts[self.matches(number_pattern(".,")) | self.matches(_GROUPED)].sum()
         return bool(numeric) and 2 * numeric >= counts[~self.matches(_MISSING)].sum()
 
     def _is_boolean(self) -> bool:
-        """All the values that are there say true or false."""
+        """Returns whether all values that are not missing say true or false."""
         spelled = self.matches(_TRUE) | self.matches(_FALSE)
         return bool(spelled.any() and (spelled | self.matches(_MISSING)).all())
 
@@ -95,7 +96,7 @@ class Strings:
         return not (self.is_numeric() or self.matches(_MISSING).all() or self._is_boolean())
 
     def missing(self, dtype: np.dtype | None) -> np.ndarray:
-        """Among text, "NA" is a value like any other."""
+        """Returns a mask of the distinct values that are missing. In a text column, "NA" is an ordinary value."""
         if self._is_text(dtype):
             return pc.equal(self._texts, "").to_numpy(zero_copy_only=False)
         return self.matches(_MISSING)
@@ -104,7 +105,7 @@ class Strings:
         return self._texts.to_numpy(zero_copy_only=False)[self.codes]
 
     def spellings(self) -> dict[int | None, str] | None:
-        """For a column of whole numbers and gaps, its part of `Table.spellings`. None if that cannot hold it."""
+        """Returns the column's entry for `NamedColumns.spellings`, or None unless it has only whole numbers."""
         whole, gaps = self.matches(_WHOLE), self.matches(_MISSING)
         if not (whole | gaps).all():
             return None
@@ -123,6 +124,7 @@ class Strings:
         return None if clashes else {number: text for number, text in spelt.items() if text != str(number)}
 
     def convert(self, dtype: np.dtype | None, mark: str) -> np.ndarray:
+        """Returns the column as an array of `dtype`, or of the type that its values have, with the decimal `mark`."""
         if self._is_text(dtype):
             return self.text()
         missing = self.matches(_MISSING)
@@ -167,7 +169,7 @@ class Strings:
 
 
 def decimal_mark(columns: Iterable[Strings], delimiter: str) -> str:
-    """The mark that the file's numbers use. "1,234" and "1.234" prove nothing, as the mark may group thousands."""
+    """Returns the file's decimal mark. "1,234" and "1.234" prove nothing, as their mark may separate thousands."""
     numeric = [column for column in columns if column.is_numeric()]
 
     def having(mark: str, column: Strings, doubtful: bool) -> Any:

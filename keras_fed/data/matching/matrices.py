@@ -1,4 +1,4 @@
-"""Joins the named columns of a table or DataFrame into one matrix."""
+"""Joins the named columns of a DataFrame or file into one matrix."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def holds_dates(values: Any) -> bool:
 
 
 def features(table: Any, declared: ColumnSpec | None) -> dict[Any, Any]:
-    """The columns that go into the matrix: not the client's id, nor dates if the model has no room for them."""
+    """Returns the columns that go into a matrix: all but the client's id, and but dates if the input is too narrow."""
     if isinstance(table, NamedArray):
         return table.by_name()
     client = table.client if isinstance(table, NamedColumns) else None
@@ -55,7 +55,7 @@ def features(table: Any, declared: ColumnSpec | None) -> dict[Any, Any]:
 
 
 def join(place: str, table: Mapping[Any, Any], fixed: tuple[str, ...] | None) -> tuple[Column, Matrix]:
-    """The columns side by side, in the fixed order. Raises a ValueError that is worded to follow the matrix's name."""
+    """Puts the columns side by side in the fixed order, or raises a ValueError whose text follows the matrix's name."""
     if not table:
         raise ValueError(f"is made of the table's columns, but there is none besides the client's id. {ALL_LABELS}")
     has_rows = examples.length(next(iter(table.values()))) != 0

@@ -12,7 +12,7 @@ def batch_size(
     targets: Mapping[str, int | None],
     hint: Callable[[], Collection[int]],
 ) -> int:
-    """The number of examples in a batch whose arrays have these lengths, which are not all the same.
+    """Returns the number of examples in a batch whose arrays differ in length.
 
     Labels and weights, the `targets`, have one entry per example, and so has at least one input. For a batch that has
     no targets, `hint` gives the numbers that are possible.
@@ -31,6 +31,7 @@ def batch_size(
 
 
 def mismatch(client: Any, lengths: Mapping[str, int | None], advice: str) -> DataError:
+    """Returns the error for a batch whose arrays have lengths that do not go together."""
     found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
     return DataError(
         f"Client {client!r}: every input, label and weight must have the same number of examples, but {found}. Give "

@@ -1,4 +1,4 @@
-"""Raw text or images for a model that brings its own preprocessor, as a KerasHub task does."""
+"""Passes raw text or images through a model's own preprocessor, such as that of a KerasHub task."""
 
 from __future__ import annotations
 
@@ -7,21 +7,20 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_fed.data import columns, examples
+from keras_fed.data import columns, examples, tf_values
 from keras_fed.errors import DataError, gist
 
 _PARTS = "tokenizer", "image_converter", "audio_converter"  # that a preprocessor of KerasHub may have
 
 
 def has_preprocessor(model: keras.Model) -> bool:
-    """Whether the model's `fit` and `predict` pass their data through `preprocess_samples`, outside of the step."""
+    """Returns whether the model's `fit` and `predict` pass data through `preprocess_samples`, outside of the step."""
     return hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", None) is not None
 
 
 def raw_inputs(model: keras.Model, client: Any, x: Any) -> Any:
-    """`x` as the tensors that the preprocessor takes, or None if it is tokenized already."""
+    """Returns `x` as the tensors that the preprocessor takes, or None if it is tokenized already."""
     if examples.is_frame(x) or isinstance(x, examples.NamedColumns):
         client_column = x.client if isinstance(x, examples.NamedColumns) else None
         features = {name: values for name, values in x.items() if name != client_column}
@@ -32,7 +31,7 @@ def raw_inputs(model: keras.Model, client: Any, x: Any) -> Any:
 
 
 def preprocessed(model: keras.Model, client: Any, data: Any) -> Any:
-    """A client's data, or one batch, as the model's step takes it. None if it has no examples."""
+    """Returns a client's data, or one batch, as the model's step takes it, or None if it has no examples."""
     if isinstance(data, list) and all(isinstance(item, str | bytes) for item in data):
         data = (data,)  # two or three texts are not (x, y)
     x, y, weight = examples.unpack(client, data)
@@ -43,9 +42,10 @@ def preprocessed(model: keras.Model, client: Any, data: Any) -> Any:
     parts = raw, _tensors(client, y, "y"), _tensors(client, weight, "sample_weight")
     if not examples.count_examples(client, parts):
         return None
+    refusals: tuple[type[Exception], ...] = ValueError, TypeError, LookupError, *tf_values.value_errors()
     try:
         return model.preprocess_samples(*parts)
-    except (ValueError, TypeError, LookupError, tf.errors.InvalidArgumentError) as error:
+    except refusals as error:
         form = f"the columns {list(raw)}" if isinstance(raw, dict) else "its inputs"
         raise DataError(
             f"Client {client!r}: the model's preprocessor cannot take {form} ({gist(error)}). Give `x` the form that "
@@ -58,8 +58,8 @@ def _holds_text(x: Any) -> bool:
         return any(map(_holds_text, x.values() if isinstance(x, Mapping) else x))
     if isinstance(x, list):
         return not x or _holds_text(x[0])
-    if tf.is_tensor(x):
-        return bool(x.dtype == tf.string)
+    if tf_values.is_tensor(x):
+        return tf_values.holds_text(x)
     if x is None or columns.is_scipy_sparse(x):
         return False
     values = np.asarray(x)
@@ -72,15 +72,14 @@ def _holds_any_text(values: np.ndarray) -> bool:
 
 def _tensors(client: Any, value: Any, name: str) -> Any:
     def convert(array: Any, at: str) -> Any:
-        if tf.is_tensor(array):
+        if tf_values.is_tensor(array):
             return array
         try:
             column = columns.to_column(array)
         except ValueError as error:
             raise DataError(f"Client {client!r}: {at} {error}.") from None
-        values = tf.constant(np.asarray(column.values), tf.string if column.values.dtype == columns.STRING else None)
-        is_uneven = isinstance(column, columns.Sequences)
-        return tf.RaggedTensor.from_row_splits(values, column.starts) if is_uneven else values  # type: ignore[union-attr]
+        row_splits = column.starts if isinstance(column, columns.Sequences) else None
+        return tf_values.constant(np.asarray(column.values), row_splits)
 
     count = len(value) if isinstance(value, list) else None  # to a preprocessor, a list is always one array
     return examples.map_arrays(convert, value, name, count, False)

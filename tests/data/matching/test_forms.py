@@ -36,7 +36,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("build", [pooled, unbuilt])
+@pytest.mark.parametrize("build", [pooled, pytest.param(unbuilt, marks=pytest.mark.slow)])
 def test_dense_forms_even_mixed_among_clients(build):
     clients = id_clients((3, 8, 9, 2, 5, 6))
     mixed = [form(*data) for form, data in zip(FORMS.values(), clients, strict=True)]
@@ -60,7 +60,7 @@ def test_sparse_forms():
     reference.assert_close(ours, dense, 1e-6)
 
 
-@pytest.mark.parametrize("build", [lambda: pooled(length=None), unbuilt])
+@pytest.mark.parametrize("build", [lambda: pooled(length=None), pytest.param(unbuilt, marks=pytest.mark.slow)])
 def test_sequences_are_padded_to_the_longest_of_their_batch(build):
     sequences, y = [np.array([1, 2, 3]), np.array([4]), [5], [6, 7], []], np.arange(5.0)
     batches = [([[1, 2, 3], [4, 0, 0]], [0.0, 1.0]), ([[5, 0], [6, 7]], [2.0, 3.0]), ([[0]], [4.0])]
@@ -69,6 +69,7 @@ def test_sequences_are_padded_to_the_longest_of_their_batch(build):
     reference.assert_close(trained(build, [(sequences, y)], batch_size=2), trained(build, [dataset]), 1e-7)
 
 
+@pytest.mark.slow
 def test_clients_may_be_padded_to_different_lengths():
     clients = [id_clients([5], length)[0] for length in (2, 6, 3)]
     ours = trained(lambda: pooled(length=None), clients)
@@ -92,7 +93,7 @@ class TwoInputs(keras.Model):
         return self.dense(tf.concat(list(inputs), 1))
 
 
-@pytest.mark.parametrize("build", [two_inputs, lambda: compiled(TwoInputs())])
+@pytest.mark.parametrize("build", [pytest.param(two_inputs, marks=pytest.mark.slow), lambda: compiled(TwoInputs())])
 def test_a_list_is_several_inputs_if_the_model_takes_several(build):
     """The first client's list could as well be its two examples."""
     rng = np.random.default_rng(0)
@@ -136,6 +137,7 @@ class Tagger(keras.Model):
         return self.table(words)[..., 0]
 
 
+@pytest.mark.slow
 def test_lists_of_label_sequences_of_equal_length_are_no_outputs():
     """One sentence, three of length three, and four of length two."""
     sentences = [[np.arange(length) + i for i in range(count)] for count, length in [(1, 5), (3, 3), (4, 2)]]
@@ -149,6 +151,7 @@ def test_lists_of_label_sequences_of_equal_length_are_no_outputs():
         kf.Clients([clients[2]]).split_examples(0.5)
 
 
+@pytest.mark.slow
 def test_one_array_for_two_inputs_does_not_mix_up_those_of_later_clients():
     z, y = np.float32([[1, 2]]), np.float32([1])
     by_name = [({"b": z, "a": z}, y), ({"b": z + 5, "a": z}, y)]

@@ -37,7 +37,7 @@ def federated(model):
     return kf.FederatedModel.from_keras(model, aggregation="mean")
 
 
-@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("reduce", [pytest.param("sum", marks=pytest.mark.slow), "mean"])
 def test_the_loss_predictions_and_exports_have_no_padding_in_them(reduce, tmp_path):
     """A mean of nothing is not finite, so there an empty list is one step of padding, whatever the batch."""
     fed = federated(Bag(getattr(tf, f"reduce_{reduce}")))
@@ -55,6 +55,7 @@ def test_the_loss_predictions_and_exports_have_no_padding_in_them(reduce, tmp_pa
     np.testing.assert_allclose(served(inputs_lengths=lengths, inputs_values=values)["output_0"], expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_step_leaves_row_0_alone_also_beside_a_client_with_one_array():
     fed = federated(Bag())
     fed.fit([(np.array([[1, 2]]), Y[1:2]), ([np.array([1]), np.array([2, 3, 4])], Y[1:3])], verbose=0)
@@ -64,7 +65,7 @@ def test_a_step_leaves_row_0_alone_also_beside_a_client_with_one_array():
     assert fed.plan[0].sparse
 
 
-@pytest.mark.parametrize("kind", ["masked", "recurrent"])
+@pytest.mark.parametrize("kind", ["masked", pytest.param("recurrent", marks=pytest.mark.slow)])
 def test_masks_and_recurrent_layers_keep_their_padding(kind):
     last = keras.layers.GlobalAveragePooling1D() if kind == "masked" else keras.layers.SimpleRNN(1)
     fed = federated(Layers(keras.layers.Embedding(8, 1, mask_zero=kind == "masked"), last))

@@ -12,7 +12,7 @@ import tensorflow as tf
 import keras_fed as kf
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.core.task import Batching, Task
-from keras_fed.data import examples, names
+from keras_fed.data import datasets, examples, names
 from keras_fed.data.batches.collation import Collation
 from keras_fed.data.columns import NamedArray
 from keras_fed.errors import DataError
@@ -181,7 +181,7 @@ def dataset(class_names):
     "send",
     [
         lambda data: data,
-        lambda data: examples.ReadDataset.of("c", data.prefetch(1)),
+        lambda data: datasets.ReadDataset.of("c", data.prefetch(1)),
         lambda data: data.unbatch().filter(lambda x, y: y >= 0).cache().shuffle(2).batch(1).prefetch(1),
         lambda data: data.map(lambda x, y: (x / 2, 0.9 * tf.one_hot(y, 2), tf.gather([1.0, 2.0], y)), 2).take(1),
         lambda data: tf.data.Dataset.zip((data.map(lambda x, _: x), data.map(lambda _, y: y))),
@@ -189,7 +189,10 @@ def dataset(class_names):
         lambda data: data.concatenate(data).map(lambda x, y: {"x": x, "y": y}).map(dict),
     ],
 )
-@pytest.mark.parametrize("classes, difference", [(["dog"], r"it lacks \['cat'\]"), (["dog", "cat"], "order differs")])
+@pytest.mark.parametrize(
+    "classes, difference",
+    [(["dog"], r"it lacks \['cat'\]"), pytest.param(["dog", "cat"], "order differs", marks=pytest.mark.slow)],
+)
 def test_datasets_must_agree_on_the_numbers_of_their_classes(send, classes, difference):
     adapter = DataAdapter(linear())
     for agreeing in ["cat"], ["cat", "dog"], ["cat"]:

@@ -99,7 +99,15 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize(("form", "eager"), [*((form, False) for form in FORMS), ("pydataset", True)])
+@pytest.mark.parametrize(
+    ("form", "eager"),
+    [
+        ("dataset", False),
+        pytest.param("pydataset", False, marks=pytest.mark.slow),
+        pytest.param("collate", False, marks=pytest.mark.slow),
+        ("pydataset", True),
+    ],
+)
 def test_shared_negatives_train_as_by_hand_and_count_as_no_examples(form, eager):
     weights, loss = by_hand()
     fed = kf.FederatedModel.from_keras(make(run_eagerly=eager), aggregation="mean")
@@ -139,6 +147,7 @@ def test_describe_and_split_count_examples_and_keep_shared_inputs_whole():
     assert [(len(y), len(x["user"]), len(x["negatives"])) for x, y in held["a"]._batches] == [(3, 3, 50), (1, 1, 50)]
 
 
+@pytest.mark.slow
 def test_a_run_with_shared_inputs_loads_and_exports(tmp_path):
     fed = kf.FederatedModel.from_keras(make())
     fed.fit(FORMS["pydataset"](), verbose=0)
@@ -168,6 +177,7 @@ def test_collate_gets_a_generator_of_the_seed_the_round_and_the_client():
     assert len(first["a"] | first["b"] | other["a"] | other["b"]) == 16
 
 
+@pytest.mark.slow
 def test_a_worker_draws_the_negatives_that_the_local_engine_draws(tmp_path):
     def collate(chosen, rng):
         return batch(len(chosen), 50, rng)

@@ -23,8 +23,10 @@ def wrapped(model):
     "bad, place",
     [
         ((pd.DataFrame(GAP, columns=["age", "bmi"]), Y), r"the column \['bmi'\] of input"),
-        (tf.data.Dataset.from_tensor_slices((GAP, Y)).batch(1), r"the column \[1\] of input"),
-        ((X, np.float32([1, np.inf])), "y,"),
+        pytest.param(
+            tf.data.Dataset.from_tensor_slices((GAP, Y)).batch(1), r"the column \[1\] of input", marks=pytest.mark.slow
+        ),
+        pytest.param((X, np.float32([1, np.inf])), "y,", marks=pytest.mark.slow),
     ],
 )
 def test_fit_and_evaluate_name_the_client_and_the_column(bad, place):
