@@ -20,9 +20,6 @@ class WorkerLeft(WorkerFailed):
     """The reason why a worker has stopped during a task."""
 
 
-WorkerDeclined = Declined
-
-
 class PostedTask:
     """A task that has been posted to workers. A subclass serves what its kind needs, and reads its results.
 

@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from keras_fed.engines.http.protocol import tasks
-from keras_fed.engines.http.protocol.final_model import FinalFetch
 from keras_fed.engines.http.protocol.wire import Declined, Message, Refusal
 from keras_fed.engines.http.worker.connection import Connection, Unreachable
+from keras_fed.engines.http.worker.final_fetch import FinalFetch
 from keras_fed.engines.http.worker.task_handler import TaskHandler
 from keras_fed.errors import ClientWarning, EngineError, Error, gist
 

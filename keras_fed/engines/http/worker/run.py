@@ -12,12 +12,12 @@ import keras
 from keras_fed.client import preparation
 from keras_fed.core.task import Sampler
 from keras_fed.data.clients import Clients
-from keras_fed.engines.http.protocol.final_model import FinalFetch
 from keras_fed.engines.http.worker.audit import AuditLog
 from keras_fed.engines.http.worker.connection import Connection
 from keras_fed.engines.http.worker.consent import Consent
-from keras_fed.engines.http.worker.lazy_tables import Unallocated
+from keras_fed.engines.http.worker.final_fetch import FinalFetch
 from keras_fed.engines.http.worker.loop import WorkerLoop
+from keras_fed.engines.http.worker.mapped_weights import MappedWeights
 from keras_fed.engines.http.worker.state_store import ClientStateStore
 from keras_fed.engines.http.worker.task_handler import TaskHandler
 from keras_fed.errors import ArgumentError, ArgumentTypeError
@@ -101,7 +101,7 @@ def run_worker(
         "validation_data": None if validation_data is None else _one("validation_data", validation_data),
     }
     patience = checks.number("patience", patience, 0, ends="[]")
-    large = Unallocated(folder) if callable(model) and not hasattr(model, "weights") else None
+    large = MappedWeights(folder) if callable(model) and not hasattr(model, "weights") else None
     with contextlib.closing(Connection(url, token, cafile, insecure, patience, say, log)) as connection:
         built = model if large is None else _made_by(model, large)
         preparation.check(built)
@@ -112,7 +112,7 @@ def run_worker(
         return built if WorkerLoop(connection, handler, final, say).run() else None
 
 
-def _made_by(function: Callable[[], Any], large: Unallocated) -> keras.Model:
+def _made_by(function: Callable[[], Any], large: MappedWeights) -> keras.Model:
     """Calls the function that builds a site's model, without allocating its large weights."""
     checks.function("model", function, "without arguments that returns the model, or the keras.Model itself", 0)
     with large.building():

@@ -32,8 +32,8 @@ from keras_fed.engines.http.protocol.wire import Declined, Message
 from keras_fed.engines.http.worker import secure
 from keras_fed.engines.http.worker.connection import Connection
 from keras_fed.engines.http.worker.consent import Consent, describe
-from keras_fed.engines.http.worker.lazy_tables import Unallocated
 from keras_fed.engines.http.worker.lent_model import LentModel
+from keras_fed.engines.http.worker.mapped_weights import MappedWeights
 from keras_fed.engines.http.worker.secret_draws import SecretDraws
 from keras_fed.engines.http.worker.site_executor import SiteExecutor, StoreWeights
 from keras_fed.engines.http.worker.state_store import ClientStateStore
@@ -66,7 +66,7 @@ class TaskHandler:
         custom_objects: Mapping[str, Any],
         states: ClientStateStore,
         consent: Consent,
-        large: Unallocated | None,
+        large: MappedWeights | None,
         seed: int | None,
     ) -> None:
         self._model, self._data, self._seed, self._states = model, data, seed, states
