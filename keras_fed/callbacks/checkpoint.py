@@ -278,7 +278,7 @@ class Checkpoint(Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         rewound = any(getattr(callback, "restore_best_weights", False) for callback in self._callbacks)
-        changed_at_end = rewound or self._server.optimizer.model_holds_averages()
+        changed_at_end = rewound or self._server.weights.holds_averages()
         if self._server.round != self._saved_round or (changed_at_end and self._server.round != self._first):
             self._save()
 

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_fed.errors import ArgumentError
 from keras_fed.saving.checkpoint import client_states
@@ -45,7 +44,7 @@ class BestLocalWeights(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         server, best, kept = self._server, self._stopper.best_weights, getattr(self._stopper, "best_local", None)
-        if best is None or kept is None or not all(map(np.array_equal, server.model.get_weights(), best)):
+        if best is None or kept is None or not server.weights.equal(best):
             return  # Keras 2 goes back only if it has stopped the run
         states, stored = server.state.clients, client_states.unpack_weights(kept["local"])
         ids = server.list_ids.renumbered(kept["listed"])

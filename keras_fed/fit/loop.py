@@ -68,7 +68,7 @@ class Fit:
         preconditions.check_fit(server, self.clients, self.work, rounds)
         best_local_weights.add(server, listeners.all)
         server.start_fit(self.clients, self.work, self.cohorts.min_clients)
-        server.optimizer.begin_fit(server.model)
+        server.weights.begin_fit()
         history = next((c for c in listeners.all if isinstance(c, keras.callbacks.History)), None)
         if history is None:
             history = History()
@@ -92,7 +92,7 @@ class Fit:
                 logs = self._round(server.round, settings, scheduler)
                 if server.model.stop_training:
                     break
-        server.optimizer.end_fit()
+        server.weights.end_fit()
         server.records.end_fit()
         listeners.tell("on_train_end", logs)
         return history

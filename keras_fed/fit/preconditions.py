@@ -16,7 +16,7 @@ from keras_fed.data.clients import Clients
 from keras_fed.data.datasets import is_dataset
 from keras_fed.data.examples import count_examples, lists_are_nests
 from keras_fed.errors import ArgumentError, SettingWarning
-from keras_fed.fit import schedules
+from keras_fed.server import schedules
 from keras_fed.server.server import Server
 from keras_fed.server.setup.local_work import LocalWork
 

@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
-from keras_fed import backends, keras_internals
+from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
-from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.callbacks.callback import MetricsContext
 from keras_fed.data import digest
 from keras_fed.data.clients import Clients
@@ -170,37 +168,28 @@ def _share_data(clients: Clients, validation: Clients) -> bool:
 
 
 class _Controls:
-    """All that a callback can change of a run, as it is now. Holding a variable's value does not copy it."""
+    """A record of all that a callback can change of a run, from before its call. It copies no variable."""
 
     def __init__(self, server: Server, key: TraceKey) -> None:
         self._model = model = server.model
         held = model.optimizer, server.optimizer.given, *keras_internals.other_optimizers(model).values()
         rates = [keras_internals.rate_setting(inner) for optimizer in held for inner in optimizers.inside(optimizer)]
-        self._variables = keras_internals.distinct(
+        variables = keras_internals.distinct(
             [*keras_internals.weights(model), *keras_internals.held_variables(model), *rates]
         )
-        self._values = [tf_internals.read(variable) for variable in self._variables]
+        self._store, self._held = server.weights, server.weights.hold(variables)
         self._stops, self._key = model.stop_training, key
 
     def take_back(self) -> str | None:
-        """Restores the variables and `stop_training`, and says what had been changed."""
-        changed = [(v, was) for v, was in zip(self._variables, self._values, strict=True) if _differs(v, was)]
-        for variable, was in changed:
-            keras_internals.storage(variable).assign(was)
-            backends.active().devices.mirror([variable])
+        """Restores the variables and `stop_training`, and returns what had been changed in words, or None."""
+        changed = self._store.put_back(self._held)
         stops, self._model.stop_training = self._model.stop_training, self._stops
         if changed:
-            return f"set {keras_internals.path(changed[0][0])!r}"
+            return f"set {keras_internals.path(changed[0])!r}"
         if stops != self._stops:
             return "set `stop_training`"
         is_as_before = self._key.is_current() or self._key == TraceKey.of(self._model)
         return None if is_as_before else "changed the model's settings"
-
-
-def _differs(variable: Any, was: Any) -> bool:
-    now, then = np.asarray(backends.active().variables.read(variable)), np.asarray(tf_internals.view(was))
-    is_same_memory = now.ctypes.data == then.ctypes.data
-    return not is_same_memory and now.tobytes() != then.tobytes()
 
 
 class _WatchedLogs(dict[str, Any]):
