@@ -29,8 +29,8 @@ class StepOnModel(Protocol):
     ) -> contextlib.AbstractContextManager[None]:
         """Lends the model to one client, with its `local` weights, and afterwards restores every variable."""
 
-    def start(self, payloads: Mapping[Key, Any], loss_scale: Any) -> None:
-        """Starts the algorithm. `loss_scale` is None, or what `finish` returned when the client last ran."""
+    def start(self, payloads: Mapping[Key, Any], scale: Any) -> None:
+        """Starts the algorithm. `scale` is None, or the loss scale that `finish` returned when the client last ran."""
 
     def __call__(self, batches: PackedBatches, number: int) -> Mapping[str, Any]:
         """Takes a step on one batch, and returns its logs."""

@@ -187,8 +187,8 @@ class PlainStep:
             self._set_rates()
         return self._traces[specs]
 
-    def start(self, payloads: Mapping[Key, tf.Tensor], loss_scale: tf.Tensor | None) -> None:
-        self._first_scale, self._payloads = self._start_loss_scale(loss_scale), payloads
+    def start(self, payloads: Mapping[Key, tf.Tensor], scale: tf.Tensor | None) -> None:
+        self._first_scale, self._payloads = self._start_loss_scale(scale), payloads
         if self._transform is not None:
             self._transform.set_round(self._round)
             self._at_start = self._transform.weights()
