@@ -9,7 +9,6 @@ import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.backends.common import stacks as stacking
-from keras_fed.data.batches import batching
 from keras_fed.errors import ClientWarning, DataError
 from tests import reference
 from tests.models import QUIET, compiled, first_weight, scalar, sgd, towards
@@ -27,7 +26,7 @@ PATHS = {
 
 def on_path(path, model, monkeypatch):
     monkeypatch.setattr(stacking, "is_worthwhile", lambda *_: path == "stacked")
-    monkeypatch.setattr(batching, "_PIECE_BYTES", 1 if path == "pieces" else 2**24)
+    monkeypatch.setattr("keras_fed.data.batches.client_batches.PIECE_BYTES", 1 if path == "pieces" else 2**24)
     model.run_eagerly = path == "plain"
     return kf.FederatedModel.from_keras(model, **PATHS[path])
 

@@ -60,7 +60,7 @@ def test_a_kernels_error_is_a_misfit_wherever_the_kernel_runs(run):
 # By a word of the pattern that must match.
 OWN_FAILURES = [
     ("assertion", assertion),
-    ("NaN", lambda x: tf.debugging.check_numerics(x / 0 * 0, "too large")),
+    ("NaN", lambda x: tf.debugging.check_numerics(tf.sqrt(-x), "too large")),
     ("Inf", lambda x: tf.debugging.check_numerics(x / 0, "too large")),
     ("Traceback", lambda x: tf.numpy_function(fail, [x], tf.float32)),
     ("Traceback", lambda x: tf.py_function(fail, [x], tf.float32)),

@@ -15,7 +15,7 @@ from keras_fed.backends.tensorflow.tf_internals.graphs import (
     unfused,
     vectorized,
 )
-from keras_fed.backends.tensorflow.tf_internals.resources import default_of, was_batched, with_any_batch_size
+from keras_fed.backends.tensorflow.tf_internals.resources import default_of
 from keras_fed.backends.tensorflow.tf_internals.strategies import on_first_replicas, outside_strategy, strategy
 from keras_fed.backends.tensorflow.tf_internals.tensors import assign, empty_handle, read, tensor, view
 from keras_fed.backends.tensorflow.tf_internals.threads import LIMIT_OP, NO_LIMIT, with_thread_limit

@@ -28,7 +28,7 @@ def stacked(examples):
 
 @pytest.mark.parametrize("collate", [None, pytest.param(stacked, marks=pytest.mark.slow)])
 def test_many_epochs_copy_no_more_data_than_a_few(collate, monkeypatch):
-    monkeypatch.setattr(batching, "_PIECE_BYTES", 2**20)
+    monkeypatch.setattr("keras_fed.data.batches.client_batches.PIECE_BYTES", 2**20)
     model = compiled(keras.Sequential([keras.Input((250,)), layers.Dense(1)]), sgd(1e-4))
     fed, client = kf.FederatedModel.from_keras(model, jit_compile=False), (np.ones((500, 250), "f4"), np.ones(500))
     clients = kf.Clients([client], collate=collate)
@@ -77,7 +77,7 @@ def test_a_sampler_and_collate_with_state_are_called_once_for_a_client_in_pieces
 
     found = []
     for piece_bytes in 2**24, 1:
-        monkeypatch.setattr(batching, "_PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr("keras_fed.data.batches.client_batches.PIECE_BYTES", piece_bytes)
         state, clients = np.random.default_rng(0), kf.Clients([[1, 2, 3], [4, 5]], collate=collate)
         fed = kf.FederatedModel.from_keras(model := compiled(Model(), sgd(0.02, momentum=0.5)))
         history = fed.fit(clients, sampler=sampler, verbose=0, **work).history
@@ -86,7 +86,7 @@ def test_a_sampler_and_collate_with_state_are_called_once_for_a_client_in_pieces
 
 
 def test_a_gap_is_a_data_error_for_a_client_in_pieces(monkeypatch):
-    monkeypatch.setattr(batching, "_PIECE_BYTES", 1)
+    monkeypatch.setattr("keras_fed.data.batches.client_batches.PIECE_BYTES", 1)
     fed, labels = kf.FederatedModel.from_keras(scalar(), jit_compile=False), iter([1, 1, np.nan])
     for clients in [towards(1, np.nan)], kf.Clients([[0]], collate=lambda _: towards(next(labels))):
         with pytest.raises(DataError, match="Client 0: there is NaN or infinity in y"):
@@ -116,7 +116,7 @@ def with_negatives():
 def test_a_client_in_pieces_gets_what_it_gets_in_one_call(build, options, work, monkeypatch):
     found = []
     for piece_bytes in 2**24, 1:
-        monkeypatch.setattr(batching, "_PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr("keras_fed.data.batches.client_batches.PIECE_BYTES", piece_bytes)
         keras.utils.set_random_seed(0)
         fed = kf.FederatedModel.from_keras(build(), jit_compile=False, **options)
         history = fed.fit(id_clients(), batch_size=4, verbose=0, **work).history
