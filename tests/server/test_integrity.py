@@ -45,7 +45,14 @@ def test_a_rule_for_tables_objects_to_a_model_without_any(rule):
 
 
 @pytest.mark.parametrize(
-    "parent, row_1", [("Mean", 10 / 4), ("RowMean", 10 / 3), ("Sum", 6), ("HeatCorrected", 10 / 3), ("Median", 3)]
+    "parent, row_1",
+    [
+        pytest.param("Mean", 10 / 4, marks=pytest.mark.slow),
+        ("RowMean", 10 / 3),
+        pytest.param("Sum", 6, marks=pytest.mark.slow),
+        pytest.param("HeatCorrected", 10 / 3, marks=pytest.mark.slow),
+        pytest.param("Median", 3, marks=pytest.mark.slow),
+    ],
 )
 def test_aggregate_overridden_on_a_stock_rule_runs_and_can_call_super(parent, row_1):
     class Doubled(getattr(kf.aggregation, parent)):
@@ -70,7 +77,7 @@ def test_a_rule_that_moves_no_row_of_a_dense_weight_leaves_it_alone():
     assert first_weight(fed.model) == [0]
 
 
-@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_client_with_one_step_trains_under_mixed_precision(eager):
     """At Keras's first loss scale, 2**15, the gradient of 20 overflows float16."""
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros", dtype="mixed_float16")
@@ -123,8 +130,8 @@ class Momentum(kf.aggregation.Rule):
 @pytest.mark.parametrize(
     "options",
     [
-        lambda: {"aggregation": Momentum()},
-        lambda: {"aggregation": methods.Shortest()},
+        pytest.param(lambda: {"aggregation": Momentum()}, marks=pytest.mark.slow),
+        pytest.param(lambda: {"aggregation": methods.Shortest()}, marks=pytest.mark.slow),
         lambda: {"aggregation": methods.Slowing(), "algorithm": kf.algorithms.Scaffold()},
         lambda: {"update_transforms": [kf.updates.TopK(0.5)], "server_optimizer": sgd(1.0, momentum=0.5)},
     ],
@@ -178,6 +185,7 @@ def test_predict_sees_a_new_vocabulary():
     assert fed.predict(np.array(["new"])) == 2
 
 
+@pytest.mark.slow
 @keras3_only
 def test_local_weights_stay_with_their_layer_when_weights_change_places():
     model, clients = pooled(), dict(enumerate(id_clients()))
@@ -214,7 +222,7 @@ def test_a_sparse_client_after_many_dense_ones_gives_the_dense_result(monkeypatc
     assert first_weight(fed.model) == pytest.approx([1 / 3, 1 / 3, 4 / 3, 0, 0, 0])
 
 
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_epoch_end"])
+@pytest.mark.parametrize("hook", [pytest.param("on_train_batch_end", marks=pytest.mark.slow), "on_epoch_end"])
 def test_ctrl_c_loses_no_row_of_a_log(tmp_path, hook):
     fed, interrupt = kf.FederatedModel.from_keras(scalar()), keras.callbacks.Callback()
     setattr(interrupt, hook, lambda *_: fed.round == 3 and signal.raise_signal(signal.SIGINT))
@@ -245,6 +253,7 @@ def test_an_id_from_a_file_name_that_is_not_utf8_gets_its_metrics():
     assert frame["loss"].to_dict() == {"a": 1, "\udcff": 4}
 
 
+@pytest.mark.slow
 def test_aggregate_from_a_mixin_on_a_stock_rule_runs():
     class Doubling:
         def aggregate(self, rows, values, weight):
@@ -270,6 +279,7 @@ def test_an_aggregators_metrics_are_checked_before_the_weights_move():
     assert fed.round == 0 and not first_weight(fed.model).any()
 
 
+@pytest.mark.slow
 def test_heat_is_counted_again_when_the_vocabulary_has_changed():
     ids, words = keras.Input((), dtype="int64"), keras.layers.IntegerLookup(vocabulary=[7, 8])
     model = keras.Model(ids, keras.layers.Embedding(3, 1, embeddings_initializer="zeros")(words(ids)))
@@ -282,7 +292,7 @@ def test_heat_is_counted_again_when_the_vocabulary_has_changed():
         np.testing.assert_allclose(first_weight(model), [0, 1, 1], rtol=1e-6)  # with everyone there, the row mean
 
 
-@pytest.mark.parametrize("seed", [0, 2])
+@pytest.mark.parametrize("seed", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_huge_shrinkage_that_the_rows_almost_cancel_does_not_pass_for_a_small_update(seed):
     table = np.random.default_rng(seed).normal(size=(10, 1)).astype("float32")
 

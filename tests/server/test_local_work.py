@@ -29,7 +29,14 @@ def collated(clients):
     return kf.Clients([list(zip(*data, strict=True)) for data in clients], collate=stack)
 
 
-@pytest.mark.parametrize("form", [list, lambda clients: list(map(as_dataset, clients)), collated])
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        pytest.param(lambda clients: list(map(as_dataset, clients)), marks=pytest.mark.slow),
+        pytest.param(collated, marks=pytest.mark.slow),
+    ],
+)
 def test_steps_go_round_a_small_client_and_stop_within_a_large_one(form):
     small, large = towards(8, 8, 16), towards(8, 8, 8, 8, 8, 8, 100, 100, 100)
     weight, history = trained(form([small, large]), local_steps=3, batch_size=2)
@@ -38,6 +45,7 @@ def test_steps_go_round_a_small_client_and_stop_within_a_large_one(form):
     assert history["loss"] == [pytest.approx((2 * 64 + 144 + 2 * 4 + 2 * (64 + 16 + 4)) / 11)]
 
 
+@pytest.mark.slow
 def test_as_many_steps_as_two_epochs_give_the_same_bits():
     results = []
     for fit in {"local_epochs": 2}, {"local_steps": 6}:
@@ -48,7 +56,7 @@ def test_as_many_steps_as_two_epochs_give_the_same_bits():
     reference.assert_same_bits(*results)
 
 
-@pytest.mark.parametrize("name", ["local_epochs", "local_steps"])
+@pytest.mark.parametrize("name", [pytest.param("local_epochs", marks=pytest.mark.slow), "local_steps"])
 @pytest.mark.parametrize("copies, eager", [(1, False), (1, True), (70, False)], ids=["compiled", "plain", "stacked"])
 def test_a_function_gives_each_client_its_own_amount_in_each_round(name, copies, eager):
     clients = {(kind, i): towards(*labels) for kind, labels in {"a": [8], "b": [16] * 3}.items() for i in range(copies)}

@@ -82,6 +82,7 @@ def test_the_clients_of_a_list_are_recognised_by_their_data(tmp_path):
     assert [fed.get_local_weights(i)[0][1] for i in range(3)] == [2, 4, 6]
 
 
+@pytest.mark.slow
 def test_a_list_of_validation_data_goes_with_the_list_that_trains():
     fed = kf.FederatedModel.from_keras(lookup(), local_weights="table", jit_compile=False)
     a, b, held_a, held_b = (pair([1], [label]) for label in (2, 6, 3, 9))
@@ -90,6 +91,7 @@ def test_a_list_of_validation_data_goes_with_the_list_that_trains():
     assert fed.evaluate_clients([held_a, held_b])["loss"].to_dict() == {0: 1, 1: 9}
 
 
+@pytest.mark.slow
 def test_a_list_in_another_order_gets_its_own_state_under_scaffold():
     def weight(order):
         fed, clients = kf.FederatedModel.from_keras(scalar(sgd()), algorithm=kf.algorithms.Scaffold()), [a, b]
@@ -112,6 +114,7 @@ def test_weights_that_a_sampler_sets_are_kept():
     assert [fed.get_local_weights(client)[0][1:3].ravel().tolist() for client in CLIENTS] == [[9, 9], [-2, 9]]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(keras.__version__.startswith("2"), reason="Keras 2 walks a vocabulary to list its layers")
 def test_the_cost_of_a_prediction_does_not_follow_the_vocabulary():
     def calls(size):
@@ -126,7 +129,7 @@ def test_the_cost_of_a_prediction_does_not_follow_the_vocabulary():
     assert calls(20_000) < calls(10) + 10_000
 
 
-@pytest.mark.parametrize("decay", [None, 0.5])
+@pytest.mark.parametrize("decay", [pytest.param(None, marks=pytest.mark.slow), 0.5])
 def test_a_prediction_writes_only_a_few_rows_and_equals_a_model_with_those_weights(decay, monkeypatch):
     """Weight decay moves all rows of the local table, also row 25, which the client has never read."""
     model, x = pooled(rows=1000, optimizer=sgd(weight_decay=decay)), np.array([[0, 1, 25], [2, 2, 25]])
@@ -157,7 +160,7 @@ def test_weights_that_were_set_are_used_trained_and_saved(tmp_path):
     assert again.get_local_weights("ann")[0][3] == 0
 
 
-@pytest.mark.parametrize("run_eagerly", [False, True])
+@pytest.mark.parametrize("run_eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_local_normalization_is_the_same_in_fit_evaluate_and_predict(run_eagerly):
     head = keras.layers.Dense(1, kernel_initializer="ones")
     model = keras.Sequential([keras.Input((1,)), keras.layers.Normalization(name="scale"), head])

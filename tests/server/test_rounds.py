@@ -35,7 +35,17 @@ class Cohorts(kf.callbacks.Callback):
         self.seen.append(list(context.clients.index))
 
 
-@pytest.mark.parametrize("per_round, count", [(None, 10), (3, 3), (0.5, 5), (1, 1), (1.0, 10), (0.01, 1)])
+@pytest.mark.parametrize(
+    "per_round, count",
+    [
+        pytest.param(None, 10, marks=pytest.mark.slow),
+        (3, 3),
+        (0.5, 5),
+        pytest.param(1, 1, marks=pytest.mark.slow),
+        pytest.param(1.0, 10, marks=pytest.mark.slow),
+        pytest.param(0.01, 1, marks=pytest.mark.slow),
+    ],
+)
 def test_cohort_is_a_count_a_fraction_or_everyone(per_round, count):
     cohorts = Cohorts()
     fed = kf.FederatedModel.from_keras(scalar())
@@ -88,7 +98,7 @@ def asserting(**settings):
     )
 
 
-@pytest.mark.parametrize("run_eagerly", [False, True])
+@pytest.mark.parametrize("run_eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "bad, cause",
     [
@@ -105,6 +115,7 @@ def test_a_failing_client_is_named_and_left_out(bad, cause, run_eagerly):
     assert (history["num_clients"], history["num_failed"], history["num_examples"]) == ([2], [1], [4])
 
 
+@pytest.mark.slow
 def test_an_overflow_in_one_row_leaves_the_client_out_of_all_rows():
     fed = kf.FederatedModel.from_keras(lookup(), aggregation="row_mean")
     with pytest.warns(ClientWarning, match="client 1 "):

@@ -46,7 +46,7 @@ def test_workers_get_the_weights_that_the_server_has_at_the_end_in_bounded_piece
     assert store.status().loc[list(workers), "has_final_model"].all()
 
 
-@pytest.mark.parametrize("aggregation", ["auto", "dense"])
+@pytest.mark.parametrize("aggregation", ["auto", pytest.param("dense", marks=pytest.mark.slow)])
 def test_local_weights_are_those_of_the_last_round_that_counted(tmp_path, aggregation):
     def build():
         model = lookup()
@@ -127,7 +127,16 @@ def test_a_model_that_does_not_get_the_final_weights_is_as_it_was(tmp_path, monk
         reference.assert_close([*reference.weights(own), np.array(own(data[0]))], before[client], 0)
 
 
-@pytest.mark.parametrize("then, expected", [("wrap", 2), ("evaluate", 2), ("train", None), ("publish", 2), ("load", 3)])
+@pytest.mark.parametrize(
+    "then, expected",
+    [
+        ("wrap", 2),
+        pytest.param("evaluate", 2, marks=pytest.mark.slow),
+        ("train", None),
+        ("publish", 2),
+        pytest.param("load", 3, marks=pytest.mark.slow),
+    ],
+)
 def test_sites_get_the_run_that_they_trained_and_none_of_several(tmp_path, then, expected):
     def run(model=None, rate=0.25):
         return kf.FederatedModel.from_keras(
@@ -204,7 +213,7 @@ def functional(initializer):
     return keras.Model(ids, keras.layers.Dense(1)(keras.layers.Embedding(2**18, 4, initializer)(ids)))
 
 
-@pytest.mark.parametrize("make", [functional, Unbuilt])
+@pytest.mark.parametrize("make", [pytest.param(functional, marks=pytest.mark.slow), Unbuilt])
 def test_a_function_never_initializes_its_table_and_still_gets_the_final_model(tmp_path, make):
     class Forbidden(keras.initializers.Initializer):
         def __call__(self, shape, dtype=None):

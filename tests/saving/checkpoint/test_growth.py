@@ -185,6 +185,7 @@ def test_other_rows_are_refused_also_where_no_shape_changes(tmp_path):
         kf.FederatedModel.load(path, grow=True)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_a_record_grows_as_far_as_it_can_be_checked(tmp_path, monkeypatch):
     def grown(small, data, large):
         state = archive.read(saved(small, data, tmp_path))
@@ -201,7 +202,7 @@ def test_a_checkpoint_without_a_record_grows_as_far_as_it_can_be_checked(tmp_pat
         grown(compiled(Computed(4, lambda a, b: a % 4)), PAIRS, Computed(8, lambda a, b: a % 8))
 
 
-@pytest.mark.parametrize("run_eagerly", [False, True])
+@pytest.mark.parametrize("run_eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_newcomers_keep_their_vectors_and_other_new_rows_start_afresh(run_eagerly, tmp_path):
     """Sparse or dense, the run goes on like one whose clients were given these whole tables."""
 
@@ -233,7 +234,9 @@ def test_newcomers_keep_their_vectors_and_other_new_rows_start_afresh(run_eagerl
     reference.assert_close(*([run.get_local_weights(client)[0] for client in data] for run in (grown, given)))
 
 
-@pytest.mark.parametrize("rows", [None, 500_000, 600_000])
+@pytest.mark.parametrize(
+    "rows", [pytest.param(None, marks=pytest.mark.slow), pytest.param(500_000, marks=pytest.mark.slow), 600_000]
+)
 def test_large_weights_and_slots_are_read_a_block_at_a_time(rows, tmp_path, monkeypatch):
     monkeypatch.setattr(stored_array, "_BLOCK_BYTES", 2**18)
     monkeypatch.setattr(archive, "_CHUNK", 2**18)

@@ -22,8 +22,8 @@ def kernel(constraint, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        lambda: {"privacy": kf.privacy.GaussianDP(1.0, 1.0, 1e-5)},
-        lambda: {"update_transforms": [kf.updates.Quantize(1)]},
+        pytest.param(lambda: {"privacy": kf.privacy.GaussianDP(1.0, 1.0, 1e-5)}, marks=pytest.mark.slow),
+        pytest.param(lambda: {"update_transforms": [kf.updates.Quantize(1)]}, marks=pytest.mark.slow),
         lambda: {"update_transforms": [kf.updates.GaussianNoise(1.0)], "server_optimizer": sgd(0.5, momentum=0.5)},
     ],
 )
@@ -31,7 +31,9 @@ def test_it_holds_after_noise_and_rounding(options):
     assert kernel("non_neg", **options()).min() == 0
 
 
-@pytest.mark.parametrize("server", [lambda: None, lambda: sgd(1.0, use_ema=True, ema_momentum=0.5)])
+@pytest.mark.parametrize(
+    "server", [lambda: None, pytest.param(lambda: sgd(1.0, use_ema=True, ema_momentum=0.5), marks=pytest.mark.slow)]
+)
 def test_an_average_of_unit_vectors_is_one_again(server):
     assert np.linalg.norm(kernel("unit_norm", server_optimizer=server())) == pytest.approx(1, abs=1e-6)
 

@@ -16,13 +16,17 @@ optimizers = keras.optimizers
 @pytest.mark.parametrize(
     "server, client",
     [
-        (lambda: sgd(0.5), sgd),
-        (lambda: sgd(1.0, clipnorm=0.01), sgd),
+        pytest.param(lambda: sgd(0.5), sgd, marks=pytest.mark.slow),
+        pytest.param(lambda: sgd(1.0, clipnorm=0.01), sgd, marks=pytest.mark.slow),
         (lambda: sgd(1.0, momentum=0.9), sgd),
-        (lambda: optimizers.Adam(0.01, epsilon=1e-3), sgd),
-        (lambda: optimizers.Adagrad(0.1), sgd),
+        pytest.param(lambda: optimizers.Adam(0.01, epsilon=1e-3), sgd, marks=pytest.mark.slow),
+        pytest.param(lambda: optimizers.Adagrad(0.1), sgd, marks=pytest.mark.slow),
         (lambda: optimizers.Adagrad(0.1), lambda: sgd(weight_decay=0.3)),
-        (lambda: optimizers.AdamW(optimizers.schedules.CosineDecay(0.01, 4), weight_decay=0.5, epsilon=1e-3), sgd),
+        pytest.param(
+            lambda: optimizers.AdamW(optimizers.schedules.CosineDecay(0.01, 4), weight_decay=0.5, epsilon=1e-3),
+            sgd,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_equals_the_same_optimizer_on_dense_changes(server, client):
@@ -67,7 +71,15 @@ def test_earlier_reads_of_a_table_keep_their_values():
     assert first_weight(model)[2] == 1 and not earlier.numpy().any() and not copy.any()
 
 
-@pytest.mark.parametrize("server, decay", [(None, None), ("adagrad", None), ("lazy", None), (None, 0.1)])
+@pytest.mark.parametrize(
+    "server, decay",
+    [
+        pytest.param(None, None, marks=pytest.mark.slow),
+        pytest.param("adagrad", None, marks=pytest.mark.slow),
+        ("lazy", None),
+        (None, 0.1),
+    ],
+)
 def test_no_round_copies_a_table(server, decay):
     """A copy would either move the table or keep 160 MB more."""
     server = kf.optimizers.LazyAdam() if server == "lazy" else server
@@ -87,7 +99,7 @@ def test_no_round_copies_a_table(server, decay):
     assert psutil.Process().memory_info().rss - memory < 80e6
 
 
-@pytest.mark.parametrize("aggregation", ["auto", "dense"])
+@pytest.mark.parametrize("aggregation", ["auto", pytest.param("dense", marks=pytest.mark.slow)])
 def test_lazy_adam_leaves_rows_that_did_not_move(aggregation):
     """With both betas at 0.5, a row's first change of 4 has the moments 2 and 8."""
     optimizer = kf.optimizers.LazyAdam(0.1, beta_1=0.5, beta_2=0.5, epsilon=0.0)
@@ -98,6 +110,7 @@ def test_lazy_adam_leaves_rows_that_did_not_move(aggregation):
     assert first_weight(fed.model)[:4] == pytest.approx([0, 0.1, second, 0])
 
 
+@pytest.mark.slow
 def test_lazy_adam_is_adam_while_the_same_rows_move():
     def trained(kind):
         keras.utils.set_random_seed(0)

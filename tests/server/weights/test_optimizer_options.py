@@ -42,6 +42,7 @@ def test_a_fit_ends_on_the_moving_average_and_the_next_goes_on_from_the_trained_
     assert after(fed) == (16 + 12) / 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_has_the_average_and_goes_on_as_one_longer_fit(tmp_path):
     for rounds in 2, 2, 3:
         final = after(averaging(), rounds, callbacks=[kf.callbacks.Checkpoint(tmp_path)])
@@ -50,6 +51,7 @@ def test_a_checkpoint_has_the_average_and_goes_on_as_one_longer_fit(tmp_path):
     assert first_weight(loaded.model) == [final] and after(loaded) == average(4, 6, 7, 7.5)
 
 
+@pytest.mark.slow
 @keras3_only
 def test_averaging_leaves_a_frozen_layer_as_it_is():
     model = compiled(keras.Sequential([keras.Input((1,)), keras.layers.Dense(5), keras.layers.Dense(1)]), sgd(0.01))
@@ -88,7 +90,13 @@ def test_ftrl_starts_from_the_weights():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"global_clipnorm": 100.0}, {"clipvalue": 100.0}, {"clipnorm": 100.0}], ids=lambda s: next(iter(s))
+    "settings",
+    [
+        {"global_clipnorm": 100.0},
+        pytest.param({"clipvalue": 100.0}, marks=pytest.mark.slow),
+        pytest.param({"clipnorm": 100.0}, marks=pytest.mark.slow),
+    ],
+    ids=lambda s: next(iter(s)),
 )
 def test_lazy_adam_stays_lazy_under_clipping(settings):
     server = kf.optimizers.LazyAdam(0.1, **settings)
@@ -97,6 +105,7 @@ def test_lazy_adam_stays_lazy_under_clipping(settings):
     assert first_weight(fed.model)[1] == pytest.approx(0.1, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(optimizers, "MultiOptimizer"), reason="this Keras has none")
 def test_an_optimizer_per_layer_is_lazy_where_it_says_so():
     server = optimizers.MultiOptimizer(optimizers.OptimizerMap(sgd(), {"table.*": kf.optimizers.LazyAdam(0.1)}))
@@ -118,6 +127,7 @@ def test_settings_that_change_between_fits_take_effect_and_the_state_stays(tmp_p
     assert after(fed) == after(kf.FederatedModel.load(tmp_path / "run.kfed")) == 8
 
 
+@pytest.mark.slow
 def test_averaging_that_is_switched_on_later_starts_at_the_weights():
     server = sgd(1.0, ema_momentum=0.5)
     fed = halving(server)
@@ -132,6 +142,7 @@ def test_a_function_as_the_rate_is_called_in_every_round():
     assert after(fed, 2) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(optimizers, "ScheduleFreeAdamW"), reason="this Keras has none")
 def test_a_first_round_that_is_taken_back_leaves_no_copy_of_the_weights():
     fed = halving(optimizers.ScheduleFreeAdamW(0.5))
@@ -152,7 +163,14 @@ class Amplified(kf.aggregation.Rule):
         return rows, np.where(values == 1, np.float32(self.size), values)
 
 
-@pytest.mark.parametrize("server", [optimizers.Adam, kf.optimizers.LazyAdam, optimizers.Adagrad])
+@pytest.mark.parametrize(
+    "server",
+    [
+        pytest.param(optimizers.Adam, marks=pytest.mark.slow),
+        kf.optimizers.LazyAdam,
+        pytest.param(optimizers.Adagrad, marks=pytest.mark.slow),
+    ],
+)
 def test_a_change_whose_square_overflows_leaves_no_trace(server):
     def federation():
         return kf.FederatedModel.from_keras(
@@ -169,7 +187,11 @@ def test_a_change_whose_square_overflows_leaves_no_trace(server):
     reference.assert_same_bits(fed.model.get_weights(), undisturbed.model.get_weights())
 
 
-@pytest.mark.parametrize("server", [lambda: optimizers.Adam(epsilon=0.0), lambda: sgd(3e38)], ids=["0/0", "rate"])
+@pytest.mark.parametrize(
+    "server",
+    [lambda: optimizers.Adam(epsilon=0.0), pytest.param(lambda: sgd(3e38), marks=pytest.mark.slow)],
+    ids=["0/0", "rate"],
+)
 def test_settings_that_would_ruin_the_weights_raise(server):
     fed = kf.FederatedModel.from_keras(lookup(), server_optimizer=server(), jit_compile=False)
     with pytest.raises(RoundError, match="`learning_rate` and `epsilon`"):
@@ -177,6 +199,7 @@ def test_settings_that_would_ruin_the_weights_raise(server):
     assert fed.round == 0 and not first_weight(fed.model).any()
 
 
+@pytest.mark.slow
 def test_momentum_cannot_carry_a_large_change_into_an_overflow():
     model = lookup()
     fed = kf.FederatedModel.from_keras(

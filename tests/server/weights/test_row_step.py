@@ -23,9 +23,13 @@ def small_blocks(monkeypatch):
     "server, client",
     [
         (lambda: optimizers.Adam(0.01, epsilon=1e-3, amsgrad=True), sgd),
-        (lambda: optimizers.Nadam(0.01, epsilon=1e-3), sgd),
-        (lambda: sgd(1.0, momentum=0.9), lambda: sgd(weight_decay=0.3)),
-        (lambda: optimizers.AdamW(optimizers.schedules.CosineDecay(0.01, 4), weight_decay=0.5, epsilon=1e-3), sgd),
+        pytest.param(lambda: optimizers.Nadam(0.01, epsilon=1e-3), sgd, marks=pytest.mark.slow),
+        pytest.param(lambda: sgd(1.0, momentum=0.9), lambda: sgd(weight_decay=0.3), marks=pytest.mark.slow),
+        pytest.param(
+            lambda: optimizers.AdamW(optimizers.schedules.CosineDecay(0.01, 4), weight_decay=0.5, epsilon=1e-3),
+            sgd,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_equals_the_same_optimizer_on_dense_changes(server, client):
