@@ -1,1 +1,1 @@
-"""One round, the state of a run, the global weights and the server optimizer. Not public."""
+"""The server: one round, the state of a run, and the weight store. Start at `round.py`. Not public."""

@@ -1,4 +1,4 @@
-"""The algorithm's part of a round on the server, and the check of what users' code returns there."""
+"""Runs the algorithm's part of a round on the server, and checks the changes that users' code returns there."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -57,7 +57,10 @@ def run(
 
 
 def checked(who: str, change: Any, plan: ModelPlan) -> dict[Key, Change]:
-    """A change of the global weights from users' code. Any weight may be left out, and a table be rows or whole."""
+    """Validates a change of the global weights that users' code has returned, and returns it in the usual types.
+
+    Any weight may be left out, and an embedding table may come as rows or whole.
+    """
     try:
         arrays = named_arrays.flatten(change)
         expected: dict[Key, validation.ExpectedEntry] = {}

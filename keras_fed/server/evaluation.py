@@ -1,4 +1,4 @@
-"""Tasks that go to every client and leave the global weights alone."""
+"""Runs the tasks that go to every client and change no global weight: evaluating, reconstructing, counting readers."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from keras_fed.server.server import Server, heat_of
 def evaluate(
     server: Server, clients: Clients, batch_size: int, per_client: bool, cohort: Sequence[Any] | None = None
 ) -> Report:
+    """Evaluates the model on the `cohort`, or on all clients."""
     if server.records.on_evaluation is not None:
         server.records.on_evaluation(clients)
     task, clients = server.task(Batching(batch_size), training=False), clients._current()
@@ -28,6 +29,7 @@ def evaluate(
 
 
 def reconstruct(server: Server, clients: Clients, batching: Batching) -> Report:
+    """Fits each client's local weights afresh while the global weights stay frozen, and keeps them in the state."""
     if not server.config.local:
         raise ModelError("There are no weights to reconstruct. Name them with from_keras(local_weights=...).")
     task = dataclasses.replace(server.task(batching, training=True), reconstructing=True)
@@ -37,7 +39,7 @@ def reconstruct(server: Server, clients: Clients, batching: Batching) -> Report:
 
 
 def readers(server: Server, clients: Clients) -> list[tuple[str, int, np.ndarray]]:
-    """For each table: its layer, its number of rows, and the number of readers of each row that has any."""
+    """Returns for each table its layer's name, its number of rows, and the number of readers of each row with any."""
     server.start_call()
     failures: list[Failure] = []
     counts = heat_of(server.readings(clients, 32, failures), ["uniform"])["uniform"].rows
@@ -51,7 +53,7 @@ def readers(server: Server, clients: Clients) -> list[tuple[str, int, np.ndarray
 def _of_everyone(
     server: Server, task: Task, clients: Clients, cohort: Sequence[Any], what: str, details: Details
 ) -> Report:
-    """Runs a task that drops nobody who can be reached."""
+    """Runs a task, and raises if a client fails. Real workers that fail are only left out, with a warning."""
     try:
         result = server.run(task, clients, cohort, details)
     finally:

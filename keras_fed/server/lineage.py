@@ -1,4 +1,4 @@
-"""Finds the private rounds that a model's weights have come through, whichever `FederatedModel` ran them."""
+"""Finds the private rounds that have trained a model's weights, whichever `FederatedModel` ran them."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from keras_fed import keras_internals
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.server.weights import table_memory
 
-_HEAD = 256  # entries, by which a copy of a weight is known
+_HEAD = 256  # the number of entries by which a copy of a weight is recognised
 
 _BY_VARIABLE: dict[int, Ledger] = {}  # by `id`, for as long as the variable lives
 _BY_VALUE: dict[int, Ledger] = {}  # by the hash of a value that a round has left in it
-# The values that each ledger is known to cover. Under one key, another run can have the same ones without copying them.
+# The values that each ledger is known to cover. A run with the same noise key can reach them without copying them.
 _OWN: weakref.WeakKeyDictionary[Ledger, set[int | None]] = weakref.WeakKeyDictionary()
 
 
@@ -38,6 +38,7 @@ class Lineage:
                 self._ledger.take_over(other)
 
     def start_fit(self, weights: Sequence[Any]) -> None:
+        """Notes the values from before training, which `moved` leaves out."""
         self._at_start = set(map(_value, weights))
 
     def moved(self, weights: Sequence[Any]) -> None:
@@ -55,7 +56,7 @@ class Lineage:
             _OWN.setdefault(self._ledger, set()).update(map(_value, weights))
 
     def hold(self, weights: Iterable[Any]) -> None:
-        """Has this ledger alone answer for these variables."""
+        """Makes this ledger the only one that covers these variables."""
         is_empty = not self._ledger.rounds()
         for variable in map(keras_internals.storage, weights):
             if is_empty:
@@ -67,7 +68,7 @@ class Lineage:
 
 
 def _value(weight: Any) -> int | None:
-    """A hash of the weight's first entries. None for round numbers, which unrelated models can share."""
+    """Returns a hash of the weight's first entries, or None for round numbers, which unrelated models can share."""
     head = table_memory.first_entries(weight, _HEAD).astype(np.float64)
     is_round = np.allclose(head, head.round(3), rtol=2e-7, atol=0, equal_nan=True)
     return None if is_round else hash(head.tobytes())

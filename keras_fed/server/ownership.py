@@ -25,23 +25,23 @@ WITH_INITIAL_VALUES = "To use the initial values on purpose, wrap the model with
 
 
 def keeps_state(config: Config, training: bool) -> bool:
-    """Whether a client's result depends on what it has kept from earlier rounds."""
+    """Returns whether a client's result depends on what it has kept from earlier rounds."""
     transforms = (as_transform(transform).keeps_state for transform in config.update_transforms)
     return bool(config.local or (training and (payloads.by_name(config.algorithm, ["client"], {}) or any(transforms))))
 
 
 def has_weights(state: ClientState) -> bool:
-    """Whether a client of a run with local weights has its own, here or on its worker."""
+    """Returns whether a client of a run with local weights has its own, here or on its worker."""
     return bool(state.weights or state.version)
 
 
 def untrained(states: States, ids: Iterable[Any]) -> list[bool]:
-    """For each of these clients, whether it still has the initial values of the local weights."""
+    """Returns for each of these clients whether it still has the initial values of the local weights."""
     return [not has_weights(states.get(client, NO_STATE)) for client in ids]
 
 
 def spelling(client: Any) -> str:
-    """An id as text, which is the same for 7, 7.0, "7", "007" and b"7"."""
+    """Returns an id as text, which is the same for 7, 7.0, "7", "007" and b"7"."""
     client = plain_id(client)
     if isinstance(client, tuple):
         return repr([*map(spelling, client)])
@@ -52,7 +52,7 @@ def spelling(client: Any) -> str:
 
 
 def check_fit(clients: Clients, states: States, config: Config, has_workers: bool) -> None:
-    """Raises if training would start again for a client that has something to go on from."""
+    """Raises if a client that has local weights or state would train without them."""
     if keeps_state(config, training=True):
         check_types("clients", clients, states)
     if config.local:
@@ -92,7 +92,7 @@ def check_within_reach(clients: Collection[Any], states: States, has_workers: bo
 
 
 def check_trained(argument: str, clients: Iterable[Any], states: States, training: Collection[Any]) -> None:
-    """Raises if none of these clients has local weights, or is among those that are `training` to get them."""
+    """Raises unless one of these clients has local weights, or is among the `training` ones and so will get them."""
     if any(client in training or has_weights(states.get(client, NO_STATE)) for client in clients):
         return
     raise ArgumentError(
@@ -119,7 +119,7 @@ class _ListedClient:
 
     @property
     def arrays(self) -> tuple[int, ...] | None:
-        """The identities of its arrays, in whatever tuples they are."""
+        """The `id`s of its arrays, however they are nested."""
         return None if self.data is None else tuple(map(id, keras_internals.tree.flatten(self.data)))
 
     @functools.cached_property
@@ -141,8 +141,8 @@ class ListIds:
         """Returns the clients under the ids that they had before. A new one has its position, if that is free.
 
         Args:
-            states: The ids of the clients that keep something.
-            trains: Whether the call gives these clients something to keep.
+            states: The ids of the clients that have local weights or state.
+            trains: Whether the call gives these clients local weights or state.
             beside: For validation data, the ids of the list that the same call trains, in its order. A list of that
                 length has the same clients in the same order, unless its data shows otherwise.
         """
@@ -185,7 +185,7 @@ class ListIds:
                 self._known[i] = _ListedClient(named[i])
 
     def state(self) -> list[list[Any]]:
-        """For a checkpoint: pairs of an id and the digest of that client's data."""
+        """Returns each client's id with the digest of its data, for a checkpoint."""
         self._note_named(only_known=True)
         return [[client, member.digest] for client, member in self._known.items() if member.digest]
 
@@ -210,7 +210,7 @@ class ListIds:
 
 
 def _matched(given: Mapping[int, _ListedClient], known: Mapping[int, _ListedClient]) -> dict[int, int]:
-    """Pairs members that hold the very same arrays, and then those with equal values. Twins keep their order."""
+    """Maps given positions to known ids: by identical arrays, and then by equal values. Equal clients keep order."""
     found: dict[int, int] = {}
     key: Callable[[_ListedClient], Any]
     for key in operator.attrgetter("arrays"), operator.attrgetter("digest"):
@@ -226,7 +226,7 @@ def _matched(given: Mapping[int, _ListedClient], known: Mapping[int, _ListedClie
 
 
 def _completed(found: Mapping[int, int], given: Collection[int], others: Collection[Any]) -> dict[int, int]:
-    """Adds an id for each member without a match: its own if that is free, or else one that nobody has."""
+    """Adds an id for each client without a match: its position if that is free, or else an unused number."""
     taken = set(found.values())
     unused = (i for i in itertools.count() if i not in taken and i not in others and (i in found or i not in given))
     return {i: found[i] if i in found else next(unused) if i in taken else i for i in given}

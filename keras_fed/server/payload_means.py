@@ -1,4 +1,4 @@
-"""The server's side of a payload with `mean_of`: the mean, and the roster of the clients whose terms are in it.
+"""Keeps a payload with `mean_of` on the server: the mean, and a roster of the clients whose terms are in it.
 
 `algorithms/means.py` is the clients' side. All that is kept here is arrays among the run's payloads, so it is saved and
 taken back with them.
@@ -28,7 +28,8 @@ from keras_fed.server.server import Server
 Payloads = Mapping[Key, np.ndarray]
 
 _AWAITED, _COUNTED, _AWAY = range(3)
-# Passes through the population. With its logarithm added, uniform sampling misses anyone that long once in e^10 passes.
+# A silent client is awaited for this many passes through the population, plus the logarithm of its size. Uniform
+# sampling misses some client for that long only once in e^10 passes.
 _PATIENCE = 10
 
 
@@ -41,7 +42,7 @@ class _Roster:
         status: Whether its term is `_COUNTED` in the sums, or is `_AWAITED` and zero so far, or the client is `_AWAY`.
         absence: The passes through the population since its last result.
         departures: How often it has been taken to have left. Each time doubles the patience with it.
-        weight: That of the counted clients together.
+        weight: The total weight of the counted clients.
         divisor: What the sums were divided by to give the means.
     """
 
@@ -75,9 +76,10 @@ class _Roster:
         return found
 
     def part_with(self, gone: np.ndarray) -> bool:
-        """Marks these clients as away, and any that are overdue. Says whether one of them has a term in the sums.
+        """Marks these clients as away, and any that are overdue. Returns whether one of them has a term in the sums.
 
-        One that has come back before gets the benefit of the doubt, so that clients which take turns settle in.
+        A client that has come back before is marked only when it is overdue. Otherwise clients that take turns would
+        keep restarting the means.
         """
         patience = (_PATIENCE + math.log(len(self.codes))) * 2.0**self.departures
         leaving = (gone & (self.departures == 0)) | (self.absence > patience)
@@ -92,13 +94,13 @@ class _Roster:
 
 
 class PayloadMeans:
-    """Keeps the means true through the rounds of one `fit`."""
+    """Keeps the means in line with the population through the rounds of one `fit`."""
 
     def __init__(self) -> None:
         self._population: tuple[Any, np.ndarray] = None, _codes(())  # its ids, and their codes
 
     def before_round(self, server: Server, payloads: Payloads, clients: Clients, batching: Batching) -> Payloads:
-        """The payloads for a round with this population."""
+        """Returns the payloads for a round with this population. The means restart if a counted client has left."""
         declared = payload_arrays.declared(server.config.algorithm)
         averaged = {name: payload for name, payload in declared.items() if payload.mean_of}
         if not averaged:
@@ -118,7 +120,7 @@ class PayloadMeans:
 def after_round(
     plan: Plan, start: Payloads, payloads: Payloads, result: RoundResult, cohort: Sequence[Any]
 ) -> Payloads:
-    """`payloads` with the new means. `start` is as the last round left them."""
+    """Returns `payloads` with the new means. `start` has the payloads as the last round left them."""
     averaged = {key: spec.mean_of for key, spec in plan.payloads.items() if spec.mean_of is not None}
     if not averaged:
         return payloads
@@ -156,6 +158,7 @@ def after_round(
 
 
 def _weighting_of_rule(server: Server, clients: Clients, batching: Batching) -> str:
+    """Returns how `aggregation` weights the clients. Raises if that differs between the algorithm's weights."""
     first, *per_layer = (asked.rule for asked in server.choice.asked())
     if isinstance(first, Rule) and not per_layer:
         return first.weighting

@@ -1,4 +1,4 @@
-"""One client's local weights, as the user reads, sets and predicts with them."""
+"""Lets the user read and set one client's local weights, and predict with them."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ _SMALL_BYTES = 2**22  # of a table that is quicker to write whole than to find t
 
 
 def get(server: Server, client: Any) -> list[np.ndarray]:
+    """Returns copies of the client's local weights."""
     held = trained_state(server, client).weights
     return [np.array(as_whole(held.get(i), server.weights.read(weight))) for i, weight in local_weights(server).items()]
 
 
 def put(server: Server, client: Any, given: Sequence[Any]) -> None:
+    """Checks these values, and stores them as the client's local weights."""
     client, local = _checked_id(server, client), local_weights(server)
     if not all(layer.built for layer in keras_internals.layers(server.model)) and not local:
         raise ModelError("The model has no weights yet. Call fed.build(clients) or fed.fit first.")
@@ -45,9 +47,11 @@ def put(server: Server, client: Any, given: Sequence[Any]) -> None:
 
 @contextlib.contextmanager
 def in_model(server: Server, client: Any, inputs: Any = None) -> Iterator[None]:
-    """For a while, the model has this client's local weights. With `inputs`, it is only to predict on those.
+    """Gives the model this client's local weights until the block ends.
 
-    `client` may be None only if the model's own values are all that there is.
+    Args:
+        client: May be None only if no client has local weights of its own.
+        inputs: If given, the model will only predict on these, so rows that they do not read need not be written.
     """
     if client is None:
         _check_needs_no_client(server)
@@ -86,12 +90,12 @@ def check_evaluable(server: Server, argument: str, clients: Clients, training: C
 
 
 def _are_trainable(server: Server) -> bool:
-    """Whether training gives a client local weights of its own. An unbuilt model is taken to have such."""
+    """Returns whether training changes any local weight. For an unbuilt model, it is assumed to."""
     return not server.model.built or any(weight.trainable for weight in local_weights(server).values())
 
 
 def _differing_rows(server: Server, weight: Any, value: np.ndarray | LocalRows, inputs: Any) -> np.ndarray | None:
-    """The rows in which the client's table differs from the model's, as far as that matters. None: all of them."""
+    """Returns the rows of the client's table that must be written into the model, or None for all of them."""
     if not isinstance(value, LocalRows):
         return None
     if value.scale == 1 and not value.spans:
@@ -104,7 +108,7 @@ def _differing_rows(server: Server, weight: Any, value: np.ndarray | LocalRows, 
 
 
 def _as_kept(server: Server, given: Any, weight: Any) -> np.ndarray | LocalRows:
-    """Of a table that is mostly the model's, only the other rows take memory."""
+    """Returns a value as a client's state holds it. If most rows are the model's, only the others are kept."""
     initial = server.weights.read(weight)
     try:
         value = np.array(given, initial.dtype)
@@ -121,12 +125,13 @@ def _as_kept(server: Server, given: Any, weight: Any) -> np.ndarray | LocalRows:
 
 
 def local_weights(server: Server) -> dict[int, Any]:
-    """The model's local weights, by position."""
+    """Returns the model's local weights, by position."""
     weights = keras_internals.weights(server.model)
     return {i: weights[i] for i in server.config.local(server.model)}
 
 
 def _checked_id(server: Server, client: Any) -> Any:
+    """Returns the id in its plain form. Raises if this server cannot have a client's local weights."""
     server.look_at_model()
     if not server.config.local:
         raise ArgumentError(

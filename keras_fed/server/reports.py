@@ -37,14 +37,14 @@ class Report:
 
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:
-        """If no client has finished, as a private round or `min_clients=0` allows, the model's metrics are NaN."""
+        """The model's metrics and the counts. The metrics are NaN if no client has finished."""
         state, result = self.program.metrics, self.result
         if result.examples:
             return {**state.finalize(result.metrics, result.num_examples), **self.counts}
         return {**{name: v * np.nan for name, v in state.finalize(np.zeros(state.size), 1).items()}, **self.counts}
 
     def per_client(self, ids: Sequence[Any] | None = None) -> Any:
-        """A DataFrame by client id. With `ids`, it has a row for each of those, whether it had examples or not."""
+        """Returns a DataFrame of metrics by client id. Each of the `ids` gets a row, even one without examples."""
         if self.result.pooled_examples:
             raise single_clients("`context.clients`")
         records, state = self.result.records, self.program.metrics
@@ -56,6 +56,7 @@ class Report:
         return frame.assign(num_examples=[records[c].examples if c in records else 0 for c in ids])
 
     def updates(self) -> Any:
+        """Returns a DataFrame with each client's update norm, and its cosine to the aggregate."""
         if self.result.pooled_examples:
             raise single_clients("`context.updates`")
         if self.statistics is None:
@@ -69,7 +70,7 @@ class UpdateStatistics:
     def __init__(self, result: RoundResult, aggregate: Mapping[Key, Change], context: AggregationContext) -> None:
         self._kept, self._aggregate, self._tables = result.kept, aggregate, context.tables
         if self._kept and not all(isinstance(key, int) for key in self._kept[0].updates.changes):
-            _ = self.frame  # shrinkage goes by the tables as they are now, before the server's step
+            _ = self.frame  # at once, since shrinkage is measured on the tables before the server's step
 
     @functools.cached_property
     def frame(self) -> Any:

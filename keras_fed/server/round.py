@@ -19,7 +19,7 @@ from keras_fed.server.state import RunState
 
 @dataclasses.dataclass(frozen=True)
 class RoundSettings:
-    """What a call of `fit` says about each of its rounds."""
+    """The arguments of one call of `fit` that each of its rounds needs."""
 
     sample: Callable[[int], tuple[Clients, Sequence[Any]]]  # for a round: all clients, and the ids of its cohort
     work: LocalWork
@@ -46,7 +46,7 @@ def run_round(server: Server, state: RunState, fit: RoundSettings) -> tuple[RunS
     if not result.examples and server.config.privacy is None:  # a private round adds its noise all the same
         return run_round(server, state, fit) if fit.repeats(result) else _empty_round(state, program, result)
 
-    # 3. Aggregate their updates into one change, on which the algorithm has the last word.
+    # 3. Aggregate their updates into one change, which the algorithm may then alter.
     # The updates were folded into `result.partial` as the clients finished, so this only completes the sum.
     context = server.aggregation_context(plan, result)
     aggregate = server.aggregator(plan).finish(state.aggregator, result.partial, context)
@@ -65,6 +65,6 @@ def run_round(server: Server, state: RunState, fit: RoundSettings) -> tuple[RunS
 
 
 def _empty_round(state: RunState, program: Program, result: RoundResult) -> tuple[RunState, Report]:
-    """Nobody has finished, so nothing moves, not even by the server's momentum."""
+    """Ends a round that no client has finished. No weight moves, not even by the server's momentum."""
     after = dataclasses.replace(state, round=state.round + 1, traffic=state.traffic.after(program.plan, result))
     return after, Report(program, result, reports.counts(result, state.traffic, after.traffic), reports.NoUpdates())

@@ -17,11 +17,11 @@ from keras_fed.plumbing import checks
 from keras_fed.samplers.across import ClientSampler, Population, UniformClients
 from keras_fed.server import reports
 
-_REDRAWS = 1000  # for a cohort with a worker that is present
+_REDRAWS = 1000  # the most draws to find a cohort with a worker that is present
 
 
 class Cohorts:
-    """The cohort of each round of one `fit`."""
+    """Draws the cohort of each round of one `fit`."""
 
     def __init__(self, clients: Clients, sampling: Sampling, seed: int) -> None:
         sampler, per_round = sampling.client_sampler, sampling.clients_per_round
@@ -35,7 +35,7 @@ class Cohorts:
         self._attending: set[Any] = set()  # the workers of the last cohort that were present when it was drawn
         self._prepare(clients)
         while self._store is not None and not (self._store.members() or self._store.refused):
-            self._store.idle(time.monotonic())  # all have left, and `fit` begins with a plan for some worker's data
+            self._store.idle(time.monotonic())  # all workers have left, and `fit` needs one to make its plan
 
     def _prepare(self, clients: Clients) -> None:
         sampler = self._sampler
@@ -63,14 +63,14 @@ class Cohorts:
                 for ahead in range(_REDRAWS if self.known_ahead else 1):
                     if attending := present.intersection(cohort := self(round_index + ahead)):
                         break
-                # Who is present must have no say in a private cohort. Nor is a sampler's choice awaited for ever.
+                # A private cohort must not depend on who is present. Other cohorts are awaited until the deadline.
                 if attending or not cohort or not self._may_grow or time.monotonic() - began > store.deadline:
                     self._attending = attending
                     return clients, cohort
             store.idle(began)
 
     def repeats(self, result: RoundResult) -> bool:
-        """Whether the last round, which nobody has finished, is run again because its workers left while it ran."""
+        """Returns whether to repeat the last round, which nobody finished, because its workers left while it ran."""
         if self._store is None or not self._attending:
             return False
         present = self._store.able_to_train()
@@ -81,11 +81,11 @@ class Cohorts:
 
     @property
     def known_ahead(self) -> bool:
-        """A user's sampler may go by the results so far, so it is asked only when its round begins."""
+        """Whether later cohorts can be drawn now. Not with a user's sampler, which may depend on results so far."""
         return self._draw is not None
 
     def __call__(self, round_index: int) -> Sequence[Any]:
-        """The ids, in an order that depends only on which they are."""
+        """Returns the ids of a round's cohort, in an order that does not depend on how they were drawn."""
         if self._draw is None:
             return self._checked(self._sampler(round_index, self._clients._ids), round_index)
         ids = self._clients._sorted_ids

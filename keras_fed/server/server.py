@@ -1,4 +1,4 @@
-"""What a `FederatedModel` is made of, wired together."""
+"""Wires together the parts of a `FederatedModel`: its state, weights, aggregation and engine."""
 
 from __future__ import annotations
 
@@ -56,10 +56,10 @@ class Server:
     Attributes:
         signature: The form of the data that was last trained on.
         saved_states: The clients' states as the last few checkpoints have them, which workers must still hold.
-        saved_by_file: The same for each save of this process, for as long as its file exists.
-        groups: Those of secure aggregation, if the run has it.
-        front: What jobs go through: the engine's `runner`, or the `SecureRunner` that stands before it.
-        turn: Is held during each call of the user's, so that calls from several threads take turns.
+        saved_by_file: The same for each file that this process has saved, for as long as the file exists.
+        groups: The clients' groups for secure aggregation, if the run has it.
+        front: The runner that gets the jobs: the engine's `runner`, or the `SecureRunner` that wraps it.
+        turn: A lock that each public method holds, so that calls from several threads take turns.
     """
 
     def __init__(self, model: keras.Model, config: Config, engine: Engine, adapter: DataAdapter | None = None) -> None:
@@ -77,7 +77,7 @@ class Server:
         needs_tables |= config.secure is not None and config.secure.min_readers != 1
         self.config = dataclasses.replace(config, dense=self.choice.dense_positions, needs_tables=needs_tables)
         self.cache = TrainerCache(model, self.config, adapter)
-        self._followed = self.cache.key  # the model as it was when its weights' positions were last looked at
+        self._followed = self.cache.key  # describes the model at the last check of its weights' positions
         self.runner = self.front = engine._start(self.cache)
         if self.groups is not None:
             transport = transport_of(engine, self.runner)
@@ -107,14 +107,14 @@ class Server:
         self._follow_weights()
 
     def look_at_model(self) -> None:
-        """Takes note of what has been changed of the model, as by a callback."""
+        """Takes note of changes to the model in the middle of a call, such as a callback makes."""
         if self.cache.may_be_stale():
             self.cache.drop_stale()
         if self._followed is not self.cache.key:
             self._follow_weights()
 
     def derived(self, compute: Callable[[keras.Model, Signature | None], T]) -> T:
-        """Returns `compute(model, signature)`, which is kept until either changes."""
+        """Returns `compute(model, signature)`, which is cached until the model or the signature changes."""
         if self.cache.may_be_stale():
             self.cache.drop_stale()
         key, signature, value = self._derived.get(compute, (None, None, None))
@@ -124,6 +124,7 @@ class Server:
         return value
 
     def start_fit(self, clients: Clients, work: LocalWork, min_clients: int) -> None:
+        """Checks the clients against the run's state, and prepares all that the first round needs."""
         self.start_call()
         ownership.check_fit(clients, self.state.clients, self.config, self.runner.has_workers)
         self.records.start_fit()
@@ -137,11 +138,11 @@ class Server:
             self.groups.check(clients._ids)
 
     def restore(self, state: RunState) -> None:
-        """For a state whose positions are those of the model's weights as they are now."""
+        """Sets the run's state. Its positions must refer to the model's weights in their present order."""
         self.state, self._keyed_by = state, keras_internals.weights(self.model)
 
     def _follow_weights(self) -> None:
-        """Weights change places when LoRA is enabled, and under Keras 2 when a part of a layer is frozen."""
+        """Updates the positions in the state. Enabling LoRA reorders weights, and so can freezing under Keras 2."""
         self._followed = self.cache.key
         positions = new_positions(self._keyed_by, keras_internals.weights(self.model))
         self.restore(self.state if all(old == new for old, new in positions.items()) else self.state.rekeyed(positions))
@@ -156,9 +157,10 @@ class Server:
         return dataclasses.replace(self.task(batching, True), payloads=down, transforms=self.config.update_transforms)
 
     def run(self, task: Task, clients: Clients, cohort: Sequence[Any], details: Details) -> RoundResult:
+        """Has the engine run a task on the cohort, and returns the merged result."""
         job = dataclasses.replace(self._job(task, clients, cohort), details=details)
         with backends.active().devices.apart(self.model), self.cache.running():
-            while True:  # each new start is for a wider form of data, of which there are few
+            while True:  # it restarts only for a more general form of data, and there are few of those
                 try:
                     result = self.front.run(job)
                     break
@@ -169,12 +171,13 @@ class Server:
         return result
 
     def readings(self, clients: Clients, batch_size: int, failures: list[Failure]) -> Iterator[Reading]:
+        """Yields which rows the clients read, without training them."""
         with self._reading(clients, batch_size) as job:
             yield from self.front.readings(job, failures)
 
     @contextlib.contextmanager
     def _reading(self, clients: Clients, batch_size: int) -> Iterator[Job]:
-        """The job in which all clients find the rows that they read."""
+        """Gives the job in which all clients find the rows that they read."""
         task = self.task(Batching(batch_size), training=True)
         try:
             with backends.active().devices.apart(self.model):
@@ -191,6 +194,7 @@ class Server:
     # Aggregation.
 
     def aggregator(self, plan: ModelPlan) -> Aggregator:
+        """Returns the aggregator for this plan and the present round."""
         if self._planned is None or self._planned[0] is not plan:
             self._planned, self.signature = (plan, self.aggregation.for_plan(plan)), plan.signature
         return self._planned[1].for_round(self.state.aggregator)
@@ -202,7 +206,7 @@ class Server:
         )
 
     def count_heat(self, clients: Clients, batching: Batching) -> None:
-        """Counts again for other clients or a changed model, in which the same data may read other rows."""
+        """Counts each row's readers if a rule needs that, and again whenever the clients or the model change."""
         weightings, (data, key) = self.aggregation.needs_heat(), self._heat_counted_for
         if not weightings or (data is clients._data and key == self.cache.key):
             return
@@ -213,7 +217,7 @@ class Server:
             reports.warn("The count of heat", failures)
 
     def select_rows(self, clients: Clients, batching: Batching) -> None:
-        """For `select_rows`: chooses among the rows that are trained, and that no selection has covered yet."""
+        """Chooses the rows that a private run with `select_rows` trains, among those not yet considered."""
         if not self.selected.is_asked_for:
             return
         plan = self.plan()
@@ -239,7 +243,7 @@ class Server:
     # Plans.
 
     def plan(self) -> ModelPlan:
-        """The plan for training the model as it is now, on data like the last that was seen."""
+        """Returns the plan for training the model as it is now, on data of the form that was last seen."""
         if self._planned is not None and self.cache.program_of(self._planned[0]) is not None:
             return self._planned[0]
         signatures = [self.signature] if self.signature else sample_batches.signatures(self.model)
@@ -251,12 +255,12 @@ class Server:
         return plan
 
     def program(self) -> Program:
-        """For a round in which no client has run."""
+        """Returns the training program, for a round in which no client has run and so no result has it."""
         assert self.signature is not None
         return self.cache.program_for(self.signature, self.task(Batching(), training=True))
 
     def build(self, clients: Clients, batching: Batching, first: Sequence[Any] = ()) -> None:
-        """Builds and analyses the model on the first client with examples, looking among `first` first."""
+        """Builds and analyses the model on the first client with examples, trying the ids in `first` before others."""
         failures: list[Failure] = []
         ids = list(itertools.chain(first, clients._sorted_ids)) if first else clients._sorted_ids
         try:

@@ -1,4 +1,4 @@
-"""The state of a run as a value. A round makes a new one, undo goes back to the last, and a checkpoint stores it."""
+"""The state of a run as an immutable value. A round makes a new one, undo keeps the old, and a checkpoint stores it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from keras_fed.plumbing.layered import LayeredDict
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """The bytes of all rounds so far."""
+    """Counts the bytes of all rounds so far, and those that would have travelled if every weight were sent whole."""
 
     download_bytes: int = 0
     upload_bytes: int = 0
@@ -25,16 +25,17 @@ class Traffic:
     served: LayeredDict[None] = dataclasses.field(default_factory=LayeredDict)  # who holds the frozen dense weights
     shares_read: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of each table, in the last round
     plain_bytes: int = 0  # what a secure run would have taken without secure aggregation
-    unions: Sequence[UnionSize] = ()  # of its last round
+    unions: Sequence[UnionSize] = ()  # of the secure groups in the last round
     since: int = 0  # the first round that is counted
 
     def stored(self, private: bool, round_index: int) -> dict[str, Any]:
-        """For a checkpoint. A private run stores nothing: its cohorts are secret, and their bytes have no noise."""
+        """Returns the counts for a checkpoint. A private run stores none, as they would show its cohorts."""
         traffic = Traffic(since=round_index) if private else self
         names = "download_bytes", "upload_bytes", "dense_bytes", "plain_bytes", "since"
         return {**{name: getattr(traffic, name) for name in names}, "served": set(traffic.served)}
 
     def after(self, plan: ModelPlan, result: RoundResult) -> Traffic:
+        """Returns the counts with one more round. A frozen dense weight counts once for each client."""
         clients, shared = result.examples, [weight for weight in plan.weights if not weight.local]
         frozen = sum(weight.bytes for weight in shared if not weight.sparse and not weight.changes)
         new = dict.fromkeys(client for client in clients if client not in self.served) if frozen else {}
@@ -55,7 +56,7 @@ class Traffic:
 
 @dataclasses.dataclass(frozen=True)
 class RunState:
-    """All that goes from round to round, but for the weights and the server optimizer, which the `WeightStore` holds.
+    """All that a run carries from round to round, except for what the `WeightStore` holds.
 
     Attributes:
         round: The number of rounds completed.
@@ -71,12 +72,12 @@ class RunState:
     traffic: Traffic = dataclasses.field(default_factory=Traffic)
 
     def rekeyed(self, positions: Mapping[int, int | None]) -> RunState:
-        """For weights in another order."""
+        """Returns the state for reordered weights. `positions` maps each old position to the new one."""
         clients = LayeredDict({client: state.rekeyed(positions) for client, state in self.clients.items()})
         return dataclasses.replace(self, payloads=rekeyed(self.payloads, positions), clients=clients)
 
 
 def new_positions(old: list[Any], new: list[Any]) -> dict[int, int | None]:
-    """For each position among the `old` variables, that of the same variable among the `new`."""
+    """Maps the position of each `old` variable to its position among the `new`, or to None if it is gone."""
     found = {id(variable): i for i, variable in enumerate(new)}
     return {i: found.get(id(variable)) for i, variable in enumerate(old)}

@@ -1,4 +1,4 @@
-"""The plan as users see it: `fed.plan` and `fed.summary()`."""
+"""Describes the plan to users, for `fed.plan` and `fed.summary()`."""
 
 import dataclasses
 import shutil
@@ -56,6 +56,7 @@ def _reason(plan: ModelPlan, weight: ModelWeight) -> str:
 
 
 def text(server: Server) -> str:
+    """Returns the text of `fed.summary()`."""
     plan = server.plan()
     rows = [("Weight", "Shape", "Kind", "Rule", "What travels", "Why")]
     for entry, weight in zip(entries(server, plan), plan.weights, strict=True):
@@ -167,6 +168,7 @@ def _payloads(plan: ModelPlan) -> Iterator[str]:
 
 
 def size(count: float) -> str:
+    """Returns a number of bytes as text, such as "1.5 MB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

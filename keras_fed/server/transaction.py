@@ -1,4 +1,4 @@
-"""Makes a round count whole or not at all."""
+"""Makes a round atomic: if it fails, the run is as it was before."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from keras_fed.server.weights.undo import Undo
 
 
 class Transaction:
-    """A `with` block around one round and what is done with its report.
+    """A `with` block around one round and the callbacks that get its report.
 
     Args:
         undoable: Whether an error after the server's step takes the round back. That costs a copy of what moved.
 
     Attributes:
-        report: The round's, as long as it stands.
+        report: The round's report, or None before the round and after it has been taken back.
     """
 
     def __init__(self, server: Server, undoable: bool) -> None:

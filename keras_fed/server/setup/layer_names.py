@@ -9,6 +9,7 @@ from keras_fed.errors import ArgumentError, suggestion
 
 
 def find_layer(model: keras.Model, key: Any, argument: str) -> Any:
+    """Returns the one layer that is `key` or has that name. `argument` is for the error if there is no such layer."""
     every = keras_internals.layers(model)
     matches = [layer for layer in every if layer is key or layer.name == key]
     if len(matches) == 1:

@@ -1,4 +1,4 @@
-"""The `local_weights` argument: which weights stay on the clients."""
+"""Reads the `local_weights` argument, which says which weights stay on the clients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from keras_fed.server.setup.layer_names import find_layer
 
 
 class LocalChoice:
-    """A `Selection` of the layers, layer names and variables that the user gave."""
+    """The layers, layer names and variables that the user gave. Calling it returns the positions of their weights."""
 
     def __init__(self, model: keras.Model, given: Any) -> None:
         self._model = model
@@ -35,6 +35,7 @@ class LocalChoice:
         return [i for i, weight in enumerate(weights) if id(keras_internals.storage(weight)) in local]
 
     def _variables(self) -> set[int]:
+        """Returns the `id` of each local weight's storage. Raises for an item that the model does not have."""
         found = set()
         for item in self._items:
             if not keras_internals.is_variable(item):

@@ -1,4 +1,4 @@
-"""How long each client trains in a round: the arguments `local_epochs` and `local_steps`."""
+"""Reads `local_epochs` and `local_steps`, which say how long each client trains in a round."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ class LocalWork:
     """The batching of one `fit`. A function of the user's is called on the server, so it works on every engine.
 
     Attributes:
-        batching: If there is a `function`, this has 1 in its place.
+        batching: If there is a `function`, this has 1 as its number of epochs or steps.
+        function: Gives that number from the round and the client's id.
     """
 
     batching: Batching
@@ -41,6 +42,7 @@ class LocalWork:
         return "local_epochs" if self.batching.steps is None else "local_steps"
 
     def in_round(self, index: int, cohort: Sequence[Any]) -> Batching:
+        """Returns the batching for one round, with each client's own amount if there is a function."""
         if (function := self.function) is None:
             return self.batching
         amounts = {c: checked_amount(f"{self.name}({index}, {c!r})", function(index, c)) for c in cohort}

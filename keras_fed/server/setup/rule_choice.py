@@ -1,4 +1,4 @@
-"""The `aggregation` argument: which rule each weight gets."""
+"""Reads the `aggregation` argument, which says which rule each weight gets."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ _RULES: dict[str, type[Rule]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Asked:
-    """One value of `aggregation`."""
+    """One rule that `aggregation` asks for, with whether its weights travel whole, and any clipping around it."""
 
     rule: Rule | Aggregator
     dense: bool = False
@@ -108,7 +108,7 @@ class RuleChoice(Aggregator):
         return [self._default, *self._per_layer.values()]
 
     def custom_rules(self) -> list[Any]:
-        """The user's own objects, whose attributes are state."""
+        """Returns the user's own rules, whose attributes count as state of the run."""
         return [asked.rule for asked in self.asked() if not settings.is_stock(asked.rule)]
 
     def by_readers(self) -> bool:
@@ -145,9 +145,9 @@ class RuleChoice(Aggregator):
         return aggregator
 
     def _named(self) -> dict[int, tuple[Any, Asked]]:
-        """By the `id` of each weight in a named layer: that layer, and what was asked for it."""
+        """Returns, by the `id` of each weight in a named layer, that layer and what was asked for it."""
         chosen = [(find_layer(self._model, key, "aggregation"), asked) for key, asked in self._per_layer.items()]
-        chosen.sort(key=lambda pair: -len(keras_internals.layers(pair[0])))  # the innermost layer has the last word
+        chosen.sort(key=lambda pair: -len(keras_internals.layers(pair[0])))  # so that the innermost layer wins
         return {id(weight): (layer, asked) for layer, asked in chosen for weight in layer.weights}
 
 
@@ -177,7 +177,7 @@ class _Checked(Wrapper):
         return dataclasses.replace(aggregate, update=update)
 
     def _shrinking(self) -> list[int]:
-        """The positions of the tables whose shrinkage has a key of its own in the clients' updates."""
+        """Returns the positions of the tables whose shrinkage has a key of its own in the clients' updates."""
         plan = self.plan
         transformed = [table for table in plan.tables if table.could_be_sparse and plan.config.update_transforms]
         as_rows = {*self.inner.needs_rows(), *(i for table in transformed for i in plan.positions(table))}
@@ -208,7 +208,7 @@ def _rule_for(plan: ModelPlan, weight: ModelWeight, rule: Any) -> Rule:
 
 
 def _check_rules_apply(plan: ModelPlan, asked: Mapping[int, tuple[Any, Asked]]) -> None:
-    """Objects to a rule for tables that gets no weight."""
+    """Raises if a rule for embedding tables would apply to no weight."""
     for layer, each in {id(layer): (layer, each) for layer, each in asked.values()}.values():
         weights = [plan.weights[i] for i, (holder, _) in asked.items() if holder is layer]
         if not isinstance(each.rule, Rule) or not each.rule.tables_only or any(weight.is_table for weight in weights):
@@ -228,7 +228,7 @@ def _check_rules_apply(plan: ModelPlan, asked: Mapping[int, tuple[Any, Asked]]) 
 
 
 def check_payloads(algorithm: Algorithm, aggregation: Any, transforms: Sequence[Any]) -> None:
-    """Refuses a protection of the whole update that the algorithm's payloads would get round."""
+    """Refuses a protection of the whole update that the algorithm's payloads would bypass."""
     if not (uploaded := payloads.uploaded(algorithm)):
         return
     asked = Asked.of("auto" if isinstance(aggregation, Mapping) else aggregation)
@@ -244,7 +244,7 @@ def check_payloads(algorithm: Algorithm, aggregation: Any, transforms: Sequence[
 
 
 def _check_payloads_by_weight(plan: ModelPlan, asked: Mapping[int, tuple[Any, Asked]], rules: PerWeight) -> None:
-    """The same for what only some weights get, which may be none that the algorithm applies to."""
+    """Like `check_payloads`, for protections of single weights. They matter only where the algorithm applies."""
     algorithm = plan.config.algorithm
     for i, (layer, each) in asked.items() if payloads.uploaded(algorithm) else ():
         weight, rule = plan.weights[i], rules.rule_for(i)
@@ -266,7 +266,7 @@ def _bypassed(algorithm: Algorithm, what: str, rule: Any = None) -> ArgumentErro
 
 
 def _has_readers(plan: ModelPlan, weight: ModelWeight, rule: Rule) -> bool:
-    """Whether the weight is a table. Raises if it may be one whose readers the rule cannot use."""
+    """Returns whether the weight is a table. Raises if it may be one whose readers the rule cannot use."""
     if plan.analysis is None:
         problem = f"they cannot be found, since {plan.why_plain}"
     elif weight.table is None:
