@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -66,3 +69,8 @@ def test_operands_that_do_not_go_together():
     ):
         with pytest.raises(kf.Error, match=message):
             kf.sparse.sum(*arguments)
+
+
+def test_importing_it_does_not_load_tensorflow():
+    code = "import sys, keras_fed.sparse; sys.exit('tensorflow' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

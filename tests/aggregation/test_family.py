@@ -82,11 +82,11 @@ class Largest(Rule):
 @pytest.mark.parametrize(
     "rule, row_1, row_2",
     [
-        (Mean("uniform"), 6 / 3, 3 / 3),
-        (RowMean("uniform"), 3, 3),
+        pytest.param(Mean("uniform"), 6 / 3, 3 / 3, marks=pytest.mark.slow),
+        pytest.param(RowMean("uniform"), 3, 3, marks=pytest.mark.slow),
         ("sum", 6, 3),
         ("heat_corrected", 14 / 5 * 10 / 4, 3 / 5 * 10 / 6),
-        (HeatCorrected("uniform"), 6 / 3 * 4 / 2, 3 / 3 * 4 / 2),
+        pytest.param(HeatCorrected("uniform"), 6 / 3 * 4 / 2, 3 / 3 * 4 / 2, marks=pytest.mark.slow),
         ("median", 3, 3),
         (Largest(), 4, 3),
         (Clipped("sum", 2.5), 4.5, 2.5),
@@ -109,7 +109,9 @@ def test_heat_is_counted_once():
     assert len(loads) == 5 + 4
 
 
-@pytest.mark.parametrize("rule, holds", [("median", True), ("trimmed_mean", True), ("mean", False)])
+@pytest.mark.parametrize(
+    "rule, holds", [pytest.param("median", True, marks=pytest.mark.slow), ("trimmed_mean", True), ("mean", False)]
+)
 def test_the_median_holds_against_a_fifth_of_garbage_and_the_mean_does_not(rule, holds):
     honest = [towards(label) for label in np.linspace(0.9, 1.1, 8)]
     fed = kf.FederatedModel.from_keras(scalar(), aggregation=rule)
@@ -117,7 +119,7 @@ def test_the_median_holds_against_a_fifth_of_garbage_and_the_mean_does_not(rule,
     assert (abs(first_weight(fed.model)[0] - 1) < 0.1) == holds
 
 
-@pytest.mark.parametrize("decay", [None, 2.0])
+@pytest.mark.parametrize("decay", [pytest.param(None, marks=pytest.mark.slow), 2.0])
 def test_clipping_bounds_the_whole_update_with_the_shrinkage_of_unread_rows(decay):
     optimizer = functools.partial(sgd, weight_decay=decay)
     model, clients = pooled(optimizer=optimizer()), id_clients()

@@ -17,7 +17,15 @@ def after_round(model, clients, **options):
     return first_weight(model)
 
 
-@pytest.mark.parametrize("rule, moves", [("auto", 0.5), ("mean", 0.5), ("dense", 0.5), ("row_mean", 1)])
+@pytest.mark.parametrize(
+    "rule, moves",
+    [
+        ("auto", 0.5),
+        pytest.param("mean", 0.5, marks=pytest.mark.slow),
+        pytest.param("dense", 0.5, marks=pytest.mark.slow),
+        ("row_mean", 1),
+    ],
+)
 def test_two_equal_clients_move_only_their_rows(rule, moves):
     model = lookup()
     start = np.random.default_rng(0).normal(size=10).astype("float32")
@@ -50,8 +58,15 @@ def row_mean_in_numpy(model, clients, optimizer):
     return (table + np.average(shrinkage, 0, sizes) + remainder * (readers > 0)[:, None]).ravel()
 
 
-@pytest.mark.parametrize("run_eagerly", [False, True])
-@pytest.mark.parametrize("l2, decay", [(None, None), (keras.regularizers.L2(0.2), None), (None, 0.4)])
+@pytest.mark.parametrize("run_eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "l2, decay",
+    [
+        pytest.param(None, None, marks=pytest.mark.slow),
+        (keras.regularizers.L2(0.2), None),
+        pytest.param(None, 0.4, marks=pytest.mark.slow),
+    ],
+)
 def test_row_mean_applies_to_what_is_left_after_the_common_shrinkage(l2, decay, run_eagerly):
     optimizer = functools.partial(sgd, weight_decay=decay)
     model = pooled(table=keras.layers.Embedding(30, 4, embeddings_regularizer=l2), run_eagerly=run_eagerly)
@@ -96,6 +111,7 @@ def test_row_mean_is_refused_where_it_cannot_be_exact(name, reason):
         after_round(case.model, case.clients, aggregation="row_mean")
 
 
+@pytest.mark.slow
 def test_row_mean_is_refused_once_an_optimizer_moves_unread_rows():
     with pytest.raises(ModelError, match=r"does not read.*Ftrl"):
         after_round(
@@ -154,6 +170,7 @@ def test_sparse_equals_dense(population):
     reference.assert_close(trained("auto", *population), trained("dense", *population))
 
 
+@pytest.mark.slow
 @given(populations(), st.sampled_from(["auto", "row_mean"]), st.data())
 def test_the_order_of_clients_does_not_matter(population, rule, data):
     clients, cohorts = population

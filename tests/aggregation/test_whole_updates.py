@@ -29,14 +29,19 @@ def krum(changes, faulty, keep):
 
 
 @pytest.mark.parametrize(
-    "faulty, keep, decay, cohorts", [(0, 1, 0, COHORTS), (0, 2, 3.0, COHORTS), (1, 1, 0, COHORTS[:1])]
+    "faulty, keep, decay, cohorts",
+    [
+        pytest.param(0, 1, 0, COHORTS, marks=pytest.mark.slow),
+        (0, 2, 3.0, COHORTS),
+        pytest.param(1, 1, 0, COHORTS[:1], marks=pytest.mark.slow),
+    ],
 )
 def test_krum_is_its_paper(faulty, keep, decay, cohorts):
     expected = papers.rounds(lambda changes, _: krum(changes, faulty, keep), cohorts=cohorts, decay=decay)
     assert trained(Krum(faulty, keep), decay, cohorts) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("weighting, decay", [("uniform", 0), ("examples", 1.0)])
+@pytest.mark.parametrize("weighting, decay", [pytest.param("uniform", 0, marks=pytest.mark.slow), ("examples", 1.0)])
 def test_the_geometric_median_has_the_least_sum_of_distances(weighting, decay):
     def least(changes, cohort):
         weights = np.take(SIZES, cohort) if weighting == "examples" else np.ones(len(cohort))
@@ -48,6 +53,7 @@ def test_the_geometric_median_has_the_least_sum_of_distances(weighting, decay):
     assert trained(GeometricMedian(weighting), decay) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [Krum(2), GeometricMedian()], ids=["krum", "geometric median"])
 def test_they_hold_against_garbage_of_any_size(rule):
     fed = kf.FederatedModel.from_keras(scalar(), aggregation=rule)
@@ -87,7 +93,7 @@ class Statistics(kf.callbacks.Callback):
         self.frame = context.updates
 
 
-@pytest.mark.parametrize("decay", [0, 2.0])
+@pytest.mark.parametrize("decay", [pytest.param(0, marks=pytest.mark.slow), 2.0])
 def test_the_context_has_each_norm_and_its_cosine_to_the_aggregate(decay):
     trained("mean", decay, COHORTS[1:2], [seen := Statistics()])
     changes = np.array([papers.local_sgd(START, i, decay=decay)[0] for i in COHORTS[1]])

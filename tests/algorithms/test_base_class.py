@@ -8,7 +8,19 @@ import tensorflow as tf
 import keras_fed as kf
 from keras_fed.algorithms import Algorithm, FedAvg, Payload
 from tests import methods
-from tests.models import QUIET, equals_keras, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
+from tests.models import (
+    QUIET,
+    equals_keras,
+    first_weight,
+    id_clients,
+    keras3_only,
+    lookup,
+    pair,
+    pooled,
+    scalar,
+    sgd,
+    towards,
+)
 
 
 def test_it_knows_the_round_and_the_step_and_can_keep_tables_sparse():
@@ -16,6 +28,28 @@ def test_it_knows_the_round_and_the_step_and_can_keep_tables_sparse():
     fed.fit([pair([3, 3], [8, 8])], rounds=2, batch_size=1, **QUIET)
     left = np.prod(1 - 0.5 / np.sqrt([1, 2, 2, 3]))
     assert first_weight(fed.model)[3] == pytest.approx(8 * (1 - left)) and fed.plan[0].sparse
+
+
+@pytest.mark.parametrize("library", ["tensorflow", pytest.param("keras", marks=keras3_only)])
+def test_it_can_be_written_with_tensorflow_ops_or_keras_ops(library):
+    ops = tf if library == "tensorflow" else keras.ops
+
+    class Signs(Algorithm):
+        """Steps by the gradient's sign, and sends its change times the root of its number of steps."""
+
+        def begin(self, weights, payloads, client):
+            return {"steps": ops.zeros(())}
+
+        def gradients(self, gradients, weights, carry, client):
+            carry["steps"] += ops.ones_like(client.steps)
+            return {i: ops.sign(gradient) for i, gradient in gradients.items()}
+
+        def end(self, change, carry, payloads, client):
+            return {i: change[i] * ops.cast(ops.sqrt(carry["steps"]), change[i].dtype) for i in change}, {}
+
+    fed = kf.FederatedModel.from_keras(scalar(), algorithm=Signs())
+    fed.fit([towards(8, 8, 8, 8)], batch_size=1, **QUIET)
+    assert first_weight(fed.model) == [4 * 0.5 * 2]
 
 
 def test_a_subclass_that_says_nothing_of_unread_rows_gets_whole_tables():
@@ -86,7 +120,9 @@ def test_a_mistake_in_it_is_named_and_changes_nothing(methods_by_name, message):
 
 
 @pytest.mark.parametrize(
-    "optimizer", [lambda: keras.optimizers.Adagrad(0.1), lambda: sgd(clipnorm=0.01)], ids=["adagrad", "clipnorm"]
+    "optimizer",
+    [lambda: keras.optimizers.Adagrad(0.1), pytest.param(lambda: sgd(clipnorm=0.01), marks=pytest.mark.slow)],
+    ids=["adagrad", "clipnorm"],
 )
 def test_gradients_that_it_leaves_untouched_train_as_under_fedavg(optimizer):
     class Untouched(Algorithm):

@@ -36,7 +36,7 @@ def scaffold(corrected=1, uniform=False, **settings):
     return x
 
 
-@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_scaffold_is_its_paper_and_sends_tables_whole(eager):
     fed = trained(Scaffold(), eager=eager, aggregation=kf.aggregation.Mean("uniform"))
     assert papers.vector(fed.model) == pytest.approx(scaffold(uniform=True), abs=1e-5)
@@ -45,7 +45,7 @@ def test_scaffold_is_its_paper_and_sends_tables_whole(eager):
     assert numbers == [2 * (ROWS + 1) + 3, 2 * (ROWS + 1) + 2]  # with those by which the mean is kept
 
 
-@pytest.mark.parametrize("aggregation", ["auto", "dense"])
+@pytest.mark.parametrize("aggregation", ["auto", pytest.param("dense", marks=pytest.mark.slow)])
 def test_scaffold_can_leave_tables_sparse_and_uncorrected(aggregation):
     fed = trained(Scaffold(correct_tables=False), sgd(RATE, momentum=0.5), aggregation=aggregation)
     expected = scaffold(corrected=np.arange(ROWS + 1) == ROWS, momentum=0.5)
@@ -54,7 +54,14 @@ def test_scaffold_can_leave_tables_sparse_and_uncorrected(aggregation):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"momentum": 0.9}, {"momentum": 0.5, "nesterov": True}, {"decay": 0.3}], ids=str
+    "settings",
+    [
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"momentum": 0.9}, marks=pytest.mark.slow),
+        {"momentum": 0.5, "nesterov": True},
+        pytest.param({"decay": 0.3}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_fednova_is_its_paper_and_keeps_tables_sparse(settings):
     """Equation 11 of Wang et al. (2020)."""
@@ -66,7 +73,7 @@ def test_fednova_is_its_paper_and_keeps_tables_sparse(settings):
     assert papers.vector(fed.model) == pytest.approx(x, abs=2e-5) and table_of(fed).sparse
 
 
-@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_algorithm_of_ones_own_is_its_paper(eager):
     x, h, g, alpha = START.copy(), 0, np.zeros((len(SIZES), ROWS + 1)), 0.3
     for cohort in COHORTS:

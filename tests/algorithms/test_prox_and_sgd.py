@@ -9,7 +9,7 @@ from tests import reference
 from tests.models import QUIET, first_weight, id_clients, keras3_only, pooled, scalar, sgd, towards
 
 
-@pytest.mark.parametrize("run_eagerly", [False, True])
+@pytest.mark.parametrize("run_eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("algorithm, reached", [(FedAvg(), 0.36), (FedProx(1.0), 0.34), (FedSGD(), 0.2)])
 def test_two_batches_from_zero_towards_one(algorithm, reached, run_eagerly):
     fed = kf.FederatedModel.from_keras(scalar(sgd(0.1), run_eagerly=run_eagerly), algorithm=algorithm)
@@ -18,7 +18,9 @@ def test_two_batches_from_zero_towards_one(algorithm, reached, run_eagerly):
 
 
 @keras3_only
-@pytest.mark.parametrize("algorithm, reached", [(FedProx(1.0), 0.34), (FedSGD(), 0.2)])
+@pytest.mark.parametrize(
+    "algorithm, reached", [pytest.param(FedProx(1.0), 0.34, marks=pytest.mark.slow), (FedSGD(), 0.2)]
+)
 def test_loss_scaling_changes_nothing(algorithm, reached):
     fed = kf.FederatedModel.from_keras(scalar(keras.optimizers.LossScaleOptimizer(sgd(0.1))), algorithm=algorithm)
     fed.fit([towards(1, 1)], batch_size=1, verbose=0)
@@ -26,7 +28,11 @@ def test_loss_scaling_changes_nothing(algorithm, reached):
 
 
 @pytest.mark.parametrize(
-    "optimizer", [lambda: keras.optimizers.Adam(0.01), lambda: sgd(weight_decay=1.0, clipnorm=0.05)]
+    "optimizer",
+    [
+        lambda: keras.optimizers.Adam(0.01),
+        pytest.param(lambda: sgd(weight_decay=1.0, clipnorm=0.05), marks=pytest.mark.slow),
+    ],
 )
 def test_fedprox_equals_keras_with_the_term_in_the_loss_and_keeps_tables_sparse(optimizer):
     model = pooled(optimizer=optimizer())
@@ -64,8 +70,12 @@ def test_fedsgd_is_one_plain_step_on_the_pooled_data():
 @pytest.mark.parametrize(
     "server, reached",
     [
-        (lambda: sgd(1.0, momentum=0.5), [4, 4 + 0.5 * 4]),
-        (lambda: keras.optimizers.Adagrad(1.0, initial_accumulator_value=9.0), [0.8, 0.8 + 3.2 / (25 + 3.2**2) ** 0.5]),
+        pytest.param(lambda: sgd(1.0, momentum=0.5), [4, 4 + 0.5 * 4], marks=pytest.mark.slow),
+        pytest.param(
+            lambda: keras.optimizers.Adagrad(1.0, initial_accumulator_value=9.0),
+            [0.8, 0.8 + 3.2 / (25 + 3.2**2) ** 0.5],
+            marks=pytest.mark.slow,
+        ),
         # The moments are 2 and 8, then 2.5 and 8.5.
         (lambda: keras.optimizers.Adam(1.0, 0.5, 0.5), [1, 1 + 2.5 / 0.75 / (8.5 / 0.75) ** 0.5]),
         # 2 and 18 - 8, then, with a change of 4 - 0.8 ** 0.5 whose square is below 10, as follows.

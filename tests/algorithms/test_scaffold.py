@@ -44,7 +44,7 @@ def after(fed, sites, rounds=30, **fit):
     return first_weight(fed.model)
 
 
-@pytest.mark.parametrize("uniform", [False, True])
+@pytest.mark.parametrize("uniform", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_it_follows_the_population_and_the_rules_weighting(uniform):
     fed = federation(aggregation=Mean("uniform" if uniform else "examples"))
     for sites in [
@@ -63,6 +63,7 @@ def test_a_client_that_is_never_heard_of_again_stops_steering():
     assert after(fed, SITES, 45, client_sampler=lambda *_: ["a", "b", "c"]) == optimum(only("abc"))
 
 
+@pytest.mark.slow
 def test_clients_that_take_turns_in_calls_of_one_round_settle_in():
     fed = federation()
     for names in ["ab", "cd"] * 40:
@@ -70,6 +71,7 @@ def test_clients_that_take_turns_in_calls_of_one_round_settle_in():
     assert weight == optimum(SITES)
 
 
+@pytest.mark.slow
 def test_under_secure_aggregation_and_across_a_save(tmp_path):
     fed = federation(secure=kf.privacy.SecureAggregation(2))
     assert after(fed, SITES) == optimum(SITES)
@@ -79,6 +81,7 @@ def test_under_secure_aggregation_and_across_a_save(tmp_path):
     assert after(loaded, only("ab")) == optimum(only("ab"))
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_workers_that_lack_its_state(tmp_path):
     fed = federation()
     after(fed, only("ab"), 5)
@@ -96,6 +99,7 @@ def test_a_round_at_a_rate_of_zero_changes_nothing_later():
     assert first_weight(paused.model) == first_weight(straight.model)
 
 
+@pytest.mark.slow
 def test_a_client_that_fails_now_and_then_keeps_its_say():
     def flaky(update, context):
         if context.client == "c" and context.round % 3:
@@ -123,6 +127,7 @@ def test_a_protection_that_a_payload_would_get_round_is_refused(algorithm, optio
         kf.FederatedModel.from_keras(papers.model(), algorithm=algorithm, **options).fit(papers.clients(), **QUIET)
 
 
+@pytest.mark.slow
 def test_only_the_rules_of_the_weights_that_it_corrects_have_a_say():
     def train(algorithm, rules):
         fed = kf.FederatedModel.from_keras(papers.model(), algorithm=algorithm, aggregation=rules, jit_compile=False)

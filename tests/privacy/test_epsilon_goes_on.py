@@ -62,6 +62,7 @@ def test_a_save_is_loaded_with_the_rounds_that_came_after_it(tmp_path):
     assert spent(kf.FederatedModel.load(path), clients) == after(6)
 
 
+@pytest.mark.slow
 def test_a_released_ledger_counts_beside_rounds_with_other_noise(tmp_path):
     (tmp_path / "privacy.json").write_text(json.dumps({"version": 1, "released": [["old", 1.0, 1.0, 1]]}))
     assert spent(private(scalar()), callbacks=[kf.callbacks.Checkpoint(tmp_path)]) == after(4 + 1)
@@ -99,6 +100,7 @@ def test_a_checkpoint_has_neither_the_cohort_nor_its_traffic(tmp_path):
         assert json.loads(archive.read("keras_fed.json"))["traffic"]["upload_bytes"] == 0
 
 
+@pytest.mark.slow
 def test_weights_that_are_copied_into_a_trained_model_bring_their_rounds():
     one, other = private(scalar()), private(scalar())
     spent(one, rounds=3), spent(other)

@@ -95,7 +95,10 @@ def crash_in_second_round(seen, model):
     return kf.callbacks.MetricsTransform(watch)
 
 
-@pytest.mark.parametrize("key, new_process", [(None, False), (None, True), (KEY, False)])
+@pytest.mark.parametrize(
+    "key, new_process",
+    [(None, False), pytest.param(None, True, marks=pytest.mark.slow), pytest.param(KEY, False, marks=pytest.mark.slow)],
+)
 def test_a_round_that_is_run_again_has_new_noise_and_both_releases_count(tmp_path, key, new_process):
     def wrap():
         return kf.FederatedModel.from_keras(lookup(50), privacy=GaussianDP(1.0, 5.0, 1e-5, key=key))
@@ -115,6 +118,7 @@ def test_a_round_that_is_run_again_has_new_noise_and_both_releases_count(tmp_pat
     assert [epsilon for _, epsilon in seen] == pytest.approx([accounted(5.0, (1.0, n)) for n in (1, 2, 5)])
 
 
+@pytest.mark.slow
 def test_two_continuations_of_a_checkpoint_share_their_noise_only_if_the_user_passed_a_key(tmp_path):
     for key in None, KEY:
         kf.FederatedModel.from_keras(lookup(50), privacy=GaussianDP(1.0, 1.0, 1e-5, key=key)).save(tmp_path / "a.kfed")

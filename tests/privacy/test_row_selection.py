@@ -63,7 +63,14 @@ def test_every_score_gets_noise_and_passes_at_the_threshold(score, share):
     assert len(passed) == pytest.approx(share * 10**6, abs=4 * (share * 10**6) ** 0.5) and is_noise == (not score)
 
 
-@pytest.mark.parametrize("aggregation, eager", [("auto", False), ("dense", False), ("auto", True)])
+@pytest.mark.parametrize(
+    "aggregation, eager",
+    [
+        ("auto", False),
+        pytest.param("dense", False, marks=pytest.mark.slow),
+        pytest.param("auto", True, marks=pytest.mark.slow),
+    ],
+)
 def test_frozen_rows_and_their_shrinkage_are_left_out_before_clipping(aggregation, eager):
     """Decay takes each row to 0, and the step adds label less value. So rows 0 and 1 change by (3, -4), or (0, -4)."""
     model = lookup(4, run_eagerly=eager)
@@ -74,7 +81,14 @@ def test_frozen_rows_and_their_shrinkage_are_left_out_before_clipping(aggregatio
     assert first_weight(model)[2:].tolist() == [100, 7]
 
 
-@pytest.mark.parametrize("optimizer", [lambda: sgd(1.0, momentum=0.9), keras.optimizers.Adam, kf.optimizers.LazyAdam])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        pytest.param(lambda: sgd(1.0, momentum=0.9), marks=pytest.mark.slow),
+        keras.optimizers.Adam,
+        pytest.param(kf.optimizers.LazyAdam, marks=pytest.mark.slow),
+    ],
+)
 def test_frozen_rows_stay_under_a_server_optimizer_with_state(optimizer):
     fed = private(lookup(), server_optimizer=optimizer())
     fed.fit(CLIENTS, rounds=3, clients_per_round=0.05, verbose=0)
@@ -105,6 +119,7 @@ def test_rows_are_selected_once_through_undo_other_clients_and_loading(tmp_path,
     assert "2 of the 10 rows" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_selection_that_a_crash_loses_still_counts_and_a_saved_one_is_resumed(tmp_path):
     crash = kf.callbacks.MetricsTransform(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -124,6 +139,7 @@ def test_a_grown_table_has_a_counted_selection_among_its_new_rows_alone(tmp_path
     assert moved(grown.model) == [1, 2, 12]
 
 
+@pytest.mark.slow
 def test_a_table_that_a_callback_unfreezes_is_selected_then():
     ids, table = keras.Input((), dtype="int32"), keras.layers.Embedding(10, 1, embeddings_initializer="zeros")
     model = compiled(keras.Model(ids, keras.layers.Dense(1)(table(ids))))
@@ -152,7 +168,9 @@ def test_a_table_whose_ids_are_unknown_gets_noise_on_every_row(capsys):
     assert "All rows of" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("options", [{}, {"server_optimizer": "adam", "aggregation": "dense"}])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"server_optimizer": "adam", "aggregation": "dense"}, marks=pytest.mark.slow)]
+)
 def test_too_few_readers_give_a_warning_and_a_frozen_table(options):
     with pytest.warns(kf.errors.SettingWarning, match="kept 0 of 10 rows"):
         fed = private(lookup(), selection=5.0, client_optimizer=sgd(weight_decay=0.1), **options)

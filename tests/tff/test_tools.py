@@ -1,6 +1,7 @@
 """`keras_fed.tff` and `Clients.from_tff`."""
 
 import collections
+import inspect
 
 import keras
 import numpy as np
@@ -10,6 +11,8 @@ import tensorflow_federated as tff
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ArgumentTypeError
+from keras_fed.plumbing import parallel
+from keras_fed.tff import _internals
 from tests import reference
 from tests.models import QUIET, first_weight, lookup, scalar
 from tests.tff.test_parity import Pair, table
@@ -102,3 +105,9 @@ def test_client_data_is_read_lazily_as_features_or_as_batches():
     fed = kf.FederatedModel.from_keras(scalar())
     fed.fit(kf.Clients.from_tff(source.preprocess(prepare)), **QUIET)  # each ends at its last label
     reference.assert_close([first_weight(fed.model)], [(2 * 6 + 8) / 3])
+
+
+def test_the_private_names_by_which_the_executor_is_ended_are_there():
+    factory = _internals.local_context(parallel.cores()).executor_factory
+    manager = inspect.getclosurevars(factory._executor_stack_fn).nonlocals["service_manager"]
+    assert manager._process is None or callable(manager._process.kill)

@@ -19,13 +19,13 @@ def trained(transforms, optimizer=None, **options):
     return papers.vector(fed.model)
 
 
-@pytest.mark.parametrize("decay", [0, 0.5])
+@pytest.mark.parametrize("decay", [pytest.param(0, marks=pytest.mark.slow), 0.5])
 def test_clip_bounds_the_whole_update_with_the_shrinkage_of_unread_rows(decay):
     expected = papers.rounds(send=lambda change, *_: change * min(1, 0.6 / np.linalg.norm(change)), decay=decay)
     assert trained([Clip(0.6)], sgd(RATE, weight_decay=decay or None)) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("aggregation", ["auto", "dense"])
+@pytest.mark.parametrize("aggregation", ["auto", pytest.param("dense", marks=pytest.mark.slow)])
 def test_top_k_feeds_its_error_back_however_the_table_travels(aggregation):
     """Algorithm 1 of Stich et al. (2018)."""
     memory = np.zeros((len(SIZES), papers.ROWS + 1))
@@ -73,7 +73,16 @@ def wide(clients, *transforms):
     return wanted[0], first_weight(model), history["upload_bytes"][0] / clients
 
 
-@pytest.mark.parametrize("bits", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize(
+    "bits",
+    [
+        1,
+        pytest.param(2, marks=pytest.mark.slow),
+        pytest.param(4, marks=pytest.mark.slow),
+        8,
+        pytest.param(16, marks=pytest.mark.slow),
+    ],
+)
 def test_quantize_rounds_to_a_neighbouring_level_in_so_many_bits(bits):
     wanted, got, sent = wide(1, Quantize(bits))
     step = np.abs(wanted).max() / max(2 ** (bits - 1) - 1, 1)
@@ -81,7 +90,7 @@ def test_quantize_rounds_to_a_neighbouring_level_in_so_many_bits(bits):
     assert np.abs(got - wanted).max() <= step * (2 if bits == 1 else 1.01) and sent <= 2000 * max(bits, 1.5) / 8 + 100
 
 
-@pytest.mark.parametrize("bits", [1, 3])
+@pytest.mark.parametrize("bits", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_quantize_is_unbiased(bits):
     """Rounding to the nearest level would leave an error of 0.29 steps, however many clients there are."""
     wanted, got, _ = wide(400, Quantize(bits))
@@ -143,11 +152,13 @@ def test_a_client_whose_transform_fails_or_overflows_is_left_out():
     "transform, message",
     [
         (lambda update, _: None, "it is a NoneType"),
-        (lambda update, _: {}, r"'0.rows' is missing \(for the weight 'table/embeddings"),
+        pytest.param(
+            lambda update, _: {}, r"'0.rows' is missing \(for the weight 'table/embeddings", marks=pytest.mark.slow
+        ),
         (lambda update, _: {0: Rows([99], [[1.0]])}, "rising row numbers from 0 to 9"),
-        (lambda update, _: {**update, "rows": np.ones(1)}, "its name is reserved"),
-        (lambda update: update, "does not take 2 arguments"),
-        (Quantize, r"Pass an instance: Quantize\(...\)"),
+        pytest.param(lambda update, _: {**update, "rows": np.ones(1)}, "its name is reserved", marks=pytest.mark.slow),
+        pytest.param(lambda update: update, "does not take 2 arguments", marks=pytest.mark.slow),
+        pytest.param(Quantize, r"Pass an instance: Quantize\(...\)", marks=pytest.mark.slow),
     ],
 )
 def test_what_is_no_transform_or_returns_no_update_is_refused(transform, message):

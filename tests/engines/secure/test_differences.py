@@ -115,6 +115,7 @@ def test_under_privacy_members_add_the_noise_of_their_rows_and_the_server_the_re
     assert first_weight(fed.model).reshape(3, -1).std(axis=1) == pytest.approx([4 / 4] * 3, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_first_sum_does_not_stand_in_for_a_round_with_another_rate():
     model, clients = scalar(), {name: towards(2) for name in "abcdef"}
     secure(model).fit(clients, **QUIET)

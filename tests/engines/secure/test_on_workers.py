@@ -125,6 +125,7 @@ def test_workers_give_what_the_simulation_gives(tmp_path, options):
         assert history[name] == (values if name.endswith("bytes") else pytest.approx(values, rel=1e-5)), name
 
 
+@pytest.mark.slow
 def test_moments_are_adapted_from_masked_sums(tmp_path, sent):
     def make():
         return compiled(keras.Sequential([keras.Input((2,)), keras.layers.Normalization(), keras.layers.Dense(1)]))
@@ -247,6 +248,7 @@ def test_a_worker_is_killed_at_each_stage(tmp_path, stage, counts):
     assert any("left out client 'c'" in str(warning.message) for warning in warned) != counts
 
 
+@pytest.mark.slow
 def test_workers_that_drop_out_at_the_last_moment_are_in_no_difference(tmp_path, monkeypatch):
     """Worker d fails when it is asked for its values, after the server has settled which rows to sum."""
     data = {client: pair([1, 2 + i // 2], [2, 4]) for i, client in enumerate("abcd")}
@@ -268,6 +270,7 @@ def test_workers_that_drop_out_at_the_last_moment_are_in_no_difference(tmp_path,
     assert any("keeps its first sum" in str(warning.message) for warning in warned)
 
 
+@pytest.mark.slow
 def test_a_late_worker_downloads_the_whole_table_and_revoking_does_not_lower_the_threshold(tmp_path):
     data = {client: pair([1, i], [2, 2]) for i, client in enumerate("abc", 2)}
     with serving(tmp_path, workers(data)) as store:

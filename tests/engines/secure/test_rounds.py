@@ -62,7 +62,7 @@ def test_padding_is_in_the_union_but_is_no_reader():
     equals_plain(of_sequences, clients, lambda: {"aggregation": UNIFORM}, group_size=2)
 
 
-@pytest.mark.parametrize("scale", [1e-15, 1e12])
+@pytest.mark.parametrize("scale", [1e-15, pytest.param(1e12, marks=pytest.mark.slow)])
 def test_no_scale_needs_tuning(scale):
     fed = secure(scalar())
     history = fed.fit([towards(scale), towards(2 * scale, 4 * scale, 6 * scale)], **QUIET).history
@@ -70,7 +70,14 @@ def test_no_scale_needs_tuning(scale):
     assert history["loss"] == pytest.approx([14.25 * scale**2], rel=1e-6, abs=0)
 
 
-@pytest.mark.parametrize("aggregation", ["mean", "dense", kf.aggregation.Clipped("sum", 1e-4)])
+@pytest.mark.parametrize(
+    "aggregation",
+    [
+        "mean",
+        pytest.param("dense", marks=pytest.mark.slow),
+        pytest.param(kf.aggregation.Clipped("sum", 1e-4), marks=pytest.mark.slow),
+    ],
+)
 def test_lone_rows_do_not_show_their_readers_example_count_or_clipping_factor(aggregation, monkeypatch):
     seen, values, rng = [], GroupSums.values, np.random.default_rng(0)
     monkeypatch.setattr(GroupSums, "values", lambda *arguments: seen.append(values(*arguments)) or seen[-1])
@@ -87,7 +94,7 @@ def test_lone_rows_do_not_show_their_readers_example_count_or_clipping_factor(ag
 THREE = [pair([1, 2], [2, 4]), pair([2, 3], [8, 6]), pair([2, 3], [12, 10])]  # each moves a row by half its label
 
 
-@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_lone_rows_stay_still_by_default(eager):
     fed = secure(lookup(run_eagerly=eager), min_readers=None, aggregation="sum")
     fed.fit(THREE, **QUIET)
@@ -112,6 +119,7 @@ def test_a_payload_does_not_carry_the_lone_rows(monkeypatch):
     assert np.flatnonzero(payload).tolist() == [2, 3]
 
 
+@pytest.mark.slow
 def test_reconstruction_equals_the_plain_one():
     plain, hidden = (
         kf.FederatedModel.from_keras(lookup(), secure=settings, local_weights="table")
