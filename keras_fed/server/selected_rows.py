@@ -143,7 +143,7 @@ def check(plan: ModelPlan, optimizer: ServerOptimizer) -> None:
     tables = [weight for weight in plan.weights if _has_known_ids(weight)]
     if not tables:
         hidden = [f" For {w.path!r}, {w.table.hidden_ids}." for w in plan.weights if w.table]
-        why = f" None can be found, since {plan.why_plain}." if plan.step is None else "".join(hidden[:1])
+        why = f" None can be found, since {plan.why_plain}." if plan.analysis is None else "".join(hidden[:1])
         raise ModelError(
             f"`select_rows` needs an embedding table whose ids are known before training, and the model has none.{why} "
             "Leave `select_rows` out, and every weight gets noise."

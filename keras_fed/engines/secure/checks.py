@@ -84,7 +84,7 @@ def _check_readers(plan: ModelPlan) -> None:
     fix = "If the server may see the change of a row that one client reads, pass SecureAggregation(min_readers=1)."
     tables = [(weight.path, weight.table) for weight in plan.weights if weight.returns and weight.table]
     trained = {id(weight.variable) for weight in plan.weights if weight.returns}
-    for layer in keras_internals.layers(plan.model) if plan.step is None else ():
+    for layer in keras_internals.layers(plan.model) if plan.analysis is None else ():
         if isinstance(layer, keras.layers.Embedding) and not trained.isdisjoint(map(id, layer.weights)):
             raise ModelError(f"With `secure`, the readers of {layer.name!r} must be known, but {plan.why_plain}. {fix}")
     if settings.min_readers and not tables:
