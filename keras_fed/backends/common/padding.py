@@ -14,9 +14,9 @@ import numpy as np
 
 from keras_fed import backends
 from keras_fed.backends.probes_contract import MadeUpCall
+from keras_fed.data import trees
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, ColumnSpec
-from keras_fed.data import trees
 from keras_fed.plumbing.muting import muted
 
 PADDED = "padded"
