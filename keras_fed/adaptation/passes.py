@@ -147,9 +147,3 @@ class Adaptation:
             SettingWarning,
             stacklevel=5,
         )
-
-
-def adapt(*arguments: Any) -> None:
-    import importlib
-
-    importlib.import_module("keras_fed.server.adapt").adapt(*arguments)

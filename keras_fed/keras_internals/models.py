@@ -216,7 +216,8 @@ def batch_counters(model: keras.Model) -> list[Any]:
 
 
 def tensorboard_writer(callback: keras.callbacks.TensorBoard, phase: str) -> Any:
-    return getattr(callback, f"_{phase}_writer")
+    """Returns the callback's summary writer for the phase "train" or "val"."""
+    return callback._train_writer if phase == "train" else callback._val_writer
 
 
 def mark_shared(tensor: Any) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layers, passes
 from keras_fed.adaptation.request import Statistics, StatisticsRequest
-from keras_fed.backends.common import diagnostics
 from keras_fed.client.results import Failure
 from keras_fed.core.task import Batching
 from keras_fed.data.batches.signature import Signature
@@ -36,7 +35,7 @@ def adapt(server: Server, clients: Clients, min_clients: int | None) -> None:
         with backends.active().devices.apart(model), layers.undone_on_error(model):
             signature = passes.Adaptation(model, _RunClients(server, clients), min_clients, is_private).run()
             if server.cache.adapter.declared is None:  # builds the model, so that it can be saved and exported
-                diagnostics.accepts(model, signature)
+                backends.active().compiler.accepts(model, signature)
                 server.signature = server.signature or signature
     finally:
         server.weights.release()

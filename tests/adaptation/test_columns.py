@@ -32,6 +32,7 @@ class Nested(keras.Model):
         return self.scale(x["numbers"])
 
 
+@pytest.mark.slow
 def test_a_matrix_is_put_into_the_order_of_the_moments_even_after_saving(tmp_path):
     fed = wrapped(keras.Sequential([keras.Input((2,)), adapted(FRAME[["c", "b", "a"]], ["a", "b"])]))
     fed.save(tmp_path / "run.kfed")

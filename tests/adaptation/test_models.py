@@ -26,7 +26,7 @@ def test_layers_are_adapted_in_order_and_the_result_is_saved_and_exported(tmp_pa
     np.testing.assert_allclose(served, fed.predict(x), atol=1e-6)
 
 
-@pytest.mark.parametrize("make", [OneHot, Spaced])
+@pytest.mark.parametrize("make", [OneHot, pytest.param(Spaced, marks=pytest.mark.slow)])
 def test_an_unbuilt_model_is_refused_then_adapted_and_sized_by_the_data(make, tmp_path):
     fed, x = wrapped(make()), ratings()[["film", "age"]]
     with pytest.raises(ModelError, match=r"StringLookup '.*'.* not been adapted.*fed\.adapt\(clients\)"):
@@ -42,6 +42,7 @@ def test_an_unbuilt_model_is_refused_then_adapted_and_sized_by_the_data(make, tm
     np.testing.assert_array_equal(loaded.predict(x), fed.predict(x))
 
 
+@pytest.mark.slow
 def test_a_sequential_model_without_an_input_takes_raw_text():
     texts = [np.array(["a b", "b c b"]), np.array(["c d b"])]
     ours, theirs = (layers.TextVectorization(output_mode="tf_idf") for _ in range(2))
@@ -134,6 +135,7 @@ def test_a_lookup_that_the_model_never_calls_does_no_harm():
         fed.adapt(data)
 
 
+@pytest.mark.slow
 def test_a_normalization_that_the_first_data_builds_scales_it_or_is_refused():
     def fed(**moments):
         parts = [keras.layers.Normalization(**moments), keras.layers.Dense(1, kernel_initializer="ones")]

@@ -73,6 +73,7 @@ def test_workers_adapt_a_model_together_and_those_that_come_later_get_the_result
         assert kf.FederatedModel.from_keras(model).predict(x) == pytest.approx(simulated.predict(x), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_server_that_is_loaded_gives_its_vocabularies_to_workers_that_start_afresh(tmp_path):
     first = kf.FederatedModel.from_keras(functional())
     first.adapt(DATA)

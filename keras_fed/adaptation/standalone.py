@@ -1,3 +1,0 @@
-"""Moved."""
-
-from keras_fed.adaptation.single_layer import adapt  # noqa: F401
