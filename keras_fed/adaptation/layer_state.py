@@ -12,8 +12,6 @@ import numpy as np
 from keras_fed import keras_internals
 from keras_fed.keras_internals import preprocessing
 
-local_moments = preprocessing.local_moments
-
 
 def _layers(model: keras.Model) -> list[Any]:
     kinds = keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.Discretization

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import keras
-import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layers, request
@@ -26,8 +25,8 @@ class Population(Protocol):
     def signature(self) -> Signature:
         """Returns the form of a batch of the first client that has examples."""
 
-    def statistics(self, request: StatisticsRequest, weights: Sequence[np.ndarray]) -> Statistics:
-        """Returns all clients' statistics, merged. `weights` are the values of the weights before the layers."""
+    def statistics(self, request: StatisticsRequest, weights: Sequence[Any]) -> Statistics:
+        """Returns all clients' statistics, merged. `weights` are the variables that the layers' inputs depend on."""
 
     def note_adapted(self, adapted: Sequence[Any], signature: Signature) -> None:
         """Is told which layers have just been adapted, so that it can keep their columns in order."""
@@ -101,7 +100,7 @@ class Adaptation:
 
         def gather(asked: StatisticsRequest) -> Statistics:
             variables = traced.weights(traced.calls_of([adaptable[i] for i in asked.positions]))
-            return self._population.statistics(asked, [np.asarray(v.numpy()) for v in variables])
+            return self._population.statistics(asked, variables)
 
         request.fit(adaptable, sorted(map(adaptable.index, ready)), gather, self._min_clients)
         self._population.note_adapted(ready, traced.signature)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layers, passes
 from keras_fed.adaptation.request import Statistics, StatisticsRequest
@@ -32,14 +30,12 @@ def adapt(server: Server, clients: Clients, min_clients: int | None) -> None:
     if not passes.has_work(model, is_private):
         return
     try:
-        with backends.active().devices.apart(model), layers.undone_on_error(model):
+        with server.weights.adapting(), backends.active().devices.apart(model), layers.undone_on_error(model):
             signature = passes.Adaptation(model, _RunClients(server, clients), min_clients, is_private).run()
             if server.cache.adapter.declared is None:  # builds the model, so that it can be saved and exported
                 backends.active().compiler.accepts(model, signature)
                 server.signature = server.signature or signature
     finally:
-        server.weights.release()
-        server.weights.version += 1
         keras_internals.forget_traces(model)
         server.start_call()
 
@@ -55,8 +51,8 @@ class _RunClients:
         assert signature is not None
         return signature
 
-    def statistics(self, request: StatisticsRequest, weights: Sequence[np.ndarray]) -> Statistics:
-        statistics = self._gather(AdaptPass(request, weights)).statistics
+    def statistics(self, request: StatisticsRequest, weights: Sequence[Any]) -> Statistics:
+        statistics = self._gather(AdaptPass(request, list(map(self._server.weights.read, weights)))).statistics
         assert statistics is not None
         return statistics
 

@@ -81,6 +81,11 @@ def test_a_language_model_gets_its_labels_from_its_preprocessor(tmp_path):
     np.testing.assert_allclose(loaded.predict(texts), fed.predict(texts), atol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["_lora_rank", "_lora_enabled_layers"])
+def test_a_backbone_has_the_private_attribute(name):
+    assert hasattr(classifier(lora=True).backbone, name)
+
+
 def test_a_task_with_lora_loads_and_resumes(tmp_path):
     def run(task, rounds):
         fed = federated(task)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -42,8 +42,6 @@ def trace_ids(
 
 class GraphIdReads:
     """The contract's `IdReads`, on a traced graph. A read is a tensor of it, and a lookup is a table's handle."""
-
-    of = staticmethod(trace_ids)
 
     def __init__(self, model: keras.Model, signature: Signature, weights: Sequence[Any], training: bool) -> None:
         self.signature = signature
@@ -128,13 +126,12 @@ class GraphIdReads:
         self,
         reads: Sequence[Value],
         batch: Mapping[str, np.ndarray],
-        find: Any = None,
         *,
         highest: Mapping[Value, int] | None = None,
         fixed: Mapping[Value, int] | None = None,
     ) -> list[np.ndarray | None]:
         overrides = dict(self._stand_ins)
-        for change, numbers in (_up_to, highest), (_always, fixed), (_found, find):
+        for change, numbers in (_up_to, highest), (_always, fixed):
             for lookup, number in (numbers or {}).items():
                 for node in _finds(lookup):
                     overrides[node] = Override(node.inputs, functools.partial(change, node, number))
@@ -153,7 +150,7 @@ class GraphIdReads:
         except (tf.errors.OpError, ValueError, TypeError, KeyError):
             if len(reads) == 1:
                 return [None]
-            return [self.rows([ids], batch, find, highest=highest, fixed=fixed)[0] for ids in reads]
+            return [self.rows([ids], batch, highest=highest, fixed=fixed)[0] for ids in reads]
 
     def word_rows(self, position: int, lookup: Value, words: np.ndarray) -> WordRows:
         specs, found = self.signature.specs, [WordRows(words[:0], np.zeros(0, np.int64), np.zeros(0, np.int64))]
@@ -172,11 +169,6 @@ class GraphIdReads:
                     at = np.flatnonzero(own != unknown)
                     found.append(WordRows(words[at // (len(own) // len(words))], own[at], unknown[at]))
         return WordRows(*map(np.concatenate, zip(*found, strict=True)))
-
-
-def up_to(highest: int) -> Callable[..., tf.Tensor]:
-    """For `IdReads.rows`: makes a lookup forget the words whose numbers are above this one."""
-    return lambda found, unknown: tf.where(found > highest, unknown, found)
 
 
 def _parts(spec: ColumnSpec, values: np.ndarray) -> list[np.ndarray]:
@@ -205,10 +197,6 @@ def _up_to(node: Node, highest: int, *inputs: tf.Tensor) -> tf.Tensor:
 def _always(node: Node, number: int, *inputs: tf.Tensor) -> tf.Tensor:
     """Stands in for a lookup's op, and gives this number for every word."""
     return tf.zeros_like(tf_internals.copy_op(node.op, inputs)[0]) + number
-
-
-def _found(node: Node, function: Any, *inputs: tf.Tensor) -> tf.Tensor:
-    return function(tf_internals.copy_op(node.op, inputs)[0], inputs[2])
 
 
 def _stand_in(node: Node) -> Override | None:
@@ -240,7 +228,3 @@ def _trace_call(model: keras.Model, signature: Signature) -> tuple[Graph, dict[V
 def _trace_step(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Value, tf.Tensor]]:
     step = trace.trace(model, signature, True, lambda _: True)
     return step.graph, step.captured
-
-
-IdReads = GraphIdReads
-column = made_up_column

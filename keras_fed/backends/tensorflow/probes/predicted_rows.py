@@ -42,6 +42,3 @@ def _uses(value: Value, needed: set[Node]) -> list[tuple[Node, Value]]:
     for node in needed.intersection(value.users):
         uses += _uses(node.outputs[0], needed) if node.type in ("ReadVariableOp", "Cast") else [(node, value)]
     return uses
-
-
-find = rows_for_prediction

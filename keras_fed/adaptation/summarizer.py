@@ -1,3 +1,0 @@
-"""Moved."""
-
-from keras_fed.adaptation.request import Summarizer  # noqa: F401
