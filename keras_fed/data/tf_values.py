@@ -1,7 +1,8 @@
 """Recognises and takes apart the TensorFlow objects that can be a client's data: tensors and `tf.data` datasets.
 
 No value can be such an object until the user's code has imported TensorFlow, so the `is_` functions never import it.
-The other functions may be called only once one of those has said yes. All private names that `data` uses are here.
+The other functions are for values that have passed such a test, except where they say that they import TensorFlow.
+Every private name of TensorFlow that `data` uses is here.
 """
 
 from __future__ import annotations
