@@ -31,7 +31,7 @@ def draw(curves):
 
     _, ax = plt.subplots(figsize=(6, 3.6), layout="constrained")
     for rule, values in curves.items():
-        ax.plot(range(10, 101, 10), values, marker=".", label=rule)
+        ax.plot(range(10, 10 * len(values) + 1, 10), values, marker=".", label=rule)
     ax.set(xlabel="rounds", ylabel="test RMSE", title="MovieLens, 50 users a round")
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     plt.savefig("rules.png", dpi=100)

@@ -20,8 +20,14 @@ def made(net):
     return net()
 
 
+def assert_same_weights(fed, model, start):
+    assert max(np.abs(a - b).max() for a, b in zip(start.get_weights(), model.get_weights(), strict=True)) > 1e-3
+    for ours, theirs in zip(fed.model.get_weights(), model.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+
+
 def agree(site, net, options=dict, python_worker=False, then=None, **fit):
-    """Three rounds with short last batches, each with validation. Returns the pages, and the local engine's run."""
+    """Compares three rounds with short last batches, each with validation. Returns the pages and the local run."""
     (model, examples), rng = made(net), np.random.default_rng(0)
     sizes = list(SIZES.items())[: 2 + python_worker]
     train, test = ({client: examples(rng, size) for client, size in sizes} for _ in range(2))
@@ -44,10 +50,7 @@ def agree(site, net, options=dict, python_worker=False, then=None, **fit):
         if then:
             assert then(fed, store.clients()) == pytest.approx(then(local, train), abs=1e-4)
     assert [ended(page) for page in pages] == ["closed", "closed"]
-    start = made(net)[0].get_weights()
-    assert max(np.abs(a - b).max() for a, b in zip(start, model.get_weights(), strict=True)) > 1e-3
-    for ours, theirs in zip(fed.model.get_weights(), model.get_weights(), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+    assert_same_weights(fed, model, made(net)[0])
     assert history.keys() - expected.keys() == {"val_num_failed"}
     for name in expected:
         np.testing.assert_allclose(history[name], expected[name], rtol=1e-4, atol=1e-4, err_msg=name)
@@ -80,6 +83,21 @@ NETS = {
 @pytest.mark.parametrize("name", NETS)
 def test_models_and_optimizers(site, name):
     agree(site, NETS[name])
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_models_and_optimizers_in_a_small_form(site, name):
+    """One page and no validation, so that only the program for training is compiled."""
+    net, fit = NETS[name], {"rounds": 2, "batch_size": 4, "verbose": 0}
+    model, examples = made(net)
+    data = examples(np.random.default_rng(0), 7)
+    expected = kf.FederatedModel.from_keras(model).fit({"page-1": data}, **fit).history
+    with site.serving() as store:
+        site.start(store, "page-1", data, seed=0, minExamples=1)
+        fed = kf.FederatedModel.from_keras(made(net)[0], engine=store)
+        history = fed.fit(store.clients(1), **fit).history
+    assert_same_weights(fed, model, made(net)[0])
+    np.testing.assert_allclose(history["loss"], expected["loss"], rtol=1e-4, atol=1e-4)
 
 
 RUNS = {

@@ -33,7 +33,7 @@ def scaling(factor):
     return scale
 
 
-@pytest.mark.parametrize("on_a_worker", [False, True])
+@pytest.mark.parametrize("on_a_worker", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_transform_can_clear_its_state(tmp_path, on_a_worker):
     data = pair([1], [1])
     workers = {"a": (lookup(), data, {"custom_objects": {"EveryOther": EveryOther}})} if on_a_worker else {}
@@ -103,6 +103,7 @@ class Heavy(kf.aggregation.UpdateRule):
         return step
 
 
+@pytest.mark.slow
 def test_an_update_that_a_rule_keeps_is_resumed_as_an_update_with_its_norm(tmp_path):
     def script(rounds, *callbacks):
         fed = kf.FederatedModel.from_keras(papers.model(sgd(papers.RATE, weight_decay=1.0)), aggregation=Heavy())

@@ -14,11 +14,19 @@ import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, CheckpointError, ModelError
+from keras_fed.keras_internals import KERAS3
 from tests import methods, processes, reference
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 from tests.saving import runs
 
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
+
+# Keras 2 has stored files and code paths of its own, and CI runs only the default tier there.
+SLOW_ON_KERAS_3 = [pytest.mark.slow] * KERAS3
+
+
+def stored(version, makers, in_default_tier):
+    return [pytest.param(version, make, marks=[] if make is in_default_tier else SLOW_ON_KERAS_3) for make in makers]
 
 
 def two_more(fed, clients, fit):
@@ -57,17 +65,18 @@ def opened(version, make, folder=FIXTURES):
 
 @pytest.mark.parametrize(
     "version, make",
-    [(1, make) for make in runs.OF_FORMAT_1 if make is not runs.private] + [(2, make) for make in runs.OF_FORMAT_2],
+    stored(1, [make for make in runs.OF_FORMAT_1 if make is not runs.private], runs.sparse_input)
+    + stored(2, runs.OF_FORMAT_2, runs.private),
 )
 def test_stored_checkpoints_open_and_go_on_as_they_would_have(version, make):
     _, loss, expected = opened(version, make)
     assert loss == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("make", runs.OF_FORMAT_3)
-def test_checkpoints_of_format_3_go_on_with_the_records_beside_them(tmp_path, make):
+@pytest.mark.parametrize("version, make", stored(3, runs.OF_FORMAT_3, runs.secure))
+def test_checkpoints_of_format_3_go_on_with_the_records_beside_them(tmp_path, version, make):
     shutil.copytree(FIXTURES / f"format-3-keras-{keras.__version__[0]}", tmp_path / "copy")  # the run writes into those
-    _, loss, expected = opened(3, make, tmp_path / "copy")
+    _, loss, expected = opened(version, make, tmp_path / "copy")
     assert loss == pytest.approx(expected, rel=1e-4)
 
 
@@ -228,6 +237,14 @@ def test_tf_idf_is_trained_and_kept(tmp_path):
     np.testing.assert_array_equal(kf.FederatedModel.load(tmp_path / "a.kfed").predict(texts), fed.predict(texts))
 
 
+@pytest.fixture(scope="module")
+def one_round(tmp_path_factory):
+    fed = kf.FederatedModel.from_keras(pooled())
+    fed.fit(id_clients(), **QUIET)
+    fed.save(path := tmp_path_factory.mktemp("one_round") / "a.kfed")
+    return path
+
+
 @pytest.mark.parametrize(
     "other, message",
     [
@@ -235,15 +252,12 @@ def test_tf_idf_is_trained_and_kept(tmp_path):
         (lambda: keras.Sequential([*pooled().layers, keras.layers.Dense(1)]), "it has 5 weights, and the checkpoint 3"),
     ],
 )
-def test_a_model_of_other_shapes_is_refused_and_left_as_it_was(tmp_path, other, message):
-    fed = kf.FederatedModel.from_keras(pooled())
-    fed.fit(id_clients(), **QUIET)
-    fed.save(tmp_path / "a.kfed")
+def test_a_model_of_other_shapes_is_refused_and_left_as_it_was(one_round, other, message):
     model = other()
     model(id_clients()[0][0])
     before, optimizer = reference.weights(model), getattr(model, "optimizer", None)
     with pytest.raises(CheckpointError, match=message):
-        kf.FederatedModel.load(tmp_path / "a.kfed", model=model)
+        kf.FederatedModel.load(one_round, model=model)
     reference.assert_same_bits(reference.weights(model), before)
     assert getattr(model, "optimizer", None) is optimizer
 

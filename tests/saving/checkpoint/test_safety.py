@@ -78,6 +78,7 @@ def fill_the_disk(folder):
     print(caught.value.errno, fed.round, kf.FederatedModel.load(folder).round, *sorted(os.listdir(folder)))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_checkpoints(tmp_path):
     mount = f'mount -t tmpfs -o size=2500k none "{tmp_path}" && exec "$@"'
     prefix = processes.require(["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"])
@@ -92,7 +93,7 @@ def as_in_a_terminal():
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.parametrize("validating", [False, True])
+@pytest.mark.parametrize("validating", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_ctrl_c_in_the_servers_step_leaves_a_complete_round(as_in_a_terminal, monkeypatch, validating):
     model, clients = pooled(), id_clients()
     fed, after, move = kf.FederatedModel.from_keras(model), {}, table_memory.move
@@ -191,7 +192,7 @@ def test_nothing_in_a_file_is_run(tmp_path, saved):
         load(tmp_path, rewritten(saved, lambda members: members.update({"0.npy": npy((1,), "|O", bytes(8))})))
 
 
-def test_saving_keeps_permissions_and_closes_what_clients_keep(tmp_path):
+def test_saving_keeps_permissions_and_closes_what_clients_keep(tmp_path, saved):
     def mode_after_saving(fed, before=None):
         if before is not None:
             path.chmod(before)
@@ -201,4 +202,5 @@ def test_saving_keeps_permissions_and_closes_what_clients_keep(tmp_path):
     path, personal = tmp_path / "a.kfed", kf.FederatedModel.from_keras(lookup(), local_weights="table")
     personal.fit({"a": pair([1], [1])}, **QUIET)
     assert [mode_after_saving(personal, before) for before in (None, 0o640, 0o644)] == [0o600, 0o640, 0o600]
-    assert [mode_after_saving(trained(), before) for before in (0o600, 0o664)] == [0o600, 0o664]
+    shared = load(tmp_path, saved)
+    assert [mode_after_saving(shared, before) for before in (0o600, 0o664)] == [0o600, 0o664]

@@ -15,6 +15,8 @@ from tests import zoo
 from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, scalar
 from tests.saving import runs
 
+SLOW = pytest.mark.slow
+
 # Entries are out of order, and the second and the last example are empty.
 BAG = {"bag_indices": [[2, 7], [0, 499], [0, 3]], "bag_values": [2.0, 1.0, -1.0], "bag_shape": [4, 500]}
 BAG_MATRIX = scipy.sparse.coo_matrix((BAG["bag_values"], np.transpose(BAG["bag_indices"])), BAG["bag_shape"]).tocsr()
@@ -73,7 +75,7 @@ def test_a_sparse_input_is_served_sparse_without_keras_fed(tmp_path):
     assert shown.count("inputs[") == 3 and "tensorflow/serving/predict" in shown
 
 
-@pytest.mark.parametrize("make", [runs.adapted, runs.subclassed_with_local_weights])
+@pytest.mark.parametrize("make", [runs.adapted, pytest.param(runs.subclassed_with_local_weights, marks=SLOW)])
 def test_a_saved_model_has_named_inputs_vocabularies_and_no_dropout(tmp_path, make):
     fed, clients = trained(make)
     x = kf.Clients(clients)[0 if make is runs.adapted else "a"][0]
@@ -81,6 +83,7 @@ def test_a_saved_model_has_named_inputs_vocabularies_and_no_dropout(tmp_path, ma
     fed.export(tmp_path, client=client)
     fed.export(tmp_path, client=client)
     loaded = tf.saved_model.load(str(tmp_path))
+    assert len(loaded.trainable_variables) == len(fed.model.trainable_weights) <= len(loaded.variables)
     default = loaded.signatures["serving_default"]
     tensors = {name: tf.constant(x[name], spec.dtype) for name, spec in default.structured_input_signature[1].items()}
     for result in loaded.serve(tensors), default(**tensors)["output_0"]:
@@ -111,7 +114,9 @@ class Reads(keras.layers.Layer):
         return shape[0], 8
 
 
-@pytest.mark.parametrize("layer", [lambda: keras.layers.Dense(3, bias_initializer="ones"), Reads])
+@pytest.mark.parametrize(
+    "layer", [pytest.param(lambda: keras.layers.Dense(3, bias_initializer="ones"), marks=SLOW), Reads]
+)
 def test_litert_runs_a_sparse_input(tmp_path, layer):
     bag = keras.Input((500,), sparse=True, name="bag")
     fed = kf.FederatedModel.from_keras(compiled(keras.Model(bag, layer()(bag))))
@@ -129,6 +134,7 @@ def test_what_litert_cannot_run_is_refused_by_name(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_runs_with_a_fixed_batch_size(tmp_path):
     layers = [keras.Input((3,), dtype="int32", name="ids"), keras.layers.Embedding(30, 2), keras.layers.GRU(2)]
     fed, x = kf.FederatedModel.from_keras(compiled(keras.Sequential(layers))), id_clients()[0][0]
@@ -172,9 +178,9 @@ NAMES, NUMBERS = ["ann@example.org", "bo@example.org", "cy@example.org"], [7_000
     "users, films, clients, local",
     [
         (NAMES, ["f", "g"], NAMES, ["users"]),
-        (NAMES, ["f", "g"], NAMES, ["films"]),
-        (NAMES, ["f", "g"], ["phone", "tablet"], ["users"]),
-        (NUMBERS, [1, 2], NUMBERS, ["users", "films"]),
+        pytest.param(NAMES, ["f", "g"], NAMES, ["films"], marks=SLOW),
+        pytest.param(NAMES, ["f", "g"], ["phone", "tablet"], ["users"], marks=SLOW),
+        pytest.param(NUMBERS, [1, 2], NUMBERS, ["users", "films"], marks=SLOW),
     ],
 )
 def test_one_users_export_names_no_other_and_predicts_the_same(users, films, clients, local, tmp_path):
@@ -223,6 +229,7 @@ def test_inputs_have_steady_names_and_columns_that_the_model_ignores_are_left_ou
     assert names(fed) == ["item", "user"] and names(kf.FederatedModel.from_keras(scalar())) == ["inputs"]
 
 
+@pytest.mark.slow
 @keras3_only
 def test_a_saved_model_serves_as_a_base_and_is_exported_with_its_head(tmp_path):
     inner, ((x, y),) = trained(runs.adapted)

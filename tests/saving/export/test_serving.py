@@ -44,7 +44,7 @@ def served_in_a_session(folder, **request):
         return session._make_callable_from_options(options)(*map(np.array, request.values(), dtypes))[0].tolist()
 
 
-@pytest.mark.parametrize("other", ["price", "bag_values"])
+@pytest.mark.parametrize("other", [pytest.param("price", marks=pytest.mark.slow), "bag_values"])
 def test_a_request_may_have_no_values_for_a_sparse_input(tmp_path, other):
     bag, price = keras.Input((50,), sparse=True, name="bag"), keras.Input((1,), name=other)
     dense = keras.layers.Dense(1, kernel_initializer="ones", bias_initializer="ones")
