@@ -19,7 +19,6 @@ from tests.zoo import KERAS3
 ROOT = pathlib.Path(__file__).parents[1]
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("docs/reference/*.md"))]
 PAGES = [page for page in ALL_PAGES if "```python" in page.read_text()]
-LONG_PAGES = ("data.md", "experiments.md", "own_method.md", "privacy.md", "recommenders.md", "rules.md")
 
 
 def run_page(page):
@@ -31,7 +30,7 @@ def run_page(page):
 
 def as_case(page):
     name = page.relative_to(ROOT).as_posix().removeprefix("docs/")
-    return pytest.param(page, id=name, marks=[pytest.mark.slow] * (name in LONG_PAGES or name.startswith("reference/")))
+    return pytest.param(page, id=name, marks=[pytest.mark.slow] * (name != "README.md"))
 
 
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if page.name != "tff.md"])
@@ -161,7 +160,7 @@ def test_the_browser_examples_pass_their_checks(script, shown):
 
 @pytest.fixture
 def small(monkeypatch, tmp_path):
-    """Shortens the examples that take minutes: at most 15 rounds, one epoch of Keras's `fit`, and a tenth of the users.
+    """Shortens the examples that take minutes: at most 15 rounds, one epoch of Keras's `fit`, and a fifth of the users.
 
     The tests that use it check that an example runs to its end. Those marked `release` check what it learns.
     """
@@ -173,7 +172,7 @@ def small(monkeypatch, tmp_path):
         return fit(fed, clients, rounds=min(rounds, 15), **options)
 
     def fewer_ratings(*names):
-        ratings = data(*names).query("userId % 10 == 0")
+        ratings = data(*names).query("userId % 5 == 0")
         return ratings.assign(movieId=pd.factorize(ratings.movieId)[0])  # for smaller embedding tables
 
     monkeypatch.setattr(kf.FederatedModel, "fit", short_fit)

@@ -1,1 +1,1 @@
-"""Checkpoints and exports. docs/saving.md describes the format."""
+"""Checkpoints and exports. docs/saving.md and docs/shipping.md are their guides."""

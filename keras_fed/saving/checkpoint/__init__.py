@@ -1,1 +1,1 @@
-"""Saves a whole run and loads it again. docs/saving.md describes the format."""
+"""Saves a whole run and loads it again. docs/reference/saving.md describes the format."""

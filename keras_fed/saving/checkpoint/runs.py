@@ -33,8 +33,7 @@ from keras_fed.saving.checkpoint import (
 from keras_fed.saving.checkpoint.run_description import Description
 from keras_fed.server import selected_rows
 from keras_fed.server.server import Server
-from keras_fed.server.state import RunState, new_positions
-from keras_fed.server.traffic import Traffic
+from keras_fed.server.state import RunState, Traffic, new_positions
 from keras_fed.server.weights.optimizer import ServerOptimizer
 
 State = Mapping[str, Any]
@@ -60,10 +59,10 @@ def save(server: Server, path: pathlib.Path, fit: State | None = None) -> None:
         "run": {name: getattr(server.config.run, name) for name in ("id", "name", "model_as_given")},
         "description": run_description.of_run(server, setup),
         "round": run.round,
-        "model": {**models.capture(server.model), "rows": server.derived(id_rows.record)},
+        "model": {**models.capture(server.weights), "rows": server.derived(id_rows.record)},
         "listed": server.list_ids.state(),
         "setup": setup,
-        "optimizer": server.optimizer.state(weights),
+        "optimizer": server.weights.optimizer_state(),
         "payloads": run.payloads,
         "aggregator": run.aggregator,
         **client_states.pack(run.clients),
@@ -242,14 +241,14 @@ def _restore(server: Server, state: State, optimizer: ServerOptimizer) -> None:
     clients = server.list_ids.resumed(state["listed"], client_states.unpack(state))
     traffic = Traffic(**{**state["traffic"], "served": LayeredDict(dict.fromkeys(state["traffic"]["served"]))})
     run = RunState(state["round"], state["payloads"], state["aggregator"], LayeredDict(clients), traffic)
-    run, signature = growth.carried_over(server.model, state["model"], run, _signature(state))
+    run, signature = growth.carried_over(server.weights, state["model"], run, _signature(state))
     weights = keras_internals.stored_weights(server.model)
     selected = selected_rows.from_state(state.get("selected", ()), weights)
     with interrupts.deferred():
-        models.restore(server.model, state["model"])
+        models.restore(server.weights, state["model"])
         setups.restore(server, state["setup"])
-        optimizer.restore(state["optimizer"])
-        server.weights.optimizer, server.signature = optimizer, signature
+        server.weights.load_optimizer(optimizer, state["optimizer"])
+        server.signature = signature
         server.restore(run.rekeyed(new_positions(weights, keras_internals.weights(server.model))))
         server.saved_states.append(_held_by_workers(run))
         server.cache.adapter.restore(state["intake"])

@@ -1,4 +1,4 @@
-"""A client's whole task as four functions without state, which a page calls in turn. See docs/protocol.md."""
+"""Writes a client's whole task as four stateless functions, which a page calls in turn. See docs/protocol.md."""
 
 from __future__ import annotations
 
@@ -26,11 +26,14 @@ from keras_fed.core.update import Key
 
 
 class ClientProgram:
-    """Writes the functions of one plan. Tensors and variables go by name, and a page keeps the latest value of each.
+    """Writes the functions of one plan. Tensors and variables have names, and a page keeps the latest value of each.
+
+    Args:
+        payload_name: Returns the name under which one of the algorithm's payloads goes in and comes out.
 
     Attributes:
-        tables: Those whose ids are known, each with the names of its lookups.
-        metric_state: The names of the variables that start again in each epoch.
+        tables: The embedding tables whose ids are known, each with the names of its lookups.
+        metric_state: The names of the variables that are reset in each epoch.
     """
 
     def __init__(self, plan: ModelPlan, payload_name: Callable[[Key], str]) -> None:
@@ -68,7 +71,7 @@ class ClientProgram:
         self.metric_state = [name for name in self._variables if name.startswith("metric.")]
 
     def compile(self) -> dict[str, StatelessFunction]:
-        """Raises `Unconvertible`."""
+        """Returns the functions `ids`, `start`, `step` and `end` as LiteRT models, or raises `Unconvertible`."""
         specs = {name: tf.TensorSpec(value.shape, value.dtype) for value, name in self._parts.items()}
         specs |= dict(zip(self._step_inputs, self._local.specs, strict=True))
         specs |= {name: tf.TensorSpec((), tf.int64) for name in ("seed", "batch", "examples")}
@@ -82,7 +85,7 @@ class ClientProgram:
         return {name: stateless.of(function, specs, self._variables) for name, function in functions.items()}
 
     def scalars(self, task: Task) -> dict[str, np.ndarray]:
-        """Returns what differs from task to task, besides weights, data and seeds."""
+        """Returns the inputs that differ from task to task, besides weights, data and seeds."""
         rates = [optimizers.rate_in_round(original, task.round) for original, _ in self._client.optimizer_pairs]
         return {
             "round": np.array(task.round, np.float32),
@@ -104,6 +107,7 @@ class ClientProgram:
         return [i for i, weight in enumerate(self._plan.weights) if weight.changes]
 
     def _ids(self, given: Tensors) -> Tensors:
+        """Computes the ids that each lookup gets for one batch."""
         step, values = self._step, [ids.value for ids in self._lookups]
         feeds = step.captured | {value: given[name] for value, name in self._parts.items()}
         advances = drawn_ids.advances(step, drawn_ids.sources(step, values))
@@ -112,6 +116,7 @@ class ClientProgram:
         return {name: tensor[:, 1] if ids.of_sparse_matrix else tensor for (ids, name), tensor in found}
 
     def _start(self, given: Tensors) -> Tensors:
+        """Resets the metrics, the optimizer and the algorithm's state for a new client."""
         with tf.init_scope():
             firsts = [*self._metrics.initial, *(total.numpy() for total in self._sums)]
             values = dict(zip(self.metric_state, map(np.asarray, firsts), strict=True))
@@ -130,6 +135,7 @@ class ClientProgram:
         return {}
 
     def _end(self, given: Tensors) -> Tensors:
+        """Computes the client's result: its metrics, its loss, the weights' changes and the payloads."""
         self._client.finish_training()
         starts = {i: given[f"start.{i}"] for i in self._changing()}
         held = self._payloads(given) | {means.EXAMPLES: tf.cast(given["examples"], tf.float32)}
@@ -147,7 +153,7 @@ class ClientProgram:
         }
 
     def _loss(self, given: Tensors) -> Tensors:
-        """For the page to show."""
+        """Returns the loss that the page shows, if the step reports a scalar one."""
         loss = self._step.logs.get("loss")
         if loss is None or loss.shape != ():
             return {}
@@ -161,7 +167,7 @@ class ClientProgram:
 
 
 def _part_names(plan: ModelPlan) -> dict[Value, str]:
-    """A column goes by its number in the signature. A sparse one has three parts."""
+    """Names the step's data inputs "data.<column>.<part>", both by number. A sparse column has three parts."""
     assert plan.step is not None
     numbers, counts = {name: n for n, name in enumerate(plan.signature.specs)}, collections.Counter[str]()
     names = {}
@@ -172,7 +178,7 @@ def _part_names(plan: ModelPlan) -> dict[Value, str]:
 
 
 class _OneBatch:
-    """The `feeds.Parts` of a function that takes one batch."""
+    """Gives the step its inputs, as `feeds.Parts` does, in a function that takes a single batch."""
 
     def __init__(self, parts: Sequence[tf.Tensor]) -> None:
         self._parts = parts

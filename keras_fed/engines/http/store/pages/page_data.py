@@ -41,7 +41,7 @@ class PageData:
 
     def columns(self, plan: ModelPlan) -> list[dict[str, Any]]:
         """Tells a page how to make each column of the plan. Sample weights that only other pages have get no source."""
-        ids = {name for table in plan.tables for name in plan.id_columns(table)}
+        ids = {name for table in plan.tables for name in table.id_columns}
         described = []
         for name, wanted in plan.signature.specs.items():
             own = self.signature.specs.get(name, wanted).shape

@@ -118,7 +118,7 @@ def _fields(plan: ModelPlan, source: ClientProgram, functions: Mapping[str, Stat
             "norms": [i for i in plan.positions(table) if id(plan.weights[i].variable) in table.needs_norm],
             "shrinks": [i for i in plan.positions(table) if plan.weights[i].shrinks],
             "layer": owner(plan.model, table.weights[0]),
-            "source": " or ".join(plan.id_columns(table)) or "the model",
+            "source": " or ".join(table.id_columns) or "the model",
         }
         for table, names in source.tables.items()
     ]
