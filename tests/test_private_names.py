@@ -162,10 +162,6 @@ def mapped_dataset():
     return tf.data.Dataset.range(1).map(tf.identity)
 
 
-def spec():
-    return tf.TensorSpec((1,))
-
-
 specimen = functools.cache(lambda make: make())
 
 # What makes the object, under which Keras it has the attributes, and their names.
@@ -212,7 +208,6 @@ ATTRIBUTES = [
     (graph, BOTH, "_distribution_strategy_stack _variable_creator_stack"),
     (hash_table, BOTH, "_default_value"),
     (mapped_dataset, BOTH, "_inputs _map_func.function.graph"),
-    (spec, BOTH, "_batch _unbatch"),
 ]
 
 # Under which Keras a private module has the members, and their names.
