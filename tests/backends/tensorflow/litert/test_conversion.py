@@ -57,3 +57,13 @@ def test_without_that_package_tensorflows_interpreter_serves_while_it_exists(fun
     assert tried(function)["total"].tolist() == [12, 24]
     monkeypatch.delattr(tf.lite, "Interpreter")
     assert tried(function) is None
+
+
+@keras3_only  # the other stack has an older converter and interpreter
+@pytest.mark.parametrize("has_package", [True, False])
+def test_a_missing_kernel_is_reported_in_the_words_that_a_store_looks_for(has_package, monkeypatch):
+    if not has_package:
+        monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
+    in_half = stateless.of(lambda given: {"y": tf.exp(tf.cast(given["x"], tf.float16))}, {"x": tf.TensorSpec([2])}, {})
+    with pytest.raises(RuntimeError, match="support"):
+        in_half.try_out({"x": np.ones(2)})
