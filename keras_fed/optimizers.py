@@ -7,7 +7,10 @@ from typing import Any
 import keras
 
 from keras_fed import keras_internals
-from keras_fed.keras_internals import ops, sliced_gradients
+
+# The import hook can load this module while `keras_internals` is half imported, so take only its submodules up here.
+from keras_fed.keras_internals import sliced_gradients
+from keras_fed.keras_internals.operations import ops
 from keras_fed.keras_internals.optimizers import outside_trace
 
 __all__ = ["LazyAdam", "Yogi"]

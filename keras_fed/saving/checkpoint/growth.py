@@ -81,7 +81,6 @@ def carried_over(
     Args:
         state: The model's entry in the checkpoint.
     """
-    store = store if isinstance(store, WeightStore) else WeightStore(store, None)
     model = store.model
     weights, stored = keras_internals.stored_weights(model), [weight["value"] for weight in state["weights"]]
     shapes = [value.shape for value in stored]

@@ -17,13 +17,8 @@ from keras_fed.server.weights.store import WeightStore
 State = Mapping[str, Any]
 
 
-def _store(given: Any) -> WeightStore:
-    return given if isinstance(given, WeightStore) else WeightStore(given, None)
-
-
 def capture(store: WeightStore) -> dict[str, Any]:
     """Returns the model's entry in a checkpoint."""
-    store = _store(store)
     model = store.model
     return {
         **configs_of(model),
@@ -215,7 +210,6 @@ def _check(model: keras.Model, state: State, signature: Signature | None, grow: 
 
 def restore(store: WeightStore, state: State) -> None:
     """Gives the store's model its stored weights, freezing and rates. The model must have passed `fitting`."""
-    store = _store(store)
     model = store.model
     weights, layers = keras_internals.stored_weights(model), _weighted_layers(model)
     flags = state["trainable"] if len(layers) == len(state["trainable"]) else ()
