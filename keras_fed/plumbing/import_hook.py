@@ -44,7 +44,8 @@ class _Watcher:
 
             def execute_and_tell(module: ModuleType) -> None:
                 execute(module)
-                self.function()
+                if module.__name__ == name:  # one loader may serve many modules, as pytest's does
+                    self.function()
 
             spec.loader.exec_module = execute_and_tell
         return spec

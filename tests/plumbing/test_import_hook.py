@@ -1,5 +1,7 @@
+import importlib.abc
 import importlib.util
 import sys
+import types
 
 import pytest
 
@@ -29,6 +31,23 @@ def test_it_runs_at_once_for_a_module_that_is_imported(name):
     seen, finders = [], list(sys.meta_path)
     import_hook.after(name, lambda: seen.append(True))
     assert seen == [True] and sys.meta_path == finders
+
+
+def test_other_modules_of_the_same_loader_do_not_set_it_off(name):
+    class Shared(importlib.abc.Loader):
+        def find_spec(self, wanted, *_):
+            return importlib.util.spec_from_loader(wanted, self) if wanted == name else None
+
+        def exec_module(self, module):
+            if module.__name__ == name:
+                self.exec_module(types.ModuleType(f"{name}.part"))
+                module.READY = True
+
+    seen = []
+    sys.meta_path.insert(0, Shared())
+    import_hook.after(name, lambda: seen.append(sys.modules[name].READY))
+    importlib.import_module(name)
+    assert seen == [True]
 
 
 def test_a_missing_module_fails_as_usual(name):
