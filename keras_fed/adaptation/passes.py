@@ -19,7 +19,7 @@ from keras_fed.keras_internals import preprocessing
 _ALONE = "Adapt it by itself, with kf.adapt(layer, clients, column=...)."
 
 
-class Population(Protocol):
+class PassRunner(Protocol):
     """The clients that layers are adapted to, wherever they run."""
 
     def signature(self) -> Signature:
@@ -55,7 +55,7 @@ def _not_private() -> ArgumentError:
 class Adaptation:
     """One call of `fed.adapt`. Each stage makes a pass over the clients for the layers whose input is known by then."""
 
-    def __init__(self, model: keras.Model, population: Population, min_clients: int, is_private: bool) -> None:
+    def __init__(self, model: keras.Model, population: PassRunner, min_clients: int, is_private: bool) -> None:
         self._model, self._population, self._min_clients, self._is_private = model, population, min_clients, is_private
         self._done: list[tuple[Any, int]] = []  # each layer that has been adapted, and on how many of its calls
 

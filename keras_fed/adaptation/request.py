@@ -15,7 +15,9 @@ from keras_fed.adaptation import layers
 from keras_fed.adaptation.summaries import Arrays, Moments, Quantiles, Summary, TokenCounts, Unfit
 from keras_fed.backends.common import diagnostics
 from keras_fed.backends.probes_contract import LayerCall, LayerInputs
-from keras_fed.data.batches.batching import BatchSpan, ClientBatches, PackedBatches, even_sizes
+from keras_fed.data.batches.batching import even_sizes
+from keras_fed.data.batches.client_batches import BatchSpan, ClientBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import Sequences
 from keras_fed.errors import DataError, ModelError

@@ -11,16 +11,18 @@ import keras
 import numpy as np
 
 from keras_fed.backends.common.metrics import MetricState
-from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.row_finder import RowFinder
 from keras_fed.backends.common.row_finder import TableReads as TableReads
+from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.config import Config
 from keras_fed.backends.probes_contract import Probes
 from keras_fed.backends.processes_contract import Processes
 from keras_fed.backends.variables_contract import Devices, Steps, Variables
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
-from keras_fed.data.batches.batching import ClientBatches, PackedBatches
+from keras_fed.data.batches.client_batches import ClientBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import PackedTensor
 

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.backends.common.plan import Table
-from keras_fed.backends.contract import CompactTable, Loop, LoopResults, PackedPiece, Program, TableReads
+from keras_fed.backends.common.row_finder import TableReads
+from keras_fed.backends.common.sparsity import Table
+from keras_fed.backends.contract import CompactTable, Loop, LoopResults, PackedPiece, Program
 from keras_fed.core.update import Key
-from keras_fed.data.batches.batching import ClientBatches, PackedBatches
+from keras_fed.data.batches.client_batches import ClientBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.columns import PackedTensor, starts_of
 
 _NO_ROWS = np.zeros(0, np.int64)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from keras_fed.backends.contract import TableReads
+from keras_fed.backends.common.row_finder import TableReads
 from keras_fed.client.state import ClientState, LocalRows, as_rows, as_whole
 from keras_fed.core.update import RowBatch
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_fed.client.trainer import ClientTrainer
-from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.batches.client_batches import ClientBatches
 
 
 class RowsRead(NamedTuple):

@@ -6,7 +6,7 @@ rows, so penalties and clipping come out as on the whole table, and it shrinks a
 
 import numpy as np
 
-from keras_fed.backends.contract import TableReads
+from keras_fed.backends.common.row_finder import TableReads
 from keras_fed.core.update import RowBatch
 
 # The rows that were read, less their shrinkage, and for each client the fraction of itself by which every row changed.

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.sparsity import Table
 
 
 def down_and_up(plan: ModelPlan, rows_read: Mapping[Table, np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -13,8 +13,10 @@ import numpy as np
 from keras_fed import backends
 from keras_fed.algorithms import means
 from keras_fed.backends.common import diagnostics
-from keras_fed.backends.common.plan import ModelPlan, Table
-from keras_fed.backends.contract import CompactTable, Loop, Program, TableReads
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.row_finder import TableReads
+from keras_fed.backends.common.sparsity import Table
+from keras_fed.backends.contract import CompactTable, Loop, Program
 from keras_fed.client import shrinkage, traffic, validation
 from keras_fed.client.in_pieces import InPieces
 from keras_fed.client.local_weights import LocalWeights
@@ -23,7 +25,8 @@ from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.transforms import TransformChain
 from keras_fed.core.task import Task
 from keras_fed.core.update import SHRINK, Key, RowBatch, UpdateBatch
-from keras_fed.data.batches.batching import ClientBatches, PackedBatches, estimated, full_size
+from keras_fed.data.batches.client_batches import ClientBatches, estimated, full_size
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.errors import ModelError
 from keras_fed.plumbing import aligned
 

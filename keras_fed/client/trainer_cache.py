@@ -16,14 +16,13 @@ from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.client.trainer import ClientTrainer
-from keras_fed.core import settings
+from keras_fed.core import serializer, settings
 from keras_fed.core.task import Task
 from keras_fed.data.batches import sample_batches
-from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import DataError
 from keras_fed.inspection.trace_key import TraceKey
-from keras_fed.plumbing import serializer
 
 _KEPT_PROGRAMS = 6
 # XLA's code is never freed. So after each change of the model but the first, a program waits this much longer for XLA.

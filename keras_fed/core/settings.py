@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from keras_fed.plumbing import serializer
+from keras_fed.core import serializer
 
 CUSTOM = "custom."  # the prefix of a class that is not ours, which may have the same name as one of ours
 LEFT_OUT = "left out"  # the key that lists what could not be stored. No attribute has a space in its name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,14 +17,10 @@ from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.trainer import Reading, RowSource
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Task
-from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.clients import Clients
 from keras_fed.engines.round_result import Details, RoundResult
-from keras_fed.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from keras_fed.engines.secure.members import Transport
 
 _NOTHING_TO_AGGREGATE = PerWeight()
 
@@ -119,12 +115,6 @@ class Engine:
     def _start(self, cache: TrainerCache) -> Runner:
         """Returns a runner for the model. Raises, with the reason, if it cannot do what `cache.config` asks for."""
         raise NotImplementedError
-
-    def _transport(self, runner: Any) -> Transport:
-        """The way to do secure sums with the runner that `_start` gave."""
-        raise ArgumentError(
-            f'The engine {type(self).__name__} cannot do `secure`. Use "local" or "ray" to simulate it.'
-        )
 
 
 def layout(program: Program) -> dict[str, Any]:

@@ -20,17 +20,15 @@ from keras_fed.aggregation import Aggregator
 from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.backends.common import diagnostics
 from keras_fed.backends.contract import Program
-from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.client import missing_values, rows_read
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import ClientTrainer, Reading, TablesByPosition
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Task
-from keras_fed.data.batches.batching import ClientBatches, estimated, held_bytes
+from keras_fed.data.batches.client_batches import ClientBatches, estimated, held_bytes
 from keras_fed.data.clients import Clients
 from keras_fed.engines.contract import AdaptPass, AdaptResult, Engine, Job, PlanChanged, Runner, layout
 from keras_fed.engines.round_result import RoundResult
-from keras_fed.engines.secure.simulation import Simulation
 from keras_fed.errors import Error
 from keras_fed.plumbing import parallel
 
@@ -52,9 +50,6 @@ class Local(Engine):
     def _start(self, cache: TrainerCache) -> Runner:
         return LocalRunner(cache)
 
-    def _transport(self, runner: Runner) -> Simulation:
-        return Simulation(runner)
-
 
 class LocalRunner:
     """Loads a cohort in windows, groups each window into a few calls, and folds their results in a fixed order."""
@@ -65,7 +60,9 @@ class LocalRunner:
     def __init__(self, cache: TrainerCache, threads: int | None = None) -> None:
         self.cache = cache
         self._devices = backends.active().devices.of(cache.model)
-        self._threads = len(self._devices) or (1 if trace.has_accelerator() else threads or parallel.cores())
+        self._threads = len(self._devices) or (
+            1 if backends.active().devices.has_accelerator() else threads or parallel.cores()
+        )
 
     def run(self, job: Job) -> RoundResult:
         """Runs the cohort. Results are merged in an order that timing cannot change, so runs repeat bit for bit."""

@@ -17,7 +17,7 @@ from keras_fed.backends.contract import Program
 from keras_fed.client.trainer import ClientTrainer
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Task
-from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.engines.local import LocalRunner
 from keras_fed.plumbing import aligned
 

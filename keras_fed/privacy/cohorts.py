@@ -14,7 +14,7 @@ from keras_fed.privacy.secret_random import Generators
 from keras_fed.samplers.across import PoissonClients, Population, UniformClients
 
 
-class Cohorts(Protocol):
+class CohortDraws(Protocol):
     """A way to choose the cohorts of private rounds: `PoissonCohorts`, or whole groups under secure aggregation.
 
     Attributes:

@@ -18,7 +18,7 @@ from keras_fed.errors import ModelError
 from keras_fed.privacy import accountant, adaptive_clip
 from keras_fed.privacy.adaptive_clip import AdaptiveClip, NoiseSplit
 from keras_fed.privacy.clipped_sum import ClippedSum, NoiseShare, Sums
-from keras_fed.privacy.cohorts import Cohorts, PoissonCohorts
+from keras_fed.privacy.cohorts import CohortDraws, PoissonCohorts
 from keras_fed.privacy.gaussian_dp import GaussianDP
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.secret_random import Generators
@@ -43,11 +43,11 @@ class DPAggregator(Aggregator):
         settings: GaussianDP,
         ledger: Ledger,
         selected: Callable[[Any], Mapping[int, np.ndarray]],
-        cohorts: Cohorts | None = None,
+        cohorts: CohortDraws | None = None,
     ) -> None:
         self._settings, self._ledger, self._selected = settings, ledger, selected
         self._generators = Generators(settings.key, ledger)
-        self._cohorts: Cohorts = cohorts or PoissonCohorts(self._generators)
+        self._cohorts: CohortDraws = cohorts or PoissonCohorts(self._generators)
         self.adapts = isinstance(settings.clip_norm, AdaptiveClip)
 
     def sampling(self, sampling: Sampling) -> Sampling:

@@ -41,7 +41,7 @@ def adapt(server: Server, clients: Clients, min_clients: int | None) -> None:
 
 
 class _RunClients:
-    """The clients of a run, as `passes.Population` describes them."""
+    """The clients of a run, as `passes.PassRunner` describes them."""
 
     def __init__(self, server: Server, clients: Clients) -> None:
         self._server, self._clients = server, clients

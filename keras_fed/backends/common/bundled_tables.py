@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from keras_fed.backends.common.plan import Table
+from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.contract import CompactTable
 from keras_fed.data.columns import PackedTensor, starts_of
 from keras_fed.plumbing import aligned

@@ -14,7 +14,7 @@ from keras_fed.algorithms.algorithm import overrides
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
 from keras_fed.data import names
-from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, Sparse
 from keras_fed.data.matching import shared
@@ -23,10 +23,6 @@ from keras_fed.errors import DataError, DensifiedWarning, Error, ModelError, gis
 
 T = TypeVar("T")
 _NOT_FINITE = "its update is not finite"
-
-
-def accepts(model: keras.Model, signature: Signature) -> bool:
-    return backends.active().compiler.accepts(model, signature)
 
 
 def check_signatures(model: keras.Model, signatures: list[Signature], training: bool) -> None:

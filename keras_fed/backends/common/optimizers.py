@@ -6,8 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed import backends, keras_internals
 from keras_fed.errors import ModelError, gist
 from keras_fed.keras_internals.optimizers import complete_accumulation
 
@@ -22,13 +21,17 @@ class FreshOptimizer:
         original: The user's optimizer.
         stand_ins: Each variable that the copy will train, paired with the model's weight that it stands for.
         plain_sgd: Keep only the rates and the scaling of the loss.
-        fused: Take steps in fewer ops. The slots may then hold other numbers than the original's would.
+        fuse: Makes an unbuilt copy take its steps in fewer ops. Its slots may then differ from the original's.
     """
 
     def __init__(
-        self, original: Any, stand_ins: Sequence[tuple[Any, Any]] = (), plain_sgd: bool = False, fused: bool = False
+        self,
+        original: Any,
+        stand_ins: Sequence[tuple[Any, Any]] = (),
+        plain_sgd: bool = False,
+        fuse: Callable[[Any], None] | None = None,
     ) -> None:
-        self._stand_ins, self._plain_sgd, self._fused = stand_ins, plain_sgd, fused
+        self._stand_ins, self._plain_sgd, self._fuse = stand_ins, plain_sgd, fuse
         self.pairs: list[tuple[Any, Any]] = []  # (original, copy) of each optimizer that takes steps
         self.optimizer = self._copy(original)
 
@@ -49,7 +52,7 @@ class FreshOptimizer:
     def set_rates(self, rate: Callable[[Any], float]) -> None:
         for original, copy in self.pairs:
             variable = keras_internals.storage(keras_internals.rate_setting(copy))
-            tf_internals.assign(variable, np.asarray(rate(original), variable.dtype.as_numpy_dtype))
+            backends.active().variables.write(variable, np.asarray(rate(original), keras_internals.dtype_of(variable)))
 
     def _copy(self, original: Any) -> Any:
         if keras_internals.is_loss_scaled(original):
@@ -65,8 +68,8 @@ class FreshOptimizer:
         known = next((copy for source, copy in self.pairs if source is original), None)
         if known is None:
             known = plain_sgd_like(original) if self._plain_sgd else _from_settings(original)
-            if self._fused:
-                tf_internals.fuse_steps(known)
+            if self._fuse:
+                self._fuse(known)
             complete_accumulation(known)
             if known.weight_decay:
                 exempt = [
@@ -102,7 +105,9 @@ def rate_in_round(optimizer: Any, round_index: int) -> float:
     rate = keras_internals.rate_setting(optimizer)
     if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
         return float(rate(np.int64(round_index)))
-    return float(tf_internals.read(rate) if keras_internals.is_variable(rate) else rate() if callable(rate) else rate)
+    if keras_internals.is_variable(rate):
+        return float(backends.active().variables.read(rate))
+    return float(rate() if callable(rate) else rate)
 
 
 def stepping(optimizer: Any, weight: Any) -> Any:

@@ -11,11 +11,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from keras_fed import backends
-from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.contract import CompactTable, Loop, LoopResults, PackedPiece, Pieces, difference
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
-from keras_fed.data.batches.batching import PackedBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 
 
 class StepOnModel(Protocol):

@@ -93,10 +93,6 @@ class ModelPlan(Plan):
     def sparse_tables(self) -> list[Table]:
         return [table for table in self.tables if not table.why_dense]
 
-    def id_columns(self, table: Table) -> list[str]:
-        """Returns the columns of the data that a table's ids come from."""
-        return table.id_columns
-
 
 def num_bytes(variable: Any) -> int:
     return math.prod(keras_internals.storage(variable).shape) * keras_internals.dtype_of(variable).itemsize

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_fed.backends.common.plan import ModelPlan, owner
 from keras_fed.backends.common.sparsity import Table
-from keras_fed.data.batches.batching import PackedBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.columns import PackedTensor, starts_of
 from keras_fed.errors import DataError
 from keras_fed.plumbing import sorting

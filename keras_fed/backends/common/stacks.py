@@ -14,7 +14,8 @@ import numpy as np
 
 from keras_fed.backends.common import bundled_tables
 from keras_fed.backends.contract import CompactTable
-from keras_fed.data.batches.batching import ClientBatches, PackedBatches
+from keras_fed.data.batches.client_batches import ClientBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.columns import PackedTensor, starts_of
 
 _MIN_CLIENTS = 64  # with fewer, a round is short anyway

@@ -17,14 +17,15 @@ from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
 from keras_fed.backends.tensorflow import batches
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.loops.plain_loop import PlainStep, runs_eagerly
+from keras_fed.backends.tensorflow.loops.plain_step import PlainStep, runs_eagerly
 from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop
 from keras_fed.backends.tensorflow.misfits import is_misfit
 from keras_fed.backends.tensorflow.sparsity.analysis import GraphAnalysis
-from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder
+from keras_fed.backends.tensorflow.sparsity.row_finder import GraphRowFinder
 from keras_fed.backends.tensorflow.tracing import metrics, trace
 from keras_fed.backends.tensorflow.tracing.trace import HiddenUpdate, Untraceable
-from keras_fed.data.batches.batching import ClientBatches, PackedBatches
+from keras_fed.data.batches.client_batches import ClientBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.keras_internals import preprocessing
 from keras_fed.plumbing.muting import muted
@@ -42,9 +43,9 @@ def compile_program(
     if plan is not None and plan.step is not None and (not plan.why_plain or plan.sparse_tables()):
         state, plain_numbers = metrics.of_step(model, plan.step)
         if not plan.why_plain:
-            return Program(plan, state, functools.partial(CompiledLoop, plan, state, plain_numbers), RowFinder)
+            return Program(plan, state, functools.partial(CompiledLoop, plan, state, plain_numbers), GraphRowFinder)
         of_size = functools.partial(_analyse, model, config, signature, training, None)
-        return Program(plan, state, functools.partial(SizedLoop, plan, state, plain_numbers, of_size), RowFinder)
+        return Program(plan, state, functools.partial(SizedLoop, plan, state, plain_numbers, of_size), GraphRowFinder)
     step = PlainStep(model, signature, training, config)
     try:
         logs = diagnostics.on_any(
@@ -55,7 +56,7 @@ def compile_program(
     plan = plan or plan_without_analysis(model, signature, training, config, str(why_plain))
     dense_tables.check(plan, functools.partial(_plan_of_evaluation, model, config, signature))
     state = metrics.of_model(model, logs)
-    return Program(plan, state, functools.partial(PlainLoop, plan, state, step, logs), RowFinder)
+    return Program(plan, state, functools.partial(PlainLoop, plan, state, step, logs), GraphRowFinder)
 
 
 def plan_without_data(model: keras.Model, config: Config, signatures: Iterable[Signature]) -> ModelPlan | None:

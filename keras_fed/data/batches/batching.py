@@ -13,18 +13,14 @@ import numpy as np
 from keras_fed.core.task import ALL, Batching
 from keras_fed.data import columns
 from keras_fed.data.batches import client_batches
-from keras_fed.data.batches.client_batches import (  # noqa: F401
+from keras_fed.data.batches.client_batches import (
     SPAN_BYTES,
     BatchSpan,
     ClientBatches,
     Epochs,
     data_bytes,
-    estimated,
     examples_in,
-    full_size,
-    held_bytes,
 )
-from keras_fed.data.batches.packed_batches import PackedBatches  # noqa: F401
 from keras_fed.data.batches.signature import WEIGHT, Signature
 from keras_fed.data.batches.spool import Spool
 from keras_fed.data.columns import STRING, Dense, starts_of

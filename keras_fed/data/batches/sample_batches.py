@@ -8,7 +8,8 @@ import numpy as np
 from keras_fed import keras_internals
 from keras_fed.core.task import Batching
 from keras_fed.data import columns, trees
-from keras_fed.data.batches.batching import Batcher, ClientBatches
+from keras_fed.data.batches.batching import Batcher
+from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, Column, ColumnSpec, Dense, Ragged, Sparse
 from keras_fed.data.matching.inputs import Examples

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_fed.adaptation import layers
 from keras_fed.adaptation.request import Statistics
-from keras_fed.adaptation.statistic import Arrays
+from keras_fed.adaptation.summaries import Arrays
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure

@@ -12,7 +12,8 @@ import numpy as np
 from keras_fed.aggregation import Aggregator, Mean, PerWeight
 from keras_fed.algorithms import payloads
 from keras_fed.algorithms.algorithm import overrides
-from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.contract import CompactTable, Loop, LoopResults, Program
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
@@ -20,7 +21,8 @@ from keras_fed.client.trainer import ClientTrainer
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
-from keras_fed.data.batches.batching import ClientBatches, PackedBatches
+from keras_fed.data.batches.client_batches import ClientBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.engines.contract import Engine, Job, Runner
 from keras_fed.engines.local import LocalRunner
 from keras_fed.engines.tff.computation import RoundComputation

@@ -14,8 +14,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from keras_fed.core import serializer
 from keras_fed.errors import CheckpointError, MissingFileError, gist
-from keras_fed.plumbing import atomic, serializer
+from keras_fed.plumbing import atomic
 from keras_fed.plumbing.stored_array import OpenFile, StoredArray
 from keras_fed.saving.checkpoint import migrations
 

@@ -11,10 +11,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed.core import settings
+from keras_fed.core import serializer, settings
 from keras_fed.errors import CheckpointError
 from keras_fed.inspection import fingerprint
-from keras_fed.plumbing import frameworks, serializer
+from keras_fed.plumbing import frameworks
 
 _UNCHANGING = (enum.Enum, logging.Logger, os.PathLike, types.ModuleType, np.dtype, range, slice)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))

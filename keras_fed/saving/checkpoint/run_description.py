@@ -12,13 +12,12 @@ from typing import Any
 import keras
 
 from keras_fed import keras_internals
-from keras_fed.core import settings
+from keras_fed.core import serializer, settings
 from keras_fed.core.task import Sampling
 from keras_fed.data import digest
 from keras_fed.data.clients import Clients
 from keras_fed.inspection import description, fingerprint
 from keras_fed.inspection.fingerprint import Plain
-from keras_fed.plumbing import serializer
 from keras_fed.saving.checkpoint import configs, models, setups
 from keras_fed.server.server import Server
 from keras_fed.server.setup.local_work import LocalWork

@@ -10,12 +10,13 @@ import keras
 
 from keras_fed import backends, keras_internals
 from keras_fed.client.data_adapter import DataAdapter
+from keras_fed.core import serializer
 from keras_fed.core.run import RunIdentity
 from keras_fed.data.batches.signature import Signature
 from keras_fed.engines.contract import Engine
 from keras_fed.errors import ArgumentError, CheckpointError, Error, ModelError, gist
 from keras_fed.inspection import description
-from keras_fed.plumbing import interrupts, serializer
+from keras_fed.plumbing import interrupts
 from keras_fed.plumbing.layered import LayeredDict
 from keras_fed.saving.checkpoint import (
     archive,

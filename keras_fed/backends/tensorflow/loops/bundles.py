@@ -6,7 +6,8 @@ from collections.abc import Hashable
 
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.bundled_tables import Bundles
-from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.tracing.graph import is_row_gather
 

@@ -14,7 +14,7 @@ from keras_fed.backends.tensorflow.loops import loss_scale, safe_ops, xla
 from keras_fed.backends.tensorflow.loops.client_variables import specs_of
 from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas
-from keras_fed.backends.tensorflow.tracing.metrics import MetricState
+from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
 from keras_fed.core.update import Key
 
 
@@ -72,7 +72,7 @@ class ClientGraph:
         private: Every variable that the graph writes to.
     """
 
-    def __init__(self, plan: ModelPlan, step: LocalStep, metrics: MetricState) -> None:
+    def __init__(self, plan: ModelPlan, step: LocalStep, metrics: GraphMetricState) -> None:
         self._plan, self._step, self._metrics, self._plain = plan, step, metrics, step.fetches
         self._variables = variables = step.variables
         self._down, self._kept = plan.payloads_by("down"), plan.payloads_by("client")

@@ -12,7 +12,8 @@ import tensorflow as tf
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.bundled_tables import Bundles
-from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.loops.gradient_transform import GradientTransform
 from keras_fed.backends.tensorflow.tracing import randomness
@@ -99,7 +100,7 @@ class ClientVariables:
         self._fresh: optimizers.FreshOptimizer | None = None
         if pairs:
             plain_sgd = plan.config.algorithm.plain_sgd
-            self._fresh = optimizers.FreshOptimizer(plan.model.optimizer, pairs, plain_sgd, fused=True)
+            self._fresh = optimizers.FreshOptimizer(plan.model.optimizer, pairs, plain_sgd, tf_internals.fuse_steps)
             self._fresh.build(self.trained)
         self.optimizer: Any = self._fresh and self._fresh.optimizer
 

@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from keras_fed.backends.common import bundled_tables, stacks
 from keras_fed.backends.common.bundled_tables import BundledTables
-from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.contract import CompactTable, Loop, LoopResults, Pieces, difference
 from keras_fed.backends.tensorflow import devices, tf_internals
 from keras_fed.backends.tensorflow.loops import bundles, loss_scale, stacked_step, xla
@@ -23,10 +24,11 @@ from keras_fed.backends.tensorflow.loops.stacked_loop import StackedLoop
 from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.tracing import feeds, replicas
 from keras_fed.backends.tensorflow.tracing.graph import Value
-from keras_fed.backends.tensorflow.tracing.metrics import MetricState
+from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
 from keras_fed.core.task import ALL, Task
 from keras_fed.core.update import Key
-from keras_fed.data.batches.batching import ClientBatches, PackedBatches
+from keras_fed.data.batches.client_batches import ClientBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.errors import Error, ModelError, gist
 
 _KEPT_FUNCTIONS = 4  # traces that are kept for batch sizes other than the current one
@@ -53,7 +55,7 @@ class CompiledLoop(Loop):
     fast_path_errors = (tf.errors.OpError,)
 
     def __init__(
-        self, plan: ModelPlan, metrics: MetricState, plain_numbers: Sequence[Value], portable: bool = False
+        self, plan: ModelPlan, metrics: GraphMetricState, plain_numbers: Sequence[Value], portable: bool = False
     ) -> None:
         self.plan, self.metrics, self._portable = plan, metrics, portable
         self._step = LocalStep(plan, plain_numbers, bundles.singles(plan) if portable else bundles.of(plan))

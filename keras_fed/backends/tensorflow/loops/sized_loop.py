@@ -8,10 +8,10 @@ from typing import Any
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow import devices
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
-from keras_fed.backends.tensorflow.sparsity.row_finder import RowFinder
+from keras_fed.backends.tensorflow.sparsity.row_finder import GraphRowFinder
 from keras_fed.backends.tensorflow.tracing import metrics
 from keras_fed.backends.tensorflow.tracing.graph import Value
-from keras_fed.backends.tensorflow.tracing.metrics import MetricState
+from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
 from keras_fed.backends.tensorflow.tracing.trace import Untraceable
 from keras_fed.core.task import Task
 from keras_fed.errors import ModelError
@@ -28,11 +28,15 @@ class SizedLoop(CompiledLoop):
     one_size = True
 
     def __init__(
-        self, plan: ModelPlan, state: MetricState, plain_numbers: Sequence[Value], plan_of: Callable[[int], ModelPlan]
+        self,
+        plan: ModelPlan,
+        state: GraphMetricState,
+        plain_numbers: Sequence[Value],
+        plan_of: Callable[[int], ModelPlan],
     ) -> None:
         super().__init__(plan, state, plain_numbers)
         self._plan_of = plan_of
-        self._sizes: dict[int, tuple[CompiledLoop, RowFinder]] = {}
+        self._sizes: dict[int, tuple[CompiledLoop, GraphRowFinder]] = {}
         self._round: tuple[Task, Sequence[Any]] | None = None
 
     def describe(self) -> str:
@@ -43,14 +47,14 @@ class SizedLoop(CompiledLoop):
         for loop, _ in self._sizes.values():
             loop.note_round(task, metric_start)
 
-    def of_size(self, size: int) -> tuple[CompiledLoop, RowFinder]:
+    def of_size(self, size: int) -> tuple[CompiledLoop, GraphRowFinder]:
         """Returns the loop and the row finder for batches of one size, and compiles them on first use."""
         if size not in self._sizes:
             with devices.apart(self.plan.model):
                 self._sizes[size] = self._compile(size)
         return self._sizes[size]
 
-    def _compile(self, size: int) -> tuple[CompiledLoop, RowFinder]:
+    def _compile(self, size: int) -> tuple[CompiledLoop, GraphRowFinder]:
         try:
             plan = self._plan_of(size)
         except Untraceable as error:  # the client fails as it would on the plain loop
@@ -65,7 +69,7 @@ class SizedLoop(CompiledLoop):
         loop.handles = self.handles
         if self._round is not None:
             loop.note_round(*self._round)
-        return loop, RowFinder(plan, loop.columns)
+        return loop, GraphRowFinder(plan, loop.columns)
 
 
 def _form(loop: CompiledLoop) -> tuple[Any, ...]:

@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.backends.common.bundled_tables import BundledTables
-from keras_fed.backends.common.plan import ModelPlan, Table
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.common.stacks import Stacks
 from keras_fed.backends.contract import CompactTable, Loop, LoopResults, difference
 from keras_fed.backends.tensorflow import devices, tf_internals
@@ -21,10 +22,10 @@ from keras_fed.backends.tensorflow.loops.stacked_step import State
 from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas
 from keras_fed.backends.tensorflow.tracing.graph import Value
-from keras_fed.backends.tensorflow.tracing.metrics import MetricState
+from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
-from keras_fed.data.batches.batching import PackedBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 
 if TYPE_CHECKING:
     from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
@@ -56,7 +57,7 @@ class StackedLoop(Loop):
     fast_path_errors = (tf.errors.OpError,)
 
     def __init__(
-        self, plan: ModelPlan, metrics: MetricState, plain_numbers: Sequence[Value], single: CompiledLoop
+        self, plan: ModelPlan, metrics: GraphMetricState, plain_numbers: Sequence[Value], single: CompiledLoop
     ) -> None:
         self._plan, self._metrics, self._plain = plan, metrics, plain_numbers
         self._step = step = LocalStep(plan, plain_numbers, bundles.of(plan), stacked=True)

@@ -10,15 +10,16 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed.backends.common.bundled_tables import Bundles
-from keras_fed.backends.common.plan import ModelPlan, Table
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.common.plan import ModelPlan
+from keras_fed.backends.common.sparsity import Table
+from keras_fed.backends.tensorflow import devices, tf_internals
 from keras_fed.backends.tensorflow.loops.client_variables import ClientVariables
 from keras_fed.backends.tensorflow.loops.gradient_transform import Pairs
 from keras_fed.backends.tensorflow.rewrites import conv_rewrite
 from keras_fed.backends.tensorflow.rewrites.table_rewrite import CompactRows
 from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids
 from keras_fed.backends.tensorflow.sparsity.row_finder import ids_spec
-from keras_fed.backends.tensorflow.tracing import feeds, randomness, trace
+from keras_fed.backends.tensorflow.tracing import feeds, randomness
 from keras_fed.backends.tensorflow.tracing.graph import Node, Override, Value
 from keras_fed.backends.tensorflow.tracing.trace import Gradient
 
@@ -127,7 +128,7 @@ class LocalStep:
         overrides = (
             randomness.stateless_draws(graph, seed, number) | self._overrides(batch, size, apply) | dict(replaced or {})
         )
-        if for_xla and not trace.has_accelerator():
+        if for_xla and not devices.has_accelerator():
             overrides |= {node: form for node in needed if (form := conv_rewrite.restated(node))}
             overrides |= randomness.for_xla(needed)
         resized = {value for table in self._first for value in table.space.members}

@@ -17,7 +17,7 @@ from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas
 from keras_fed.backends.tensorflow.tracing.graph import Node, Override
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
-from keras_fed.data.batches.batching import PackedBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.columns import PackedTensor
 
 
@@ -25,7 +25,7 @@ def ids_spec(ids: Ids) -> tf.TensorSpec:
     return tf.TensorSpec((None,) if ids.of_sparse_matrix else ids.value.shape, ids.value.dtype)
 
 
-class RowFinder(row_finder.RowFinder):
+class GraphRowFinder(row_finder.RowFinder):
     """The `RowFinder` of a TensorFlow graph. Its keys are `Ids`."""
 
     def __init__(self, plan: ModelPlan, columns: Sequence[str]) -> None:

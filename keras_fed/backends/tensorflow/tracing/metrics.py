@@ -18,7 +18,7 @@ from keras_fed.backends.tensorflow.tracing.trace import TracedStep
 from keras_fed.errors import ModelError
 
 
-class MetricState(metrics.MetricState):
+class GraphMetricState(metrics.MetricState):
     """Adds the one part of the metric state that runs inside a TensorFlow function."""
 
     def vector(self, start: Sequence[tf.Tensor], sums: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -27,7 +27,7 @@ class MetricState(metrics.MetricState):
         return tf.concat([tf.zeros([0], tf.float64), *(tf.reshape(piece, [-1]) for piece in (*added, *sums))], 0)
 
 
-def of_model(model: keras.Model, logs: Mapping[str, tuple[int, ...] | None]) -> MetricState:
+def of_model(model: keras.Model, logs: Mapping[str, tuple[int, ...] | None]) -> GraphMetricState:
     """Returns the metric state of a step that runs on the model's own variables."""
     variables = [tf_internals.tf_variable(variable) for variable in keras_internals.metric_variables(model)]
 
@@ -39,10 +39,10 @@ def of_model(model: keras.Model, logs: Mapping[str, tuple[int, ...] | None]) -> 
         finally:
             model.reset_metrics()  # a saved model can hold their state, which tells of clients' data
 
-    return MetricState(model, variables, logs, finalize)
+    return GraphMetricState(model, variables, logs, finalize)
 
 
-def of_step(model: keras.Model, step: TracedStep) -> tuple[MetricState, list[Value]]:
+def of_step(model: keras.Model, step: TracedStep) -> tuple[GraphMetricState, list[Value]]:
     """Returns the metric state of a traced step, and the plain numbers that it returns."""
     summed = [v for v in step.variables.values() if v.synchronization is tf.VariableSynchronization.ON_READ]
     weights = {id(tf_internals.tf_variable(weight)) for weight in keras_internals.weights(model)}
@@ -74,5 +74,5 @@ def of_step(model: keras.Model, step: TracedStep) -> tuple[MetricState, list[Val
         finalize, [tf.TensorSpec(v.shape, v.dtype) for v in variables], private=variables
     )
     logs: dict[str, Any] = {n: plain[n].shape if n in plain else None for n in step.logs if n in plain or n in results}
-    state = MetricState(model, variables, logs, lambda values: dict(zip(results, function(values), strict=True)))
+    state = GraphMetricState(model, variables, logs, lambda values: dict(zip(results, function(values), strict=True)))
     return state, list(plain.values())

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.optimizers import FreshOptimizer
-from keras_fed.backends.tensorflow import misfits, tf_internals
+from keras_fed.backends.tensorflow import devices, misfits, tf_internals
 from keras_fed.backends.tensorflow.batches import assemble, tensor_specs
 from keras_fed.backends.tensorflow.rewrites import recurrent_layers
 from keras_fed.backends.tensorflow.tracing import control_flow, held_optimizer, randomness
@@ -218,14 +218,10 @@ def flat_logs(logs: Any) -> dict[str, Any]:
     return flat
 
 
-def has_accelerator() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
-
-
 def executor(inline: bool = True) -> contextlib.AbstractContextManager[Any]:
     """Chooses the single-threaded executor, on which small ops cost far less. Only a CPU allows it."""
     return tf.experimental.function_executor_type(
-        "SINGLE_THREADED_EXECUTOR" if inline and not has_accelerator() else None
+        "SINGLE_THREADED_EXECUTOR" if inline and not devices.has_accelerator() else None
     )
 
 

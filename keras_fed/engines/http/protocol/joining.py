@@ -8,13 +8,12 @@ from typing import Any
 
 from keras_fed import keras_internals
 from keras_fed.backends.config import Config
-from keras_fed.core import settings
+from keras_fed.core import serializer, settings
 from keras_fed.data import names as data_names
 from keras_fed.data.batches.signature import Signature
 from keras_fed.engines.http.protocol.wire import Message, Refusal, malformed
 from keras_fed.errors import ArgumentError, DataError
 from keras_fed.inspection import description
-from keras_fed.plumbing import serializer
 
 _DTYPES = {
     "string",

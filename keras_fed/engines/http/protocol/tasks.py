@@ -13,13 +13,12 @@ from keras_fed.adaptation.request import StatisticsRequest
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.config import Config, Positions
 from keras_fed.backends.contract import Program
-from keras_fed.core import settings
+from keras_fed.core import serializer, settings
 from keras_fed.core.task import ALL, Batching, Sampler, Task
 from keras_fed.engines import remote
 from keras_fed.engines.contract import AdaptPass, layout
 from keras_fed.engines.http.protocol.wire import Message
 from keras_fed.errors import EngineError
-from keras_fed.plumbing import serializer
 
 CUSTOM_SAMPLER = {"class": "custom"}
 LEARNING = "train", "reconstruct", "adapt"  # the kinds of task that the model learns from

@@ -16,7 +16,7 @@ from keras_fed.client.trainer import ClientTrainer, RowSource
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Batching, Task
 from keras_fed.core.update import values_of
-from keras_fed.data.batches.batching import ClientBatches
+from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.clients import Clients
 from keras_fed.engines.contract import Job, layout
 from keras_fed.engines.http.protocol.wire import Message

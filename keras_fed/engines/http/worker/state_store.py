@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_fed.client.state import NO_STATE, ClientState, LocalRows
+from keras_fed.core import serializer
 from keras_fed.core.run import RunIdentity
 from keras_fed.engines.http.protocol.wire import Message, Refusal
 from keras_fed.errors import ArgumentError, CheckpointError
-from keras_fed.plumbing import atomic, serializer
+from keras_fed.plumbing import atomic
 
 _VERSION = 2  # version 1 has only local weights
 

@@ -8,7 +8,8 @@ from collections.abc import Container, Iterable, Iterator
 import numpy as np
 
 from keras_fed.core.task import Batching
-from keras_fed.data.batches.batching import Batcher, BatchSpan, ClientBatches
+from keras_fed.data.batches.batching import Batcher
+from keras_fed.data.batches.client_batches import BatchSpan, ClientBatches
 from keras_fed.data.batches.signature import WEIGHT
 from keras_fed.data.clients import Clients
 from keras_fed.data.columns import Dense

@@ -23,7 +23,7 @@ from keras_fed.backends.tensorflow.loops import loss_scale
 from keras_fed.backends.tensorflow.loops.gradient_transform import GradientTransform
 from keras_fed.backends.tensorflow.tracing import held_optimizer, randomness, trace
 from keras_fed.core.update import Key
-from keras_fed.data.batches.batching import PackedBatches
+from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.keras_internals.preprocessing import local_moments
 from keras_fed.plumbing import interrupts

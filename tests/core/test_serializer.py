@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from keras_fed.plumbing import serializer
+from keras_fed.core import serializer
 
 
 def test_an_array_of_a_type_that_numpy_lacks_comes_back():

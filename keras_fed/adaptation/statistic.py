@@ -1,3 +1,0 @@
-"""Moved."""
-
-from keras_fed.adaptation.summaries import Arrays  # noqa: F401
