@@ -5,12 +5,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from keras_fed import backends
 from keras_fed.algorithms import means
 from keras_fed.backends.common import diagnostics
 from keras_fed.backends.common.plan import ModelPlan
@@ -29,6 +28,8 @@ from keras_fed.data.batches.client_batches import ClientBatches, estimated, full
 from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.errors import ModelError
 from keras_fed.plumbing import aligned
+
+ReadWeight = Callable[[Any], np.ndarray]  # gives the global value of a whole weight
 
 
 class RowSource(Protocol):
@@ -82,8 +83,8 @@ def returned_by_rows(plan: ModelPlan, task: Task, for_aggregator: Collection[int
 class ClientTrainer:
     """Runs clients under one program, for training or for evaluation."""
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.plan = program, program.plan
+    def __init__(self, program: Program, read: ReadWeight) -> None:
+        self.program, self.plan, self._read = program, program.plan, read
         self.loop: Loop = program.loop
         self._finder = program.finder
         self._pieces = InPieces(program)
@@ -268,7 +269,7 @@ class ClientTrainer:
     def _stacked(self, states: Sequence[ClientState], local: LocalWeights) -> dict[Key, np.ndarray]:
         """Returns the clients' dense local weights and payloads, with an entry per client."""
         stacked: dict[Key, np.ndarray] = {
-            i: local.whole(i, backends.active().variables.read(weight.variable))
+            i: local.whole(i, self._read(weight.variable))
             for i, weight in enumerate(self.plan.weights)
             if weight.local and not weight.sparse
         }
@@ -287,9 +288,7 @@ class ClientTrainer:
             if weight.table is not None and weight.table.has_proxy_row:
                 return shrinkage.without_proxy_rows(before, change, reads, weight.shrinks)
             return RowBatch(reads.rows, change, reads.starts, reads.real), None
-        found = shrinkage.from_whole_table(
-            backends.active().variables.read(weight.variable), change, reads, weight.shrinks
-        )
+        found = shrinkage.from_whole_table(self._read(weight.variable), change, reads, weight.shrinks)
         if found is None:
             raise ModelError(
                 f"The rule for {weight.path!r} goes by the readers of each row, but training also moves rows that a "

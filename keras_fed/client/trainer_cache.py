@@ -15,7 +15,7 @@ from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
 from keras_fed.client.data_adapter import DataAdapter
-from keras_fed.client.trainer import ClientTrainer
+from keras_fed.client.trainer import ClientTrainer, ReadWeight
 from keras_fed.core import serializer, settings
 from keras_fed.core.task import Task
 from keras_fed.data.batches import sample_batches
@@ -36,11 +36,13 @@ class TrainerCache:
         calls: Goes up with each call of the user's.
         key: What the programs were compiled from. It is replaced whenever the model is found to have changed.
         holds_global_weights: False for the copy of the model on a Ray actor or a worker.
+        read: Returns the global value of a whole weight. A server puts its weight store's method here.
     """
 
     def __init__(self, model: keras.Model, config: Config, adapter: DataAdapter | None = None) -> None:
         self.model, self.config, self.adapter = model, config, adapter or DataAdapter(model)
         self.calls, self.holds_global_weights = 0, False
+        self.read: ReadWeight = backends.active().variables.read
         self._xla_losses = 0  # how often a change of the model has made XLA's code useless
         self._awaits_adapt = layers.hinders_calls(model)
         self._programs: dict[Program, ClientTrainer | None] = {}
@@ -104,7 +106,7 @@ class TrainerCache:
         """Returns a trainer that serves these clients, none of them empty, and all that this call has seen before."""
         program = self._program(group, task)
         if (trainer := self._programs[program]) is None:
-            trainer = self._programs[program] = ClientTrainer(program)
+            trainer = self._programs[program] = ClientTrainer(program, self.read)
             if self.config.jit_compile == "auto":
                 trainer.loop.rounds_before_xla = _ROUNDS_PER_LOSS * (self._xla_losses - 1)
         return trainer

@@ -14,7 +14,7 @@ from keras_fed.adaptation import layer_state
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.contract import Program
-from keras_fed.client.trainer import ClientTrainer
+from keras_fed.client.trainer import ClientTrainer, ReadWeight
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Task
 from keras_fed.data.batches.client_batches import ClientBatches
@@ -102,13 +102,14 @@ def _write(variable: Any, value: np.ndarray) -> None:
 class Versions:
     """Answers `WeightSource.whole` on the server. Versions let a weight that does not change be sent only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: ReadWeight) -> None:
+        self._read = read
         self._known: dict[int, tuple[np.ndarray, str]] = {}  # by `id` of a variable, its last value and version
 
     def serve(self, variables: Sequence[Any], held: Mapping[int, str | None]) -> Whole:
-        found, read = {}, backends.active().variables.read
+        found = {}
         for i, theirs in held.items():
-            value = np.asarray(read(variables[i]))
+            value = np.asarray(self._read(variables[i]))
             ours = "" if theirs is None else self._version(id(variables[i]), value)
             if ours != theirs:
                 found[i] = value, ours

@@ -77,11 +77,12 @@ class Server:
         needs_tables |= config.secure is not None and config.secure.min_readers != 1
         self.config = dataclasses.replace(config, dense=self.choice.dense_positions, needs_tables=needs_tables)
         self.cache = TrainerCache(model, self.config, adapter)
+        self.cache.read = self.weights.read
         self._followed = self.cache.key  # describes the model at the last check of its weights' positions
         self.runner = self.front = engine._start(self.cache)
         if self.groups is not None:
             transport = transport_of(engine, self.runner)
-            self.front = SecureRunner(model, self.runner, transport, self.groups, config.privacy)
+            self.front = SecureRunner(self.cache, self.runner, transport, self.groups, config.privacy)
             self.records.sums = self.front.record
         self.signature: Signature | None = None
         self.saved_states: collections.deque[Mapping[Any, ClientState]] = collections.deque(maxlen=4)

@@ -3,6 +3,7 @@
 import pytest
 import tensorflow as tf
 
+from keras_fed import backends
 from keras_fed.engines import remote
 
 
@@ -12,7 +13,7 @@ from keras_fed.engines import remote
     ids=["assign", "add", "scatter"],
 )
 def test_a_variable_is_sent_again_only_after_it_has_changed(write):
-    variables, versions = [tf.Variable([1.0, 2.0])], remote.Versions()
+    variables, versions = [tf.Variable([1.0, 2.0])], remote.Versions(backends.active().variables.read)
     first = versions.serve(variables, {0: ""})[0][1]
     assert versions.serve(variables, {0: first}) == {}
     write(variables[0])

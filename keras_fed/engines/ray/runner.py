@@ -44,7 +44,7 @@ class RayRunner:
 
     def __init__(self, cache: TrainerCache, pool: Pool) -> None:
         self._cache, self._pool = cache, pool
-        self._versions = remote.Versions()
+        self._versions = remote.Versions(cache.read)
         self._shipment: Shipment | None = None
         self._key: Any = None  # the cache's key when the shipment was made
         self._call, self._has_seen_data, self._widened = -1, False, False

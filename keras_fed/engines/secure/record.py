@@ -17,7 +17,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed import backends, keras_internals
+from keras_fed import keras_internals
+from keras_fed.client.trainer import ReadWeight
 from keras_fed.errors import CheckpointError, gist
 from keras_fed.plumbing import atomic
 
@@ -67,9 +68,9 @@ class SumRecord:
             files.
     """
 
-    def __init__(self, scope: Any, private: bool) -> None:
+    def __init__(self, scope: Any, private: bool, read: ReadWeight) -> None:
         self._sums = _BY_SCOPE.setdefault(scope, {})  # by question, the least recent first, and then by key
-        self._private, self.checksum = private, Checksum()
+        self._private, self.checksum = private, Checksum(read)
         self._folders: set[pathlib.Path] = set()
         self._saved: collections.deque[str] = collections.deque(maxlen=_SAVES)  # the checksums at the last saves
 
@@ -245,7 +246,8 @@ class _TableChecksum:
 class Checksum:
     """Identifies a run's weights. It depends on their values alone, so it is the same after a resume."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: ReadWeight) -> None:
+        self._read = read
         # By the `id` of a variable's storage. An entry becomes None once many of its rows have been read.
         self._tables: dict[int, _TableChecksum | None] = {}
         self._lock = threading.Lock()
@@ -255,7 +257,7 @@ class Checksum:
         digest = hashlib.sha256()
         with self._lock:
             for weight in keras_internals.stored_weights(model):
-                words, table = _words(weight), self._tables.get(id(keras_internals.storage(weight)))
+                words, table = _words(self._read(weight)), self._tables.get(id(keras_internals.storage(weight)))
                 if table is not None and afresh:
                     table.rest = None
                 total = _sum(words) if table is None else table.total(words)
@@ -264,7 +266,7 @@ class Checksum:
 
     def note_read(self, weight: Any, rows: np.ndarray) -> None:
         """Notes that a group reads these rows. Call it after `of`, and before a round moves them."""
-        if (words := _words(weight)).nbytes < _LARGE_BYTES:
+        if (words := _words(self._read(weight))).nbytes < _LARGE_BYTES:
             return
         with self._lock:
             key = id(keras_internals.storage(weight))
@@ -276,9 +278,9 @@ class Checksum:
                 table.add(rows, words)
 
 
-def _words(weight: Any) -> np.ndarray:
+def _words(values: np.ndarray) -> np.ndarray:
     """Returns the weight's bits as unsigned integers, with its rows as the first axis."""
-    values = np.ascontiguousarray(backends.active().variables.read(weight))
+    values = np.ascontiguousarray(values)
     return values.view(f"u{min(values.itemsize, 4)}")
 
 

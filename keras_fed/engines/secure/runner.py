@@ -17,6 +17,7 @@ from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.contract import Program
 from keras_fed.client.results import Failure
 from keras_fed.client.trainer import Reading, TableReading
+from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.data.clients import Clients
 from keras_fed.engines.contract import AdaptPass, AdaptResult, Engine, Job, PlanChanged, Runner, layout
 from keras_fed.engines.local import Local
@@ -44,12 +45,12 @@ class SecureRunner:
     """
 
     def __init__(
-        self, model: keras.Model, runner: Runner, transport: Transport, groups: Groups, privacy: GaussianDP | None
+        self, cache: TrainerCache, runner: Runner, transport: Transport, groups: Groups, privacy: GaussianDP | None
     ) -> None:
-        self._model = model
+        self._model = model = cache.model
         self._runner, self._transport, self.groups, self._private = runner, transport, groups, privacy is not None
         self._min_readers = groups.settings._readers(privacy)
-        self.record = record.SumRecord(model if transport.store is None else transport.store, self._private)
+        self.record = record.SumRecord(model if transport.store is None else transport.store, self._private, cache.read)
         self.loads_here, self.has_workers = runner.loads_here, runner.has_workers
 
     def run(self, job: Job) -> RoundResult:

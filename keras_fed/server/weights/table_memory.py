@@ -41,14 +41,10 @@ class GlobalRows:
                 self._tables[id(variable)] = table
         return variables.take(table, rows)
 
-    def whole(self, variable: Any) -> np.ndarray:
-        """Returns a whole weight without a copy. The array must not be written to."""
-        return backends.active().variables.read(variable)
-
     def squared_norm(self, variable: Any) -> float:
         with self._lock:
             if self._closed or id(variable) not in self._norms:
-                flat = self.whole(variable).reshape(-1)
+                flat = backends.active().variables.read(variable).reshape(-1)
                 pieces = (flat[start : start + 2**13] for start in range(0, len(flat), 2**13))
                 self._norms[id(variable)] = sum(float(piece @ piece) for piece in pieces)
             return self._norms[id(variable)]

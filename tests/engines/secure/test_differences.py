@@ -1,6 +1,7 @@
 """No secure sum shows one member: not by a row that it alone reads, and not as the difference of two sums."""
 
 import keras
+import numpy as np
 import pytest
 
 import keras_fed as kf
@@ -132,6 +133,6 @@ def test_the_checksum_of_a_large_table_is_that_of_all_rows_but_reads_few(monkeyp
     sizes, total = [], record._sum
     monkeypatch.setattr(record, "_sum", lambda words: sizes.append(words.size) or total(words))
     fed.fit([pair([70_001], [2])] * 2, rounds=2, **QUIET)
-    assert max(sizes) == 2 and kept.of(fed.model) == record.Checksum().of(fed.model)
+    assert max(sizes) == 2 and kept.of(fed.model) == record.Checksum(np.array).of(fed.model)
     fed.model.set_weights([first_weight(fed.model)[:, None] + 1])
-    assert kept.of(fed.model) == record.Checksum().of(fed.model)
+    assert kept.of(fed.model) == record.Checksum(np.array).of(fed.model)

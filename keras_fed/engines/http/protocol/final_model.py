@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import backends, keras_internals
+from keras_fed import keras_internals
 from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.engines.http.protocol import tasks
@@ -63,7 +63,7 @@ class FinalModel:
         position, start = message.field("weight", int), message.field("start", int)
         if position not in range(len(weights)):
             raise malformed(f"{position!r:.30} is not the position of a weight")
-        values = np.atleast_1d(backends.active().variables.read(weights[position]))
+        values = np.atleast_1d(self.cache.read(weights[position]))
         if start not in range(len(values)):
             raise malformed(f"'start' must be from 0 to {len(values) - 1}")
         count = max(1, PIECE_BYTES * len(values) // max(values.nbytes, 1))

@@ -61,7 +61,7 @@ class StoreRunner:
     def __init__(self, cache: TrainerCache, task_queue: TaskQueue, limits: Limits) -> None:
         self._cache, self._task_queue, self._limits = cache, task_queue, limits
         self._pages = _pages(cache, task_queue) if task_queue.takes_pages else None
-        self._versions, self._fork = remote.Versions(), object()
+        self._versions, self._fork = remote.Versions(cache.read), object()
         self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key when it was made
         as_made = description.of(cache.model) if layers.hinders_calls(cache.model) else None
         self.final = FinalModel(cache, expected=ExpectedWorker(None, as_made, joining.custom_names(cache.config)))
