@@ -113,8 +113,11 @@ class Moments(Summary):
 
     def add(self, batch: LayerBatch) -> None:
         if isinstance(batch, SparseBatch):  # the layer shifts the zeros too
+            positions = np.ravel_multi_index(tuple(batch.indices.T), batch.shape)
+            if len(np.unique(positions)) < len(positions):
+                raise Unfit("gets a sparse tensor that has an index twice. Sum its values, or keep one of them")
             dense = np.zeros(batch.shape, batch.values.dtype)
-            dense[tuple(batch.indices.T)] = batch.values
+            dense.flat[positions] = batch.values
             batch = dense
         values = BatchValues.of(batch)
         array, real = _numbers(values.array), np.broadcast_to(values.real, values.array.shape)

@@ -178,3 +178,9 @@ def test_what_was_learnt_reaches_another_copy_as_json():
     states.apply(other, json.loads(json.dumps(states.learnt(ours))))
     x = {name: tf.constant(data[name].tolist()) for name in ours.features}
     np.testing.assert_array_equal(other(x), ours(x))
+
+
+def test_a_sparse_tensor_with_an_index_twice_is_refused():
+    twice = tf.SparseTensor([[0, 0], [0, 0], [1, 1]], [1.0, 5.0, 2.0], [2, 2])
+    with pytest.raises(kf.errors.DataError, match=r"Client 'a'.*an index twice"):
+        kf.adapt(layers.Normalization(), {"a": twice})

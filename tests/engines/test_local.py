@@ -6,6 +6,7 @@ import keras_fed as kf
 from keras_fed.backends.tensorflow import devices, variables
 from keras_fed.engines import local
 from keras_fed.plumbing import parallel
+from keras_fed.server.weights import table_memory
 from tests.models import equals_keras, id_clients, keras3_only, pooled, sgd
 
 
@@ -27,6 +28,6 @@ def test_many_lanes_small_calls_and_blocks_equal_keras(monkeypatch):
     monkeypatch.setattr(parallel, "cores", lambda: 6)
     monkeypatch.setattr(local, "WINDOW", 9)
     monkeypatch.setattr(local, "_CALL_BYTES", 300)
-    monkeypatch.setattr(variables, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(table_memory, "_BLOCK_BYTES", 16)
     clients = id_clients(np.arange(1, 15))
     equals_keras(pooled(keras.layers.BatchNormalization()), clients, lambda: sgd(0.01, momentum=0.5), rounds=1)

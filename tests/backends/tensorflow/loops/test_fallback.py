@@ -5,9 +5,8 @@ import pytest
 import tensorflow as tf
 
 import keras_fed as kf
-from keras_fed.backends.common import dense_tables
+from keras_fed.backends.common import dense_tables, sparsity
 from keras_fed.backends.tensorflow.rewrites import recurrent_layers
-from keras_fed.backends.tensorflow.sparsity import table_analysis
 from keras_fed.errors import ModelError
 from tests import reference
 from tests.models import QUIET, compiled, id_clients, pooled, sgd
@@ -77,6 +76,6 @@ def test_a_fault_that_is_not_the_models_surfaces(monkeypatch):
         with pytest.raises(IndexError):
             kf.FederatedModel.from_keras(recurrent).fit(id_clients(), **QUIET)
 
-    monkeypatch.setattr(table_analysis, "find_tables", None)
+    monkeypatch.setattr(sparsity, "find_tables", None)
     with pytest.raises(TypeError, match="not callable"):
         kf.FederatedModel.from_keras(pooled()).fit(id_clients(), **QUIET)
