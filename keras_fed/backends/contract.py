@@ -13,7 +13,6 @@ import numpy as np
 from keras_fed.backends.common.metrics import MetricState
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.row_finder import RowFinder
-from keras_fed.backends.common.row_finder import TableReads as TableReads
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.config import Config
 from keras_fed.backends.probes_contract import Probes
