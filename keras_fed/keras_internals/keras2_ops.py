@@ -1,4 +1,4 @@
-"""The usual functions of `keras.ops`, for Keras 2, which runs on TensorFlow alone.
+"""The functions of `keras.ops` that keras_fed uses, for Keras 2, which runs on TensorFlow alone.
 
 Names and the order of arguments are those of Keras 3. Unlike there, types are not promoted: the tensors that one call
 gets must have the same type, which a Python number takes on.
@@ -12,12 +12,8 @@ import keras
 
 tf = importlib.import_module("tensorflow")
 
-abs, exp, isfinite, log, negative = tf.abs, tf.exp, tf.math.is_finite, tf.math.log, tf.negative
-ceil, floor, round, sign, sqrt, square = tf.math.ceil, tf.floor, tf.round, tf.sign, tf.sqrt, tf.square
-logical_and, logical_not, logical_or = tf.logical_and, tf.logical_not, tf.logical_or
-cast, clip, convert_to_tensor, stop_gradient = tf.cast, tf.clip_by_value, tf.convert_to_tensor, tf.stop_gradient
-broadcast_to, expand_dims, reshape, squeeze = tf.broadcast_to, tf.expand_dims, tf.reshape, tf.squeeze
-cond, is_tensor, matmul, size, stack = tf.cond, tf.is_tensor, tf.matmul, tf.size, tf.stack
+sign, sqrt, square = tf.sign, tf.sqrt, tf.square
+cast, cond, convert_to_tensor, reshape, stack = tf.cast, tf.cond, tf.convert_to_tensor, tf.reshape, tf.stack
 ones_like, zeros_like = tf.ones_like, tf.zeros_like
 
 
@@ -34,25 +30,12 @@ def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return call
 
 
-add, subtract, multiply, divide = map(_binary, (tf.add, tf.subtract, tf.multiply, tf.divide))
-divide_no_nan, power, maximum, minimum = map(_binary, (tf.math.divide_no_nan, tf.pow, tf.maximum, tf.minimum))
-equal, not_equal, less, less_equal = map(_binary, (tf.equal, tf.not_equal, tf.less, tf.less_equal))
-greater, greater_equal = map(_binary, (tf.greater, tf.greater_equal))
-
-all, any, max, min = tf.reduce_all, tf.reduce_any, tf.reduce_max, tf.reduce_min
-mean, sum = tf.reduce_mean, tf.reduce_sum
+divide_no_nan, maximum, equal, not_equal = map(_binary, (tf.math.divide_no_nan, tf.maximum, tf.equal, tf.not_equal))
+any, mean, sum = tf.reduce_any, tf.reduce_mean, tf.reduce_sum
 
 
 def zeros(shape: Any, dtype: Any = None) -> Any:
     return tf.zeros(shape, dtype or keras.backend.floatx())
-
-
-def ones(shape: Any, dtype: Any = None) -> Any:
-    return tf.ones(shape, dtype or keras.backend.floatx())
-
-
-def convert_to_numpy(x: Any) -> Any:
-    return tf.convert_to_tensor(x).numpy()
 
 
 def shape(x: Any) -> tuple[Any, ...]:
@@ -73,8 +56,3 @@ def where(condition: Any, x1: Any = None, x2: Any = None) -> Any:
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Any:
     return tf.gather(tf.reshape(x, [-1]), indices) if axis is None else tf.gather(x, indices, axis=axis)
-
-
-def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None) -> Any:
-    count = tf.reduce_max(segment_ids) + 1 if num_segments is None else num_segments
-    return tf.math.unsorted_segment_sum(data, segment_ids, count)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from keras_fed import backends, keras_internals
+from keras_fed.backends.common.plan import num_bytes
 from keras_fed.client.state import NO_STATE, ClientState, LocalRows, as_whole
 from keras_fed.core.rows import as_matrix
 from keras_fed.data.clients import Clients, plain_id
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, suggestion
 from keras_fed.server import ownership
 from keras_fed.server.server import Server
-from keras_fed.server.weights import table_memory
 from keras_fed.server.weights.store import Overlay
 
 _SMALL_BYTES = 2**22  # of a table that is quicker to write whole than to find the rows that a prediction reads
@@ -100,7 +100,7 @@ def _differing_rows(server: Server, weight: Any, value: np.ndarray | LocalRows, 
         return None
     if value.scale == 1 and not value.spans:
         return value.rows
-    if inputs is None or table_memory.size_in_bytes(weight) <= _SMALL_BYTES:
+    if inputs is None or num_bytes(weight) <= _SMALL_BYTES:
         return None
     return backends.active().probes.rows_for_prediction(
         server.model, inputs, weight, list(local_weights(server).values())

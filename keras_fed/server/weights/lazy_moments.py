@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from keras_fed import backends, keras_internals
+from keras_fed.backends.common.plan import num_bytes
 from keras_fed.core.rows import Rows
 from keras_fed.plumbing import aligned
-from keras_fed.server.weights import table_memory
 
 _MIN_BYTES = 2**22  # of a table; a smaller one's moments stay whole
 _GROWTH = 1.25
 
 
 def is_worthwhile(table: Any) -> bool:
-    return table_memory.size_in_bytes(table) >= _MIN_BYTES
+    return num_bytes(table) >= _MIN_BYTES
 
 
 def moments(optimizer: Any, table: Any) -> list[Any]:

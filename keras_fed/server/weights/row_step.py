@@ -14,6 +14,7 @@ import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.plan import num_bytes
 from keras_fed.backends.variables_contract import Tensor
 from keras_fed.core.rows import as_matrix, sum_of_pieces
 from keras_fed.plumbing import aligned, parallel, row_copies
@@ -28,7 +29,7 @@ def applies(optimizer: Any, weight: Any, change: WeightChange) -> bool:
     """Returns whether a `RowStep` is worth making for this weight, and gives the optimizer's own result."""
     return (
         isinstance(change, TableChange)
-        and table_memory.size_in_bytes(weight) >= _MIN_BYTES
+        and num_bytes(weight) >= _MIN_BYTES
         and backends.active().variables.memory(weight) is not None
         and optimizers.is_elementwise(optimizer)
         and overflow.is_tame(optimizer, 0)
@@ -42,7 +43,7 @@ class RowStep:
     def __init__(self, optimizer: Any, weight: Any, use_xla: bool) -> None:
         backend = backends.active()
         self._optimizer, self._decays = optimizer, keras_internals.decays(optimizer, weight)
-        self._block = max(1, _BLOCK_BYTES * weight.shape[0] // table_memory.size_in_bytes(weight))  # in rows
+        self._block = max(1, _BLOCK_BYTES * weight.shape[0] // num_bytes(weight))  # in rows
         stand_in = keras_internals.stand_in(weight, (self._block, *weight.shape[1:]))
         fresh = optimizers.FreshOptimizer(optimizer, [(stand_in, weight)])
         fresh.build([stand_in])

@@ -1,7 +1,6 @@
 """Reads, changes and fills a global weight, without copying a whole embedding table."""
 
 import itertools
-import math
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -58,10 +57,6 @@ def first_entries(variable: Any, count: int) -> np.ndarray:
     """Returns the first `count` numbers of a variable of any shape."""
     variables = backends.active().variables
     return variables.view(ops.reshape(variables.snapshot(variable), [-1])[:count])
-
-
-def size_in_bytes(variable: Any) -> int:
-    return math.prod(variable.shape) * keras_internals.dtype_of(variable).itemsize
 
 
 def holds_floats(variable: Any) -> bool:
