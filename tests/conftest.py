@@ -12,6 +12,15 @@ os.environ["NO_GCE_CHECK"] = "true"  # else TensorFlow asks a cloud metadata ser
 os.environ.pop("RAY_ADDRESS", None)  # which may name the cluster of whoever runs the tests
 os.environ["MPLBACKEND"] = "agg"
 
+# What belongs to one framework is not collected under another. Keras is not asked, since importing it takes seconds.
+_FOLDERS = {
+    "tensorflow": ["backends/tensorflow", "browser", "hub"],
+    "jax": ["backends/jax"],
+    "torch": ["backends/torch"],
+}
+_BACKEND = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+collect_ignore = [folder for backend, folders in _FOLDERS.items() if backend != _BACKEND for folder in folders]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
 

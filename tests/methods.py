@@ -1,10 +1,10 @@
 """An algorithm, transforms and aggregators as users write them: against the public base classes alone."""
 
 import numpy as np
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.algorithms import Payload
+from tests.frameworks import tf
 
 
 class FedDyn(kf.algorithms.Algorithm):

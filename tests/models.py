@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from tests import reference
+from tests.frameworks import tf
 
 keras3_only = pytest.mark.skipif(keras.__version__.startswith("2"), reason="Keras 2 lacks this feature")
 QUIET = {"verbose": 0, "shuffle": False}

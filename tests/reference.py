@@ -1,7 +1,11 @@
 """Federated averaging in plain Keras: `set_weights`, `fit`, average. It shares no code with keras_fed."""
 
+import keras
 import numpy as np
-import tensorflow as tf
+
+from tests.frameworks import BACKEND, tf
+
+flatten = tf.nest.flatten if BACKEND == "tensorflow" else keras.tree.flatten
 
 
 def variables(model):
@@ -18,7 +22,7 @@ def set_weights(model, values):
 
 
 def count(client):
-    return int(tf.nest.flatten(client[1])[0].shape[0])
+    return int(flatten(client[1])[0].shape[0])
 
 
 def local_changes(model, clients, optimizer, **fit):
@@ -27,23 +31,24 @@ def local_changes(model, clients, optimizer, **fit):
 
 
 def _fit(model, x, y, weight=None, batch_size=32, **fit):
-    """Keras takes ten times as long to start on arrays, so those that it would not convert go in as a dataset."""
-    as_they_are = all(isinstance(a, np.ndarray) and a.dtype in ("f4", "i4", "i8") for a in tf.nest.flatten((x, y)))
-    if as_they_are and weight is None and not isinstance(x, list) and not isinstance(y, list) and not fit["shuffle"]:
+    """On TensorFlow, Keras is slow to start on arrays, so those that it would not convert go in as a dataset."""
+    as_they_are = all(isinstance(a, np.ndarray) and a.dtype in ("f4", "i4", "i8") for a in flatten((x, y)))
+    is_plain = weight is None and not isinstance(x, list) and not isinstance(y, list) and not fit["shuffle"]
+    if BACKEND == "tensorflow" and as_they_are and is_plain:
         model.fit(tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size), **fit)
     else:
         model.fit(x, y, sample_weight=weight, batch_size=batch_size, **fit)
 
 
 def _trainer(model, optimizer, fit):
-    model.compile(**{**model._compile_config.config, "jit_compile": False, "optimizer": optimizer()})
+    model.compile(**{**model._compile_config.config, "jit_compile": BACKEND == "jax", "optimizer": optimizer()})
     model.optimizer.build(model.trainable_variables)
     scale = getattr(model.optimizer, "_loss_scale", None)  # Keras 2 keeps its state apart
     apart = [scale.current_loss_scale, scale.counter] if hasattr(scale, "counter") else []
     for variable in [getattr(model.optimizer, "dynamic_scale", None), *apart[:1]]:
         if variable is not None:
             variable.assign(2.0**12)  # from Keras's 2**15, small clients would skip most of their steps
-    fresh = [(v, v.numpy()) for v in (*model.optimizer.variables, *apart)]
+    fresh = [(v, np.array(v.numpy())) for v in (*model.optimizer.variables, *apart)]
 
     def train(clients):
         start, changes = weights(model), []

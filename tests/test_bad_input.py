@@ -4,11 +4,11 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import DataError, ModelError
 from tests import reference, zoo
+from tests.frameworks import tf
 from tests.models import compiled, id_clients, keras3_only, pooled, scalar, towards
 
 

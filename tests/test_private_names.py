@@ -12,11 +12,11 @@ import re
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, optimizers
 
 import keras_fed
 from keras_fed.keras_internals import KERAS3
+from tests.frameworks import tf
 
 KERAS2, BOTH = not KERAS3, True
 IS_LATEST = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)

@@ -3,11 +3,11 @@ import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_fed as kf
+from tests.frameworks import tf
 
 
 @given(

@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pandas as pd
-import tensorflow as tf
 from keras import layers
 
 import keras_fed as kf
+from tests.frameworks import tf
 
 
 def ratings(size=48):

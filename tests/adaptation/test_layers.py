@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import tensorflow as tf
 from keras import layers
 
 import keras_fed as kf
 from keras_fed.adaptation import layers as states
 from keras_fed.adaptation.request import Statistics, StatisticsRequest
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
+from tests.frameworks import tf
 
 RNG = np.random.default_rng(0)
 WORDS = np.array([*"abcdefgh", "É", "zoë", "", "[UNK]"], object)

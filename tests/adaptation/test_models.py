@@ -3,13 +3,13 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import keras_fed as kf
 from keras_fed.adaptation import layers as states
 from keras_fed.errors import ArgumentError, ModelError, RoundError, SettingWarning
 from tests.adaptation.models import OneHot, Spaced, adapts_in_order, clients, film_vocabulary, functional, ratings
+from tests.frameworks import tf
 
 
 def wrapped(model, **options):

@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.algorithms import Algorithm, FedAvg, Payload
 from tests import methods
+from tests.frameworks import tf
 from tests.models import (
     QUIET,
     equals_keras,

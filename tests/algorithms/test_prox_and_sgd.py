@@ -1,11 +1,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.algorithms import FedAvg, FedProx, FedSGD
 from tests import reference
+from tests.frameworks import tf
 from tests.models import QUIET, first_weight, id_clients, keras3_only, pooled, scalar, sgd, towards
 
 

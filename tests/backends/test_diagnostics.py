@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.backends.common import diagnostics
@@ -12,6 +11,7 @@ from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.core.task import Batching, Task
 from keras_fed.data.batches.collation import Collation
 from keras_fed.errors import ClientWarning, DataError
+from tests.frameworks import tf
 from tests.models import QUIET, compiled
 
 layers = keras.layers

@@ -5,12 +5,12 @@ import os
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.backends.common import stacks as stacking
 from keras_fed.errors import ClientWarning, DataError
 from tests import reference
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight, scalar, sgd, towards
 
 layers, optimizers = keras.layers, keras.optimizers

@@ -4,11 +4,11 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ClientWarning, DataError
 from tests.data.matching.test_names import linear
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight
 
 X, Y = np.float32([[1, 0], [0, 1]]), np.float32([1, 1])

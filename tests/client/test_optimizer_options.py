@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ArgumentTypeError
+from tests.frameworks import tf
 from tests.models import QUIET, first_weight, keras3_only, lookup, pair, scalar, sgd, towards
 
 optimizers = keras.optimizers

@@ -6,11 +6,11 @@ import time
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.client.trainer import ClientTrainer
 from tests import reference
+from tests.frameworks import tf
 from tests.models import compiled, id_clients, lookup, pair, pooled
 
 

@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from tests import reference
+from tests.frameworks import tf
 from tests.models import (
     QUIET,
     compiled,

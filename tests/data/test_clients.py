@@ -3,10 +3,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, DataError
+from tests.frameworks import tf
 from tests.models import compiled, sgd
 
 

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.client.data_adapter import DataAdapter
@@ -17,6 +16,7 @@ from keras_fed.data import datasets
 from keras_fed.data.batches.collation import Collation
 from keras_fed.errors import DataError, MissingExtraError
 from tests.data.matching.test_names import AB, BA, linear, taken
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, keras3_only
 
 X, Y = np.float32([[1, 0], [0, 1], [1, 1]]), np.float32([1, 0, 1])

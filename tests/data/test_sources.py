@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import pytest
 import scipy.sparse
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ClientWarning, DataError
 from tests import reference
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight, pooled, scalar, towards
 
 

@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pandas as pd
-import tensorflow as tf
 
 from keras_fed.data import trees
+from tests.frameworks import tf
 from tests.processes import ROOT
 
 SCRIPT = """

@@ -1,10 +1,10 @@
 """Which weights the server sends to another process."""
 
 import pytest
-import tensorflow as tf
 
 from keras_fed import backends
 from keras_fed.engines import remote
+from tests.frameworks import tf
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import types
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed import keras_internals
 from keras_fed.inspection.trace_key import TraceKey
+from tests.frameworks import tf
 from tests.models import compiled, identity, keras3_only, pooled, sgd, towards
 
 layers = keras.layers

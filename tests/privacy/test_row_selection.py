@@ -2,13 +2,13 @@ import dp_accounting
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.privacy import GaussianDP, RowSelection, row_selection
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.secret_random import SecretRandom
 from keras_fed.server.weights import table_memory
+from tests.frameworks import tf
 from tests.models import compiled, first_weight, lookup, pair, scalar, sgd, towards
 from tests.privacy.test_gaussian_dp import KEY
 

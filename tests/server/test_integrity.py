@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.engines import local
 from keras_fed.errors import ClientWarning
 from tests import methods, reference
+from tests.frameworks import tf
 from tests.models import (
     QUIET,
     compiled,

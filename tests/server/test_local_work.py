@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
 from tests import reference
+from tests.frameworks import tf
 from tests.models import QUIET, column, compiled, first_weight, id_clients, pooled, scalar, sgd, towards
 
 

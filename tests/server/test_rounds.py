@@ -7,10 +7,10 @@ import numpy as np
 import psutil
 import pytest
 import scipy.sparse
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ClientWarning, RoundError
+from tests.frameworks import tf
 from tests.models import (
     broken_dataset,
     column,

@@ -5,11 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentTypeError
 from tests import reference
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight, id_clients, pooled, scalar, sgd, towards
 
 layers = keras.layers

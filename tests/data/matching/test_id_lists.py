@@ -3,9 +3,9 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
+from tests.frameworks import tf
 
 LISTS = [np.array(ids, "int64") for ids in ([3], [1, 2, 4, 5], [], [6, 6], [2, 7, 1], [5])]
 Y = np.arange(6, dtype="float32")[:, None]

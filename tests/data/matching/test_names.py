@@ -7,7 +7,6 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.client.data_adapter import DataAdapter
@@ -16,6 +15,7 @@ from keras_fed.data import datasets, examples, names
 from keras_fed.data.batches.collation import Collation
 from keras_fed.data.columns import NamedArray
 from keras_fed.errors import DataError
+from tests.frameworks import tf
 
 AB = pd.DataFrame({"a": [1.0], "b": [2.0]})
 BA = AB[["b", "a"]]

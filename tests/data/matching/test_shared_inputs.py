@@ -5,11 +5,11 @@ import functools
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentTypeError, DataError
 from tests.engines.http.stores import serving
+from tests.frameworks import tf
 
 ITEMS = 500
 

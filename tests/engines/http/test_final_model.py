@@ -8,7 +8,6 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.engines.http.protocol import final_model
@@ -18,6 +17,7 @@ from keras_fed.engines.http.worker.mapped_weights import MappedWeights
 from keras_fed.errors import ArgumentError, ClientWarning, EngineError
 from tests import processes, reference
 from tests.engines.http.stores import Bare, serving
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, sgd
 
 

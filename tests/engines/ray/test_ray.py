@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import psutil
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.backends.tensorflow.tracing import replicas
@@ -17,6 +16,7 @@ from keras_fed.engines.ray import cluster, runner, shipping
 from keras_fed.errors import ClientWarning, DataError, EngineError
 from tests import processes, reference, zoo
 from tests.engines.agreement import Anneal, agrees, annealed, of_zoo
+from tests.frameworks import tf
 from tests.models import (
     QUIET,
     broken_dataset,

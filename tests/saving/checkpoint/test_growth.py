@@ -6,7 +6,6 @@ import tracemalloc
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, CheckpointError
@@ -14,6 +13,7 @@ from keras_fed.plumbing import stored_array
 from keras_fed.saving.checkpoint import archive
 from keras_fed.server.weights import lazy_moments
 from tests import reference
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, id_clients, pooled, sgd
 
 layers, optimizers = keras.layers, keras.optimizers

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, CheckpointError, ModelError
 from keras_fed.keras_internals import KERAS3
 from tests import methods, processes, reference
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 from tests.saving import runs
 

@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import pytest
 import scipy.sparse
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ModelError
 from tests import zoo
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, scalar
 from tests.saving import runs
 

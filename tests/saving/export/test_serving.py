@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
 import keras_fed as kf
+from tests.frameworks import tf
 from tests.saving.export.test_export import litert
 
 SERVED = {

@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import psutil
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from tests import reference
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 
 optimizers = keras.optimizers

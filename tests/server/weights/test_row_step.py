@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.server.weights import row_step
 from tests import reference
+from tests.frameworks import tf
 from tests.models import QUIET, id_clients, lookup, pair, pooled, sgd
 
 optimizers = keras.optimizers

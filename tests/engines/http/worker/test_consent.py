@@ -6,7 +6,6 @@ import json
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fed as kf
 from keras_fed.client.data_adapter import DataAdapter
@@ -20,6 +19,7 @@ from keras_fed.errors import ArgumentError, ArgumentTypeError, ClientWarning, Ro
 from keras_fed.samplers import Random, Subset, Weighted
 from keras_fed.updates import Clip, GaussianNoise, Quantize, TopK
 from tests.engines.http.stores import serving
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight, lookup, pair, scalar, sgd, towards
 
 IDS, LABELS = pair(range(6), [1, 0, 0, 0, 0, 0])
