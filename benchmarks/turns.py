@@ -15,7 +15,7 @@ HERE = pathlib.Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE / "peers"))
 
 import common  # noqa: E402
-from workloads import WORKLOADS  # noqa: E402
+from workloads import FOR_CPU, WORKLOADS  # noqa: E402
 
 
 def serve(checkout, name, turns, rounds, pipe):
@@ -83,7 +83,7 @@ def compare(checkouts, name, turns, rounds):
 def main():
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("other", type=pathlib.Path, help="the folder of the other checkout")
-    cli.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    cli.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=FOR_CPU)
     cli.add_argument("--turns", type=int, default=8)
     cli.add_argument("--rounds", type=int, default=3, help="in each turn")
     args = cli.parse_args()

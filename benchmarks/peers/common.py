@@ -57,23 +57,36 @@ def build(workload):
     return model
 
 
+def padded(sequences):
+    width = max(map(len, sequences))
+    return np.stack([np.pad(row, (0, width - len(row))) for row in sequences])
+
+
 def tensors(x):
-    """Features as TensorFlow tensors. A SciPy matrix stays sparse; a list of sequences is padded."""
+    """Features as tensors of Keras's backend. A SciPy matrix stays sparse; a list of sequences is padded."""
+    import keras
+
+    x = padded(x) if isinstance(x, list) else x
+    if keras.backend.backend() != "tensorflow":
+        if scipy.sparse.issparse(x):
+            from jax.experimental import sparse
+
+            return sparse.BCOO.from_scipy_sparse(x)
+        return keras.tree.map_structure(keras.ops.convert_to_tensor, x)
     import tensorflow as tf
 
     if scipy.sparse.issparse(x):
         x = x.tocoo()
         return tf.SparseTensor(np.c_[x.row, x.col].astype("int64"), x.data, x.shape)
-    if isinstance(x, list):
-        width = max(map(len, x))
-        return tf.constant(np.stack([np.pad(row, (0, width - len(row))) for row in x]))
     return tf.nest.map_structure(tf.constant, x)
 
 
-def batches(workload, client, size=None):
+def batches(workload, client):
     """One client's (x, y) batches as tensors, in order."""
-    x, y = workload.clients[client]
-    size = size or workload.batch_size
+    return _batches(*workload.clients[client], workload.batch_size)
+
+
+def _batches(x, y, size):
     cuts = [slice(start, start + size) for start in range(0, len(y), size)]
     take = (lambda at: {k: v[at] for k, v in x.items()}) if isinstance(x, dict) else x.__getitem__
     return [(tensors(take(at)), tensors(y[at])) for at in cuts]
@@ -106,12 +119,29 @@ def probe_loss(workload, model, weights=None):
     if weights is not None:
         model.set_weights(weights)
     loss = keras.losses.get(workload.loss)
-    if workload.name == "speeches":  # an eager GRU is slow
+    if workload.name == "speeches" and keras.backend.backend() == "tensorflow":  # an eager GRU is slow
         import tensorflow as tf
 
         model = tf.function(model, input_signature=[tf.TensorSpec((None, None), tf.int32)])
-    every = [batch for client in workload.cohort(0) for batch in batches(workload, client, 1024)]
-    return float(np.concatenate([np.ravel(loss(y, model(x))) for x, y in every]).mean())
+    every, is_torch = _batches(*first_cohort(workload), 512), keras.backend.backend() == "torch"
+    return float(
+        np.concatenate(
+            [np.ravel(loss(y, model(x)).tolist() if is_torch else loss(y, model(x))) for x, y in every]
+        ).mean()
+    )
+
+
+def first_cohort(workload):
+    """The features and the labels of all examples of the first cohort."""
+
+    def joined(parts):
+        if isinstance(parts[0], dict):
+            return {name: joined([part[name] for part in parts]) for name in parts[0]}
+        if isinstance(parts[0], list):
+            return [row for part in parts for row in part]
+        return scipy.sparse.vstack(parts, "csr") if scipy.sparse.issparse(parts[0]) else np.concatenate(parts)
+
+    return map(joined, zip(*(workload.clients[client] for client in workload.cohort(0)), strict=True))
 
 
 class Meter:

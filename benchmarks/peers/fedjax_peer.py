@@ -1,9 +1,9 @@
-"""FedJAX: its federated_averaging, with the Keras models written again in JAX."""
+"""FedJAX: its federated_averaging, with three models written again in JAX, and the others through Keras."""
 
 import os
 import sys
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ |= {"JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax"}
 if "--pmap" in sys.argv:
     os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 
@@ -54,6 +54,34 @@ def fashion(rows):
     return [dense(784, 200), dense(200, 200), dense(200, 10)], loss
 
 
+def through_keras(work):
+    """FedJAX has no place for state, so BatchNorm's statistics and dropout's seeds stay as they start."""
+    import keras
+
+    model, of_examples = common.build(work), keras.losses.get(work.loss)
+    state = [variable.value for variable in model.non_trainable_variables]
+
+    def loss(params, batch, rng):
+        x = batch["x"] if "x" in batch else {name: batch[name] for name in model.input}
+        losses = of_examples(batch["y"], model.stateless_call(params, state, x, training=True)[0])
+        return losses.reshape(len(losses), -1).mean(1)
+
+    return [variable.value for variable in model.trainable_variables], loss
+
+
+def optimizer(name, rate, **settings):
+    keras_defaults = {"Adam": {"eps": 1e-7}, "Adagrad": {"eps": 1e-7}}.get(name, {})
+    return getattr(fedjax.optimizers, name.lower())(rate, **keras_defaults, **settings)
+
+
+def columns(x):
+    """A client's sequences are padded to a power of two, so that few shapes are compiled."""
+    if isinstance(x, list):
+        x = common.padded(x)
+        x = np.pad(x, [(0, 0), (0, 2 ** (x.shape[1] - 1).bit_length() - x.shape[1])])
+    return x if isinstance(x, dict) else {"x": x}
+
+
 class InOrder(fedjax.ClientDataset):
     """FedJAX fills a short last batch by wrapping around. Mask it instead, to match the others."""
 
@@ -63,24 +91,25 @@ class InOrder(fedjax.ClientDataset):
 
 def main():
     models = {make.__name__: make for make in (ratings, clicks, fashion)}
-    cli = common.parser(list(models))
+    cli = common.parser()
     cli.add_argument("--pmap", action="store_true", help="two clients at once, on two CPU devices")
     args = cli.parse_args()
     meter = common.Meter("fedjax", args)
     work = common.load(args.workload, args.rows)
-    data = [InOrder({**(x if isinstance(x, dict) else {"x": x}), "y": y}) for x, y in work.clients]
-    params, loss = models[args.workload](args.rows)
+    data = [InOrder({**columns(x), "y": y}) for x, y in work.clients]
+    params, loss = models[work.name](args.rows) if work.name in models else through_keras(work)
     rng = jax.random.PRNGKey(0)
 
     fedjax.set_for_each_client_backend("pmap" if args.pmap else "jit")
     algorithm = fedjax.algorithms.fed_avg.federated_averaging(
         fedjax.grad(loss),
-        fedjax.optimizers.sgd(work.learning_rate),
-        fedjax.optimizers.sgd(1.0),
+        optimizer(work.optimizer, work.learning_rate, **work.settings),
+        optimizer(*work.server),
         fedjax.ShuffleRepeatBatchHParams(work.batch_size),
     )
     state = algorithm.init(jax.device_put(params))
-    probe = jax.tree.map(lambda *parts: np.concatenate(parts), *(data[c].all_examples() for c in work.cohort(0)))
+    x, y = common.first_cohort(work)
+    probe = {**columns(x), "y": y}
 
     meter.start()
     for index in range(args.rounds):

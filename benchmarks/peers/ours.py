@@ -2,6 +2,7 @@
 
 import common
 import keras
+import numpy as np
 
 import keras_fed as kf
 
@@ -13,7 +14,11 @@ def main():
     meter = common.Meter("keras_fed", args)
     work = common.load(args.workload, args.rows)
     model = work.compile(common.build(work))
-    lap = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: meter.lap(lambda: common.probe_loss(work, model)))
+
+    def end_round(*_):
+        # Reading a weight waits for the server's step, which a GPU may not have finished.
+        min(model.trainable_weights, key=lambda weight: np.prod(weight.shape)).numpy()
+        meter.lap(lambda: common.probe_loss(work, model))
 
     meter.start()
     kf.FederatedModel.from_keras(model, server_optimizer=work.server_optimizer(), engine=args.engine).fit(
@@ -22,7 +27,7 @@ def main():
         client_sampler=lambda index, _: work.cohort(index),
         batch_size=work.batch_size,
         shuffle=False,
-        callbacks=[lap],
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=end_round)],
         verbose=0,
     )
     meter.report()
