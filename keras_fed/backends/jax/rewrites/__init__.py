@@ -1,0 +1,1 @@
+"""Faster forms of the ops of a traced step."""
