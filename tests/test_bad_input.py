@@ -131,6 +131,6 @@ def test_a_wrong_shape_for_a_model_without_declared_inputs(position):
 @keras3_only
 def test_another_backend_is_refused_with_the_way_to_switch(monkeypatch):
     model = scalar()
-    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    monkeypatch.setattr(keras.backend, "backend", lambda: "openvino")
     with pytest.raises(ModelError, match="KERAS_BACKEND=tensorflow"):
         kf.FederatedModel.from_keras(model)

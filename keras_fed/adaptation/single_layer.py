@@ -36,7 +36,7 @@ def adapt(layer_or_feature_space: Any, clients: Any, column: Any = None, min_cli
             the index of one of several inputs. By default, all of `x`. A `FeatureSpace` takes its features by name.
         min_clients: A vocabulary keeps only tokens that at least so many clients have.
     """
-    keras_internals.require_tensorflow_backend()
+    keras_internals.require_supported_keras()
     target, population = layer_or_feature_space, as_clients(clients)
     min_clients = checks.whole_number("min_clients", min_clients)
     if population._is_elsewhere:

@@ -6,6 +6,7 @@ Code above this package calls `backends.active()`, and uses only what `contract.
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,9 +16,9 @@ if TYPE_CHECKING:
 @functools.cache
 def active() -> Backend:
     """Returns the backend for this process's Keras, and imports it on first use."""
+    import keras
+
     from keras_fed import keras_internals
 
-    keras_internals.require_tensorflow_backend()
-    from keras_fed.backends.tensorflow.backend import BACKEND
-
-    return BACKEND
+    keras_internals.require_supported_keras()
+    return importlib.import_module(f"{__name__}.{keras.backend.backend()}.backend").BACKEND

@@ -18,7 +18,7 @@ class Processes(Protocol):
     def reduce(self, value: Any, without_values: Container[int]) -> Any:
         """Returns how to pickle one of the framework's objects, as `__reduce__` does, or None for any other value.
 
-        A variable whose storage has its `id` in `without_values` is unpickled as zeros.
+        A variable whose `keras_internals.raw_value` has its `id` in `without_values` is unpickled as zeros.
         """
 
     def reseed(self, model: keras.Model) -> None:

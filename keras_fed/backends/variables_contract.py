@@ -21,7 +21,8 @@ class Variables(Protocol):
     def read(self, variable: Any) -> np.ndarray:
         """Returns the variable's value, without a copy if possible. The array must not be written to.
 
-        The array keeps its values: while it is held, a write moves the variable to other memory.
+        The array keeps its values. TensorFlow and JAX move a variable that is written to while the array is held.
+        PyTorch writes in place, so there the array is a copy.
         """
 
     def write(self, variable: Any, value: np.ndarray | Tensor) -> None:
@@ -30,8 +31,12 @@ class Variables(Protocol):
     def snapshot(self, variable: Any) -> Tensor:
         """Returns the variable's present value, which later writes leave as it is.
 
-        This copies nothing. But the first write while the snapshot is held may copy the whole variable.
+        It also outlasts Keras's own `fit`, `evaluate` and `predict`. It may cost a copy of the whole variable, either
+        now or at the first write while it is held. On JAX, a snapshot in host memory is a NumPy array.
         """
+
+    def peek(self, variable: Any) -> Tensor:
+        """Returns the variable's value with no copy, for use before anything writes to it or Keras runs the model."""
 
     def view(self, tensor: Tensor) -> np.ndarray:
         """Returns a tensor's values, without a copy if possible. They must not be written to."""

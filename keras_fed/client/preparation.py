@@ -15,7 +15,7 @@ from keras_fed.errors import ArgumentError, ArgumentTypeError, ModelError, gist
 
 def check(model: Any, optional: bool = False) -> None:
     """Refuses anything but a model of this process's Keras, and readies it for tracing."""
-    keras_internals.require_tensorflow_backend()
+    keras_internals.require_supported_keras()
     if any(kind.__module__.startswith("tf_keras.") for kind in type(model).__mro__):
         raise ArgumentTypeError(
             f"`model` was made with the package tf_keras, but keras_fed works with the package keras, which here is "

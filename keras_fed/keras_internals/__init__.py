@@ -85,9 +85,13 @@ from keras_fed.keras_internals.variables import (
     is_variable,
     mirrored_copies,
     path,
+    raw_value,
+    replacing_initializers,
+    reseed_global_generator,
     resizable,
+    set_raw_value,
     set_trainable,
     stand_in,
     storage,
 )
-from keras_fed.keras_internals.version import AUTOGRAPH, KERAS3, require_tensorflow_backend
+from keras_fed.keras_internals.version import AUTOGRAPH, KERAS3, require_supported_keras

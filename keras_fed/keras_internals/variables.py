@@ -1,6 +1,9 @@
 """Identifies and describes the variables of a Keras model."""
 
 import contextlib
+import contextvars
+import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +21,12 @@ PLAIN_VARIABLES = (loaded_tensorflow().Variable,) if ON_TENSORFLOW else ()
 _VARIABLES = (*PLAIN_VARIABLES, keras.Variable) if KERAS3 else PLAIN_VARIABLES
 _SEED_STATES = "seed_generator_state", "StateVar"  # what a `SeedGenerator` and a `tf.random.Generator` name theirs
 
+Initializer = Callable[..., Any]
+# Takes a new variable, its shape, its type and its initializer. Returns the initializer to use.
+Replace = Callable[[Any, tuple[int, ...], np.dtype, Initializer], Initializer]
+_REPLACEMENTS = contextvars.ContextVar[tuple[Replace, ...]]("the scopes of replacing_initializers", default=())
+_HOOK_LOCK = threading.Lock()
+
 
 def tf_variable(variable: Any) -> Any:
     """Returns the `tf.Variable` that holds a variable's value on TensorFlow. Of mirrored copies, it is the first."""
@@ -28,6 +37,16 @@ def tf_variable(variable: Any) -> Any:
 def storage(variable: Any) -> Any:
     """Returns the object that holds a variable's value. Two variables are the same if their storage is."""
     return tf_variable(variable) if ON_TENSORFLOW else variable
+
+
+def raw_value(variable: Any) -> Any:
+    """Returns the framework's own object in a variable: a `tf.Variable`, a JAX array or a torch parameter."""
+    return tf_variable(variable) if ON_TENSORFLOW else variable._value
+
+
+def set_raw_value(variable: Any, value: Any) -> None:
+    """Puts a JAX array or a torch parameter into a variable, which takes on its shape."""
+    variable._value, variable._shape = value, tuple(value.shape)
 
 
 def dtype_of(variable: Any) -> np.dtype:
@@ -116,6 +135,43 @@ def resizable(row_counts: Sequence[int]) -> Iterator[dict[int, int]]:
         yield made
     for variable, shape in created:
         variable._shape = shape
+
+
+@contextlib.contextmanager
+def replacing_initializers(replace: Replace) -> Iterator[None]:
+    """Returns a scope in which `replace` chooses the initializer of each Keras 3 variable that this thread makes."""
+    with _HOOK_LOCK:
+        _hook_new_variables()
+    token = _REPLACEMENTS.set((*_REPLACEMENTS.get(), replace))
+    try:
+        yield
+    finally:
+        _REPLACEMENTS.reset(token)
+
+
+@functools.cache
+def _hook_new_variables() -> None:
+    """Wraps the constructor of variables, since Keras has no creator scope. Outside our scopes it changes nothing."""
+    base: Any = next(cls for cls in keras.Variable.__mro__ if "__init__" in vars(cls))
+    stock = base.__init__
+
+    @functools.wraps(stock)
+    def create(self: Any, initializer: Any, shape: Any = None, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        for replace in _REPLACEMENTS.get():
+            initializer = keras.initializers.get(initializer) if isinstance(initializer, str) else initializer
+            if callable(initializer) and shape is not None:
+                held_type = np.dtype(keras.backend.standardize_dtype(dtype))
+                initializer = replace(self, self._validate_shape(shape), held_type, initializer)
+        stock(self, initializer, shape, dtype, *args, **kwargs)
+
+    base.__init__ = create
+
+
+def reseed_global_generator(seed: int) -> None:
+    """Gives a seed of 62 bits to the generator that this thread's `keras.random` uses when it is given none."""
+    from keras.src.random.seed_generator import global_seed_generator
+
+    global_seed_generator().state.assign(np.array(divmod(seed, 2**31)))
 
 
 @contextlib.contextmanager

@@ -7,24 +7,30 @@ import keras
 from keras_fed.errors import ModelError
 
 KERAS3 = int(keras.__version__.split(".")[0]) >= 3
-_OLDEST_KERAS3 = (3, 7)  # as in setup.cfg
+_OLDEST_KERAS3 = {"tensorflow": (3, 7), "jax": (3, 16), "torch": (3, 16)}  # by backend, as in setup.cfg
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 AUTOGRAPH = not KERAS3  # whether `model.fit` converts Python control flow
 
 
-def require_tensorflow_backend() -> None:
-    """Refuses a Keras that runs on another backend, or whose TensorFlow backend is too old."""
-    version = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
-    if (3, 0) <= version < _OLDEST_KERAS3:
-        oldest = ".".join(map(str, _OLDEST_KERAS3))
+def require_supported_keras() -> None:
+    """Refuses a backend, a release or a mode of Keras that keras_fed does not run on."""
+    backend = keras.backend.backend()
+    if backend not in _OLDEST_KERAS3:
         raise ModelError(
-            f"keras_fed needs Keras {oldest} or later, or Keras 2, but Keras {keras.__version__} is installed. "
+            f"keras_fed runs on the TensorFlow, JAX and PyTorch backends of Keras, but this process uses {backend!r}. "
+            "Set the environment variable KERAS_BACKEND=tensorflow, jax or torch before Keras is imported."
+        )
+    version = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
+    if (3, 0) <= version < _OLDEST_KERAS3[backend]:
+        oldest = ".".join(map(str, _OLDEST_KERAS3[backend]))
+        needed = f"{oldest} or later" + (", or Keras 2," if backend == "tensorflow" else f" on the {backend} backend,")
+        raise ModelError(
+            f"keras_fed needs Keras {needed} but Keras {keras.__version__} is installed. "
             f'Upgrade it: pip install "keras>={oldest}".'
         )
-    backend = keras.backend.backend()
-    if backend != "tensorflow":
+    if backend == "jax" and keras.config.is_nnx_enabled():
         raise ModelError(
-            f"keras_fed needs the TensorFlow backend of Keras, but this process uses {backend!r}. "
-            "Set the environment variable KERAS_BACKEND=tensorflow before Keras is imported."
+            "keras_fed does not run in Keras's NNX mode, in which Flax holds the variables. Unset the environment "
+            'variable KERAS_NNX_ENABLED, and "nnx_enabled" in ~/.keras/keras.json, before Keras is imported.'
         )

@@ -1,6 +1,13 @@
-"""Copies rows into a large array faster than NumPy's indexing does."""
+"""Copies rows into and out of a large array faster than NumPy's indexing does."""
 
 import numpy as np
+
+from keras_fed.plumbing import aligned
+
+
+def take(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Returns `table[rows]` in aligned memory, for rows that are known to exist."""
+    return table.take(rows, 0, aligned.shareable((len(rows), *table.shape[1:]), table.dtype), mode="clip")
 
 
 def put(table: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:

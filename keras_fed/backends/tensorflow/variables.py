@@ -14,9 +14,10 @@ import tensorflow as tf
 
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.variables_contract import Allocator
-from keras_fed.plumbing import aligned, row_copies
+from keras_fed.plumbing import row_copies
 
 snapshot, view, tensor = tf_internals.read, tf_internals.view, tf_internals.tensor
+peek = snapshot
 
 
 def read(variable: Any) -> np.ndarray:
@@ -33,8 +34,7 @@ def write(variable: Any, value: Any) -> None:
 def take(tensor: tf.Tensor, rows: np.ndarray) -> np.ndarray:
     if not _in_host_memory(tensor):
         return tf.gather(tensor, rows).numpy()
-    values = view(tensor)
-    return values.take(rows, 0, aligned.shareable((len(rows), *values.shape[1:]), values.dtype), mode="clip")
+    return row_copies.take(view(tensor), rows)
 
 
 def write_rows(variable: Any, rows: np.ndarray, values: np.ndarray) -> None:

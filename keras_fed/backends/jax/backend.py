@@ -1,0 +1,14 @@
+"""The JAX backend as the contract describes it."""
+
+from keras_fed.backends.contract import Backend
+from keras_fed.backends.jax import devices, processes, steps, variables
+
+BACKEND = Backend(
+    compiler=None,  # type: ignore[arg-type]
+    variables=variables,
+    devices=devices,
+    probes=None,  # type: ignore[arg-type]
+    steps=steps,  # type: ignore[arg-type]
+    processes=processes,
+    make_batch=None,  # type: ignore[arg-type]
+)

@@ -1,0 +1,1 @@
+"""Runs the step of the server's optimizer."""
