@@ -66,8 +66,10 @@ class PerWeight(Aggregator):
         return added if partial is None else self.merge(partial, added)
 
     def merge(self, one: Partial, other: Partial) -> Partial:
-        merged: Partial = {}
+        merged: Partial = {**one, **other}  # a weight that a device has summed is missing from that call's result
         for key, (by_rows, parts) in one.items():
+            if key not in other:
+                continue
             first, *waiting = parts = parts + other[key][1]
             # A dense weight is a single row, so its merged parts are no larger than one. Merge those at once.
             limit = max(self._unmerged_bytes, first.values.nbytes) if by_rows else 0
@@ -109,6 +111,15 @@ class PerWeight(Aggregator):
 
     def name_for(self, position: int) -> str:
         return self.rule_for(position).name if type(self) is PerWeight else super().name_for(position)
+
+
+def weighting_of_mean(aggregator: Aggregator, positions: Collection[int]) -> str | None:
+    """Returns the weighting, if the aggregator takes one and the same weighted mean of all these dense weights."""
+    if type(aggregator) is not PerWeight or not set(positions).isdisjoint(aggregator.needs_rows()):
+        return None
+    rules = [aggregator.rule_for(i) for i in positions]
+    weightings = {rule.weighting if type(rule) is Mean else None for rule in rules}
+    return weightings.pop() if len(weightings) == 1 else None
 
 
 def _only_row(change: Rows) -> np.ndarray:

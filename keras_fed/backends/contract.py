@@ -10,6 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import numpy as np
 
+from keras_fed.backends.accelerators_contract import Accelerators
+from keras_fed.backends.common.device.budget import StackBudget
+from keras_fed.backends.common.device.sums import DeviceSums
 from keras_fed.backends.common.metrics import MetricState
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.row_finder import RowFinder
@@ -50,6 +53,7 @@ class LoopResults:
     changes: dict[int, np.ndarray]  # by weight: one entry per client, or for a compact table one per row
     metrics: np.ndarray  # one vector of `MetricState` per client
     payloads: dict[Key, np.ndarray] = dataclasses.field(default_factory=dict)  # that go up or stay; one per client
+    sums: DeviceSums | None = None  # from `Loop.run_summed`. These weights are then not in `changes`
 
     @classmethod
     def join(cls, each: Sequence[LoopResults]) -> LoopResults:
@@ -87,6 +91,8 @@ class Loop:
             clients with any other result run again on the `careful` loop.
         fast_path_errors: The errors with which a fast path may fail.
         rounds_before_xla: How many more rounds it is to run without XLA.
+        can_sum: Whether it has `run_summed`.
+        budget: Sets the depth of its stacks on an accelerator. Only a loop that has one gets batches with `buffers`.
     """
 
     columns: list[str]
@@ -97,6 +103,8 @@ class Loop:
     is_fast = False
     fast_path_errors: tuple[type[Exception], ...] = ()
     rounds_before_xla = 0
+    can_sum = False
+    budget: StackBudget | None = None
 
     def describe(self) -> str:
         """Returns a sentence on how the last round ran, or the next will."""
@@ -121,6 +129,17 @@ class Loop:
 
         `states` has an entry per client for each dense local weight, and for each payload that stays on the client.
         """
+        raise NotImplementedError
+
+    def run_summed(
+        self,
+        batches: PackedBatches,
+        tables: Mapping[Table, CompactTable],
+        states: Mapping[Key, np.ndarray],
+        replica: int,
+        factors: np.ndarray,
+    ) -> LoopResults:
+        """Does `run`, but adds up the changes of the weights at `sums.positions`, each times its client's factor."""
         raise NotImplementedError
 
     def run_pieces(self, seed: int, pieces: Pieces, states: Mapping[Key, np.ndarray], replica: int) -> LoopResults:
@@ -195,6 +214,7 @@ class Backend(NamedTuple):
     steps: Steps
     processes: Processes
     make_batch: Callable[[Signature, Sequence[np.ndarray]], Any]  # one batch as the framework's tensors
+    accelerators: Accelerators | None = None
 
 
 def difference(after: np.ndarray, before: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_fed.backends.common.device.sums import DeviceSums
 from keras_fed.client.packing import Packed
 from keras_fed.client.state import ClientState
 from keras_fed.core.update import Key, UpdateBatch
@@ -30,6 +31,7 @@ class ClientResults:
         payloads: The algorithm's `"up"` payloads.
         states: What stays with the clients now. It is empty if nothing does.
         messages: With update transforms, the updates as they travel. `updates` are then decoded from these.
+        sums: The dense changes that the loop has added up, and that `updates` therefore lacks.
     """
 
     updates: UpdateBatch
@@ -39,6 +41,7 @@ class ClientResults:
     upload_bytes: np.ndarray
     states: Sequence[ClientState] = ()
     messages: Sequence[Packed] = ()
+    sums: DeviceSums | None = None
 
     @property
     def clients(self) -> Sequence[Any]:

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from keras_fed import backends
 from keras_fed.algorithms import means
 from keras_fed.backends.common import diagnostics
+from keras_fed.backends.common.device import sums
+from keras_fed.backends.common.device.example_cache import ExampleCache
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.row_finder import TableReads
 from keras_fed.backends.common.sparsity import Table
@@ -81,10 +84,15 @@ def returned_by_rows(plan: ModelPlan, task: Task, for_aggregator: Collection[int
 
 
 class ClientTrainer:
-    """Runs clients under one program, for training or for evaluation."""
+    """Runs clients under one program, for training or for evaluation.
 
-    def __init__(self, program: Program, read: ReadWeight) -> None:
-        self.program, self.plan, self._read = program, program.plan, read
+    Attributes:
+        weighting: If the loop adds up the dense changes, how it weights the clients.
+    """
+
+    def __init__(self, program: Program, read: ReadWeight, examples: ExampleCache) -> None:
+        self.program, self.plan, self._read, self._examples = program, program.plan, read, examples
+        self.weighting: str | None = None
         self.loop: Loop = program.loop
         self._finder = program.finder
         self._pieces = InPieces(program)
@@ -106,13 +114,19 @@ class ClientTrainer:
             rows = sum(c.values.size * self._row_bytes.get(name, 0) for e in held for name, c in e.columns.items())
             return rows + client_batches.packed_bytes()
 
-        return self.dense_bytes * len(group) + estimated(group, of_client)
+        summed = sum(self.plan.weights[i].bytes for i in sums.positions(self.plan)) if self.weighting else 0
+        return (self.dense_bytes - summed) * len(group) + estimated(group, of_client)
 
-    def suited_to(self, task: Task, group: Sequence[ClientBatches]) -> ClientTrainer:
-        """Returns a trainer whose loop is the quickest for these clients."""
+    def suited_to(self, task: Task, group: Sequence[ClientBatches], weighting: str | None = None) -> ClientTrainer:
+        """Returns a trainer whose loop is the quickest for these clients.
+
+        Args:
+            weighting: Give it if only the weighted sum is needed of the changes at `sums.positions`.
+        """
         chosen = copy.copy(self)
         if not self._runs_in_pieces(group):
             chosen.loop = self.loop.suited_to(group, full_size(group, task.batching))
+            chosen.weighting = weighting if chosen.loop.can_sum else None
         self.program.last_loop = chosen.loop
         return chosen
 
@@ -189,24 +203,38 @@ class ClientTrainer:
         """Calls `_train`, and also returns the numbers of the clients whose results are not finite.
 
         Whenever anything goes wrong on a fast path, the clients run again without it, and that decides their outcome.
+        Sums count as a fast path, since no client can be taken out of them.
         """
         loop, failure = self.loop, None
-        if loop.is_fast:
+        if loop.is_fast or self.weighting:
             try:
-                results, reads = self._train(loop, *call)
-                if np.isfinite(results.metrics).all() and not validation.faults(results, self.program):
+                results, reads = self._within_memory(loop, *call)
+                is_finite = np.isfinite(results.metrics).all() and (results.sums is None or results.sums.is_finite())
+                if is_finite and not validation.faults(results, self.program):
                     return results, reads, ()
             except loop.fast_path_errors as error:
-                failure = error
+                failure = error.with_traceback(None)  # whose frames hold on to the device's memory
             loop = loop.careful()
-        results, reads = self._train(loop, *call)
+        results, reads = self._train(loop, None, *call)
         if failure is not None:
             self.loop.give_up(failure)
         return results, reads, validation.faults(results, self.program)
 
+    def _within_memory(self, loop: Loop, *call: Any) -> tuple[ClientResults, dict[Table, TableReads]]:
+        """Calls `_train` until it fits into the device's memory: with ever lower stacks, then without the cache."""
+        while loop.budget is not None:
+            limit = loop.budget.limit
+            try:
+                return self._train(loop, self.weighting, *call)
+            except loop.fast_path_errors as error:
+                if not (is_out_of_memory(error) and (loop.budget.lower(limit) or self._examples.give_up())):
+                    raise
+        return self._train(loop, self.weighting, *call)
+
     def _train(
         self,
         loop: Loop,
+        weighting: str | None,
         group: Sequence[ClientBatches],
         source: RowSource,
         states: Sequence[ClientState],
@@ -218,9 +246,11 @@ class ClientTrainer:
             reads = self._pieces.find(group, bool(as_rows), replica)
             run: Any = functools.partial(self._pieces.run, loop, group, reads)
         else:
-            batches = PackedBatches.pack(group, plan.signature, self.loop.columns)
-            reads = self._finder.find(batches, bool(as_rows), replica) if self._finder else {}
+            batches, reads = self._packed(loop, group, bool(as_rows), replica)
             run = functools.partial(loop.run, batches)
+            if weighting:
+                factors = np.array([c.size if weighting == "examples" else 1 for c in group], np.float32)
+                run = functools.partial(loop.run_summed, batches, factors=factors)
         tables = {table: self._fetch(table, reads[table], source, local) for table in plan.sparse_tables()}
         stacked = self._stacked(states, local)
         if means.EXAMPLES in stacked:
@@ -249,7 +279,20 @@ class ClientTrainer:
         down, up = traffic.down_and_up(plan, {table: np.diff(reads[table].starts) for table in tables}, len(group))
         payloads = {key: stepped.payloads[key] for key in plan.payloads_by("up")}
         after = self._states_after(states, local_weights, stepped.payloads)
-        return ClientResults(updates, stepped.metrics, payloads, down, up, after), reads
+        return ClientResults(updates, stepped.metrics, payloads, down, up, after, sums=stepped.sums), reads
+
+    def _packed(
+        self, loop: Loop, group: Sequence[ClientBatches], mark_padding: bool, replica: int
+    ) -> tuple[PackedBatches, dict[Table, TableReads]]:
+        """Returns the clients' batches in the form that the loop takes, and the rows that they read."""
+        if loop.budget is None:
+            batches = PackedBatches.pack(group, self.plan.signature, self.loop.columns)
+            return batches, self._finder.find(batches, mark_padding, replica) if self._finder else {}
+        batches = self._examples.pack(self.plan, group, self.loop.columns, replica)
+        if not (self._finder and self._finder.tables):
+            return batches, {}
+        values = PackedBatches.pack(group, self.plan.signature, self.loop.columns) if batches.buffers else batches
+        return batches, self._finder.find(values, mark_padding, replica)
 
     def _fetch(self, table: Table, reads: TableReads, source: RowSource, local: LocalWeights) -> CompactTable:
         values = {}
@@ -318,6 +361,12 @@ class ClientTrainer:
             for table in self.plan.sparse_tables()
             for i in self.plan.positions(table)
         }
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether an error says that an accelerator had too little memory."""
+    accelerators = backends.active().accelerators
+    return accelerators is not None and bool(accelerators.names()) and accelerators.is_out_of_memory(error)
 
 
 def _screened(

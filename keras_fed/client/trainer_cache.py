@@ -11,6 +11,7 @@ import keras
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state, layers
 from keras_fed.backends.common import diagnostics
+from keras_fed.backends.common.device.example_cache import ExampleCache
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
@@ -37,12 +38,14 @@ class TrainerCache:
         key: What the programs were compiled from. It is replaced whenever the model is found to have changed.
         holds_global_weights: False for the copy of the model on a Ray actor or a worker.
         read: Returns the global value of a whole weight. A server puts its weight store's method here.
+        examples: The clients' examples that are on accelerators.
     """
 
     def __init__(self, model: keras.Model, config: Config, adapter: DataAdapter | None = None) -> None:
         self.model, self.config, self.adapter = model, config, adapter or DataAdapter(model)
         self.calls, self.holds_global_weights = 0, False
         self.read: ReadWeight = backends.active().variables.read
+        self.examples = ExampleCache()
         self._xla_losses = 0  # how often a change of the model has made XLA's code useless
         self._awaits_adapt = layers.hinders_calls(model)
         self._programs: dict[Program, ClientTrainer | None] = {}
@@ -106,7 +109,7 @@ class TrainerCache:
         """Returns a trainer that serves these clients, none of them empty, and all that this call has seen before."""
         program = self._program(group, task)
         if (trainer := self._programs[program]) is None:
-            trainer = self._programs[program] = ClientTrainer(program, self.read)
+            trainer = self._programs[program] = ClientTrainer(program, self.read, self.examples)
             if self.config.jit_compile == "auto":
                 trainer.loop.rounds_before_xla = _ROUNDS_PER_LOSS * (self._xla_losses - 1)
         return trainer

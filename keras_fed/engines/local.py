@@ -16,20 +16,21 @@ import numpy as np
 from keras_fed import backends
 from keras_fed.adaptation import layers
 from keras_fed.adaptation.request import Statistics, Summarizer
-from keras_fed.aggregation import Aggregator
+from keras_fed.aggregation import Aggregator, per_weight
 from keras_fed.aggregation.aggregator import AggregationContext
 from keras_fed.backends.common import diagnostics
+from keras_fed.backends.common.device import sums
 from keras_fed.backends.contract import Program
 from keras_fed.client import missing_values, rows_read
 from keras_fed.client.results import Failure
-from keras_fed.client.trainer import ClientTrainer, Reading, TablesByPosition
+from keras_fed.client.trainer import ClientTrainer, Reading, TablesByPosition, is_out_of_memory
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.task import Task
 from keras_fed.data.batches.client_batches import ClientBatches, estimated, held_bytes
 from keras_fed.data.clients import Clients
 from keras_fed.engines.contract import AdaptPass, AdaptResult, Engine, Job, PlanChanged, Runner, layout
 from keras_fed.engines.round_result import RoundResult
-from keras_fed.errors import Error
+from keras_fed.errors import Error, RoundError, gist
 from keras_fed.plumbing import parallel
 
 WINDOW = 256  # clients that are loaded at a time
@@ -38,6 +39,7 @@ _WINDOW_BYTES = 2**22  # of data, below which a window takes in further clients
 _MAX_WINDOW_BYTES = 2**26  # from which it takes in no more, if it has enough for all threads
 _FEWEST_CLIENTS = 4  # in a window, for each thread
 _CALL_BYTES = 2**24  # the most data, rows and dense changes in one call
+_DEVICE_CALL_BYTES = 2**28  # the same on an accelerator, where a stack should be as deep as its memory allows
 _TABLE_BYTES = 2**19  # or this much per table: every call pays for every table, so many tables need large calls
 _CALL_COST = 1000  # the number of steps from which the overhead of a call is small
 _CLIENT_COST, _STACK_COST = 4, 200  # in examples: what a step costs per client, and for a whole stack
@@ -63,6 +65,7 @@ class LocalRunner:
         self._threads = len(self._devices) or (
             1 if backends.active().devices.has_accelerator() else threads or parallel.cores()
         )
+        self._has_summed = False  # whether the last round's dense changes were added up by the loop
 
     def run(self, job: Job) -> RoundResult:
         """Runs the cohort. Results are merged in an order that timing cannot change, so runs repeat bit for bit."""
@@ -80,6 +83,8 @@ class LocalRunner:
             with contextlib.closing(parallel.in_parallel(call.run, calls, threads)) as parts:
                 for part in parts:
                     result.add(part, aggregator, job.details)
+        if job.task.returns_update:
+            self._has_summed = result.sums is not None
         return result
 
     def prepare(self, job: Job, failures: list[Failure]) -> Program | None:
@@ -108,8 +113,16 @@ class LocalRunner:
         return AdaptResult(count, None, total)
 
     def describe(self, program: Program) -> str:
-        spread = f" Clients run on {', '.join(self._devices)}." if self._devices and program.loop.threads else ""
-        return (program.last_loop or program.loop).describe() + spread
+        loop = program.last_loop or program.loop
+        sentences = [loop.describe()]
+        if loop.budget is not None:
+            sentences += [loop.budget.describe(), f"{self.cache.examples.nbytes / 1e6:,.1f} MB of examples are cached."]
+            sentences.append("Dense changes are summed " + ("on the device." if self._has_summed else "on the host."))
+        accelerators = backends.active().accelerators
+        devices = self._devices or (accelerators.names()[:1] if accelerators else ())
+        if devices and program.loop.threads:
+            sentences.append(f"Clients run on {', '.join(devices)}.")
+        return " ".join(sentences)
 
     def load(self, task: Task, clients: Clients, ids: Sequence[Any], failures: list[Failure]) -> list[ClientBatches]:
         """Returns the batches of the clients that have examples. The user's loaders and samplers run on this thread."""
@@ -161,7 +174,11 @@ class LocalRunner:
     def _executing(
         self, trainer: ClientTrainer, group: Sequence[ClientBatches], aggregator: Aggregator, job: Job
     ) -> ClientTrainer:
-        return trainer.suited_to(job.task, group)
+        task, weighting = job.task, None
+        needs_each = task.transforms or task.site_transforms or job.details.update_bytes
+        if task.returns_update and self.cache.holds_global_weights and not needs_each:  # tensors stay in this process
+            weighting = per_weight.weighting_of_mean(aggregator, sums.positions(trainer.plan))
+        return trainer.suited_to(task, group, weighting)
 
     def _divide(self, trainer: ClientTrainer, group: Sequence[ClientBatches]) -> tuple[list[list[ClientBatches]], int]:
         """Divides the clients into calls. Also returns the number of threads that make them."""
@@ -169,6 +186,7 @@ class LocalRunner:
         threads = max(1, min(self._threads, room)) if trainer.loop.threads else 1
         divide = _calls_of_stacks if trainer.loop.stacks else _calls
         call_bytes = max(_CALL_BYTES, _TABLE_BYTES * min(len(trainer.plan.tables), 256))
+        call_bytes = call_bytes if trainer.loop.budget is None else _DEVICE_CALL_BYTES
         return divide(group, threads, trainer.memory(group) / call_bytes), threads
 
 
@@ -220,7 +238,13 @@ class _Call:
             raise
         except Exception as error:
             if len(group) > 1:
+                error.__traceback__ = error.__context__ = None  # whose frames may hold on to a device's memory
                 return self._in_halves(group, replica)
+            if is_out_of_memory(error):
+                raise RoundError(
+                    f"Client {group[0].client!r} does not fit into the device's memory even by itself ({gist(error)}). "
+                    "Lower `batch_size`, or keep large embedding tables in host memory."
+                ) from error
             if self.simulates:
                 missing_values.check_failed(group[0], program, run)
             if backends.active().compiler.is_misfit(error):

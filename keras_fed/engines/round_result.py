@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_fed.aggregation import Aggregator
-from keras_fed.aggregation.aggregator import AggregationContext
+from keras_fed.aggregation.aggregator import Aggregate, AggregationContext
+from keras_fed.algorithms.algorithm import overrides
+from keras_fed.backends.common.device.sums import DeviceSums
 from keras_fed.backends.contract import Program
 from keras_fed.client.results import ClientResults, Failure
 from keras_fed.client.rows_read import ByTable
 from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.core.rows import as_matrix
-from keras_fed.core.update import Key, RowBatch
+from keras_fed.core.update import Key, RowBatch, position_of
 
 
 class Details(NamedTuple):
@@ -48,6 +50,7 @@ class RoundResult:
     Attributes:
         program: The one that they ran. It is None until a client has run.
         partial: The aggregator's partial result, or None.
+        sums: The dense changes that loops have added up on a device, which `partial` lacks.
         examples: The number of examples of each client that counts, by id.
         metrics: The sum of their vectors of `MetricState`.
         payloads: The weighted sum of each `"up"` payload.
@@ -63,6 +66,7 @@ class RoundResult:
 
     program: Program | None = None
     partial: Any = None
+    sums: DeviceSums | None = None
     examples: dict[Any, int] = dataclasses.field(default_factory=dict)
     failures: list[Failure] = dataclasses.field(default_factory=list)
     metrics: Any = 0.0
@@ -94,6 +98,7 @@ class RoundResult:
         return cls(
             program,
             partial=aggregator.add(None, updates, context),
+            sums=results.sums,
             examples=dict(zip(clients, sizes, strict=True)),
             metrics=results.metrics.sum(axis=0),
             payloads={
@@ -116,9 +121,24 @@ class RoundResult:
     def num_examples(self) -> int:
         return sum(self.examples.values()) + self.pooled_examples
 
+    def aggregate(self, aggregator: Aggregator, state: Any, context: AggregationContext) -> Aggregate:
+        """Finishes the aggregation. A mean of `sums` stays on its device, unless NumPy has more to do with it."""
+        aggregate = aggregator.finish(state, self.partial, context)
+        if self.sums is None or self.program is None:
+            return aggregate
+        update: dict[Key, Any] = dict(aggregate.update)
+        is_altered = overrides(self.program.plan.config.algorithm, "server_update")
+        for i in self.sums.totals:
+            cohort = context.num_examples if aggregator.weighting_for(i) == "examples" else context.num_clients
+            mean = self.sums.mean(i, cohort)
+            update[i] = np.asarray(np.asarray(mean) + update.get(i, 0)) if is_altered or i in update else mean
+        in_order = sorted(update, key=lambda key: position_of(key) or 0)
+        return dataclasses.replace(aggregate, update={key: update[key] for key in in_order})
+
     def add(self, other: RoundResult, aggregator: Aggregator, details: Details) -> None:
         if other.examples:
             self.partial = aggregator.merge(self.partial, other.partial) if self.examples else other.partial
+        self.sums = self.sums + other.sums if self.sums and other.sums else self.sums or other.sums
         self.program = other.program or self.program
         self.examples |= other.examples
         self.failures += other.failures

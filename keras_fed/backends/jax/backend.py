@@ -1,11 +1,12 @@
 """The JAX backend as the contract describes it."""
 
 from keras_fed.backends.contract import Backend
-from keras_fed.backends.jax import devices, processes, steps, variables
+from keras_fed.backends.jax import accelerators, devices, processes, steps, variables
 
 BACKEND = Backend(
     compiler=None,  # type: ignore[arg-type]
     variables=variables,
+    accelerators=accelerators,
     devices=devices,
     probes=None,  # type: ignore[arg-type]
     steps=steps,  # type: ignore[arg-type]

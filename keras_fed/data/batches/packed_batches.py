@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class PackedBatches:
     sizes: np.ndarray  # examples in each batch
     epoch_starts: np.ndarray  # the first batch of each epoch of each client, and the end
     first_step: int = 0  # as for a `ClientPiece`
+    # By the number of a part whose examples are cached on a device: their buffer. The part has their places in it.
+    buffers: Mapping[int, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def pack(
@@ -42,7 +45,7 @@ class PackedBatches:
         for name, spec in signature.specs.items():
             if name not in names:
                 continue
-            taken = [_column(span, name, spec, real_padding) for span in spans]
+            taken = [column_of(span, name, spec, real_padding) for span in spans]
             if spec.shared:
                 packed = [_pack_shared(column, span, spec) for column, span in zip(taken, spans, strict=True)]
                 parts += [PackedTensor.join(list(same)) for same in zip(*packed, strict=True)]
@@ -94,7 +97,7 @@ def _pack_shared(column: Column, span: BatchSpan, spec: columns.ColumnSpec) -> l
     return [PackedTensor(values, np.insert(shapes, 0, 1, axis=1)) for values, shapes in parts]
 
 
-def _column(span: BatchSpan, name: str, spec: columns.ColumnSpec, real_padding: bool) -> Column:
+def column_of(span: BatchSpan, name: str, spec: columns.ColumnSpec, real_padding: bool = False) -> Column:
     """Returns one column of a span in the order of its batches, converted to `spec`."""
     column = span.examples.columns.get(name)
     if column is None:  # only some clients have sample weights
