@@ -1,0 +1,1 @@
+"""Records what a model does on PyTorch as a graph of ops."""
