@@ -363,7 +363,7 @@ class FederatedModel:
             if self._predicts_with != TraceKey.of(self.model):  # or Keras would reuse its trace of the unchanged model
                 keras_internals.forget_traces(self.model)
             inputs = server.cache.adapter.prediction_inputs(x)
-            with personal.in_model(server, client, inputs):
+            with personal.in_model(server, client, inputs), keras_internals.keeping_values(self.model):
                 predictions = self.model.predict(inputs, **{"verbose": 0, **kwargs})
             self._predicts_with = TraceKey.of(self.model)
         return predictions

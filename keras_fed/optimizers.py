@@ -23,7 +23,8 @@ class LazyAdam(keras.optimizers.Adam):
     Adam moves every row that has momentum, so on the server its cost follows the size of the tables. This costs only
     the rows that moved, and so gives other results on tables. On all other weights it is Adam. Bias correction goes
     by the number of steps, not by how often a row has moved. The server holds the moments of a table of 4 MB or more
-    only for the rows that have moved. It takes the arguments of `keras.optimizers.Adam`.
+    only for the rows that have moved. It takes the arguments of `keras.optimizers.Adam`. As a client's optimizer on
+    JAX or PyTorch, where gradients are dense, it is Adam.
     """
 
     _acts_row_by_row = True
@@ -37,9 +38,8 @@ class LazyAdam(keras.optimizers.Adam):
         index = keras_internals.slot_index(self, variable)
         if sliced_gradients.is_sliced(gradient):
             rows, values = sliced_gradients.summed_rows(gradient)
-        elif index in self._tables:  # Keras makes a gradient dense where it clips or accumulates it
-            (rows,) = ops.where(ops.any(gradient != 0, list(range(1, len(variable.shape)))))
-            values = ops.take(gradient, rows, axis=0)
+        elif index in self._tables:  # only on TensorFlow does Keras keep slices, and not where it clips or accumulates
+            rows, values = sliced_gradients.nonzero_rows(gradient)
         else:
             super().update_step(gradient, variable, *learning_rate)
             return

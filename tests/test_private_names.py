@@ -16,9 +16,10 @@ from keras import layers, optimizers
 
 import keras_fed
 from keras_fed.keras_internals import KERAS3
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 
 KERAS2, BOTH = not KERAS3, True
+ON_TENSORFLOW, ON_JAX, ON_TORCH = (name == BACKEND for name in ("tensorflow", "jax", "torch"))
 IS_LATEST = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 
@@ -168,7 +169,9 @@ specimen = functools.cache(lambda make: make())
 ATTRIBUTES = [
     (model, BOTH, "_flatten_layers _compile_config.config _maybe_build"),
     (model, KERAS3, "_compile_loss _compile_metrics _loss_tracker _trainable_variables _non_trainable_variables"),
-    (model, KERAS3, "_tracker.config _tracker.stored_ids _distribute_strategy"),
+    (model, KERAS3, "_tracker.config _tracker.stored_ids"),
+    (model, KERAS3 and ON_TENSORFLOW, "_distribute_strategy"),
+    (model, ON_JAX, "_jax_state_synced"),
     (model, KERAS2, "_trainable_weights _non_trainable_weights _is_compiled _is_graph_network _train_counter"),
     (model, KERAS2, "_autocast _thread_local _metrics_lock _tensor_usage_count _obj_reference_counts_dict"),
     (model, KERAS2, "_self_unconditional_checkpoint_dependencies _self_unconditional_dependency_names"),
@@ -178,12 +181,12 @@ ATTRIBUTES = [
     (default_build, BOTH, "_is_default"),
     (symbolic_input, KERAS3, "_keras_history.operation.optional"),
     (node, KERAS2, "_keras_inputs_ids_and_indices flat_input_ids flat_output_ids"),
-    (weight, KERAS3, "_value _path"),
+    (weight, KERAS3, "_value _path _shape _validate_shape"),
     (autocast_weight, KERAS2, "_variable"),
-    (lookup, BOTH, "_has_input_vocabulary _frozen_vocab_size lookup_table"),
-    (text_vectorization, BOTH, "_lookup_layer _preprocess"),
-    (feature_space, BOTH, "_is_adapted _list_adaptable_preprocessors _check_if_built _cross_features"),
-    (feature_space, KERAS3, "_sublayers_built"),
+    (lookup, ON_TENSORFLOW, "_has_input_vocabulary _frozen_vocab_size lookup_table"),
+    (text_vectorization, ON_TENSORFLOW, "_lookup_layer _preprocess"),
+    (feature_space, ON_TENSORFLOW, "_is_adapted _list_adaptable_preprocessors _check_if_built _cross_features"),
+    (feature_space, KERAS3 and ON_TENSORFLOW, "_sublayers_built"),
     (adam, BOTH, "_learning_rate _iterations _variables _momentums _velocities _velocity_hats _var_key"),
     (adam, BOTH, "_model_variables_moving_average _exclude_from_weight_decay _use_weight_decay"),
     (adam, KERAS3, "_trainable_variables _get_variable_index _exclude_from_weight_decay_pattern _lock"),
@@ -202,7 +205,7 @@ ATTRIBUTES = [
     (tf_variable, BOTH, "_shape"),
     (mirrored_variable, BOTH, "_primary values"),
     (eager_tensor, BOTH, "_numpy"),
-    (eager_context, BOTH, "_seed _rng"),
+    (eager_context, ON_TENSORFLOW, "_seed _rng"),
     (function, BOTH, "_call_flat"),
     (graph, BOTH, "_add_function_recursive _create_op_internal _get_function watch_variable"),
     (graph, BOTH, "_distribution_strategy_stack _variable_creator_stack"),
@@ -213,6 +216,9 @@ ATTRIBUTES = [
 # Under which Keras a private module has the members, and their names.
 MEMBERS = [
     (BOTH, "keras.src.saving.serialization_lib", "ObjectSharingScope"),
+    (KERAS3, "keras.src.random.seed_generator", "global_seed_generator"),
+    (ON_TORCH, "keras.src.backend.torch.optimizers", "TorchOptimizer"),
+    (ON_TORCH, "keras.src.backend.torch.optimizers.torch_sgd", "SGD"),
     (KERAS3, "keras.src.ops.node", "Node"),
     (KERAS3, "keras.src.utils.tracking", "TrackedList TrackedDict TrackedSet"),
     (KERAS3, "keras.src.utils.backend_utils", "DynamicBackend"),
@@ -222,14 +228,14 @@ MEMBERS = [
     (KERAS2, "keras.src.engine.keras_tensor", "KerasTensor"),
     (KERAS2, "keras.src.mixed_precision.autocast_variable", "AutoCastVariable"),
     (KERAS2, "tensorflow.python.autograph.impl.api", "convert"),
-    (BOTH, "tensorflow", "__internal__.EagerTensor"),
-    (BOTH, "tensorflow.compiler.tf2xla.ops.gen_xla_ops", "xla_optimization_barrier"),
-    (BOTH, "tensorflow.python.distribute.distribute_lib", "_DefaultDistributionStrategy"),
-    (BOTH, "tensorflow.python.eager.context", "anonymous_name context eager_mode"),
-    (BOTH, "tensorflow.python.ops.control_flow_util_v2", "get_func_graph"),
-    (BOTH, "tensorflow.python.ops.parallel_for.control_flow_ops", "pfor"),
-    (BOTH, "tensorflow.python.saved_model.save_context", "in_save_context save_context"),
-    (BOTH, "tensorflow.python.trackable.data_structures", "_DictWrapper _TupleWrapper"),
+    (ON_TENSORFLOW, "tensorflow", "__internal__.EagerTensor"),
+    (ON_TENSORFLOW, "tensorflow.compiler.tf2xla.ops.gen_xla_ops", "xla_optimization_barrier"),
+    (ON_TENSORFLOW, "tensorflow.python.distribute.distribute_lib", "_DefaultDistributionStrategy"),
+    (ON_TENSORFLOW, "tensorflow.python.eager.context", "anonymous_name context eager_mode"),
+    (ON_TENSORFLOW, "tensorflow.python.ops.control_flow_util_v2", "get_func_graph"),
+    (ON_TENSORFLOW, "tensorflow.python.ops.parallel_for.control_flow_ops", "pfor"),
+    (ON_TENSORFLOW, "tensorflow.python.saved_model.save_context", "in_save_context save_context"),
+    (ON_TENSORFLOW, "tensorflow.python.trackable.data_structures", "_DictWrapper _TupleWrapper"),
 ]
 
 # Attributes that keras_fed only skips or clears. Most exist in special states alone, so a case looks in Keras's source.
@@ -238,7 +244,7 @@ BOOKKEEPING = [
     (BOTH, "_saved_model_arg_spec _saved_model_inputs_spec"),
     (KERAS3, "_build_shapes_dict _call_signature _called _eval_epoch_iterator _loss_ids _losses_override _nodes"),
     (KERAS3, "_operations_by_depth _parent_path _trainable_variables_indices"),
-    (IS_LATEST, "_weight_decay_by_var_key"),
+    (IS_LATEST, "_weight_decay_by_var_key _jax_state"),
     (keras.__version__.startswith("3.7."), "_exclude_from_weight_decay_cache"),
     (KERAS2, "_allow_sum_over_batch_size _auto_get_config _call_result _call_spec _eval_data_handler"),
     (KERAS2, "_inbound_nodes_value _outbound_nodes_value _layer_call_argspecs _network_nodes"),
@@ -311,7 +317,8 @@ def test_a_random_generator_gives_its_state_the_name(name):
     state = (tf.random.Generator.from_seed(0) if name == "StateVar" else keras.random.SeedGenerator(0)).state
     assert state.name.startswith(name)
     assert keras_fed.keras_internals.is_seed_state(state)
-    assert not keras_fed.keras_internals.is_seed_state(tf.Variable(np.zeros(2), name=f"{name}iance"))
+    make = tf.Variable if ON_TENSORFLOW else keras.Variable
+    assert not keras_fed.keras_internals.is_seed_state(make(np.zeros(2, "float32"), name=f"{name}iance"))
 
 
 @pytest.mark.parametrize(

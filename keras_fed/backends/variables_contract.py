@@ -5,7 +5,7 @@ A *tensor* is an array of the framework. Code above the contract passes it on, o
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -50,7 +50,7 @@ class Variables(Protocol):
     def write_rows(self, variable: Any, rows: np.ndarray, values: np.ndarray) -> None:
         """Sets these rows of the variable, at a cost that does not depend on its size."""
 
-    def add(self, variable: Any, values: np.ndarray, rows: np.ndarray | None = None) -> None:
+    def add(self, variable: Any, values: np.ndarray | Tensor, rows: np.ndarray | None = None) -> None:
         """Adds to a floating-point variable, or to these rows of it, in place."""
 
     def memory(self, variable: Any) -> np.ndarray | None:
@@ -74,8 +74,11 @@ class RowMap(Protocol):
 
     def __len__(self) -> int: ...
 
-    def lookup(self, rows: np.ndarray | Tensor) -> Tensor:
+    def lookup(self, rows: np.ndarray) -> np.ndarray:
         """Returns the number of each row, or -1 for a row that has none."""
+
+    def in_step(self, rows: Tensor) -> Tensor:
+        """Returns where a compiled step finds these rows in the slots that this map orders."""
 
     def insert(self, rows: np.ndarray, numbers: np.ndarray) -> None:
         """Gives each row its number."""
@@ -84,16 +87,34 @@ class RowMap(Protocol):
         """Returns all rows and their numbers, in any order."""
 
 
+class Moved(NamedTuple):
+    """A weight that the step of the server's optimizer moves.
+
+    Attributes:
+        slots: The optimizer's variables that have a row for each row of the weight, or for each in `places`.
+        only_rows: Whether the step neither reads nor changes a row that the change does not list.
+        places: Where each row is in the slots, if they have only some rows.
+    """
+
+    weight: Any
+    slots: list[Any]
+    only_rows: bool
+    places: RowMap | None
+
+
 class Steps(Protocol):
     """Speeds up the step of the server's optimizer, which `server/weights/` states in `keras.ops`."""
 
-    def compile(self, step: Callable[..., None], *arguments: Any) -> Callable[..., None]:
+    def compile(
+        self, step: Callable[..., None], moved: Sequence[Moved], state: Sequence[Any], *arguments: Any
+    ) -> Callable[..., None]:
         """Returns a faster form of a function that changes variables.
 
         Args:
-            step: Takes nested lists of tensors.
-            arguments: Nested lists of arrays, like those that the result will be called with. Only the length of
-                each array may differ.
+            step: Takes a list with a change for each of `moved`, and a list of rates. A change is a list of tensors:
+                its values, and for a table also their rows and the share by which the whole table moves.
+            state: The other variables that the step may use.
+            arguments: Arrays or tensors like those that the result will be called with. Only their lengths may differ.
         """
 
     def on_copies(
@@ -113,6 +134,9 @@ class Steps(Protocol):
 
     def resizable(self, row_counts: Sequence[int]) -> contextlib.AbstractContextManager[Any]:
         """Returns a scope in which a new variable with one of these row counts can later hold any number of rows."""
+
+    def beside(self, weights: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+        """Returns a scope in which the new slots of a table that is kept in host memory are made there too."""
 
     def row_map(self) -> RowMap:
         """Returns an empty `RowMap`."""

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_fed import keras_internals
 from keras_fed.callbacks.callback import Callback, MetricsContext
 from keras_fed.callbacks.checkpoint import Checkpoint
 from keras_fed.callbacks.federation import Federation
@@ -167,5 +168,7 @@ def _update_bytes(callback: Any) -> float:
 
 def _plain(value: Any) -> Any:
     """Converts a tensor to an array, and an array with a single number to that number."""
+    if keras_internals.KERAS3 and keras.ops.is_tensor(value):
+        value = keras.ops.convert_to_numpy(value)
     value = value.numpy() if hasattr(value, "numpy") else value
     return value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value

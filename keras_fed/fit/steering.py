@@ -168,7 +168,7 @@ def _share_data(clients: Clients, validation: Clients) -> bool:
 
 
 class _Controls:
-    """A record of all that a callback can change of a run, from before its call. It copies no variable."""
+    """A record of all that a callback can change of a run, from before its call."""
 
     def __init__(self, server: Server, key: TraceKey) -> None:
         self._model = model = server.model

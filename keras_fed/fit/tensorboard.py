@@ -1,6 +1,7 @@
 """Adapts Keras's TensorBoard callback to rounds, and adds histograms of the clients' metrics."""
 
 import contextlib
+import importlib.util
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,13 +20,15 @@ class TensorBoardAdapter:
     """Calls the hooks of one TensorBoard callback, so that a round is a step in its plots."""
 
     def __init__(self, callback: keras.callbacks.TensorBoard) -> None:
-        require("tensorboard", "tensorboard", "The TensorBoard callback")
+        # Keras writes with TensorFlow wherever that is installed, on every backend.
+        self._uses_tensorflow = importlib.util.find_spec("tensorflow") is not None
+        require("tensorboard" if self._uses_tensorflow else "tensorboardX", "tensorboard", "The TensorBoard callback")
         self._callback = callback
 
     def tell(self, hook: str, round_index: int, *args: Any) -> None:
+        """Calls one hook with the metrics as single numbers, and flushes the log after each round."""
         # The count must be the round's number at its end, where the callback logs a schedule's rate. It starts one
         # lower, so that `steps_per_second` sees one step.
-        """Calls one hook with the metrics as single numbers, and flushes the log after each round."""
         step = round_index - 1 if hook == "on_epoch_begin" else round_index
         with self._counting(step) if hook in _COUNTING_HOOKS else contextlib.nullcontext():
             getattr(self._callback, hook)(*args[:-1], _scalars(args[-1]))
@@ -55,13 +58,17 @@ class TensorBoardAdapter:
 
     def histograms(self, clients: Any, round_index: int, phase: str) -> None:
         """Writes a histogram for each numeric column of `clients`, which is `context.clients`."""
-        import tensorflow as tf  # Keras's callback writes with it too, on every backend
-
         writer = keras_internals.tensorboard_writer(self._callback, "train" if phase == "train" else "val")
-        with writer.as_default(), tf.summary.record_if(True):
-            for name, column in clients.drop(columns="round").select_dtypes("number").items():
-                values = column.to_numpy(np.float64)
-                tf.summary.histogram(f"clients/{name}", values[np.isfinite(values)], step=round_index)
+        for name, column in clients.drop(columns="round").select_dtypes("number").items():
+            values = column.to_numpy(np.float64)
+            values = values[np.isfinite(values)]
+            if self._uses_tensorflow:
+                import tensorflow as tf
+
+                with writer.as_default(), tf.summary.record_if(True):
+                    tf.summary.histogram(f"clients/{name}", values, step=round_index)
+            elif len(values):
+                writer.add_histogram(f"clients/{name}", values, round_index, bins=30)
 
 
 def _scalars(logs: Mapping[str, Any]) -> dict[str, Any]:

@@ -75,6 +75,7 @@ from keras_fed.keras_internals.optimizers import (
     slot_index,
     slots_of,
     start_copies,
+    stock_class,
     wrap_loss_scale,
 )
 from keras_fed.keras_internals.variables import (
@@ -83,6 +84,7 @@ from keras_fed.keras_internals.variables import (
     dtype_of,
     is_seed_state,
     is_variable,
+    keeping_values,
     mirrored_copies,
     path,
     raw_value,
@@ -91,6 +93,7 @@ from keras_fed.keras_internals.variables import (
     resizable,
     set_raw_value,
     set_trainable,
+    shaped_like,
     stand_in,
     storage,
 )

@@ -13,7 +13,15 @@ import keras
 import numpy as np
 
 from keras_fed.keras_internals.operations import ops
-from keras_fed.keras_internals.variables import attributes, distinct, dtype_of, is_variable, stand_in, storage
+from keras_fed.keras_internals.variables import (
+    attributes,
+    copy_value,
+    distinct,
+    dtype_of,
+    is_variable,
+    stand_in,
+    storage,
+)
 from keras_fed.keras_internals.version import KERAS3
 from keras_fed.plumbing.frameworks import loaded_tensorflow
 
@@ -25,6 +33,13 @@ _RESIZABLE = contextvars.ContextVar[tuple[Collection[int], Any]](
 
 def is_optimizer(value: Any) -> bool:
     return isinstance(value, keras.optimizers.Optimizer) or is_loss_scaled(value)
+
+
+def stock_class(optimizer: Any) -> type:
+    """Returns an optimizer's class, or the public one if Keras has replaced that by its own subclass for PyTorch."""
+    kind = type(optimizer)
+    is_replaced = kind.__module__.startswith("keras.src.backend.torch.optimizers.")
+    return getattr(keras.optimizers, kind.__name__, kind) if is_replaced else kind
 
 
 def get_optimizer(identifier: Any) -> Any:
@@ -161,7 +176,7 @@ def carry_over(old: Any, new: Any) -> None:
             pairs = [(held, ours.get(key)) for key, held in value.items()]
         for source, target in () if name in ("_variables", "_trainable_variables", "_learning_rate") else pairs:
             if is_variable(source) and is_variable(target) and source is not target:
-                storage(target).assign(storage(source))
+                copy_value(source, target)
 
 
 def rate_setting(optimizer: Any) -> Any:
@@ -181,6 +196,8 @@ def apply_unscaled(optimizer: Any, pairs: list[tuple[Any, Any]], rate: Any) -> N
     changed: dict[str, Any] = {} if rate is None else {"_learning_rate": lambda: rate}
     if KERAS3:
         changed["loss_scale_factor"] = None
+    if KERAS3 and optimizer.weight_decay and not any(decays(optimizer, variable) for _, variable in pairs):
+        changed["weight_decay"] = None  # on PyTorch, Keras fails if no variable decays
     if KERAS3 and optimizer.use_ema:  # it would average, and overwrite, all that it was built for
         averages = optimizer._model_variables_moving_average
         changed["_model_variables_moving_average"] = [averages[slot_index(optimizer, v)] for _, v in pairs]
@@ -319,7 +336,7 @@ def start_copies(optimizer: Any, variable: Any) -> None:
         slots.append(_slot(optimizer, "_momentums", variable))
     for slot in slots:
         if slot is not None:
-            slot.assign(storage(variable))
+            copy_value(variable, slot)
 
 
 def _center_ftrl(optimizer: Any, variable: Any) -> None:

@@ -138,6 +138,44 @@ def resizable(row_counts: Sequence[int]) -> Iterator[dict[int, int]]:
 
 
 @contextlib.contextmanager
+def shaped_like(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
+    """Has Keras 3 variables declare the shapes of these values, so that a `StatelessScope` can give them those."""
+    with contextlib.ExitStack() as stack:
+        for variable, value in zip(variables, values, strict=True):
+            if tuple(value.shape) != variable.shape:
+                stack.enter_context(attributes(variable, _shape=tuple(value.shape)))
+        yield
+
+
+def copy_value(source: Any, target: Any) -> None:
+    """Gives a variable the value of another, in memory of its own. A resizable one takes on the other's length."""
+    if ON_TENSORFLOW:
+        storage(target).assign(storage(source))
+        return
+    if target.shape != source.shape:
+        set_raw_value(target, raw_value(keras.Variable("zeros", source.shape, source.dtype, trainable=False)))
+    target.assign(keras.ops.copy(source))  # on JAX, the two would share an array that either may donate
+
+
+@contextlib.contextmanager
+def keeping_values(model: Any) -> Iterator[None]:
+    """Surrounds `model.predict`, which on JAX takes the values out of the variables, and loses them if it fails."""
+    if keras.backend.backend() != "jax":
+        yield
+        return
+    held, model._jax_state = [(variable, raw_value(variable)) for variable in model.variables], None
+    try:
+        yield
+    except BaseException:
+        model.state_sync()  # which has values only once a batch has run
+        model._jax_state, model._jax_state_synced = None, True
+        for variable, value in held:
+            if raw_value(variable) is None:
+                set_raw_value(variable, value)
+        raise
+
+
+@contextlib.contextmanager
 def replacing_initializers(replace: Replace) -> Iterator[None]:
     """Returns a scope in which `replace` chooses the initializer of each Keras 3 variable that this thread makes."""
     with _HOOK_LOCK:

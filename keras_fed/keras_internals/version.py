@@ -34,3 +34,8 @@ def require_supported_keras() -> None:
             "keras_fed does not run in Keras's NNX mode, in which Flax holds the variables. Unset the environment "
             'variable KERAS_NNX_ENABLED, and "nnx_enabled" in ~/.keras/keras.json, before Keras is imported.'
         )
+    if backend == "jax" and (mode := keras.config.x64_mode()) != "off":
+        raise ModelError(
+            f"On JAX, keras_fed does not run in Keras's x64 mode {mode!r}, since its compiled steps would cut 64-bit "
+            'values to 32 bits. Call keras.config.set_x64_mode("off") before building the model, or use TensorFlow.'
+        )

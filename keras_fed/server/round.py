@@ -49,7 +49,7 @@ def run_round(server: Server, state: RunState, fit: RoundSettings) -> tuple[RunS
     # 3. Aggregate their updates into one change, which the algorithm may then alter.
     # The updates were folded into `result.partial` as the clients finished, so this only completes the sum.
     context = server.aggregation_context(plan, result)
-    aggregate = server.aggregator(plan).finish(state.aggregator, result.partial, context)
+    aggregate = result.aggregate(server.aggregator(plan), state.aggregator, context)
     change, payloads = algorithm_step.run(plan, aggregate.update, payloads, result, context, len(clients))
     payloads = payload_means.after_round(plan, state.payloads, payloads, result, cohort)
     statistics = reports.UpdateStatistics(result, aggregate.update, context)

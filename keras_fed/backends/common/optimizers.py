@@ -140,13 +140,17 @@ def settings(optimizer: Any) -> tuple[Any, ...]:
 
 
 def is_stock(optimizer: Any, *names: str) -> bool:
-    return any(type(optimizer) is getattr(keras.optimizers, name, None) for name in names)
+    return any(keras_internals.stock_class(optimizer) is getattr(keras.optimizers, name, None) for name in names)
 
 
 def is_elementwise(optimizer: Any) -> bool:
     """Whether it treats each number of a weight by itself, and all steps alike."""
+    return is_stock(optimizer, *_ROW_BY_ROW) and has_elementwise_settings(optimizer)
+
+
+def has_elementwise_settings(optimizer: Any) -> bool:
     others = ("clipnorm", "global_clipnorm", "use_ema", "gradient_accumulation_steps")
-    return is_stock(optimizer, *_ROW_BY_ROW) and not any(getattr(optimizer, name, None) for name in others)
+    return not any(getattr(optimizer, name, None) for name in others)
 
 
 def acts_row_by_row(optimizer: Any) -> bool:

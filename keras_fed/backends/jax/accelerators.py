@@ -66,7 +66,7 @@ class ArrayBuffer:
         self._held, self._replica = jnp.zeros(shape, dtype, device=of_replica(replica)), replica
 
     def write(self, places: np.ndarray, values: np.ndarray) -> None:
-        padded = variables._padded(places.astype(np.int32), len(self._held)), variables._padded(values, 0)
+        padded = variables.padded(places.astype(np.int32), len(self._held)), variables.padded(values, 0)
         self._held = _set(self._held, *put(padded, self._replica)).block_until_ready()  # so that it fails here
 
     def take(self, places: np.ndarray) -> jax.Array:

@@ -9,7 +9,7 @@ BACKEND = Backend(
     accelerators=accelerators,
     devices=devices,
     probes=None,  # type: ignore[arg-type]
-    steps=steps,  # type: ignore[arg-type]
+    steps=steps,
     processes=processes,
     make_batch=None,  # type: ignore[arg-type]
 )

@@ -5,6 +5,7 @@ Keras's `fit`, `evaluate` and `predict` donate all variables, and so does a writ
 memory of which NumPy has a view, and copies instead. So in host memory, a view is a snapshot that costs nothing.
 """
 
+import contextlib
 import ctypes
 import sys
 import threading
@@ -53,7 +54,7 @@ def keep(variable: Any, value: Any) -> None:
 
 def snapshot(variable: Any) -> Any:
     value = peek(variable)
-    return view(value) if _in_host_memory(value) else jax.device_put(value, may_alias=False)
+    return view(value) if in_host_memory(value) else jax.device_put(value, may_alias=False)
 
 
 def peek(variable: Any) -> jax.Array:
@@ -77,9 +78,9 @@ def tensor(array: np.ndarray) -> jax.Array:
 
 
 def take(tensor: Any, rows: np.ndarray) -> np.ndarray:
-    if _in_host_memory(tensor):
+    if in_host_memory(tensor):
         return row_copies.take(view(tensor), rows)
-    return np.array(view(_rows(tensor, _padded(rows, 0)))[: len(rows)])
+    return np.array(view(_rows(tensor, padded(rows, 0)))[: len(rows)])
 
 
 def write_rows(variable: Any, rows: np.ndarray, values: np.ndarray) -> None:
@@ -92,7 +93,7 @@ def write_rows(variable: Any, rows: np.ndarray, values: np.ndarray) -> None:
 def add(variable: Any, values: Any, rows: np.ndarray | None = None) -> None:
     if rows is not None:
         _change_rows(_add_rows, variable, rows, values)
-    elif isinstance(values, np.ndarray | np.generic) and _in_host_memory(old := peek(variable)):
+    elif isinstance(values, np.ndarray | np.generic) and in_host_memory(old := peek(variable)):
         # NumPy is quicker than compiling a sum for each shape.
         keep(variable, np.add(view(old), values.astype(old.dtype, copy=False), aligned.shareable(old.shape, old.dtype)))
     else:
@@ -101,7 +102,7 @@ def add(variable: Any, values: Any, rows: np.ndarray | None = None) -> None:
 
 def memory(variable: Any) -> np.ndarray | None:
     dtype = keras_internals.dtype_of(variable)
-    if dtype not in (np.float32, np.float64) or peek(variable).dtype != dtype or not _in_host_memory(peek(variable)):
+    if dtype not in (np.float32, np.float64) or peek(variable).dtype != dtype or not in_host_memory(peek(variable)):
         return None
     # Donating waits for the computations that still read the table, and copies it if NumPy has a view of it.
     values = view(_donate(_moved, variable))
@@ -112,25 +113,36 @@ def memory(variable: Any) -> np.ndarray | None:
 
 def _change_rows(change: Callable[..., jax.Array], variable: Any, rows: np.ndarray, values: np.ndarray) -> None:
     values = np.asarray(values).astype(peek(variable).dtype, copy=False)
-    _donate(change, variable, _padded(rows, variable.shape[0]), _padded(values, 0))
+    _donate(change, variable, padded(rows, variable.shape[0]), padded(values, 0))
 
 
 def _donate(function: Callable[..., jax.Array], variable: Any, *arguments: Any) -> jax.Array:
     """Replaces a variable's array by a function of it, which gets a copy if anyone else holds the array."""
     with _LOCK:
         value, unshared = peek(variable), object()
-        if sys.getrefcount(value) > sys.getrefcount(unshared) + 1:  # the one more is the variable's
+        if sys.getrefcount(value) > sys.getrefcount(unshared) + 1 or _has_alias(value):  # the 1 is the variable's
             value = jax.device_put(value, may_alias=False)
         keras_internals.set_raw_value(variable, value := function(value, *arguments))
         return value
 
 
-def _padded(array: np.ndarray, fill: int) -> np.ndarray:
+def _has_alias(value: jax.Array) -> bool:
+    """Returns whether another array has the same memory, as one from `jax.device_put(value, device)` may."""
+    shape, platform = value.shape, next(iter(value.devices())).platform
+    for other in jax.live_arrays(platform):
+        if other.shape == shape and other is not value:
+            with contextlib.suppress(ValueError, RuntimeError):  # it is spread over devices, or has just been deleted
+                if other.unsafe_buffer_pointer() == value.unsafe_buffer_pointer():
+                    return True
+    return False
+
+
+def padded(array: np.ndarray, fill: int) -> np.ndarray:
     """Returns a copy whose length is a power of two, since JAX compiles once for each shape."""
-    padded = np.full((1 << max(len(array) - 1, 63).bit_length(), *array.shape[1:]), fill, array.dtype)
-    padded[: len(array)] = array
-    return padded
+    longer = np.full((1 << max(len(array) - 1, 63).bit_length(), *array.shape[1:]), fill, array.dtype)
+    longer[: len(array)] = array
+    return longer
 
 
-def _in_host_memory(tensor: Any) -> bool:
+def in_host_memory(tensor: Any) -> bool:
     return not isinstance(tensor, jax.Array) or next(iter(tensor.devices())).platform == "cpu"

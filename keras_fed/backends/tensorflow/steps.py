@@ -1,5 +1,6 @@
 """Compiles the step of the server's optimizer on TensorFlow. `variables_contract.Steps` describes each function."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,17 +10,18 @@ import tensorflow as tf
 from keras_fed import keras_internals
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.tracing import replicas
+from keras_fed.backends.variables_contract import Moved
 
 resizable = keras_internals.resizable
 
 
-def compile(step: Callable[..., None], *arguments: Any) -> Callable[..., None]:
-    def of_any_length(array: np.ndarray) -> tf.TensorSpec:
-        return tf.TensorSpec([None, *array.shape[1:]][: array.ndim], array.dtype)
+def compile(step: Callable[..., None], moved: Sequence[Moved], state: Sequence[Any], *arguments: Any) -> Callable:
+    def of_any_length(array: Any) -> tf.TensorSpec:
+        return tf.TensorSpec([None, *array.shape[1:]][: len(array.shape)], array.dtype)
 
     specs = tf.nest.map_structure(of_any_length, arguments)
     traced = tf.function(step, autograph=False).get_concrete_function(*specs)
-    return lambda *arrays: traced(*tf.nest.map_structure(tf.constant, arrays))
+    return lambda *arrays: traced(*tf.nest.map_structure(tf.convert_to_tensor, arrays))
 
 
 def on_copies(
@@ -50,6 +52,10 @@ def add_rows(tensor: tf.Tensor, rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor
     return tf.tensor_scatter_nd_add(tensor, rows[:, None], values)
 
 
+def beside(weights: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()  # Keras puts each slot with its weight
+
+
 class HashTable:
     """A `RowMap` in one of TensorFlow's hash tables."""
 
@@ -59,7 +65,10 @@ class HashTable:
     def __len__(self) -> int:
         return int(self._table.size())
 
-    def lookup(self, rows: Any) -> tf.Tensor:
+    def lookup(self, rows: np.ndarray) -> np.ndarray:
+        return tf_internals.view(self.in_step(rows))
+
+    def in_step(self, rows: Any) -> tf.Tensor:
         return self._table.lookup(tf.cast(rows, tf.int64))
 
     def insert(self, rows: np.ndarray, numbers: np.ndarray) -> None:

@@ -45,10 +45,11 @@ def write_rows(variable: Any, rows: np.ndarray, values: np.ndarray) -> None:
         snapshot(variable)  # ends the mode that a scatter starts, in which every read copies the table
 
 
-def add(variable: Any, values: np.ndarray, rows: np.ndarray | None = None) -> None:
+def add(variable: Any, values: Any, rows: np.ndarray | None = None) -> None:
     target = tf_internals.tf_variable(variable)
     if rows is None:
-        tf.raw_ops.AssignAddVariableOp(resource=target.handle, value=tensor(values.astype(target.dtype.as_numpy_dtype)))
+        change = values if tf.is_tensor(values) else tensor(values.astype(target.dtype.as_numpy_dtype))
+        tf.raw_ops.AssignAddVariableOp(resource=target.handle, value=change)
     else:
         target.scatter_add(tf.IndexedSlices(tf.cast(values, target.dtype), rows))
 

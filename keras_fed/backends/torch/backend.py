@@ -8,7 +8,7 @@ BACKEND = Backend(
     variables=variables,
     devices=devices,
     probes=None,  # type: ignore[arg-type]
-    steps=steps,  # type: ignore[arg-type]
+    steps=steps,
     processes=processes,
     make_batch=None,  # type: ignore[arg-type]
 )

@@ -29,8 +29,7 @@ def read(variable: Any) -> np.ndarray:
 
 
 def write(variable: Any, value: Any) -> None:
-    target = peek(variable)
-    value = value.detach() if isinstance(value, torch.Tensor) else in_host_memory(np.asarray(value))
+    target, value = peek(variable), _detached(value)
     if value.shape == target.shape:
         target.copy_(value)
     else:  # a slot that grows
@@ -80,9 +79,9 @@ def write_rows(variable: Any, rows: np.ndarray, values: np.ndarray) -> None:
         target[_indices(rows, target)] = in_host_memory(values).to(target)
 
 
-def add(variable: Any, values: np.ndarray, rows: np.ndarray | None = None) -> None:
+def add(variable: Any, values: Any, rows: np.ndarray | None = None) -> None:
     target = peek(variable)
-    change = in_host_memory(np.asarray(values)).to(target)
+    change = _detached(values).to(target)
     if rows is None:
         target.add_(change)
     else:
@@ -93,6 +92,10 @@ def memory(variable: Any) -> np.ndarray | None:
     value = peek(variable)
     is_plain = value.is_cpu and value.is_contiguous() and value.dtype in (torch.float32, torch.float64)
     return value.numpy() if is_plain else None
+
+
+def _detached(value: Any) -> torch.Tensor:
+    return value.detach() if isinstance(value, torch.Tensor) else in_host_memory(np.asarray(value))
 
 
 def _indices(rows: np.ndarray, table: torch.Tensor) -> torch.Tensor:

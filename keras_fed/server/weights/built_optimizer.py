@@ -12,12 +12,13 @@ import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.device.sums import DeviceChange
 from keras_fed.backends.common.plan import ModelPlan
-from keras_fed.backends.variables_contract import Tensor
+from keras_fed.backends.variables_contract import Moved, Tensor
 from keras_fed.core.rows import sum_of_pieces
 from keras_fed.keras_internals import ops
 from keras_fed.optimizers import LazyAdam
-from keras_fed.server.weights import row_step
+from keras_fed.server.weights import lazy_moments, row_step
 from keras_fed.server.weights.lazy_moments import MomentPlaces
 from keras_fed.server.weights.row_step import RowStep
 from keras_fed.server.weights.table_memory import TableChange, WeightChange
@@ -68,7 +69,11 @@ class BuiltOptimizer:
         if not weights or (len(weights) == len(self.weights) and _settings(given, weights) == self.settings):
             return self
         backend = backends.active()
-        with backend.devices.first_copies(), keras_internals.resizable_moments(places, backend.steps.resizable):
+        with (
+            backend.devices.first_copies(),
+            backend.steps.beside(weights),
+            keras_internals.resizable_moments(places, backend.steps.resizable),
+        ):
             optimizer = _built_anew(given, weights)
             movers = {id(weight): optimizers.stepping(optimizer, weight) for weight in weights}
             for mover in set(movers.values()):
@@ -117,13 +122,24 @@ class BuiltOptimizer:
             for i in rest
         ]
         fed_rates = [np.array(rate, keras.backend.floatx()) for rate in rates.values() if rate is not None]
-        key = tuple(zip(map(id, variables), sliced, map(len, arguments), strict=True))
+        key = tuple(zip(map(id, variables), sliced, (i in by_rows for i in rest), map(len, arguments), strict=True))
         if key not in self.steps:
             step_function = self._step_function(variables, sliced, rates, places)
-            self.steps[key] = backends.active().steps.compile(step_function, arguments, fed_rates)
+            moved = [self._moved(weights[i], i in by_rows, places) for i in rest]
+            held = [v for each in (self.optimizer, *rates) for v in keras_internals.optimizer_variables(each)]
+            state = [*held, *(weight.variable for weight in plan.weights)]  # a constraint may read any weight
+            self.steps[key] = backends.active().steps.compile(step_function, moved, state, arguments, fed_rates)
         self.steps[key](arguments, fed_rates)
         for move in moves:
             move()
+
+    def _moved(self, weight: Any, by_rows: bool, places: Places) -> Moved:
+        mover = self.movers[id(weight)]
+        only_rows = by_rows and getattr(weight, "constraint", None) is None
+        if id(weight) in places:
+            return Moved(weight, lazy_moments.moments(mover, weight), only_rows, places[id(weight)].map)
+        slots = keras_internals.slots_of(mover, weight).values()
+        return Moved(weight, [slot for slot in slots if slot.shape[:1] == weight.shape[:1]], only_rows, None)
 
     def _row_step(self, weight: Any, use_xla: bool) -> RowStep:
         if (id(weight), use_xla) not in self.row_steps:
@@ -141,7 +157,7 @@ class BuiltOptimizer:
                 mover = self.movers[id(variable)]
                 pairs[mover].append((_gradient(variable, as_rows, arrays), variable))
                 if as_rows:
-                    place_of = places[id(variable)].map.lookup if id(variable) in places else lambda rows: rows
+                    place_of = places[id(variable)].map.in_step if id(variable) in places else lambda rows: rows
                     tables[mover][keras_internals.slot_index(mover, variable)] = place_of
             # This goes around any wrappers: there is no loss to scale, and a MultiOptimizer allows no frozen layer.
             fed = iter(fed_rates)
@@ -174,8 +190,10 @@ def _built_anew(given: Any, weights: Sequence[Any]) -> Any:
     return fresh.optimizer
 
 
-def _arrays(change: WeightChange) -> list[np.ndarray]:
+def _arrays(change: WeightChange) -> list[Any]:
     """Returns a change as arguments of the compiled step: its values, and for a table also its rows and shrinkage."""
+    if isinstance(change, DeviceChange):
+        return [change.tensor]
     if not isinstance(change, TableChange):
         return [change]
     rows, values, _ = sum_of_pieces(change.pieces)

@@ -29,7 +29,7 @@ def enforce(weight: Any, rows: np.ndarray | None) -> None:
     if getattr(weight, "constraint", None) is None:
         return
     variables = backends.active().variables
-    value = variables.snapshot(weight)
+    value = variables.peek(weight)
     if (allowed := constrained(weight, value)) is value:
         return
     if rows is None:

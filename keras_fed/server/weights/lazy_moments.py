@@ -10,6 +10,7 @@ from keras_fed import backends, keras_internals
 from keras_fed.backends.common.plan import num_bytes
 from keras_fed.core.rows import Rows
 from keras_fed.plumbing import aligned
+from keras_fed.server.weights import table_memory
 
 _MIN_BYTES = 2**22  # of a table; a smaller one's moments stay whole
 _GROWTH = 1.25
@@ -39,14 +40,14 @@ class MomentPlaces:
 
     def of(self, rows: np.ndarray) -> np.ndarray:
         """Returns the place of each row, or -1 for a row that has none."""
-        return backends.active().variables.view(self.map.lookup(rows))
+        return self.map.lookup(rows)
 
     def reserve(self, rows: np.ndarray, slots: list[Any]) -> None:
         """Gives a place to each of these rows, which are distinct, and makes room for them in the slots."""
         variables, new, count = backends.active().variables, rows[self.of(rows) < 0], len(self.map)
         for slot in slots:
-            held = variables.read(slot)
-            if len(held) < count + len(new):
+            if len(variables.peek(slot)) < count + len(new):
+                held = variables.read(slot)
                 larger = aligned.shareable((int(_GROWTH * (count + len(new))), *held.shape[1:]), held.dtype, np.zeros)
                 larger[: len(held)] = held
                 variables.write(slot, larger)
@@ -56,7 +57,7 @@ class MomentPlaces:
         """Returns a slot's values by row of the table, for a checkpoint."""
         rows, places = self.map.export()
         order = np.argsort(rows)
-        return Rows(rows[order], backends.active().variables.read(slot)[places[order]])
+        return Rows(rows[order], table_memory.read_rows(slot, places[order]))
 
     def restore(self, slot: Any, stored: Rows) -> None:
         """Puts what `stored` returned into the slot of a new optimizer."""

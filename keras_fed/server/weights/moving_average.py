@@ -41,7 +41,7 @@ class AverageSwap:
         for weight, average in pairs:
             if id(weight) not in self.set_aside:
                 continue
-            present = variables.snapshot(weight)
+            present = variables.peek(weight)
             if id(weight) in frozen or not _equal(present, _shown(weight, average)):
                 variables.write(average, present)
             else:
@@ -51,7 +51,7 @@ class AverageSwap:
 
 def _shown(weight: Any, average: Any) -> Tensor:
     """Returns the value that the model gets for a weight: its average, under its constraint."""
-    return constraints.constrained(weight, backends.active().variables.snapshot(average))
+    return constraints.constrained(weight, backends.active().variables.peek(average))
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:

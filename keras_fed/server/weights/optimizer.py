@@ -224,7 +224,7 @@ class ServerOptimizer:
     # Checkpoints. They refer to a weight by its position among `weights`.
 
     def state(self, weights: Sequence[Any]) -> dict[str, Any]:
-        """Returns the optimizer's state as plain values and arrays."""
+        """Returns the optimizer's state as plain values and arrays, which are valid until its next step."""
         self._build()  # the slots must fit the settings that are stored with them
         variables, built = backends.active().variables, self._built
         positions, by_row = {id(weight): i for i, weight in enumerate(weights)}, self._moments_by_row()
@@ -232,7 +232,7 @@ class ServerOptimizer:
             "weights": [positions[id(variable)] for variable in built.weights],
             "iterations": self._count(),
             "slots": [
-                self._places[id(by_row[id(slot)])].stored(slot) if id(slot) in by_row else variables.read(slot)
+                self._places[id(by_row[id(slot)])].stored(slot) if id(slot) in by_row else table_memory.current(slot)
                 for slot in built.slots()
             ],
         }
@@ -282,7 +282,7 @@ class ServerOptimizer:
         }
         self._built.forget_moved_rows()
         self._has_counted = True
-        self._holds_large_values = not all(overflow.holds_moderate_values(variables.read(slot)) for slot in slots)
+        self._holds_large_values = not all(map(overflow.holds_moderate_values, map(table_memory.current, slots)))
 
 
 def _uses(optimizer: Any, *settings: str) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed import backends, keras_internals
+from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
+from keras_fed.backends.common.device.sums import DeviceChange
 from keras_fed.core.rows import sum_of_pieces
 from keras_fed.errors import RoundError
 from keras_fed.server.weights import table_memory
@@ -26,6 +27,8 @@ def is_moderate(variable: Any, change: WeightChange, rate: float = 1.0) -> bool:
     if keras_internals.dtype_of(variable) == np.float16:  # in which ordinary numbers overflow
         return False
     limit = _MODERATE / max(1.0, abs(rate))
+    if isinstance(change, DeviceChange):
+        return change.norm < limit
     if not isinstance(change, TableChange):
         return _norm(change) < limit
     largest = sum(_norm(piece.values) * np.abs(piece.factors).max(initial=0) for piece in change.pieces)
@@ -64,7 +67,7 @@ def check_sum(weight: Any, change: WeightChange) -> None:
             rows, change, _ = sum_of_pieces(change.pieces)
             before = table_memory.read_rows(weight, rows)
         else:
-            before = backends.active().variables.read(weight)
+            before = table_memory.current(weight)
             change = table_memory.as_dense(weight, change)
         after = (before + change).astype(before.dtype)
     if _is_spoiled(before, after):

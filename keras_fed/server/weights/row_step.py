@@ -17,6 +17,7 @@ from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.plan import num_bytes
 from keras_fed.backends.variables_contract import Tensor
 from keras_fed.core.rows import as_matrix, sum_of_pieces
+from keras_fed.optimizers import Yogi
 from keras_fed.plumbing import aligned, parallel, row_copies
 from keras_fed.server.weights import overflow, table_memory
 from keras_fed.server.weights.table_memory import TableChange, WeightChange
@@ -31,10 +32,14 @@ def applies(optimizer: Any, weight: Any, change: WeightChange) -> bool:
         isinstance(change, TableChange)
         and num_bytes(weight) >= _MIN_BYTES
         and backends.active().variables.memory(weight) is not None
-        and optimizers.is_elementwise(optimizer)
+        and (optimizers.is_elementwise(optimizer) or _is_elementwise_yogi(optimizer))
         and overflow.is_tame(optimizer, 0)
         and getattr(weight, "constraint", None) is None
     )
+
+
+def _is_elementwise_yogi(optimizer: Any) -> bool:
+    return type(optimizer) is Yogi and optimizers.has_elementwise_settings(optimizer)
 
 
 class RowStep:

@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
+from keras_fed.backends.common.device.sums import DeviceChange
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.variables_contract import Tensor
 from keras_fed.client.state import LocalRows, as_whole
@@ -62,7 +63,7 @@ class WeightStore:
         self._reader.close()
 
     def read(self, weight: Any) -> np.ndarray:
-        """Returns a weight's value without a copy. The array must not be written to."""
+        """Returns a weight's value, as `Variables.read` does."""
         return backends.active().variables.read(weight)
 
     def equal(self, values: Sequence[np.ndarray]) -> bool:
@@ -125,7 +126,7 @@ class WeightStore:
             self.version += 1
 
     def hold(self, variables: Sequence[Any]) -> Held:
-        """Returns snapshots of these variables for `put_back`, before a callback runs. This copies nothing."""
+        """Returns snapshots of these variables for `put_back`, before a callback runs."""
         snapshot = backends.active().variables.snapshot
         return [(variable, snapshot(variable)) for variable in variables]
 
@@ -197,6 +198,8 @@ class WeightStore:
 def _with_shrinkage(position: int, update: Mapping[Key, Change]) -> WeightChange:
     """Returns one weight's change, joined with the factor by which its unread rows shrink."""
     change, shrink = update[position], float(values_of(update.get((SHRINK, position), np.zeros(1)))[0])
+    if isinstance(change, DeviceChange):
+        return change
     if isinstance(change, Rows):
         return TableChange(change.pieces, shrink)
     return TableChange(Rows(np.arange(len(change)), change).pieces, shrink) if shrink else np.asarray(change)
@@ -204,6 +207,8 @@ def _with_shrinkage(position: int, update: Mapping[Key, Change]) -> WeightChange
 
 def _has_changed(variable: Any, snapshot: Tensor) -> bool:
     variables = backends.active().variables
-    now, then = np.asarray(variables.read(variable)), np.asarray(variables.view(snapshot))
-    is_same_memory = now.ctypes.data == then.ctypes.data
-    return not is_same_memory and now.tobytes() != then.tobytes()
+    now, then = (np.ravel(variables.view(value)) for value in (variables.peek(variable), snapshot))
+    if now.dtype.hasobject:
+        return not np.array_equal(now, then)
+    # A write never goes to the memory of a snapshot.
+    return now.ctypes.data != then.ctypes.data and not np.array_equal(now.view(np.uint8), then.view(np.uint8))

@@ -1,6 +1,7 @@
 """Reads, changes and fills a global weight, without copying a whole embedding table."""
 
 import itertools
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_fed import backends, keras_internals
+from keras_fed.backends.common.device.sums import DeviceChange
 from keras_fed.backends.variables_contract import Tensor
 from keras_fed.core.rows import Piece, sum_of_pieces
-from keras_fed.keras_internals import ops
 from keras_fed.plumbing import parallel, row_copies, stored_array
 from keras_fed.plumbing.stored_array import StoredArray
 
@@ -18,7 +19,7 @@ _BLOCK_BYTES = 2**19  # of the rows that are moved at a time, so that they stay 
 
 
 class GlobalRows:
-    """Serves rows of the global tables to clients. Until `close`, it holds a snapshot of each table it has read."""
+    """Serves rows of the global tables to clients. Until `close`, it holds each table that it has read."""
 
     def __init__(self) -> None:
         self._tables: dict[int, Tensor] = {}
@@ -27,7 +28,7 @@ class GlobalRows:
         self._closed = False
 
     def close(self) -> None:
-        """Drops the snapshots. Later calls see the tables as they are at the time of each call."""
+        """Lets go of the tables. Later calls see the tables as they are at the time of each call."""
         self._closed = True
         self._tables.clear()
         self._norms.clear()
@@ -35,7 +36,7 @@ class GlobalRows:
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
         variables = backends.active().variables
         if (table := self._tables.get(id(variable))) is None:
-            table = variables.snapshot(variable)
+            table = variables.peek(variable)
             if not self._closed:
                 self._tables[id(variable)] = table
         return variables.take(table, rows)
@@ -43,10 +44,16 @@ class GlobalRows:
     def squared_norm(self, variable: Any) -> float:
         with self._lock:
             if self._closed or id(variable) not in self._norms:
-                flat = backends.active().variables.read(variable).reshape(-1)
+                flat = current(variable).reshape(-1)
                 pieces = (flat[start : start + 2**13] for start in range(0, len(flat), 2**13))
                 self._norms[id(variable)] = sum(float(piece @ piece) for piece in pieces)
             return self._norms[id(variable)]
+
+
+def current(variable: Any) -> np.ndarray:
+    """Returns a variable's value with no copy on any backend. It is valid only until the next write."""
+    variables = backends.active().variables
+    return np.asarray(variables.view(variables.peek(variable))).astype(keras_internals.dtype_of(variable), copy=False)
 
 
 def read_rows(variable: Any, rows: np.ndarray) -> np.ndarray:
@@ -55,8 +62,10 @@ def read_rows(variable: Any, rows: np.ndarray) -> np.ndarray:
 
 def first_entries(variable: Any, count: int) -> np.ndarray:
     """Returns the first `count` numbers of a variable of any shape."""
-    variables = backends.active().variables
-    return variables.view(ops.reshape(variables.snapshot(variable), [-1])[:count])
+    if not variable.shape:
+        return current(variable).flatten()
+    rows = min(variable.shape[0], -(-count // max(1, math.prod(variable.shape[1:]))))
+    return read_rows(variable, np.arange(rows)).reshape(-1)[:count]
 
 
 def holds_floats(variable: Any) -> bool:
@@ -73,7 +82,7 @@ class TableChange(NamedTuple):
     shrink: float = 0.0
 
 
-WeightChange = np.ndarray | TableChange
+WeightChange = np.ndarray | DeviceChange | TableChange
 
 
 def is_by_rows(change: WeightChange) -> bool:
@@ -90,9 +99,9 @@ def rows_of(change: WeightChange) -> np.ndarray:
 def as_dense(variable: Any, change: WeightChange) -> np.ndarray:
     """Returns the change as one array of the variable's shape."""
     if not isinstance(change, TableChange):
-        return change
-    table, shrink = backends.active().variables.read(variable), change.shrink
-    dense = table * shrink if shrink else np.zeros(table.shape, np.promote_types(table.dtype, np.float32))
+        return np.asarray(change)
+    dtype = np.promote_types(keras_internals.dtype_of(variable), np.float32)
+    dense = current(variable) * change.shrink if change.shrink else np.zeros(tuple(variable.shape), dtype)
     for piece in change.pieces:
         dense[piece.rows] += piece.scaled()
     return dense
@@ -114,6 +123,8 @@ def add(variable: Any, change: WeightChange) -> None:
     variables = backends.active().variables
     if isinstance(change, TableChange):
         move(variable, change.shrink, change.pieces)
+    elif isinstance(change, DeviceChange):
+        variables.add(variable, change.tensor)
     elif holds_floats(variable):
         variables.add(variable, change)
     else:  # such as a counter
@@ -126,7 +137,7 @@ def move(variable: Any, shrink: float, pieces: Sequence[Piece]) -> None:
     table = variables.memory(variable)
     if table is None:
         if shrink:
-            variables.write(variable, keras_internals.storage(variable) * (1 + shrink))
+            variables.write(variable, variables.peek(variable) * (1 + shrink))
         for piece in pieces:
             variables.add(variable, piece.scaled(), piece.rows)
         return
@@ -170,7 +181,7 @@ def fill(variable: Any, value: np.ndarray | StoredArray) -> None:
 
 def grown(variable: Any, value: np.ndarray) -> np.ndarray:
     """Returns a copy of the variable's value, with `value` in its first rows and columns."""
-    return put_in_corner(np.array(backends.active().variables.read(variable)), value)
+    return put_in_corner(np.array(current(variable)), value)
 
 
 def put_in_corner(larger: np.ndarray, value: np.ndarray) -> np.ndarray:

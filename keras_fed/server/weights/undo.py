@@ -37,7 +37,7 @@ class Undo:
         """Yields each variable, the values that were kept of it, and the values that are in their place now."""
         variables = backends.active().variables
         for variable, old in self._whole:
-            yield variable, variables.view(old), variables.read(variable)
+            yield variable, variables.view(old), table_memory.current(variable)
         for variable, rows, old in self._by_rows:
             yield variable, old, table_memory.read_rows(variable, rows)
 

@@ -6,8 +6,10 @@ import psutil
 import pytest
 
 import keras_fed as kf
+from keras_fed import backends
+from keras_fed.keras_internals import ops
 from tests import reference
-from tests.frameworks import tf
+from tests.frameworks import only_on
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 
 optimizers = keras.optimizers
@@ -39,7 +41,8 @@ def test_equals_the_same_optimizer_on_dense_changes(server, client):
     model.set_weights(start)
     for cohort in ([clients[0], clients[2]], clients[1:]):
         changes = zip(*reference.local_changes(model, cohort, client, batch_size=4), strict=True)
-        gradients = [tf.constant(-np.average(same, 0, [len(y) for _, y in cohort]), "float32") for same in changes]
+        means = (np.average(same, 0, [len(y) for _, y in cohort]) for same in changes)
+        gradients = [ops.convert_to_tensor(-mean, "float32") for mean in means]
         optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
     reference.assert_close(ours, model.get_weights(), 1e-5)
 
@@ -64,11 +67,12 @@ def test_momentum_survives_the_unfreezing_of_a_layer():
     assert first_weight(model) == [3.0]
 
 
+@only_on("tensorflow", "jax")  # torch gives the parameter itself
 def test_earlier_reads_of_a_table_keep_their_values():
     model = lookup()
-    earlier, copy = tf.convert_to_tensor(model.weights[0]), model.get_weights()[0]
+    earlier, copy = ops.convert_to_tensor(model.weights[0]), model.get_weights()[0]
     kf.FederatedModel.from_keras(model).fit([pair([2], [1])], rounds=2, verbose=0)
-    assert first_weight(model)[2] == 1 and not earlier.numpy().any() and not copy.any()
+    assert first_weight(model)[2] == 1 and not np.any(np.array(earlier)) and not copy.any()
 
 
 @pytest.mark.parametrize(
@@ -89,8 +93,8 @@ def test_no_round_copies_a_table(server, decay):
     fed.fit(id_clients(), **fit)
 
     def address():
-        tf.raw_ops.DisableCopyOnRead(resource=model.weights[0].handle)
-        return tf.convert_to_tensor(model.weights[0])._numpy().ctypes.data
+        variables = backends.active().variables
+        return variables.view(variables.peek(model.weights[0])).ctypes.data
 
     where, memory = address(), psutil.Process().memory_info().rss
     for _ in range(3):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import keras_fed as kf
+from keras_fed.keras_internals import ops
 from keras_fed.server.weights import row_step
 from tests import reference
-from tests.frameworks import tf
 from tests.models import QUIET, id_clients, lookup, pair, pooled, sgd
 
 optimizers = keras.optimizers
@@ -23,6 +23,7 @@ def small_blocks(monkeypatch):
     "server, client",
     [
         (lambda: optimizers.Adam(0.01, epsilon=1e-3, amsgrad=True), sgd),
+        pytest.param(lambda: kf.optimizers.Yogi(0.01), sgd, marks=pytest.mark.slow),
         pytest.param(lambda: optimizers.Nadam(0.01, epsilon=1e-3), sgd, marks=pytest.mark.slow),
         pytest.param(lambda: sgd(1.0, momentum=0.9), lambda: sgd(weight_decay=0.3), marks=pytest.mark.slow),
         pytest.param(
@@ -44,7 +45,7 @@ def test_equals_the_same_optimizer_on_dense_changes(server, client):
     model.set_weights(start)
     for one in clients:
         (changes,) = reference.local_changes(model, [one], client, batch_size=4)
-        gradients = [tf.constant(-change, "float32") for change in changes]
+        gradients = [ops.convert_to_tensor(-change, "float32") for change in changes]
         optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
     reference.assert_close(ours, model.get_weights(), 1e-5)
 
@@ -57,4 +58,4 @@ def test_momentum_goes_on_after_loading_in_a_model_that_is_only_a_table(tmp_path
     fed = kf.FederatedModel.load(tmp_path / "run.kfed")
     fed.fit([pair([2], [0])], rounds=2, **QUIET)
     assert fed.model.get_weights()[0].ravel().tolist() == [0, 7, *np.zeros(8)]
-    assert int(fed._server.optimizer._built.optimizer.iterations.numpy()) == 3
+    assert int(fed._server.optimizer._built.optimizer.iterations) == 3
