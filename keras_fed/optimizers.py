@@ -87,7 +87,7 @@ class Yogi(keras.optimizers.Adam):
             super().build(variables)
             with outside_trace():
                 for slot in map(keras_internals.storage, keras_internals.adam_slots(self)[1]):
-                    slot.assign(ops.ones_like(slot) * self.initial_accumulator_value)
+                    slot.assign(ops.ones_like(ops.convert_to_tensor(slot)) * self.initial_accumulator_value)
 
     def update_step(self, gradient: Any, variable: Any, *learning_rate: Any) -> None:
         gradient = _like(variable, sliced_gradients.as_dense(gradient))

@@ -112,7 +112,8 @@ class Steps(Protocol):
 
         Args:
             step: Takes a list with a change for each of `moved`, and a list of rates. A change is a list of tensors:
-                its values, and for a table also their rows and the share by which the whole table moves.
+                its values, and for a table also their rows and the share by which the whole table moves. The rows
+                are None if the backend has cut the table and its slots down to them.
             state: The other variables that the step may use.
             arguments: Arrays or tensors like those that the result will be called with. Only their lengths may differ.
         """

@@ -59,8 +59,10 @@ class CompiledStep:
             if (window := windows.get(id(variable))) is None:
                 self._steps.keep(variable, result)
             else:
-                real = np.flatnonzero(window != _NO_ROW)
-                variables.write_rows(variable, window[real], variables.take(result, real))
+                is_real = window != _NO_ROW
+                count = np.count_nonzero(is_real)
+                real = slice(count) if is_real[:count].all() else is_real  # a slice copies nothing
+                variables.write_rows(variable, window[real], variables.view(result)[real])
 
 
 def _windows(moved: Moved, rows: np.ndarray) -> dict[int, np.ndarray]:

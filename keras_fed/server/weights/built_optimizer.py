@@ -156,7 +156,7 @@ class BuiltOptimizer:
             for variable, as_rows, arrays in zip(variables, sliced, arguments, strict=True):
                 mover = self.movers[id(variable)]
                 pairs[mover].append((_gradient(variable, as_rows, arrays), variable))
-                if as_rows:
+                if as_rows and arrays[1] is not None:  # without rows, the backend has left out all that stay
                     place_of = places[id(variable)].map.in_step if id(variable) in places else lambda rows: rows
                     tables[mover][keras_internals.slot_index(mover, variable)] = place_of
             # This goes around any wrappers: there is no loss to scale, and a MultiOptimizer allows no frozen layer.
