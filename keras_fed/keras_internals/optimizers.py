@@ -370,17 +370,29 @@ def complete_accumulation(optimizer: Any) -> None:
         for total in totals:
             total.assign(total * (steps / ops.cast(waiting, dtype_of(total).name)))
         iterations(optimizer).assign_add(steps - 1 - waiting)
-        pairs = [(ops.zeros_like(t), v) for t, v in zip(totals, optimizer._trainable_variables, strict=True)]
+        zeros = (ops.zeros_like(ops.convert_to_tensor(total)) for total in totals)
+        pairs = list(zip(zeros, optimizer._trainable_variables, strict=True))
         # The class's own method, since an algorithm has seen these gradients already.
         apply_pairs(getattr(type(optimizer), APPLY).__get__(optimizer), [p for p in pairs if not _is_overwritten(p[1])])
 
     def finalize(variables: Sequence[Any]) -> None:
         if is_built(optimizer):
             waiting = iterations(optimizer) % steps
-            ops.cond(waiting > 0, lambda: last_step(waiting), lambda: None)
+            _only_if(waiting > 0, lambda: last_step(waiting), optimizer)
         type(optimizer).finalize_variable_values(optimizer, variables)
 
     optimizer.finalize_variable_values = finalize
+
+
+def _only_if(condition: Any, step: Callable[[], None], optimizer: Any) -> None:
+    """Takes a step of the optimizer if a tensor is true. A branch in JAX cannot assign, so there it is taken back."""
+    if keras.backend.backend() != "jax":
+        ops.cond(condition, step, lambda: None)
+        return
+    before = [(variable, variable.value) for variable in (*optimizer.variables, *optimizer._trainable_variables)]
+    step()
+    for variable, value in before:
+        variable.assign(ops.where(condition, variable.value, value))
 
 
 def _is_overwritten(variable: Any) -> bool:

@@ -45,7 +45,7 @@ def assign_rows(variable: Any, rows: Any, values: Any) -> None:
     if ON_TENSORFLOW:
         storage(variable).scatter_update(loaded_tensorflow().IndexedSlices(values, rows))
     else:
-        variable.assign(ops.where(rows, values, variable))
+        variable.assign(ops.where(rows, values, variable.value))
 
 
 def subtract_from_rows(variable: Any, rows: Any, values: Any) -> None:
