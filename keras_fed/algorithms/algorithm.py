@@ -69,7 +69,7 @@ class ClientContext:
     @property
     def learning_rate(self) -> Any:
         """The client optimizer's rate in this round."""
-        return ops.cast(self.optimizer.learning_rate, "float32")
+        return ops.cast(self.optimizer.learning_rate, "float32") * 1  # a copy, since on PyTorch `*=` acts in place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Algorithm:
     """The base class of algorithms. By itself it is FedAvg, so override only the methods that you need.
 
     `begin`, `gradients`, `last_gradients` and `end` run on one client. They are traced into its compiled step, so write
-    them with `keras.ops` or TensorFlow ops. `server_update` runs on the server, with NumPy. Weights, gradients and
+    them with `keras.ops` or the backend's ops. `server_update` runs on the server, with NumPy. Weights, gradients and
     changes are dicts by position in `model.weights`, and `payloads` is a dict by name.
 
     Attributes:

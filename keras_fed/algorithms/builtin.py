@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import keras
@@ -13,7 +14,10 @@ from keras_fed.core.plan import Weight
 from keras_fed.core.update import Update
 from keras_fed.errors import ArgumentError
 from keras_fed.keras_internals.operations import ops
+from keras_fed.keras_internals.optimizers import stock_class
 from keras_fed.plumbing import checks
+
+_WIDE = "float64" if keras.backend.backend() == "tensorflow" else "float32"  # the others may have no float64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +72,11 @@ class FedSGD(Algorithm):
     def begin(self, weights: Tensors, payloads: dict[str, Any], client: ClientContext) -> dict[Any, Any]:
         return {
             "sum": {i: ops.zeros_like(weight) for i, weight in weights.items()},
-            "examples": ops.zeros((), "float64"),
+            "examples": ops.zeros((), _WIDE),
         }
 
     def gradients(self, gradients: Tensors, weights: Tensors, carry: dict[Any, Any], client: ClientContext) -> Tensors:
-        carry["examples"] += ops.cast(client.batch_size, "float64")
+        carry["examples"] += ops.cast(client.batch_size, _WIDE)
         for i, gradient in gradients.items():
             carry["sum"][i] += gradient * ops.cast(client.batch_size, gradient.dtype)
         return {}
@@ -151,7 +155,7 @@ class Scaffold(Algorithm):
 
 def require_sgd(algorithm: Algorithm, optimizer: Any) -> None:
     """Refuses a client optimizer for which `effective_steps` does not hold. Call it in `Algorithm.check`."""
-    if type(optimizer) is not keras.optimizers.SGD or optimizer.use_ema:
+    if stock_class(optimizer) is not keras.optimizers.SGD or optimizer.use_ema:
         found = type(optimizer).__name__ + " with use_ema" * bool(getattr(optimizer, "use_ema", False))
         raise ArgumentError(
             f"{type(algorithm).__name__} works out a client's gradient from its steps, which holds only for SGD, with "
@@ -164,12 +168,18 @@ def effective_steps(client: ClientContext) -> Any:
 
     It is at least 1. Without momentum it is the number of steps. FedNova's paper calls it the L1 norm of `a`.
     """
-    steps, momentum = ops.cast(client.steps, "float64"), float(client.optimizer.momentum)
+    steps, momentum = ops.cast(client.steps, _WIDE), float(client.optimizer.momentum)
     if momentum == 1:
         total = steps * (steps + 1) / 2
     else:
-        left = ops.convert_to_tensor(momentum, "float64") ** steps  # of the first gradient, after the last step
-        total = (steps - momentum * (1 - left) / (1 - momentum)) / (1 - momentum)
+        total = (steps - momentum * _faded(momentum, steps) / (1 - momentum)) / (1 - momentum)
     if client.optimizer.nesterov:
         total = steps + momentum * total
     return ops.maximum(ops.cast(total, "float32"), 1)
+
+
+def _faded(momentum: float, steps: Any) -> Any:
+    """Returns `1 - momentum**steps`: the share of the first gradient that has left the velocity after these steps."""
+    if _WIDE == "float32" and momentum > 0:  # the difference would lose the digits that its caller needs
+        return -ops.expm1(steps * math.log(momentum))
+    return 1 - ops.convert_to_tensor(momentum, _WIDE) ** steps

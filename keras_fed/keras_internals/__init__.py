@@ -11,12 +11,15 @@ from keras_fed.keras_internals.models import (
     compile_state,
     declared_inputs,
     forget_traces,
+    held_by,
     held_variables,
     input_kind,
     is_compiled,
     is_optional,
     is_symbolic,
     layers,
+    loss_variables,
+    map_batch,
     mark_shared,
     metric_variables,
     metrics,
@@ -77,6 +80,16 @@ from keras_fed.keras_internals.optimizers import (
     start_copies,
     stock_class,
     wrap_loss_scale,
+)
+from keras_fed.keras_internals.steps import (
+    as_global_generator,
+    build_for,
+    built_for,
+    call_abstractly,
+    holding,
+    keeps_64_bits,
+    pairs_given_to,
+    watching_take,
 )
 from keras_fed.keras_internals.variables import (
     attributes,

@@ -16,6 +16,8 @@ from keras_fed.plumbing.frameworks import loaded_tensorflow
 
 if not KERAS3:
     from keras_fed.keras_internals import keras2
+if not ON_TENSORFLOW:
+    from keras.src.backend.common import tensor_attributes
 
 SAVE_COUNTERS = ("_batches_seen_since_last_saving",)  # a ModelCheckpoint counts towards a numeric `save_freq` in it
 _SHARED = "_keras_fed_shared"
@@ -99,6 +101,17 @@ def held_variables(model: keras.Model) -> list[Any]:
     return distinct([item for items in lists if items and not np.isscalar(items[0]) for item in items])
 
 
+def held_by(layer: Any) -> list[Any]:
+    """Returns the values in a layer's attributes, with lists, tuples and dicts taken apart."""
+    return [item for value in vars(layer).values() for item in _items(value)]
+
+
+def loss_variables(model: keras.Model) -> list[Any]:
+    """Returns the variables in the attributes of the model's losses, such as a factor that a callback anneals."""
+    losses = tree.flatten(compile_arguments(model).get("loss"))
+    return distinct([value for loss in losses for value in getattr(loss, "__dict__", {}).values()])
+
+
 def settings_of(holder: Any) -> dict[str, Any]:
     """Returns the attributes of a layer, weight, loss, metric or other object, without Keras's bookkeeping."""
     if is_variable(holder):
@@ -129,7 +142,7 @@ def forget_traces(model: keras.Model) -> None:
 def model_resources(model: keras.Model) -> list[Any]:
     """Returns what a SavedModel must hold besides variables: hash tables, their files, and wrapped SavedModels."""
     tf = loaded_tensorflow()
-    held = [item for layer in layers(model) for value in vars(layer).values() for item in _items(value)]
+    held = [item for layer in layers(model) for item in held_by(layer)]
     kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)
     return [item for item in held if isinstance(item, kinds) or hasattr(item, "tensorflow_git_version")]
 
@@ -222,20 +235,31 @@ def tensorboard_writer(callback: keras.callbacks.TensorBoard, phase: str) -> Any
 
 def mark_shared(tensor: Any) -> None:
     """Marks an input whose length is not the size of the batch, for `run_step`. Keras attaches masks in this way."""
-    setattr(tensor, _SHARED, True)
+    if ON_TENSORFLOW:
+        setattr(tensor, _SHARED, True)
+    else:
+        tensor_attributes.set_tensor_attr(tensor, _SHARED, True)  # a tracer of JAX takes no attributes
 
 
-def run_step(model: keras.Model, training: bool, batch: Any) -> Any:
+def _is_shared(tensor: Any) -> bool:
+    return hasattr(tensor, _SHARED) if ON_TENSORFLOW else bool(tensor_attributes.get_tensor_attr(tensor, _SHARED))
+
+
+def run_step(model: keras.Model, training: bool, batch: Any, state: Any = None) -> Any:
     """Runs the model's own `train_step` or `test_step`, with each reported loss weighted by the true batch size.
 
     Keras 3 gets that weight wrong in two cases. For the loss of each of several outputs it takes the static size, so
     that in a trace without one a short batch counts like a full one. For the total loss it takes the length of the
     first input, which may be one that all examples share.
+
+    Args:
+        state: What the step takes before the batch on JAX.
     """
     step = model.train_step if training else model.test_step
+    step = step if state is None else functools.partial(step, state)
     losses: Any = getattr(model, "_compile_loss", None)
     parts = [part for part in _flatten(batch) if part is not None]
-    first = next(part for part in parts if not hasattr(part, _SHARED))
+    first = next(part for part in parts if not _is_shared(part))
 
     def weigh(update: Callable[..., Any], value: Any, sample_weight: Any = None) -> Any:
         return update(value, sample_weight=_length(first) if sample_weight is None else sample_weight)
@@ -252,13 +276,17 @@ def run_step(model: keras.Model, training: bool, batch: Any) -> Any:
             patches.enter_context(attributes(tracker, update_state=functools.partial(weigh, tracker.update_state)))
 
     with contextlib.ExitStack() as patches:
-        if hasattr(parts[0], _SHARED) and (total := getattr(model, "_loss_tracker", None)) is not None:
+        if _is_shared(parts[0]) and (total := getattr(model, "_loss_tracker", None)) is not None:
             patches.enter_context(attributes(total, update_state=functools.partial(reweigh, total.update_state)))
-        if losses is not None:
+        if losses is not None and ON_TENSORFLOW:
             keras_build = losses.build
             patch()
             patches.enter_context(attributes(losses, build=build))
         return step(batch)
+
+
+def map_batch(function: Callable[[Any], Any], batch: Any) -> Any:
+    return (loaded_tensorflow().nest if ON_TENSORFLOW else tree).map_structure(function, batch)
 
 
 def _flatten(batch: Any) -> list[Any]:

@@ -98,7 +98,7 @@ def test_the_loss_scale_never_reaches_it():
         ({"gradients": lambda self, g, w, carry, _: carry.update(n=1.0) or g}, "Create each in `begin`"),
         ({"gradients": lambda self, g, w, carry, _: carry["n"]}, "Create each key of `carry` in `begin`"),
         ({"begin": lambda self, *_: None}, r"Mine.begin failed .*must return a dict"),
-        ({"gradients": lambda self, g, *_: {0: np.sign(g[0])}}, r"Mine.gradients failed .*TensorFlow ops"),
+        ({"gradients": lambda self, g, *_: {0: np.sign(g[0])}}, r"Mine.gradients failed .*needs the ops of"),
         ({"gradients": lambda self, g, *_: list(g.values())}, r"dict of gradients whose keys are among \[0\]"),
         ({"end": lambda self, change, *_: change}, r"Mine.end must return \(change, payloads\)"),
         ({"end": lambda self, change, *_: (change, {"n": 1.0})}, r"payloads among \[\]. It returned \['n'\]"),

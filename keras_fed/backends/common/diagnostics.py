@@ -128,6 +128,13 @@ def explain(client_batches: ClientBatches, error: BaseException) -> Error:
     )
 
 
+def id_out_of_range(client: Any, source: str, value: int, holder: str, rows: int) -> DataError:
+    return DataError(
+        f"Client {client!r}: {source} has id {value}, but {holder} has {rows} rows. "
+        "Raise input_dim, or map the ids with IntegerLookup or Hashing."
+    )
+
+
 def no_loss() -> ModelError:
     return ModelError(
         "The model has no loss. Call model.compile(optimizer=..., loss=...) first, or pass `loss=` to from_keras."

@@ -10,6 +10,8 @@ import keras
 import numpy as np
 
 from keras_fed import backends, keras_internals
+from keras_fed.backends.common.tracing import flat_logs
+from keras_fed.core.rows import as_matrix
 from keras_fed.errors import ModelError
 
 _COUNTS = ("count", "num_samples", "total_cm", "true_positives", "true_negatives", "false_positives", "false_negatives")
@@ -24,6 +26,7 @@ class MetricState:
 
     Attributes:
         initial: The value that each of the `variables` starts from, as a tensor.
+        plain_shapes: The shape of each plain number by its name, in the vector's order.
     """
 
     def __init__(
@@ -45,7 +48,8 @@ class MetricState:
             a if id(v) in tracked else np.zeros_like(a) for v, a in zip(self.variables, values, strict=True)
         ]
         self.initial = self._tensors(self._initial)
-        shapes = [value.shape for value in self._initial] + [shape for shape in logs.values() if shape is not None]
+        self.plain_shapes = {name: shape for name, shape in logs.items() if shape is not None}
+        shapes = [*(value.shape for value in self._initial), *self.plain_shapes.values()]
         self._cuts = np.cumsum([0, *map(math.prod, shapes)])
         self._shapes = shapes
 
@@ -66,6 +70,17 @@ class MetricState:
     @property
     def size(self) -> int:
         return int(self._cuts[-1])
+
+    def vector(self, start: Sequence[Any], sums: Sequence[Any]) -> Any:
+        """Returns a client's vector from the variables as they are now, and from the sums of the plain numbers."""
+        after = [backends.active().variables.read(variable)[None] for variable in self.variables]
+        return self.vectors(after, start, [total[None] for total in sums])[0]
+
+    def vectors(self, after: Sequence[Any], start: Sequence[Any], sums: Sequence[Any]) -> np.ndarray:
+        """Returns several clients' vectors, from the variables' values `after` their steps, with a row per client."""
+        added = [as_array(now).astype(np.float64) - as_array(then) for now, then in zip(after, start, strict=True)]
+        pieces = [as_matrix(piece) for piece in (*added, *map(as_array, sums))]
+        return np.concatenate(pieces, 1, dtype=np.float64) if pieces else np.zeros((1, 0))
 
     def rescaled(self, vectors: np.ndarray, factors: np.ndarray) -> np.ndarray:
         """Scales each client's sums of plain numbers, where its steps saw more or fewer examples than it has."""
@@ -127,6 +142,28 @@ class MetricState:
             for metric in keras_internals.metrics(self._model)
         )
         return [metric for metric, kind in definers if kind.__module__.split(".")[0] != "keras"]
+
+
+def of_model(model: keras.Model, logs: Mapping[str, tuple[int, ...] | None]) -> MetricState:
+    """Returns the metric state of a step that updates the model's own metrics."""
+    variables = [keras_internals.storage(variable) for variable in keras_internals.metric_variables(model)]
+
+    def finalize(state: list[Any]) -> dict[str, Any]:
+        try:
+            for variable, value in zip(variables, state, strict=True):
+                variable.assign(value)
+            return {name: as_array(value) for name, value in flat_logs(model.get_metrics_result()).items()}
+        finally:
+            model.reset_metrics()  # a saved model can hold their state, which tells of clients' data
+
+    return MetricState(model, variables, logs, finalize)
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Returns a copy of a number, an array, a tensor or a variable."""
+    if keras_internals.is_variable(value):
+        return np.array(backends.active().variables.read(value))
+    return np.array(backends.active().variables.view(value) if keras.backend.backend() == "torch" else value)
 
 
 def _not_additive(metric: Any) -> ModelError:

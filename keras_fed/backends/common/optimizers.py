@@ -1,6 +1,7 @@
 """Fresh copies of a Keras optimizer, and what is known about the rows that one moves."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -108,6 +109,16 @@ def rate_in_round(optimizer: Any, round_index: int) -> float:
     if keras_internals.is_variable(rate):
         return float(backends.active().variables.read(rate))
     return float(rate() if callable(rate) else rate)
+
+
+@contextlib.contextmanager
+def rates_of_copies(pairs: Iterable[tuple[Any, Any]]) -> Iterator[None]:
+    """Lends each copy's rate to an original that has a schedule, which counts rounds and not the client's steps."""
+    with contextlib.ExitStack() as swaps:
+        for original, copy in pairs:
+            if not keras_internals.is_variable(keras_internals.rate_setting(original)):
+                swaps.enter_context(keras_internals.rate_of(copy, lent_to=original))
+        yield
 
 
 def stepping(optimizer: Any, weight: Any) -> Any:

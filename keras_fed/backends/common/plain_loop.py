@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from keras_fed import backends
+from keras_fed.backends.common.loops.plain_step import PlainStep
+from keras_fed.backends.common.metrics import MetricState, as_array
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.contract import CompactTable, Loop, LoopResults, PackedPiece, Pieces, difference
@@ -19,48 +20,14 @@ from keras_fed.core.update import Key
 from keras_fed.data.batches.packed_batches import PackedBatches
 
 
-class StepOnModel(Protocol):
-    """What a backend gives the plain loop: the model's step, with fresh optimizers, on the model's own variables."""
-
-    def use_algorithm(self, plan: ModelPlan) -> None:
-        """Makes later steps run the plan's algorithm."""
-
-    def client(
-        self, round_index: int, seed: int, local: Sequence[tuple[Any, np.ndarray]] = ()
-    ) -> contextlib.AbstractContextManager[None]:
-        """Lends the model to one client, with its `local` weights, and afterwards restores every variable."""
-
-    def start(self, payloads: Mapping[Key, Any], scale: Any) -> None:
-        """Starts the algorithm. `scale` is None, or the loss scale that `finish` returned when the client last ran."""
-
-    def __call__(self, batches: PackedBatches, number: int) -> Mapping[str, Any]:
-        """Takes a step on one batch, and returns its logs."""
-
-    def finish(self) -> Any:
-        """Ends the client's training. Returns None, or a lower loss scale from which the client must run again."""
-
-    def algorithm_results(self) -> tuple[Mapping[int, Any], Mapping[Key, Any]]:
-        """Returns the changes that the algorithm's `end` has made, and the payloads that go up or stay."""
-
-    def saved(self, variable: Any) -> np.ndarray:
-        """Returns the value that a variable had before this client."""
-
-
 class PlainLoop(Loop):
-    """The `Loop` that calls the model's step batch by batch.
-
-    Args:
-        logs: For each name that the step returns: None for a metric's result, else the shape of the number.
-    """
+    """The `Loop` that calls the model's step batch by batch."""
 
     threads = is_fast = False
 
-    def __init__(
-        self, plan: ModelPlan, metrics: Any, step: StepOnModel, logs: Mapping[str, tuple[int, ...] | None]
-    ) -> None:
+    def __init__(self, plan: ModelPlan, metrics: MetricState, step: PlainStep) -> None:
         self._plan, self.metrics, self._step = plan, metrics, step
         self.columns = list(plan.signature.specs)
-        self._plain = {name: shape for name, shape in logs.items() if shape is not None}
         step.use_algorithm(plan)
 
     def describe(self) -> str:
@@ -105,17 +72,17 @@ class PlainLoop(Loop):
                 if first or not continues:
                     for variable, value in zip(self.metrics.variables, self._metric_start, strict=True):
                         variable.assign(value)
-                    sums = [np.zeros(shape) for shape in self._plain.values()]
+                    sums = [np.zeros(shape) for shape in self.metrics.plain_shapes.values()]
                 for number in range(first, end):
                     logs = self._step(batches, number)
-                    for total, name in zip(sums, self._plain, strict=True):
-                        total += np.asarray(logs[name], np.float64) * batches.sizes[number]
+                    for total, name in zip(sums, self.metrics.plain_shapes, strict=True):
+                        total += as_array(logs[name]).astype(np.float64) * batches.sizes[number]
         return sums
 
     def _results(self, local: Mapping[int, np.ndarray], sums: list[np.ndarray]) -> LoopResults:
         """Reads a client's results from the model, while that still holds the client's values."""
         ended, payloads = self._step.algorithm_results()
-        changes = {i: np.array(change) for i, change in ended.items()}
+        changes = {i: as_array(change) for i, change in ended.items()}
         for i, weight in enumerate(self._plan.weights):
             if weight.changes and i not in changes:
                 after = np.array(backends.active().variables.read(weight.variable))
@@ -123,6 +90,6 @@ class PlainLoop(Loop):
                 changes[i] = np.where(after == before, 0, difference(after, before))  # a mask may be -inf
         return LoopResults(
             {i: changes[i][None] for i in sorted(changes)},
-            np.array(self.metrics.vector(self._metric_start, sums))[None],
-            {key: np.array(value)[None] for key, value in payloads.items()},
+            self.metrics.vector(self._metric_start, sums)[None],
+            {key: as_array(value)[None] for key, value in payloads.items()},
         )

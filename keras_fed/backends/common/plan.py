@@ -80,9 +80,7 @@ class ModelPlan(Plan):
         """The weights' variables, then others that the step only reads, such as a factor that a callback anneals."""
         optimizers = [self.model.optimizer, *keras_internals.other_optimizers(self.model).values()]
         if self.analysis is None:
-            losses = keras_internals.tree.flatten(keras_internals.compile_arguments(self.model).get("loss"))
-            of_losses = (value for loss in losses for value in getattr(loss, "__dict__", {}).values())
-            others = [*keras_internals.held_variables(self.model), *of_losses]
+            others = [*keras_internals.held_variables(self.model), *keras_internals.loss_variables(self.model)]
         else:
             others = self.analysis.read_only_variables()
         weights = [weight.variable for weight in self.weights]

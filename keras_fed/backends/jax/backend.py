@@ -1,15 +1,15 @@
 """The JAX backend as the contract describes it."""
 
 from keras_fed.backends.contract import Backend
-from keras_fed.backends.jax import accelerators, devices, processes, steps, variables
+from keras_fed.backends.jax import accelerators, batches, compiler, devices, processes, steps, variables
 
 BACKEND = Backend(
-    compiler=None,  # type: ignore[arg-type]
+    compiler=compiler,
     variables=variables,
     accelerators=accelerators,
     devices=devices,
     probes=None,  # type: ignore[arg-type]
     steps=steps,
     processes=processes,
-    make_batch=None,  # type: ignore[arg-type]
+    make_batch=batches.from_arrays,
 )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_fed import keras_internals
+from keras_fed.backends.common import batches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, ColumnSpec
 
@@ -30,15 +30,7 @@ def tensors(arrays: Sequence[np.ndarray]) -> list[tf.Tensor]:
 
 def assemble(signature: Signature, parts: Sequence[tf.Tensor]) -> Any:
     """Puts the dense tensors of one batch together in the form that `train_step` takes."""
-    remaining = iter(parts)
-    built = {name: _column(spec, [next(remaining) for _ in spec.arrays()]) for name, spec in signature.specs.items()}
-    for name, spec in signature.specs.items():
-        if spec.shared:
-            keras_internals.mark_shared(built[name])
-    x, y, weight = tf.nest.map_structure(built.get, signature.structure)
-    if y is None and weight is None:
-        return (x,) if isinstance(x, tuple | list) else x
-    return (x, y) if weight is None else (x, y, weight)
+    return batches.nest(signature, batches.columns(signature, parts, _column))
 
 
 def from_arrays(signature: Signature, arrays: Sequence[np.ndarray]) -> Any:

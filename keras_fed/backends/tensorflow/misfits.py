@@ -5,9 +5,10 @@ client's own failure, whatever it says.
 """
 
 import re
-import traceback
 
 import tensorflow as tf
+
+from keras_fed.backends.common.tracing import raised_in
 
 # Kernels, assertions and Python callbacks all raise InvalidArgumentError, and its `op` and `node_def` are None in the
 # client loop. Only the text that TensorFlow puts around the message tells them apart. A user's own words cannot remove
@@ -37,11 +38,3 @@ def _is_of_a_kernel(error: BaseException) -> bool:
         return any(re.search(pattern, str(error), re.MULTILINE) for pattern in patterns)
 
     return says(_FROM_AN_OP) and not says(_FROM_AN_ASSERTION_OR_PYTHON)
-
-
-def raised_in(error: BaseException) -> str:
-    """Returns the package whose code raised an error. Keras raises a copy for each layer that it passes through."""
-    while error.__suppress_context__ and error.__cause__ is None and type(error.__context__) is type(error):
-        error = error.__context__
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return frames[-1].f_globals.get("__name__", "").partition(".")[0] if frames else ""

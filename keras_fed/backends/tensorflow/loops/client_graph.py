@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_fed.backends.common.loops import loss_scale
 from keras_fed.backends.common.plan import ModelPlan
-from keras_fed.backends.tensorflow.loops import loss_scale, safe_ops, xla
+from keras_fed.backends.tensorflow.loops import safe_ops, xla
 from keras_fed.backends.tensorflow.loops.client_variables import specs_of
 from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas

@@ -12,11 +12,11 @@ import tensorflow as tf
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.bundled_tables import Bundles
+from keras_fed.backends.common.loops.randomness import seed_states
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.loops.gradient_transform import GradientTransform
-from keras_fed.backends.tensorflow.tracing import randomness
+from keras_fed.backends.tensorflow.loops.gradient_transform import GraphTransform
 from keras_fed.backends.tensorflow.tracing.graph import Value
 from keras_fed.core.update import Key
 
@@ -74,11 +74,9 @@ class ClientVariables:
         self._slot_values = [np.asarray(variable).reshape(-1)[0] for variable, _ in self.slots]
 
         weights = list(enumerate(plan.weights))
-        self.transform = GradientTransform(
-            plan, {i: stand_ins.get(i, w.variable) for i, w in weights if w.in_algorithm}
-        )
+        self.transform = GraphTransform(plan, {i: stand_ins.get(i, w.variable) for i, w in weights if w.in_algorithm})
         self.transform.build(self.optimizer)
-        self.seed_states = randomness.seed_states(plan.model, list(plan.step.variables.values()))
+        self.seed_states = seed_states(plan.model, list(plan.step.variables.values()))
         self.local = [i for i, w in weights if w.local and not w.sparse]
         self.returned = [i for i, w in weights if w.changes and (i in compact or not w.sparse)]
 

@@ -13,11 +13,12 @@ import tensorflow as tf
 
 from keras_fed.backends.common import bundled_tables, stacks
 from keras_fed.backends.common.bundled_tables import BundledTables
+from keras_fed.backends.common.loops import loss_scale
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.contract import CompactTable, Loop, LoopResults, Pieces, difference
 from keras_fed.backends.tensorflow import devices, tf_internals
-from keras_fed.backends.tensorflow.loops import bundles, loss_scale, stacked_step, xla
+from keras_fed.backends.tensorflow.loops import bundles, stacked_step, xla
 from keras_fed.backends.tensorflow.loops.client_graph import Arguments, ClientGraph, StepForm
 from keras_fed.backends.tensorflow.loops.client_variables import current_values
 from keras_fed.backends.tensorflow.loops.stacked_loop import StackedLoop

@@ -10,11 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed.backends.common.bundled_tables import Bundles
+from keras_fed.backends.common.loops.gradient_transform import Pairs
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.tensorflow import devices, tf_internals
 from keras_fed.backends.tensorflow.loops.client_variables import ClientVariables
-from keras_fed.backends.tensorflow.loops.gradient_transform import Pairs
 from keras_fed.backends.tensorflow.rewrites import conv_rewrite
 from keras_fed.backends.tensorflow.rewrites.table_rewrite import CompactRows
 from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.backends.common import row_finder
+from keras_fed.backends.common.loops.randomness import seed_states
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.sparsity import batchwise, drawn_ids
@@ -47,7 +48,7 @@ class GraphRowFinder(row_finder.RowFinder):
         self._specs = [tf.TensorSpec(value.shape, value.dtype) for value in self._parts]
         self._draws = any(table.drawn for table in self.tables)
         self._advances = drawn_ids.advances(self._step, sources)
-        self._seed_states = randomness.seed_states(plan.model, list(self._step.variables.values()))
+        self._seed_states = seed_states(plan.model, list(self._step.variables.values()))
         self._at_once = (
             not self._draws
             and not any(ids.of_sparse_matrix for ids in lookups)

@@ -11,18 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import keras_internals
+from keras_fed.backends.common.optimizers import rates_of_copies
 
 Pairs = Iterable[tuple[Any, Any]]  # the user's optimizer, and a client's copy of it
-
-
-@contextlib.contextmanager
-def rates_of_copies(pairs: Pairs) -> Iterator[None]:
-    """Lends each copy's rate to an original that has a schedule, which counts rounds and not the client's steps."""
-    with contextlib.ExitStack() as swaps:
-        for original, copy in pairs:
-            if not keras_internals.is_variable(keras_internals.rate_setting(original)):
-                swaps.enter_context(keras_internals.rate_of(copy, lent_to=original))
-        yield
 
 
 @contextlib.contextmanager

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
 from keras_fed.backends.common import metrics
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.tracing import replicas, trace
+from keras_fed.backends.tensorflow.tracing import replicas
 from keras_fed.backends.tensorflow.tracing.graph import Value
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
 from keras_fed.errors import ModelError
@@ -25,21 +24,6 @@ class GraphMetricState(metrics.MetricState):
         """Returns a client's vector from the variables as they are now, and from the sums of the plain numbers."""
         added = [tf.cast(v, tf.float64) - tf.cast(s, tf.float64) for v, s in zip(self.variables, start, strict=True)]
         return tf.concat([tf.zeros([0], tf.float64), *(tf.reshape(piece, [-1]) for piece in (*added, *sums))], 0)
-
-
-def of_model(model: keras.Model, logs: Mapping[str, tuple[int, ...] | None]) -> GraphMetricState:
-    """Returns the metric state of a step that runs on the model's own variables."""
-    variables = [tf_internals.tf_variable(variable) for variable in keras_internals.metric_variables(model)]
-
-    def finalize(state: list[tf.Tensor]) -> dict[str, Any]:
-        try:
-            for variable, value in zip(variables, state, strict=True):
-                variable.assign(value)
-            return {name: np.array(value) for name, value in trace.flat_logs(model.get_metrics_result()).items()}
-        finally:
-            model.reset_metrics()  # a saved model can hold their state, which tells of clients' data
-
-    return GraphMetricState(model, variables, logs, finalize)
 
 
 def of_step(model: keras.Model, step: TracedStep) -> tuple[GraphMetricState, list[Value]]:

@@ -5,28 +5,12 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from keras_fed import keras_internals
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.tracing import control_flow, stateless_ops
 from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Override
 from keras_fed.errors import ModelError, SettingWarning
-
-
-def seed_states(model: keras.Model, others: Sequence[tf.Variable] = ()) -> list[tf.Variable]:
-    """Returns the state variables of the seed generators, in an order that is the same however the model is run.
-
-    Args:
-        others: The variables of a traced step. They include generators that the model does not list, such as Keras's
-            global one and any in a closure.
-    """
-    return [
-        tf_internals.tf_variable(v)
-        for v in keras_internals.distinct([*keras_internals.model_variables(model), *others])
-        if keras_internals.is_seed_state(v)
-    ]
 
 
 def first_states(states: Sequence[tf.Variable], seed: Any) -> list[tf.Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -13,16 +13,14 @@ import tensorflow as tf
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.optimizers import FreshOptimizer
-from keras_fed.backends.tensorflow import devices, misfits, tf_internals
+from keras_fed.backends.common.tracing import HiddenUpdate, Untraceable, flat_logs, users_code
+from keras_fed.backends.tensorflow import devices, tf_internals
 from keras_fed.backends.tensorflow.batches import assemble, tensor_specs
 from keras_fed.backends.tensorflow.rewrites import recurrent_layers
-from keras_fed.backends.tensorflow.tracing import control_flow, held_optimizer, randomness
+from keras_fed.backends.tensorflow.tracing import control_flow, randomness
 from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Value
 from keras_fed.data.batches.signature import Signature
-from keras_fed.errors import Error, gist
 from keras_fed.plumbing.muting import muted
-
-_OF_THE_MACHINE = MemoryError, RecursionError, OSError, ImportError, SystemError, tf.errors.ResourceExhaustedError
 
 
 class Gradient(NamedTuple):
@@ -88,32 +86,6 @@ class TracedStep:
         )
 
 
-class Untraceable(Exception):
-    """The model's own code cannot be traced as one step, though it may well run."""
-
-
-class HiddenUpdate(Untraceable):
-    """The step uses its optimizer where that cannot be replaced, such as in a branch, a loop or a nested function."""
-
-
-@contextlib.contextmanager
-def users_code() -> Iterator[None]:
-    """Turns what the model's code raises into `Untraceable`. Faults of keras_fed and of the machine pass through."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        first: BaseException = error
-        while first.__suppress_context__ and first.__cause__ is None and first.__context__ is not None:
-            first = first.__context__  # Keras and AutoGraph raise errors of their own in its place
-        if isinstance(first, (*_OF_THE_MACHINE, Untraceable)):
-            raise first from first.__cause__
-        if misfits.raised_in(error) == "keras_fed":
-            raise
-        raise Untraceable(gist(error)) from error
-
-
 def trace(
     model: keras.Model, signature: Signature, training: bool, trains: Callable[[Any], bool], size: int | None = None
 ) -> TracedStep:
@@ -155,7 +127,7 @@ def trace(
             )
         vars(fresh.optimizer)[keras_internals.APPLY] = record
         swapped["optimizer"] = fresh.optimizer
-    rates = held_optimizer.rates_of_copies(fresh.pairs if fresh else ())
+    rates = optimizers.rates_of_copies(fresh.pairs if fresh else ())
     columns = [array.column for array in signature.arrays()]
     specs = [
         tf.TensorSpec([size, *part.shape[1:]], part.dtype) if column.kind == "dense" and not column.shared else part
@@ -205,17 +177,6 @@ def _read_client_optimizer(step: TracedStep, fresh: FreshOptimizer, model: keras
 def _gradients(marker: Node, layout: list[tuple[Any, bool]]) -> list[Gradient]:
     values = iter(marker.inputs)
     return [Gradient(weight, next(values), next(values) if sliced else None) for weight, sliced in layout]
-
-
-def flat_logs(logs: Any) -> dict[str, Any]:
-    """Returns a step's logs with nested dicts merged into one, as Keras does."""
-    flat = {}
-    for name, value in logs.items() if isinstance(logs, Mapping) else ():
-        if isinstance(value, Mapping):
-            flat.update(flat_logs(value))
-        elif value is not None:
-            flat[name] = value
-    return flat
 
 
 def executor(inline: bool = True) -> contextlib.AbstractContextManager[Any]:

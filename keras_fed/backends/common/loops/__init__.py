@@ -1,0 +1,1 @@
+"""What the loops of all backends share: the algorithm's hooks, the loss scale, seeds, and the plain loop's step."""

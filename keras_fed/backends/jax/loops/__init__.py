@@ -1,0 +1,1 @@
+"""Runs the local steps of many clients in compiled JAX functions."""

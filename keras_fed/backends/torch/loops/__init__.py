@@ -1,0 +1,1 @@
+"""Runs the local steps of clients on PyTorch."""
