@@ -101,21 +101,24 @@ class RowFinder(abc.ABC):
 
     def _check(self, batches: PackedBatches, found: FoundIds) -> None:
         for key in self.floats:
-            part = found.values[key]
-            limit = EXACT_UP_TO[part.values.dtype.name]
-            if (large := np.abs(part.values) >= limit).any():
-                at = int(large.argmax())
-                raise DataError(
-                    f"Client {_client_at(batches, part, at)!r}: {self._source(key)} has an id of about "
-                    f"{float(part.values[at]):.0f} that passes through {part.values.dtype.name}, where whole numbers "
-                    f"from {limit} on turn into their neighbours. Pass integers, and declare the keras.Input with "
-                    'dtype="int64".'
-                )
+            self._check_exact(batches, key, found.values[key])
         for table, keys in self.lookups.items():
             for key in keys:
                 values = found.values[key].values
                 if len(values) and (values.min() < 0 or values.max() >= table.rows):
                     raise self._out_of_range(batches, table, key, found)
+
+    def _check_exact(self, batches: PackedBatches, key: Any, part: PackedTensor) -> None:
+        """Raises if floats that become ids are too large to tell neighbouring ids apart."""
+        limit = EXACT_UP_TO[part.values.dtype.name]
+        if (large := np.abs(part.values) >= limit).any():
+            at = int(large.argmax())
+            raise DataError(
+                f"Client {_client_at(batches, part, at)!r}: {self._source(key)} has an id of about "
+                f"{float(part.values[at]):.0f} that passes through {part.values.dtype.name}, where whole numbers "
+                f"from {limit} on turn into their neighbours. Pass integers, and declare the keras.Input with "
+                'dtype="int64".'
+            )
 
     def _out_of_range(self, batches: PackedBatches, table: Table, key: Any, found: FoundIds) -> DataError:
         part = found.values[key]

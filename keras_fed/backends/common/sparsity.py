@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import keras
@@ -73,12 +73,37 @@ class IdOrigin(NamedTuple):
     known_rank: bool
 
 
+class UnreadForm(enum.Enum):
+    """What a tensor holds in a row that is not read."""
+
+    ZERO = enum.auto()
+    UNIFORM = enum.auto()  # one number throughout
+    LINEAR = enum.auto()  # the weight's row times one number
+    SQUARE = enum.auto()  # its square times one number
+    OTHER = enum.auto()
+
+
+class Unread(NamedTuple):
+    """The form of a tensor's unread rows."""
+
+    form: UnreadForm
+    weight: int | None = None  # the `id` of the weight that a LINEAR or SQUARE form is of
+
+
 class UnreadGradient(enum.Enum):
     """What a weight's gradient holds in the rows that a batch does not read."""
 
     ZERO = enum.auto()
     LINEAR = enum.auto()  # the row itself times one number, as under an L2 penalty
     OTHER = enum.auto()
+
+    @classmethod
+    def of(cls, weight: Any, forms: Iterable[Unread]) -> UnreadGradient:
+        """Returns the verdict on a weight, given the form of each dense gradient that the step has for it."""
+        rest = set(forms) - {Unread(UnreadForm.ZERO)}
+        if not rest:
+            return cls.ZERO
+        return cls.LINEAR if rest == {Unread(UnreadForm.LINEAR, id(weight))} else cls.OTHER
 
 
 class UnreadRows(NamedTuple):
@@ -97,6 +122,17 @@ class UnreadRows(NamedTuple):
     in_other_sum: bool
     opaque_op: OpName | None
     gradient_follows_ids: bool
+
+
+def sort_sums(sums: Iterable[tuple[Unread, bool]]) -> tuple[set[int], bool]:
+    """Returns `in_norm` and `in_other_sum`, given the form of each summed tensor and whether it is squared."""
+    in_norm, in_other_sum = set(), False
+    for (form, weight), squares in sums:
+        if form is (UnreadForm.LINEAR if squares else UnreadForm.SQUARE) and weight is not None:
+            in_norm.add(weight)
+        elif form is not UnreadForm.ZERO:
+            in_other_sum = True
+    return in_norm, in_other_sum
 
 
 class StepAnalysis(Protocol):
@@ -245,8 +281,8 @@ def _why_ids_are_hidden(analysis: StepAnalysis, uses: RowUses, origin: IdOrigin,
         return "it is looked up inside a loop or branch; looking it up before that would make it sparse"
     if origin.unseeded_op:
         return (
-            f"its ids are drawn by a {origin.unseeded_op} op, which does not follow the seed; keras.random or "
-            "tf.random.uniform would make it sparse"
+            f"its ids are drawn by a {origin.unseeded_op} op, which does not follow the seed; keras.random with a "
+            "SeedGenerator would make it sparse"
         )
     sources = _identities(origin.variables)
     if any(map(analysis.changes, origin.variables)) or sources & (training.local | _identities(uses.weights)):

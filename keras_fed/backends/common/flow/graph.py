@@ -17,11 +17,13 @@ class Role(enum.Enum):
     CAST = enum.auto()
     MOVE = enum.auto()  # moves, repeats or drops numbers: broadcast, reshape, transpose, slice, concatenate
     ZEROS = enum.auto()  # gives zeros of some shape
+    SIZE = enum.auto()  # gives a size that varies from batch to batch
     ADD = enum.auto()  # adds or subtracts its inputs, each perhaps times a constant
     MULTIPLY = enum.auto()  # multiplies its inputs, or its one input by a constant
     DIVIDE = enum.auto()  # its first input by its second
     SQUARE = enum.auto()
     SELECT = enum.auto()  # picks each number from one of its other inputs, as its first says
+    CLIP = enum.auto()  # limits one input by another, which is one number that leaves zero as it is
     KEEPS_ZERO = enum.auto()  # works number by number, and gives zero where its first input is zero
     ELEMENTWISE = enum.auto()  # any other that works number by number
     MATMUL = enum.auto()  # of two inputs: sums products over the axes that are not in `Op.axes`

@@ -9,9 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import keras_internals
-from keras_fed.backends.common.sparsity import IdOrigin, OpName, RowUses, UnreadGradient, UnreadRows
+from keras_fed.backends.common.sparsity import IdOrigin, OpName, RowUses, UnreadGradient, UnreadRows, sort_sums
 from keras_fed.backends.tensorflow.sparsity import drawn_ids, row_analysis
-from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids, RowSpace, Unread, UnreadForm
+from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids, RowSpace
 from keras_fed.backends.tensorflow.tracing.graph import Node, Value, is_row_gather
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
 
@@ -75,24 +75,15 @@ class GraphAnalysis:
 
     def unread_rows(self, uses: RowUses) -> UnreadRows:
         step, space = self.step, uses.space
-        in_norm, in_other_sum = set(), False
-        for total in space.totals:
-            form, weight = space.members[total.inputs[0]]
-            if form is (UnreadForm.LINEAR if total.type == "L2Loss" else UnreadForm.SQUARE) and weight is not None:
-                in_norm.add(weight)
-            elif form is not UnreadForm.ZERO:
-                in_other_sum = True
+        in_norm, in_other_sum = sort_sums((space.members[n.inputs[0]], n.type == "L2Loss") for n in space.totals)
         gradients = {id(w): self._unread_gradient(space, w) for w in space.weights if step.gradients(w)}
         sliced = [Ids(g.indices) for weight in space.weights for g in step.gradients(weight) if g.indices is not None]
         follows_ids = all(map(space.is_read, [*space.scatters.values(), *sliced]))
         return UnreadRows(gradients, in_norm, in_other_sum, _first(space.opaque), follows_ids)
 
     def _unread_gradient(self, space: RowSpace, weight: Any) -> UnreadGradient:
-        forms = {space.members[g.values] for g in self.step.gradients(weight) if g.indices is None}
-        forms.discard(Unread(UnreadForm.ZERO))
-        if not forms:
-            return UnreadGradient.ZERO
-        return UnreadGradient.LINEAR if forms == {Unread(UnreadForm.LINEAR, id(weight))} else UnreadGradient.OTHER
+        dense = (gradient.values for gradient in self.step.gradients(weight) if gradient.indices is None)
+        return UnreadGradient.of(weight, map(space.members.__getitem__, dense))
 
     def densified_inputs(self, sparse: Collection[str]) -> list[str]:
         step, found = self.step, []

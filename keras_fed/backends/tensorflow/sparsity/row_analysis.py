@@ -8,9 +8,9 @@ unread rows add a known amount. If it does, the step gives the same result on ju
 from __future__ import annotations
 
 import dataclasses
-import enum
 from typing import Any, NamedTuple
 
+from keras_fed.backends.common.sparsity import Unread, UnreadForm
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Value, is_row_gather
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
@@ -25,23 +25,6 @@ _BINARY = _ADD | {"Mul", "RealDiv", "Maximum", "Minimum", "TanhGrad", "SigmoidGr
 _TOTALS = {"Sum", "Mean", "L2Loss"}
 # These give ids that are among those of the named input, and do not depend on how rows are numbered.
 KEEP_IDS = {"Reshape": 0, "Cast": 0, "Unique": 0} | {f"{name}V2": 1 for name in SEGMENT_SCATTERS}
-
-
-class UnreadForm(enum.Enum):
-    """What a tensor holds in a row that is not read."""
-
-    ZERO = enum.auto()
-    UNIFORM = enum.auto()  # one number throughout
-    LINEAR = enum.auto()  # the weight's row times one number
-    SQUARE = enum.auto()  # its square times one number
-    OTHER = enum.auto()
-
-
-class Unread(NamedTuple):
-    """The form of a tensor's unread rows."""
-
-    form: UnreadForm
-    weight: int | None = None  # the `id` of the weight that a LINEAR or SQUARE form is of
 
 
 class Ids(NamedTuple):

@@ -1,0 +1,1 @@
+"""Traces a model's step to a flow graph."""
