@@ -29,6 +29,7 @@ from keras_fed.inspection.trace_key import TraceKey
 from keras_fed.plumbing import checks
 from keras_fed.privacy import GaussianDP, SecureAggregation
 from keras_fed.saving.checkpoint import archive, runs, series
+from keras_fed.saving.export import formats
 from keras_fed.server import adapt, evaluation, ownership, personal, summary
 from keras_fed.server.sampling import Cohorts
 from keras_fed.server.server import Server
@@ -174,17 +175,17 @@ class FederatedModel:
         quantize: str | None = None,
         batch_size: int | None = None,
     ) -> None:
-        """Writes the model for inference, in a form that needs neither keras_fed nor Keras.
+        """Writes the model for inference, in a form that does not need keras_fed.
 
         Args:
-            format: `"tf_saved_model"` for a folder that TensorFlow Serving takes, or `"litert"` for a `.tflite` file.
+            format: `"tf_saved_model"` for a folder that TensorFlow Serving takes, `"litert"` for a `.tflite` file, or
+                `"keras"` for a `.keras` file. On JAX and PyTorch, Keras's `model.export` writes the model, so it may
+                be any format which that has there, such as `"onnx"`, or `"torch"` for a `.pt2` file.
             client: The id of the client whose local weights go in, which a run with local weights needs. The ids of
                 other clients are left out.
-            quantize: For LiteRT, `"int8"` or `"float16"` stores the weights in that type.
+            quantize: For LiteRT on TensorFlow, `"int8"` or `"float16"` stores the weights in that type.
             batch_size: Fixes the size of batches, as browsers and recurrent layers under LiteRT need.
         """
-        from keras_fed.saving.export import formats  # it imports TensorFlow
-
         batch_size = None if batch_size is None else checks.whole_number("batch_size", batch_size)
         with self._server.turn:
             formats.write(self._server, checks.path("path", path), format, client, quantize, batch_size)

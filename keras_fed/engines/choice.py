@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from keras_fed import keras_internals
 from keras_fed.engines.contract import Engine
 from keras_fed.engines.local import Local
 from keras_fed.engines.ray.engine import Ray
@@ -10,6 +11,7 @@ from keras_fed.errors import ArgumentError, suggestion
 
 
 def _tff() -> Engine:
+    keras_internals.require_tensorflow_backend('engine="tff"', 'The engines "local" and "ray" run on any backend.')
     from keras_fed.engines.tff.engine import TFF  # it needs TensorFlow, which the other engines do not
 
     return TFF()

@@ -110,4 +110,10 @@ from keras_fed.keras_internals.variables import (
     stand_in,
     storage,
 )
-from keras_fed.keras_internals.version import AUTOGRAPH, KERAS3, require_supported_keras
+from keras_fed.keras_internals.version import (
+    AUTOGRAPH,
+    KERAS3,
+    ON_TENSORFLOW,
+    require_supported_keras,
+    require_tensorflow_backend,
+)

@@ -39,3 +39,12 @@ def require_supported_keras() -> None:
             f"On JAX, keras_fed does not run in Keras's x64 mode {mode!r}, since its compiled steps would cut 64-bit "
             'values to 32 bits. Call keras.config.set_x64_mode("off") before building the model, or use TensorFlow.'
         )
+
+
+def require_tensorflow_backend(feature: str, fix: str = "") -> None:
+    """Refuses a feature that only the TensorFlow backend has, unless Keras runs on that."""
+    if not ON_TENSORFLOW:
+        raise ModelError(
+            f"{feature} needs the TensorFlow backend of Keras, but this process uses {keras.backend.backend()!r}. "
+            f"Set the environment variable KERAS_BACKEND=tensorflow before Keras is imported. {fix}".strip()
+        )

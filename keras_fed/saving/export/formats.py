@@ -1,53 +1,56 @@
-"""Writes a model for inference, as a SavedModel or as a LiteRT file. This is `fed.export`."""
+"""`fed.export`: checks its arguments, and chooses what writes the model."""
 
 import pathlib
-import re
-import tempfile
 from typing import Any
 
-import tensorflow as tf
-
-from keras_fed.backends.tensorflow.litert import conversion, sparse_ops
-from keras_fed.backends.tensorflow.tracing.graph import Graph
-from keras_fed.errors import ArgumentError, ModelError, suggestion
-from keras_fed.plumbing import atomic
-from keras_fed.saving.export import other_clients
-from keras_fed.saving.export.serving import Serving
-from keras_fed.server import personal
+from keras_fed import keras_internals
+from keras_fed.errors import ArgumentError, suggestion
+from keras_fed.saving.export import keras_formats
 from keras_fed.server.server import Server
 
-_SAVED_MODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
-_FORMATS = ("tf_saved_model", "litert")
+_OURS = ("tf_saved_model", "litert")  # on TensorFlow. Unlike Keras's, they keep sparse and ragged inputs
 _QUANTIZATIONS = ("int8", "float16")
+_SAVED_MODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 
 
 def write(
     server: Server, path: pathlib.Path, format: str, client: Any, quantize: str | None, batch_size: int | None
 ) -> None:
     """Checks the arguments of `fed.export` and writes the model, with the local weights of `client` if one is named."""
-    if format not in _FORMATS:
-        raise ArgumentError(
-            f"`format` must be one of {list(_FORMATS)}. Received: {format!r}.{suggestion(format, _FORMATS)}"
-        )
+    _check_format(format)
     if quantize not in (None, *_QUANTIZATIONS) or (quantize and format != "litert"):
         raise ArgumentError(
             f'`quantize` must be one of {list(_QUANTIZATIONS)}, with format="litert". Received: {quantize!r}, '
             f"with {format!r}."
         )
-    serving = Serving.of(server.model, server.cache.adapter.declared, server.signature, batch_size)
-    own_ids_only = other_clients.left_out(server, client)  # first, while the model has the initial local weights
-    with personal.in_model(server, client), own_ids_only:
-        if format == "litert":
-            content = _litert(serving, quantize)
-            with atomic.file(path) as stream:
-                stream.write(content)
-        else:
-            _write_saved_model(serving, path)
+    if quantize:
+        keras_internals.require_tensorflow_backend("`quantize`", keras_formats.ELSEWHERE)
+    if format in keras_formats.FOLDERS:
+        _check_folder(path)
+    if keras_internals.ON_TENSORFLOW and format in _OURS:
+        from keras_fed.saving.export import tensorflow_formats  # it imports TensorFlow
+
+        tensorflow_formats.write(server, path, format, client, quantize, batch_size)
+    else:
+        keras_formats.write(server, path, format, client, batch_size)
 
 
-def _write_saved_model(serving: Serving, path: pathlib.Path) -> None:
-    if path.suffix in (".tflite", ".keras", ".h5"):
-        fix = 'Pass format="litert"' if path.suffix == ".tflite" else "Use model.save for a Keras file"
+def _check_format(format: str) -> None:
+    known = [*(_OURS if keras_internals.ON_TENSORFLOW else ()), *keras_formats.available()]
+    if format not in known:
+        if format in _OURS:
+            keras_internals.require_tensorflow_backend(f'format="{format}"', keras_formats.ELSEWHERE)
+        raise ArgumentError(
+            f"`format` must be one of {known} on this backend of Keras. Received: {format!r}."
+            f"{suggestion(format, known)}"
+        )
+
+
+def _check_folder(path: pathlib.Path) -> None:
+    """Raises unless a SavedModel may be written at this path, in place of whatever is there."""
+    other = next((format for format, suffix in keras_formats.SUFFIXES.items() if suffix == path.suffix), None)
+    if other or path.suffix == ".h5":
+        fix = f'Pass format="{other}"' if other else "Use model.save for a Keras file"
         raise ArgumentError(f"A SavedModel is a folder, but {str(path)!r} names a file of another format. {fix}.")
     strays = (
         sorted({entry.name for entry in path.iterdir()} - _SAVED_MODEL_ENTRIES)
@@ -59,64 +62,3 @@ def _write_saved_model(serving: Serving, path: pathlib.Path) -> None:
             f"{str(path)!r} is not replaced, since {strays[0]!r} is no part of an export and would be lost. Move it, "
             "or choose another path."
         )
-    endpoints: dict[str, Any] = {
-        "serve": (serving.call, [serving.input_spec()]),
-        "serving_default": (serving.call_flat, serving.flat_specs()),
-    }
-    with atomic.folder(path) as draft:
-        try:
-            serving.save(str(draft), **endpoints)
-        except tf.errors.OpError as error:  # which is how TensorFlow reports a full disk
-            raise OSError(error.message) from error
-
-
-def _litert(serving: Serving, quantize: str | None) -> bytes:
-    """Returns the model as a LiteRT file that uses only the ops which every interpreter has built in."""
-    with tempfile.TemporaryDirectory() as folder:
-        _save_for_converter(serving, folder)
-        converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
-        if quantize:
-            converter.optimizations = [tf.lite.Optimize.DEFAULT]
-            converter.target_spec.supported_types = [tf.float16] * (quantize == "float16")
-        try:
-            return conversion.converted(converter)
-        except conversion.Unconvertible as error:
-            raise _refusal(error, serving) from error.__cause__
-
-
-def _save_for_converter(serving: Serving, folder: str) -> None:
-    """Writes a SavedModel in which the sparse ops are replaced with ops that LiteRT has."""
-    traced = serving.traced()
-    graph = Graph(traced.graph)
-    overrides = sparse_ops.restated(graph)
-
-    def restated(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        feeds = dict(zip(graph.inputs, [*tensors, *traced.captured_inputs], strict=True))
-        for variable in traced.variables:  # so that they are saved
-            tf.compat.v1.get_default_graph().watch_variable(variable)
-        outputs = graph.emit(feeds, graph.outputs, graph.effects(), overrides)
-        return tf.nest.pack_sequence_as(traced.structured_outputs, outputs)
-
-    def served(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        return tf.nest.map_structure(_copied, (restated if overrides else serving.call_flat)(*tensors))
-
-    serving.save(folder, serving_default=(served, serving.flat_specs()))
-
-
-def _copied(output: tf.Tensor) -> tf.Tensor:
-    """Passes an output through one more op, which changes nothing and which the converter does not remove.
-
-    LiteRT.js loses an output whose size is set by its op at run time, as that of a segment sum is.
-    """
-    return tf.maximum(output, output) if output.dtype in (tf.float32, tf.int32, tf.int64) else output
-
-
-def _refusal(error: conversion.Unconvertible, serving: Serving) -> ModelError:
-    if not error.ops:
-        return ModelError(f"The model cannot be converted for LiteRT ({error}). Export it as a SavedModel.")
-    fix = "Move that work out of the model, as into the code that prepares its inputs"
-    if serving.batch_size is None and any(name.startswith("TensorList") for name in error.ops):
-        fix = "A recurrent layer needs batches of one size there: pass `batch_size`"
-    elif re.search(r"xb?f16>", str(error.__cause__)):
-        fix = "It lacks them for mixed precision: make the model again in float32, and give it these weights"
-    return ModelError(f"{error}. {fix}, or export a SavedModel.")

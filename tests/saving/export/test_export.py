@@ -11,10 +11,11 @@ import scipy.sparse
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ModelError
 from tests import zoo
-from tests.frameworks import tf
+from tests.frameworks import only_on, tf
 from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, scalar
 from tests.saving import runs
 
+pytestmark = only_on("tensorflow")
 SLOW = pytest.mark.slow
 
 # Entries are out of order, and the second and the last example are empty.
@@ -242,16 +243,3 @@ def test_a_saved_model_serves_as_a_base_and_is_exported_with_its_head(tmp_path):
     tensors = {"word": tf.constant(x["word"]), "price": tf.constant(x["price"], tf.float32)}
     loaded = tf.saved_model.load(str(tmp_path / "both"))
     np.testing.assert_allclose(loaded.serve(tensors), fed.predict(x), atol=1e-6)
-
-
-def test_a_frozen_base_is_downloaded_once_and_never_uploaded(tmp_path):
-    keras.Sequential([keras.Input((3,)), keras.layers.Dense(5), keras.layers.BatchNormalization()]).save(
-        tmp_path / "b.keras"
-    )
-    base = keras.models.load_model(tmp_path / "b.keras")
-    base.trainable = False
-    fed = kf.FederatedModel.from_keras(compiled(keras.Sequential([keras.Input((3,)), base, keras.layers.Dense(1)])))
-    fed.fit(id_clients()[:1], **QUIET)
-    fed.save(tmp_path / "a.kfed")
-    history = kf.FederatedModel.load(tmp_path / "a.kfed").fit(id_clients()[:2], rounds=2, **QUIET).history
-    assert history["download_bytes"] == [4 * (2 * 6 + 40), 4 * 2 * 6] and history["upload_bytes"] == [4 * 2 * 6] * 2

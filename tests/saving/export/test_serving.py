@@ -3,11 +3,12 @@
 import keras
 import numpy as np
 import pytest
-from tensorflow.core.protobuf import config_pb2
 
 import keras_fed as kf
-from tests.frameworks import tf
+from tests.frameworks import only_on, tf
 from tests.saving.export.test_export import litert
+
+pytestmark = only_on("tensorflow")
 
 SERVED = {
     "class": "class_",
@@ -34,6 +35,8 @@ def test_any_input_name_is_exported(tmp_path):
 
 def served_in_a_session(folder, **request):
     """As TensorFlow Serving runs it, where nothing compares the shapes of a request with those of the signature."""
+    from tensorflow.core.protobuf import config_pb2
+
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         signature = tf.compat.v1.saved_model.load(session, ["serve"], str(folder)).signature_def["serving_default"]
         specs = [signature.inputs[name] for name in request]

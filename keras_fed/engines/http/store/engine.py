@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
+from keras_fed import keras_internals
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.run import Run
 from keras_fed.core.token_file import TokenFile, Unreadable
@@ -44,7 +45,8 @@ class TaskStore(Engine):
         certfile: A certificate for TLS, in PEM.
         keyfile: Its key, unless that is in `certfile`.
         insecure: Allow plain HTTP beyond loopback, as behind a proxy that does the TLS.
-        browser_origins: The origins of the web pages whose workers may join, such as "https://app.example".
+        browser_origins: The origins of the web pages whose workers may join, such as "https://app.example". It
+            needs the TensorFlow backend.
         lease: Seconds after which a worker that has not been heard from is left out.
         deadline: Seconds after which a round goes on without the clients that have not finished. It also limits how
             long closing waits for workers to fetch the final weights.
@@ -81,7 +83,11 @@ class TaskStore(Engine):
             checks.whole_number("max_examples", max_examples),
             checks.number("max_requests_per_second", max_requests_per_second, 1, ends="[)"),
         )
-        origins = _origins(browser_origins)
+        if origins := _origins(browser_origins):
+            keras_internals.require_tensorflow_backend(
+                "`browser_origins`, for which the store compiles the step for web pages,",
+                "Python workers may still run on any backend.",
+            )
         self._task_queue = TaskQueue(checks.number("lease", lease, 0), self._limits.deadline, takes_pages=bool(origins))
         self._tokens = TokenFile(checks.path("tokens", tokens))
         if not (is_loopback(host) or certfile or insecure):
