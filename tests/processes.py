@@ -1,5 +1,7 @@
 """Runs a function of a test module in a new process."""
 
+import importlib.util
+import os
 import pathlib
 import subprocess
 import sys
@@ -10,16 +12,30 @@ ROOT = pathlib.Path(__file__).parents[1]
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def command(function, *arguments):
+def python_for(backend):
+    """Returns an interpreter that has this backend of Keras."""
+    variable = f"KERAS_FED_PYTHON_{backend.upper()}"
+    if variable not in os.environ and importlib.util.find_spec(backend) is None:
+        needs.missing(f"{backend}, here or in the interpreter that {variable} names")
+    return os.path.abspath(os.environ.get(variable, sys.executable))
+
+
+def command(function, *arguments, backend=None):
+    """With `backend`, the function runs on that backend of Keras, and otherwise on this one."""
     module = ".".join(pathlib.Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("").parts)
     code = f"import sys, tests.conftest, {module}; {module}.{function.__name__}(*sys.argv[1:])"
-    return [sys.executable, "-c", code, *map(str, arguments)]
+    python = [sys.executable] if backend is None else ["env", f"KERAS_BACKEND={backend}", python_for(backend)]
+    return [*python, "-c", code, *map(str, arguments)]
 
 
-def run(function, *arguments, prefix=(), timeout=300):
+def run(function, *arguments, prefix=(), timeout=300, backend=None):
     """Runs the function, and returns what it printed."""
     done = subprocess.run(
-        [*prefix, *command(function, *arguments)], capture_output=True, text=True, timeout=timeout, cwd=ROOT
+        [*prefix, *command(function, *arguments, backend=backend)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=ROOT,
     )
     assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-4000:]
     return done.stdout

@@ -6,6 +6,7 @@ import scipy.sparse
 
 import keras_fed as kf
 from tests import methods
+from tests.frameworks import BACKEND
 from tests.models import compiled, id_clients, pooled, sgd
 
 
@@ -114,6 +115,9 @@ def secure():
 
 OF_FORMAT_1 = [dropout_schedule_and_server_adam, subclassed_with_local_weights, sparse_input, private, adapted]
 ALL = [*OF_FORMAT_1, scaffold_top_k_and_krum, fednova_and_the_geometric_median, methods_of_ones_own]
+# Keras's lookups need TensorFlow, and it has no sparse inputs on PyTorch.
+NOT_HERE = {"tensorflow": [], "jax": [adapted], "torch": [adapted, sparse_input]}[BACKEND]
+HERE = [make for make in ALL if make not in NOT_HERE]
 OF_FORMAT_2 = [subclassed_with_local_weights, private, *ALL[len(OF_FORMAT_1) :]]
 OF_FORMAT_3 = [subclassed_with_local_weights, private, secure, adapted, scaffold_top_k_and_krum]
 

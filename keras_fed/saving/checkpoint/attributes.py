@@ -55,5 +55,7 @@ def _is_stateless(value: Any) -> bool:
         return False
     if (tf := frameworks.loaded_tensorflow()) and isinstance(value, (tf.Tensor, tf.DType)):
         return True
+    if keras.backend.backend() == "jax" and keras.ops.is_tensor(value):  # PyTorch's can be written to
+        return True
     is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
     return callable(value) or is_frozen or settings.is_stock(value) or isinstance(value, (*_UNCHANGING, *_LOCKS))

@@ -5,6 +5,7 @@ import copy
 import inspect
 import json
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import keras
 
 from keras_fed import backends, keras_internals
 from keras_fed.backends.common import optimizers
-from keras_fed.errors import CheckpointError, gist
+from keras_fed.errors import CheckpointError, MissingExtraError, gist
 from keras_fed.plumbing.muting import muted
 from keras_fed.plumbing.stored_array import StoredArray
 
@@ -39,7 +40,14 @@ def describe(item: Any) -> dict[str, Any]:
             return {"missing": f"{type(part).__name__} has no get_config() that gives its arguments {lost}"}
     if any(sign in text for sign in _CODE):
         return {"missing": "it holds a lambda or other code, which a checkpoint does not store"}
-    return {"config": json.loads(text)}
+    return {"config": json.loads(text, object_hook=_portable)}
+
+
+def _portable(config: dict[str, Any]) -> dict[str, Any]:
+    """Names an optimizer by its public class. On PyTorch, Keras names a subclass that no other backend can make."""
+    if re.match(r"keras\..*\.torch\.optimizers\.", str(config.get("module"))):
+        return {**config, "module": "keras.optimizers", "registered_name": None}
+    return config
 
 
 def _forgotten(item: Any) -> list[str]:
@@ -82,6 +90,10 @@ def rebuild(
             cause = inner
         if isinstance(cause, CheckpointError):
             raise cause from None
+        if isinstance(cause, ImportError):
+            raise MissingExtraError(
+                f"The checkpoint's model needs a package that is not installed ({_short(cause)}). Install it."
+            ) from error
         raise NotRebuilt(f"Keras could not make it from its config ({_short(cause)})") from error
 
 

@@ -201,7 +201,7 @@ def _record_from_config(model: keras.Model, state: State, signature: Signature |
     try:
         stored = configs.rebuild(state["architecture"], own, values)
         layer_state.restore(stored, state["adapted"])
-    except (configs.NotRebuilt, CheckpointError, ValueError, RuntimeError):
+    except (configs.NotRebuilt, CheckpointError, ImportError, ValueError, RuntimeError):
         return None
     parts = record(stored, signature)
     is_same = [tuple(weight.shape) for weight in keras_internals.stored_weights(stored)] == [v.shape for v in values]

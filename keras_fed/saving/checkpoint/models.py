@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import CheckpointError, gist
 from keras_fed.keras_internals import lora
+from keras_fed.plumbing import stored_array
 from keras_fed.saving.checkpoint import assets, configs, growth, id_rows
 from keras_fed.server.weights.store import WeightStore
 
@@ -31,7 +33,14 @@ def capture(store: WeightStore) -> dict[str, Any]:
         "adapted": layer_state.capture(model),
         "assets": assets.capture(model),
         "lora": lora.capture(model),
+        **({} if keras_internals.ON_TENSORFLOW else {"backend": keras.backend.backend()}),
     }
+
+
+def _other_backend(state: State) -> str | None:
+    """Returns the backend of Keras on which the model was stored, or None if it is this one."""
+    stored = state.get("backend", "tensorflow")
+    return None if stored == keras.backend.backend() else stored
 
 
 def configs_of(model: keras.Model) -> dict[str, Any]:
@@ -78,9 +87,11 @@ def rebuild(state: State, custom_objects: Mapping[str, Any]) -> keras.Model:
             state["architecture"], custom_objects, values, lambda model: lora.restore(model, state.get("lora", ()))
         )
     except configs.NotRebuilt as why:
+        other = _other_backend(state)
         raise CheckpointError(
             f"The checkpoint cannot give the model by itself: {why}. Make the model as before and pass it as "
             "`model=`, or pass its classes and functions in `custom_objects`."
+            + (f" If the model needs the backend that wrote it, set KERAS_BACKEND={other}." if other else "")
         ) from why.__cause__
 
 
@@ -90,12 +101,16 @@ def compile_settings(
     """Returns the arguments for `compile`, or None if the model is to be left as it is.
 
     They are the stored ones, except that the model keeps those named in `own` and those that could not be stored.
+    Keras stores `jit_compile` as what "auto" came to, so another backend's is not taken.
     """
     is_task = hasattr(model, "preprocess_samples")  # of KerasHub, which compiles itself with defaults when it is made
     if keras_internals.is_compiled(model) and keras_internals.overrides(model, "compile") and not is_task:
         return None
     compiled_with, settings = keras_internals.compile_arguments(model), {}
     for name, stored in state["compile"].items():
+        if name == "jit_compile" and _other_backend(state):
+            settings[name] = compiled_with.get(name, "auto")
+            continue
         if name in own:
             settings[name] = model.optimizer if name == "optimizer" else compiled_with.get(name)
             continue
@@ -187,7 +202,7 @@ def _check(model: keras.Model, state: State, signature: Signature | None, grow: 
     for weight, saved in zip(weights, stored, strict=False):
         shape, dtype = tuple(weight.shape), keras_internals.dtype_of(weight)
         value, advice = saved["value"], fix
-        if dtype == value.dtype:
+        if dtype == value.dtype or _fits_other_integer(value, dtype):
             if shape == value.shape:
                 continue
             obstacle = growth.obstacle(model, weight, value.shape, growth.id_counts(state["adapted"], signature))
@@ -206,6 +221,14 @@ def _check(model: keras.Model, state: State, signature: Signature | None, grow: 
             f"The model has other shapes than the checkpoint: it has {len(weights)} weights, and the checkpoint "
             f"{len(stored)}. {fix}"
         )
+
+
+def _fits_other_integer(value: Any, dtype: np.dtype) -> bool:
+    """Returns whether these are integers that the type holds. Keras's "int" has 64 bits on TensorFlow, and else 32."""
+    if {value.dtype.name, dtype.name} != {"int32", "int64"}:
+        return False
+    blocks = (block for _, block in stored_array.blocks(value)) if value.shape else [value]
+    return all((block.astype(dtype) == block).all() for block in blocks)
 
 
 def restore(store: WeightStore, state: State) -> None:

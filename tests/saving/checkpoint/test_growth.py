@@ -13,10 +13,12 @@ from keras_fed.plumbing import stored_array
 from keras_fed.saving.checkpoint import archive
 from keras_fed.server.weights import lazy_moments
 from tests import reference
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled, id_clients, pooled, sgd
 
 layers, optimizers = keras.layers, keras.optimizers
+ops = tf.experimental.numpy if BACKEND == "tensorflow" else keras.ops  # Keras 2 has no `ops`
+with_lookups = only_on("tensorflow")
 RUNS = {
     "adam": lambda: {"server_optimizer": optimizers.Adam(0.1, use_ema=True, ema_momentum=0.5)},
     "adagrad_and_local_head": lambda: {"server_optimizer": optimizers.Adagrad(0.5), "local_weights": ["head"]},
@@ -61,6 +63,7 @@ def saved(model, data, path):
     return path / "run.kfed"
 
 
+@with_lookups
 def test_a_longer_vocabulary_stays_and_the_output_layer_grows(tmp_path):
     path = saved(small := next_item(["a", "b"]), (np.array(["a", "b"]), np.array([2, 1])), tmp_path)
     larger = next_item(["a", "b", "c"])
@@ -73,6 +76,7 @@ def test_a_longer_vocabulary_stays_and_the_output_layer_grows(tmp_path):
     assert (reference.weights(larger)[0][3] != initial[0][3]).all()
 
 
+@only_on("tensorflow", "jax")
 def test_a_sparse_input_may_get_wider(tmp_path):
     import scipy.sparse
 
@@ -93,6 +97,7 @@ def test_a_sparse_input_may_get_wider(tmp_path):
         (lambda: next_item(["a", "b", "c"]), False, "grow=True"),
     ],
 )
+@with_lookups
 def test_growth_that_would_change_the_meaning_of_rows_is_refused(larger, grow, message, tmp_path):
     path, model = saved(next_item(["a", "b"]), (np.array(["a"]), np.array([2])), tmp_path), larger()
     before, words = reference.weights(model), model.layers[1].get_vocabulary()
@@ -117,10 +122,10 @@ class InTheLoss(Computed):
     """Only its loss reads the table."""
 
     def call(self, x):
-        return tf.cast(x["a"], tf.float32)
+        return ops.ones_like(x["a"], "float32")
 
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-        return tf.reduce_sum(Computed.call(self, x) ** 2)
+        return ops.sum(Computed.call(self, x) ** 2)
 
 
 PAIRS = {"a": np.array([1, 2]), "b": np.array([0, 1])}, np.ones(2)
@@ -130,8 +135,17 @@ def applied(*stack):
     return lambda a, b: functools.reduce(lambda ids, layer: layer(ids), stack, a)
 
 
+def take(values, ids):
+    return tf.gather(tf.constant(values), ids) if BACKEND == "tensorflow" else ops.take(values, ids)
+
+
+def with_tensorflow(kind, *arguments):
+    """Returns one of the layers that Keras cannot make without TensorFlow."""
+    return getattr(tf.keras.layers, kind)(*arguments)
+
+
 def crossed(bins):
-    cross = layers.HashedCrossing(bins)
+    cross = with_tensorflow("HashedCrossing", bins)
     return lambda a, b: cross((a, b))
 
 
@@ -143,19 +157,19 @@ def by_hash_table(keys):
 
 # For a size: how ids become rows. The table has twice as many.
 MOVING = {
-    "hash bins": lambda n: applied(layers.Hashing(n)),
+    "hash bins": lambda n: applied(with_tensorflow("Hashing", n)),
     "modulus": lambda n: lambda a, b: a % (2 * n),
-    "offset": lambda n: lambda a, b: tf.stack([a, b + n], 1),
+    "offset": lambda n: lambda a, b: ops.stack([a, b + n], 1),
     "cross": crossed,
     "product": lambda n: lambda a, b: a * (n // 3) + b,
-    "last row for unknown ids": lambda n: lambda a, b: tf.minimum(a, n),
+    "last row for unknown ids": lambda n: lambda a, b: ops.minimum(a, n),
     "reordered hash table": lambda n: by_hash_table(list(range(n))[::-1]),
 }
 STAYING = {
-    "the same hash bins": lambda n: applied(layers.Hashing(5)),
-    "first row for unknown ids": lambda n: lambda a, b: tf.where(a < 2 * n, a, 0),
+    "the same hash bins": lambda n: applied(with_tensorflow("Hashing", 5)),
+    "first row for unknown ids": lambda n: lambda a, b: ops.where(a < 2 * n, a, 0),
     "longer hash table": lambda n: by_hash_table(list(range(n))),
-    "longer list of rows": lambda n: lambda a, b: tf.gather(tf.constant(np.arange(n) // 2), a),
+    "longer list of rows": lambda n: lambda a, b: take(np.arange(n) // 2, a),
 }
 
 
@@ -174,6 +188,9 @@ def test_every_id_keeps_its_row_or_growth_is_refused(kind, name, tmp_path):
 
 
 def hashed(bins, rows):
+    if BACKEND != "tensorflow":
+        ids = keras.Input((), dtype="int32")
+        return compiled(keras.Model(ids, layers.Embedding(rows, 1)(ops.mod(ids, ops.ones_like(ids) * bins))))
     return compiled(keras.Sequential([keras.Input((), dtype="int64"), layers.Hashing(bins), layers.Embedding(rows, 1)]))
 
 
@@ -203,6 +220,7 @@ def test_a_checkpoint_without_a_record_grows_as_far_as_it_can_be_checked(tmp_pat
 
 
 @pytest.mark.parametrize("run_eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
+@with_lookups
 def test_newcomers_keep_their_vectors_and_other_new_rows_start_afresh(run_eagerly, tmp_path):
     """Sparse or dense, the run goes on like one whose clients were given these whole tables."""
 

@@ -1,6 +1,7 @@
 """`save` and `load`."""
 
 import datetime
+import importlib.util
 import json
 import pathlib
 import shutil
@@ -15,7 +16,7 @@ import keras_fed as kf
 from keras_fed.errors import ArgumentError, CheckpointError, ModelError
 from keras_fed.keras_internals import KERAS3
 from tests import methods, processes, reference
-from tests.frameworks import tf
+from tests.frameworks import only_on, tf
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 from tests.saving import runs
 
@@ -26,7 +27,8 @@ SLOW_ON_KERAS_3 = [pytest.mark.slow] * KERAS3
 
 
 def stored(version, makers, in_default_tier):
-    return [pytest.param(version, make, marks=[] if make is in_default_tier else SLOW_ON_KERAS_3) for make in makers]
+    here = [make for make in makers if make not in runs.NOT_HERE]
+    return [pytest.param(version, make, marks=[] if make is in_default_tier else SLOW_ON_KERAS_3) for make in here]
 
 
 def two_more(fed, clients, fit):
@@ -35,14 +37,14 @@ def two_more(fed, clients, fit):
 
 
 def resume_all(folder):
-    for make in runs.ALL:
+    for make in runs.HERE:
         print(two_more(runs.load(make, f"{folder}/{make.__name__}.kfed"), *make()[1:]))
 
 
 @pytest.mark.slow
 def test_four_rounds_equal_two_and_two_more_in_a_new_process(tmp_path):
     expected = []
-    for make in runs.ALL:
+    for make in runs.HERE:
         fed, clients, fit = make()
         fed.fit(clients, rounds=2, verbose=0, **fit)
         fed.save(tmp_path / f"{make.__name__}.kfed")
@@ -78,6 +80,14 @@ def test_checkpoints_of_format_3_go_on_with_the_records_beside_them(tmp_path, ve
     shutil.copytree(FIXTURES / f"format-3-keras-{keras.__version__[0]}", tmp_path / "copy")  # the run writes into those
     _, loss, expected = opened(version, make, tmp_path / "copy")
     assert loss == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("make", runs.NOT_HERE)
+def test_a_stored_model_that_needs_tensorflow_says_so(make):
+    if make is runs.adapted and importlib.util.find_spec("tensorflow"):
+        pytest.skip("Keras can make a lookup here")
+    with pytest.raises(kf.Error, match=r"StringLookup requires TensorFlow|sparse.*KERAS_BACKEND=tensorflow"):
+        runs.load(make, FIXTURES / f"format-1-keras-3-{make.__name__}.kfed")
 
 
 def test_a_private_checkpoint_of_format_1_keeps_its_epsilon_and_never_repeats_its_noise():
@@ -126,6 +136,7 @@ def test_the_same_unnamed_model_built_again_takes_the_checkpoint(tmp_path):
     reference.assert_same_bits(reference.weights(again.model), reference.weights(first))
 
 
+@only_on("tensorflow")
 def test_a_given_model_gets_the_vocabulary_that_its_rows_belong_to(tmp_path):
     fed, ((x, _),), _ = runs.adapted()
     fed.save(tmp_path / "a.kfed")
