@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -27,8 +27,11 @@ Whole = dict[int, tuple[np.ndarray, str]]  # by a weight's position: its value, 
 class WeightSource(Protocol):
     """How another process fetches the server's weights. A weight is named by its position in the plan."""
 
-    def agree(self, program: Program) -> None:
-        """Raises if the server cannot use the results of this program."""
+    def agree(self, program: Program) -> Collection[int]:
+        """Raises if the server cannot use the results of this program.
+
+        Returns the positions of its sparse weights that come whole all the same, from a server on another backend.
+        """
 
     def whole(self, held: Mapping[int, str | None]) -> Whole:
         """Returns the whole weights whose version on the server differs from the one in `held`.
@@ -55,25 +58,30 @@ class RemoteExecutor(LocalRunner):
     def __init__(self, cache: TrainerCache, threads: int | None = None) -> None:
         super().__init__(cache, threads)
         self._positions: dict[int, int] = {}
+        self._sent_whole: Collection[int] = ()
         self._versions: dict[int, str] = {}  # by `id` of a variable, the server's version that it holds
 
     def rows(self, variable: Any, rows: np.ndarray) -> np.ndarray:
         values = aligned.shareable((len(rows), *variable.shape[1:]), keras_internals.dtype_of(variable))
-        values[:] = self.server.rows(self._positions[id(variable)], rows)
+        position = self._positions[id(variable)]
+        values[:] = own_rows(variable, rows) if position in self._sent_whole else self.server.rows(position, rows)
         return values
 
     def squared_norm(self, variable: Any) -> float:
-        return self.server.squared_norm(self._positions[id(variable)])
+        if (position := self._positions[id(variable)]) not in self._sent_whole:
+            return self.server.squared_norm(position)
+        values = backends.active().variables.read(variable).ravel()
+        return float(np.einsum("i,i", values, values, dtype=np.float64))
 
     def _with_weights(self, group: Sequence[ClientBatches], task: Task) -> ClientTrainer:
         """Returns the trainer for these clients, after fetching the weights that do not travel by rows."""
         trainer = self.cache.trainer(group, task)
-        self.server.agree(trainer.program)
+        self._sent_whole = self.server.agree(trainer.program)
         plan, weights, variables = trainer.plan, trainer.plan.weights, trainer.plan.variables
         self._positions = {id(weight.variable): i for i, weight in enumerate(weights)}
         held = {
             i: None if i < len(weights) and weights[i].returns else self._versions.get(id(variables[i]), "")
-            for i in whole_positions(plan)
+            for i in (*whole_positions(plan), *self._sent_whole)
         }
         changed, read = False, backends.active().variables.read
         for i, (value, version) in (self.server.whole(held) if held else {}).items():
@@ -90,6 +98,12 @@ class RemoteExecutor(LocalRunner):
 def whole_positions(plan: ModelPlan) -> list[int]:
     """Returns the positions in `plan.variables` of those that are fetched whole, and not by rows."""
     return [i for i in range(len(plan.variables)) if i >= len(plan.weights) or not plan.weights[i].sparse]
+
+
+def own_rows(variable: Any, rows: np.ndarray) -> np.ndarray:
+    """Returns rows of a variable that has been fetched whole."""
+    variables = backends.active().variables
+    return variables.take(variables.peek(variable), rows)
 
 
 def _write(variable: Any, value: np.ndarray) -> None:
@@ -119,10 +133,10 @@ class Versions:
         """Returns a digest of a variable's value, and computes it only if the variable has been written since.
 
         While the last value is held here, a write moves the variable to other memory. So the same address means the
-        same value.
+        same value. On a backend whose reads are copies, the bytes are compared, which is far quicker than a digest.
         """
         known = self._known.get(key)
-        if known is None or known[0].ctypes.data != value.ctypes.data:
+        if known is None or not (known[0].ctypes.data == value.ctypes.data or known[0].tobytes() == value.tobytes()):
             known = self._known[key] = value, hashlib.sha256(value.tobytes()).hexdigest()[:32]
         return known[1]
 

@@ -6,16 +6,19 @@ import pytest
 
 import keras_fed as kf
 from tests import reference, zoo
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import id_clients, pooled, sgd
 
+variable = tf.Variable if BACKEND == "tensorflow" else keras.Variable
 
-def agrees(engine, make, *, fit=None, options=dict, clients=None, validation=None, tolerance=2e-5):
+
+def agrees(engine, make, *, fit=None, options=dict, clients=None, validation=None, tolerance=2e-5, apart=()):
     """Returns the engine's federation.
 
     Args:
         make: Gives (model, clients). `clients` and `validation` stand for those with the engine.
         options: Gives the arguments of from_keras.
+        apart: Names in the history that may differ.
     """
     results = []
     for own in "local", engine:
@@ -36,6 +39,8 @@ def agrees(engine, make, *, fit=None, options=dict, clients=None, validation=Non
     assert not any(history.pop("val_num_failed", ()))
     assert list(history) == list(local)
     for name, values in history.items():
+        if name in apart:
+            continue
         assert np.ravel(values) == pytest.approx(np.ravel(local[name]), rel=5 * tolerance, abs=tolerance), name
     return fed
 
@@ -52,7 +57,7 @@ def of_zoo(name):
 class Scaled(keras.losses.Loss):
     def __init__(self):
         super().__init__()
-        self.factors = tf.Variable(tf.ones(2000), trainable=False)
+        self.factors = variable(np.ones(2000, "float32"), trainable=False)
 
     def call(self, y, predicted):
         return self.factors[-1] * (y - predicted) ** 2

@@ -10,7 +10,7 @@ import dataclasses
 import queue
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -158,9 +158,10 @@ class Actor:
 
     # The `WeightSource` protocol.
 
-    def agree(self, program: Program) -> None:
+    def agree(self, program: Program) -> Collection[int]:
         adapter = self._executor.cache.adapter.state()
         self._aggregator: Aggregator = self._ask("agree", program.plan.signature, layout(program), adapter)
+        return ()
 
     def whole(self, held: Mapping[int, str | None]) -> remote.Whole:
         return self._ask("whole", held)

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import keras
+
 from keras_fed import backends
 from keras_fed.engines.ray import cluster
 from keras_fed.engines.ray.actor import Actor
@@ -83,13 +85,16 @@ class Pool:
         """Starts actors, and returns them once all are ready."""
         resources = dict(self._needs)
         cpus, gpus = resources.pop("CPU"), resources.pop("GPU", 0)
+        # These are set before Keras and its framework are imported. The driver may have taken its backend from a file
+        # or from code, and the cluster's own environment may name another.
+        environment = {"KERAS_BACKEND": keras.backend.backend()}
+        environment |= backends.active().processes.environment(has_gpu=bool(gpus))
         kind = ray.remote(
             num_cpus=cpus,
             num_gpus=gpus,
             resources=resources,
             scheduling_strategy="SPREAD",
-            # Ray hides GPUs only from an actor that asks for some. These are set before the framework is imported.
-            runtime_env={"env_vars": backends.active().processes.environment(has_gpu=bool(gpus))},
+            runtime_env={"env_vars": environment},  # Ray itself hides GPUs only from an actor that asks for some
         )(Actor)
         members = [PooledActor(kind.remote(math.ceil(cpus))) for _ in range(count)]
         checks = [member.handle.ready.remote() for member in members]

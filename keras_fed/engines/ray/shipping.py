@@ -28,7 +28,7 @@ def dumps(model: keras.Model) -> bytes:
         if optimizer is not None
     ]
     slots = [v for optimizer in held for v in keras_internals.optimizer_variables(optimizer) if v.shape]
-    emptied = {id(keras_internals.storage(variable)) for variable in (*keras_internals.weights(model), *slots)}
+    emptied = {id(keras_internals.raw_value(variable)) for variable in (*keras_internals.weights(model), *slots)}
     waiting: collections.deque[Any] = collections.deque()
     processes = backends.active().processes
 

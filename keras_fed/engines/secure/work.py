@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
-from keras_fed import backends
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.contract import Program
 from keras_fed.client import rows_read
@@ -133,9 +132,9 @@ class UnionSource:
                 raise Violation("the union lacks rows that this member needs")
         self._arrays = step.arrays
 
-    def agree(self, program: Program) -> None:
-        self._store.agree(program)
+    def agree(self, program: Program) -> Collection[int]:
         self._plan = program.plan
+        return self._store.agree(program)
 
     def whole(self, held: Mapping[int, str | None]) -> remote.Whole:
         """Fetches each weight only once, though the task uses the model twice: to find its rows, and to train."""
@@ -148,7 +147,7 @@ class UnionSource:
         assert self._plan is not None
         weight = self._plan.weights[position]
         if not weight.sparse or weight.table is None:
-            return np.asarray(backends.active().variables.read(weight.variable))[rows]
+            return remote.own_rows(weight.variable, rows)
         union = self._arrays[union_name(self._plan.positions(weight.table)[0])]
         values, known = self._arrays[rows_name(position)], np.isin(rows, union)
         found = np.zeros((len(rows), *values.shape[1:]), values.dtype)

@@ -17,7 +17,7 @@ from keras_fed.engines.http.worker.mapped_weights import MappedWeights
 from keras_fed.errors import ArgumentError, ClientWarning, EngineError
 from tests import processes, reference
 from tests.engines.http.stores import Bare, serving
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, sgd
 
 
@@ -236,7 +236,11 @@ def test_a_function_never_initializes_its_table_and_still_gets_the_final_model(t
 def test_a_large_variable_that_is_no_weight_keeps_its_initial_value():
     large = MappedWeights(None)
     with large.building():
-        model, other = lookup(), tf.Variable(lambda: tf.fill((2**20, 2), 3.0), dtype="float32")
+        model = lookup()
+        if BACKEND == "tensorflow":
+            other = tf.Variable(lambda: tf.fill((2**20, 2), 3.0), dtype="float32")
+        else:
+            other = keras.Variable(keras.initializers.Constant(3.0), (2**20, 2))
     assert not other.numpy().any()
     large.settle(model)
     assert (other.numpy() == 3).all()

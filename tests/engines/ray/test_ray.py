@@ -4,6 +4,7 @@ import gc
 import os
 import pathlib
 import signal
+import threading
 
 import keras
 import numpy as np
@@ -11,12 +12,11 @@ import psutil
 import pytest
 
 import keras_fed as kf
-from keras_fed.backends.tensorflow.tracing import replicas
 from keras_fed.engines.ray import cluster, runner, shipping
 from keras_fed.errors import ClientWarning, DataError, EngineError
 from tests import processes, reference, zoo
 from tests.engines.agreement import Anneal, agrees, annealed, of_zoo
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import (
     QUIET,
     broken_dataset,
@@ -38,8 +38,9 @@ def confined(scenario, folder):
 
 
 def on_one_machine(folder):
+    os.environ["KERAS_BACKEND"] = "numpy"  # as on a cluster whose own setting is not the driver's
     engine = kf.engines.Ray(workers=2, num_cpus=0.5)
-    for name in "sparse_dense", "subclassed", "custom_train_step":
+    for name in ["sparse_dense"] * (BACKEND != "torch") + ["subclassed", "custom_train_step"]:
         agrees(engine, of_zoo(name))
     everything_at_once(engine)
     agrees(engine, annealed, options=lambda: {"aggregation": runs.Momentum(0.5)}, fit={"callbacks": [Anneal()]})
@@ -56,7 +57,8 @@ def on_one_machine(folder):
 def everything_at_once(engine):
     def make():
         clients = id_clients((3, 8, 9, 4))
-        clients[1] = tf.data.Dataset.from_tensor_slices(clients[1]).batch(4)
+        if BACKEND == "tensorflow":
+            clients[1] = tf.data.Dataset.from_tensor_slices(clients[1]).batch(4)
         return pooled(
             keras.layers.BatchNormalization(), keras.layers.Dropout(0.3), optimizer=sgd(runs.schedule())
         ), clients
@@ -80,14 +82,22 @@ def everything_at_once(engine):
 
 
 def failures(engine):
+    def load(client):
+        if client == 0:
+            raise OSError("the disk is gone")
+        return towards(4 if client == 1 else 1e30)
+
     fed = kf.FederatedModel.from_keras(scalar(), engine=engine)
+    clients = (
+        [broken_dataset(), load(1), load(2)] if BACKEND == "tensorflow" else kf.Clients.from_function(range(3), load)
+    )
     with pytest.warns(ClientWarning, match=r"(?s)client 0 .*the disk is gone.*client 2 .*not finite"):
-        fed.fit([broken_dataset(), towards(4), towards(1e30)], **QUIET)
+        fed.fit(clients, **QUIET)
     assert first_weight(fed.model) == [4]
     fed = kf.FederatedModel.from_keras(lookup(), engine=engine)
     with pytest.raises(DataError, match=r"Client 1: .* has id 77"):
         fed.fit([pair([1], [1]), pair([77], [1])], **QUIET)
-    dataset = tf.data.Dataset.range(1)
+    dataset = tf.data.Dataset.range(1) if BACKEND == "tensorflow" else threading.Lock()
     with pytest.raises(DataError, match="cannot be sent to Ray's actors"):
         fed.fit(kf.Clients.from_function([0], lambda _: dataset), **QUIET)
     live = [pair([1], [2])]
@@ -145,7 +155,7 @@ def lazy_clients_and_a_killed_actor(folder, engine):
                     client,
                     os.getpid(),
                     ray.get_runtime_context().get_node_id(),
-                    sum(type(own) is replicas.ReplicatedFunction for own in gc.get_objects()),
+                    sum(type(own).__name__ in ("Program", "ReplicatedFunction") for own in gc.get_objects()),
                     file=log,
                 )
         loaded.append(client)

@@ -17,6 +17,7 @@ from keras_fed.core import serializer, settings
 from keras_fed.core.task import ALL, Batching, Sampler, Task
 from keras_fed.engines import remote
 from keras_fed.engines.contract import AdaptPass, layout
+from keras_fed.engines.http.protocol import backend_facts
 from keras_fed.engines.http.protocol.wire import Message
 from keras_fed.errors import EngineError
 
@@ -52,6 +53,7 @@ def write(kind: str, task: Task, program: Program, config: Config, more: Mapping
         "transforms": [_described(transform, arrays) for transform in task.transforms],
         "payloads": bool(task.payloads),
         "layout": layout(program),
+        "backend": backend_facts.of(program),
     }
     return Message({**fields, **more}, {str(number): array for number, array in enumerate(arrays)})
 

@@ -7,7 +7,7 @@ import dataclasses
 import ipaddress
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -129,7 +129,7 @@ def read_rows(arrays: Mapping[str, np.ndarray], name: str, num_rows: int, limit:
         return validation.read_rows(arrays, name, num_rows)
 
 
-def limit_rows(name: str, rows: np.ndarray, limit: int) -> None:
+def limit_rows(name: str, rows: Sized, limit: int) -> None:
     if len(rows) > limit:
         raise Refusal(413, "too_large", f"{name!r} has {len(rows):,} rows, and the store's `max_rows` is {limit:,}.")
 

@@ -84,6 +84,11 @@ class OpenTask(PostedTask):
 
     def weights(self, message: Message) -> Message:
         held, whole = message.field("held", dict), {str(i): i for i in remote.whole_positions(self._plan)}
+        if message.field("whole_tables", bool, None):  # the worker's backend cannot keep them sparse
+            sparse = {str(i): i for i, weight in enumerate(self._plan.weights) if weight.sparse and str(i) in held}
+            for i in sparse.values():
+                wire.limit_rows(f"{i}.rows", range(self._plan.weights[i].shape[0]), self._limits.rows)
+            whole |= sparse
         if not all(key in whole and isinstance(version, str | None) for key, version in held.items()):
             raise malformed("'held' must map the positions of weights that are not sparse to versions or null")
         with self._lock:

@@ -49,7 +49,7 @@ class FinalFetch:
             )
         variables = backends.active().variables
         for i, weight in enumerate(weights):
-            variables.snapshot(weight)  # or TensorFlow would copy the value, if the table has been gathered from
+            variables.peek(weight)  # or TensorFlow would copy the value, if the table has been gathered from
             variables.write(weight, self._value(i, weight, own.get(i) if i in local else None))
         backends.active().devices.mirror(weights)
         layer_state.refresh(self.model)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_fed.aggregation import Aggregator
 from keras_fed.backends.contract import Program
 from keras_fed.client import named_arrays, packing
 from keras_fed.client.results import Failure
@@ -23,14 +24,20 @@ from keras_fed.engines.http.protocol.wire import Message
 from keras_fed.engines.http.worker import used_examples
 from keras_fed.engines.http.worker.connection import Connection
 from keras_fed.engines.http.worker.consent import Consent
+from keras_fed.engines.http.worker.other_backend import OtherBackend
 from keras_fed.engines.remote import RemoteExecutor, Whole
 from keras_fed.errors import EngineError
 
 
 class SiteExecutor(RemoteExecutor):
-    """The runner of a worker. It raises `Declined` before anything that depends on the data has been sent."""
+    """The runner of a worker. It raises `Declined` before anything that depends on the data has been sent.
+
+    Attributes:
+        other_backend: The server's, if that is not the worker's. Like `server`, it is set before each task.
+    """
 
     simulates = False
+    other_backend: OtherBackend | None = None
 
     def __init__(self, cache: TrainerCache, consent: Consent) -> None:
         super().__init__(cache)
@@ -57,6 +64,12 @@ class SiteExecutor(RemoteExecutor):
             self._consent.check_payloads(trainer.plan)
         trainer.check_metrics(job.task, group, _AmongAllRows(job.source, trainer, group))
         return trainer
+
+    def _executing(
+        self, trainer: ClientTrainer, group: Sequence[ClientBatches], aggregator: Aggregator, job: Job
+    ) -> ClientTrainer:
+        trainer = super()._executing(trainer, group, aggregator, job)
+        return trainer if self.other_backend is None else self.other_backend.trainer(trainer)
 
 
 @dataclasses.dataclass
@@ -94,9 +107,12 @@ class StoreWeights:
     layout: Mapping[str, Any]
     packs_ids: bool
     on_use: Callable[[Sequence[Any]], None]  # is called with variables before they get the server's values
+    other_backend: OtherBackend | None = None  # the server's, if that is not the worker's
 
-    def agree(self, program: Program) -> None:
+    def agree(self, program: Program) -> Collection[int]:
         self.on_use(program.plan.variables)
+        if self.other_backend is not None:
+            return self.other_backend.agree(program)
         if (ours := layout(program)) != self.layout:
             pairs = zip(program.plan.weights, ours["weights"], self.layout["weights"], strict=False)
             what = next(
@@ -107,10 +123,14 @@ class StoreWeights:
                 f"The worker's model trains otherwise than the server's: its {what}. Make and compile it as the "
                 "server's, and give its data the same form as other workers'."
             )
+        return ()
 
     def whole(self, held: Mapping[int, str | None]) -> Whole:
-        answer = self._ask("weights", Message({"held": {str(i): version for i, version in held.items()}}))
-        return {int(i): (answer.tensors[i], version) for i, version in answer.field("versions", dict).items()}
+        there = {i: i for i in held} if self.other_backend is None else self.other_backend.positions
+        here = {str(there[i]): i for i in held if i in there}
+        fields: dict[str, Any] = {"held": {key: held[i] for key, i in here.items()}}
+        answer = self._ask("weights", Message(fields | ({"whole_tables": True} if self.other_backend else {})))
+        return {here[key]: (answer.tensors[key], version) for key, version in answer.field("versions", dict).items()}
 
     def rows(self, position: int, rows: np.ndarray) -> np.ndarray:
         request = Message({"weight": position}, {"rows": rows.astype(np.int64)})

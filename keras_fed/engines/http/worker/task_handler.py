@@ -34,6 +34,7 @@ from keras_fed.engines.http.worker.connection import Connection
 from keras_fed.engines.http.worker.consent import Consent, describe
 from keras_fed.engines.http.worker.lent_model import LentModel
 from keras_fed.engines.http.worker.mapped_weights import MappedWeights
+from keras_fed.engines.http.worker.other_backend import OtherBackend
 from keras_fed.engines.http.worker.secret_draws import SecretDraws
 from keras_fed.engines.http.worker.site_executor import SiteExecutor, StoreWeights
 from keras_fed.engines.http.worker.state_store import ClientStateStore
@@ -187,8 +188,9 @@ class TaskHandler:
         task = tasks.read(message, self._next_seed(), self._consent.sampler, self._custom_objects)
         if task.returns_update:
             task = dataclasses.replace(task, site_transforms=self._consent.transforms)
+        executor.other_backend = other = OtherBackend.of(fields)
         executor.server = store = StoreWeights(
-            connection, f"tasks/{fields['lease']}", fields["layout"], bool(task.transforms), self.lent.note
+            connection, f"tasks/{fields['lease']}", fields["layout"], bool(task.transforms), self.lent.note, other
         )
         executor.cache.start_call()
         remote.Rates(self._model).set(fields["rates"])
@@ -200,7 +202,9 @@ class TaskHandler:
             failures: list[Failure] = []
             readings = list(executor.readings(job, failures))
             _raise_any(failures)
-            return results.of_reading(readings[0]) if readings else _NO_EXAMPLES
+            if not readings:
+                return _NO_EXAMPLES
+            return results.of_reading(readings[0] if other is None else other.reading(readings[0]))
         if fields["payloads"]:
             job = dataclasses.replace(job, task=dataclasses.replace(task, payloads=store.payloads()))
         state = self._state_for(fields)

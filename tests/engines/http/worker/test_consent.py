@@ -19,7 +19,7 @@ from keras_fed.errors import ArgumentError, ArgumentTypeError, ClientWarning, Ro
 from keras_fed.samplers import Random, Subset, Weighted
 from keras_fed.updates import Clip, GaussianNoise, Quantize, TopK
 from tests.engines.http.stores import serving
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import QUIET, compiled, first_weight, lookup, pair, scalar, sgd, towards
 
 IDS, LABELS = pair(range(6), [1, 0, 0, 0, 0, 0])
@@ -239,7 +239,7 @@ def test_a_sites_noise_does_not_follow_from_the_servers_seed(tmp_path):
 def test_a_trial_of_a_users_metric_does_not_show_the_ids_of_one_batch(tmp_path):
     class Count(keras.metrics.Sum):
         def update_state(self, y, predicted, sample_weight=None):
-            return super().update_state(tf.ones_like(predicted))
+            return super().update_state(predicted * 0 + 1)
 
     path = tmp_path / "audit.jsonl"
     with serving(tmp_path, {"a": (lookup(metrics=[Count(name="n")]), (IDS, LABELS), {"audit": path})}) as store:
@@ -252,8 +252,14 @@ def test_a_trial_of_a_users_metric_does_not_show_the_ids_of_one_batch(tmp_path):
 @pytest.mark.slow
 def test_a_sites_randomness_is_its_secret_unless_it_has_a_seed(tmp_path):
     class Noisy(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.draws = None if BACKEND == "tensorflow" else keras.random.SeedGenerator(0)
+
         def call(self, x):
-            return x + tf.random.normal(tf.shape(x))
+            if self.draws is None:
+                return x + tf.random.normal(tf.shape(x))
+            return x + keras.random.normal(keras.ops.shape(x), seed=self.draws)
 
     class Flipped(kf.updates.Transform):
         """The server can undo it only by the same draws."""
