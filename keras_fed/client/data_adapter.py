@@ -270,6 +270,8 @@ class DataAdapter:
         if tf_values.is_dataset(x):
             keyed = self._labelled(x.element_spec) is not x.element_spec
             return x.map(lambda batch: (batch["x"],)) if keyed else x
+        if datasets.yields_arrays(x) and not datasets.is_py_dataset(x):
+            x = datasets.py_dataset_of(list(datasets.batches("x", x)), ())
         if self._preprocesses() and (
             datasets.is_py_dataset(x) or isinstance(x, Iterator)
         ):  # such a model takes neither

@@ -14,6 +14,7 @@ from keras_fed.data.columns import Ragged, Sequences
 from keras_fed.data.matching import shared
 from keras_fed.data.matching.inputs import Examples
 from keras_fed.errors import ModelError
+from keras_fed.keras_internals.version import ON_TENSORFLOW
 
 
 class ListLayouts:
@@ -54,10 +55,11 @@ class ListLayouts:
             return found | self.chosen
         counted = [name for name in found if found[name] == padding.COUNTED and name not in self.chosen]
         if counted and not may_count_padding:
+            ragged = "let the model take a tf.RaggedTensor, " * ON_TENSORFLOW
             raise ModelError(
                 f"The lists of {' and '.join(counted)} would be padded with 0 to the longest of each batch, and the "
                 "model computes with that padding, so its results would depend on the batch. Mask it, as with "
-                "mask_zero=True, let the model take a tf.RaggedTensor, or pad the lists to one length yourself. If the "
+                f"mask_zero=True, {ragged}or pad the lists to one length yourself. If the "
                 "model is meant to see that padding, ask for it with kf.Clients(data, pad_value=0)."
             )
         self.chosen = found | self.chosen

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_fed.core import seeds
-from keras_fed.data import datasets, examples, grouping, pooled, splitting, survey, tf_readers
+from keras_fed.data import datasets, examples, grouping, jax_torch_values, pooled, splitting, survey, tf_readers
 from keras_fed.data.batches.collation import Collation
 from keras_fed.data.grouping import Roles
 from keras_fed.data.lazy import Lazy, OneAtATime
@@ -30,7 +30,8 @@ class Clients(Mapping[Any, Any]):
 
     Args:
         data: A dict from id to one client's data, a list, whose ids are then `0..n-1`, or other `Clients`. One client's
-            data is what `model.fit` takes: `(x, y)`, `(x, y, sample_weight)` or a batched `tf.data.Dataset`.
+            data is what `model.fit` takes: `(x, y)`, `(x, y, sample_weight)`, a batched `tf.data.Dataset`, a
+            `PyDataset` or a torch `DataLoader`.
         collate: Makes a batch `(x, y)` from a list of single examples. With it, a client's data may also be a list of
             examples of any kind. If it has a parameter `rng` without a default, that is a `numpy.random.Generator`
             which derives from the run's seed, the round and the client.
@@ -185,10 +186,11 @@ class Clients(Mapping[Any, Any]):
         columns: Sequence[str] | None = None,
         batched: bool | None = None,
     ) -> Clients:
-        """Reads a `tf.data.Dataset` into memory, and divides it among clients as `from_arrays` does.
+        """Reads a dataset into memory, and divides it among clients as `from_arrays` does.
 
         Args:
-            dataset: Its elements are `(x, y)`, `(x, y, sample_weight)` or dicts of features.
+            dataset: A `tf.data.Dataset`, a `PyDataset`, or a torch `Dataset` or `DataLoader`. Its elements are
+                `(x, y)`, `(x, y, sample_weight)` or dicts of features.
             label: For dicts, the feature that is `y`.
             columns: For dicts, the features of `x`. By default, all.
             batched: Whether the elements are batches. It is asked for where their shapes leave that open.
@@ -381,5 +383,6 @@ def in_order(ids: Sequence[Any]) -> Sequence[Any]:
 def is_one_client(data: Sequence[Any]) -> bool:
     """Returns whether this is one client's `(x, y)`, and not a sequence of clients."""
     return isinstance(data, tuple) and not all(
-        isinstance(item, tuple | list) or datasets.is_dataset(item) for item in data
+        isinstance(item, tuple | list) or datasets.is_dataset(item) or jax_torch_values.is_dataset(item)
+        for item in data
     )

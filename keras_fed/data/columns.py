@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed.data import tf_values
+from keras_fed.data import jax_torch_values, tf_values
+from keras_fed.data.jax_torch_values import is_instance as is_instance
 
 STRING = np.dtype(object)
 _INDEX = np.dtype(np.int64)
@@ -283,11 +284,6 @@ def _spans(starts: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return np.arange(new[-1]) + np.repeat(starts[chosen] - new[:-1], lengths), new
 
 
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """Does `isinstance` without importing the class's module. If that was never imported, the answer is False."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def is_scipy_sparse(value: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
 
@@ -305,12 +301,16 @@ def to_column(value: Any) -> Column:
     if tf_values.is_ragged(value):
         starts, *inner = (splits.numpy().astype(np.int64) for splits in value.nested_row_splits)
         return Ragged(_elements(value.flat_values.numpy()), starts, tuple(inner))
+    if jax_torch_values.is_sparse(value):
+        return Sparse.from_indices(*jax_torch_values.sparse_arrays(value))
     if not isinstance(value, list):
-        value = np.asarray(value)
+        value = np.asarray(jax_torch_values.to_numpy(value))
         if value.ndim == 0:
             raise ValueError(f"must have one entry per example, but is the single value {value.item()!r}")
         if value.dtype != STRING or value.ndim > 1:
             return Dense(_elements(value))
+    if len(value) and jax_torch_values.is_dense(value[0]):
+        value = [np.asarray(jax_torch_values.to_numpy(item))[()] for item in value]
     if len(value) and np.ndim(value[0]):
         return _sequences([np.asarray(item) for item in value])
     return Dense(_elements(np.asarray(value, object) if len(value) else np.zeros(0)))

@@ -1,4 +1,4 @@
-"""Data that comes in batches of its own: a `tf.data.Dataset`, or a `keras.utils.PyDataset`."""
+"""Data that comes in batches of its own: a `tf.data.Dataset`, a `keras.utils.PyDataset` or a torch `DataLoader`."""
 
 from __future__ import annotations
 
@@ -8,32 +8,43 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from keras_fed.data import names, tf_values
+from keras_fed.data import jax_torch_values, names, tf_values
 from keras_fed.errors import DataError
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadDataset:
-    """The batches of a `tf.data.Dataset` in a list, which unlike the dataset can be sent to another process."""
+    """A dataset's batches in a list, which unlike the dataset can be sent to another process. They keep their order."""
 
     batches: list[Any]
-    element_spec: Any
+    element_spec: Any  # None unless they are from a `tf.data.Dataset`
     class_names: tuple[str, ...]
 
     @staticmethod
     def of(client: Any, dataset: Any) -> Any:
         """Reads a dataset of any kind once, and returns its batches as a dataset that can be pickled."""
-        read = list(batches(client, dataset))
-        if is_py_dataset(dataset):
-            return py_dataset_of(read, class_names(client, dataset))
-        return ReadDataset(read, dataset.element_spec, class_names(client, dataset))
+        return holding(list(batches(client, dataset)), client, dataset)
+
+
+def holding(read: list[Any], client: Any, dataset: Any) -> Any:
+    """Returns a dataset of the batches `read`, which is shuffled only if `dataset` would be, and has its classes."""
+    if is_py_dataset(dataset):
+        return py_dataset_of(read, class_names(client, dataset))
+    return ReadDataset(read, getattr(dataset, "element_spec", None), class_names(client, dataset))
 
 
 def is_dataset(data: Any) -> bool:
     """Returns whether a client's data comes in batches of its own."""
     if type(data) is tuple:  # the usual case, which a round may meet thousands of times
         return False
-    return isinstance(data, ReadDataset) or tf_values.is_dataset(data) or is_py_dataset(data)
+    return isinstance(data, ReadDataset) or tf_values.is_dataset(data) or yields_arrays(data)
+
+
+def yields_arrays(data: Any) -> bool:
+    """Returns whether this is a dataset that owes nothing to TensorFlow, and so has no specs."""
+    if isinstance(data, ReadDataset):
+        return data.element_spec is None
+    return is_py_dataset(data) or jax_torch_values.is_loader(data)
 
 
 def is_py_dataset(data: Any) -> bool:
@@ -55,6 +66,8 @@ def batches(client: Any, dataset: Any) -> Iterable[Any]:
         return dataset.batches
     if is_py_dataset(dataset):
         return _epoch(client, dataset)
+    if jax_torch_values.is_loader(dataset):
+        return jax_torch_values.elements(dataset)
     if tf_values.is_infinite(dataset):
         raise DataError(
             f"Client {client!r}: its tf.data.Dataset never ends. Take out .repeat(), and use `local_epochs`."
@@ -77,7 +90,7 @@ def _epoch(client: Any, dataset: Any) -> Iterator[Any]:
 
 def may_be_unbatched(dataset: Any) -> bool:
     """Returns whether the shapes of a `tf.data.Dataset` allow that its elements are single examples."""
-    if is_py_dataset(dataset):
+    if yields_arrays(dataset):
         return False
     specs = tf_values.specs_of(dataset)
     return not any(getattr(spec, "shape", None) and spec.shape[0] is None for spec in specs)
@@ -91,6 +104,8 @@ def class_names(client: Any, dataset: Any) -> tuple[str, ...]:
     found = getattr(dataset, "class_names", None)
     if found is None and isinstance(numbers := getattr(dataset, "class_indices", None), Mapping):
         found = sorted(numbers, key=numbers.__getitem__)
+    if found is None and jax_torch_values.is_loader(dataset):
+        found = jax_torch_values.class_names(dataset)
     if found is not None:
         return tuple(names.composed(str(name)) for name in found)
     common: tuple[str, ...] = ()

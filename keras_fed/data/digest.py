@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.data import tf_values, trees
+from keras_fed.data import jax_torch_values, tf_values, trees
 from keras_fed.data.clients import Clients
 from keras_fed.data.columns import is_scipy_sparse
 
@@ -16,12 +16,14 @@ _HELD = 10_000  # of clients in memory
 def of(data: Any) -> str | None:
     """Returns the digest of one client's data, or None if its values are not at hand, as in a dataset."""
     digest = hashlib.sha256()
-    for leaf in trees.flatten(data):
+    for leaf in map(jax_torch_values.plain, trees.flatten(data)):
         if is_scipy_sparse(leaf):
             entries = leaf.tocoo()
             parts = [entries.row, entries.col, entries.data]
         elif tf_values.is_sparse(leaf) or tf_values.is_ragged(leaf):
             parts = tf_values.arrays_of(leaf)
+        elif jax_torch_values.is_sparse(leaf):
+            parts = [*jax_torch_values.sparse_arrays(leaf)]
         elif hasattr(leaf, "__array__") or isinstance(leaf, str | bytes | int | float | None):
             parts = [leaf]
         else:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_fed.data import columns, datasets, tf_values
+from keras_fed.data import columns, datasets, jax_torch_values, tf_values
 from keras_fed.errors import DataError
 
 Spellings = Mapping[str, Mapping[Any, str]]
@@ -86,10 +86,15 @@ def unpack(client: Any, data: Any) -> tuple[Any, Any, Any]:
             f"Client {client!r} keeps its data on its worker, so only its store can run it: pass the store as "
             "`engine=`."
         )
+    if jax_torch_values.is_dataset(data):
+        raise DataError(
+            f"Client {client!r}: its torch Dataset yields single examples. Pass DataLoader(dataset, batch_size=...), "
+            "or give its tensors as (x, y)."
+        )
     if data is None or isinstance(data, str | bytes | int | float | Iterator) or datasets.is_py_dataset(data):
         raise DataError(
-            f"Client {client!r}: expected (x, y), (x, y, sample_weight), a batched tf.data.Dataset or a PyDataset, "
-            f"but got {data!r}."
+            f"Client {client!r}: expected (x, y), (x, y, sample_weight), a batched tf.data.Dataset, a PyDataset or "
+            f"a torch DataLoader, but got {data!r}."
         )
     return data, None, None
 
@@ -167,7 +172,7 @@ def lists_are_nests(population: Iterable[tuple[Any, Any]]) -> Nests:
     shapes: list[set[tuple[int, int | None]]] = [set(), set()]
     for client, data in population:
         if datasets.is_dataset(data):
-            return Nests(True, True) if datasets.is_py_dataset(data) else Nests()
+            return Nests(True, True) if datasets.yields_arrays(data) else Nests()
         parts = unpack(client, data)
         counts = _possible_counts(parts)
         for side, value in enumerate((parts[0], parts[1:])):
@@ -261,11 +266,12 @@ def take_from_array(array: Any, indices: np.ndarray) -> Any:
         return array[indices]
     if isinstance(array, list):
         return [array[i] for i in indices]
-    if columns.is_scipy_sparse(array):
+    if columns.is_scipy_sparse(array := jax_torch_values.plain(array)):
         return array.tocsr()[indices]
-    if tf_values.is_sparse(array):
-        where, values, shape = columns.to_column(array).take(indices).pack(np.array([len(indices)]))
-        return tf_values.sparse_like(array, where.values.reshape(where.shapes[0]), values[0], shape[0])
+    for values_of in tf_values, jax_torch_values:
+        if values_of.is_sparse(array):
+            where, values, shape = columns.to_column(array).take(indices).pack(np.array([len(indices)]))
+            return values_of.sparse_like(array, where.values.reshape(where.shapes[0]), values[0], shape[0])
     if tf_values.is_tensor(array):
         return tf_values.gather(array, indices)
     return getattr(array, "iloc", array)[indices]

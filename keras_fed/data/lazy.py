@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.data import tf_values
+from keras_fed.data import jax_torch_values, tf_values
 
 _AHEAD_BYTES = 2**27  # of data that has been loaded and not yet asked for
 
@@ -105,4 +105,6 @@ def _bytes_of(data: Any) -> int:
         return sum(map(_bytes_of, data.values() if isinstance(data, Mapping) else data))
     if tf_values.is_dense(data):
         return data.shape.num_elements() * data.dtype.size
-    return data.nbytes if isinstance(data, np.ndarray) else sys.getsizeof(data)  # pandas counts its values there
+    if isinstance(data, np.ndarray) or jax_torch_values.is_dense(data):
+        return data.nbytes
+    return sys.getsizeof(data)  # pandas counts its values there

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.data import columns, examples, grouping, tf_values
+from keras_fed.data import columns, examples, grouping, jax_torch_values, tf_values
 from keras_fed.data.examples import KeyedColumns, NamedColumns
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_fed.plumbing import checks
@@ -19,6 +19,7 @@ def deal(data: tuple[Any, ...], client: Any, partitioner: Partitioner | None) ->
     require_one_way(client, partitioner)
     nests = examples.settled(examples.lists_are_nests([(_POOL, data)]))
     count = examples.count_examples(_POOL, data, nests)
+    data = examples.map_data(lambda array, _: jax_torch_values.plain(array), _POOL, data, nests)
     x = examples.unpack(_POOL, data)[0]
     if partitioner is not None:
         checks.function("partitioner", partitioner, "(x, y) -> {client id: indices}, such as kf.partition.IID(10)", 2)
@@ -26,7 +27,7 @@ def deal(data: tuple[Any, ...], client: Any, partitioner: Partitioner | None) ->
         groups = _checked(partitioner(x, y), count)
         client = getattr(partitioner, "column", None)
     else:
-        ids = grouping.column_of(x, client) if isinstance(client, str) else client
+        ids = grouping.column_of(x, client) if isinstance(client, str) else jax_torch_values.to_numpy(client)
         if examples.length(ids) != count:
             raise DataError(
                 f"`client` must have one id for each of the {count} examples, but has {examples.length(ids)}."

@@ -35,8 +35,8 @@ def split(
     def side(wanted: bool) -> Any:
         chosen = (np.flatnonzero(mask == wanted) for mask in masks)
         taken = [take(batch, at) for batch, at in zip(batches, chosen, strict=False) if len(at)]
-        if datasets.is_py_dataset(data):
-            return datasets.py_dataset_of(taken, datasets.class_names(client, data))
+        if datasets.yields_arrays(data):
+            return datasets.holding(taken, client, data)
         dataset = tf_values.dataset_of(taken, data.element_spec)
         if classes := datasets.class_names(client, data):
             dataset.class_names = list(classes)

@@ -1,21 +1,26 @@
-"""Reads clients from a `tf.data.Dataset`, from TensorFlow Datasets, and from a `ClientData` of TensorFlow Federated."""
+"""Reads clients from a dataset of any kind, from TensorFlow Datasets, and from a `ClientData` of TFF."""
 
 import dataclasses
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_fed.data import examples, tf_values, trees
+from keras_fed.data import columns, datasets, examples, jax_torch_values, tf_values, trees
 from keras_fed.data.tf_values import Dataset, tensorflow
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError, MissingExtraError, gist, suggestion
 
 
 def read(dataset: Any, client: Any, label: Any, wanted: Sequence[str] | None, batched: bool | None) -> tuple[Any, ...]:
     """Reads a whole dataset into memory, and returns it as `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
+    if datasets.yields_arrays(dataset) or jax_torch_values.is_dataset(dataset):
+        return _read_arrays(dataset, client, label, wanted, batched)
     if not tf_values.is_dataset(dataset):
-        raise ArgumentTypeError(f"`dataset` must be a tf.data.Dataset. Received: {type(dataset).__name__}.")
+        raise ArgumentTypeError(
+            "`dataset` must be a tf.data.Dataset, a PyDataset, or a torch Dataset or DataLoader. Received: "
+            f"{type(dataset).__name__}."
+        )
     if tf_values.is_infinite(dataset):
         raise DataError("The dataset never ends. Take out its .repeat(), or end it with .take(count).")
     dataset = _labelled(dataset, client, label, wanted)
@@ -31,6 +36,42 @@ def read(dataset: Any, client: Any, label: Any, wanted: Sequence[str] | None, ba
     return joined if isinstance(joined, tuple) else (joined,)
 
 
+def _read_arrays(dataset: Any, client: Any, label: Any, wanted: Any, batched: bool | None) -> tuple[Any, ...]:
+    """Does `read` for a dataset that needs no TensorFlow. Only a torch `Dataset` is taken to yield single examples."""
+    is_single = jax_torch_values.is_dataset(dataset)
+    elements = list(jax_torch_values.elements(dataset) if is_single else datasets.batches("(all examples)", dataset))
+    if not elements:
+        raise DataError("The dataset is empty.")
+    if labelling := _labelling(elements[0], client, label, wanted):
+        elements = list(map(labelling, elements))
+    joined = _stacked(elements, not is_single if batched is None else batched)
+    return joined if isinstance(joined, tuple) else (joined,)
+
+
+def _stacked(elements: Sequence[Any], batched: bool) -> Any:
+    """Joins examples or batches that are nested alike into one nest of arrays."""
+    first = elements[0]
+    is_nest = isinstance(first, Mapping | tuple) or (isinstance(first, list) and not all(map(np.isscalar, first)))
+    if is_nest:
+        keys = [list(e) if isinstance(e, Mapping) else range(len(e)) if trees.is_nested(e) else () for e in elements]
+        if odd := next((i for i, own in enumerate(keys) if set(own) != set(keys[0])), None):
+            raise DataError(f"Element {odd} of the dataset has the parts {[*keys[odd]]}, but the first {[*keys[0]]}.")
+        parts = {key: _stacked([element[key] for element in elements], batched) for key in keys[0]}
+        return parts if isinstance(first, Mapping) else tuple(parts.values())
+    if jax_torch_values.is_sparse(first) or columns.is_scipy_sparse(first):
+        import scipy.sparse
+
+        rows = [e if e.ndim > 1 or not hasattr(e, "unsqueeze") else e.unsqueeze(0) for e in elements]
+        return scipy.sparse.vstack(list(map(jax_torch_values.plain, rows)), "csr")
+    arrays = [np.asarray(jax_torch_values.to_numpy(element)) for element in elements]
+    if batched and not all(array.ndim for array in arrays):
+        raise ArgumentError("The dataset's elements are single examples, and no batches. Pass `batched=False`.")
+    blocks = arrays if batched else [array[None] for array in arrays]
+    if len({block.shape[1:] for block in blocks}) == 1:
+        return np.concatenate(blocks)
+    return np.fromiter((example for block in blocks for example in block), object)  # to be padded per batch
+
+
 def _is_batched(dataset: Dataset) -> bool:
     """Returns whether the elements look like batches, since the first dimension of every tensor is unknown."""
     return all(spec.shape.rank and spec.shape[0] is None for spec in tf_values.specs_of(dataset))
@@ -38,10 +79,16 @@ def _is_batched(dataset: Dataset) -> bool:
 
 def _labelled(dataset: Dataset, client: Any, label: Any, wanted: Sequence[str] | None) -> Dataset:
     """Returns the dataset with `(x, y)` in place of each dict of features."""
-    if label is None and wanted is None and examples.is_keyed(dataset.element_spec, client):
-        return dataset.map(lambda element: (dict(element),))  # only the model can tell whether `y` is an input
-    if isinstance(dataset.element_spec, Mapping):
-        available = _flat(dataset.element_spec)
+    labelling = _labelling(dataset.element_spec, client, label, wanted)
+    return dataset if labelling is None else dataset.map(labelling)
+
+
+def _labelling(like: Any, client: Any, label: Any, wanted: Sequence[str] | None) -> Callable[[Any], Any] | None:
+    """Returns a function that turns a dict of features such as `like` into `(x, y)`, or None if that is no dict."""
+    if label is None and wanted is None and examples.is_keyed(like, client):
+        return lambda element: (dict(element),)  # only the model can tell whether `y` is an input
+    if isinstance(like, Mapping):
+        available = _flat(like)
         named = [name for name in (client, label, *(wanted or ())) if isinstance(name, str)]
         for name in set(named) - set(available):
             raise DataError(
@@ -49,12 +96,12 @@ def _labelled(dataset: Dataset, client: Any, label: Any, wanted: Sequence[str] |
             )
         kept = [name for name in available if wanted is None or name in named]
         inputs = [name for name in dict.fromkeys([*(wanted or ()), *kept]) if name != label]
-        dataset = dataset.map(lambda e: ({n: _flat(e)[n] for n in inputs}, *([_flat(e)[label]] if label else [])))
-    elif label is not None or wanted is not None:
+        return lambda e: ({n: _flat(e)[n] for n in inputs}, *([_flat(e)[label]] if label else []))
+    if label is not None or wanted is not None:
         raise ArgumentError(
             "`label` and `columns` name features, but the dataset's elements are no dicts. Leave them out."
         )
-    return dataset
+    return None
 
 
 def _flat(features: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -82,7 +129,7 @@ def _joined(*blocks: Any) -> Any:
 
 
 def _import_tfds() -> Any:
-    tf = tensorflow()
+    tf = tensorflow("from_tfds")
     try:
         import tensorflow_datasets as tfds
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_fed.errors import MissingExtraError
 from keras_fed.plumbing.frameworks import loaded_tensorflow
 
 Dataset = Any  # a `tf.data.Dataset`
@@ -19,10 +20,15 @@ Dataset = Any  # a `tf.data.Dataset`
 _LOOKUP_OPS = {"GatherV2", "GatherNd", "ResourceGather", "LookupTableFindV2"}  # their second input is the key
 
 
-def tensorflow() -> Any:
-    """Imports TensorFlow and returns it."""
-    import tensorflow as tf
-
+def tensorflow(user: str = "A model's preprocessor") -> Any:
+    """Imports TensorFlow and returns it. If it is not installed, the error names the `user` that needs it."""
+    try:
+        import tensorflow as tf
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{user} needs TensorFlow on every backend of Keras, and it cannot be imported ({error}). Run: pip install "
+            "tensorflow. Keras can stay on its backend."
+        ) from error
     return tf
 
 

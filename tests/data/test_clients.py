@@ -6,7 +6,9 @@ import scipy.sparse
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, DataError
-from tests.frameworks import tf
+from keras_fed.keras_internals import ops
+from tests.data.forms import sparse_tensor
+from tests.frameworks import BACKEND, tf
 from tests.models import compiled, sgd
 
 
@@ -53,7 +55,7 @@ def by_name():
             marks=pytest.mark.slow,
         ),
         pytest.param(lambda: Summing(lambda x: x[:, :2]), ["a", "b"], marks=pytest.mark.slow),
-        (lambda: Summing(lambda x: tf.cast(x["user"][:, None], "float32")), ["user"]),
+        (lambda: Summing(lambda x: ops.cast(x["user"][:, None], "float32")), ["user"]),
         (by_name, ["user", "a"]),
     ],
 )
@@ -85,7 +87,7 @@ def test_a_broken_frame_is_refused(frame, change, message):
 
 
 def as_numbers(value):
-    value = tf.sparse.to_dense(value) if isinstance(value, tf.SparseTensor) else value
+    value = tf.sparse.to_dense(value) if BACKEND == "tensorflow" and isinstance(value, tf.SparseTensor) else value
     value = value.toarray() if scipy.sparse.issparse(value) else getattr(value, "values", value)
     return [int(np.ravel(item)[0]) for item in value]
 
@@ -95,11 +97,11 @@ def test_split_keeps_examples_whole_and_uses_each_once():
     x = {
         "frame": pd.DataFrame({"n": n}, index=n[::-1]),
         "scipy": scipy.sparse.coo_matrix(n[:, None]),
-        "sparse": tf.sparse.from_dense(n[:, None]),
-        "ragged": tf.ragged.constant(n[:, None].tolist()),
         "sequences": [np.full(i, i) for i in n],
-        "several": (tf.constant(n), n),
+        "several": (ops.convert_to_tensor(n), n),
+        "sparse": sparse_tensor(n[:, None]),
     }
+    x |= {"ragged": tf.ragged.constant(n[:, None].tolist())} if BACKEND == "tensorflow" else {}
     train, test = kf.Clients({"c": (x, n, n)}).split_examples(0.25)
     for x, y, weight in train["c"], test["c"]:
         for value in weight, *x.pop("several"), *x.values():

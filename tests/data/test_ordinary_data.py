@@ -15,8 +15,9 @@ from keras_fed.core.task import Batching, Task
 from keras_fed.data import datasets
 from keras_fed.data.batches.collation import Collation
 from keras_fed.errors import DataError, MissingExtraError
+from keras_fed.keras_internals import ops
 from tests.data.matching.test_names import AB, BA, linear, taken
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled, keras3_only
 
 X, Y = np.float32([[1, 0], [0, 1], [1, 1]]), np.float32([1, 0, 1])
@@ -95,7 +96,8 @@ def test_predict_takes_keyed_datasets_and_batches_of_frames():
     def swapped(x, y):
         return pd.DataFrame(x[:, ::-1].copy(), columns=["b", "a"]), y
 
-    for x in pool().batch(2), Loader(), Loader(form=keyed), Loader(form=swapped), iter([swapped(X, Y)]):
+    forms = [Loader(), Loader(form=keyed), Loader(form=swapped), iter([swapped(X, Y)])]
+    for x in [*forms, pool().batch(2)] if BACKEND == "tensorflow" else forms:
         assert fed.predict(x).ravel().tolist() == [1, 10, 11]
 
 
@@ -111,10 +113,12 @@ def test_inputs_that_are_named_x_and_y_stay_inputs(nest):
 
 def test_a_step_of_ones_own_gets_the_dict():
     class Keyed(keras.Model):
-        def test_step(self, data):
-            return {"sum": tf.reduce_sum(data["x"]) + tf.reduce_sum(data["y"])}
+        def test_step(self, *state_and_data):
+            *state, data = state_and_data
+            logs = {"sum": ops.sum(data["x"]) + ops.sum(data["y"])}
+            return (logs, *state) if state else logs
 
-    x = keras.Input((2,))
+    x = keras.Input((2,), name="x")  # which Keras finds in the dict when it builds the loss on JAX and PyTorch
     fed = kf.FederatedModel.from_keras(compiled(Keyed(x, keras.layers.Dense(1)(x))))
     assert fed.evaluate([keyed(X, Y)], verbose=0)["sum"] == 6
 
@@ -158,7 +162,7 @@ def test_a_table_is_its_own_label():
 
 class ByOrder(keras.Model):
     def call(self, x):
-        return tf.stack([value for key, value in x.items() if key != "id"], axis=1)
+        return ops.stack([value for key, value in x.items() if key != "id"], axis=1)
 
 
 DATES = [pd.Timestamp("2024-01-01"), pd.Timestamp("2024-01-01", tz="UTC"), datetime.date(2024, 1, 1), pd.Timedelta(1)]
@@ -183,6 +187,7 @@ def test_a_model_that_goes_through_its_dict_gets_the_first_order():
     assert fed.predict(BA).tolist() == [[1, 2]]
 
 
+@only_on("tensorflow")
 def test_tfds_that_cannot_be_imported_gets_the_fix(monkeypatch, tmp_path):
     """Like the real package, this one swallows the error of its parts."""
     (tmp_path / "tensorflow_datasets").mkdir()

@@ -10,13 +10,14 @@ import scipy.sparse
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ClientWarning, DataError
+from keras_fed.keras_internals import ops
 from tests import reference
-from tests.frameworks import tf
+from tests.frameworks import only_on, tf
 from tests.models import QUIET, compiled, first_weight, pooled, scalar, towards
 
 
 def test_arrays_go_by_ids_or_by_a_partitioner():
-    x, y = scipy.sparse.eye(4, format="coo"), tf.range(4)
+    x, y = scipy.sparse.eye(4, format="coo"), ops.convert_to_tensor(np.arange(4))
     clients = kf.Clients.from_arrays(x, y, np.ones(4), client=["b", "a", "b", "b"])
     assert list(clients) == ["b", "a"] and list(clients["b"][0].indices) == list(clients["b"][1]) == [0, 2, 3]
     assert list(kf.Clients.from_arrays(x, y, partitioner=lambda x, y: [[3], [0, 1, 2]])[0][1]) == [3]
@@ -82,6 +83,7 @@ def data_dir(tmp_path_factory):
         yield folder
 
 
+@only_on("tensorflow")
 def test_tfds_by_a_natural_client_feature(data_dir):
     clients = kf.Clients.from_tfds("scribbles", client="about/writer", data_dir=data_dir, download=False)
     assert sorted(clients) == [f"w{i}" for i in range(5)]
@@ -95,6 +97,7 @@ def test_tfds_by_a_natural_client_feature(data_dir):
     assert history.history["num_examples"] == [30]
 
 
+@only_on("tensorflow")
 def test_tfds_by_a_partitioner_and_with_chosen_features(data_dir):
     options = {"partitioner": kf.partition.Shards(3, 1), "data_dir": data_dir, "download": False}
     clients = kf.Clients.from_tfds("scribbles", split="test", columns=["about/strokes"], **options)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_fed.core import seeds
-from keras_fed.data import columns, examples, tf_values, trees
+from keras_fed.data import columns, examples, jax_torch_values, tf_values, trees
 from keras_fed.data.batches.signature import WEIGHT
 from keras_fed.data.columns import STRING, Dense, Sequences
 from keras_fed.data.matching.inputs import Examples
@@ -99,8 +99,11 @@ class _Entries:
     """An array of any kind, from which single examples can be taken."""
 
     def __init__(self, array: Any) -> None:
+        array = jax_torch_values.plain(array)
         self.array = array.numpy() if tf_values.is_dense(array) else getattr(array, "iloc", array)
-        self.is_sparse = tf_values.is_sparse(array) or columns.is_scipy_sparse(array)
+        self.is_sparse = (
+            tf_values.is_sparse(array) or jax_torch_values.is_sparse(array) or columns.is_scipy_sparse(array)
+        )
 
 
 def _entry(index: int, entries: _Entries | None) -> Any:

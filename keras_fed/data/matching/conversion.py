@@ -59,9 +59,13 @@ class ColumnCollector:
             names.in_order((title,), self._fixed.get(place))
         self.matrices[name] = Matrix(place, (title,), (1,))
 
-    def add_each(self, table: NamedColumns) -> dict[Any, str]:
-        """Adds every column, for a model that takes a dict. Dates cannot be tensors, and so are left out."""
+    def add_each(self, table: NamedColumns, has_text: bool) -> dict[Any, str]:
+        """Adds every column, for a model that takes a dict. Dates cannot be tensors, and so are left out.
+
+        So is text, unless the backend `has_text`.
+        """
         keys = tuple(key for key in table if not matrices.holds_dates(table[key]))
+        keys = keys if has_text else tuple(key for key in keys if not matrices.holds_text(table[key]))
         if names.KEYS in self._fixed:
             keys = names.known_first(keys, self._fixed[names.KEYS])
         else:

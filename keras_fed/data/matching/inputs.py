@@ -57,6 +57,7 @@ class Inputs:
     single: bool  # it takes one tensor
     nests: Nests = AS_IN_KERAS
     own_step: bool = False  # the model has a step or loss of its own, which may use the data in any way
+    has_text: bool = True  # the backend has tensors of text
     fixed: Names = dataclasses.field(default_factory=dict)  # the names that the first data has fixed
     _unconverted: dict[Any, Examples] = dataclasses.field(default_factory=dict, init=False, compare=False)  # by form
 
@@ -133,7 +134,7 @@ class Inputs:
         if self.single and isinstance(x, NamedColumns | list):
             return found.add(x, "input x")
         if isinstance(x, NamedColumns):
-            return found.add_each(x)
+            return found.add_each(x, self.has_text)
         if isinstance(x, Mapping):
             x = {key: value for key, value in x.items() if not matrices.holds_dates(value)}
         if x is None:

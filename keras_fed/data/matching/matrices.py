@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -39,6 +40,22 @@ def holds_dates(values: Any) -> bool:
         return kind in ("m", "M")
     present = (value for value in values if value is not None and not isinstance(value, float))
     return isinstance(next(present, None), datetime.date | datetime.time | datetime.timedelta)
+
+
+def holds_text(values: Any) -> bool:
+    """Returns whether a column has a text, or a list of texts, for each example."""
+    kind = getattr(getattr(values, "dtype", None), "kind", "O" if isinstance(values, list) else "")
+    if kind != "O":
+        return kind in ("U", "S")
+    items = (item for value in values for item in np.ravel(np.asarray(value, object))[:1])
+    present = (
+        item for item in items if isinstance(item, str | bytes | numbers.Number | np.bool_) and not _is_nan(item)
+    )
+    return isinstance(next(present, None), str | bytes)
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def features(table: Any, declared: ColumnSpec | None) -> dict[Any, Any]:

@@ -11,6 +11,7 @@ from keras_fed.data import trees
 from keras_fed.data.columns import STRING, ColumnSpec
 from keras_fed.data.examples import Nests
 from keras_fed.data.matching.inputs import AS_IN_KERAS, Input, Inputs
+from keras_fed.keras_internals.version import ON_TENSORFLOW
 
 # Models that declared no inputs when first seen. A Sequential makes up an Input for its first batch, which is ignored.
 _UNDECLARED: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -23,10 +24,10 @@ def inputs_of(model: keras.Model) -> Inputs:
     if tensors is None:
         single = isinstance(model, keras.Sequential)
         _UNDECLARED.add(model)
-        return Inputs(None, single, Nests() if single else AS_IN_KERAS, own_step)
+        return Inputs(None, single, Nests() if single else AS_IN_KERAS, own_step, ON_TENSORFLOW)
     declared = trees.map_leaves(_input_of, tensors)
     several = len(trees.flatten(declared)) > 1
-    return Inputs(declared, not several, Nests(several, len(model.outputs) > 1), own_step)
+    return Inputs(declared, not several, Nests(several, len(model.outputs) > 1), own_step, ON_TENSORFLOW)
 
 
 def _input_of(tensor: Any) -> Input:

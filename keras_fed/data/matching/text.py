@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fed.data import columns, examples, tf_values
+from keras_fed.data import columns, examples, jax_torch_values, tf_values
 from keras_fed.errors import DataError, gist
 
 _PARTS = "tokenizer", "image_converter", "audio_converter"  # that a preprocessor of KerasHub may have
@@ -60,7 +60,7 @@ def _holds_text(x: Any) -> bool:
         return not x or _holds_text(x[0])
     if tf_values.is_tensor(x):
         return tf_values.holds_text(x)
-    if x is None or columns.is_scipy_sparse(x):
+    if x is None or columns.is_scipy_sparse(x) or jax_torch_values.is_dense(x) or jax_torch_values.is_sparse(x):
         return False
     values = np.asarray(x)
     return values.dtype.kind in "US" or (values.dtype == columns.STRING and _holds_any_text(values))

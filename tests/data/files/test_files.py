@@ -10,6 +10,7 @@ import keras_fed as kf
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.errors import DataError
 from tests.data.matching.test_names import linear, taken
+from tests.frameworks import only_on
 from tests.models import compiled
 
 CLEAN = "user,item,price,town,y\n007,9007199254740993,1.5,Zürich,1\n7,2,0.25,NA,0\nNA,3,-2,Köln €,1\n007,4,1e3,Bern,0\n"
@@ -154,6 +155,7 @@ def test_a_last_row_of_zeros_is_no_total_of_centred_columns(read):
     assert list(read("user,x,y\na,-1,-2\na,1,2\na,-2,-4\na,2,4\na,0,0\n")["a"][1]) == [-2, 2, -4, 4, 0]
 
 
+@only_on("tensorflow")
 def test_codes_reach_a_model_as_they_are_written_where_it_takes_text(read):
     clients = read("user,zip,note,month,y\na,02134,,01,2\na,55117,,12,14\n")
     kf.adapt(codes := keras.layers.StringLookup(), clients, column="zip")

@@ -8,8 +8,10 @@ import scipy.sparse
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentTypeError
+from keras_fed.keras_internals import ops
 from tests import reference
-from tests.frameworks import tf
+from tests.data.forms import dataset, sparse_tensor
+from tests.frameworks import BACKEND, tf
 from tests.models import QUIET, compiled, first_weight, id_clients, pooled, scalar, sgd, towards
 
 layers = keras.layers
@@ -27,11 +29,11 @@ def unbuilt():
 
 
 FORMS = {
-    "tensors": lambda x, y: (tf.constant(x), tf.constant(y)),
+    "tensors": lambda x, y: (ops.convert_to_tensor(x), ops.convert_to_tensor(y)),
     "other dtypes": lambda x, y: (x.astype("float64"), y.astype("float64")[:, 0]),
     "pandas": lambda x, y: (pd.DataFrame(x), pd.Series(y[:, 0])),
     "lists": lambda x, y: [x.tolist(), y[:, 0].tolist()],
-    "dataset": lambda x, y: tf.data.Dataset.from_tensor_slices((x, y)).batch(4),
+    "dataset": lambda x, y: dataset([(x[i : i + 4], y[i : i + 4]) for i in range(0, len(y), 4)]),
     "weights of one": lambda x, y: (x, y, np.ones(len(y), int)),
 }
 
@@ -45,10 +47,12 @@ def test_dense_forms_even_mixed_among_clients(build):
 
 def test_sparse_forms():
     def build():
-        x = keras.Input((12,), sparse=True)
+        x = keras.Input((12,), sparse=BACKEND != "torch")  # which has no sparse inputs
         return compiled(keras.Model(x, layers.Dense(1)(x)))
 
     def unordered(x):
+        if BACKEND != "tensorflow":
+            return sparse_tensor(x)
         ordered = tf.sparse.from_dense(x)
         return tf.SparseTensor(ordered.indices[::-1], ordered.values[::-1], ordered.dense_shape)
 
@@ -64,9 +68,8 @@ def test_sparse_forms():
 def test_sequences_are_padded_to_the_longest_of_their_batch(build):
     sequences, y = [np.array([1, 2, 3]), np.array([4]), [5], [6, 7], []], np.arange(5.0)
     batches = [([[1, 2, 3], [4, 0, 0]], [0.0, 1.0]), ([[5, 0], [6, 7]], [2.0, 3.0]), ([[0]], [4.0])]
-    spec = tf.TensorSpec((None, None), "int32"), tf.TensorSpec((None,))
-    dataset = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=spec)
-    reference.assert_close(trained(build, [(sequences, y)], batch_size=2), trained(build, [dataset]), 1e-7)
+    padded = dataset([(np.int32(x), np.float32(y)) for x, y in batches])
+    reference.assert_close(trained(build, [(sequences, y)], batch_size=2), trained(build, [padded]), 1e-7)
 
 
 @pytest.mark.slow
@@ -90,7 +93,7 @@ class TwoInputs(keras.Model):
         self.dense = layers.Dense(1)
 
     def call(self, inputs):
-        return self.dense(tf.concat(list(inputs), 1))
+        return self.dense(ops.concatenate(list(inputs), 1))
 
 
 @pytest.mark.parametrize("build", [pytest.param(two_inputs, marks=pytest.mark.slow), lambda: compiled(TwoInputs())])
@@ -160,9 +163,10 @@ def test_one_array_for_two_inputs_does_not_mix_up_those_of_later_clients():
 
 def test_a_step_of_ones_own_gets_the_data_as_it_was_given():
     class Triplets(keras.Model):
-        def test_step(self, data):
-            x, positive, negative = data
-            return {"gap": tf.reduce_mean(x["extra"] + tf.gather([0.0, 10.0], negative) - positive)}
+        def test_step(self, *state_and_data):
+            *state, (x, positive, negative) = state_and_data
+            logs = {"gap": ops.mean(x["extra"] + ops.take(np.float32([0, 10]), negative) - positive)}
+            return (logs, *state) if state else logs
 
     inputs = {"a": keras.Input((1,))}
     fed = kf.FederatedModel.from_keras(compiled(Triplets(inputs, layers.Dense(1)(inputs["a"]))))

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import keras_fed as kf
-from tests.frameworks import tf
+from keras_fed.keras_internals import ops
+from tests.frameworks import BACKEND, only_on, tf
 
 LISTS = [np.array(ids, "int64") for ids in ([3], [1, 2, 4, 5], [], [6, 6], [2, 7, 1], [5])]
 Y = np.arange(6, dtype="float32")[:, None]
@@ -13,12 +14,14 @@ TABLE = np.arange(1, 9, dtype="float32")[:, None] / 8
 
 
 class Bag(keras.Model):
-    def __init__(self, reduce=tf.reduce_sum):
+    def __init__(self, reduce=None):
         super().__init__()
+        reduce = reduce or (tf.reduce_sum if BACKEND == "tensorflow" else ops.sum)
         self.table, self.reduce = self.add_weight(name="table", shape=(8, 1), initializer="zeros"), reduce
 
     def call(self, ids):
-        return self.reduce(tf.gather(tf.convert_to_tensor(self.table), ids), axis=1)
+        take = tf.gather if BACKEND == "tensorflow" else ops.take  # only the first takes ragged ids
+        return self.reduce(take(ops.convert_to_tensor(self.table), ids, axis=0), axis=1)
 
 
 class Layers(keras.Model):
@@ -56,6 +59,7 @@ def test_the_loss_predictions_and_exports_have_no_padding_in_them(reduce, tmp_pa
 
 
 @pytest.mark.slow
+@only_on("tensorflow")
 def test_a_step_leaves_row_0_alone_also_beside_a_client_with_one_array():
     fed = federated(Bag())
     fed.fit([(np.array([[1, 2]]), Y[1:2]), ([np.array([1]), np.array([2, 3, 4])], Y[1:3])], verbose=0)
@@ -72,8 +76,19 @@ def test_masks_and_recurrent_layers_keep_their_padding(kind):
     lists = [ids for ids in LISTS if len(ids)]
     fed.build([(lists, Y[:5])])
     loss = fed.evaluate([(lists, Y[:5])], verbose=0)["loss"]
-    assert loss == pytest.approx(np.mean((fed.model(keras.utils.pad_sequences(lists, padding="post")) - Y[:5]) ** 2))
+    predicted = fed.model.predict(keras.utils.pad_sequences(lists, padding="post"), verbose=0)
+    assert loss == pytest.approx(np.mean((predicted - Y[:5]) ** 2))
     assert fed._server.signature.specs["input x"].kind == "dense"
+
+
+@only_on("jax", "torch")
+@pytest.mark.parametrize("rows", [8, 2**22 + 1])
+def test_without_ragged_tensors_padding_that_counts_is_refused_although_a_table_of_zeros_hides_it(rows):
+    model = Layers(
+        keras.layers.Embedding(rows, 1, embeddings_initializer="zeros"), keras.layers.GlobalAveragePooling1D()
+    )
+    with pytest.raises(kf.errors.ModelError, match=r"input x would be padded with 0.*mask_zero=True, or pad"):
+        federated(model).fit([(LISTS, Y)], verbose=0)
 
 
 def test_padding_that_the_user_chose_stays():
@@ -86,7 +101,7 @@ def test_padding_that_the_user_chose_stays():
 def test_a_loss_that_needs_the_padded_tensor_gets_it_only_if_that_is_asked_for():
     class Penalized(Bag):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-            return tf.reduce_mean((y - y_pred) ** 2) + tf.cast(tf.reduce_sum(x[:, 0]), "float32")
+            return ops.mean((y - y_pred) ** 2) + ops.cast(ops.sum(x[:, 0]), "float32")
 
     fed = federated(Penalized())
     with pytest.raises(kf.errors.ModelError, match=r"input x would be padded with 0.*on the batch.*pad_value=0"):

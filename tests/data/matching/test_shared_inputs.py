@@ -8,10 +8,16 @@ import pytest
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentTypeError, DataError
+from keras_fed.keras_internals import ops
+from tests.data.forms import Listed, dataset
 from tests.engines.http.stores import serving
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, only_on, tf
 
 ITEMS = 500
+
+
+def log_softmax(logits):
+    return (tf.nn if BACKEND == "tensorflow" else ops).log_softmax(logits)
 
 
 class Retrieval(keras.Model):
@@ -23,13 +29,13 @@ class Retrieval(keras.Model):
 
     def call(self, x):
         user = self.users(x["user"])
-        positive = tf.reduce_sum(user * self.items(x["positive"]), 1, keepdims=True)
-        return 20 * tf.concat([positive, tf.matmul(user, self.items(x["negatives"]), transpose_b=True)], 1)
+        positive = ops.sum(user * self.items(x["positive"]), 1, keepdims=True)
+        return 20 * ops.concatenate([positive, ops.sum(user[:, None] * self.items(x["negatives"]), 2)], 1)
 
 
 class Unlabelled(Retrieval):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-        return -tf.reduce_mean(tf.nn.log_softmax(y_pred)[:, 0])
+        return -ops.mean(log_softmax(y_pred)[:, 0])
 
 
 def batch(size, negatives, seed):
@@ -40,23 +46,6 @@ def batch(size, negatives, seed):
 
 # In the first batch, there are as many negatives as examples by chance.
 BATCHES = {"a": [batch(4, 4, 0), batch(4, 50, 1), batch(1, 50, 2)], "b": [batch(3, 50, 3)]}
-
-
-class Listed(keras.utils.Sequence):
-    def __init__(self, batches):
-        super().__init__()
-        self.batches = batches
-
-    def __len__(self):
-        return len(self.batches)
-
-    def __getitem__(self, index):
-        return self.batches[index]
-
-
-def dataset(batches):
-    spec = tf.nest.map_structure(lambda _: tf.TensorSpec([None], tf.int64), batches[0])
-    return tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=spec)
 
 
 def collated():
@@ -76,19 +65,20 @@ def make(kind=Retrieval, **compile_with):
 
 def by_hand():
     """The weights after one round, and the mean loss over examples."""
-    model = make()
-    start, total, losses = [w.numpy() for w in model.weights[:2]], [0, 0], 0
+    start, total, losses = [np.float64(w) for w in make().get_weights()], [0, 0], 0
     for batches in BATCHES.values():
-        for weight, value in zip(model.weights, start, strict=False):
-            weight.assign(value)
+        users, items = (value.copy() for value in start)
         for x, y in batches:
-            with tf.GradientTape() as tape:
-                loss = -tf.reduce_mean(tf.nn.log_softmax(model(x))[:, 0])
-            for weight, gradient in zip(model.weights, tape.gradient(loss, model.weights[:2]), strict=False):
-                weight.assign_sub(0.1 * tf.convert_to_tensor(gradient))
-            losses += float(loss) * len(y)
+            chosen = np.column_stack([x["positive"], np.tile(x["negatives"], (len(y), 1))])
+            user, item = users[x["user"]][:, None], items[chosen]
+            scores = np.exp(20 * (user * item).sum(2))
+            chances = scores / scores.sum(1, keepdims=True)
+            losses -= np.log(chances[:, 0]).sum()
+            step = -0.1 * 20 * (chances - np.eye(chosen.shape[1])[0])[..., None] / len(y)
+            np.add.at(users, x["user"], (step * item).sum(1))
+            np.add.at(items, chosen, step * user)
         count = sum(len(y) for _, y in batches)
-        total = [t + w.numpy() * count / 12 for t, w in zip(total, model.weights, strict=False)]
+        total = [t + w * count / 12 for t, w in zip(total, (users, items), strict=True)]
     return total, losses / 12
 
 
@@ -148,6 +138,7 @@ def test_describe_and_split_count_examples_and_keep_shared_inputs_whole():
 
 
 @pytest.mark.slow
+@only_on("tensorflow")
 def test_a_run_with_shared_inputs_loads_and_exports(tmp_path):
     fed = kf.FederatedModel.from_keras(make())
     fed.fit(FORMS["pydataset"](), verbose=0)
