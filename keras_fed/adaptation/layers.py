@@ -11,10 +11,18 @@ import keras
 import numpy as np
 
 from keras_fed import backends, keras_internals
+from keras_fed.backends.probes_contract import LayerInputs
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import ModelError, gist
 from keras_fed.keras_internals import preprocessing
-from keras_fed.keras_internals.preprocessing import LOOKUPS, adaptable, feature_spaces, is_adapted, is_fixed
+from keras_fed.keras_internals.preprocessing import (
+    LOOKUPS,
+    WRITTEN_IN_TENSORFLOW,
+    adaptable,
+    feature_spaces,
+    is_adapted,
+    is_fixed,
+)
 
 Learnt = dict[str, Any]  # one layer's vocabulary, moments or boundaries, as JSON data
 
@@ -161,12 +169,32 @@ def check_adapted(model: keras.Model, signature: Signature) -> None:
     if any(isinstance(layer, keras.layers.Normalization) and not layer.built for layer in adaptable(model)):
         # This builds it. If the step did that, the layer would keep tensors that belong to the step's trace.
         backends.active().probes.trace_layers(model, signature)
+    _check_backend(model, signature)
     found = _called(model, signature, _unusable(model))
     for space in feature_spaces(model):
         if not preprocessing.is_complete(space):
             found += [layer for layer in adaptable(space) if not is_adapted(layer) and layer not in found]
     if found:
         raise unadapted_error(found)
+
+
+def _check_backend(model: keras.Model, signature: Signature) -> None:
+    """Raises if a model on JAX calls a layer that computes in TensorFlow. Keras cannot train that either."""
+    found = [layer for layer in keras_internals.layers(model) if isinstance(layer, WRITTEN_IN_TENSORFLOW)]
+    if found and keras.backend.backend() == "jax":
+        refuse_on_jax(found, backends.active().probes.trace_layers(model, signature))
+
+
+def refuse_on_jax(candidates: Sequence[Any], traced: LayerInputs) -> None:
+    """Raises if the backend is JAX, and one of these layers is called in the trace and computes in TensorFlow."""
+    found = [layer for layer in candidates if isinstance(layer, WRITTEN_IN_TENSORFLOW)]
+    found = [layer for layer in found if traced.calls_of([layer]) or layer in traced.hidden]
+    if found and keras.backend.backend() == "jax":
+        raise ModelError(
+            f"{_listed(found)} TensorFlow's ops inside, which Keras cannot train through on the jax backend. Take such "
+            "layers out of the model and apply them to the data in clients.map, after kf.adapt(layer, clients, "
+            "column=...) if they need it. Or set KERAS_BACKEND=tensorflow."
+        )
 
 
 def unadapted_error(found: list[Any]) -> ModelError:

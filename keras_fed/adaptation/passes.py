@@ -65,6 +65,7 @@ class Adaptation:
         while True:
             layers.complete_spaces(model, [])
             traced = backends.active().probes.trace_layers(model, signature)
+            layers.refuse_on_jax(keras_internals.layers(model), traced)
             self._check(traced)
             if not (ready := self._ready(traced)):
                 break

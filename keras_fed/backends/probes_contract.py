@@ -18,6 +18,9 @@ from keras_fed.keras_internals.preprocessing import LayerBatch
 Read = Any  # a tensor of row numbers
 Lookup = Any  # a hash table from words to numbers
 
+NO_ROW = -(2**30)  # what an id gets from a constant list of rows that is too short for it
+_MAX_ID_WIDTH = 8  # values per example, above which a column is taken for a sequence
+
 
 class Probes(Protocol):
     """Answers questions about a model's forward pass, without training it."""
@@ -122,6 +125,22 @@ class IdReads(Protocol):
 
     def word_rows(self, position: int, lookup: Lookup, words: np.ndarray) -> WordRows:
         """Returns the rows of one weight that these words of a lookup lead to. Words in sequences get none."""
+        specs, found = self.signature.specs, [WordRows(words[:0], np.zeros(0, np.int64), np.zeros(0, np.int64))]
+        reads = [ids for ids in self.reads.get(position, ()) if lookup in self.lookups([ids])]
+        columns = self.columns(reads)
+        if reads and len(words) and all(math.prod(example_shape(specs[name])) <= _MAX_ID_WIDTH for name in columns):
+            given = {
+                name: words
+                for name in self.columns_of(lookup)
+                if (specs[name].dtype == STRING) == words.dtype.hasobject
+            }
+            batch = {name: made_up_column(specs[name], given.get(name, np.zeros(len(words), int))) for name in columns}
+            pairs = zip(self.rows(reads, batch), self.rows(reads, batch, highest={lookup: -1}), strict=True)
+            for own, unknown in pairs:
+                if own is not None and unknown is not None and len(own) == len(unknown) and len(own) % len(words) == 0:
+                    at = np.flatnonzero(own != unknown)
+                    found.append(WordRows(words[at // (len(own) // len(words))], own[at], unknown[at]))
+        return WordRows(*map(np.concatenate, zip(*found, strict=True)))
 
 
 class LayerCall(Protocol):
@@ -176,3 +195,16 @@ def made_up_column(spec: ColumnSpec, values: np.ndarray) -> np.ndarray:
     if spec.kind == "sparse" and spec.shape and spec.shape[-1]:
         return np.stack([entries[:, 0] % spec.shape[-1], entries[:, 1]], axis=1)
     return entries.astype(spec.dtype) if spec.kind != "sparse" else entries
+
+
+def made_up_arrays(spec: ColumnSpec, values: np.ndarray) -> list[np.ndarray]:
+    """Returns the arrays that make up a batch of made-up examples of a column."""
+    count = len(values)
+    if spec.kind == "sparse":
+        indices = np.zeros((count, 1 + len(spec.shape)), np.int64)
+        if spec.dtype != STRING and spec.shape[-1]:
+            indices[:, -1] = values[:, 0]
+        indices[:, 0] = np.arange(count)
+        return [indices, values[:, 1].astype(spec.dtype), np.array([count, *(size or 1 for size in spec.shape)])]
+    lengths = [np.full(math.prod(values.shape[: i + 1]), values.shape[i + 1]) for i in range(spec.ragged_rank)]
+    return [*lengths, values.reshape(-1, *values.shape[1 + spec.ragged_rank :])]

@@ -18,6 +18,7 @@ if not KERAS3:
 
 LOOKUPS = keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization
 KINDS = *LOOKUPS, keras.layers.Normalization, keras.layers.Discretization
+WRITTEN_IN_TENSORFLOW = *LOOKUPS, keras.layers.Hashing, keras.layers.HashedCrossing  # on every backend
 
 
 class SparseBatch(NamedTuple):
@@ -249,6 +250,30 @@ def building_late(layer: Any, has_layers: bool, around: Callable[[], Any]) -> It
         changes["_build_graph_network_for_inferred_shape"] = nothing
     with attributes(layer, **changes):
         yield
+
+
+@contextlib.contextmanager
+def creating_variables() -> Iterator[None]:
+    """Returns a scope in which Keras 3 gives new variables their values at once, even while it infers shapes."""
+    from keras.src.backend.common import global_state
+
+    before = {name: global_state.get_global_attribute(name) for name in ("stateless_scope", "symbolic_scope")}
+    if global_state.get_global_attribute("torch_device") == "meta":
+        before["torch_device"] = "meta"
+    for name in before:
+        global_state.set_global_attribute(name, None)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            global_state.set_global_attribute(name, value)
+
+
+def own_loss(model: keras.Model, batch: Any, training: bool) -> Any:
+    """Calls a Keras 3 model and its `compute_loss`, but not its regularizers, which would pass over whole tables."""
+    x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+    with attributes(model, _get_regularization_losses=list):
+        return model._compute_loss(x, y, model(x, training=training), weight, training=training)
 
 
 def converted(call: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,22 +11,19 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
-from keras_fed.backends.probes_contract import Vocabulary, WordRows, example_shape, made_up_column
+from keras_fed.backends.probes_contract import NO_ROW, IdReads, Vocabulary, made_up_arrays
 from keras_fed.backends.tensorflow import batches, tf_internals
 from keras_fed.backends.tensorflow.sparsity.row_analysis import SEGMENT_READS, SPARSE_MATMUL
 from keras_fed.backends.tensorflow.tracing import control_flow, trace
 from keras_fed.backends.tensorflow.tracing.graph import LOOKUPS, READS, Graph, Node, Override, Value, is_row_gather
 from keras_fed.data.batches import sample_batches
 from keras_fed.data.batches.signature import Signature
-from keras_fed.data.columns import STRING, ColumnSpec
 from keras_fed.plumbing.muting import muted
 
 _FIND = "LookupTableFindV2"
 _ENCODERS = {"OneHot": 0, "DenseBincount": 0, "SparseBincount": 1, "RaggedBincount": 1}  # the input that has the ids
 _DRAWS = {f"{kind}RandomUniform{of}{v}" for kind in ("", "Stateless") for of in ("", "Int") for v in ("", "V2")}
 _SPLITS = ("StringSplit", "UnicodeDecode")
-_NO_ROW = -(2**30)
-_MAX_ID_WIDTH = 8  # values per example, above which a column is taken for a sequence
 
 
 def trace_ids(
@@ -40,7 +36,7 @@ def trace_ids(
         return None
 
 
-class GraphIdReads:
+class GraphIdReads(IdReads):
     """The contract's `IdReads`, on a traced graph. A read is a tensor of it, and a lookup is a table's handle."""
 
     def __init__(self, model: keras.Model, signature: Signature, weights: Sequence[Any], training: bool) -> None:
@@ -140,7 +136,7 @@ class GraphIdReads:
             feeds = dict(self.captured)
             for name, values in batch.items():
                 inputs = [value for value, column in self._columns.items() if column == name]
-                parts = _parts(self.signature.specs[name], values)
+                parts = made_up_arrays(self.signature.specs[name], values)
                 feeds |= {value: tf.constant(part, value.dtype) for value, part in zip(inputs, parts, strict=True)}
             return self.graph.emit(feeds, reads, overrides=overrides)
 
@@ -151,37 +147,6 @@ class GraphIdReads:
             if len(reads) == 1:
                 return [None]
             return [self.rows([ids], batch, highest=highest, fixed=fixed)[0] for ids in reads]
-
-    def word_rows(self, position: int, lookup: Value, words: np.ndarray) -> WordRows:
-        specs, found = self.signature.specs, [WordRows(words[:0], np.zeros(0, np.int64), np.zeros(0, np.int64))]
-        reads = [ids for ids in self.reads.get(position, ()) if lookup in self.lookups([ids])]
-        columns = self.columns(reads)
-        if reads and len(words) and all(math.prod(example_shape(specs[name])) <= _MAX_ID_WIDTH for name in columns):
-            given = {
-                name: words
-                for name in self.columns_of(lookup)
-                if (specs[name].dtype == STRING) == words.dtype.hasobject
-            }
-            batch = {name: made_up_column(specs[name], given.get(name, np.zeros(len(words), int))) for name in columns}
-            pairs = zip(self.rows(reads, batch), self.rows(reads, batch, highest={lookup: -1}), strict=True)
-            for own, unknown in pairs:
-                if own is not None and unknown is not None and len(own) == len(unknown) and len(own) % len(words) == 0:
-                    at = np.flatnonzero(own != unknown)
-                    found.append(WordRows(words[at // (len(own) // len(words))], own[at], unknown[at]))
-        return WordRows(*map(np.concatenate, zip(*found, strict=True)))
-
-
-def _parts(spec: ColumnSpec, values: np.ndarray) -> list[np.ndarray]:
-    """Returns the arrays that the graph takes for made-up examples of a column."""
-    count = len(values)
-    if spec.kind == "sparse":
-        indices = np.zeros((count, 1 + len(spec.shape)), np.int64)
-        if spec.dtype != STRING and spec.shape[-1]:
-            indices[:, -1] = values[:, 0]
-        indices[:, 0] = np.arange(count)
-        return [indices, values[:, 1].astype(spec.dtype), np.array([count, *(size or 1 for size in spec.shape)])]
-    lengths = [np.full(math.prod(values.shape[: i + 1]), values.shape[i + 1]) for i in range(spec.ragged_rank)]
-    return [*lengths, values.reshape(-1, *values.shape[1 + spec.ragged_rank :])]
 
 
 def _finds(lookup: Value) -> list[Node]:
@@ -212,7 +177,7 @@ def _stand_in(node: Node) -> Override | None:
 
 def _gather_within(listed: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
     within = tf.clip_by_value(ids, 0, listed.shape[0] - 1)
-    return tf.where(tf.equal(ids, within), tf.gather(listed, within), tf.constant(_NO_ROW, listed.dtype))
+    return tf.where(tf.equal(ids, within), tf.gather(listed, within), tf.constant(NO_ROW, listed.dtype))
 
 
 def _trace_call(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Value, tf.Tensor]]:

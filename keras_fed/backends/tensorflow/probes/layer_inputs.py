@@ -1,14 +1,10 @@
-"""Traces a model to find what its preprocessing layers get, and which of them feed others.
-
-Layers that have not been adapted cannot be called, so during the trace they give placeholder results.
-"""
+"""Traces a model to find what its preprocessing layers get, and which of them feed others."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -16,6 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
+from keras_fed.backends.common.probes import placeholders
+from keras_fed.backends.common.probes.placeholders import RecordedCall, Recording, Stop
 from keras_fed.backends.tensorflow import batches, tf_internals
 from keras_fed.backends.tensorflow.tracing.graph import Graph, Value
 from keras_fed.data.batches.signature import Signature
@@ -113,7 +111,7 @@ def trace_layers(model: keras.Model, signature: Signature) -> GraphLayerInputs:
 
 def _trace(model: keras.Model, signature: Signature) -> GraphLayerInputs:
     own_step = any(keras_internals.overrides(model, name) for name in ("test_step", "compute_loss"))
-    seen: list[_RecordedCall] = []
+    seen: list[RecordedCall] = []
     errors: list[Exception] = []
 
     def forward(*parts: tf.Tensor) -> None:
@@ -127,14 +125,14 @@ def _trace(model: keras.Model, signature: Signature) -> GraphLayerInputs:
         for noted in (*recording, errors):  # a function that makes variables is traced twice
             noted.clear()
         try:
-            with contextlib.suppress(_Stop):
+            with contextlib.suppress(Stop):
                 preprocessing.converted(forward)(*parts)
         except Error:
             raise
         except Exception as error:
             errors.append(error)
         graph = tf.compat.v1.get_default_graph()
-        seen[:] = [call for call in recording.calls if call.graph is graph and tf.is_tensor(call.input)]
+        seen[:] = [call for call in recording.calls if call.trace is graph and tf.is_tensor(call.input)]
         outputs = [[*_parts(call.input), _values(call.input), *_output(call)] for call in seen]
         return [tensor for tensors in outputs for tensor in tensors]
 
@@ -174,115 +172,10 @@ def _values(tensor: Any) -> tf.Tensor:
     return tensor.values if isinstance(tensor, tf.SparseTensor) else tensor
 
 
-def _output(call: _RecordedCall) -> list[tf.Tensor]:
+def _output(call: RecordedCall) -> list[tf.Tensor]:
     return [_values(call.output)] if tf.is_tensor(call.output) else []
 
 
-class _Stop(BaseException):
-    """Ends a call that can go no further until a layer is adapted. Keras would rewrite or swallow an `Exception`."""
-
-
-@dataclasses.dataclass
-class _RecordedCall:
-    """One call of a layer, as it was seen during tracing. It has no output if it failed."""
-
-    layer: Any
-    graph: tf.Graph
-    input: Any
-    output: Any = None
-
-
-class _Recording(NamedTuple):
-    """The calls of a model's adaptable layers and embeddings.
-
-    Attributes:
-        blocking: The unadapted layers that were called, and whose vocabulary decides the shape of later weights.
-    """
-
-    calls: list[_RecordedCall]
-    blocking: list[Any]
-
-
-@contextlib.contextmanager
-def standing_in(model: keras.Model, whole_step: bool = False) -> Iterator[_Recording]:
-    """Returns a scope in which unadapted layers give placeholder results, and the calls of layers are recorded.
-
-    No weight is built whose shape could depend on a placeholder. A call of the model that reaches such a weight returns
-    early, or with `whole_step` raises `_Stop`.
-    """
-    recording, building = _Recording([], []), list[Any]()
-
-    @contextlib.contextmanager
-    def build(layer: Any) -> Iterator[None]:
-        if recording.blocking and not isinstance(layer, (*preprocessing.LOOKUPS, keras.layers.Discretization)):
-            raise _Stop
-        building.append(layer)
-        try:
-            with tf.init_scope():
-                yield
-        finally:
-            building.pop()
-
-    def record(layer: Any, blocks: bool, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        noted = _RecordedCall(layer, tf.compat.v1.get_default_graph(), inputs)
-        if not building:
-            recording.calls.append(noted)
-        if blocks:
-            recording.blocking.append(layer)
-        noted.output = call(inputs, *args, **kwargs)
-        return noted.output
-
-    def stop_at(space: keras.utils.FeatureSpace, *_: Any) -> None:
-        recording.blocking.extend(preprocessing.adaptable(space))
-        raise _Stop
-
-    def return_early(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        recording.blocking.clear()
-        try:
-            return call(*args, **kwargs)
-        except _Stop:
-            return tf.zeros(())
-        except Exception:
-            if not recording.blocking:  # otherwise a placeholder's shape may be the cause
-                raise
-            return tf.zeros(())
-
-    with contextlib.ExitStack() as stack:
-        for layer in keras_internals.layers(model):
-            if isinstance(layer, keras.utils.FeatureSpace):
-                if not preprocessing.is_complete(layer):
-                    stack.enter_context(preprocessing.until_encoding(layer, _plain(stop_at, layer)))
-            elif not layer.built:
-                has_layers = len(keras_internals.layers(layer)) > 1 and not isinstance(layer, preprocessing.KINDS)
-                stack.enter_context(preprocessing.building_late(layer, has_layers, functools.partial(build, layer)))
-            if isinstance(layer, keras.layers.Embedding):
-                stack.enter_context(keras_internals.attributes(layer, call=_plain(record, layer, False, layer.call)))
-        for layer in preprocessing.adaptable(model):
-            is_open = not preprocessing.is_adapted(layer)
-            if is_open:
-                stack.enter_context(_placeholder(layer))
-            blocks = is_open and preprocessing.width_is_open(layer)
-            stack.enter_context(keras_internals.attributes(layer, call=_plain(record, layer, blocks, layer.call)))
-        if not whole_step:
-            stack.enter_context(
-                keras_internals.attributes(model, call=_plain(return_early, preprocessing.converted(model.call)))
-            )
-        yield recording
-
-
-def _placeholder(layer: Any) -> contextlib.AbstractContextManager[Any]:
-    """Returns a scope in which this unadapted layer can be called."""
-    if isinstance(layer, keras.layers.Normalization):
-        return preprocessing.uncast(layer)
-    if isinstance(layer, keras.layers.Discretization):
-        return keras_internals.attributes(layer, bin_boundaries=[float(i) for i in range(layer.num_bins - 1)])
-    return preprocessing.any_vocabulary(preprocessing.lookup_of(layer))
-
-
-def _plain(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
-    """Returns `functools.partial(function, *first)` as a plain function that AutoGraph leaves alone."""
-
-    def bound(*args: Any, **kwargs: Any) -> Any:
-        return function(*first, *args, **kwargs)
-
-    return preprocessing.unconverted(bound)
+def standing_in(model: keras.Model, whole_step: bool = False) -> contextlib.AbstractContextManager[Recording]:
+    """Returns a scope in which unadapted layers give placeholder results, and the calls of layers are recorded."""
+    return placeholders.standing_in(model, tf.init_scope, tf.compat.v1.get_default_graph, whole_step)

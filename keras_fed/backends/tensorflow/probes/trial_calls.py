@@ -12,14 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
+from keras_fed.backends.common.probes.trial_calls import LARGE, weight_scale
 from keras_fed.backends.tensorflow import batches
 from keras_fed.backends.tensorflow.tracing import trace
 from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Override, Value, is_row_gather
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import Error
 from keras_fed.plumbing.muting import muted
-
-_LARGE = 2**22  # a weight with more elements keeps its real values, unless it is read by rows
 
 
 def can_trace_step(model: keras.Model, signature: Signature, training: bool) -> bool:
@@ -108,7 +107,7 @@ def _made_up(node: Node) -> Override | None:
         ids = node.inputs[1]
         if output.shape is not None and ids.shape is not None:
             return Override([ids], functools.partial(_rows, output.shape[len(ids.shape) :], output.dtype))
-    if node.type == "ReadVariableOp" and output.is_static() and math.prod(_sizes(output)) <= _LARGE:
+    if node.type == "ReadVariableOp" and output.is_static() and math.prod(_sizes(output)) <= LARGE:
         return Override([], _weight(output))
     return None
 
@@ -127,5 +126,5 @@ def _rows(shape: tuple[Any, ...], dtype: tf.DType, ids: tf.Tensor) -> tf.Tensor:
 def _weight(like: Value) -> Callable[[], tf.Tensor]:
     """Returns a function that makes up a weight: positive, so that no ReLU hides it, and too small to saturate."""
     shape = _sizes(like)
-    scale = 1 / max(math.prod(shape[:-1]), 1) if len(shape) > 1 else 0.2
+    scale = weight_scale(shape)
     return lambda: tf.cast(scale * tf.random.stateless_uniform(shape, [0, 0], 0.1, 1.0), like.dtype)
