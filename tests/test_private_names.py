@@ -237,6 +237,7 @@ MEMBERS = [
     (ON_TENSORFLOW, "tensorflow.python.eager.context", "anonymous_name context eager_mode"),
     (ON_TENSORFLOW, "tensorflow.python.ops.control_flow_util_v2", "get_func_graph"),
     (ON_TENSORFLOW, "tensorflow.python.ops.parallel_for.control_flow_ops", "pfor"),
+    (ON_TENSORFLOW, "tensorflow.python.ops.parallel_for.pfor", "PForConfig.reduce_concat"),
     (ON_TENSORFLOW, "tensorflow.python.saved_model.save_context", "in_save_context save_context"),
     (ON_TENSORFLOW, "tensorflow.python.trackable.data_structures", "_DictWrapper _TupleWrapper"),
 ]

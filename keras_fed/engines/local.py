@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import heapq
 import itertools
 import math
@@ -184,9 +185,10 @@ class LocalRunner:
         """Divides the clients into calls. Also returns the number of threads that make them."""
         room = self._threads if self._devices else _REPLICA_BYTES // (trainer.dense_bytes or 1)
         threads = max(1, min(self._threads, room)) if trainer.loop.threads else 1
-        divide = _calls_of_stacks if trainer.loop.stacks else _calls
+        on_device = trainer.loop.budget is not None
+        divide = functools.partial(_calls_of_stacks, even=on_device) if trainer.loop.stacks else _calls
         call_bytes = max(_CALL_BYTES, _TABLE_BYTES * min(len(trainer.plan.tables), 256))
-        call_bytes = call_bytes if trainer.loop.budget is None else _DEVICE_CALL_BYTES
+        call_bytes = _DEVICE_CALL_BYTES if on_device else call_bytes
         return divide(group, threads, trainer.memory(group) / call_bytes), threads
 
 
@@ -278,13 +280,20 @@ def _calls(group: Sequence[ClientBatches], threads: int, fewest: float) -> list[
     return [members for _, _, members in sorted(calls, reverse=True)]
 
 
-def _calls_of_stacks(group: Sequence[ClientBatches], threads: int, fewest: float) -> list[list[ClientBatches]]:
-    """Cuts the clients, in the order of their batch sizes, into calls of equal cost: the `fewest` that fit."""
+def _calls_of_stacks(
+    group: Sequence[ClientBatches], threads: int, fewest: float, even: bool
+) -> list[list[ClientBatches]]:
+    """Cuts the clients, in the order of their batch sizes, into calls of equal cost: the `fewest` that fit.
+
+    With `even`, a stack's own cost is shared among its clients, so that even a single stack is cut into equal parts.
+    """
     ordered = sorted(group, key=operator.attrgetter("sizes"))
     sizes = [client_batches.sizes for client_batches in ordered]
-    first_of_stack = np.array([True, *map(operator.ne, sizes[1:], sizes)])
+    share = np.array([True, *map(operator.ne, sizes[1:], sizes)])  # the first client of a stack bears its cost
+    if even:
+        share = 1 / np.bincount(stack := share.cumsum())[stack]
     steps, examples = np.array([*map(len, sizes)]), np.array([*map(sum, sizes)])
-    costs = np.cumsum(examples + steps * (_CLIENT_COST + _STACK_COST * first_of_stack))
+    costs = np.cumsum(examples + steps * (_CLIENT_COST + _STACK_COST * share))
     count = threads * math.ceil(max(fewest / threads, 1))
     cuts = np.searchsorted(costs, costs[-1] * np.arange(count + 1) / count, side="right").tolist()
     return [ordered[start:end] for start, end in itertools.pairwise([*cuts[:-1], len(ordered)]) if start < end]

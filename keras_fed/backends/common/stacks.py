@@ -1,6 +1,7 @@
 """Groups clients that have the same batch sizes into *stacks*, which take each step together.
 
-Nothing is padded, so BatchNorm and summed losses stay exact. This pays off for very many, very small clients.
+Nothing is padded, so BatchNorm and summed losses stay exact. This pays off for very many, very small clients on a
+CPU, and for almost any on an accelerator.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from keras_fed.data.columns import PackedTensor, starts_of
 
 _MIN_CLIENTS = 64  # with fewer, a round is short anyway
 _MIN_DEPTH = 6  # clients in an average step. A step of a stack costs about as much as three of one client
+_MIN_DEPTH_ON_DEVICE = 4  # clients in an average stack, below which XLA on one client at a time is likely to be faster
 _STACK_BYTES = 2**26  # the most that one step of a stack may compute
 
 
@@ -36,17 +38,25 @@ def is_worthwhile(group: Sequence[ClientBatches], xla_size: int | None, example_
     steps = {sizes: len(sizes) - sizes.count(0) for sizes in depths}
     without_xla = sum(depth * (steps[sizes] - sizes.count(xla_size)) for sizes, depth in depths.items())
     all_steps = sum(depth * steps[sizes] for sizes, depth in depths.items())
-    stacked = sum(steps[sizes] * math.ceil(depth / _room(sizes, example_bytes)) for sizes, depth in depths.items())
+    stacked = sum(steps[sizes] * math.ceil(depth / room(sizes, example_bytes)) for sizes, depth in depths.items())
     return without_xla >= _MIN_DEPTH * stacked and 2 * without_xla > all_steps
 
 
-def _room(sizes: tuple[int, ...], example_bytes: float) -> int:
-    """Returns how many clients with batches of these sizes fit into one stack."""
+def is_worthwhile_on_device(group: Sequence[ClientBatches], has_xla: bool) -> bool:
+    """Does `is_worthwhile` for an accelerator, which one client's step seldom fills."""
+    return len(group) >= (_MIN_DEPTH_ON_DEVICE if has_xla else 1) * len({batches.sizes for batches in group})
+
+
+def room(sizes: tuple[int, ...], example_bytes: float) -> int:
+    """Returns how many clients with batches of these sizes fit into one stack on a CPU."""
     return max(int(_STACK_BYTES / (max(sizes) * example_bytes)), 1)
 
 
 class Stacks:
     """The stacks of one call. Each is a run of neighbouring clients that have the same batch sizes.
+
+    Args:
+        depth: Takes the batch sizes and the length of a run, and returns the most clients that one of its stacks has.
 
     Attributes:
         clients: The first client of each stack, and the end.
@@ -55,15 +65,15 @@ class Stacks:
         epochs: Per stack and epoch, its first step and the end.
     """
 
-    def __init__(self, batches: PackedBatches, example_bytes: float) -> None:
+    def __init__(self, batches: PackedBatches, depth: Callable[[tuple[int, ...], int], int]) -> None:
         runs = itertools.groupby(client_batches.sizes for client_batches in batches.group)
-        counts = [(len(list(alike)), _room(sizes, example_bytes)) for sizes, alike in runs]
-        self.depths = np.array([min(count - done, room) for count, room in counts for done in range(0, count, room)])
+        counts = [(count := len(list(alike)), depth(sizes, count)) for sizes, alike in runs]
+        self.depths = np.array([min(n - done, most) for n, most in counts for done in range(0, n, most)])
         self.clients, starts = starts_of(self.depths), batches.client_starts()
         firsts, steps = starts[self.clients[:-1]], np.diff(starts)[self.clients[:-1]]
         by_step = [
-            np.arange(first, first + depth * count).reshape(depth, count).T
-            for first, depth, count in zip(firsts.tolist(), self.depths.tolist(), steps.tolist(), strict=True)
+            np.arange(first, first + deep * n).reshape(deep, n).T
+            for first, deep, n in zip(firsts.tolist(), self.depths.tolist(), steps.tolist(), strict=True)
         ]
         self._order = np.concatenate(by_step, axis=None)
         self._leaders = np.concatenate([numbers[:, 0] for numbers in by_step])  # the first client's batch, by step

@@ -1,7 +1,8 @@
 """Supports models that were built under a `MirroredStrategy`. `variables_contract.Devices` describes the functions.
 
 Clients are independent, so the strategy's synchronous steps are of no use. It only says which devices there are.
-The first replica of each weight is the global one, and the others are brought into line with it.
+The first replica of each weight is the global one, and the others are brought into line with it. Without a
+strategy, clients are spread over all GPUs.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow import accelerators, tf_internals
 from keras_fed.errors import ModelError
 
 
@@ -31,8 +32,8 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
 
 
 def of(model: keras.Model) -> tuple[str, ...]:
-    strategy = strategy_of(model)
-    return () if strategy is None else tuple(strategy.extended.worker_devices)
+    strategy, used = strategy_of(model), accelerators.used_by(model)
+    return () if strategy is None and len(used) == 1 else used
 
 
 def scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
@@ -52,7 +53,7 @@ def first_copies() -> Iterator[None]:
 
 
 def has_accelerator() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
+    return bool(accelerators.names())
 
 
 def is_distributed(optimizer: Any) -> bool:

@@ -14,6 +14,7 @@ from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.tensorflow.loops import safe_ops, xla
 from keras_fed.backends.tensorflow.loops.client_variables import specs_of
 from keras_fed.backends.tensorflow.loops.step import LocalStep
+from keras_fed.backends.tensorflow.loops.summing import Summing
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas
 from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
 from keras_fed.core.update import Key
@@ -32,6 +33,7 @@ class Arguments:
     down: list[Any]  # per payload that the server sends
     states: list[Any]  # per dense local weight, then per payload that stays on the client; with an entry per client
     metric_start: list[Any]  # per metric variable
+    summing: list[Any]  # as `Summing.arguments` returns them
 
     def flat(self) -> list[Any]:
         return [item for field in vars(self).values() for item in (field if isinstance(field, list) else [field])]
@@ -73,13 +75,14 @@ class ClientGraph:
         private: Every variable that the graph writes to.
     """
 
-    def __init__(self, plan: ModelPlan, step: LocalStep, metrics: GraphMetricState) -> None:
+    def __init__(self, plan: ModelPlan, step: LocalStep, metrics: GraphMetricState, sums: bool = False) -> None:
         self._plan, self._step, self._metrics, self._plain = plan, step, metrics, step.fetches
         self._variables = variables = step.variables
         self._down, self._kept = plan.payloads_by("down"), plan.payloads_by("client")
         self.restarted = variables.restarted(metrics.variables) + variables.optimizer_state
         self.state_keys, self.ending_keys = [*variables.local, *self._kept], list(plan.payloads_by("up", "client"))
         local = [variables.of_weight(i) for i in variables.local]
+        self.summing = Summing(plan, variables.returned, sums)
         self.specs = Arguments(
             batches=feeds.argument_specs(step.specs),
             bounds=tf.TensorSpec((None, None, 3), tf.int64),
@@ -90,6 +93,7 @@ class ClientGraph:
             down=specs_of(self._down.values()),
             states=specs_of([*local, *self._kept.values()], None),
             metric_start=specs_of(metrics.variables),
+            summing=self.summing.specs,
         )
         self.private = [
             *self.restarted,
@@ -102,22 +106,37 @@ class ClientGraph:
         ]
 
     def all_clients(self, form: StepForm, flat: list[tf.Tensor]) -> list[tf.Tensor]:
-        """Runs the clients in turn. Returns their weights, then their payloads, then their metrics."""
+        """Runs the clients in turn. Returns their weights, their payloads, their metrics, and then any sums."""
         given, variables = self.specs.like(flat), self._variables
         count = tf.size(given.seeds, tf.int64)
         empty = []
         for i in variables.returned:
             variable = variables.of_weight(i)
             dtype = tf.as_dtype(self._plan.weights[i].dtype) if i in variables.transform.ending else variable.dtype
-            shape = variable.shape if i in variables.compact else (1, *variable.shape)
+            shape = (
+                variable.shape
+                if i in variables.compact
+                else (None if i in self.summing.positions else 1, *variable.shape)
+            )
             empty.append(replicas.collector(dtype, count, shape))
         for spec in map(self._plan.payloads.__getitem__, self.ending_keys):
             empty.append(replicas.collector(tf.as_dtype(spec.dtype), count, (1, *spec.shape)))
         empty.append(replicas.collector(tf.float64, count, (1, self._metrics.size)))
-        filled = replicas.repeat(
-            0, count, lambda i, out: replicas.collect(out, i, self._whole_client(form, self._client(given, i))), empty
-        )
-        return [array.concat() for array in filled]
+
+        def one_client(i: tf.Tensor, carried: list[Any]) -> list[Any]:
+            results = self._whole_client(form, self._client(given, i))
+            running, kept = self.summing.add(carried[1], results, self.before(given), given.summing, slice(i, i + 1))
+            return [replicas.collect(carried[0], i, kept), running]
+
+        filled, running = replicas.repeat(0, count, one_client, [empty, self.summing.zeros()])
+        return [*(array.concat() for array in filled), *running]
+
+    def before(self, given: Arguments) -> list[tf.Tensor | None]:
+        """Returns what each returned weight starts from, or None where the function returns the change itself."""
+        variables, start = self._variables, dict(zip(map(id, self.restarted), given.start, strict=True))
+        values = dict(zip([*variables.compact, *variables.local], [*given.rows, *given.states], strict=False))
+        values |= dict.fromkeys(variables.transform.ending)
+        return [values[i] if i in values else start[id(variables.of_weight(i))] for i in variables.returned]
 
     def begin_client(self, form: StepForm, flat: list[tf.Tensor]) -> list[tf.Tensor]:
         """Also takes a dynamic loss scale, if any. Returns the starting weights that the algorithm's `end` needs."""
@@ -136,7 +155,7 @@ class ClientGraph:
     def end_client(self, form: StepForm, flat: list[tf.Tensor]) -> list[tf.Tensor]:
         """Also takes the dynamic loss scale, the sums and the result of `begin_client`.
 
-        Returns what `all_clients` does. With a dynamic loss scale, the pair from `loss_scale.retry` comes first.
+        Returns what `all_clients` does, but no sums. With a dynamic loss scale, `loss_scale.retry` comes first.
         """
         (client, more), optimizer = self._only_client(flat), self._variables.optimizer
         self._variables.finish_training()

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from keras_fed.backends.common import bundled_tables, stacks
 from keras_fed.backends.common.bundled_tables import BundledTables
+from keras_fed.backends.common.device.sums import DeviceSums
 from keras_fed.backends.common.loops import loss_scale
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
@@ -23,6 +24,7 @@ from keras_fed.backends.tensorflow.loops.client_graph import Arguments, ClientGr
 from keras_fed.backends.tensorflow.loops.client_variables import current_values
 from keras_fed.backends.tensorflow.loops.stacked_loop import StackedLoop
 from keras_fed.backends.tensorflow.loops.step import LocalStep
+from keras_fed.backends.tensorflow.rewrites import stacked_forms
 from keras_fed.backends.tensorflow.tracing import feeds, replicas
 from keras_fed.backends.tensorflow.tracing.graph import Value
 from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
@@ -33,6 +35,7 @@ from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.errors import Error, ModelError, gist
 
 _KEPT_FUNCTIONS = 4  # traces that are kept for batch sizes other than the current one
+_COPIES = 5  # of its dense weights that a client in a stack may take: with its gradient, two slots and its change
 
 
 class CompiledLoop(Loop):
@@ -60,8 +63,10 @@ class CompiledLoop(Loop):
     ) -> None:
         self.plan, self.metrics, self._portable = plan, metrics, portable
         self._step = LocalStep(plan, plain_numbers, bundles.singles(plan) if portable else bundles.of(plan))
-        self._variables, self.graph = self._step.variables, ClientGraph(plan, self._step, metrics)
-        self.columns, self.specs = self._step.columns, self.graph.specs
+        self._on_device = devices.has_accelerator() and not portable
+        self._variables, self.graph = self._step.variables, ClientGraph(plan, self._step, metrics, self._on_device)
+        self.can_sum = bool(self.graph.summing.positions)
+        self.columns, self.specs, self.before = self._step.columns, self.graph.specs, self.graph.before
         self.compact, self.returned = list(self._variables.compact), self._variables.returned
         self.handles: dict[tuple[int, int], tf.Tensor] = {}
         self.one_thread, self.rounds_before_xla = False, 0
@@ -69,7 +74,7 @@ class CompiledLoop(Loop):
         self._functions: dict[tuple[str, StepForm], replicas.ReplicatedFunction] = {}
         self._tracing = threading.RLock()
         self._placement = devices.of(plan.model), [weight.variable for weight in plan.weights]
-        self._example_bytes = functools.cache(self._measure)
+        self._step_bytes = functools.cache(self._measure)
         self._batch_size, self.is_fast, self._waits = 1, False, False
         self._full_size: int | None = None
         jit_compile = plan.config.jit_compile
@@ -82,6 +87,8 @@ class CompiledLoop(Loop):
     def suited_to(self, group: Sequence[ClientBatches], batch_size: int) -> CompiledLoop | StackedLoop:
         """Returns this loop or its stacked form. The choice depends on the clients' batch sizes, never on timing."""
         xla_size = None if self._obstacle or batch_size == ALL else batch_size
+        if self._on_device:
+            return (stacks.is_worthwhile_on_device(group, bool(xla_size)) and self._stacked_on_device(group)) or self
         if not stacks.is_worthwhile(group, xla_size) or not self._can_stack:
             return self
         largest = max(map(max, {client_batches.sizes for client_batches in group}))
@@ -93,17 +100,33 @@ class CompiledLoop(Loop):
         self._stacked.example_bytes = example_bytes
         return self._stacked
 
+    def _stacked_on_device(self, group: Sequence[ClientBatches]) -> StackedLoop | None:
+        """Returns the stacked form, told how much memory these clients take, or None if there is none."""
+        size = max(2, 1 << (max(max(batches.sizes) for batches in group) - 1).bit_length())
+        if not self._can_stack or (one := self._step_bytes(1)) is None or (full := self._step_bytes(size)) is None:
+            return None
+        if self._stacked is None or self._stacked.has_failed:
+            return None
+        dense = sum(w.bytes for w in self.plan.weights if not w.sparse and (w.changes or w.local))
+        self._stacked.client_bytes = _COPIES * dense + one
+        self._stacked.example_bytes = max(full - one, 0) / (size - 1) + stacked_forms.patch_bytes(self._step.nodes())
+        return self._stacked
+
     @functools.cached_property
     def _can_stack(self) -> bool:
         is_possible = stacked_step.is_possible(self.plan, self._step.nodes())
         return is_possible and self.plan.config.jit_compile is not True and self._is_fixed(1)
 
-    def _measure(self, size: int) -> float | None:
+    def _example_bytes(self, size: int) -> float | None:
         """Returns the most bytes that a step computes per example, in batches up to `size`. None if that is unknown."""
+        full, alone = self._step_bytes(size), self._step_bytes(1)  # a single example bears all of the fixed cost
+        return None if full is None else max(full / size, alone or 1)
+
+    def _measure(self, size: int) -> int | None:
+        """Returns the bytes that a step computes from a batch of this size, or None if that is unknown."""
         try:
             specs = self._step.fixed_specs(size)
-            alone = size > 1 and self._example_bytes(1)  # a single example bears all of the fixed cost
-            return None if specs is None else max(self._step.activation_bytes(specs) / size, alone or 1)
+            return None if specs is None else self._step.activation_bytes(specs)
         except ValueError:
             return None
 
@@ -189,7 +212,7 @@ class CompiledLoop(Loop):
                         [*self.specs.flat(), *more_specs],
                         self.graph.private,
                         *self._placement,
-                        limits_threads=not (use_xla or self._portable),
+                        limits_threads=not (use_xla or self._portable or self._on_device),
                         handles=self.handles,
                     )
                 except (Error, MemoryError):
@@ -207,10 +230,15 @@ class CompiledLoop(Loop):
         tables: Mapping[Table, CompactTable],
         states: Mapping[Key, np.ndarray],
         replica: int,
+        factors: np.ndarray | None = None,
     ) -> LoopResults:
         joined = BundledTables(self._step.bundles, tables, batches.client_starts())
-        arguments = self.arguments(batches, joined.tables, states, self.is_fast)
-        return self.results(self.function(self.is_fast)(arguments.flat(), replica, self.one_thread), arguments, joined)
+        arguments = self.arguments(batches, joined.tables, states, self.is_fast, factors)
+        returned = self.function(self.is_fast)(arguments.flat(), replica, self.one_thread)
+        tensors, sums = self.graph.summing.split(returned, factors is not None)
+        return self.results(tensors, arguments, joined, sums)
+
+    run_summed = run
 
     def run_pieces(self, seed: int, pieces: Pieces, states: Mapping[Key, np.ndarray], replica: int) -> LoopResults:
         """Runs one client in several calls. Between them, its weights and its optimizer stay in the replica."""
@@ -238,23 +266,22 @@ class CompiledLoop(Loop):
                 return loop.results(outputs[2 * len(scales) :], arguments, joined)
             scales = [outputs[1]]
 
-    def results(self, tensors: Sequence[tf.Tensor], arguments: Arguments, joined: BundledTables) -> LoopResults:
+    def results(
+        self, tensors: Sequence[tf.Tensor], arguments: Arguments, joined: BundledTables, sums: DeviceSums | None = None
+    ) -> LoopResults:
         """Turns what the traced function has returned for these arguments into changes."""
         *outputs, state = map(tf_internals.view, tensors)
         changes = {
             i: after if start is None else difference(after, tf_internals.view(start))
             for i, after, start in zip(self.returned, outputs, self.before(arguments), strict=False)
+            if sums is None or i not in sums.totals
         }
         return LoopResults(
-            joined.split(changes), state, dict(zip(self.graph.ending_keys, outputs[len(self.returned) :], strict=True))
+            joined.split(changes),
+            state,
+            dict(zip(self.graph.ending_keys, outputs[len(self.returned) :], strict=True)),
+            sums,
         )
-
-    def before(self, given: Arguments) -> list[tf.Tensor | None]:
-        """Returns what each `returned` weight starts from, or None where the function returns the change itself."""
-        start = dict(zip(map(id, self.graph.restarted), given.start, strict=True))
-        values = dict(zip([*self.compact, *self._variables.local], [*given.rows, *given.states], strict=False))
-        values |= dict.fromkeys(self._variables.transform.ending)
-        return [values[i] if i in values else start[id(self._variables.of_weight(i))] for i in self.returned]
 
     def arguments(
         self,
@@ -262,6 +289,7 @@ class CompiledLoop(Loop):
         tables: Mapping[Table, CompactTable],
         states: Mapping[Key, np.ndarray],
         use_xla: bool,
+        factors: np.ndarray | None = None,
     ) -> Arguments:
         """Returns the function's arguments for these clients. `tables` has one table for each bundle."""
         step = self._step
@@ -287,6 +315,7 @@ class CompiledLoop(Loop):
             down=self._payloads,
             states=[tf_internals.tensor(states[key]) for key in self.graph.state_keys],
             metric_start=self._metric_start,
+            summing=self.graph.summing.arguments(len(batches.group), factors),
         )
 
     def _bounds(self, batches: PackedBatches) -> np.ndarray:

@@ -70,6 +70,14 @@ _UNDER_XLA: dict[str, slice] = {
     "MatrixBandPart": _REST,
 }
 _IN_STACKS = {**SMALL, "RandomUniform": _FIRST}  # Keras 2's dropout, which gets each client's own seed
+# On an accelerator, a stack also pays for large ops. A convolution must have a form in `rewrites/stacked_forms.py`.
+_IN_DEVICE_STACKS = {
+    **{
+        kind: layout for kind, layout in _UNDER_XLA.items() if not kind.startswith(("Conv3D", "Fused", "Mirror", "Var"))
+    },
+    **_IN_STACKS,
+    "Assert": _ALL,
+}
 
 
 def varying(graph: Graph) -> set[Value]:
@@ -85,12 +93,13 @@ def under_xla(node: Node, varying: set[Value]) -> bool:
     return node.type in _UNDER_XLA and varying.isdisjoint(node.inputs[_UNDER_XLA[node.type]])
 
 
-def in_stacks(node: Node, varying: set[Value]) -> bool:
-    if node.type not in _IN_STACKS or not varying.isdisjoint(node.inputs[_IN_STACKS[node.type]]):
+def in_stacks(node: Node, varying: set[Value], on_device: bool = False) -> bool:
+    listed = _IN_DEVICE_STACKS if on_device else _IN_STACKS
+    if node.type not in listed or not varying.isdisjoint(node.inputs[listed[node.type]]):
         return False
     if node.type == "Squeeze":  # without an axis, it would also take the axis of the clients from a stack of one
         return bool(node.attr("squeeze_dims"))
-    if node.type.startswith("BiasAdd"):
+    if node.type.startswith(("BiasAdd", "Depthwise", "MaxPool", "AvgPool")):
         return node.attr("data_format") == b"NHWC"
     if node.type.endswith(("Gather", "GatherV2")):
         return node.attr("batch_dims") >= 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
+from keras_fed.backends.common import stacks as stacking
 from keras_fed.backends.common.bundled_tables import BundledTables
+from keras_fed.backends.common.device.budget import StackBudget
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.common.stacks import Stacks
@@ -20,6 +23,7 @@ from keras_fed.backends.tensorflow.loops import bundles, stacked_step
 from keras_fed.backends.tensorflow.loops.client_variables import current_values, specs_of
 from keras_fed.backends.tensorflow.loops.stacked_step import State
 from keras_fed.backends.tensorflow.loops.step import LocalStep
+from keras_fed.backends.tensorflow.loops.summing import Summing
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas
 from keras_fed.backends.tensorflow.tracing.graph import Value
 from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
@@ -44,6 +48,7 @@ class _StackArguments:
     start: list[Any]  # per variable that every client starts from the same value
     local: list[Any]  # per dense local weight, with an entry per client
     metric_start: list[Any]
+    summing: list[Any]  # as `Summing.arguments` gives them
 
 
 class StackedLoop(Loop):
@@ -64,6 +69,10 @@ class StackedLoop(Loop):
         self._variables = variables = step.variables
         self.columns, self._single = step.columns, single
         self.example_bytes = 1.0  # that a step computes for each example
+        self.client_bytes = 0.0  # that it takes on an accelerator for each client, apart from those
+        on_device = devices.has_accelerator()
+        self._summing = Summing(plan, variables.returned, on_device)
+        self.can_sum, self.budget = bool(self._summing.positions), StackBudget() if on_device else None
         self.has_failed = False
         self.one_thread = False  # whether each op keeps to one thread, since all cores run clients
         self._restarted = variables.restarted(metrics.variables)
@@ -78,6 +87,7 @@ class StackedLoop(Loop):
             start=specs_of([*self._restarted, *variables.optimizer_state]),
             local=specs_of(map(variables.of_weight, variables.local), None),
             metric_start=specs_of(metrics.variables),
+            summing=self._summing.specs,
         )
         private = [*variables.compact.values(), *variables.stacked.values(), *variables.optimizer_state]
         private += [variable for variable, _ in variables.slots]
@@ -88,7 +98,7 @@ class StackedLoop(Loop):
                 private,
                 devices.of(plan.model),
                 [weight.variable for weight in plan.weights],
-                limits_threads=True,
+                limits_threads=not on_device,
             )
 
     def describe(self) -> str:
@@ -112,29 +122,43 @@ class StackedLoop(Loop):
         tables: Mapping[Table, CompactTable],
         states: Mapping[Key, np.ndarray],
         replica: int,
+        factors: np.ndarray | None = None,
     ) -> LoopResults:
         joined = BundledTables(self._step.bundles, tables, batches.client_starts())
-        given = self._arguments(batches, list(joined.tables.values()), states)
-        *outputs, metrics = map(
-            tf_internals.view, self._function(tf.nest.flatten(vars(given)), replica, self.one_thread)
-        )
-        start = dict(zip(map(id, self._restarted), given.start, strict=False))
-        before = dict(zip([*self._variables.compact, *self._variables.local], [*given.rows, *given.local], strict=True))
+        given = self._arguments(batches, list(joined.tables.values()), states, factors)
+        returned = self._function(tf.nest.flatten(vars(given)), replica, self.one_thread)
+        (*outputs, metrics), sums = self._summing.split(returned, factors is not None)
         changes = {
-            i: difference(
-                after, tf_internals.view(before[i] if i in before else start[id(self._variables.of_weight(i))])
-            )
-            for i, after in zip(self._variables.returned, outputs, strict=True)
+            i: difference(tf_internals.view(after), tf_internals.view(before))
+            for i, after, before in zip(self._variables.returned, outputs, self._before(given), strict=True)
+            if sums is None or i not in sums.totals
         }
-        return LoopResults(joined.split(changes), metrics)
+        return LoopResults(joined.split(changes), tf_internals.view(metrics), sums=sums)
+
+    run_summed = run
+
+    def _before(self, given: _StackArguments) -> list[tf.Tensor]:
+        """Returns what each returned weight starts from."""
+        variables, start = self._variables, dict(zip(map(id, self._restarted), given.start, strict=False))
+        own = dict(zip([*variables.compact, *variables.local], [*given.rows, *given.local], strict=True))
+        return [own[i] if i in own else start[id(variables.of_weight(i))] for i in variables.returned]
+
+    def _depth(self, sizes: tuple[int, ...], clients: int) -> int:
+        if self.budget is None:
+            return stacking.room(sizes, self.example_bytes)
+        return self.budget.depth(self.client_bytes + max(sizes) * self.example_bytes, clients)
 
     def _arguments(
-        self, batches: PackedBatches, tables: Sequence[CompactTable], states: Mapping[Key, np.ndarray]
+        self,
+        batches: PackedBatches,
+        tables: Sequence[CompactTable],
+        states: Mapping[Key, np.ndarray],
+        factors: np.ndarray | None,
     ) -> _StackArguments:
-        stacks = Stacks(batches, self.example_bytes)
+        stacks = Stacks(batches, self._depth)
         values = {i: array for table in tables for i, array in table.values.items()}
         return _StackArguments(
-            batches=feeds.arguments(self._specs, stacks.parts(batches, tables), stacks.sizes),
+            batches=feeds.arguments(self._specs, stacks.parts(batches, tables), stacks.sizes, batches.buffers),
             clients=tf_internals.tensor(stacks.clients),
             epochs=tf_internals.tensor(stacks.epochs),
             seeds=tf_internals.tensor(batches.seeds()),
@@ -143,6 +167,7 @@ class StackedLoop(Loop):
             start=self._start,
             local=[tf_internals.tensor(states[i]) for i in self._variables.local],
             metric_start=self._metric_start,
+            summing=self._summing.arguments(len(batches.group), factors),
         )
 
     def _stacks(self, given: _StackArguments) -> list[tf.Tensor]:
@@ -150,8 +175,16 @@ class StackedLoop(Loop):
         returned = {i: self._variables.of_weight(i) for i in self._variables.returned}
         empty = [replicas.collector(v.dtype, count, (None, *v.shape[i in compact :])) for i, v in returned.items()]
         empty.append(replicas.collector(tf.float64, count, (None, self._metrics.size)))
-        filled = replicas.repeat(0, count, lambda i, out: replicas.collect(out, i, self._stack(given, i)), empty)
-        return [array.concat() for array in filled]
+
+        def one_stack(i: tf.Tensor, carried: list[Any]) -> list[Any]:
+            clients = slice(*_span(given.clients, i))
+            running, kept = self._summing.add(
+                carried[1], self._stack(given, i), self._before(given), given.summing, clients
+            )
+            return [replicas.collect(carried[0], i, kept), running]
+
+        filled, running = replicas.repeat(0, count, one_stack, [empty, self._summing.zeros()])
+        return [*(array.concat() for array in filled), *running]
 
     def _stack(self, given: _StackArguments, stack: tf.Tensor) -> list[tf.Tensor]:
         """Runs one stack. Returns the weights that its clients end with, and their metrics."""
@@ -199,7 +232,8 @@ class StackedLoop(Loop):
         state |= {id(variables.of_weight(i)): values for i, values in zip(variables.local, local, strict=True)}
         if variables.seed_states:
             reseeded = functools.partial(randomness.first_states, variables.seed_states)
-            drawn = tf_internals.vectorized(lambda client: reseeded(tf.gather(seeds, client)), tf.size(seeds))
+            with tf.device("CPU:0") if self.budget else contextlib.nullcontext():  # a loop of tiny ops
+                drawn = tf_internals.vectorized(lambda client: reseeded(tf.gather(seeds, client)), tf.size(seeds))
             state |= dict(zip(map(id, variables.seed_states), drawn, strict=True))
         for i, variable in variables.stacked.items():
             variable.assign(state.pop(id(variables.of_weight(i))), read_value=False)

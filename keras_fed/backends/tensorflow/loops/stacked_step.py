@@ -15,13 +15,14 @@ import tensorflow as tf
 from keras_fed import keras_internals
 from keras_fed.backends.common import optimizers
 from keras_fed.backends.common.plan import ModelPlan
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow import devices, tf_internals
 from keras_fed.backends.tensorflow.loops import bundles, safe_ops
 from keras_fed.backends.tensorflow.loops.step import LocalStep
+from keras_fed.backends.tensorflow.rewrites import stacked_forms
 from keras_fed.backends.tensorflow.tracing import feeds
 from keras_fed.backends.tensorflow.tracing.graph import MARKER, Node, Override, Value
 
-_MAX_BYTES = 2**16  # of a client's dense weights; with more, a step is bound by arithmetic and gains nothing
+_MAX_BYTES = 2**16  # of a client's dense weights; with more, a step on a CPU is bound by arithmetic and gains nothing
 _NEW_VALUE = {
     "AssignVariableOp": lambda old, new: new,
     "AssignAddVariableOp": tf.add,
@@ -32,16 +33,17 @@ State = dict[int, tf.Tensor]  # by the `id` of a variable that the optimizer doe
 
 
 def is_possible(plan: ModelPlan, nodes: Sequence[Node]) -> bool:
-    """Returns whether a step with these nodes is small, and keeps the clients apart when they are stacked."""
+    """Returns whether a step with these nodes keeps stacked clients apart, and is small or on an accelerator."""
     step = plan.step
     assert step is not None
     trained = [weight for weight in plan.weights if step.gradients(weight.variable)]
     dense = [weight for weight in plan.weights if not weight.sparse and (weight.changes or weight.local)]
-    varying = safe_ops.varying(step.graph)
+    varying, on_device = safe_ops.varying(step.graph), devices.has_accelerator()
     return (
         not plan.payloads
-        and sum(weight.bytes for weight in dense) <= _MAX_BYTES
-        and all(safe_ops.in_stacks(node, varying) for node in nodes)
+        and (on_device or sum(weight.bytes for weight in dense) <= _MAX_BYTES)
+        and all(safe_ops.in_stacks(node, varying, on_device) for node in nodes)
+        and all(stacked_forms.Taps.of(node) for node in nodes if node.type in stacked_forms.CONVOLUTIONS)
         and all(bundles.is_plain(plan, table) for table in plan.sparse_tables())
         and all(_moves_number_by_number(plan, weight) for weight in trained)
         and all(user.type in ("ReadVariableOp", *_NEW_VALUE, "VariableShape") for user in _users(plan, dense))
@@ -105,7 +107,9 @@ def emit(
     looked_up = {node: tf.gather(variable, parts[place]) for node, (variable, place) in local.row_lookups().items()}
     variables: list[Any] = []  # those that get gradients
 
-    def one_client(client: tf.Tensor) -> tuple[State, list[tf.Tensor], list[list[tf.Tensor]], list[tf.Tensor]]:
+    def one_client(
+        client: tf.Tensor, pfor_config: Any
+    ) -> tuple[State, list[tf.Tensor], list[list[tf.Tensor]], list[tf.Tensor]]:
         held = {key: tf.gather(value, client) for key, value in (weights | state).items()}
         gradients: list[list[tf.Tensor]] = []
 
@@ -118,6 +122,11 @@ def emit(
         verdicts: list[tf.Tensor] = []
         overrides |= safe_ops.guarded((n for n in step.graph.nodes if n.type == "UnsortedSegmentSum"), verdicts)
         overrides |= _without_variables(step.variables, held)
+        if devices.has_accelerator():
+            overrides |= {node: stacked_forms.convolution(node) for node in _own_convolutions(plan, local.nodes())}
+            overrides |= stacked_forms.bitcasts(local.nodes(), client, pfor_config.reduce_concat)
+            if plan.config.jit_compile is not False:
+                overrides |= stacked_forms.draws(local.nodes(), client, pfor_config.reduce_concat)
         seed = tf.gather(seeds, client)
         fetched = local.emit(_OneClient(parts, client), batch.size, seed, number, replaced=overrides, apply=keep)
         return {key: held[key] for key in state}, fetched, gradients, verdicts
@@ -128,6 +137,21 @@ def emit(
     if gradients:
         local.variables.optimizer.apply_gradients(zip(map(_joined, gradients, variables), variables, strict=True))
     return state, fetched
+
+
+def _own_convolutions(plan: ModelPlan, nodes: Sequence[Node]) -> list[Node]:
+    """Returns the convolutions for which each client has its own kernel. One that all share is vectorized as it is."""
+    assert plan.step is not None
+    graph, reads = (
+        plan.step.graph,
+        set(_users(plan, [weight for weight in plan.weights if weight.changes or weight.local])),
+    )
+    return [
+        node
+        for node in nodes
+        if node.type in stacked_forms.CONVOLUTIONS
+        and (node.type == "Conv2DBackpropFilter" or not reads.isdisjoint(graph.ancestors(node.inputs[1:2])))
+    ]
 
 
 def _without_variables(variables: Mapping[Value, tf.Variable], held: State) -> dict[Node, Override]:

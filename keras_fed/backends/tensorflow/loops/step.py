@@ -130,6 +130,7 @@ class LocalStep:
         )
         if for_xla and not devices.has_accelerator():
             overrides |= {node: form for node in needed if (form := conv_rewrite.restated(node))}
+        if for_xla:
             overrides |= randomness.for_xla(needed)
         resized = {value for table in self._first for value in table.space.members}
         return graph.emit(inputs, self.fetches, graph.effects(), overrides, resized)

@@ -60,10 +60,11 @@ def _find_function(graph: Any, name: str) -> Any:
     return graph._get_function(name)
 
 
-def vectorized(function: Callable[[tf.Tensor], Any], count: tf.Tensor) -> Any:
+def vectorized(function: Callable[..., Any], count: tf.Tensor) -> Any:
     """Returns the results of `function(0)` to `function(count - 1)`, stacked.
 
     This is the core of the public `tf.vectorized_map`, which would add a range and a gather to every step.
+    A `function` with the argument `pfor_config` gets an object whose `reduce_concat(x)` is the stack of all `x`.
     """
     return _parallel_for.pfor(function, count, fallback_to_while_loop=True, warn=False)
 

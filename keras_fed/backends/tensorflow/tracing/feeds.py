@@ -1,7 +1,7 @@
 """Hands packed batches to a traced function, and takes single batches out of them inside it."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -19,10 +19,26 @@ def index(parts: Sequence[PackedTensor], sizes: np.ndarray) -> np.ndarray:
     return np.concatenate(pieces, axis=1, dtype=np.int64)
 
 
-def arguments(specs: Sequence[tf.TensorSpec], parts: Sequence[PackedTensor], sizes: np.ndarray) -> list[tf.Tensor]:
-    """Returns packed batches as a function's arguments: their `index`, then the flat values of each part."""
-    values = [tf_internals.tensor(part.values, spec.dtype) for spec, part in zip(specs, parts, strict=True)]
-    return [tf_internals.tensor(index(parts, sizes)), *values]
+def arguments(
+    specs: Sequence[tf.TensorSpec],
+    parts: Sequence[PackedTensor],
+    sizes: np.ndarray,
+    buffers: Mapping[int, Any] | None = None,
+) -> list[tf.Tensor]:
+    """Returns packed batches as a function's arguments: their `index`, then the flat values of each part.
+
+    `buffers` are as for `PackedBatches`. Their examples are gathered on the device.
+    """
+    values, shaped = [], list(parts)
+    for i, (spec, part) in enumerate(zip(specs, parts, strict=True)):
+        if not buffers or i not in buffers:
+            values.append(tf_internals.tensor(part.values, spec.dtype))
+            continue
+        examples = buffers[i].take(part.values)
+        with tf.device(examples.device):
+            values.append(tf.reshape(examples, [-1]))
+        shaped[i] = PackedTensor.of(part.values, *part.shapes.T, *examples.shape[1:])
+    return [tf_internals.tensor(index(shaped, sizes)), *values]
 
 
 def argument_specs(specs: Sequence[tf.TensorSpec]) -> list[tf.TensorSpec]:

@@ -52,13 +52,13 @@ def same_under_xla(node: Node) -> bool:
 def for_xla(nodes: Iterable[Node]) -> dict[Node, Override]:
     """Makes XLA draw the numbers that TensorFlow's kernels draw. By itself, it uses another generator."""
     return {
-        node: Override([node.inputs[0], *node.inputs[1].node.inputs], _uniform)
+        node: Override([node.inputs[0], *node.inputs[1].node.inputs], uniform)
         for node in nodes
         if node.type == "StatelessRandomUniformV2" and same_under_xla(node)
     }
 
 
-def _uniform(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+def uniform(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     """Draws as TensorFlow's kernel does, with Philox's low 23 bits as the mantissa. XLA would take the high ones."""
     bits = tf.random.stateless_uniform(shape, seed, None, None, tf.uint32, alg="philox")
     return tf.bitcast(tf.bitwise.bitwise_or(tf.bitwise.bitwise_and(bits, 0x7FFFFF), 0x3F800000), tf.float32) - 1

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fed import keras_internals
-from keras_fed.backends.tensorflow import tf_internals
+from keras_fed.backends.tensorflow import accelerators, tf_internals
 from keras_fed.backends.tensorflow.tracing import trace
 
 
@@ -17,7 +17,8 @@ class ReplicatedFunction:
     Args:
         private: The variables that it writes to. Each replica gets copies in their place, which start unassigned.
         devices: The devices that replicas are dealt to, in turn. By default TensorFlow chooses.
-        shared: Variables that it may read. Of a mirrored one, a replica reads the copy on its device.
+        shared: Variables that it may read. Of a mirrored one, a replica reads the copy on its device. Of
+            one that is on another of the `devices`, it reads a copy that is made for each call.
         limits_threads: Whether a call can keep its ops to `one_thread`. While every core runs a replica, an op that
             spreads over several threads only waits for them, and a step can take three times as long.
         handles: The copies of the private variables, by replica and position. Functions that are given the same dict
@@ -48,6 +49,10 @@ class ReplicatedFunction:
             for copies in map(keras_internals.mirrored_copies, shared)
             if len(copies) == len(devices)
         }
+        held = [copies[0] for copies in map(keras_internals.mirrored_copies, shared) if len(copies) == 1]
+        used = set(map(accelerators.short, devices))
+        self._single = {id(v.handle): v for v in held if used and accelerators.short(v.device) in used}
+        self._lent: dict[int, list[tuple[tf.Tensor, tf.Variable]]] = {}  # by replica: its copies, and of what
         self._inline = not devices and not any(map(_may_wait, tf_internals.nodes_of(self.traced)))
         self.private = {id(variable.handle): variable for variable in private}
         self._positions, self._handles = (
@@ -62,6 +67,8 @@ class ReplicatedFunction:
         with tf.device(self._devices[replica % len(self._devices)]) if self._devices else contextlib.nullcontext():
             if replica not in self._captures:
                 self._captures[replica] = [self._capture(tensor, replica) for tensor in self.traced.captured_inputs]
+            for handle, variable in self._lent.get(replica, ()):
+                tf.raw_ops.AssignVariableOp(resource=handle, value=tf_internals.read(variable))
             with trace.executor(self._inline):
                 return tf_internals.call_with_captures(self.traced, arguments, self._captures[replica])
 
@@ -71,6 +78,12 @@ class ReplicatedFunction:
             if key not in self._handles:
                 self._handles[key] = tf_internals.empty_handle(self.private[id(tensor)])
             return self._handles[key]
+        if (variable := self._single.get(id(tensor))) is not None:
+            device = self._devices[replica % len(self._devices)]
+            if accelerators.short(variable.device) != accelerators.short(device):
+                handle = tf_internals.empty_handle(variable)
+                self._lent.setdefault(replica, []).append((handle, variable))
+                return handle
         replicas = self._replicas.get(id(tensor))
         return tensor if replicas is None else replicas[replica % len(replicas)].handle
 
