@@ -50,6 +50,12 @@ def _portable(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def other_backend(model: Mapping[str, Any]) -> str | None:
+    """Returns the backend of Keras that wrote a checkpoint's entry `model`, or None if it is this one."""
+    stored = model.get("backend", "tensorflow")
+    return None if stored == keras.backend.backend() else stored
+
+
 def _forgotten(item: Any) -> list[str]:
     """Returns the constructor arguments of a user's class that are missing from the config it inherits from Keras."""
     kind = type(item)

@@ -138,9 +138,10 @@ def difference(model: keras.Model, state: State, signature: Signature | None, gr
             continue
         wider = growth.grown_signature(Signature.from_plain(part["signature"]), weights, shapes)
         if traced := backends.active().probes.trace_ids(model, wider, weights, part["training"]):
-            if moved := _moved(traced, part, weights, shapes):
+            unmatched = set[int]() if "rows" in state and configs.other_backend(state) else None
+            if moved := _moved(traced, part, weights, shapes, unmatched):
                 return moved
-            unchecked &= traced.unused | traced.hidden
+            unchecked &= traced.unused | traced.hidden | (unmatched or set())
     if not unchecked:
         return None
     traces = _traces(model, growth.grown_signature(signature, weights, shapes))
@@ -152,8 +153,15 @@ def difference(model: keras.Model, state: State, signature: Signature | None, gr
     return None
 
 
-def _moved(traced: IdReads, part: State, weights: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> str | None:
-    """Runs one part of a record on the new model, and returns a message if a word or an id has moved."""
+def _moved(
+    traced: IdReads, part: State, weights: Sequence[Any], shapes: Sequence[tuple[int, ...]], unmatched: set[int] | None
+) -> str | None:
+    """Runs one part of a record on the new model, and returns a message if a word or an id has moved.
+
+    Args:
+        unmatched: For a record from another backend, gets the weights whose reads the two backends do not see alike,
+            as those in a loop, which only PyTorch unrolls. Reads that have no counterpart here are not compared.
+    """
     known_up_to: dict[Lookup, int] = {}  # words that were appended since count as unknown, as they did then
     for table in part["tables"]:
         lookups = traced.lookups(traced.reads.get(table["weight"], ()))
@@ -168,10 +176,16 @@ def _moved(traced: IdReads, part: State, weights: Sequence[Any], shapes: Sequenc
     reads = [ids for table in part["tables"] for ids in traced.reads.get(table["weight"], ())]
     probes = {name: v.astype(object) if v.dtype.kind == "S" else v for name, v in part["probes"].items()}
     rows = dict(zip(reads, traced.rows(reads, probes, highest=known_up_to), strict=True)) if reads else {}
+    if unmatched is not None:
+        unmatched |= traced.reads.keys() - {table["weight"] for table in part["tables"]}
     for table in part["tables"]:
-        i = table["weight"]
+        i, stored = table["weight"], table["reads"]
         ours = [rows[ids] for ids in traced.reads.get(i, ())]
-        if not all(any(_keeps(before, now, shapes[i][0]) for now in ours) for before in table["reads"]):
+        seen = {now.shape for now in ours if now is not None}
+        if unmatched is not None and seen != {before.shape for before in stored}:
+            unmatched.add(i)
+            stored = [before for before in stored if before.shape in seen]
+        if not all(any(_keeps(before, now, shapes[i][0]) for now in ours) for before in stored):
             return f"ids read other rows of {keras_internals.path(weights[i])!r} than they were trained in. {_KEEP}"
     return None
 
@@ -224,7 +238,7 @@ def _why_unsure(model: keras.Model, position: int, traces: Iterable[_IdTrace], i
     if _are_plain(traced, traced.reads.get(position, [])):
         return None
     if is_recorded:
-        return f"the stored model could not be traced. {copy}"
+        return f"the stored model could not be traced, or was traced otherwise on its backend. {copy}"
     return (
         "the model computes them from the ids, and this older checkpoint does not say how. Load it with the model as "
         "it was, save it again, and grow that file"

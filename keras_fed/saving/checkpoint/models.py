@@ -37,12 +37,6 @@ def capture(store: WeightStore) -> dict[str, Any]:
     }
 
 
-def _other_backend(state: State) -> str | None:
-    """Returns the backend of Keras on which the model was stored, or None if it is this one."""
-    stored = state.get("backend", "tensorflow")
-    return None if stored == keras.backend.backend() else stored
-
-
 def configs_of(model: keras.Model) -> dict[str, Any]:
     """Returns the configs of the architecture and of each argument of `compile`."""
     settings = keras_internals.compile_arguments(model)
@@ -87,7 +81,7 @@ def rebuild(state: State, custom_objects: Mapping[str, Any]) -> keras.Model:
             state["architecture"], custom_objects, values, lambda model: lora.restore(model, state.get("lora", ()))
         )
     except configs.NotRebuilt as why:
-        other = _other_backend(state)
+        other = configs.other_backend(state)
         raise CheckpointError(
             f"The checkpoint cannot give the model by itself: {why}. Make the model as before and pass it as "
             "`model=`, or pass its classes and functions in `custom_objects`."
@@ -108,7 +102,7 @@ def compile_settings(
         return None
     compiled_with, settings = keras_internals.compile_arguments(model), {}
     for name, stored in state["compile"].items():
-        if name == "jit_compile" and _other_backend(state):
+        if name == "jit_compile" and configs.other_backend(state):
             settings[name] = compiled_with.get(name, "auto")
             continue
         if name in own:

@@ -197,8 +197,7 @@ def test_on_two_nodes(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        "text_vectorization",
-        "category_encoding",
+        *(["text_vectorization", "category_encoding"] if BACKEND == "tensorflow" else ["subclassed"]),
         *(pytest.param(name, marks=pytest.mark.slow) for name in ("nested", "mask_zero_lstm", "mixed_float16")),
     ],
 )

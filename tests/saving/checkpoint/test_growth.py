@@ -202,6 +202,22 @@ def test_other_rows_are_refused_also_where_no_shape_changes(tmp_path):
         kf.FederatedModel.load(path, grow=True)
 
 
+def test_reads_that_another_backend_saw_otherwise_are_not_taken_for_moved_rows(tmp_path, monkeypatch):
+    def modulus(rows):
+        return compiled(Computed(rows, lambda a, b: a % rows))
+
+    state = archive.read(saved(modulus(4), PAIRS, tmp_path))
+    monkeypatch.setattr(archive, "read", lambda _: state)
+    (table,) = state["model"]["rows"][0]["tables"]
+    table["reads"] = [np.tile(table["reads"][0], 2)]
+    with pytest.raises(CheckpointError, match="ids read other rows of"):
+        kf.FederatedModel.load(tmp_path / "run.kfed", model=modulus(4))
+    state["model"]["backend"] = "another"
+    assert kf.FederatedModel.load(tmp_path / "run.kfed", model=modulus(4)).round == 1
+    with pytest.raises(CheckpointError, match=r"no telling.*traced otherwise on its backend"):
+        kf.FederatedModel.load(tmp_path / "run.kfed", model=modulus(8), grow=True)
+
+
 @pytest.mark.slow
 def test_a_checkpoint_without_a_record_grows_as_far_as_it_can_be_checked(tmp_path, monkeypatch):
     def grown(small, data, large):
