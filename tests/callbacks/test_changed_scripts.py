@@ -232,7 +232,7 @@ def test_settings_that_code_reads_from_outside_are_compared_but_not_what_it_writ
             exponent = power
 
             def call(self, y, predicted):
-                return (y - predicted) ** self.exponent * weights
+                return (y - predicted) ** self.exponent * float(weights[0])
 
         def sample(_, ids):
             nonlocal calls

@@ -10,6 +10,7 @@ import pytest
 import keras_fed as kf
 from keras_fed.callbacks import Checkpoint
 from keras_fed.errors import ArgumentError, CheckpointError
+from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight, keras3_only, scalar, sgd, towards
 
 CLIENTS = [towards(1)]
@@ -99,7 +100,7 @@ def train_row(folder, rounds, layer, x):
 
 
 def words(*vocabulary):
-    return keras.layers.StringLookup(vocabulary=list(vocabulary))
+    return tf.keras.layers.StringLookup(vocabulary=list(vocabulary))
 
 
 def bins(*boundaries):

@@ -47,6 +47,8 @@ def agrees(engine, make, *, fit=None, options=dict, clients=None, validation=Non
 
 def of_zoo(name):
     def make():
+        if name not in zoo.CASES:
+            pytest.skip(f"Keras cannot train {name} on {BACKEND}")
         case = zoo.CASES[name]()
         case.model.compile(**{**case.model._compile_config.config, "optimizer": sgd(momentum=0.5)})
         return case.model, case.clients

@@ -118,6 +118,7 @@ ALL = [*OF_FORMAT_1, scaffold_top_k_and_krum, fednova_and_the_geometric_median, 
 # Keras's lookups need TensorFlow, and it has no sparse inputs on PyTorch.
 NOT_HERE = {"tensorflow": [], "jax": [adapted], "torch": [adapted, sparse_input]}[BACKEND]
 HERE = [make for make in ALL if make not in NOT_HERE]
+WITH_DROPOUT = [dropout_schedule_and_server_adam, subclassed_with_local_weights]
 OF_FORMAT_2 = [subclassed_with_local_weights, private, *ALL[len(OF_FORMAT_1) :]]
 OF_FORMAT_3 = [subclassed_with_local_weights, private, secure, adapted, scaffold_top_k_and_krum]
 

@@ -15,6 +15,7 @@ from keras_fed.inspection import description
 from tests import reference
 from tests.engines.agreement import Anneal, agrees, annealed, of_zoo
 from tests.engines.http.stores import serving
+from tests.frameworks import only_on
 from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, scalar, sgd
 from tests.saving import runs
 
@@ -154,6 +155,7 @@ def words(*vocabulary, activation=None, loss="mse"):
     )
 
 
+@only_on("tensorflow")
 def test_another_model_or_vocabulary_is_refused_before_anything_is_averaged(tmp_path):
     data = np.array([["a"]]), np.ones(1)
     with serving(tmp_path, {"right": (words(*"abc", loss="mean_squared_error"), data, {})}) as store:

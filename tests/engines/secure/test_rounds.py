@@ -9,6 +9,7 @@ from keras_fed.engines.secure.sums import GroupSums
 from keras_fed.errors import ArgumentError, ClientWarning, ModelError, RoundError
 from keras_fed.privacy import AdaptiveClip, GaussianDP, RowSelection, SecureAggregation, accountant
 from tests import reference
+from tests.frameworks import BACKEND
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 
 SIZES = (3, 8, 9, 0, 5, 4, 6, 7)
@@ -198,7 +199,9 @@ def test_moments_are_adapted_and_a_vocabulary_is_refused():
     )
     np.testing.assert_allclose(np.ravel(layer.mean), x.mean(axis=0, dtype=float), 1e-6)
     np.testing.assert_allclose(np.ravel(layer.variance), x.var(axis=0, dtype=float), 1e-6)
-    layers = [keras.Input((1,), dtype="int64"), keras.layers.IntegerLookup(name="ids"), keras.layers.Embedding(9, 1)]
+    kind = keras.layers.IntegerLookup if BACKEND == "tensorflow" else keras.layers.Discretization
+    adaptable = kind(name="ids", **({} if BACKEND == "tensorflow" else {"num_bins": 3}))
+    layers = [keras.Input((1,), dtype="int64"), adaptable, keras.layers.Embedding(9, 1)]
     with pytest.raises(ArgumentError, match=r"With `secure`, .*'ids'.* cannot be adapted"):
         secure(compiled(keras.Sequential(layers))).adapt([(np.ones((2, 1), "int64"), np.ones(2))] * 2)
 

@@ -184,7 +184,7 @@ def test_every_id_keeps_its_row_or_growth_is_refused(kind, name, tmp_path):
             kf.FederatedModel.load(tmp_path / "run.kfed", model=large, grow=True)
     else:
         kf.FederatedModel.load(tmp_path / "run.kfed", model=large, grow=True)
-        np.testing.assert_array_equal(large(PAIRS[0]), small(PAIRS[0]))
+        np.testing.assert_array_equal(*(model.predict_on_batch(PAIRS[0]) for model in (large, small)))
 
 
 def hashed(bins, rows):
