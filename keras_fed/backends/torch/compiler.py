@@ -2,7 +2,10 @@
 
 from keras_fed.backends.common import tracing
 from keras_fed.backends.common.compiler import LoopChoice
+from keras_fed.backends.torch.loops.compact_loop import CompactLoop
 from keras_fed.backends.torch.loops.plain_step import TorchStep, runs_eagerly
+from keras_fed.backends.torch.sparsity.analysis import analyse
+from keras_fed.backends.torch.sparsity.row_finder import RecordedRowFinder
 
 __all__ = ["accepts", "compile_program", "is_misfit", "plan_without_data", "runs_eagerly"]
 
@@ -14,8 +17,8 @@ def is_misfit(error: BaseException) -> bool:
 
 _CHOICE = LoopChoice(
     plain_step=TorchStep,
-    analyse=None,
-    finder=None,
-    loop=None,
+    analyse=analyse,
+    finder=RecordedRowFinder,
+    loop=CompactLoop,
 )
 accepts, compile_program, plan_without_data = _CHOICE.accepts, _CHOICE.compile_program, _CHOICE.plan_without_data

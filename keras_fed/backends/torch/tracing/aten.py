@@ -104,7 +104,7 @@ class AtenCall:
         if name in ("index_select", "index_add"):
             is_plain = args[0].ndim and args[1] % args[0].ndim == 0 and self.kwargs.get("alpha", 1) == 1
             return args[2] if is_plain and args[2].ndim == 1 and "out" not in self.kwargs else None
-        if name == "index" or (name in ("index_put", "_index_put_impl") and self._argument(3, "accumulate")):
+        if name == "index" or (name.strip("_") in ("index_put", "index_put_impl") and self._argument(3, "accumulate")):
             ids = args[1][0]
             if ids is not None and ids.dtype in (torch.int32, torch.int64) and len(tensors_in(args[1])) == 1:
                 return ids if name == "index" or args[2].shape == ids.shape + args[0].shape[1:] else None
@@ -142,7 +142,7 @@ class AtenCall:
             return [torch.zeros(shape, dtype=dtype, device=device)]
 
         def filled(source: torch.Tensor, shape: Sequence[int] = shape) -> list[torch.Tensor]:
-            return [source.to(device, dtype).expand(shape).contiguous()]
+            return [source.to(device, dtype).expand(shape).clone(memory_format=torch.contiguous_format)]
 
         if self.ids is not None:
             ids = inputs[1] if name in ("embedding", "index_select", "index_add") or "backward" in name else None
@@ -182,8 +182,8 @@ class AtenCall:
                 RESIZABLE,
             )
         if name in _RESHAPES and inputs[0].dtype == forms[0].named()[1]:
-            axes = [flow.reshaped_axes(inputs[0].shape, shape)]
-            return add(Role.MOVE, lambda x, shape=shape: [x.reshape(shape)], inputs, axes, RESIZABLE)
+            kept = [flow.reshaped_axes(inputs[0].shape, shape)]
+            return add(Role.MOVE, lambda x, shape=shape: [x.reshape(shape)], inputs, kept, RESIZABLE)
         role, axes = self._role(inputs, forms[0])
         return add(role, *self._pure(inputs), axes)
 

@@ -1,0 +1,1 @@
+"""Decides which tables are sparse on PyTorch, and finds the rows that clients read."""
