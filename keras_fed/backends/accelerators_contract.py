@@ -1,5 +1,6 @@
 """The part of the backend contract that keeps a round on GPUs. A backend whose loops never sum or stack needs none."""
 
+import contextlib
 from typing import Any, Protocol
 
 import keras
@@ -32,6 +33,9 @@ class Accelerators(Protocol):
 
     def beside(self, tensor: Tensor, variable: Any) -> Tensor:
         """Returns the tensor on the device that holds the variable, or its first copy."""
+
+    def together(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+        """Returns a scope in which `model.predict` works, and leaves a table in host memory where it is."""
 
     def buffer(self, model: keras.Model, replica: int, shape: tuple[int, ...], dtype: np.dtype) -> ExampleBuffer:
         """Returns a new buffer on the device on which this replica runs the model's clients."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,11 +12,11 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from keras_fed.backends.jax import variables
+from keras_fed import keras_internals
 
 _UNKNOWN_MEMORY = 2**32  # for a device that does not say
 
-_set = jax.jit(lambda held, places, values: held.at[places].set(values, mode="drop"), donate_argnums=0)
+_set = jax.jit(lambda held, places, values: held.at[places].set(values), donate_argnums=0)
 _take = jax.jit(lambda held, places: held.at[places].get(mode="clip"))
 
 
@@ -55,8 +57,31 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def beside(tensor: jax.Array, variable: Any) -> jax.Array:
-    (device,) = variables.peek(variable).devices()
+    (device,) = keras_internals.raw_value(variable).devices()
     return tensor if tensor.devices() == {device} else jax.device_put(tensor, device)
+
+
+def in_host_memory(tensor: Any) -> bool:
+    return not isinstance(tensor, jax.Array) or tensor.devices().isdisjoint(local())
+
+
+def is_kept_on_host(tensor: Any) -> bool:
+    """Returns whether a JAX array is in host memory although there is an accelerator."""
+    return bool(local()) and isinstance(tensor, jax.Array) and in_host_memory(tensor)
+
+
+@contextlib.contextmanager
+def together(model: keras.Model) -> Iterator[None]:
+    held = [(weight, keras_internals.raw_value(weight)) for weight in model.weights]
+    hosts = [value.sharding for _, value in held if is_kept_on_host(value)]
+    moved = [(weight, value) for weight, value in held if hosts and not in_host_memory(value)]
+    try:
+        for weight, value in moved:
+            keras_internals.set_raw_value(weight, jax.device_put(value, hosts[0], may_alias=False))
+        yield
+    finally:
+        for weight, value in moved:
+            keras_internals.set_raw_value(weight, value)
 
 
 class ArrayBuffer:
@@ -66,7 +91,8 @@ class ArrayBuffer:
         self._held, self._replica = jnp.zeros(shape, dtype, device=of_replica(replica)), replica
 
     def write(self, places: np.ndarray, values: np.ndarray) -> None:
-        padded = variables.padded(places.astype(np.int32), len(self._held)), variables.padded(values, 0)
+        count = 1 << (len(places) - 1).bit_length()  # some are written twice, so that few lengths are compiled
+        padded = [np.resize(array, (count, *array.shape[1:])) for array in (places.astype(np.int32), values)]
         self._held = _set(self._held, *put(padded, self._replica)).block_until_ready()  # so that it fails here
 
     def take(self, places: np.ndarray) -> jax.Array:

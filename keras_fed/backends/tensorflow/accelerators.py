@@ -1,5 +1,6 @@
 """TensorFlow's GPUs. `accelerators_contract.Accelerators` describes the functions."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -44,6 +45,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 def beside(tensor: tf.Tensor, variable: Any) -> tf.Tensor:
     with tf.device(tf_internals.tf_variable(variable).handle.device):
         return tf.identity(tensor)
+
+
+def together(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()  # TensorFlow runs each lookup where its table is
 
 
 def used_by(model: keras.Model) -> tuple[str, ...]:
