@@ -10,7 +10,7 @@ import keras_fed as kf
 from keras_fed.backends.common import stacks as stacking
 from keras_fed.errors import ClientWarning, DataError
 from tests import reference
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled, first_weight, scalar, sgd, towards
 
 layers, optimizers = keras.layers, keras.optimizers
@@ -22,6 +22,9 @@ PATHS = {
     "dense": {"aggregation": "dense"},
     "plain": {},
 }
+if BACKEND == "torch":  # it compiles nothing, and has no stacks
+    PATHS = {name: options for name, options in PATHS.items() if name not in ("xla", "stacked")}
+ops = tf if BACKEND == "tensorflow" else keras.ops
 
 
 def on_path(path, model, monkeypatch):
@@ -36,7 +39,7 @@ def described(fed):
 
 
 # Each takes four features for each example, and the example's three ids from 0 to 3.
-OPS = {
+TF_OPS = {
     "squeeze": lambda h, i: h / (1 + tf.reduce_max(tf.abs(tf.squeeze(h[:, :1])))),
     "squeeze an axis": lambda h, i: tf.squeeze(h[:, None] * 2, 1),
     "centre": lambda h, i: h - 0.5 * tf.reduce_mean(h, 0),
@@ -62,6 +65,33 @@ OPS = {
     "norm": lambda h, i: h * tf.math.rsqrt(1 + tf.nn.l2_loss(h)),
     "size": lambda h, i: h * tf.cast(tf.size(h) + tf.range(tf.shape(h)[0])[:, None], "float32") / 16,
 }
+KERAS_OPS = {
+    "squeeze": lambda h, i: h / (1 + ops.max(ops.abs(ops.squeeze(h[:, :1])))),
+    "squeeze an axis": lambda h, i: ops.squeeze(h[:, None] * 2, 1),
+    "centre": lambda h, i: h - 0.5 * ops.mean(h, 0),
+    "pairs": lambda h, i: ops.softmax(h @ ops.transpose(h)) @ h,
+    "einsum": lambda h, i: ops.einsum("ba,bc->ba", h, ops.sigmoid(h)),
+    "transpose": lambda h, i: ops.reshape(ops.transpose(ops.reshape(h, [-1, 2, 2]), [0, 2, 1]), [-1, 4]),
+    "cumsum": lambda h, i: ops.flip(ops.cumsum(ops.flip(h, 0), 0), 0) / 4,
+    "reverse": lambda h, i: h + ops.flip(h, [0, 1]),
+    "split": lambda h, i: ops.concatenate(ops.split(h, [1], -1)[::-1], -1),
+    "unstack": lambda h, i: ops.stack(ops.unstack(h, axis=1)[::-1], -1),
+    "shift": lambda h, i: h + ops.pad(h[1:], [[0, 1], [0, 0]]),
+    "tile": lambda h, i: h * ops.tile(h[:, 1:3], [1, 2]),
+    "where": lambda h, i: ops.where(i[:, :1] % 2 == 0, h, -2 * h),
+    "clip": lambda h, i: ops.clip(h, -0.3, 0.4) + ops.leaky_relu(h, 0.4),
+    "one hot": lambda h, i: h * (0.5 + 1.5 * ops.one_hot(i[:, 0] - 1, 4)),
+    "argmax": lambda h, i: h + ops.one_hot(ops.argmax(i, 1), 4),
+    "divide": lambda h, i: h * ops.cast(-7 // (i[:, :1] + 1) + i[:, 1:2] % -3, "float32") / 8,
+    "round": lambda h, i: h * ops.round(ops.cast(i[:, :1], "float32") / 2 + 1),
+    "gather": lambda h, i: h + ops.take_along_axis(h, i[:, :1], 1),
+    "gather columns": lambda h, i: ops.take(h, np.array([3, 0, 0, 2]), axis=1),
+    "slice by an id": lambda h, i: h + ops.take(h, i[0, :1], axis=1),
+    "segments": lambda h, i: h + ops.max(ops.segment_sum(h, i[:, 0] - 1, 3), 0),
+    "norm": lambda h, i: h * ops.rsqrt(1 + ops.sum(h * h) / 2),
+    "size": lambda h, i: h * ops.cast(ops.size(h) + ops.arange(ops.shape(h)[0])[:, None], "float32") / 16,
+}
+OPS = TF_OPS if BACKEND == "tensorflow" else KERAS_OPS
 LAYERS = [
     lambda: layers.Dense(4, "tanh", kernel_regularizer="l2"),
     lambda: layers.Dense(4, "elu", activity_regularizer="l2"),
@@ -82,7 +112,7 @@ def random_model(rng):
     table = layers.Embedding(9, 4, embeddings_regularizer="l2" if rng.random() < 0.15 else None)
     h, names = layers.Add()([layers.GlobalAveragePooling1D()(table(ids)), numbers]), rng.choice(list(OPS), 3)
     for name in names:
-        h = layers.Lambda(lambda pair, op=OPS[name]: tf.reshape(op(*pair), [-1, 4]), output_shape=(4,))([h, ids])
+        h = layers.Lambda(lambda pair, op=OPS[name]: ops.reshape(op(*pair), [-1, 4]), output_shape=(4,))([h, ids])
         h = rng.choice(LAYERS)()(h) if rng.random() < 0.4 else h
     losses = keras.losses.Huber(), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     kind = rng.integers(2)
@@ -115,9 +145,8 @@ def test_a_random_model_gets_the_weights_of_plain_keras_on_every_path(seed, monk
 
 def test_squeeze_without_an_axis_does_not_take_examples_for_clients(monkeypatch):
     """Labels are scaled by their batch's largest, and one step goes to their mean."""
-    model = scalar(
-        loss=lambda y, p: tf.square(tf.reshape(tf.squeeze(y) / tf.reduce_max(tf.squeeze(y)), [-1]) - p[:, 0])
-    )
+    largest = tf.reduce_max if BACKEND == "tensorflow" else ops.max
+    model = scalar(loss=lambda y, p: ops.square(ops.reshape(ops.squeeze(y) / largest(ops.squeeze(y)), [-1]) - p[:, 0]))
     on_path("stacked", model, monkeypatch).fit([towards(1, 2), towards(1, 2), towards(1, 2, 3, 4)], **QUIET)
     assert first_weight(model) == pytest.approx([(0.75 + 0.625) / 2])
 
@@ -133,6 +162,7 @@ def risky(h, i):
 REJECTED = [(0, 2), (0, -1), (1, 2), (2, 0), (3, 0), (4, -1), (5, 2)]
 
 
+@only_on("tensorflow")  # whose kernels reject these values, where XLA would not
 @pytest.mark.parametrize(
     "path, function, rejected, how",
     [
@@ -156,6 +186,7 @@ def test_what_keras_rejects_is_a_data_error_on_a_fast_path(path, function, rejec
     assert how in described(fed)
 
 
+@only_on("tensorflow", "jax")
 def test_a_client_that_diverges_under_xla_is_left_out_and_the_others_count(monkeypatch):
     fed = on_path("xla", scalar(), monkeypatch)
     with pytest.warns(ClientWarning, match="left out client 1 "):

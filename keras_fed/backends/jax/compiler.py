@@ -2,7 +2,10 @@
 
 from keras_fed.backends.common import tracing
 from keras_fed.backends.common.compiler import LoopChoice
+from keras_fed.backends.jax.loops.compiled_loop import CompiledLoop
 from keras_fed.backends.jax.loops.plain_step import JaxStep, runs_eagerly
+from keras_fed.backends.jax.sparsity.row_finder import JaxprRowFinder
+from keras_fed.backends.jax.tracing.trace import analyse
 
 __all__ = ["accepts", "compile_program", "is_misfit", "plan_without_data", "runs_eagerly"]
 
@@ -14,8 +17,8 @@ def is_misfit(error: BaseException) -> bool:
 
 _CHOICE = LoopChoice(
     plain_step=JaxStep,
-    analyse=None,
-    finder=None,
-    loop=None,
+    analyse=analyse,
+    finder=JaxprRowFinder,
+    loop=CompiledLoop,
 )
 accepts, compile_program, plan_without_data = _CHOICE.accepts, _CHOICE.compile_program, _CHOICE.plan_without_data
