@@ -7,6 +7,7 @@ import pytest
 
 import keras_fed as kf
 from keras_fed import cli
+from tests.frameworks import only_on
 from tests.processes import ROOT
 
 
@@ -25,11 +26,49 @@ def test_the_token_command_imports_neither_tensorflow_nor_numpy(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "modules",
-    ["keras_fed, keras", "keras, keras_fed", "keras_fed, tensorflow, keras", "keras_fed.keras_internals, keras"],
+    [
+        "keras_fed, keras",
+        "keras, keras_fed",
+        pytest.param("keras_fed, tensorflow, keras", marks=only_on("tensorflow")),
+        "keras_fed.keras_internals, keras",
+    ],
 )
 def test_keras_knows_our_optimizers_in_any_order_of_imports(modules):
     code = f"import {modules}; print(keras.saving.get_registered_object('keras_fed>Yogi').__name__)"
     assert printed("-c", code)[0].strip() == "Yogi"
+
+
+# Keras itself looks for TensorFlow, so only attempts by our own modules count.
+WHOLE_RUN = """
+import builtins, importlib, sys
+
+def watched(stock):
+    def load(name, *args, **kwargs):
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if name.startswith(("tensorflow", "keras_fed.backends.tensorflow")) and caller.startswith("keras_fed"):
+            print(caller, "imports", name)
+        return stock(name, *args, **kwargs)
+    return load
+
+builtins.__import__, importlib.import_module = watched(builtins.__import__), watched(importlib.import_module)
+import keras, numpy as np, keras_fed as kf
+
+model = keras.Sequential([keras.Input((2,), dtype="int32"), keras.layers.Embedding(9, 1), keras.layers.Flatten()])
+model.compile("sgd", "mse", metrics=["mae"])
+clients = [(np.array([[1, 2], [3, i]]), np.ones((2, 2))) for i in range(3)]
+fed = kf.FederatedModel.from_keras(
+    model, server_optimizer=kf.optimizers.LazyAdam(), algorithm=kf.algorithms.FedProx(0.1)
+)
+fed.fit(clients, rounds=2, validation_data=clients, callbacks=[kf.callbacks.Checkpoint(sys.argv[1])], verbose=0)
+fed = kf.FederatedModel.load(sys.argv[1])
+fed.evaluate(clients, verbose=0), fed.predict(clients[0][0]), fed.plan, [getattr(kf, name) for name in kf.__all__]
+print("done")
+"""
+
+
+@only_on("jax", "torch")
+def test_a_whole_run_on_another_backend_never_imports_tensorflow(tmp_path):
+    assert printed("-c", WHOLE_RUN, tmp_path)[0] == "done\n"
 
 
 def test_the_command_prints_the_packages_version(capsys):

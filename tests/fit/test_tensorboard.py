@@ -1,3 +1,4 @@
+import importlib.util
 import sys
 import types
 
@@ -8,7 +9,13 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 import keras_fed as kf
+from keras_fed.errors import MissingExtraError
 from tests.models import QUIET, scalar, sgd, towards
+
+HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
+needs_writer = pytest.mark.skipif(
+    not HAS_TENSORFLOW and not importlib.util.find_spec("tensorboardX"), reason="Keras has nothing to write with"
+)
 
 
 def read(folder):
@@ -18,6 +25,7 @@ def read(folder):
     }
 
 
+@needs_writer
 def test_rounds_transforms_traffic_and_clients_are_logged(tmp_path):
     model = scalar(sgd(keras.optimizers.schedules.ExponentialDecay(0.5, 1, 0.5)))
     more = kf.callbacks.MetricsTransform(
@@ -37,6 +45,7 @@ def test_rounds_transforms_traffic_and_clients_are_logged(tmp_path):
     assert list(validation["clients/num_examples"]) == [0, 1, 2]
 
 
+@needs_writer
 def test_batch_metrics_and_speed_count_a_round_as_a_step(tmp_path, monkeypatch):
     clock = [0]
     tick = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: clock.insert(0, clock[0] + 4))
@@ -46,3 +55,12 @@ def test_batch_metrics_and_speed_count_a_round_as_a_step(tmp_path, monkeypatch):
     train = read(tmp_path / "train")
     assert list(train["batch_loss"].values()) == [16, 4, 1]
     assert train["epoch_steps_per_second"] == {0: 0.25, 1: 0.25, 2: 0.25}
+
+
+@pytest.mark.skipif(HAS_TENSORFLOW, reason="Keras writes with TensorFlow")
+def test_a_missing_writer_is_named_before_the_first_round(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    fed = kf.FederatedModel.from_keras(scalar())
+    with pytest.raises(MissingExtraError, match="TensorBoard callback needs tensorboardX"):
+        fed.fit([towards(1)], callbacks=[keras.callbacks.TensorBoard(str(tmp_path))], **QUIET)
+    assert fed.round == 0

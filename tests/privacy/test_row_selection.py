@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import keras_fed as kf
+from keras_fed.keras_internals import ops
 from keras_fed.privacy import GaussianDP, RowSelection, row_selection
 from keras_fed.privacy.ledger import Ledger
 from keras_fed.privacy.secret_random import SecretRandom
 from keras_fed.server.weights import table_memory
-from tests.frameworks import tf
 from tests.models import compiled, first_weight, lookup, pair, scalar, sgd, towards
 from tests.privacy.test_gaussian_dp import KEY
 
@@ -158,7 +158,7 @@ class Chained(keras.Model):
 
     def call(self, ids):
         first = self.tables[0](ids)
-        return first + self.tables[1](tf.cast(first[:, 0] > 0, "int32"))
+        return first + self.tables[1](ops.cast(first[:, 0] > 0, "int32"))
 
 
 def test_a_table_whose_ids_are_unknown_gets_noise_on_every_row(capsys):

@@ -14,8 +14,9 @@ import scipy.sparse
 import keras_fed as kf
 from keras_fed.engines import local
 from keras_fed.errors import ClientWarning
+from keras_fed.keras_internals import ops
 from tests import methods, reference
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import (
     QUIET,
     compiled,
@@ -212,6 +213,8 @@ def test_a_sparse_client_after_many_dense_ones_gives_the_dense_result(monkeypatc
             self.kernel = self.add_weight(shape=(6, 1), initializer="zeros", name="kernel")
 
         def call(self, x):
+            if BACKEND != "tensorflow":
+                return ops.matmul(x, self.kernel)
             return (tf.sparse.sparse_dense_matmul if isinstance(x, tf.SparseTensor) else tf.matmul)(x, self.kernel)
 
     monkeypatch.setattr(local, "WINDOW", 2)
@@ -243,7 +246,8 @@ def test_ctrl_c_loses_no_row_of_a_log(tmp_path, hook):
 
 def test_validation_data_can_be_one_pooled_set():
     fed, (x, y) = kf.FederatedModel.from_keras(scalar()), towards(1, 5)
-    for pooled_data in (x, y), tf.data.Dataset.from_tensor_slices((x, y)).batch(1):
+    datasets = [tf.data.Dataset.from_tensor_slices((x, y)).batch(1)] if BACKEND == "tensorflow" else []
+    for pooled_data in (x, y), *datasets:
         history = fed.fit([towards(2)], validation_data=pooled_data, **QUIET).history
         assert history["val_loss"] == [5] and history["val_num_examples"] == [2]
 

@@ -6,8 +6,9 @@ import pytest
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_fed.keras_internals import ops
 from tests import reference
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import QUIET, column, compiled, first_weight, id_clients, pooled, scalar, sgd, towards
 
 
@@ -78,8 +79,9 @@ def test_a_full_batch_is_one_step_on_all_of_a_clients_examples():
 
 def test_a_plain_number_is_averaged_over_the_steps_taken():
     class Reports(keras.Sequential):
-        def train_step(self, data):
-            return {**super().train_step(data), "label": tf.reduce_mean(data[1])}
+        def train_step(self, *arguments):  # on JAX, the state comes before the batch and after the logs
+            label, result = {"label": ops.mean(arguments[-1][1])}, super().train_step(*arguments)
+            return (result[0] | label, result[1]) if BACKEND == "jax" else result | label
 
     model = compiled(Reports([keras.Input((1,)), keras.layers.Dense(1)]))
     history = trained([towards(1, 4), towards(2, 2, 2, 9, 9, 9)], model, local_steps=3, batch_size=1)[1]

@@ -1,6 +1,7 @@
 """Cohorts, failures, and what a round reports."""
 
 import gc
+import importlib
 
 import keras
 import numpy as np
@@ -10,7 +11,7 @@ import scipy.sparse
 
 import keras_fed as kf
 from keras_fed.errors import ClientWarning, RoundError
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import (
     broken_dataset,
     column,
@@ -87,7 +88,17 @@ def test_an_empty_client_has_no_effect_and_only_empty_ones_are_an_error():
 
 
 def asserting(**settings):
+    def refuse(is_unlucky):
+        if is_unlucky:
+            raise RuntimeError("unlucky")
+
     def check(x):
+        if BACKEND == "jax":
+            importlib.import_module("jax").debug.callback(refuse, (x == 13).any())
+        elif BACKEND == "torch" and not x.is_meta:
+            refuse((x == 13).any())
+        if BACKEND != "tensorflow":
+            return x
         with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(x != 13), ["unlucky"])]):
             return tf.identity(x)
 
