@@ -61,7 +61,7 @@ fed = kf.FederatedModel.from_keras(
 )
 fed.fit(clients, rounds=2, validation_data=clients, callbacks=[kf.callbacks.Checkpoint(sys.argv[1])], verbose=0)
 fed = kf.FederatedModel.load(sys.argv[1])
-fed.evaluate(clients, verbose=0), fed.predict(clients[0][0]), fed.plan, [getattr(kf, name) for name in kf.__all__]
+fed.evaluate(clients, verbose=0), fed.predict(clients[0][0]), [getattr(kf, name) for name in kf.__all__]
 print("done")
 """
 

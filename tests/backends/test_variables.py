@@ -83,7 +83,7 @@ def test_a_failed_prediction_keeps_the_weights_and_lost_ones_are_named():
     WRITES["rows"](fed.model)
     with pytest.raises(KeyboardInterrupt):
         fed.predict(ROW, callbacks=[Fail()])
-    fed.model.call, fed.model.predict_function = lambda x: 1 / 0, None
+    fed.model.call, fed.model.predict_function = lambda x, **_: 1 / 0, None
     with pytest.raises(ZeroDivisionError):
         fed.predict(ROW)
     assert first_weight(fed.model)[2] == 1

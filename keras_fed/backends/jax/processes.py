@@ -16,7 +16,7 @@ from keras_fed.plumbing import aligned
 def environment(has_gpu: bool) -> dict[str, str]:
     # By default JAX takes most of the memory of each GPU that it sees, which leaves none for other processes.
     devices = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if has_gpu else {"JAX_PLATFORMS": "cpu"}
-    return {"KERAS_BACKEND": "jax", "JAX_ENABLE_X64": str(jax.config.read("jax_enable_x64")), **devices}
+    return {"JAX_ENABLE_X64": str(jax.config.read("jax_enable_x64")), **devices}
 
 
 def limit_threads(count: int) -> None:

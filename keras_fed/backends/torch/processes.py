@@ -13,8 +13,7 @@ from keras_fed.backends.torch import variables
 
 
 def environment(has_gpu: bool) -> dict[str, str]:
-    devices = {} if has_gpu else {"CUDA_VISIBLE_DEVICES": "-1", "KERAS_TORCH_DEVICE": "cpu"}
-    return {"KERAS_BACKEND": "torch", **devices}
+    return {} if has_gpu else {"CUDA_VISIBLE_DEVICES": "-1", "KERAS_TORCH_DEVICE": "cpu"}
 
 
 def limit_threads(count: int) -> None:

@@ -129,3 +129,51 @@ def test_lazy_adam_is_adam_while_the_same_rows_move():
 def test_summary_points_to_lazy_adam_where_cost_follows_the_table(server, pointed, capsys):
     kf.FederatedModel.from_keras(pooled(), server_optimizer=server).summary()
     assert ("LazyAdam" in capsys.readouterr().out) == pointed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_centered", [False, True])
+def test_lazy_adam_leaves_other_rows_to_a_constraint_and_to_decay(is_centered):
+    """A first step is the rate times the sign, here times the corrections at step 2: `0.1 * (2/3) / (2/3) ** 0.5`."""
+    limit = {"embeddings_constraint": lambda table: table - ops.mean(table)} if is_centered else {}
+    table = keras.layers.Embedding(4, 1, embeddings_initializer="zeros", **limit)
+    model = compiled(keras.Sequential([keras.Input((), dtype="int32"), table]), sgd(0.5))
+    server = kf.optimizers.LazyAdam(0.1, beta_1=0.5, beta_2=0.5, epsilon=1e-9, weight_decay=None if is_centered else 5)
+    fed = kf.FederatedModel.from_keras(model, server_optimizer=server)
+    fed.fit([pair([1], [4])], verbose=0)
+    if is_centered:  # the client's constraint has moved all rows, so the step is [-0.1, 0.1, -0.1, -0.1] less its mean
+        assert first_weight(model) == pytest.approx([-0.05, 0.15, -0.05, -0.05])
+    else:
+        fed.fit([pair([2], [4])], verbose=0)
+        assert first_weight(model) == pytest.approx([0, 0.05, 0.1 * (2 / 3) ** 0.5, 0])
+
+
+@pytest.mark.parametrize("call", ["fit", pytest.param("evaluate", marks=pytest.mark.slow), "predict"])
+def test_a_round_is_taken_back_after_a_callback_has_run_the_model(call):
+    """On JAX, each of these calls deletes the arrays that the variables held."""
+    model, clients = pooled(), id_clients()
+    fed = kf.FederatedModel.from_keras(model, server_optimizer=sgd(1.0, momentum=0.5), jit_compile=False)
+    fed.fit(clients, **QUIET)
+    before = reference.weights(model)
+
+    def run_and_fail(metrics):
+        getattr(model, call)(*clients[0][: 1 if call == "predict" else 2], verbose=0)
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fed.fit(clients, callbacks=[kf.callbacks.MetricsTransform(run_and_fail)], **QUIET)
+    reference.assert_same_bits(reference.weights(model), before)
+
+
+@pytest.mark.slow
+def test_a_step_that_raises_halfway_changes_nothing():
+    class Broken(optimizers.SGD):
+        def update_step(self, gradient, variable, *rate):
+            super().update_step(gradient, variable, *rate)
+            if len(variable.shape) == 1:
+                raise ZeroDivisionError
+
+    before = reference.weights(model := pooled())
+    with pytest.raises(ZeroDivisionError):
+        kf.FederatedModel.from_keras(model, server_optimizer=Broken(1.0)).fit(id_clients(), **QUIET)
+    reference.assert_same_bits(reference.weights(model), before)
