@@ -12,6 +12,7 @@ import keras
 
 from keras_fed import keras_internals
 from keras_fed.backends.common import server_steps
+from keras_fed.backends.jax import accelerators
 from keras_fed.backends.jax import variables as jax_variables
 from keras_fed.backends.variables_contract import Moved
 
@@ -42,11 +43,7 @@ def pure(step: Callable[..., None], variables: Sequence[Any], use_xla: bool) -> 
 
 def _movable(value: Any) -> Any:
     """Returns a table that is kept off the accelerator as NumPy's array, which a step on any device can take."""
-    return jax_variables.view(value) if _is_kept_on_host(value) else value
-
-
-def _is_kept_on_host(value: Any) -> bool:
-    return getattr(value, "committed", False) and jax_variables.in_host_memory(value) and jax.default_backend() != "cpu"
+    return jax_variables.view(value) if accelerators.is_kept_on_host(value) else value
 
 
 def capacity(count: int, before: int) -> int:
@@ -59,7 +56,7 @@ def add_rows(tensor: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array
 
 
 def beside(weights: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    held = filter(_is_kept_on_host, map(jax_variables.peek, weights))
+    held = filter(accelerators.is_kept_on_host, map(jax_variables.peek, weights))
     hosts = {value.shape: next(iter(value.devices())) for value in held}
 
     def initialize(initializer: Callable, shape: tuple[int, ...], dtype: str) -> jax.Array:

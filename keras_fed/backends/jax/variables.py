@@ -17,6 +17,7 @@ import numpy as np
 
 from keras_fed import keras_internals
 from keras_fed.backends.common import new_variables
+from keras_fed.backends.jax.accelerators import in_host_memory
 from keras_fed.errors import ModelError
 from keras_fed.plumbing import aligned, row_copies
 
@@ -80,7 +81,7 @@ def tensor(array: np.ndarray) -> jax.Array:
 def take(tensor: Any, rows: np.ndarray) -> np.ndarray:
     if in_host_memory(tensor):
         return row_copies.take(view(tensor), rows)
-    return np.array(view(_rows(tensor, padded(rows, 0)))[: len(rows)])
+    return np.array(view(_rows(tensor, _padded(rows, 0)))[: len(rows)])
 
 
 def write_rows(variable: Any, rows: np.ndarray, values: np.ndarray) -> None:
@@ -113,7 +114,7 @@ def memory(variable: Any) -> np.ndarray | None:
 
 def _change_rows(change: Callable[..., jax.Array], variable: Any, rows: np.ndarray, values: np.ndarray) -> None:
     values = np.asarray(values).astype(peek(variable).dtype, copy=False)
-    _donate(change, variable, padded(rows, variable.shape[0]), padded(values, 0))
+    _donate(change, variable, _padded(rows, variable.shape[0]), _padded(values, 0))
 
 
 def _donate(function: Callable[..., jax.Array], variable: Any, *arguments: Any) -> jax.Array:
@@ -137,12 +138,8 @@ def _has_alias(value: jax.Array) -> bool:
     return False
 
 
-def padded(array: np.ndarray, fill: int) -> np.ndarray:
+def _padded(array: np.ndarray, fill: int) -> np.ndarray:
     """Returns a copy whose length is a power of two, since JAX compiles once for each shape."""
     longer = np.full((1 << max(len(array) - 1, 63).bit_length(), *array.shape[1:]), fill, array.dtype)
     longer[: len(array)] = array
     return longer
-
-
-def in_host_memory(tensor: Any) -> bool:
-    return not isinstance(tensor, jax.Array) or next(iter(tensor.devices())).platform == "cpu"

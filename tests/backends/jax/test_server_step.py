@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import keras_fed as kf
-from keras_fed.backends.jax import steps, variables
+from keras_fed.backends.jax import accelerators, variables
 from keras_fed.server.weights import lazy_moments, row_step
 from tests import reference
 from tests.models import QUIET, id_clients, lookup, pair, pooled, sgd
@@ -64,7 +64,7 @@ def test_a_table_that_is_kept_in_host_memory_stays_there_with_its_slots(server, 
         model.weights[0].assign(jax.device_put(model.weights[0].numpy(), jax.devices("cpu")[0]))
 
     expected = reference.weights(trained(server).model)
-    monkeypatch.setattr(steps, "_is_kept_on_host", lambda value: getattr(value, "committed", False))
+    monkeypatch.setattr(accelerators, "is_kept_on_host", lambda value: getattr(value, "committed", False))
     fed = trained(server, keep_on_host)
     reference.assert_close(reference.weights(fed.model), expected, 1e-6)
     held = [*fed.model.weights, *fed._server.optimizer._built.slots()]
