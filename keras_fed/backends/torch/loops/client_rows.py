@@ -10,9 +10,10 @@ import torch
 from keras_fed import keras_internals
 from keras_fed.backends.common.flow.graph import Op, Role
 from keras_fed.backends.common.sparsity import Table
-from keras_fed.backends.torch import variables
 from keras_fed.backends.torch.tracing.aten import RESIZABLE
 from keras_fed.errors import ModelError
+
+_NO_ROW = np.int64(2**63 - 1)  # ends the ids, so that any id has a place among them
 
 
 class ClientRows:
@@ -22,13 +23,13 @@ class ClientRows:
         count: Their number, with any proxy row.
     """
 
-    def __init__(self, table: Table) -> None:
-        self.table, self.count = table, 0
+    def __init__(self, table: Table, device: torch.device) -> None:
+        self.table, self.count, self._device = table, 0, device
         self._has_proxy = table.has_proxy_row
 
     def hold(self, rows: np.ndarray) -> None:
         self.count = len(rows) + self._has_proxy
-        self._ids = variables.tensor(np.append(rows, np.iinfo(np.int64).max))  # where larger ids are looked for
+        self._ids = torch.from_numpy(np.append(rows, _NO_ROW)).to(self._device)
 
     def positions(self, ids: torch.Tensor) -> torch.Tensor:
         """Returns where the rows with these ids lie in the compact table."""

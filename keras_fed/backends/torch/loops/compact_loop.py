@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from keras_fed.backends.common.plain_loop import PlainLoop
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.contract import CompactTable, LoopResults, PackedPiece, Pieces, difference
-from keras_fed.backends.torch import devices, variables
+from keras_fed.backends.torch import variables
 from keras_fed.backends.torch.loops.client_rows import ClientRows
 from keras_fed.backends.torch.loops.guarded_tables import GuardedTables
 from keras_fed.backends.torch.loops.plain_step import TorchStep
@@ -32,9 +33,12 @@ from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.errors import ModelError
 
 _SHORT_BATCHES = 64  # up to this size, a batch that is not full is worth a recording of its own
+_WORTH_THREADS = (
+    2**17
+)  # numbers in a tensor. Below, threads gain nothing, and on a busy machine they wait for each other
 
 
-class CompactStep(TorchStep):
+class TorchCompactStep(TorchStep):
     """The model's step on the rows that one client holds.
 
     Attributes:
@@ -44,7 +48,8 @@ class CompactStep(TorchStep):
     """
 
     def __init__(self, plan: ModelPlan) -> None:
-        self._plan, self._rows = plan, {table: ClientRows(table) for table in plan.sparse_tables()}
+        self._plan, self._device = plan, plan.step.tracer.device
+        self._rows = {table: ClientRows(table, self._device) for table in plan.sparse_tables()}
         self.tables: Mapping[Table, CompactTable] = {}
         self.full_size, self.why_in_python = 0, _why_in_python(plan)
         self._replays: dict[int, Replay | None] = {}  # by the size of the batch
@@ -66,7 +71,7 @@ class CompactStep(TorchStep):
         for table, rows in self._rows.items():
             rows.hold(self.tables[table].rows)
             for i, values in self.tables[table].values.items():
-                _set(self._compact[i], variables.tensor(np.array(values)))
+                _set(self._compact[i], variables.in_host_memory(values).to(self._device, copy=True))
         for slot, stand_in, start in self._slots:
             _set(slot, torch.full_like(variables.peek(stand_in), start, dtype=variables.peek(slot).dtype))
         try:
@@ -167,16 +172,16 @@ def _why_in_python(plan: ModelPlan) -> str | None:
         return "jit_compile is off"
     if not feeds.has_fixed_shapes(plan.signature):
         return "the shape of its examples varies"
-    return "they run on an accelerator" if devices.has_accelerator() else plan.step.why_in_python
+    return "they run on an accelerator" if plan.step.tracer.device.type != "cpu" else plan.step.why_in_python
 
 
 class CompactLoop(PlainLoop):
     """The `Loop` of a step that could be recorded."""
 
-    _step: CompactStep
+    _step: TorchCompactStep
 
     def __init__(self, plan: ModelPlan, metrics: MetricState) -> None:
-        super().__init__(plan, metrics, CompactStep(plan))
+        super().__init__(plan, metrics, TorchCompactStep(plan))
 
     def describe(self) -> str:
         if why := self._step.why_in_python:
@@ -186,6 +191,7 @@ class CompactLoop(PlainLoop):
     def start_round(self, task: Task, batch_size: int, metric_start: Sequence[Any]) -> None:
         super().start_round(task, batch_size, metric_start)
         self._step.full_size = batch_size
+        self._is_small = _largest_tensor(self._plan, batch_size) < _WORTH_THREADS
 
     def run(
         self,
@@ -204,10 +210,29 @@ class CompactLoop(PlainLoop):
 
     def run_pieces(self, seed: int, pieces: Pieces, states: Mapping[Key, np.ndarray], replica: int) -> LoopResults:
         self._step.tables = tables = next(pieces()).tables if self._plan.sparse_tables() else {}
-        results = super().run_pieces(seed, pieces, states, replica)
+        with _one_thread() if self._is_small else contextlib.nullcontext():
+            results = super().run_pieces(seed, pieces, states, replica)
         by_rows = {i for compact in tables.values() for i in compact.values}
         results.changes.update({i: results.changes[i][0] for i in by_rows.intersection(results.changes)})
         return results
+
+
+def _largest_tensor(plan: ModelPlan, batch_size: int) -> int:
+    """Estimates how many numbers the largest tensor of a step has, apart from sparse tables."""
+    graph = plan.analysis.graph  # type: ignore[union-attr]
+    compact, recorded = {v for t in plan.sparse_tables() for v in t.space.members}, next(iter(graph.batch)).shape[0]
+    shapes = {value.shape for op in graph.ops for value in op.outputs if value not in compact}
+    return max((math.prod(s) * (batch_size if recorded in s else recorded) // recorded for s in shapes), default=0)
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _of_client(compact: CompactTable, number: int, has_proxy_row: bool) -> CompactTable:

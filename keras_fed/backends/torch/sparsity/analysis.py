@@ -26,7 +26,7 @@ from keras_fed.backends.common.sparsity import IdOrigin, RowUses
 from keras_fed.backends.common.tracing import HiddenUpdate, Untraceable, users_code
 from keras_fed.backends.config import Config
 from keras_fed.backends.torch.tracing.feeds import made_up
-from keras_fed.backends.torch.tracing.trace import Recording, Tracer
+from keras_fed.backends.torch.tracing.trace import StepRecording, StepRecorder
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import Error, gist
 from keras_fed.keras_internals.preprocessing import local_moments
@@ -48,7 +48,7 @@ class RecordedStep:
         counts_lookups: Whether it makes the same number of lookups on batches of other shapes.
     """
 
-    tracer: Tracer
+    tracer: StepRecorder
     logs: dict[str, tuple[int, ...] | None]
     is_stock: bool
     why_in_python: str | None
@@ -58,7 +58,7 @@ class RecordedStep:
 class RecordedAnalysis(FlowAnalysis):
     """The analysis of a recording. A second one, of the same batch, shows the ids that Python makes up."""
 
-    def __init__(self, recording: Recording, again: Recording, step: RecordedStep) -> None:
+    def __init__(self, recording: StepRecording, again: StepRecording, step: RecordedStep) -> None:
         super().__init__(recording.graph, step)
         self._recordings = recording, again
 
@@ -82,13 +82,13 @@ def analyse(
     with muted(), local_moments(model, config.local):
         arrays, other = made_up(signature, 3, 7), None
         try:
-            other = _record(Tracer(model, signature, training, config), made_up(signature, 2, 6))
+            other = _record(StepRecorder(model, signature, training, config), made_up(signature, 2, 6))
         except HiddenUpdate:
             raise
         except Untraceable:
             arrays = made_up(signature, 2, 32) if sample is None else list(sample)
-            _record(Tracer(model, signature, training, config), arrays)
-        tracer = Tracer(model, signature, training, config)  # the first step may have made variables
+            _record(StepRecorder(model, signature, training, config), arrays)
+        tracer = StepRecorder(model, signature, training, config)  # the first step may have made variables
         with _packages_in_use() as packages:
             recording = _record(tracer, arrays)
         is_stock = packages <= _STOCK
@@ -103,14 +103,14 @@ def analyse(
     return RecordedAnalysis(recording, again, step)
 
 
-def why_in_python(recording: Recording) -> str | None:
+def why_in_python(recording: StepRecording) -> str | None:
     """Returns why the ops of a recording of stock code do not stand for it on every batch of that shape."""
     if recording.recorder.reads:
         return "Keras reads some of its numbers in Python, as it does for a seed"
     return None if recording.recorder.is_whole else "it has an op that cannot be repeated by itself"
 
 
-def _record(tracer: Tracer, arrays: Sequence[np.ndarray]) -> Recording:
+def _record(tracer: StepRecorder, arrays: Sequence[np.ndarray]) -> StepRecording:
     try:
         with users_code():
             return tracer.record(arrays)
@@ -142,7 +142,7 @@ def _packages_in_use() -> Iterator[set[str]]:
             gc.enable()
 
 
-def _check_branches(recording: Recording) -> None:
+def _check_branches(recording: StepRecording) -> None:
     """Gives up on a step that may branch on a number before it trains, unless a large table is at stake."""
     graph = recording.graph
     last = max(map(graph.ops.index, graph.updates), default=len(graph.ops))
@@ -152,7 +152,7 @@ def _check_branches(recording: Recording) -> None:
             raise HiddenUpdate("its Python code reads a number from a tensor, and may branch on it")
 
 
-def _kinds_of_logs(model: keras.Model, recording: Recording) -> dict[str, tuple[int, ...] | None]:
+def _kinds_of_logs(model: keras.Model, recording: StepRecording) -> dict[str, tuple[int, ...] | None]:
     """Tells the results of metrics from the plain numbers that the step returns."""
     graph, metrics = recording.graph, keras_internals.metrics(model)
     states = {id(v): metric.name for metric in metrics for v in keras_internals.state_of(metric)}

@@ -19,7 +19,7 @@ from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.torch import variables
 from keras_fed.backends.torch.loops.plain_step import seeded
 from keras_fed.backends.torch.tracing import feeds
-from keras_fed.backends.torch.tracing.trace import RandomState, Tracer
+from keras_fed.backends.torch.tracing.trace import RandomState, StepRecorder
 from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.columns import PackedTensor
 
@@ -37,7 +37,7 @@ class RecordedRowFinder(RowFinder):
     def __init__(self, plan: ModelPlan, columns: Sequence[str]) -> None:
         super().__init__(plan, columns)
         graph: Graph = plan.analysis.graph  # type: ignore[union-attr]
-        self._tracer: Tracer = plan.step.tracer
+        self._tracer: StepRecorder = plan.step.tracer
         self._weights = [weight.variable for weight in plan.weights]
         self.lookups = {table: [(table, "int64")] for table in self.tables}
         self.floats = list(dict.fromkeys(key for key, _ in self._wanted(graph) if key[1] != "int64"))

@@ -25,7 +25,12 @@ def feeder(signature: Signature, graph: Graph, inputs: Sequence[Value], device: 
     """Returns a function from the arrays of a batch to these inputs of the graph, which may share their memory."""
     columns = [array.column for array in signature.arrays()]
     forms = [(columns.index(graph.batch[v]), v.shape, getattr(torch, v.dtype)) for v in inputs]
-    return lambda arrays: [variables.in_host_memory(arrays[i].reshape(s)).to(device, dtype) for i, s, dtype in forms]
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        is_plain = array.dtype.kind in "bif" and array.flags.writeable
+        return torch.from_numpy(array) if is_plain else variables.in_host_memory(array)
+
+    return lambda arrays: [tensor(arrays[i].reshape(shape)).to(device, dtype) for i, shape, dtype in forms]
 
 
 def has_fixed_shapes(signature: Signature) -> bool:

@@ -27,7 +27,7 @@ RandomState = tuple[torch.Tensor, Sequence[Any]]  # of PyTorch's own generator, 
 
 
 @dataclasses.dataclass(eq=False)
-class Recording:
+class StepRecording:
     """One run of the step on one batch.
 
     Attributes:
@@ -47,7 +47,7 @@ class _Enough(BaseException):
     """Ends a recording early. It passes the handlers in which Keras and users catch errors."""
 
 
-class Tracer:
+class StepRecorder:
     """Records a model's step on any batch. The model, its optimizer and all generators stay as they were.
 
     Attributes:
@@ -88,10 +88,10 @@ class Tracer:
 
     def record(
         self, arrays: Sequence[np.ndarray], lookups: int | None = None, random_state: RandomState | None = None
-    ) -> Recording:
+    ) -> StepRecording:
         """Records the step on the arrays of one batch, or only up to the end of so many `lookups`."""
         recorder, batch = Recorder(self._variables), batches.from_arrays(self.signature, arrays)
-        graph, recording = recorder.graph, Recording(recorder.graph, recorder, {})
+        graph, recording = recorder.graph, StepRecording(recorder.graph, recorder, {})
         for name, column in feeds.by_column(self.signature, batch).items():
             graph.batch[value := recorder.input(column)] = name
             recording.given[value] = column.clone()
