@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_fed as kf
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, only_on, tf
 
 
+@only_on("tensorflow")
 @given(
     st.booleans(),
     st.lists(st.integers(1, 4), min_size=1, max_size=3),
@@ -47,6 +48,34 @@ def test_operations_equal_dense_numpy(sliced, shape, counts):
     assert type(again) is type(operands[0]) and all(
         np.array_equal(getattr(again, n), getattr(operands[0], n)) for n in ("indices", "values", "dense_shape")
     )
+
+
+@only_on("jax", "torch")
+def test_the_sparse_arrays_of_jax_and_torch():
+    def rows(indices, values, count=4):
+        return kf.sparse.from_tensors((indices, np.float32(values), [count, 2]))
+
+    def entries(indices, values):
+        return kf.sparse.from_tensors((indices, np.float32(values), [4, 2]))
+
+    by_rows = [rows([3, 0, 3], [[1, 0], [2, 2], [1, 4]]), rows([3], [[0, 0]]), rows([], np.zeros((0, 2)))]
+    by_entries = [entries([[3, 0], [0, 0], [0, 1], [3, 1]], [2, 2, 2, 4]), entries([[3, 1]], [0])]
+    total = np.float32([[2, 2], [0, 0], [0, 0], [2, 4]])
+    for operands in by_rows, [*by_entries, entries(np.zeros((0, 2), int), [])]:
+        for operation, divisor in (kf.sparse.sum, 1), (kf.sparse.mean, 8), (kf.sparse.row_mean, [[2], [1], [1], [5]]):
+            np.testing.assert_allclose(operation(operands, [2, 3, 3], dense=True), 2 * total / divisor, rtol=1e-6)
+    result = kf.sparse.sum(by_rows)
+    assert type(result).__module__.startswith(BACKEND)
+    assert [part.tolist() for part in kf.sparse.to_tensors(result)] == [[0, 3], [[2, 2], [2, 4]], [4, 2]]
+    for call, message in (
+        (lambda: kf.sparse.sum([result, rows([0], [[1, 1]], 5)]), "one dense shape"),
+        (lambda: kf.sparse.sum([result, by_entries[0]]), "number of sparse axes"),
+        (lambda: kf.sparse.sum([result, total]), "all Sparse"),
+        (lambda: kf.sparse.sum([result], [1, 2]), "`weights`"),
+        (lambda: rows([4], [[1, 1]]), "within the dense shape"),
+    ):
+        with pytest.raises(kf.Error, match=message):
+            call()
 
 
 def test_inside_a_function_and_without_a_shape():

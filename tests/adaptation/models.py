@@ -1,17 +1,23 @@
 """Models with unadapted layers, and a check that an engine adapts them as Keras would."""
 
+import importlib.util
+
 import keras
 import numpy as np
 import pandas as pd
+import pytest
 from keras import layers
 
 import keras_fed as kf
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
+
+HAS_TEXT = BACKEND == "tensorflow"  # else a model takes no strings, so the films are numbered and need no lookup
+needs_tensorflow = pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="Keras's layer needs it")
 
 
 def ratings(size=48):
     rng = np.random.default_rng(2)
-    columns = {"user": rng.integers(0, 4, size), "film": rng.choice([*"abcdefg"], size)}
+    columns = {"user": rng.integers(0, 4, size), "film": rng.choice([*"abcdefg"] if HAS_TEXT else range(7), size)}
     return pd.DataFrame(columns | {"age": rng.normal(40, 9, size).astype("float32"), "stars": rng.random(size)})
 
 
@@ -21,11 +27,11 @@ def clients(label="stars"):
 
 def functional(rows=8):
     """Its bins come after a Normalization and a Dense layer."""
-    film, age = keras.Input((), dtype="string", name="film"), keras.Input((1,), name="age")
+    film, age = keras.Input((), dtype="string" if HAS_TEXT else "int32", name="film"), keras.Input((1,), name="age")
     scaled = layers.Normalization(name="scale")(age)
     doubled = layers.Dense(1, kernel_initializer=keras.initializers.Constant(2.0))(scaled)
     bins = layers.Flatten()(layers.Embedding(4, 2)(layers.Discretization(num_bins=4, name="bins")(doubled)))
-    films = layers.Embedding(rows, 2, name="table")(layers.StringLookup(name="films")(film))
+    films = layers.Embedding(rows, 2, name="table")(layers.StringLookup(name="films")(film) if HAS_TEXT else film)
     model = keras.Model({"film": film, "age": age}, layers.Dense(1)(layers.Concatenate()([films, bins, scaled])))
     model.compile("sgd", "mse")
     return model
@@ -39,13 +45,13 @@ def film_vocabulary():
 def adapts_in_order(engine):
     fed, age = kf.FederatedModel.from_keras(functional(), engine=engine), ratings()["age"].to_numpy()
     fed.adapt(clients())
-    assert fed.model.get_layer("films").get_vocabulary() == film_vocabulary()
+    assert not HAS_TEXT or fed.model.get_layer("films").get_vocabulary() == film_vocabulary()
     np.testing.assert_allclose(np.ravel(fed.model.get_layer("scale").get_weights()[:2]), [age.mean(), age.var()], 1e-5)
     doubled = np.sort(2 * (age - age.mean()) / age.std())
     np.testing.assert_allclose(fed.model.get_layer("bins").bin_boundaries, doubled[[11, 23, 35]], atol=1e-5)
-    x = {name: tf.constant(ratings()[name].tolist()) for name in ("film", "age")}
-    x["age"] = x["age"][:, None]
-    expected = np.mean((np.ravel(fed.model(x)) - ratings()["stars"]) ** 2)
+    films = ratings()["film"].tolist()
+    x = {"film": tf.constant(films) if HAS_TEXT else np.int32(films), "age": age[:, None]}
+    expected = np.mean((np.ravel(fed.model.predict_on_batch(x)) - ratings()["stars"]) ** 2)
     np.testing.assert_allclose(fed.evaluate(clients(), verbose=0)["loss"], expected, rtol=1e-5)
     fed.fit(clients(), verbose=0)
     return fed

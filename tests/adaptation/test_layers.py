@@ -13,7 +13,8 @@ import keras_fed as kf
 from keras_fed.adaptation import layers as states
 from keras_fed.adaptation.request import Statistics, StatisticsRequest
 from keras_fed.errors import ArgumentError, ArgumentTypeError, DataError
-from tests.frameworks import tf
+from tests.adaptation.models import needs_tensorflow
+from tests.frameworks import only_on, tf
 
 RNG = np.random.default_rng(0)
 WORDS = np.array([*"abcdefgh", "É", "zoë", "", "[UNK]"], object)
@@ -45,6 +46,7 @@ def frame(size=60):
         ),
     ],
 )
+@only_on("tensorflow")
 def test_a_vocabulary_is_that_of_keras(make, x):
     ours, theirs = make(), make()
     kf.adapt(ours, dealt(x))
@@ -64,6 +66,18 @@ def test_moments_are_those_of_keras(options):
     np.testing.assert_allclose(ours(x), theirs(x), atol=1e-5)
 
 
+@needs_tensorflow
+@pytest.mark.parametrize("make", [layers.StringLookup, lambda: layers.TextVectorization(output_sequence_length=3)])
+def test_a_layer_of_text_is_adapted_alone_and_applied_to_the_data(make):
+    clients, ours, theirs = kf.Clients([(x, np.ones(len(x))) for x in np.split(TEXTS, 2)]), make(), make()
+    kf.adapt(ours, clients)
+    theirs.adapt(TEXTS.astype(str))
+    assert ours.get_vocabulary() == theirs.get_vocabulary()
+    model = keras.Sequential([layers.Embedding(ours.vocabulary_size(), 1), layers.Flatten(), layers.Dense(1)])
+    encoded = clients.map(lambda _, data: (ours(data[0][:, None]), data[1]))
+    assert kf.FederatedModel.from_keras(model, loss="mse").fit(encoded, verbose=0).history["num_examples"] == [12]
+
+
 def test_the_variance_is_accurate_for_a_mean_far_from_zero():
     x = np.stack([1.7e9 + RNG.normal(size=50), np.full(50, 0.1)], 1)
     kf.adapt(layer := layers.Normalization(), dealt(x))
@@ -76,6 +90,7 @@ def test_bins_are_within_the_layers_tolerance_for_many_sorted_clients():
     np.testing.assert_allclose(np.searchsorted(x, layer.bin_boundaries) / len(x), np.arange(1, 7) / 7, atol=0.002)
 
 
+@needs_tensorflow
 def test_min_clients_counts_clients_and_not_occurrences_and_comes_before_max_tokens():
     clients = [["a"] * 9 + ["b", "c"], ["b", "c", "c", "d"], ["d", "e"]]
     kf.adapt(layer := layers.StringLookup(max_tokens=3), clients, min_clients=2)
@@ -91,10 +106,14 @@ def test_padding_and_absent_values_are_no_tokens():
         kf.adapt(layer := layers.IntegerLookup(output_mode="tf_idf"), [(x,)])
         assert layer.get_vocabulary() == [-1, 7, 9, 5]
         np.testing.assert_allclose(layer.idf_weights_const, np.log(1 + 3 / 2), rtol=1e-6)
-    kf.adapt(scale := layers.Normalization(axis=None), [(lists,)])
+
+
+def test_padding_does_not_count_for_moments():
+    kf.adapt(scale := layers.Normalization(axis=None), [([[5, 7, 7], [], [9]],)])
     assert scale.get_weights()[:2] == [7, 2]
 
 
+@only_on("tensorflow")
 def test_columns_of_a_dataframe_without_labels_and_batches_of_a_dataset():
     data = frame()
     clients = kf.Clients.from_dataframe(data, client="user")
@@ -103,6 +122,10 @@ def test_columns_of_a_dataframe_without_labels_and_batches_of_a_dataset():
     for given in clients, labelled, clients.map(lambda _, d: tf.data.Dataset.from_tensor_slices(dict(d[0])).batch(4)):
         kf.adapt(ours := layers.StringLookup(), given, column="film")
         assert ours.get_vocabulary() == theirs.get_vocabulary()
+
+
+def test_one_or_several_columns_of_a_dataframe():
+    clients = kf.Clients.from_dataframe(data := frame(), client="user")
     for column in "age", ["price", "age"]:
         kf.adapt(scale := layers.Normalization(), clients, column=column)
         np.testing.assert_allclose(scale.get_weights()[0], np.ravel(data[column].mean()), rtol=1e-6)
@@ -113,6 +136,7 @@ def space():
     return keras.utils.FeatureSpace(features | {"price": "float"}, crosses=[("film", "year")], crossing_dim=4)
 
 
+@only_on("tensorflow")
 def test_a_feature_space_encodes_as_after_its_own_adapt():
     data, ours, theirs = frame(), space(), space()
     x = {name: tf.constant(data[name].tolist()) for name in ours.features}
@@ -139,10 +163,13 @@ def test_a_feature_space_encodes_as_after_its_own_adapt():
 def test_bad_input_is_named(make, options, error, message):
     data = frame()
     data.loc[7, "price"] = np.nan
+    if make is not layers.Normalization and error is not ArgumentTypeError:
+        pytest.importorskip("tensorflow")
     with pytest.raises(error, match=message):
         kf.adapt(make(), kf.Clients.from_dataframe(data, client="user"), **options)
 
 
+@needs_tensorflow
 def test_untrusted_statistics_are_checked():
     found = [layers.StringLookup(output_mode="tf_idf"), layers.Normalization(None), layers.Discretization(num_bins=2)]
     found[1].build((None,))
@@ -172,6 +199,7 @@ def test_untrusted_statistics_are_checked():
             statistics.check(bad)
 
 
+@only_on("tensorflow")
 def test_what_was_learnt_reaches_another_copy_as_json():
     data, ours, other = frame(), space(), space()
     kf.adapt(ours, kf.Clients.from_dataframe(data, client="user"))

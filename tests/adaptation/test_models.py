@@ -1,15 +1,27 @@
 """`fed.adapt`, and training without it."""
 
+import contextlib
+
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers
 
 import keras_fed as kf
 from keras_fed.adaptation import layers as states
-from keras_fed.errors import ArgumentError, ModelError, RoundError, SettingWarning
-from tests.adaptation.models import OneHot, Spaced, adapts_in_order, clients, film_vocabulary, functional, ratings
-from tests.frameworks import tf
+from keras_fed.errors import ArgumentError, DataError, ModelError, RoundError, SettingWarning
+from tests.adaptation.models import (
+    OneHot,
+    Spaced,
+    adapts_in_order,
+    clients,
+    film_vocabulary,
+    functional,
+    needs_tensorflow,
+    ratings,
+)
+from tests.frameworks import BACKEND, only_on, tf
 
 
 def wrapped(model, **options):
@@ -20,6 +32,8 @@ def test_layers_are_adapted_in_order_and_the_result_is_saved_and_exported(tmp_pa
     fed, x = adapts_in_order("local"), ratings()[["film", "age"]]
     fed.save(tmp_path / "run.kfed")
     np.testing.assert_array_equal(kf.FederatedModel.load(tmp_path / "run.kfed").predict(x), fed.predict(x))
+    if BACKEND != "tensorflow":
+        return
     fed.export(tmp_path / "served")
     serve = tf.saved_model.load(str(tmp_path / "served")).signatures["serving_default"]
     (served,) = serve(film=tf.constant(x["film"].tolist()), age=tf.constant(x[["age"]].to_numpy())).values()
@@ -27,6 +41,7 @@ def test_layers_are_adapted_in_order_and_the_result_is_saved_and_exported(tmp_pa
 
 
 @pytest.mark.parametrize("make", [OneHot, pytest.param(Spaced, marks=pytest.mark.slow)])
+@only_on("tensorflow")
 def test_an_unbuilt_model_is_refused_then_adapted_and_sized_by_the_data(make, tmp_path):
     fed, x = wrapped(make()), ratings()[["film", "age"]]
     with pytest.raises(ModelError, match=r"StringLookup '.*'.* not been adapted.*fed\.adapt\(clients\)"):
@@ -43,6 +58,7 @@ def test_an_unbuilt_model_is_refused_then_adapted_and_sized_by_the_data(make, tm
 
 
 @pytest.mark.slow
+@only_on("tensorflow")
 def test_a_sequential_model_without_an_input_takes_raw_text():
     texts = [np.array(["a b", "b c b"]), np.array(["c d b"])]
     ours, theirs = (layers.TextVectorization(output_mode="tf_idf") for _ in range(2))
@@ -55,6 +71,8 @@ def test_a_sequential_model_without_an_input_takes_raw_text():
 
 
 @pytest.mark.parametrize(("length", "side"), [(None, "right"), (4, "right"), (4, "left")])
+@only_on("tensorflow", "torch")
+@needs_tensorflow
 def test_padding_is_not_counted_and_a_shared_layer_sees_all_its_inputs(length, side):
     past, item = keras.Input((length,), dtype="int64", name="past"), keras.Input((1,), dtype="int64", name="item")
     ids, table, scale = layers.IntegerLookup(), layers.Embedding(9, 1), layers.Normalization(axis=None)
@@ -65,6 +83,7 @@ def test_padding_is_not_counted_and_a_shared_layer_sees_all_its_inputs(length, s
     assert ids.get_vocabulary() == [-1, 3, 7, 9, 5] and scale.get_weights()[:2] == [7, 2]
 
 
+@only_on("tensorflow")
 def test_labels_that_the_loss_looks_up_count_too():
     class Retrieval(keras.Model):
         def __init__(self):
@@ -82,11 +101,15 @@ def test_labels_that_the_loss_looks_up_count_too():
     assert fed.model.ids.get_vocabulary() == ["[UNK]", "b", "c", "a"]
 
 
-def test_a_failure_changes_nothing():
+@only_on("tensorflow")
+def test_a_table_that_is_too_small_for_the_vocabulary_changes_nothing():
     fed = wrapped(functional(rows=5))
     with pytest.raises(ModelError, match="'films' would give 8 ids, but the Embedding 'table' has 5 rows"):
         fed.adapt(clients())
     assert states.learnt(fed.model) == [None] * 3
+
+
+def test_a_failure_changes_nothing():
     loads, given = [], clients()
 
     def load(client):
@@ -96,7 +119,61 @@ def test_a_failure_changes_nothing():
     fed = wrapped(functional())
     with pytest.raises(RoundError, match="adapt covers every client"):
         fed.adapt(kf.Clients.from_function(range(4), load))
-    assert states.learnt(fed.model) == [None] * 3
+    assert not any(states.learnt(fed.model))
+
+
+@pytest.mark.parametrize(("length", "side"), [(None, "right"), (4, "left")])
+def test_padding_is_left_out_of_moments_behind_another_layer(length, side):
+    scale = layers.Normalization(axis=None)
+    fed = wrapped(keras.Sequential([keras.Input((length,)), layers.Rescaling(2.0), scale]))
+    fed.adapt(kf.Clients([([[5, 7, 7], [], [9]],)], pad_side=side))
+    assert scale.get_weights()[:2] == [14, 8]
+
+
+class Binned(keras.Model):
+    def __init__(self, rows=4):
+        super().__init__()
+        self.scale, self.bins = layers.Normalization(axis=None), layers.Discretization(num_bins=4)
+        self.table = layers.Embedding(rows, 1)
+
+    def call(self, x):
+        return self.table(self.bins(self.scale(x["age"])))
+
+
+def test_an_unbuilt_model_is_adapted_and_its_step_sees_each_new_state():
+    with pytest.raises(ModelError, match="would give 4 ids, but the Embedding .* has 3 rows"):
+        wrapped(Binned(rows=3)).adapt(clients())
+    fed, data = wrapped(Binned()), ratings()
+    with pytest.raises(ModelError, match="Discretization .* not been adapted"):
+        fed.fit(clients(), verbose=0)
+    fed.adapt(clients())
+    fed.build(clients())
+    fed.model.table.set_weights([np.arange(4.0)[:, None]])
+
+    def check(moments_of):
+        scaled = (data["age"] - moments_of.mean()) / moments_of.std(ddof=0)
+        bins = np.digitize(scaled, fed.model.bins.bin_boundaries)
+        assert fed.evaluate(clients(), verbose=0)["loss"] == pytest.approx(np.mean((bins - data["stars"]) ** 2))
+
+    fed.model.bins.bin_boundaries = [-1.0, 0.0, 1.0]
+    check(data["age"])
+    kf.adapt(fed.model.scale, [(np.float32([10, 50]),)])
+    check(pd.Series([10, 50]))
+    kf.adapt(fed.model.bins, [(np.float32([0.1, 0.3, 0.5, 0.7]),)])
+    check(pd.Series([10, 50]))
+
+
+@only_on("jax", "torch")
+@needs_tensorflow
+def test_what_keras_cannot_train_on_the_backend_is_refused_by_name():
+    text = wrapped(keras.Sequential([keras.Input((1,), dtype="string", name="word"), layers.StringLookup()]))
+    with pytest.raises(DataError, match="input 'word' is text, which Keras cannot give to a model"):
+        text.adapt([(np.array(["a"]),)])
+    for layer in layers.Hashing(3, name="ids"), layers.IntegerLookup(vocabulary=[7], name="ids"):
+        fed = wrapped(keras.Sequential([keras.Input((), dtype="int32"), layer, layers.Embedding(3, 1)]))
+        refused = pytest.raises(ModelError, match=r"'ids' has TensorFlow's ops inside.*jax backend.*clients\.map")
+        with refused if BACKEND == "jax" else contextlib.nullcontext():
+            fed.fit([(np.array([7]), np.ones(1))], verbose=0)
 
 
 def test_a_private_run_refuses():
@@ -120,6 +197,7 @@ def test_only_a_normalization_without_moments_is_refused_or_adapted():
     fed.fit(data, verbose=0)
 
 
+@needs_tensorflow
 def test_a_lookup_that_the_model_never_calls_does_no_harm():
     class Spare(keras.Model):
         def __init__(self):

@@ -11,18 +11,26 @@ import pytest
 import keras_fed as kf
 from keras_fed.errors import ClientWarning, EngineError
 from tests import reference
+from tests.adaptation.models import HAS_TEXT
 from tests.engines.http.stores import Bare, serving
+from tests.frameworks import only_on
 from tests.models import QUIET, compiled
 
+
+def wards(names):
+    """Returns the names, or their ids on a backend that has no text."""
+    return np.array([*names] if HAS_TEXT else [" yzx".find(name) % 5 for name in names])
+
+
 DATA = {
-    "a": ({"ward": np.array(["x", "y", "y"]), "age": np.float32([30, 40, 50])}, np.float32([1, 0, 1])),
-    "b": ({"ward": np.array(["y", "z", "z", "y"]), "age": np.float32([60, 70, 80, 90])}, np.float32([0, 1, 1, 0])),
+    "a": ({"ward": wards("xyy"), "age": np.float32([30, 40, 50])}, np.float32([1, 0, 1])),
+    "b": ({"ward": wards("yzzy"), "age": np.float32([60, 70, 80, 90])}, np.float32([0, 1, 1, 0])),
 }
 
 
 def functional(activation=None, **lookup):
-    ward, age = keras.Input((1,), dtype="string", name="ward"), keras.Input((1,), name="age")
-    ids = keras.layers.StringLookup(name="wards", **lookup)(ward)
+    ward, age = keras.Input((1,), dtype="string" if HAS_TEXT else "int32", name="ward"), keras.Input((1,), name="age")
+    ids = keras.layers.StringLookup(name="wards", **lookup)(ward) if HAS_TEXT else ward
     scaled = keras.layers.Normalization(name="scale")(age)
     bins = keras.layers.Discretization(num_bins=2, output_mode="one_hot", name="bins")(scaled)  # a second pass
     parts = [keras.layers.Flatten()(keras.layers.Embedding(5, 2)(ids)), scaled, keras.layers.Flatten()(bins)]
@@ -46,11 +54,12 @@ def subclassed():
 
 
 def words(model):
-    return model.get_layer("wards").get_vocabulary()
+    """Returns the vocabulary, or on a backend that has no text the boundaries of the bins."""
+    return model.get_layer("wards").get_vocabulary() if HAS_TEXT else model.get_layer("bins").bin_boundaries
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", [functional, subclassed])
+@pytest.mark.parametrize("build", [functional, pytest.param(subclassed, marks=only_on("tensorflow"))])
 def test_workers_adapt_a_model_together_and_those_that_come_later_get_the_result(tmp_path, build):
     simulated = kf.FederatedModel.from_keras(build())
     simulated.adapt(DATA)
@@ -60,7 +69,7 @@ def test_workers_adapt_a_model_together_and_those_that_come_later_get_the_result
     with serving(tmp_path, {"a": (build(), DATA["a"], {}), "b": (build, DATA["b"], {})}) as store:
         fed = kf.FederatedModel.from_keras(build(), engine=store)
         fed.adapt(store.clients(2), min_clients=1)
-        assert words(fed.model) == ["[UNK]", "y", "z", "x"]
+        assert words(fed.model) == (["[UNK]", "y", "z", "x"] if HAS_TEXT else [0])
         fed.build(store.clients())
         reference.set_weights(fed.model, start)
         late = store.start("late", build(), DATA["a"])
@@ -91,7 +100,7 @@ def test_a_server_that_is_loaded_gives_its_vocabularies_to_workers_that_start_af
 
 def test_a_site_has_its_say_and_its_record_in_adapt_too(tmp_path):
     seen, path = [], tmp_path / "audit.jsonl"
-    secret = {"ward": np.array(["secret"]), "age": np.float32([1000])}, np.float32([1])
+    secret = {"ward": wards(["secret"]), "age": np.float32([1000])}, np.float32([1])
     workers = {
         "a": (functional(), DATA["a"], {"audit": path, "accept": lambda task: not seen.append(task)}),
         "small": (functional(), secret, {"min_examples": 2}),
@@ -104,13 +113,17 @@ def test_a_site_has_its_say_and_its_record_in_adapt_too(tmp_path):
         fed.adapt(store.clients(3), min_clients=1)
     for said in "refused client 'other'", "adapt left out .*Declined", "adapt was declined here":
         assert any(re.search(said, str(warning.message)) for warning in caught), said
-    assert [words(model) for model in (fed.model, *store.models.values())] == [["[UNK]", "y", "x"]] * 4
+    assert [words(model) for model in (fed.model, *store.models.values())] == [
+        ["[UNK]", "y", "x"] if HAS_TEXT else [0]
+    ] * 4
     assert np.ravel(store.models["small"].get_layer("scale").mean) == [40]
-    assert [sorted(layer["name"] for layer in task["layers"]) for task in seen] == [["scale", "wards"], ["bins"]]
+    first = ["scale", "wards"] if HAS_TEXT else ["scale"]
+    assert [sorted(layer["name"] for layer in task["layers"]) for task in seen] == [first, ["bins"]]
     results = [line for line in map(json.loads, path.read_text().splitlines()) if line["request"] == "result"]
     assert [(line["round"], line["kind"], bool(line["tensors"])) for line in results] == [(0, "adapt", True)] * 2
 
 
+@only_on("tensorflow")
 def test_by_default_no_site_gets_a_token_that_only_one_has(tmp_path):
     workers = {
         "a": (subclassed(), DATA["a"], {}),
@@ -124,6 +137,7 @@ def test_by_default_no_site_gets_a_token_that_only_one_has(tmp_path):
     assert not unchanged.wards.lookup_table.size()
 
 
+@only_on("tensorflow")
 def test_a_vocabulary_that_the_server_was_given_does_not_travel(tmp_path):
     def build(**lookup):
         layers = [keras.layers.StringLookup(**lookup), keras.layers.Embedding(3, 1), keras.layers.Flatten()]

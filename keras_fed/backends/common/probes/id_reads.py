@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -76,7 +77,7 @@ class _Reads:
             if len(given) == 1 and "int" in given[0].dtype and op.role is not Role.LOOKUP and op.name != FOREIGN:
                 widens = op.outputs[0].shape[-1:] == (rows,) != given[0].shape[-1:]
                 if widens and rows > 1:
-                    self._add(position, given[0])
+                    self._add(position, _unclamped(given[0]))
 
     def _add(self, position: int, ids: Value) -> None:
         sources = self.sources([ids]) - self.drawn
@@ -157,6 +158,15 @@ class RecordedIdReads(IdReads):
             trace = self._trial.trace(tracer.zeros(self.signature, count, 1))
             self._sized[count] = _Reads(trace, self.signature, self._weights)
         return self._sized[count]
+
+
+def _unclamped(ids: Value) -> Value:
+    """Returns the ids that Keras's `one_hot` was given. On PyTorch, it first clamps them to its range."""
+    value = ids
+    while value.op and value.op.role in (Role.COPY, Role.CAST, Role.MOVE) and len(value.op.inputs) == 1:
+        value = value.op.inputs[0]
+    is_clamped = value.op and value.op.name == "clamp" and math.prod(value.shape) == math.prod(ids.shape)
+    return value.op.inputs[0] if value.op and is_clamped else ids
 
 
 def _numbers(tensor: Any) -> np.ndarray:
