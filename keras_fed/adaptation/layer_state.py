@@ -118,9 +118,10 @@ def refresh_stale(model: keras.Model) -> None:
     for layer in keras_internals.layers(model):
         if isinstance(layer, keras.layers.Normalization) and layer.built and layer.input_mean is None:
             for copy, weight in (layer.mean, layer.adapt_mean), (layer.variance, layer.adapt_variance):
-                if keras_internals.is_symbolic(copy) or _is_stale(np.ravel(copy), np.ravel(weight.numpy())):
+                if keras_internals.is_symbolic(copy) or _is_stale(copy, np.ravel(weight.numpy())):
                     layer.finalize_state()
 
 
-def _is_stale(copy: np.ndarray, values: np.ndarray) -> bool:
+def _is_stale(tensor: Any, values: np.ndarray) -> bool:
+    copy = np.ravel(keras.ops.convert_to_numpy(tensor) if keras_internals.KERAS3 else tensor)
     return not np.array_equal(copy, values.astype(copy.dtype), equal_nan=True)

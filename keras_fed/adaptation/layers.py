@@ -166,9 +166,8 @@ def hinders_calls(model: keras.Model) -> bool:
 
 def check_adapted(model: keras.Model, signature: Signature) -> None:
     """Raises if the model calls a lookup, a `Discretization` or a `FeatureSpace` that has not been adapted."""
-    if any(isinstance(layer, keras.layers.Normalization) and not layer.built for layer in adaptable(model)):
-        # This builds it. If the step did that, the layer would keep tensors that belong to the step's trace.
-        backends.active().probes.trace_layers(model, signature)
+    if preprocessing.has_unbuilt_normalization(model):
+        backends.active().probes.trace_layers(model, signature)  # this builds it outside of any trace
     _check_backend(model, signature)
     found = _called(model, signature, _unusable(model))
     for space in feature_spaces(model):

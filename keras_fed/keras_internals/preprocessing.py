@@ -73,6 +73,11 @@ def is_adapted(layer: Any) -> bool:
     return bool(count or np.any(mean != 0) or np.any(variance != 1))
 
 
+def has_unbuilt_normalization(model: Any) -> bool:
+    """Returns whether a trace would build a `Normalization`, which would then keep tensors of that trace."""
+    return any(isinstance(layer, keras.layers.Normalization) and not layer.built for layer in layers(model))
+
+
 def width_is_open(layer: Any) -> bool:
     """Returns whether the shape of the layer's output depends on the vocabulary."""
     lookup = lookup_of(layer)

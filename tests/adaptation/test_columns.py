@@ -39,7 +39,8 @@ def test_a_matrix_is_put_into_the_order_of_the_moments_even_after_saving(tmp_pat
     np.testing.assert_allclose(kf.FederatedModel.load(tmp_path / "run.kfed").predict(BA), SCALED)
     with pytest.raises(DataError, match=r"it lacks \['b'\], and it adds \['c'\]"):
         fed.evaluate([(FRAME[["a", "c"]], Y)], verbose=0)
-    assert wrapped(Nested(adapted())).evaluate([({"numbers": BA}, np.float32(SCALED))], verbose=0)["loss"] == 0
+    loss = wrapped(Nested(adapted())).evaluate([({"numbers": BA}, np.float32(SCALED))], verbose=0)["loss"]
+    assert loss == pytest.approx(0, abs=1e-15)  # XLA divides by a constant by multiplying
 
 
 def test_the_moments_of_fed_adapt_keep_their_columns_in_another_run():

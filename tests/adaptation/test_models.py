@@ -141,10 +141,10 @@ class Binned(keras.Model):
 
 
 def test_an_unbuilt_model_is_adapted_and_its_step_sees_each_new_state():
-    with pytest.raises(ModelError, match="would give 4 ids, but the Embedding .* has 3 rows"):
+    with pytest.raises(ModelError, match=r"would give 4 ids, but the Embedding .* has 3 rows"):
         wrapped(Binned(rows=3)).adapt(clients())
     fed, data = wrapped(Binned()), ratings()
-    with pytest.raises(ModelError, match="Discretization .* not been adapted"):
+    with pytest.raises(ModelError, match=r"Discretization .* not been adapted"):
         fed.fit(clients(), verbose=0)
     fed.adapt(clients())
     fed.build(clients())
@@ -161,6 +161,27 @@ def test_an_unbuilt_model_is_adapted_and_its_step_sees_each_new_state():
     check(pd.Series([10, 50]))
     kf.adapt(fed.model.bins, [(np.float32([0.1, 0.3, 0.5, 0.7]),)])
     check(pd.Series([10, 50]))
+
+
+class Scaled(keras.Model):
+    def __init__(self, **options):
+        super().__init__()
+        self.scale = layers.Normalization(axis=None, **options)
+
+    def call(self, x):
+        return self.scale(x["age"])
+
+
+@pytest.mark.parametrize("options", [{"mean": 40.0, "variance": 4.0}, {}, {"dtype": "mixed_bfloat16"}], ids=str)
+def test_a_normalization_that_a_trial_call_builds_keeps_nothing_of_that_call(options, tmp_path):
+    data = kf.Clients.from_dataframe(pd.DataFrame({"site": "a", "age": [38.0, 42], "y": 0}), client="site", label="y")
+    fed = wrapped(Scaled(**options))
+    fed.build(data)
+    fed.adapt(data)
+    assert fed.evaluate(data, verbose=0)["loss"] == 1
+    fed.save(tmp_path / "run.kfed")
+    loaded = kf.FederatedModel.load(tmp_path / "run.kfed", model=Scaled(**options))
+    assert loaded.evaluate(data, verbose=0)["loss"] == 1
 
 
 @only_on("jax", "torch")

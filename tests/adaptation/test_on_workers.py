@@ -69,7 +69,7 @@ def test_workers_adapt_a_model_together_and_those_that_come_later_get_the_result
     with serving(tmp_path, {"a": (build(), DATA["a"], {}), "b": (build, DATA["b"], {})}) as store:
         fed = kf.FederatedModel.from_keras(build(), engine=store)
         fed.adapt(store.clients(2), min_clients=1)
-        assert words(fed.model) == (["[UNK]", "y", "z", "x"] if HAS_TEXT else [0])
+        assert words(fed.model) == (["[UNK]", "y", "z", "x"] if HAS_TEXT else pytest.approx([(55 - 60) / 20]))
         fed.build(store.clients())
         reference.set_weights(fed.model, start)
         late = store.start("late", build(), DATA["a"])
@@ -114,7 +114,7 @@ def test_a_site_has_its_say_and_its_record_in_adapt_too(tmp_path):
     for said in "refused client 'other'", "adapt left out .*Declined", "adapt was declined here":
         assert any(re.search(said, str(warning.message)) for warning in caught), said
     assert [words(model) for model in (fed.model, *store.models.values())] == [
-        ["[UNK]", "y", "x"] if HAS_TEXT else [0]
+        ["[UNK]", "y", "x"] if HAS_TEXT else pytest.approx([(35 - 40) / np.sqrt(200 / 3)])
     ] * 4
     assert np.ravel(store.models["small"].get_layer("scale").mean) == [40]
     first = ["scale", "wards"] if HAS_TEXT else ["scale"]
