@@ -138,7 +138,7 @@ def test_any_other_difference_is_refused_since_it_would_move_ids(tmp_path, make,
 @pytest.mark.slow
 def test_adapting_again_on_the_same_data_is_no_difference(tmp_path):
     for rounds in 1, 2:
-        text = keras.layers.TextVectorization(output_mode="tf_idf")
+        text = tf.keras.layers.TextVectorization(output_mode="tf_idf")
         text.adapt(["a b c", "b c", "c d"])
         buckets = keras.layers.Discretization(num_bins=3, output_mode="one_hot")
         buckets.adapt(np.linspace(0, 1, 11))

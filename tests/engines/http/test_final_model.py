@@ -21,6 +21,10 @@ from tests.frameworks import BACKEND, tf
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, sgd
 
 
+def output(model, x):
+    return np.array(model(x)) if BACKEND == "tensorflow" else keras.ops.convert_to_numpy(model(x))
+
+
 def test_workers_get_the_weights_that_the_server_has_at_the_end_in_bounded_pieces(tmp_path, monkeypatch):
     def build():
         return pooled(keras.layers.Normalization(), keras.layers.Dense(3), keras.layers.BatchNormalization())
@@ -41,7 +45,7 @@ def test_workers_get_the_weights_that_the_server_has_at_the_end_in_bounded_piece
     for client, returned in store.models.items():
         assert returned is workers[client][0]
         reference.assert_close(reference.weights(returned), reference.weights(model), 0)
-    assert store.models["a"].predict(data[0][0], verbose=0) == pytest.approx(np.array(model(data[0][0])), abs=1e-5)
+    assert store.models["a"].predict(data[0][0], verbose=0) == pytest.approx(output(model, data[0][0]), abs=1e-5)
     assert max(answer.tensors["values"].nbytes for answer in sizes) == 96
     assert store.status().loc[list(workers), "has_final_model"].all()
 
@@ -111,7 +115,7 @@ def test_a_model_that_does_not_get_the_final_weights_is_as_it_was(tmp_path, monk
     monkeypatch.setattr(FinalModel, "piece", broken)
     options = {"unwanted": {"final_weights": False}, "fails": {"patience": 0}, "interrupted": {"accept": interrupt}}
     models = {client: build() for client in options}
-    before = {client: [*reference.weights(own), np.array(own(data[0]))] for client, own in models.items()}
+    before = {client: [*reference.weights(own), output(own, data[0])] for client, own in models.items()}
     model.layers[2].adapt(np.random.default_rng(0).normal(3, 2, (9, 4)))
     model.layers[3].trainable = False
     with pytest.warns(ClientWarning) as warned, serving(tmp_path) as store:
@@ -124,7 +128,7 @@ def test_a_model_that_does_not_get_the_final_weights_is_as_it_was(tmp_path, monk
     assert [future.result() for future in running.values()] == [None] * 2
     for client, own in models.items():
         assert own.layers[3].trainable
-        reference.assert_close([*reference.weights(own), np.array(own(data[0]))], before[client], 0)
+        reference.assert_close([*reference.weights(own), output(own, data[0])], before[client], 0)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +231,7 @@ def test_a_function_never_initializes_its_table_and_still_gets_the_final_model(t
         start = reference.weights(fed.model)
         fed.fit(store.clients(), rounds=2, **QUIET)
     ours = reference.weights(store.models["a"])
-    assert np.array(store.models["a"](data[0])) == pytest.approx(np.array(fed.model(data[0])))
+    assert output(store.models["a"], data[0]) == pytest.approx(output(fed.model, data[0]))
     reference.set_weights(fed.model, start)
     reference.assert_close(ours, reference.fedavg(fed.model, [data], sgd, rounds=2))
     assert not list((tmp_path / "state").iterdir())

@@ -71,26 +71,24 @@ def test_sites_on_three_backends_give_the_local_engines_weights(tmp_path):
         assert [float(each.result()) for each in sites] == pytest.approx([total] * 3)
 
 
-# In the rest, the server only claims another backend. The plans differ because one side's step cannot be traced, or
-# runs eagerly.
+# In the rest, the server only claims another backend. The plans differ because one side's step runs eagerly, or
+# also uses its table whole.
 
 
 class Opaque(keras.layers.Layer):
-    """Does nothing, but where `hides` is set no trace can tell."""
+    """Changes nothing. But once it has `whole`, it reads every row of that table, so that no analysis finds one."""
 
-    hides = False
+    whole = None
 
     def call(self, x):
-        if self.hides:
-            keras.ops.convert_to_numpy(keras.ops.stop_gradient(x))
-        return x
+        return x if self.whole is None else x + 0 * keras.ops.max(self.whole())
 
 
 def model_of(kind, **optimizer):
     scale = keras.layers.Normalization()
     scale.adapt(np.arange(12, dtype="float32").reshape(3, 4) / 5)
     model = pooled(scale, last := Opaque(), optimizer=sgd(**optimizer), run_eagerly=kind != "sparse")
-    last.hides = kind == "opaque"
+    last.whole = (lambda: model.layers[0].embeddings) if kind == "opaque" else None
     return model
 
 

@@ -15,7 +15,7 @@ from keras_fed.inspection import description
 from tests import reference
 from tests.engines.agreement import Anneal, agrees, annealed, of_zoo
 from tests.engines.http.stores import serving
-from tests.frameworks import only_on
+from tests.frameworks import BACKEND, only_on
 from tests.models import QUIET, compiled, first_weight, id_clients, keras3_only, lookup, pair, pooled, scalar, sgd
 from tests.saving import runs
 
@@ -58,7 +58,8 @@ def test_the_servers_settings_reach_the_workers(tmp_path):
     def make():
         model = pooled(
             keras.layers.BatchNormalization(),
-            keras.layers.Dropout(0.3),
+            # Without a seed PyTorch draws from its global generator, which the workers on these threads would share.
+            keras.layers.Dropout(0.3, seed=1 if BACKEND == "torch" else None),
             metrics=[keras.metrics.AUC(name="auc", from_logits=True)],
         )
         return model, [(x, np.float32(y > 0)) for x, y in id_clients((7, 9))]

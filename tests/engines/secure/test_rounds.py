@@ -1,5 +1,7 @@
 """Secure aggregation as the local engine simulates it."""
 
+import importlib.util
+
 import keras
 import numpy as np
 import pytest
@@ -246,7 +248,9 @@ def test_nothing_of_single_clients_can_be_read_but_sums_and_the_servers_own_data
     with pytest.raises(ArgumentError, match=r"`context\.clients`"):
         fed.fit(THREE, callbacks=[ReadsThemElsewhere()], **QUIET)
     assert fed.round == 0 and not first_weight(fed.model).any()
-    callbacks = [kf.callbacks.MetricsTransform(lambda metrics: metrics), keras.callbacks.TensorBoard(tmp_path)]
+    callbacks = [kf.callbacks.MetricsTransform(lambda metrics: metrics)]
+    if any(map(importlib.util.find_spec, ("tensorflow", "tensorboardX"))):  # with one of which Keras writes
+        callbacks.append(keras.callbacks.TensorBoard(tmp_path))
     history = fed.fit(THREE, validation_data=pair([0], [3]), callbacks=callbacks, **QUIET).history
     assert history["val_loss"] == [9]
     with pytest.raises(ModelError, match="`min_readers` is for embedding tables"):

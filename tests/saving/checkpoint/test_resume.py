@@ -16,7 +16,7 @@ import keras_fed as kf
 from keras_fed.errors import ArgumentError, CheckpointError, ModelError
 from keras_fed.keras_internals import KERAS3
 from tests import methods, processes, reference
-from tests.frameworks import only_on, tf
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 from tests.saving import runs
 
