@@ -38,7 +38,7 @@ class InPieces:
         tables = self._finder.tables if self._finder else []
         rows = {table: [_NO_ROWS] * len(group) for table in tables}
         real = {table: [_NO_ROWS] * len(group) for table in tables}
-        for i, client_batches in enumerate(group if tables else ()):
+        for i, client_batches in enumerate(group if self._finder and self._finder.has_ids else ()):
             for batches, _, _, finder in self._packed(self._program.loop, client_batches):
                 for table, reads in zip(tables, finder.find(batches, mark_padding, replica).values(), strict=True):
                     rows[table][i] = np.union1d(rows[table][i], reads.rows)

@@ -289,7 +289,7 @@ class ClientTrainer:
             batches = PackedBatches.pack(group, self.plan.signature, self.loop.columns)
             return batches, self._finder.find(batches, mark_padding, replica) if self._finder else {}
         batches = self._examples.pack(self.plan, group, self.loop.columns, replica)
-        if not (self._finder and self._finder.tables):
+        if not (self._finder and self._finder.has_ids):
             return batches, {}
         values = PackedBatches.pack(group, self.plan.signature, self.loop.columns) if batches.buffers else batches
         return batches, self._finder.find(values, mark_padding, replica)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_fed.backends.common import diagnostics
 from keras_fed.backends.common.plan import ModelPlan, owner
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.data.batches.packed_batches import PackedBatches
@@ -71,9 +72,14 @@ class RowFinder(abc.ABC):
     def _columns_behind(self, key: Any) -> list[str]:
         """Returns the columns of the data that these ids are computed from."""
 
+    @property
+    def has_ids(self) -> bool:
+        """Whether `find` has anything to find or to check."""
+        return bool(self.tables)
+
     def find(self, batches: PackedBatches, mark_padding: bool = False, replica: int = 0) -> dict[Table, TableReads]:
         """Returns the rows that each client reads. Calls that run at once each need a `replica` of their own."""
-        if not self.tables:
+        if not self.has_ids:
             return {}
         found = self._ids(batches, replica)
         self._check(batches, found)
@@ -104,9 +110,7 @@ class RowFinder(abc.ABC):
             self._check_exact(batches, key, found.values[key])
         for table, keys in self.lookups.items():
             for key in keys:
-                values = found.values[key].values
-                if len(values) and (values.min() < 0 or values.max() >= table.rows):
-                    raise self._out_of_range(batches, table, key, found)
+                self._check_range(batches, table.weights[0], key, found.values[key], found.inputs)
 
     def _check_exact(self, batches: PackedBatches, key: Any, part: PackedTensor) -> None:
         """Raises if floats that become ids are too large to tell neighbouring ids apart."""
@@ -120,18 +124,19 @@ class RowFinder(abc.ABC):
                 'dtype="int64".'
             )
 
-    def _out_of_range(self, batches: PackedBatches, table: Table, key: Any, found: FoundIds) -> DataError:
-        part = found.values[key]
-        at = int(((part.values < 0) | (part.values >= table.rows)).argmax())
+    def _check_range(
+        self, batches: PackedBatches, weight: Any, key: Any, part: PackedTensor, inputs: Sequence[PackedTensor]
+    ) -> None:
+        """Raises if the weight has no row for one of these ids, which were computed from the `inputs`."""
+        rows = weight.shape[0]
+        if not len(part.values) or (part.values.min() >= 0 and part.values.max() < rows):
+            return
+        at = int(((part.values < 0) | (part.values >= rows)).argmax())
         value = int(part.values[at])
-        raw = [p.values for p in found.inputs if p.values.dtype.kind in "if"]
-        if value < 0 and any((values == value - table.rows).any() for values in raw):
-            value -= table.rows  # Keras 3 has counted it from the end
-        return DataError(
-            f"Client {_client_at(batches, part, at)!r}: {self._source(key)} has id {value}, but layer "
-            f"{owner(self._plan.model, table.weights[0])!r} has {table.rows} rows. "
-            "Raise input_dim, or map the ids with IntegerLookup or Hashing."
-        )
+        if value < 0 and any((p.values == value - rows).any() for p in inputs if p.values.dtype.kind in "if"):
+            value -= rows  # Keras 3 has counted it from the end
+        holder = f"layer {owner(self._plan.model, weight)!r}"
+        raise diagnostics.id_out_of_range(_client_at(batches, part, at), self._source(key), value, holder, rows)
 
     def _source(self, key: Any) -> str:
         return " or ".join(self._columns_behind(key)) or "the model"

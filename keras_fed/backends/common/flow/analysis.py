@@ -73,8 +73,10 @@ class FlowAnalysis:
         return found
 
     def id_origin(self, uses: RowUses) -> IdOrigin:
-        graph, ids = self.graph, uses.space.ids()
-        seeds = self.seeds_behind(ids)
+        return self._origin(uses.space.ids())
+
+    def _origin(self, ids: list[Value]) -> IdOrigin:
+        graph, seeds = self.graph, self.seeds_behind(ids)
         sources = ancestors([*ids, *seeds.values()])
         ops = [inner for op in graph.needed(sources) for inner in op.with_inner()]
         return IdOrigin(
@@ -119,6 +121,20 @@ class FlowAnalysis:
             if reads_weights(table) and not graph.columns([table]) and not reads_weights(i)
         ]
         return {values[value] for value in ancestors(ids) if value in values}
+
+    def other_lookups(self, plan: ModelPlan) -> list[tuple[Any, Value]]:
+        """Returns the lookups that `spaces_for` leaves out, as a weight and ids, if those follow from the data alone."""
+        found = {id(weight) for table in plan.tables if not table.hidden_ids for weight in table.weights}
+        lookups = [op.inputs[:2] for op in self.graph.ops if op.role is Role.LOOKUP]
+        result = []
+        for table, ids in (*lookups, *self.graph.inner_lookups):
+            while table.op and (operands := rows.operands_along(table.op, 0)) and table.op.role is not Role.LOOKUP:
+                table = next((value for value, axis in operands if axis == 0), Value((), ""))
+            if table in self.graph.variables and id(self.graph.variables[table]) not in found:
+                origin = self._origin([ids])
+                if origin.columns and not (origin.variables or origin.unseeded_op or origin.unrepeatable_op):
+                    result.append((self.graph.variables[table], ids))
+        return result
 
     def spaces_for(self, plan: ModelPlan) -> dict[Table, RowFlow]:
         """Returns the rows of the plan's tables in this trace, which may be of another batch shape than the plan's.

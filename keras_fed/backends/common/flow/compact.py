@@ -42,7 +42,7 @@ class CompactGraph:
         self._guarded = {value for flow in flows for value in flow.may_not_be_finite()}
         live, self._ops = set(wanted), []
         for op in reversed(graph.ops):
-            if op in graph.updates or not live.isdisjoint(op.outputs):
+            if op in graph.updates or op.has_effect or not live.isdisjoint(op.outputs):
                 self._ops.append(op)
                 live.update(value for i, value in enumerate(op.inputs) if i != 1 or op not in self._by_ids)
         self._ops.reverse()

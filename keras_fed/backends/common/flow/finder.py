@@ -68,6 +68,7 @@ class _TraceIds(NamedTuple):
     graph: Graph
     spaces: dict[Table, RowFlow]
     floats: list[Value]
+    others: list[tuple[Any, Value]]  # as `FlowAnalysis.other_lookups` gives them
     programs: list[tuple[IdProgram, Runner]]
 
 
@@ -79,12 +80,19 @@ class FlowRowFinder(RowFinder):
 
     def __init__(self, plan: ModelPlan, columns: Sequence[str]) -> None:
         super().__init__(plan, columns)
-        graph: Graph = plan.analysis.graph  # type: ignore[union-attr]
-        self.lookups = {table: [(graph, ids, table) for ids in table.space.ids()] for table in self.tables}
+        analysis = plan.analysis
+        assert isinstance(analysis, FlowAnalysis)
+        self._has_others = bool(analysis.other_lookups(plan))
+        self.lookups = {table: [(analysis.graph, ids, table) for ids in table.space.ids()] for table in self.tables}
         packed = [i for i, array in enumerate(plan.signature.arrays()) if array.column in columns]
         self._packed = {position: i for i, position in enumerate(packed)}
         self._traces: dict[FlowAnalysis, _TraceIds] = {}
         self._states: dict[int, dict[int, np.ndarray]] = {}  # by replica, the seed generators after its last batch
+
+    @property
+    def has_ids(self) -> bool:
+        """Ids into whole weights are checked too, since the step would read another row, or NaN, without a word."""
+        return super().has_ids or self._has_others
 
     @abc.abstractmethod
     def _analyses(self, batches: PackedBatches) -> Sequence[tuple[FlowAnalysis, np.ndarray]]:
@@ -129,6 +137,9 @@ class FlowRowFinder(RowFinder):
         for trace, numbers in traces:
             for value in trace.floats:
                 self._check_exact(batches, (trace.graph, value), _merged(found[value], len(batches.sizes)))
+            for weight, ids in trace.others:
+                part = _merged(found[ids], len(batches.sizes))
+                self._check_range(batches, weight, (trace.graph, ids), part, batches.parts)
             for table, flow in trace.spaces.items():
                 each = [found[ids] for ids in flow.ids()]
                 if is_regrouped(table, flow):
@@ -140,8 +151,8 @@ class FlowRowFinder(RowFinder):
 
     def _prepared(self, analysis: FlowAnalysis) -> _TraceIds:
         if analysis not in self._traces:
-            spaces = analysis.spaces_for(self._plan)
-            ids = list(dict.fromkeys(value for flow in spaces.values() for value in flow.ids()))
+            spaces, others = analysis.spaces_for(self._plan), analysis.other_lookups(self._plan)
+            ids = [*(value for flow in spaces.values() for value in flow.ids()), *(value for _, value in others)]
             casts = [op for op in analysis.graph.needed(ids) if op.role is Role.CAST and "int" in op.outputs[0].dtype]
             floats = list(dict.fromkeys(op.inputs[0] for op in casts if op.inputs[0].dtype in EXACT_UP_TO))
             examples = _per_example(analysis) if self._can_join(analysis) else {}
@@ -150,7 +161,7 @@ class FlowRowFinder(RowFinder):
             rest = [value for value in wanted if value not in apart]
             programs = [IdProgram(analysis, apart, examples), IdProgram(analysis, rest)]
             runners = [(program, self._runner(program)) for program in programs if program.wanted]
-            self._traces[analysis] = _TraceIds(analysis.graph, spaces, floats, runners)
+            self._traces[analysis] = _TraceIds(analysis.graph, spaces, floats, others, runners)
         return self._traces[analysis]
 
     def _at_once(

@@ -70,6 +70,7 @@ class Op:
         axes: For each input and each of its axes, the axis of the outputs that it becomes. That promises that slice i
             of the outputs depends on no slice of this input but the i-th, in the same way for each i. An axis that is
             summed, cut, mixed or broadcast from size 1 has None. Leaving `axes` empty promises nothing.
+        has_effect: Whether it must run even if nothing needs its outputs, as one that prints must.
         params: Whatever else the backend keeps of the op.
         scope: Where in the model the op is, for messages.
         bodies: The graphs inside a loop or branch. Each comes with the value inside that stands for each of the op's
@@ -85,6 +86,7 @@ class Op:
     scope: str = ""
     bodies: Sequence[tuple[Graph, Sequence[Value | None]]] = ()
     outputs: list[Value] = dataclasses.field(default_factory=list)
+    has_effect: bool = False
 
     def axis_after(self, position: int, axis: int) -> int | None:
         """Returns the axis of the outputs that an axis of the input at `position` becomes, if any."""
@@ -106,6 +108,7 @@ class Graph:
         updates: For each `UPDATE` op, the n weights that it trains. Its inputs start with their n gradients and then
             their n current values, and its outputs start with their n new values.
         counters: The inputs that hold the optimizer's step count, rate or loss scale.
+        inner_lookups: For lookups inside loops, the table and the ids of all turns, where those can be told before.
         outputs: What else the step returns, such as its logs.
     """
 
@@ -115,6 +118,7 @@ class Graph:
     final: dict[Value, Value] = dataclasses.field(default_factory=dict)
     updates: dict[Op, list[Any]] = dataclasses.field(default_factory=dict)
     counters: dict[Value, Any] = dataclasses.field(default_factory=dict)
+    inner_lookups: list[tuple[Value, Value]] = dataclasses.field(default_factory=list)
     outputs: dict[Any, Value] = dataclasses.field(default_factory=dict)
 
     def add(self, op: Op, outputs: Iterable[tuple[Sequence[Any], str]]) -> list[Value]:
@@ -127,7 +131,8 @@ class Graph:
 
     def prune(self, keep: Iterable[Op] = ()) -> None:
         """Drops the ops that nothing depends on, so that they do not count as uses of a weight."""
-        ends = [value for op in (*self.updates, *keep) for value in (*op.inputs, *op.outputs)]
+        keep = [*keep, *self.updates, *(op for op in self.ops if op.has_effect)]
+        ends = [*(value for op in keep for value in op.inputs), *(ids for _, ids in self.inner_lookups)]
         live = {*self.needed([*self.outputs.values(), *self.final.values(), *ends]), *keep}
         for value in {value for op in self.ops for value in op.inputs}:
             value.users = [op for op in value.users if op in live]

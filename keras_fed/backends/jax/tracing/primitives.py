@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,7 +68,7 @@ def describe(name: str, params: Any, inputs: list[Value], shape: tuple[Any, ...]
     if name == "dot_general":
         return Role.MATMUL, _product_axes(params["dimension_numbers"], inputs)
     if name == "gather":
-        return _gather(params["dimension_numbers"], params["slice_sizes"], inputs, len(shape))
+        return _gather(params, inputs, len(shape))
     if name == "scatter-add" and _adds_rows(params["dimension_numbers"], inputs):
         return Role.SCATTER, ()
     return _OTHERS.get(name, Role.OTHER), ()
@@ -92,9 +93,11 @@ def _product_axes(numbers: Any, inputs: list[Value]) -> list[Axes]:
     return result
 
 
-def _gather(numbers: Any, sizes: Sequence[Any], inputs: list[Value], rank: int) -> tuple[Role, Sequence[Axes]]:
-    source, ids = inputs[0].shape, inputs[1].shape
-    if numbers.operand_batching_dims:
+def _gather(params: Any, inputs: list[Value], rank: int) -> tuple[Role, Sequence[Axes]]:
+    numbers, sizes, source, ids = params["dimension_numbers"], params["slice_sizes"], inputs[0].shape, inputs[1].shape
+    # Where the model says what an id out of range reads, such an id is no error.
+    has_fill = inputs[0].is_float and params["fill_value"] is not None and not math.isnan(params["fill_value"])
+    if numbers.operand_batching_dims or has_fill:
         return Role.OTHER, ()
     of_ids = (*(axis for axis in range(rank) if axis not in numbers.offset_dims), None)
     picks_rows = tuple(numbers.start_index_map) == tuple(numbers.collapsed_slice_dims) == (0,)
@@ -129,7 +132,9 @@ def run(op: Op, inputs: list[Any], resized: tuple[int, Any] | None) -> Sequence[
 
 
 def restated(name: str, params: Any, inputs: list[Value]) -> Callable[..., Any] | None:
-    """Returns an op on a sparse tensor as lookups and scatters, in which a proof can follow rows, or else None."""
+    """Returns an op in terms of plain lookups and scatters, in which a proof can follow rows, or else None."""
+    if name in ("gather", "scatter-add") and params["mode"] == lax.GatherScatterMode.CLIP:
+        return _clipping(name, params, inputs)
     if name not in ("bcoo_todense", "bcoo_dot_general") or len(inputs[0].shape) != 1 or len(inputs[1].shape) != 2:
         return None
     if name == "bcoo_todense":
@@ -147,9 +152,22 @@ def restated(name: str, params: Any, inputs: list[Value]) -> Callable[..., Any] 
             read, written = (jnp.where(i == shape[a], 0, i) for i, a in ((read, summed[0]), (written, 1 - summed[0])))
         dtype, dense = params["preferred_element_type"] or values.dtype, jnp.moveaxis(dense, of_dense[0], 0)
         window, row = tuple(range(1, dense.ndim)), dense.shape[1:]
-        rows = lax.gather(dense, read, lax.GatherDimensionNumbers(window, (0,), (0,)), (1, *row), mode="clip")
+        rows = lax.gather(dense, read, lax.GatherDimensionNumbers(window, (0,), (0,)), (1, *row), mode="promise_in_bounds")
         terms = lax.expand_dims(values, window).astype(dtype) * rows.astype(dtype)
         numbers = lax.ScatterDimensionNumbers(window, (0,), (0,))
         return lax.scatter_add(jnp.zeros((shape[1 - summed[0]], *row), dtype), written, terms, numbers)
 
     return product
+
+
+def _clipping(name: str, params: Any, inputs: list[Value]) -> Callable[..., Any] | None:
+    """Returns a lookup or scatter that moves ids into range as one that is given the moved ids."""
+    numbers, last = params["dimension_numbers"], inputs[0].shape[0] - 1
+    if name == "gather":
+        by_row = tuple(numbers.start_index_map) == tuple(numbers.collapsed_slice_dims) == (0,)
+    else:
+        by_row = _adds_rows(numbers, inputs)
+    if not by_row or not isinstance(last, int):
+        return None
+    primitive, inside = lax.gather_p if name == "gather" else lax.scatter_add_p, lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    return lambda table, ids, *rest: primitive.bind(table, jnp.clip(ids, 0, last), *rest, **{**params, "mode": inside})

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
-from keras_fed.backends.common.flow.graph import Graph, Op, Role, Value
+from keras_fed.backends.common.flow.graph import Graph, Op, Role, Value, ancestors
 from keras_fed.backends.jax.tracing import primitives
 
 # Gradients have been taken by the time of the recording, so custom derivatives and checkpoints are plain calls.
@@ -91,13 +91,15 @@ class _Recorder:
         is_whole = forms and is_plain and not any("float" in dtype for _, dtype in forms)
         key = (name, *inputs, *forms, *params.items()) if is_whole else None
         if key not in self._known or key is None:
-            op = Op(name, role, inputs, functools.partial(_bind, equation), axes, params, scope, self._bodies(equation))
+            op = Op(name, role, inputs, functools.partial(_bind, equation), axes, params, scope)
+            op.has_effect = bool(equation.effects)
+            self._record_bodies(op)
             self._known[key] = self.graph.add(op, forms)
         return self._known[key]
 
-    def _bodies(self, equation: Any) -> list[tuple[Graph, list[Value | None]]]:
-        """Returns the graphs inside a loop or branch. An input that changes each turn has no one value there."""
-        name, params, count = equation.primitive.name, equation.params, len(equation.invars)
+    def _record_bodies(self, op: Op) -> None:
+        """Gives a loop or branch its `bodies`. An input that changes each turn has no one value there."""
+        name, params, count = op.name, op.params, len(op.inputs)
         if name == "cond":
             parts = [(branch, 1, count - 1) for branch in params["branches"]]
         elif name == "while":
@@ -105,14 +107,29 @@ class _Recorder:
             parts = [(params["cond_jaxpr"], 0, first), (params["body_jaxpr"], first, params["body_nconsts"])]
         else:
             parts = [(params["jaxpr"], 0, params["num_consts"])] if name == "scan" else []
-        bodies = []
         for closed, start, fixed in parts:
             recorder, inputs = _Recorder({}), [_value(aval) for aval in closed.in_avals]
             recorder.inline(closed, inputs)
-            bodies.append(
-                (recorder.graph, [inputs[i] if 0 <= i < fixed else None for i in range(-start, count - start)])
-            )
-        return bodies
+            inside = [inputs[i] if 0 <= i < fixed else None for i in range(-start, count - start)]
+            op.bodies = [*op.bodies, (recorder.graph, inside)]
+            if name == "scan":
+                self._note_lookups(op, recorder.graph, dict(zip(inputs, op.inputs, strict=True)))
+
+    def _note_lookups(self, scan: Op, body: Graph, outer: dict[Value, Value]) -> None:
+        """Adds ops that give the ids of all turns at once, for each lookup whose ids do not depend on earlier turns."""
+        first, inner = scan.params["num_consts"], list(outer)
+        fixed, sliced = inner[:first], inner[first + scan.params["num_carry"] :]
+        for table, ids in [*(op.inputs for op in body.ops if op.role is Role.LOOKUP), *body.inner_lookups]:
+            read = [value for value in inner if value in ancestors([ids])]
+            if table in fixed and set(read) <= {*fixed, *sliced} and not set(read) <= set(fixed):
+                of_turn = functools.partial(_evaluate, body, ids, read)
+                of_all, given = jax.vmap(of_turn, [0 if v in sliced else None for v in read]), [outer[v] for v in read]
+                (result,) = self.inline(jax.make_jaxpr(of_all)(*map(spec_of, given)), given)
+                self.graph.inner_lookups.append((outer[table], result))
+
+
+def _evaluate(graph: Graph, wanted: Value, inputs: Sequence[Value], *arrays: Any) -> Any:
+    return graph.evaluate([wanted], dict(zip(inputs, arrays, strict=True)))[0]
 
 
 def _bind(equation: Any, *inputs: Any, **changed: Any) -> Sequence[Any]:

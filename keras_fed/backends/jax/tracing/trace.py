@@ -186,7 +186,7 @@ class TracedStep:
                 counters = op.outputs[len(trained) :]
             elif any(inner.name == _MARKER.name for inner in op.with_inner()):
                 raise HiddenUpdate("its optimizer is called inside a branch or a loop")
-        graph.prune(op for op in graph.ops if not op.outputs)  # those that print, say
+        graph.prune()
         slots = [start for start in of_optimizer if start not in graph.counters]
         if [of_optimizer[start] for start in graph.counters] != counters or any(
             of_optimizer[s] is not s for s in slots
