@@ -47,7 +47,7 @@ def test_draws_go_on_from_piece_to_piece(monkeypatch):
         return reference.weights(fed.model)
 
     whole = trained()
-    monkeypatch.setattr(client_batches, "PIECE_BYTES", 400)
+    monkeypatch.setattr(client_batches, "PIECE_BYTES", 1)
     reference.assert_close(trained(), whole)
 
 
