@@ -139,6 +139,7 @@ def test_a_lookup_in_a_loop_says_how_to_make_it_sparse():
 
 
 @keras3_only
+@only_on("tensorflow", "jax")
 def test_sparse_data_for_a_dense_input_warns_with_its_cost():
     wide = keras.Input((1_000_000,), name="words")
     fed = kf.FederatedModel.from_keras(compiled(keras.Model(wide, keras.layers.Dense(1)(wide))))

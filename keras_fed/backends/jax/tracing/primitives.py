@@ -65,6 +65,9 @@ def describe(name: str, params: Any, inputs: list[Value], shape: tuple[Any, ...]
         return Role.MOVE, [
             tuple(a if a != cut and n == shape[a] else None for a, n in enumerate(v.shape)) for v in inputs
         ]
+    if name == "pad":
+        kept = (axis if config == (0, 0, 0) else None for axis, config in enumerate(params["padding_config"]))
+        return Role.MOVE, [tuple(kept), ()]
     if name == "dot_general":
         return Role.MATMUL, _product_axes(params["dimension_numbers"], inputs)
     if name == "gather":

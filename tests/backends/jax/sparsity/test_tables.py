@@ -48,7 +48,7 @@ SPARSE = {
 DENSE = {
     "rows reversed": (lambda table, ids: take(tensor(table)[::-1], ids), "whole"),
     "running sum": (lambda table, ids: take(table, ids) + take(jnp.cumsum(tensor(table), 0), ids), "all its rows"),
-    "scaled by row": (lambda table, ids: take(table * jnp.arange(30.0)[:, None], ids), "each of its rows"),
+    "scaled by row": (lambda table, ids: take(table * jnp.linspace(0, 1, 30)[:, None], ids), "each of its rows"),
     "filled": (lambda table, ids: jnp.take(tensor(table), ids * 4, axis=0, mode="fill", fill_value=0), "whole"),
     "in a branch": (
         lambda t, ids: jax.lax.cond(ids.sum() > 40, lambda: take(t, ids), lambda: take(t, ids + 1)),
@@ -84,12 +84,11 @@ def test_a_step_that_uses_a_table_whole_for_some_sizes_only_is_refused():
 
 def test_batches_of_all_sizes_and_lengths_share_one_trace(monkeypatch):
     """The labels have to be as long as the inputs, though the signature leaves both lengths open."""
-    traces, record = [], trace.record
-    monkeypatch.setattr(trace, "record", lambda *args: traces.append(record(*args)) or traces[-1])
+    monkeypatch.setattr(trace.TracedStep, "for_shapes", lambda *_: pytest.fail("a batch got a trace of its own"))
     ids = keras.Input((None,), dtype="int32")
     model = compiled(keras.Model(ids, keras.layers.Dense(1)(keras.layers.Embedding(*TABLE)(ids))))
     clients = [(x, x[..., None] / 9.0) for n in (2, 3, 5) for x, _ in id_clients((n + 4,), n)]
-    assert equals_keras(model, clients)[TABLE].sparse and len(traces) == 1
+    assert equals_keras(model, clients)[TABLE].sparse
 
 
 def test_planning_builds_no_slots_and_leaves_the_model_as_it_is():
