@@ -123,7 +123,7 @@ class FlowAnalysis:
         return {values[value] for value in ancestors(ids) if value in values}
 
     def other_lookups(self, plan: ModelPlan) -> list[tuple[Any, Value]]:
-        """Returns the lookups that `spaces_for` leaves out, as a weight and ids, if those follow from the data alone."""
+        """Returns the weight and ids of each lookup that `spaces_for` leaves out, if the data alone gives the ids."""
         found = {id(weight) for table in plan.tables if not table.hidden_ids for weight in table.weights}
         lookups = [op.inputs[:2] for op in self.graph.ops if op.role is Role.LOOKUP]
         result = []

@@ -155,7 +155,9 @@ def restated(name: str, params: Any, inputs: list[Value]) -> Callable[..., Any] 
             read, written = (jnp.where(i == shape[a], 0, i) for i, a in ((read, summed[0]), (written, 1 - summed[0])))
         dtype, dense = params["preferred_element_type"] or values.dtype, jnp.moveaxis(dense, of_dense[0], 0)
         window, row = tuple(range(1, dense.ndim)), dense.shape[1:]
-        rows = lax.gather(dense, read, lax.GatherDimensionNumbers(window, (0,), (0,)), (1, *row), mode="promise_in_bounds")
+        rows = lax.gather(
+            dense, read, lax.GatherDimensionNumbers(window, (0,), (0,)), (1, *row), mode="promise_in_bounds"
+        )
         terms = lax.expand_dims(values, window).astype(dtype) * rows.astype(dtype)
         numbers = lax.ScatterDimensionNumbers(window, (0,), (0,))
         return lax.scatter_add(jnp.zeros((shape[1 - summed[0]], *row), dtype), written, terms, numbers)

@@ -108,7 +108,9 @@ class Stepping(Own):
 
     def train_step(self, state, data):
         (weights, others, of_optimizer, of_metrics), (x, y) = state, data
-        loss, gradients = jax.value_and_grad(lambda w: ops.mean((self.stateless_call(w, others, x)[0] - y) ** 2))(weights)
+        loss, gradients = jax.value_and_grad(lambda w: ops.mean((self.stateless_call(w, others, x)[0] - y) ** 2))(
+            weights
+        )
         weights, of_optimizer = self.step(self, of_optimizer, gradients, weights)
         return {"loss": loss}, (weights, others, of_optimizer, of_metrics)
 
