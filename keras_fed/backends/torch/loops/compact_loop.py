@@ -101,7 +101,9 @@ class TorchCompactStep(TorchStep):
             return None
         if (size := self._examples) not in self._replays:
             tracer = self._plan.step.tracer
-            recording = tracer.record(arrays)
+            recording = tracer.record([np.zeros_like(array) for array in arrays])
+            if analysis.why_in_python(recording):
+                return self._replays.setdefault(size, None)
             graph = recording.graph
             spaces = FlowAnalysis(graph, None).spaces_for(self._plan)
             tensors = {value: keras_internals.raw_value(self._target(v)) for value, v in graph.variables.items()}
@@ -116,7 +118,7 @@ class TorchCompactStep(TorchStep):
                 {rows: spaces[table] for table, rows in self._rows.items()},
                 self._replayed,
             )
-            self._replays[size] = None if analysis.why_in_python(recording) else replay
+            self._replays[size] = replay
         return self._replays[size]
 
     def _replayed(self, pairs: Pairs) -> None:

@@ -61,6 +61,13 @@ class _Compact(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, keras.Variable) for kind in types):
             return NotImplemented  # Keras calls again with the variables' tensors
+        if function == torch.Tensor.data.__set__:  # no operator shows this write
+            target, source = args
+            if isinstance(target, torch.nn.Parameter) or not all(isinstance(tensor, _Compact) for tensor in args):
+                held = (target if isinstance(target, _Compact) else source).held
+                raise held.guard.fail(held.rows, "replaces its data")
+            target.held = source.held
+            return None
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **kwargs or {})
         # The gradient of a lookup is computed without the table, so it would not come through here.
@@ -151,11 +158,11 @@ class GuardedTables:
         helds = [tensor.held for tensor in call.tensors if isinstance(tensor, _Compact)]
         targets = [getattr(tensor, "held", None) for tensor in call.written]
         if any(held.rows is not rows for held in helds) or any(held is None or held.is_shared for held in targets):
-            raise self._fail(rows, f"uses it in {call.name!r}")
+            raise self.fail(rows, f"uses it in {call.name!r}")
         if torch.Tag.data_dependent_output in call.tags or len(outputs := call.outputs(call.on_meta())) != 1 + len(
             targets
         ):
-            raise self._fail(rows, f"uses all its rows in {call.name!r}")
+            raise self.fail(rows, f"uses all its rows in {call.name!r}")
         inputs, count = [self._value(tensor, rows) for tensor in call.tensors], len(graph.ops)
         (value,) = call.restate(graph, inputs, call.written or outputs)
         for op in graph.ops[count:]:
@@ -190,11 +197,11 @@ class GuardedTables:
         elif len(afters) == 1 and ((axis := afters.pop()) is not None or op.role in (Role.SUM, Role.NORM, Role.MATMUL)):
             along = dict(operands_along(op, axis)) if axis is not None else {v: self._axes.get(v) for v in op.inputs}
             if None in along.values():
-                raise self._fail(rows, f"uses all its rows in {op.name!r}")
+                raise self.fail(rows, f"uses all its rows in {op.name!r}")
             inputs = [self._compact(v, along[v], rows) if v in along else self._whole(v) for v in op.inputs]
             results = op.run(*inputs) if axis is None else rows.run(op, axis, *inputs)
         else:
-            raise self._fail(rows, f"uses all its rows in {op.name!r}")
+            raise self.fail(rows, f"uses all its rows in {op.name!r}")
         self._tensors[op.outputs[0]] = results[0]
         if axis is not None:
             self._axes[op.outputs[0]] = axis
@@ -221,17 +228,18 @@ class GuardedTables:
                 axis,
             )
         if self._axes.get(value) != axis:
-            raise self._fail(rows, "gives each of its rows a value, read or not")
+            raise self.fail(rows, "gives each of its rows a value, read or not")
         return self._tensors[value]
 
     def _whole(self, value: Value) -> torch.Tensor:
         if value.constant is not None:
             return value.constant
         if value in self._axes or value.op not in self._graph.ops:
-            raise self._fail(self._weights[0][1], "uses all its rows, or those of an earlier step")
+            raise self.fail(self._weights[0][1], "uses all its rows, or those of an earlier step")
         return self._tensors[value] if value in self._tensors else value.op.run(*map(self._whole, value.op.inputs))[0]
 
-    def _fail(self, rows: ClientRows, deed: str) -> ModelError:
+    def fail(self, rows: ClientRows, deed: str) -> ModelError:
+        """Returns the error to raise, which the end of the step raises again."""
         self._failure.append(rows.refusal(deed))
         return self._failure[-1]
 

@@ -23,12 +23,12 @@ from keras_fed.backends.common.flow.analysis import FlowAnalysis
 from keras_fed.backends.common.flow.graph import Role, ancestors
 from keras_fed.backends.common.plan import num_bytes
 from keras_fed.backends.common.sparsity import IdOrigin, RowUses
-from keras_fed.backends.common.tracing import HiddenUpdate, Untraceable, users_code
+from keras_fed.backends.common.tracing import HiddenUpdate, Untraceable, is_out_of_memory, users_code
 from keras_fed.backends.config import Config
-from keras_fed.backends.torch.tracing.feeds import made_up
+from keras_fed.backends.torch.tracing.feeds import has_fixed_shapes, made_up
 from keras_fed.backends.torch.tracing.trace import StepRecording, StepRecorder
 from keras_fed.data.batches.signature import Signature
-from keras_fed.errors import Error, gist
+from keras_fed.errors import gist
 from keras_fed.keras_internals.preprocessing import local_moments
 from keras_fed.plumbing.muting import muted
 
@@ -45,13 +45,15 @@ class RecordedStep:
         logs: For each name that the step returns: None for a metric's result, else the shape of the number.
         is_stock: Whether it runs only the code of Keras and PyTorch.
         why_in_python: Why its ops cannot be run without its Python code, if they cannot.
-        counts_lookups: Whether it makes the same number of lookups on batches of other shapes.
+        may_branch: Whether its own code reads a number from a tensor before it trains.
+        counts_lookups: Whether it can be taken to make the same number of lookups on every batch.
     """
 
     tracer: StepRecorder
     logs: dict[str, tuple[int, ...] | None]
     is_stock: bool
     why_in_python: str | None
+    may_branch: bool
     counts_lookups: bool
 
 
@@ -95,29 +97,31 @@ def analyse(
         again = recording if is_stock else _record(tracer, arrays)
     if [op.name for op in recording.graph.ops] != [op.name for op in again.graph.ops]:
         raise HiddenUpdate("its Python code does something else each time")
-    if not is_stock:
-        _check_branches(recording)
+    may_branch = not is_stock and _may_branch(recording)
     lookups = [sum(op.role is Role.LOOKUP for op in r.graph.ops) for r in (recording, other) if r]
     why = why_in_python(recording) if is_stock else "it has Python code of its own, which may keep state"
-    step = RecordedStep(tracer, _kinds_of_logs(model, recording), is_stock, why, lookups[:1] == lookups[1:])
+    # Code of one's own may branch on a shape too, but where there are many shapes, whole steps take too long to record.
+    counts = lookups[:1] == lookups[1:] and not may_branch and (is_stock or not has_fixed_shapes(signature))
+    step = RecordedStep(tracer, _kinds_of_logs(model, recording), is_stock, why, may_branch, counts)
     return RecordedAnalysis(recording, again, step)
 
 
 def why_in_python(recording: StepRecording) -> str | None:
     """Returns why the ops of a recording of stock code do not stand for it on every batch of that shape."""
-    if recording.recorder.reads:
+    if recording.recorder.reads or recording.error:
         return "Keras reads some of its numbers in Python, as it does for a seed"
     return None if recording.recorder.is_whole else "it has an op that cannot be repeated by itself"
 
 
 def _record(tracer: StepRecorder, arrays: Sequence[np.ndarray]) -> StepRecording:
-    try:
-        with users_code():
-            return tracer.record(arrays)
-    except (RuntimeError, IndexError, ValueError) as error:  # operators fail inside the recorder
-        if isinstance(error, Error | RecursionError):
-            raise
+    recording = tracer.record(arrays)
+    if (error := recording.error) is None:
+        return recording
+    # Operators fail inside the recorder, where `users_code` would take their errors for ours.
+    if type(error) in (RuntimeError, IndexError, NotImplementedError) and not is_out_of_memory(error):
         raise Untraceable(gist(error)) from error
+    with users_code():
+        raise error
 
 
 @contextlib.contextmanager
@@ -142,14 +146,16 @@ def _packages_in_use() -> Iterator[set[str]]:
             gc.enable()
 
 
-def _check_branches(recording: StepRecording) -> None:
-    """Gives up on a step that may branch on a number before it trains, unless a large table is at stake."""
+def _may_branch(recording: StepRecording) -> bool:
+    """Returns whether the step may branch on a number. Unless a large table is at stake, it then gives up on it."""
     graph = recording.graph
     last = max(map(graph.ops.index, graph.updates), default=len(graph.ops))
-    if any(graph.ops.index(op) < last for op in recording.recorder.branches):
-        tables = graph.sources([op.inputs[0] for op in graph.ops if op.role is Role.LOOKUP])
-        if all(num_bytes(table) < dense_tables.SIZEABLE for table in tables):
-            raise HiddenUpdate("its Python code reads a number from a tensor, and may branch on it")
+    if all(graph.ops.index(op) > last for op in recording.recorder.branches):
+        return False
+    tables = graph.sources([op.inputs[0] for op in graph.ops if op.role is Role.LOOKUP])
+    if all(num_bytes(table) < dense_tables.SIZEABLE for table in tables):
+        raise HiddenUpdate("its Python code reads a number from a tensor, and may branch on it")
+    return True
 
 
 def _kinds_of_logs(model: keras.Model, recording: StepRecording) -> dict[str, tuple[int, ...] | None]:

@@ -90,7 +90,9 @@ class RecordedRowFinder(RowFinder):
         ops, columns = graph.needed(values), graph.columns(values)
         kinds = {self._plan.signature.specs[name].kind for name in columns}
         last = max((i for i, op in enumerate(graph.ops) if op.role is Role.LOOKUP), default=0)
-        if self._draws or not set(recording.recorder.reads).isdisjoint(graph.ops[:last]) or "sparse" in kinds:
+        has_read = self._plan.step.may_branch or not set(recording.recorder.reads).isdisjoint(graph.ops[:last])
+        # An error is left to the client's own step, which will meet it too.
+        if self._draws or has_read or recording.error or "sparse" in kinds:
             with torch.no_grad():
                 return list(zip(keys, graph.evaluate(values, recording.given), strict=True))
         held = {value: keras_internals.raw_value(v).detach for value, v in graph.variables.items()}

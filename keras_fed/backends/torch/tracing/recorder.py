@@ -73,9 +73,9 @@ class Recorder(TorchDispatchMode):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Returns the scope that is recorded. Afterwards, variables, gradients and generators are as they were."""
-        gradients = [(parameter, parameter.grad) for parameter in self._parameters.values()]
+        held = [(parameter, parameter.data, parameter.grad) for parameter in self._parameters.values()]
         try:
-            for parameter, _ in gradients:
+            for parameter, _, _ in held:
                 parameter.grad = None
             with torch.random.fork_rng(), _Reads(self), self:
                 yield
@@ -86,8 +86,8 @@ class Recorder(TorchDispatchMode):
             with interrupts.deferred(), torch.no_grad():
                 for tensor, before in reversed(self._before):
                     tensor.copy_(before)
-                for parameter, gradient in gradients:
-                    parameter.grad = gradient
+                for parameter, data, gradient in held:
+                    parameter.data, parameter.grad = data, gradient
 
     def value(self, tensor: torch.Tensor) -> Value:
         """Returns what a tensor holds now."""

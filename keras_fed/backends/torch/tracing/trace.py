@@ -33,6 +33,7 @@ class StepRecording:
     Attributes:
         given: The tensor of each input of the graph, and the numbers of each draw.
         logs: What the step has returned.
+        error: What the step has raised, if it has. The graph then ends there.
         random_state: Where the generators stood afterwards, if it was said where they should start.
     """
 
@@ -40,6 +41,7 @@ class StepRecording:
     recorder: Recorder
     given: dict[Value, torch.Tensor]
     logs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    error: Exception | None = None
     random_state: RandomState | None = None
 
 
@@ -108,7 +110,10 @@ class StepRecorder:
                 self.generator.set_rng_state(random_state[0])
                 for state, value in zip(self.seed_states, random_state[1], strict=True):
                     state.assign(value)
-            logs = keras_internals.run_step(self.model, self.training, batch)
+            try:
+                logs = keras_internals.run_step(self.model, self.training, batch)
+            except Exception as error:
+                logs, recording.error = {}, error
             recording.logs = {name: log for name, log in flat_logs(logs).items() if not isinstance(log, str)}
             graph.outputs = {n: recorder.value(log) for n, log in recording.logs.items() if torch.is_tensor(log)}
             if random_state is not None:
