@@ -224,10 +224,10 @@ def test_an_id_out_of_range_is_a_data_error(read, wrong):
         fit(models.pooled(table=Table(read)), clients)
 
 
-@pytest.mark.parametrize("read", quick([None, lambda w, i: w[i]], None))
+@pytest.mark.parametrize("read", quick([None, lambda w, i: w[i] + ops.mean(ops.square(w))], None))
 def test_nothing_of_the_size_of_a_table_is_allocated(read):
     table = Table(read, (2**20, 4)) if read else layers.Embedding(2**20, 4, embeddings_initializer="zeros")
-    model = models.pooled(table=table, optimizer=keras.optimizers.Adam(global_clipnorm=1.0))
+    model = models.pooled(table=table, optimizer=sgd(momentum=0.5, global_clipnorm=1.0))
     with torch.profiler.profile(profile_memory=True) as profile:
         fit(model, models.id_clients((4,)))
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 2**20
@@ -252,9 +252,9 @@ def test_a_replay_gives_what_the_python_code_does(capsys):
 
 
 def test_python_code_of_ones_own_runs_in_every_step(capsys):
-    sizes = []
-    fed = fit(models.pooled(layers.Activation(lambda h: sizes.append(len(h)) or h)))
-    assert sorted(sizes[-12:]) == [1, 1, 3, 3, *[4] * 8] and "Python code of its own" in summary(fed, capsys)
+    fed = fit(models.pooled(layers.Activation(lambda h: print(len(h)) or h)))
+    assert sorted(capsys.readouterr().out.split()[-12:]) == [*"1133", *"4" * 8]
+    assert "Python code of its own" in summary(fed, capsys)
 
 
 @pytest.mark.parametrize("name", quick(["seeded dropout", "accumulation", "masked GRU"], "seeded dropout"))

@@ -31,7 +31,7 @@ class _Held:
     """What a `_Compact` holds.
 
     Attributes:
-        axis: The one with the rows. None for the gradient of a lookup, which is whole and only names its table.
+        axis: The one with the rows. None for the gradient of a lookup or a sum, which is whole and only names its table.
         is_shared: Whether other tensors view its memory, which a write would not reach.
     """
 
@@ -70,8 +70,8 @@ class _Compact(torch.Tensor):
             return None
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **kwargs or {})
-        # The gradient of a lookup is computed without the table, so it would not come through here.
-        if (held := getattr(result, "__dict__", {}).pop("looked_up_in", None)) and result.grad_fn:
+        # The gradient of a lookup or a sum is computed without the table, so it would not come through here.
+        if (held := getattr(result, "__dict__", {}).pop("computed_from", None)) and result.grad_fn:
             result.grad_fn.register_prehook(lambda given: (held.guard.naming(held.rows, given[0]),))
         return result
 
@@ -168,12 +168,15 @@ class GuardedTables:
         for op in graph.ops[count:]:
             self._run_op(op, rows)
         if value not in self._tensors:  # it is filled with one number, and a compact tensor has lent its shape
-            axis = 0 if first.axis is None else first.axis if value.shape == first.value.shape else None
+            axis = first.axis if value.shape == first.value.shape else None
+            axis = 0 if first.axis is None and value.shape[:1] == (rows.table.rows,) else axis
             self._tensors[value] = self._compact(value, axis, rows) if axis is not None else self._whole(value)
         tensor, axis = self._tensors[value], self._axes.get(value)
         if axis is None:
-            if value.op and value.op.role is Role.LOOKUP:
-                vars(tensor)["looked_up_in"] = first
+            if first.axis is None:
+                return self.naming(rows, tensor) if call.name == "unsqueeze" else tensor
+            if first.axis == 0 and (call.is_lookup or (call.name in ("sum", "mean") and not value.shape)):
+                vars(tensor)["computed_from"] = first
             self._plain[id(tensor)] = tensor, constant(tensor)
             return tensor
         for target in filter(None, targets):
@@ -190,7 +193,7 @@ class GuardedTables:
             except ModelError as error:
                 self._failure.append(error)
                 raise
-        elif not afters and op.params is RESIZABLE and all(not value.shape for value in op.inputs):
+        elif not afters and op.params is RESIZABLE and all(set(value.shape) <= {1} for value in op.inputs):
             return  # it waits until its use tells which axis has the rows
         elif not afters:
             results, axis = op.run(*map(self._whole, op.inputs)), None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -184,6 +185,11 @@ class AtenCall:
         if name in _RESHAPES and inputs[0].dtype == forms[0].named()[1]:
             kept = [flow.reshaped_axes(inputs[0].shape, shape)]
             return add(Role.MOVE, lambda x, shape=shape: [x.reshape(shape)], inputs, kept, RESIZABLE)
+        if name == "mean" and (count := math.prod(inputs[0].shape)) > 1 == math.prod(shape):
+            # As a sum, it does not count the rows of a compact table.
+            wide, summed = torch.promote_types(dtype, torch.float32), [(None,) * len(inputs[0].shape)]
+            total = add(Role.SUM, lambda x: [x.sum(dtype=wide).reshape(shape)], inputs, summed)
+            return add(Role.MULTIPLY, lambda x: [(x / count).to(dtype)], total)
         role, axes = self._role(inputs, forms[0])
         return add(role, *self._pure(inputs), axes)
 
