@@ -7,6 +7,7 @@ import torch
 from keras import layers, ops
 
 import keras_fed as kf
+from keras_fed.backends.torch.loops.replay import Replay
 from keras_fed.errors import DataError, ModelError
 from tests import models, reference, zoo
 from tests.models import QUIET, sgd
@@ -249,6 +250,42 @@ def test_a_replay_gives_what_the_python_code_does(capsys):
         return [*reference.weights(model), *fed.evaluate(models.id_clients(), verbose=0).values()]
 
     reference.assert_close(run("auto"), run(False), 1e-6)
+
+
+STOCK = {
+    "attention": lambda h: layers.LayerNormalization()(layers.MultiHeadAttention(2, 2)(h, h, use_causal_mask=True)),
+    "convolution": lambda h: layers.MaxPooling1D(2)(layers.Conv1D(2, 2, padding="causal", activation="gelu")(h)),
+    "recurrence": lambda h: layers.Bidirectional(layers.LSTM(2))(layers.SimpleRNN(2, return_sequences=True)(h)),
+    "statistics": lambda h: layers.BatchNormalization(momentum=0.5)(layers.GroupNormalization(2)(h)),
+    "spectral norm": lambda h: layers.SpectralNormalization(layers.Dense(2))(h),
+}
+
+
+@pytest.mark.parametrize("name", quick(STOCK, "spectral norm"))
+def test_stock_layers_give_the_weights_of_plain_keras(name, monkeypatch):
+    replays, replay = [], Replay.__call__
+    monkeypatch.setattr(Replay, "__call__", lambda *args: replays.append(replay(*args)))
+    ids = keras.Input((3,), dtype="int32")
+    scores = layers.Dense(3, activation="softmax")(layers.Flatten()(STOCK[name](layers.Embedding(30, 4)(ids))))
+    model = models.compiled(keras.Model(ids, scores), loss="sparse_categorical_crossentropy", metrics=["accuracy"])
+    assert models.equals_keras(model, [(x, x[:, 0] % 3) for x, _ in models.id_clients()])[30, 4].sparse
+    assert len(replays) == (0 if name == "spectral norm" else 12)
+
+
+OPTIMIZERS = {
+    "moving average": lambda: keras.optimizers.Adagrad(0.1, use_ema=True, ema_momentum=0.0),
+    "of keras_fed": lambda: kf.optimizers.Yogi(0.01),
+    "scaled": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.RMSprop(0.01), 4.0, 1),
+    "scaled, of keras_fed": lambda: keras.optimizers.LossScaleOptimizer(kf.optimizers.Yogi(0.01), 4.0, 1),
+    "several": lambda: keras.optimizers.MultiOptimizer(
+        keras.optimizers.OptimizerMap(sgd(), {".*embeddings": keras.optimizers.Adam(0.01)})
+    ),
+}
+
+
+@pytest.mark.parametrize("name", quick(OPTIMIZERS, "scaled, of keras_fed"))
+def test_optimizers_start_afresh_on_each_clients_rows(name):
+    assert models.equals_keras(models.pooled(), models.id_clients(), OPTIMIZERS[name])[30, 4].sparse
 
 
 def test_python_code_of_ones_own_runs_in_every_step(capsys):

@@ -61,6 +61,8 @@ class TorchCompactStep(TorchStep):
             i: keras_internals.stand_in(w.variable, (next(counts), *w.shape[1:])) for i, w in sparse.items()
         }
         super().__init__(plan.model, plan.signature, plan.training, plan.config, self._compact)
+        if keras_internals.is_loss_scaled(self._optimizer) and not self._keeps_optimizers():
+            self.why_in_python = "it reads the loss scale of an optimizer that each client gets anew"
         by_shape = {stand_in.shape: stand_in for stand_in in self._compact.values()}
         state = (v for fresh in self._optimizers.values() for v in fresh.optimizer.variables if v.shape in by_shape)
         self._slots = [(v, by_shape[v.shape], variables.read(v).flat[0].item()) for v in state]

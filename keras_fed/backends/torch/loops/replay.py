@@ -90,9 +90,10 @@ class Replay:
             if inputs[1] not in self._renumbered:
                 self._renumbered.add(inputs[1])
                 self._calls.append(_Call(lambda ids: [rows.positions(ids)], [ids], [inputs[1]]))
+        # A constant that is a parameter belongs to a variable, which a callback may change.
         if member:
             run = functools.partial(member[0].run, op, member[1])
-        elif op.role is not Role.DRAW and all(value in self._fixed for value in inputs):
+        elif op.role is not Role.DRAW and all(type(self._fixed.get(value)) is torch.Tensor for value in inputs):
             with torch.no_grad():
                 self._fixed.update(zip(op.outputs, run(*map(self._fixed.__getitem__, inputs)), strict=True))
             return

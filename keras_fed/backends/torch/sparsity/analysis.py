@@ -62,14 +62,14 @@ class RecordedAnalysis(FlowAnalysis):
 
     def __init__(self, recording: StepRecording, again: StepRecording, step: RecordedStep) -> None:
         super().__init__(recording.graph, step)
-        self._recordings = recording, again
+        self._runs = [(r.graph, r.given) for r in (recording, again)]
 
     def id_origin(self, uses: RowUses) -> IdOrigin:
         origin, places = super().id_origin(uses), [*map(self.graph.ops.index, uses.space.lookups)]
         if self.step.is_stock or any(map(self.changes, origin.variables)):
             return origin
         with torch.no_grad():
-            ids = [r.graph.evaluate([r.graph.ops[i].inputs[1] for i in places], r.given) for r in self._recordings]
+            ids = [graph.evaluate([graph.ops[i].inputs[1] for i in places], given) for graph, given in self._runs]
         return origin if all(map(torch.equal, *ids)) else origin._replace(unrepeatable_op="Python")
 
 
@@ -110,6 +110,8 @@ def why_in_python(recording: StepRecording) -> str | None:
     """Returns why the ops of a recording of stock code do not stand for it on every batch of that shape."""
     if recording.recorder.reads or recording.error:
         return "Keras reads some of its numbers in Python, as it does for a seed"
+    if any(value.op for op in recording.graph.updates for value in op.inputs[len(op.outputs) :]):
+        return "it writes to a weight before the optimizer does"
     return None if recording.recorder.is_whole else "it has an op that cannot be repeated by itself"
 
 

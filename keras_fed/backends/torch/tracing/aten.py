@@ -118,8 +118,8 @@ class AtenCall:
     @property
     def is_draw(self) -> bool:
         # Attention has the tag for its dropout, also when it has none.
-        is_attention = "attention" in self.name and not self._argument(3, "dropout_p")
-        return torch.Tag.nondeterministic_seeded in self.tags and not is_attention
+        is_idle = "attention" in self.name and not any(isinstance(rate, float) and rate for rate in self.args)
+        return torch.Tag.nondeterministic_seeded in self.tags and not is_idle
 
     def outputs(self, result: Any) -> list[torch.Tensor]:
         """Returns the tensors that the call has made or changed."""

@@ -96,7 +96,8 @@ class Recorder(TorchDispatchMode):
             self._outside.add(storage)
             self.is_whole &= storage not in self._values  # else it is a view that was made without an operator
             related = [value for value, _ in self._values.get(storage, {}).values()]
-            self._bind(tensor, self._from_python(tensor, related))
+            self._bind(tensor, value := self._from_python(tensor, related))
+            self._varying.update([value] if isinstance(tensor, torch.nn.Parameter) else [])
         value, seen = self._values[storage][layout]
         for written, new in self._writes.get(storage, [])[seen:]:
             run = functools.partial(_overwritten, layout, written)

@@ -72,8 +72,8 @@ class StepRecorder:
         fresh = FreshOptimizer(model.optimizer) if training and model.optimizer else None
         self._optimizer: Any = fresh and fresh.optimizer
         self._pairs = fresh.pairs if fresh else []
-        if keras_internals.scales_once_built(self._optimizer):
-            self._optimizer.build([keras.Variable(0.0)])
+        if fresh and keras_internals.scales_once_built(fresh.optimizer):
+            fresh.optimizer.build([keras.Variable(0.0)])
         self.counters = keras_internals.scalar_state(self._optimizer) if self._optimizer else {}
         originals = (v for held in self._held.values() for v in keras_internals.scalar_state(held).values())
         self._counters = [*self.counters.values(), *(originals if training else ())]
