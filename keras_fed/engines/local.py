@@ -177,7 +177,8 @@ class LocalRunner:
     ) -> ClientTrainer:
         task, weighting = job.task, None
         needs_each = task.transforms or task.site_transforms or job.details.update_bytes
-        if task.returns_update and self.cache.holds_global_weights and not needs_each:  # tensors stay in this process
+        # Sums stay tensors, which only the server's own process can use.
+        if trainer.loop.can_sum and task.returns_update and self.cache.holds_global_weights and not needs_each:
             weighting = per_weight.weighting_of_mean(aggregator, sums.positions(trainer.plan))
         return trainer.suited_to(task, group, weighting)
 

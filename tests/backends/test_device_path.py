@@ -13,7 +13,7 @@ import keras_fed as kf
 from keras_fed import backends, keras_internals
 from keras_fed.backends.common.device import budget, example_cache, sums
 from keras_fed.client.trainer import ClientTrainer
-from keras_fed.errors import ClientWarning, DataError, RoundError
+from keras_fed.errors import ClientWarning, DataError, ModelError, RoundError
 from tests import processes, reference
 from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled, equals_keras, id_clients, keras3_only, pooled, sgd
@@ -331,8 +331,8 @@ def several_devices():
 
     def run(optimizer):
         keras.utils.set_random_seed(0)
-        table = layers.Embedding(30, 4)
-        with jax.default_device(host) if BACKEND == "jax" else tf.device(host):
+        table, place = layers.Embedding(30, 4), host if backends.active().accelerators.names() else None
+        with jax.default_device(place) if BACKEND == "jax" else tf.device(place):
             table.build((None,))
         frozen = layers.Dense(4, trainable=False)
         model = pooled(frozen, layers.Dropout(0.2), table=table, length=16, optimizer=optimizer)
@@ -340,10 +340,11 @@ def several_devices():
         for _ in range(2):
             fed.fit(clients, batch_size=3, verbose=0)
             frozen.kernel.assign(frozen.kernel * 2)
+        predicted = fed.predict(clients[0][0])
         held = keras_internals.raw_value(table.embeddings)
-        assert held.devices() == {host} if BACKEND == "jax" else held.device.endswith(host)
+        assert place is None or (held.devices() == {host} if BACKEND == "jax" else held.device.endswith(host))
         fed.summary()
-        return reference.weights(model)
+        return [*reference.weights(model), predicted]
 
     for settings in {"momentum": 0.5}, {"global_clipnorm": 0.1}:
         expected = run(sgd(**settings))
@@ -355,6 +356,14 @@ def several_devices():
             assert len(used) > 1, used
             if "momentum" in settings:
                 reference.assert_same_bits(run(sgd(**settings)), first)
+
+    if BACKEND == "jax":
+        with keras.distribution.DataParallel().scope():
+            model = linear()
+            with pytest.raises(ModelError, match="DataParallel"):
+                kf.FederatedModel.from_keras(model)
+        with pytest.raises(ModelError, match=r"kernel' lies on several devices"):
+            kf.FederatedModel.from_keras(model).fit(vectors(), **QUIET)
 
 
 @pytest.mark.slow
