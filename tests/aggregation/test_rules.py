@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ModelError
 from tests import reference, zoo
+from tests.frameworks import only_on
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 
 
@@ -101,7 +102,7 @@ def test_rules_go_by_layer_or_by_name():
     "name, reason",
     [
         ("learned_ids", "depend on weights"),
-        ("lookup_in_loop", "loop"),
+        pytest.param("lookup_in_loop", "loop", marks=only_on("tensorflow", "jax")),  # PyTorch's trace unrolls it
         ("embeddings_constraint", "constraint"),
     ],
 )

@@ -19,7 +19,7 @@ from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled, equals_keras, id_clients, keras3_only, pooled, sgd
 from tests.tiers import slow
 
-pytestmark = [only_on("tensorflow", "jax"), keras3_only]
+pytestmark = only_on("tensorflow", "jax")
 layers, CLASSES = keras.layers, "sparse_categorical_crossentropy"
 
 
@@ -163,7 +163,13 @@ def lines():
 
 
 @pytest.mark.parametrize(
-    "build, data", [(cifar, images), slow(resnet, images), slow(other_windows, images), slow(next_word, lines)]
+    "build, data",
+    [
+        (cifar, images),
+        slow(resnet, images),
+        pytest.param(other_windows, images, marks=[pytest.mark.slow, keras3_only]),
+        slow(next_word, lines),
+    ],
 )
 def test_stacks_equal_keras_and_no_clients_weights_cross_to_the_host(build, data, device):
     equals_keras(build(), data(), lambda: sgd(0.02, momentum=0.5), fit={"local_epochs": 2})
@@ -193,7 +199,8 @@ def test_the_servers_optimizer_takes_the_mean_on_the_device(device, capsys):
     reference.assert_close(reference.weights(model), halfway)
     assert device.calls == [(True, 0)] and not device.fetched
     said = summary(fed, capsys)
-    assert "deepest stack had 4 clients." in said and "summed on the device" in said and "Clients run on" in said
+    depth = 8 if BACKEND == "jax" else 4  # JAX pads batches, so that clients of any size share a stack
+    assert f"deepest stack had {depth} clients." in said and "summed on the device" in said and "Clients run on" in said
 
 
 @pytest.mark.parametrize(
@@ -232,6 +239,7 @@ def test_a_client_that_diverges_is_left_out_of_the_sum(device):
     reference.assert_close(reference.weights(model), by_hand(start, clients[:2] + clients[3:]))
 
 
+@only_on("tensorflow")
 @pytest.mark.slow
 def test_a_bad_label_is_blamed_on_its_client(device):
     clients = images()

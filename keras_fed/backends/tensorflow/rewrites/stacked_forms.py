@@ -31,26 +31,24 @@ class Taps:
         self.image, self.kernel = list(image), list(kernel)
         self.output, self.padding, along = [], [], []
         is_same = node.attr("padding") == b"SAME"
-        for size, k, stride, rate in zip(
-            image[:2], kernel, node.attr("strides")[1:], node.attr("dilations")[1:], strict=False
-        ):
-            reach = (k - 1) * rate + 1
-            count = -(-(size if is_same else size - reach + 1) // stride)
-            extra = max((count - 1) * stride + reach - size, 0)
+        for size, k, stride in zip(image[:2], kernel, node.attr("strides")[1:], strict=False):
+            count = -(-(size if is_same else size - k + 1) // stride)
+            extra = max((count - 1) * stride + k - size, 0)
             self.output.append(count)
             self.padding.append((extra // 2, extra - extra // 2))
-            along.append([slice(i * rate, i * rate + (count - 1) * stride + 1, stride) for i in range(k)])
+            along.append([slice(i, i + (count - 1) * stride + 1, stride) for i in range(k)])
         self.slices = [(rows, columns) for rows in along[0] for columns in along[1]]
         self.width = math.prod(kernel[:3])  # of a patch
 
     @classmethod
     def of(cls, node: Node) -> Taps | None:
-        """Returns the taps of one of the `CONVOLUTIONS`, or None if it has groups or an unusual layout."""
+        """Returns the taps of one of the `CONVOLUTIONS`, or None if it has groups, dilation or an unusual layout."""
         image = (node.outputs[0] if node.type == "Conv2DBackpropInput" else node.inputs[0]).shape
         kernel: Any = (node.outputs[0] if node.type == "Conv2DBackpropFilter" else node.inputs[1]).shape
         if image is None or kernel is None or None in (*image[1:], *kernel) or kernel[2] != image[3]:
             return None
         is_usual = node.attr("data_format") == b"NHWC" and node.attr("padding") != b"EXPLICIT"
+        is_usual = is_usual and set(node.attr("dilations")) == {1}
         return cls(node, image[1:], kernel) if is_usual and kernel[0] * kernel[1] <= _MAX_TAPS else None
 
     def patches(self, x: tf.Tensor) -> tf.Tensor:
