@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from keras_fed.backends.common.sparsity import Table
 from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.columns import PackedTensor, starts_of
 
+KEPT_TRACES = 128  # of a step that needs one for each shape of batch
 Shapes = tuple[tuple[int, ...] | None, ...]  # of the arrays of one batch, with None for those that were not packed
 
 
@@ -86,7 +88,7 @@ class FlowRowFinder(RowFinder):
         self.lookups = {table: [(analysis.graph, ids, table) for ids in table.space.ids()] for table in self.tables}
         packed = [i for i, array in enumerate(plan.signature.arrays()) if array.column in columns]
         self._packed = {position: i for i, position in enumerate(packed)}
-        self._traces: dict[FlowAnalysis, _TraceIds] = {}
+        self._prepared = functools.lru_cache(KEPT_TRACES)(self._prepare)
         self._states: dict[int, dict[int, np.ndarray]] = {}  # by replica, the seed generators after its last batch
 
     @property
@@ -149,20 +151,18 @@ class FlowRowFinder(RowFinder):
         values = {key: _merged(own, len(batches.sizes)) for key, own in pieces.items()}
         return FoundIds(values, batches.parts)
 
-    def _prepared(self, analysis: FlowAnalysis) -> _TraceIds:
-        if analysis not in self._traces:
-            spaces, others = analysis.spaces_for(self._plan), analysis.other_lookups(self._plan)
-            ids = [*(value for flow in spaces.values() for value in flow.ids()), *(value for _, value in others)]
-            casts = [op for op in analysis.graph.needed(ids) if op.role is Role.CAST and "int" in op.outputs[0].dtype]
-            floats = list(dict.fromkeys(op.inputs[0] for op in casts if op.inputs[0].dtype in EXACT_UP_TO))
-            examples = _per_example(analysis) if self._can_join(analysis) else {}
-            wanted = list(dict.fromkeys([*ids, *floats]))
-            apart = [value for value in wanted if examples.get(value) == 0 and analysis.graph.columns([value])]
-            rest = [value for value in wanted if value not in apart]
-            programs = [IdProgram(analysis, apart, examples), IdProgram(analysis, rest)]
-            runners = [(program, self._runner(program)) for program in programs if program.wanted]
-            self._traces[analysis] = _TraceIds(analysis.graph, spaces, floats, others, runners)
-        return self._traces[analysis]
+    def _prepare(self, analysis: FlowAnalysis) -> _TraceIds:
+        spaces, others = analysis.spaces_for(self._plan), analysis.other_lookups(self._plan)
+        ids = [*(value for flow in spaces.values() for value in flow.ids()), *(value for _, value in others)]
+        casts = [op for op in analysis.graph.needed(ids) if op.role is Role.CAST and "int" in op.outputs[0].dtype]
+        floats = list(dict.fromkeys(op.inputs[0] for op in casts if op.inputs[0].dtype in EXACT_UP_TO))
+        examples = _per_example(analysis) if self._can_join(analysis) else {}
+        wanted = list(dict.fromkeys([*ids, *floats]))
+        apart = [value for value in wanted if examples.get(value) == 0 and analysis.graph.columns([value])]
+        rest = [value for value in wanted if value not in apart]
+        programs = [IdProgram(analysis, apart, examples), IdProgram(analysis, rest)]
+        runners = [(program, self._runner(program)) for program in programs if program.wanted]
+        return _TraceIds(analysis.graph, spaces, floats, others, runners)
 
     def _at_once(
         self, batches: PackedBatches, numbers: np.ndarray, program: IdProgram, runner: Runner

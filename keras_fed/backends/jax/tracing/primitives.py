@@ -105,7 +105,7 @@ def _gather(params: Any, inputs: list[Value], rank: int) -> tuple[Role, Sequence
     of_ids = (*(axis for axis in range(rank) if axis not in numbers.offset_dims), None)
     picks_rows = tuple(numbers.start_index_map) == tuple(numbers.collapsed_slice_dims) == (0,)
     if picks_rows and tuple(sizes[1:]) == source[1:] and len(of_ids) == len(ids):
-        return Role.LOOKUP, [(None,) * len(source), of_ids]
+        return Role.LOOKUP, [(None, *numbers.offset_dims), of_ids]
     after = dict(
         zip((a for a in range(len(source)) if a not in numbers.collapsed_slice_dims), numbers.offset_dims, strict=True)
     )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import inspect
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,11 +21,14 @@ from jax.extend.core import Primitive
 from keras_fed import keras_internals
 from keras_fed.backends.common import batches
 from keras_fed.backends.common.flow.analysis import FlowAnalysis
+from keras_fed.backends.common.flow.finder import KEPT_TRACES
 from keras_fed.backends.common.flow.graph import Graph, Role, Value, ancestors
-from keras_fed.backends.common.optimizers import FreshOptimizer
+from keras_fed.backends.common.optimizers import FreshOptimizer, rates_of_copies
 from keras_fed.backends.common.tracing import HiddenUpdate, Untraceable, flat_logs, users_code
 from keras_fed.backends.config import Config
+from keras_fed.backends.jax import accelerators
 from keras_fed.backends.jax.tracing.recording import record
+from keras_fed.backends.jax.variables import peek
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, ColumnSpec
 from keras_fed.errors import ModelError
@@ -78,7 +81,8 @@ class TracedStep:
         self, model: keras.Model, signature: Signature, training: bool, config: Config, shapes: Shapes
     ) -> None:
         self._model, self._signature, self._training, self._config = model, signature, training, config
-        self._others: dict[Any, TracedStep] = {}
+        of_shapes = functools.partial(TracedStep, model, signature, training, config)
+        self._others = functools.lru_cache(KEPT_TRACES)(of_shapes)
         dtypes = [batches.tensor_dtype(array.dtype) for array in signature.arrays()]
         self.specs = list(map(jax.ShapeDtypeStruct, shapes, dtypes))
         self.symbols = list(dict.fromkeys(n for shape in shapes for n in shape if jax.export.is_symbolic_dim(n)))
@@ -113,14 +117,11 @@ class TracedStep:
 
     def for_shapes(self, shapes: Shapes) -> TracedStep:
         """Returns the step for batches of just these shapes."""
-        shapes = [tuple(map(int, shape)) for shape in shapes]
         with _LOCK:
-            if (key := str(shapes)) not in self._others:
-                try:
-                    self._others[key] = TracedStep(self._model, self._signature, self._training, self._config, shapes)
-                except Untraceable as error:  # the batch does not fit the model, which the model's own error explains
-                    raise error.__cause__ or error from None
-            return self._others[key]
+            try:
+                return self._others(tuple(tuple(map(int, shape)) for shape in shapes))
+            except Untraceable as error:  # the batch does not fit the model, which the model's own error explains
+                raise error.__cause__ or error from None
 
     def _record(self) -> Graph:
         model, optimizer = self._model, self.optimizer and self.optimizer.optimizer
@@ -130,48 +131,42 @@ class TracedStep:
         others = [*keras_internals.weights(model), *keras_internals.metric_variables(model)]
         others += [*keras_internals.held_variables(model), *keras_internals.loss_variables(model)]
         variables = keras_internals.distinct([*own, *itertools.chain(*groups), *others])
+        positions = {id(variable): i for i, variable in enumerate(variables)}
+        for pair in self.optimizer.pairs if self.optimizer else ():  # a layer may hold the user's step count or rate
+            positions |= {id(held): positions[id(client)] for held, client in keras_internals.count_and_rate(*pair)}
         names: list[str] = []
 
         def step(*arrays: Any) -> list[Any]:
-            values = dict(zip(map(id, variables), arrays, strict=False))
-            state = tuple([values[id(variable)] for variable in group] for group in groups)
-            batch = batches.nest(self._signature, batches.columns(self._signature, arrays[len(variables) :], _column))
+            values, parts = list(arrays[: len(variables)]), arrays[len(variables) :]
+            state = tuple([arrays[positions[id(variable)]] for variable in group] for group in groups)
+            batch = batches.nest(self._signature, batches.columns(self._signature, parts, _column))
             logs, state = keras_internals.run_step(model, self._training, batch, state)
             if [len(group) for group in state] != [len(group) for group in groups]:
                 raise Untraceable("it returns another state than it is given")
             for variable, value in zip(itertools.chain(*groups), itertools.chain(*state), strict=True):
-                if value is not arrays[positions[id(variable)]]:  # a variable may be in two of the lists
-                    values[id(variable)] = jnp.asarray(value, variable.dtype)
+                if value is not arrays[at := positions[id(variable)]]:  # a variable may be in two of the lists
+                    values[at] = jnp.asarray(value, arrays[at].dtype)
             logs = {name: value for name, value in flat_logs(logs).items() if not isinstance(value, str)}
             names[:] = logs
-            return [*values.values(), *map(keras.ops.convert_to_tensor, logs.values())]
+            return [*values, *map(keras.ops.convert_to_tensor, logs.values())]
 
-        positions = {id(variable): i for i, variable in enumerate(variables)}
-        specs = [jax.ShapeDtypeStruct(v.shape, jax.dtypes.canonicalize_dtype(v.dtype)) for v in variables]
-        # Outside a `StatelessScope`, a variable gives its array, which the trace would hold as a constant.
-        arrays = [variable.value for variable in variables]
-        held = {id(array): i for i, array in enumerate(arrays) if sum(array is other for other in arrays) == 1}
-        try:
-            with self._tracing(optimizer):
-                graph, inputs, outputs = record(step, [*specs, *self.specs], held)
-        finally:
-            spoiled = [
-                (v, array) for v, array in zip(variables, arrays, strict=True) if isinstance(v.value, jax.core.Tracer)
-            ]
-            for variable, array in spoiled:
-                variable.assign(array)
-        if spoiled:
-            raise HiddenUpdate(f"it assigns to {spoiled[0][0].path!r} outside a StatelessScope")
+        # Outside a `StatelessScope`, a variable gives its array, which the trace would hold as a constant. An alias
+        # tells such a read from the use of an array that the model has kept, such as its first weights.
+        aliases = [_alias(peek(variable)) for variable in variables]
+        held = {id(alias): positions[id(variable)] for variable, alias in zip(variables, aliases, strict=True)}
+        with self._tracing(optimizer), keras_internals.holding(variables, aliases):
+            specs = [jax.ShapeDtypeStruct(alias.shape, alias.dtype) for alias in aliases]
+            graph, inputs, outputs = record(step, [*specs, *self.specs], held)
+            for variable, alias in zip(variables, aliases, strict=True):
+                if keras_internals.raw_value(variable) is not alias:
+                    raise HiddenUpdate(f"it assigns to {variable.path!r} outside a StatelessScope")
         graph.batch = dict(zip(inputs[len(variables) :], (a.column for a in self._signature.arrays()), strict=True))
         graph.variables = dict(list(zip(inputs, variables, strict=False))[len(own) :])
-        graph.final = {
-            start: end
-            for start, end in zip(inputs, outputs, strict=False)
-            if start in graph.variables and end is not start
-        }
+        ends = dict(zip(inputs[: len(variables)], outputs, strict=False))
+        graph.final = {start: ends[start] for start in graph.variables if ends[start] is not start}
         graph.outputs = dict(zip(names, outputs[len(variables) :], strict=True))
         graph.counters = {inputs[positions[id(counter)]]: counter for counter in self.counters.values()}
-        self._mark_updates(graph, dict(zip(inputs[: len(own)], outputs, strict=False)))
+        self._mark_updates(graph, {start: ends[start] for start in inputs[: len(own)]})
         return graph
 
     def _mark_updates(self, graph: Graph, of_optimizer: dict[Value, Value]) -> None:
@@ -204,9 +199,11 @@ class TracedStep:
             vars(optimizer).update(stateless_apply=marked, apply=functools.partial(_in_scope, model, optimizer, marked))
         with (
             keras_internals.attributes(model, **swapped),
+            rates_of_copies(self.optimizer.pairs if self.optimizer else ()),
             preprocessing.local_moments(model, self._config.local),
             _refusing_comparisons(self.symbols),
             muted("Explicitly requested dtype"),
+            _without_cudnn(model),
             users_code(),
         ):
             yield
@@ -224,6 +221,12 @@ class TracedStep:
                 "over batches. Return its mean, or leave it out."
             )
         return value.shape
+
+
+def _alias(array: jax.Array) -> jax.Array:
+    """Returns another array in the same memory."""
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
 def _fresh_optimizer(model: keras.Model) -> FreshOptimizer:
@@ -275,6 +278,16 @@ def _in_scope(model: keras.Model, optimizer: Any, marked: Any, grads: Any, train
 
 
 @contextlib.contextmanager
+def _without_cudnn(model: keras.Model) -> Iterator[None]:
+    """Keeps recurrent layers from choosing cuDNN's kernel, which can be neither padded nor stacked."""
+    with contextlib.ExitStack() as swaps:
+        for layer in keras_internals.layers(model) if accelerators.names() else ():
+            if getattr(layer, "use_cudnn", None) == "auto":
+                swaps.enter_context(keras_internals.attributes(layer, use_cudnn=False))
+        yield
+
+
+@contextlib.contextmanager
 def _refusing_comparisons(symbols: Sequence[Any]) -> Iterator[None]:
     """Raises `Untraceable` if the user's code compares a symbolic size, which is unequal to any number in silence."""
     if not symbols:
@@ -285,8 +298,8 @@ def _refusing_comparisons(symbols: Sequence[Any]) -> Iterator[None]:
     equals, thread = kind.__eq__, threading.get_ident()
 
     def noting(self: Any, other: Any) -> bool:
-        caller = sys._getframe(1)
-        caller = caller.f_back or caller if caller.f_code.co_name == "__ne__" else caller
+        caller: Any = inspect.currentframe()
+        caller = caller.f_back.f_back if caller.f_back.f_code.co_name == "__ne__" else caller.f_back
         if (equal := equals(self, other)) or not isinstance(other, int | np.integer | kind):
             return equal
         is_users = caller.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES

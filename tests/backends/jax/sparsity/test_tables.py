@@ -12,7 +12,7 @@ import keras_fed as kf
 from keras_fed.backends.jax.tracing import trace
 from keras_fed.errors import DataError, DensifiedWarning, ModelError
 from tests.backends.tables import TABLE, Own, check_dense, check_sparse, take
-from tests.models import QUIET, compiled, equals_keras, id_clients, pooled
+from tests.models import QUIET, compiled, equals_keras, first_weight, id_clients, pooled, scalar, towards
 from tests.tiers import quick
 
 tensor = ops.convert_to_tensor
@@ -97,6 +97,30 @@ def test_planning_builds_no_slots_and_leaves_the_model_as_it_is():
     assert kf.FederatedModel.from_keras(model).plan[0].sparse
     assert model.optimizer is optimizer and not optimizer.built
     assert all(variable.value is value for variable, value in zip(model.variables, before, strict=True))
+
+
+def test_an_array_that_the_model_has_kept_is_not_taken_for_the_weight():
+    """The penalty is on the distance from the first weights, so it is zero for one step only."""
+    model = scalar()
+    kernel = model.layers[0].kernel
+    first = kernel.value
+    kernel.regularizer = lambda w: 0.5 * ops.sum(ops.square(w - first))
+    kf.FederatedModel.from_keras(model).fit([towards(1, 1)], batch_size=1, **QUIET)
+    assert first_weight(model) == pytest.approx([0.5])
+
+
+def test_a_loss_that_holds_the_step_count_sees_the_clients_own():
+    """The first step has no gradient, and the second moves the weight to its label."""
+
+    class WarmedUp(keras.losses.Loss):
+        def call(self, y, prediction):
+            return ops.square(y - prediction) * ops.cast(self.count, "float32")
+
+    optimizer, loss = keras.optimizers.SGD(0.5), WarmedUp()
+    loss.count = optimizer.iterations
+    model = scalar(optimizer, loss=loss)
+    kf.FederatedModel.from_keras(model).fit([towards(7, 3)], batch_size=1, **QUIET)
+    assert first_weight(model) == pytest.approx([3])
 
 
 class Stepping(Own):
