@@ -184,6 +184,16 @@ def test_a_normalization_that_a_trial_call_builds_keeps_nothing_of_that_call(opt
     assert loaded.evaluate(data, verbose=0)["loss"] == 1
 
 
+@only_on("torch")
+@needs_tensorflow
+def test_a_lookup_sizes_the_weights_behind_it_on_torch():
+    parts = [layers.IntegerLookup(output_mode="one_hot"), layers.Dense(1, kernel_initializer="zeros", use_bias=False)]
+    fed, data = wrapped(keras.Sequential(parts)), [(np.array([9, 9, 4]), np.array([1.5, 1.5, 3]))]
+    fed.adapt(data)
+    fed.fit(data, verbose=0)  # a step of 0.01 * 2 * y / 3 for each example
+    np.testing.assert_allclose(np.ravel(parts[1].get_weights()), [0, 0.02, 0.02], rtol=1e-6)
+
+
 @only_on("jax", "torch")
 @needs_tensorflow
 def test_what_keras_cannot_train_on_the_backend_is_refused_by_name():

@@ -118,8 +118,9 @@ def test_a_step_of_ones_own_gets_the_dict():
             logs = {"sum": ops.sum(data["x"]) + ops.sum(data["y"])}
             return (logs, *state) if state else logs
 
-    x = keras.Input((2,), name="x")  # which Keras finds in the dict when it builds the loss on JAX and PyTorch
-    fed = kf.FederatedModel.from_keras(compiled(Keyed(x, keras.layers.Dense(1)(x))))
+    x = keras.Input((2,))
+    loss = "mse" if BACKEND == "tensorflow" else None  # elsewhere, Keras builds it first, and so needs labels
+    fed = kf.FederatedModel.from_keras(compiled(Keyed(x, keras.layers.Dense(1)(x)), loss=loss))
     assert fed.evaluate([keyed(X, Y)], verbose=0)["sum"] == 6
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -182,13 +183,15 @@ class Trial:
 
     @contextlib.contextmanager
     def scope(self, is_real: bool = False) -> Iterator[Recording]:
-        """Returns a scope that notes the calls of layers. TensorFlow's layers see the data only if it `is_real`."""
+        """Returns a scope that notes the calls of layers. TensorFlow's layers see data only if it `is_real`."""
         layers = keras_internals.layers(self.model)
         foreign = [layer for layer in layers if isinstance(layer, preprocessing.WRITTEN_IN_TENSORFLOW)]
         loops = [layer for layer in layers if isinstance(layer, keras.layers.RNN) and not layer.unroll]
         with contextlib.ExitStack() as stack:
             stack.enter_context(muted())
-            for layer in () if is_real else foreign:
+            for layer in foreign:
+                if is_real and (not isinstance(layer, preprocessing.KINDS) or preprocessing.is_adapted(layer)):
+                    continue
                 shaped = placeholders.bound(self._shaped_like, layer, layer.call)
                 stack.enter_context(keras_internals.attributes(layer, call=shaped))
             also = [layer for layer in (*foreign, *loops) if not isinstance(layer, preprocessing.KINDS)]
@@ -196,7 +199,8 @@ class Trial:
 
     def _shaped_like(self, layer: Any, real_call: Callable[..., Any], inputs: Any) -> Any:
         """Stands in for a layer that computes in TensorFlow, where no trace can follow. `_tap` puts it back."""
-        with self.tracer.outside(), keras_internals.attributes(layer, num_oov_indices=1):
+        table = types.SimpleNamespace(lookup=np.zeros_like)  # a lookup's own fails until it is adapted
+        with self.tracer.outside(), keras_internals.attributes(layer, num_oov_indices=1, lookup_table=table):
             like = real_call(tree.map_structure(lambda tensor: np.zeros(tuple(tensor.shape), np.int64), inputs))
         nothing = sum(ops.cast(ops.sum(tensor), like.dtype) * 0 for tensor in tree.flatten(inputs))
         return ops.zeros(tuple(like.shape), like.dtype) + nothing
