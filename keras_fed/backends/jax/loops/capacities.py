@@ -24,6 +24,7 @@ _LEAST_ROOM = 32  # for a symbol
 _LEAST_EXAMPLES, _LEAST_ROW_BYTES = 64, 2**16  # a client has room for the rows of this many examples, and bytes
 _TAPE_BYTES, _MAX_STEPS = 2**24, 4096  # what a call does not fill of a tape costs nothing on a CPU
 _RESULT_BYTES, _MAX_CLIENTS = 2**22, 512  # of a call's rows, and of its other results. These are always copied whole
+_CHEAP = 32  # rows cost a step little while they take this many times fewer bytes than its activations
 _NOMINAL = 16  # the size of a symbol, where only proportions count
 
 
@@ -72,7 +73,9 @@ class Capacities:
         floors = [floor if kind == [self._batch] else _LEAST_ROOM for kind in self._kinds]
         sizes = [np.max([feed.sizes[symbol] for symbol in kind], axis=0) for kind in self._kinds]
         needs = [np.maximum.reduceat(size, feed.bounds[:, 0]) for size in sizes]
-        floors.append(max(_LEAST_EXAMPLES, int(_LEAST_ROW_BYTES / self._example_bytes)))
+        smallest = {symbol: size for kind, size in zip(self._kinds, floors, strict=True) for symbol in kind}
+        cheap = max(_LEAST_ROW_BYTES, self._computed_bytes(smallest) / _CHEAP)
+        floors.append(max(_LEAST_EXAMPLES, int(cheap / self._example_bytes)))
         needs.append((rows / self._per_example * self._copied).max(axis=1, initial=0))
         levels = _level(np.stack(needs, 1)[members] / floors)
         top = levels.max(axis=0)
@@ -98,8 +101,11 @@ class Capacities:
 
     def client_bytes(self, rooms: Mapping[str, int], rows: Any = 0) -> int:
         """Estimates the memory that one client takes in a stack: its weights, gradients, slots and activations."""
-        computed = sum(4 * times * _count(shape, rooms) for shape, times in self._activations.items())
-        return int(5 * (self._client_bytes + np.sum(self._row_bytes * rows)) + computed)
+        return int(5 * (self._client_bytes + np.sum(self._row_bytes * rows)) + self._computed_bytes(rooms))
+
+    def _computed_bytes(self, rooms: Mapping[str, int]) -> int:
+        """Returns the bytes of all arrays that a step computes from its batch. It never holds them all at once."""
+        return sum(4 * times * _count(shape, rooms) for shape, times in self._activations.items())
 
 
 def step_shapes(step: BatchStep, rooms: Rooms, trace: Any = None, depth: int = 1, most: int = 0) -> StepShapes:

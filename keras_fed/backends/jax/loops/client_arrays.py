@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from keras_fed import keras_internals
@@ -60,9 +61,8 @@ class ClientArrays:
         self._clients = PerClient(None, values, kept, np.zeros(count, np.float32) if factors is None else factors)
 
         summed = sums.positions(plan) if self.is_summed else []
-        self.running = (
-            self.put([*(_zeros(plan.weights[i].shape) for i in summed), _zeros(())]) if self.is_summed else []
-        )
+        shapes = [*(plan.weights[i].shape for i in summed), ()] if self.is_summed else []
+        self.running = [_zeros(shape, accelerators.of_replica(replica)) for shape in shapes]
         lengths = {i: len(rows) for table in tables for i, rows in table.values.items()}
         self._changes = {
             i: np.empty((lengths[i], *w.shape[1:]) if w.sparse else (count, *w.shape), w.dtype)
@@ -137,5 +137,7 @@ class ClientArrays:
         return LoopResults(self._changes, vectors, self._payloads, total)
 
 
-def _zeros(shape: tuple[int, ...]) -> np.ndarray:
-    return aligned.shareable(shape, np.dtype(np.float32), np.zeros)
+def _zeros(shape: tuple[int, ...], accelerator: Any) -> Any:
+    if accelerator is None:  # JAX would compile a function for each shape
+        return aligned.shareable(shape, np.dtype(np.float32), np.zeros)
+    return jnp.zeros(shape, np.float32, device=accelerator)

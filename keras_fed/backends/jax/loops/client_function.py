@@ -309,7 +309,9 @@ class ClientFunction:
             ]
             results = run(jaxpr, *jax.tree.leaves(others), *parts)
         except (TypeError, ValueError) as error:
-            raise CannotPad(gist(error)) if self._form.shapes and self._form.shapes.rooms else error from error
+            if self._lead or not (self._form.shapes and self._form.shapes.rooms):
+                raise
+            raise CannotPad(f"an op fails on padded arrays ({gist(error)})") from error
         return jax.tree.unflatten(structure, results)
 
     def _trace(self, others: Any) -> tuple[ClosedJaxpr, Any]:

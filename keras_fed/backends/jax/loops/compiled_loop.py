@@ -79,16 +79,16 @@ class CompiledLoop(Loop):
 
     def suited_to(self, group: Sequence[ClientBatches], batch_size: int) -> CompiledLoop:
         """Returns this loop or its stacked form. The choice depends on shapes and on the device, never on timing."""
-        if not self._common.can_stack or not (accelerators.names() or self._stacks_pay(group)):
+        if not self._common.can_stack or not (accelerators.names() or self._stacks_pay(group, batch_size)):
             return self
         loop = copy.copy(self)
         loop.stacks = loop.is_fast = True
-        loop.fast_path_errors = jax.errors.JaxRuntimeError, ValueError, NotImplementedError  # `vmap` lacks some ops
+        loop.fast_path_errors = jax.errors.JaxRuntimeError, TypeError, ValueError, NotImplementedError
         loop.budget = self._budget() if accelerators.names() else None
         return loop
 
-    def _stacks_pay(self, group: Sequence[ClientBatches]) -> bool:
-        if self._common.why_unpadded or not stacks.is_worthwhile(group, None):
+    def _stacks_pay(self, group: Sequence[ClientBatches], batch_size: int) -> bool:
+        if self._common.why_unpadded or not stacks.is_worthwhile(group, batch_size):
             return False
         rooms = dict.fromkeys(map(str, self._plan.step.symbols), _LEAST_STACKED_BATCH)
         return _CPU_DEPTH * self._capacities.client_bytes(rooms) <= _CPU_STACK_BYTES

@@ -13,7 +13,7 @@ import keras_fed as kf
 from keras_fed.backends.common import stacks
 from keras_fed.backends.jax.loops import capacities, compiled_loop
 from tests import reference
-from tests.models import QUIET, compiled, equals_keras, id_clients, pooled, scalar, sgd, towards
+from tests.models import QUIET, compiled, equals_keras, first_weight, id_clients, pooled, scalar, sgd, towards
 from tests.tiers import quick, slow
 
 layers, ops, optimizers = keras.layers, keras.ops, keras.optimizers
@@ -60,7 +60,7 @@ def test_a_schedule_and_other_cohorts_compile_nothing_new(forms):
 def test_clients_that_overflow_every_capacity_equal_keras(optimizer, stacked, forms, monkeypatch):
     monkeypatch.setattr(stacks, "is_worthwhile", lambda *_: stacked)
     small = {"_MAX_STEPS": 8, "_MAX_CLIENTS": 2, "_RESULT_BYTES": 200, "_LEAST_EXAMPLES": 2, "_LEAST_ROW_BYTES": 0}
-    for name, value in small.items():
+    for name, value in {**small, "_CHEAP": np.inf}.items():
         monkeypatch.setattr(capacities, name, value)
     clients = id_clients((1, 4, 5, 1, 21, 4, 9, 8))
     equals_keras(pooled(), clients, OPTIMIZERS[optimizer], rounds=1, fit={"local_epochs": 2})
@@ -148,3 +148,30 @@ def test_functions_that_are_no_longer_used_are_freed(monkeypatch):
         fed.fit([towards(1, 2)], batch_size=batch_size, **QUIET)
     gc.collect()
     assert [function() is None for function in made] == [True, False]
+
+
+class Logging(keras.Sequential):
+    """Also logs the batch's mean label, which is no metric."""
+
+    def train_step(self, state, data):
+        logs, state = super().train_step(state, data)
+        return {**logs, "label": jnp.mean(data[1])}, state
+
+
+@pytest.mark.parametrize("stacked, steps", [(False, 4096), slow(True, 4096), slow(False, 2)])
+def test_a_plain_number_is_averaged_over_the_examples_of_the_last_epoch(stacked, steps, monkeypatch):
+    monkeypatch.setattr(stacks, "is_worthwhile", lambda *_: stacked)
+    monkeypatch.setattr(capacities, "_MAX_STEPS", steps)
+    fed = kf.FederatedModel.from_keras(compiled(Logging([keras.Input((1,)), layers.Dense(1)])))
+    logs = fed.fit([towards(1, 2, 3, 4, 10), towards(7), towards(2, 3)], batch_size=2, local_epochs=3, **QUIET).history
+    assert logs["label"] == pytest.approx([4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stacked", [False, True])
+def test_only_the_clients_that_overflow_run_again_from_a_lower_loss_scale(stacked, monkeypatch):
+    """At the first scale, the gradient of the second client is infinite. One step moves a weight to its label."""
+    monkeypatch.setattr(stacks, "is_worthwhile", lambda *_: stacked)
+    model = scalar(optimizers.LossScaleOptimizer(sgd(0.5), initial_scale=2.0**120))
+    kf.FederatedModel.from_keras(model).fit([towards(1), towards(2**10 + 1), towards(4)], **QUIET)
+    assert first_weight(model) == pytest.approx([1030 / 3])
