@@ -22,8 +22,9 @@ PATHS = {
     "dense": {"aggregation": "dense"},
     "plain": {},
 }
-if BACKEND == "torch":  # it compiles nothing, and has no stacks
-    PATHS = {name: options for name, options in PATHS.items() if name not in ("xla", "stacked")}
+# PyTorch has neither XLA nor stacks. Without XLA, JAX is too slow for these models, and has a test of its own.
+LACKING = {"torch": ("xla", "stacked"), "jax": ("compiled",)}.get(BACKEND, ())
+PATHS = {name: options for name, options in PATHS.items() if name not in LACKING}
 ops = tf if BACKEND == "tensorflow" else keras.ops
 
 
@@ -143,6 +144,7 @@ def test_a_random_model_gets_the_weights_of_plain_keras_on_every_path(seed, monk
     np.testing.assert_allclose(losses, losses[0], rtol=1e-4)
 
 
+@only_on("tensorflow", "jax")
 def test_squeeze_without_an_axis_does_not_take_examples_for_clients(monkeypatch):
     """Labels are scaled by their batch's largest, and one step goes to their mean."""
     largest = tf.reduce_max if BACKEND == "tensorflow" else ops.max

@@ -127,6 +127,14 @@ def test_dropout_and_each_clients_metrics_are_the_same_on_every_path(monkeypatch
         reference.assert_close(outcomes[-1], outcomes[0], 1e-6)
 
 
+@pytest.mark.slow
+def test_without_jit_compile_steps_run_op_by_op_and_tables_stay_sparse(monkeypatch):
+    seen, stock = [], compiled_loop.ClientFunction._step
+    monkeypatch.setattr(compiled_loop.ClientFunction, "_step", lambda *a: seen.append(int(a[3][0])) or stock(*a))
+    plan = equals_keras(pooled(), id_clients((7,)), rounds=1, jit_compile=False)
+    assert seen == [4, 3] and plan[30, 4].sparse
+
+
 def test_a_step_of_sgd_copies_no_table(monkeypatch):
     calls, stock = [], compiled_loop.ClientFunction.__call__
     monkeypatch.setattr(compiled_loop.ClientFunction, "__call__", lambda *given: calls.append(given) or stock(*given))
