@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_fed import backends, keras_internals
+from keras_fed import keras_internals
 from keras_fed.algorithms import Algorithm, FedAvg
 from keras_fed.backends.config import Config
 from keras_fed.client import preparation
@@ -30,7 +30,7 @@ from keras_fed.plumbing import checks
 from keras_fed.privacy import GaussianDP, SecureAggregation
 from keras_fed.saving.checkpoint import archive, runs, series
 from keras_fed.saving.export import formats
-from keras_fed.server import adapt, evaluation, ownership, personal, summary
+from keras_fed.server import adapt, evaluation, ownership, personal, prediction, summary
 from keras_fed.server.sampling import Cohorts
 from keras_fed.server.server import Server
 from keras_fed.server.setup import rule_choice
@@ -364,10 +364,8 @@ class FederatedModel:
             if self._predicts_with != TraceKey.of(self.model):  # or Keras would reuse its trace of the unchanged model
                 keras_internals.forget_traces(self.model)
             inputs = server.cache.adapter.prediction_inputs(x)
-            accelerators = backends.active().accelerators
-            together = accelerators.together(self.model) if accelerators else contextlib.nullcontext()
-            with personal.in_model(server, client, inputs), together, keras_internals.keeping_values(self.model):
-                predictions = self.model.predict(inputs, **{"verbose": 0, **kwargs})
+            with personal.in_model(server, client, inputs):
+                predictions = prediction.run(self.model, inputs, {"verbose": 0, **kwargs})
             self._predicts_with = TraceKey.of(self.model)
         return predictions
 

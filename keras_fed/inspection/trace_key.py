@@ -133,7 +133,7 @@ class _KeyBuilder:
                 # Metrics and optimizers make their variables when they are first used.
                 builds_late = isinstance(part, keras.metrics.Metric) or keras_internals.is_optimizer(part)
                 self._notes_variables = not builds_late
-                self.sources.items_of(getattr(part, "__dict__", {}).values())
+                self.sources.items_of(keras_internals.watched_attributes(part))
                 found.append(self.attributes(keras_internals.settings_of(part).items()))
                 self._meet(type(part))
                 parts += 1

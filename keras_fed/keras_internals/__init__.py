@@ -109,6 +109,7 @@ from keras_fed.keras_internals.variables import (
     shaped_like,
     stand_in,
     storage,
+    watched_attributes,
 )
 from keras_fed.keras_internals.version import (
     AUTOGRAPH,

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -223,3 +223,22 @@ def attributes(holder: Any, **values: Any) -> Iterator[None]:
         for name in values.keys() - before.keys():
             del vars(holder)[name]
         vars(holder).update(before)
+
+
+def watched_attributes(holder: Any) -> Iterable[Any]:
+    """Returns a live view of the values of an object's attributes, without the array in a variable on JAX.
+
+    Each write replaces that array, and whoever holds it makes the next write of some rows copy all of them.
+    """
+    names = getattr(holder, "__dict__", {})
+    return _AllButValue(names) if keras.backend.backend() == "jax" and is_variable(holder) else names.values()
+
+
+class _AllButValue:
+    """The values of a variable's attributes but `_value`, as they are at each iteration."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self._names = names
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([value for name, value in self._names.items() if name != "_value"])

@@ -16,7 +16,7 @@ from keras_fed.engines import local
 from keras_fed.errors import ClientWarning
 from keras_fed.keras_internals import ops
 from tests import methods, reference
-from tests.frameworks import BACKEND, tf
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import (
     QUIET,
     compiled,
@@ -177,6 +177,7 @@ def test_a_callback_that_freezes_a_layer_takes_effect_whether_or_not_there_is_va
     reference.assert_same_bits(*results)
 
 
+@only_on("tensorflow")  # Keras has this layer only there
 def test_predict_sees_a_new_vocabulary():
     words = keras.layers.StringLookup(vocabulary=["a"])
     table = keras.layers.Embedding(3, 1, embeddings_initializer=keras.initializers.Constant([[0], [1], [2]]))
@@ -284,6 +285,7 @@ def test_an_aggregators_metrics_are_checked_before_the_weights_move():
 
 
 @pytest.mark.slow
+@only_on("tensorflow")  # Keras has this layer only there
 def test_heat_is_counted_again_when_the_vocabulary_has_changed():
     ids, words = keras.Input((), dtype="int64"), keras.layers.IntegerLookup(vocabulary=[7, 8])
     model = keras.Model(ids, keras.layers.Embedding(3, 1, embeddings_initializer="zeros")(words(ids)))

@@ -13,6 +13,7 @@ from keras_fed import backends
 from keras_fed.client.state import ClientState
 from keras_fed.errors import ArgumentError
 from keras_fed.server import personal
+from tests.frameworks import only_on
 from tests.models import QUIET, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 
 CLIENTS = {"ann": pair([1, 2], [4, 6]), "bob": pair([1], [-2])}
@@ -116,6 +117,7 @@ def test_weights_that_a_sampler_sets_are_kept():
 
 @pytest.mark.slow
 @pytest.mark.skipif(keras.__version__.startswith("2"), reason="Keras 2 walks a vocabulary to list its layers")
+@only_on("tensorflow")  # Keras has this layer only there
 def test_the_cost_of_a_prediction_does_not_follow_the_vocabulary():
     def calls(size):
         ids = keras.layers.StringLookup(vocabulary=list(map(str, range(size))))(word := keras.Input((), dtype="string"))

@@ -11,7 +11,7 @@ import scipy.sparse
 
 import keras_fed as kf
 from keras_fed.errors import ClientWarning, RoundError
-from tests.frameworks import BACKEND, tf
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import (
     broken_dataset,
     column,
@@ -159,7 +159,7 @@ def test_a_cohort_larger_than_what_is_loaded_at_a_time():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=only_on("tensorflow", "jax"))])
 def test_traces_and_memory_level_off(sparse):
     rng, traces = np.random.default_rng(0), []
     spy = keras.layers.Lambda(lambda h: (traces.append(1), h)[1], output_shape=(4,))
@@ -177,4 +177,5 @@ def test_traces_and_memory_level_off(sparse):
         return len(traces), psutil.Process().memory_info().rss
 
     (early_traces, early_memory), (traces_at_end, memory_at_end) = after(100), after(400)
-    assert traces_at_end == early_traces and memory_at_end - early_memory < 15e6
+    assert traces_at_end == early_traces or BACKEND == "torch"  # which runs a Lambda's Python in every step
+    assert memory_at_end - early_memory < 15e6

@@ -65,7 +65,8 @@ def first_entries(variable: Any, count: int) -> np.ndarray:
     if not variable.shape:
         return current(variable).flatten()
     rows = min(variable.shape[0], -(-count // max(1, math.prod(variable.shape[1:]))))
-    return read_rows(variable, np.arange(rows)).reshape(-1)[:count]
+    variables = backends.active().variables
+    return variables.take(variables.peek(variable), np.arange(rows)).reshape(-1)[:count]
 
 
 def holds_floats(variable: Any) -> bool:
