@@ -112,7 +112,7 @@ def test_the_median_holds_a_rounds_changes_at_most_two_and_a_half_times():
         kf.FederatedModel.from_keras(model, aggregation="median"),
         [(np.ones((1, 500)), np.ones((1, 1000)))] * 50,
     )
-    fed.build(clients)
+    fed.fit(clients[:1], **QUIET)  # so that imports and traces are not counted
     tracemalloc.start()
     fed.fit(clients, **QUIET)
     peak = tracemalloc.get_traced_memory()[1]
