@@ -235,6 +235,13 @@ def test_nothing_of_the_size_of_a_table_is_allocated(read):
     assert not model.optimizer.built and all(weight.value.grad is None for weight in model.weights)
 
 
+def test_a_small_step_on_a_large_table_keeps_to_one_thread(monkeypatch):
+    threads, before, replay = [], torch.get_num_threads(), Replay.__call__
+    monkeypatch.setattr(Replay, "__call__", lambda *args: threads.append(torch.get_num_threads()) or replay(*args))
+    fit(models.pooled(rows=LARGE), models.id_clients((4,)))
+    assert threads == [1, 1] and torch.get_num_threads() == before
+
+
 def summary(fed, capsys):
     fed.summary()
     return " ".join(capsys.readouterr().out.split())

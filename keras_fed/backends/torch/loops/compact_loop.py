@@ -225,7 +225,7 @@ def _largest_tensor(plan: ModelPlan, batch_size: int) -> int:
     """Estimates how many numbers the largest tensor of a step has, apart from sparse tables."""
     graph = plan.analysis.graph  # type: ignore[union-attr]
     compact, recorded = {v for t in plan.sparse_tables() for v in t.space.members}, next(iter(graph.batch)).shape[0]
-    shapes = {value.shape for op in graph.ops for value in op.outputs if value not in compact}
+    shapes = {value.shape for op in graph.ops for value in op.outputs if value.users and value not in compact}
     return max((math.prod(s) * (batch_size if recorded in s else recorded) // recorded for s in shapes), default=0)
 
 
