@@ -14,7 +14,7 @@ if hasattr(keras, "ops"):
     ops = keras.ops
 else:
     ops = types.SimpleNamespace(
-        take=tf.gather, mean=tf.reduce_mean, sum=tf.reduce_sum, tanh=tf.tanh, sqrt=tf.sqrt, square=tf.square,
+        take=tf.gather, mean=tf.reduce_mean, sum=tf.reduce_sum, tanh=tf.tanh, square=tf.square,
         arange=tf.range, shape=tf.shape, argmax=tf.argmax, transpose=tf.transpose, matmul=tf.matmul, cast=tf.cast,
         einsum=tf.einsum, softplus=tf.nn.softplus, flip=lambda x, axis: tf.reverse(x, [axis]),
     )  # fmt: skip

@@ -22,7 +22,7 @@ def positions(table, ids):
 SPARSE = {
     "scaled first": lambda table, ids: take(table * 2.0, ids),
     "squashed first": lambda table, ids: take(ops.tanh(table), ids),
-    "divided by what is zero in padding": lambda table, ids: take(table / ops.sqrt(ops.square(table)) + table, ids),
+    "divided by what is zero in padding": lambda table, ids: take(ops.square(table) / table, ids),
     "positions by the shape of rows": positions,
     "modulo its size": lambda table, ids: take(table, (ids * 7) % ops.shape(table)[0]),
     "ids of other examples": lambda table, ids: take(table, ids) - take(table, ops.flip(ids, 0) + 1),
