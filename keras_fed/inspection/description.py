@@ -34,13 +34,16 @@ _IGNORED = {
     *("function", "code", "defaults", "closure"),
 }
 _WIRING = re.compile(r"\.(wiring|outputs|inbound_nodes|input_layers|output_layers)\b")  # where text names a layer
+_COUNT = "int64"  # the type of Keras's own counters on TensorFlow, which stands for int32 on other backends
 _COMPILED = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
 def of(model: keras.Model) -> dict[str, Any]:
     """Returns what a worker's model must share with the server's."""
+    counts = {id(vars(layer).get("count")) for layer in _layers(model) if isinstance(layer, keras.layers.Normalization)}
+    weights = keras_internals.weights(model)
     return {
-        "weights": [f"{_type_name(w)} of shape {tuple(w.shape)}" for w in keras_internals.weights(model)],
+        "weights": [f"{_COUNT if id(w) in counts else _type_name(w)} of shape {tuple(w.shape)}" for w in weights],
         "vocabularies": [_digest(words) for words in layer_state.capture(model)],
         "layers": [type(layer).__name__ for layer in _layers(model)],
         "settings": {**_layer_settings(model), **{k: v for key in _COMPILED for k, v in _argument(model, key).items()}},
@@ -144,6 +147,8 @@ def _settings(layer: Any, path: str, names: Mapping[str, str]) -> list[tuple[str
     with contextlib.suppress(Exception), muted():  # a config is not required
         if not isinstance(layer, keras.Sequential):
             config = {name: value for name, value in layer.get_config().items() if name not in _IGNORED}
+            if isinstance(layer, keras.metrics.IoU) and keras.backend.backend() != "tensorflow":
+                config["dtype"] = _COUNT if config["dtype"] == "int32" else config["dtype"]
             config = keras.saving.serialize_keras_object(config)
             if isinstance(layer, keras.Model) and "layers" in config:  # its layers are described on their own
                 numbers = {part["name"]: f"part {i}" for i, part in enumerate(config["layers"])}
@@ -224,7 +229,7 @@ def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None
                 )
             if a != b and key == "vocabularies":
                 return f"its vocabulary {i} has other words than the server's, or the same in another order"
-            if a != b:
+            if a != b and str(a).replace("int32", _COUNT) != str(b).replace("int32", _COUNT):  # as for `dtype="int"`
                 return f"its {one} {i} is {b!s:.100}, and the server's is {a}"
         if len(expected) != len(other):
             return f"it has {len(other)} {key}, and the server's has {len(expected)}"

@@ -25,6 +25,7 @@ import keras
 import numpy as np
 
 from keras_fed import keras_internals
+from keras_fed.backends.common.metrics import as_array
 from keras_fed.core import settings
 from keras_fed.inspection.user_code import is_own
 from keras_fed.plumbing.bytecode import operands
@@ -57,7 +58,7 @@ def _pairs(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
     if value is None or isinstance(value, _SCALARS):
         yield path, _plain(value)
     elif isinstance(value, np.ndarray) or _is_constant(value):
-        value = np.asarray(value)
+        value = as_array(value) if _is_constant(value) else np.asarray(value)
         content = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
         yield path, digest([value.shape, hashlib.sha256(content).hexdigest()])
     elif id(value) not in inside and len(inside) < _MAX_DEPTH:
@@ -65,9 +66,12 @@ def _pairs(value: Any, path: str, inside: tuple[int, ...]) -> Pairs:
 
 
 def _is_constant(value: Any) -> bool:
-    """Returns whether this is a TensorFlow tensor that has a value."""
-    tf = loaded_tensorflow()
-    return tf is not None and isinstance(value, tf.Tensor) and not keras_internals.is_symbolic(value)
+    """Returns whether this is a tensor that has a value, and is no variable."""
+    if keras.backend.backend() == "tensorflow":
+        is_tensor = isinstance(value, loaded_tensorflow().Tensor)
+    else:
+        is_tensor = keras.ops.is_tensor(value) and hasattr(value, "__dlpack__") and type(value).__name__ != "Parameter"
+    return is_tensor and not keras_internals.is_symbolic(value)
 
 
 def _plain(value: Any) -> Plain:
@@ -138,7 +142,7 @@ def _is_generated(kind: type, name: str) -> bool:
 
 def _attributes(item: Any) -> dict[str, Any]:
     """Returns the attributes that are settings. A layer, metric or optimizer also has many that change as it runs."""
-    held, found = getattr(item, "__dict__", {}), {}
+    held, found = keras_internals.own_attributes(item), {}
     if isinstance(item, keras.layers.Layer | keras.metrics.Metric) or keras_internals.is_optimizer(item):
         if is_own(constructor := inspect.unwrap(type(item).__init__)):
             arguments = inspect.signature(constructor).parameters

@@ -36,7 +36,8 @@ _PLAIN = (bool, int, float, complex, str, bytes, np.generic)
 _PARTS = (keras.layers.Layer, keras.losses.Loss, keras.metrics.Metric)
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 # The objects of these packages hold caches, locks and data rather than settings.
-_OPAQUE_PACKAGES = {"tensorflow", "numpy", "scipy", "pandas", "pyarrow", "keras_fed", *sys.stdlib_module_names}
+_OPAQUE_PACKAGES = {"tensorflow", "jax", "jaxlib", "numpy", "scipy", "pandas", "pyarrow", "keras_fed"}
+_OPAQUE_PACKAGES |= sys.stdlib_module_names
 _OPAQUE_PACKAGES -= {"types", "argparse", "abc"}  # namespaces, and classes that are made on the fly
 
 
@@ -133,7 +134,7 @@ class _KeyBuilder:
                 # Metrics and optimizers make their variables when they are first used.
                 builds_late = isinstance(part, keras.metrics.Metric) or keras_internals.is_optimizer(part)
                 self._notes_variables = not builds_late
-                self.sources.items_of(keras_internals.watched_attributes(part))
+                self._watch(part)
                 found.append(self.attributes(keras_internals.settings_of(part).items()))
                 self._meet(type(part))
                 parts += 1
@@ -142,6 +143,16 @@ class _KeyBuilder:
                 found.append(self.attributes(self._read_by(met)))
                 code += 1
         return found
+
+    def _watch(self, holder: Any) -> None:
+        """Watches an object's attributes. Of a variable, that leaves out its value, which on JAX is one of them."""
+        if keras_internals.is_variable(holder):
+            for name in keras_internals.settings_of(holder):
+                self.sources.object_of(functools.partial(getattr, holder, name, None))
+            return
+        self.sources.items_of(getattr(holder, "__dict__", {}).values())
+        if (submodules := keras_internals.submodules(holder)) is not None:
+            self.sources.items_of(submodules.values())
 
     def _meet(self, code: type | types.FunctionType) -> None:
         """Queues a function, or a class and its bases, as far as the user has written them."""
@@ -196,7 +207,7 @@ class _KeyBuilder:
         held = () if id(value) in self._entered else _held_by(value)
         self._entered.add(id(value))
         if isinstance(held, Mapping):
-            self.sources.items_of(getattr(value, "__dict__", {}).values())
+            self._watch(value)
         elif isinstance(value, types.CellType):
             self.sources.value_of(lambda: list(map(id, _held_by(value))))
             self.kept.append(held)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -118,15 +119,32 @@ def settings_of(holder: Any) -> dict[str, Any]:
         return {name: getattr(holder, name, None) for name in ("trainable", "regularizer", "constraint")}
     return {
         name: value
-        for name, value in getattr(holder, "__dict__", {}).items()
+        for name, value in own_attributes(holder).items()
         if name not in _BOOKKEEPING and not name.startswith("_self_") and not isinstance(value, keras.callbacks.History)
     }
 
 
+def submodules(holder: Any) -> dict[str, Any] | None:
+    """Returns the dict in which a PyTorch module keeps the attributes that are layers, or None for other objects."""
+    is_module = isinstance(holder, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return holder._modules if is_module else None
+
+
+def own_attributes(holder: Any) -> dict[str, Any]:
+    """Returns an object's attributes as other backends would list them: with its `submodules`, and without its mode."""
+    held = getattr(holder, "__dict__", {})
+    if (layers := submodules(holder)) is None:
+        return held
+    return {name: v for name, v in (held | layers).items() if name not in ("training", "_modules", "_torch_params")}
+
+
 def is_symbolic(value: Any) -> bool:
-    """Returns whether this is a tensor without a value, as those of a graph or of the functional API are."""
+    """Returns whether this is a tensor of the functional API, of a trace, or of a graph such as PyTorch's tape."""
     if type(value).__name__.endswith("KerasTensor"):
         return True
+    if not ON_TENSORFLOW and keras.ops.is_tensor(value):
+        is_tracer = isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+        return is_tracer or getattr(value, "is_meta", False) or getattr(value, "grad_fn", None) is not None
     if (tf := loaded_tensorflow()) is None or tf.nest.is_nested(value):
         return False
     return any(map(tf.is_symbolic_tensor, tf.nest.flatten(value, expand_composites=True)))
