@@ -1,10 +1,13 @@
 """An algorithm, transforms and aggregators as users write them: against the public base classes alone."""
 
+import keras
 import numpy as np
 
 import keras_fed as kf
 from keras_fed.algorithms import Payload
 from tests.frameworks import tf
+
+ops = getattr(keras, "ops", tf)  # Keras 2 has none
 
 
 class FedDyn(kf.algorithms.Algorithm):
@@ -37,7 +40,7 @@ class Damped(kf.algorithms.Algorithm):
     moves_unread_rows = False
 
     def gradients(self, gradients, weights, carry, client):
-        return {i: gradient / tf.sqrt(1 + client.round + client.steps) for i, gradient in gradients.items()}
+        return {i: gradient / ops.sqrt(1 + client.round + client.steps) for i, gradient in gradients.items()}
 
 
 class Signs(kf.updates.Transform):

@@ -6,8 +6,9 @@ import pytest
 
 import keras_fed as kf
 from keras_fed.algorithms import Algorithm, FedAvg, Payload
+from keras_fed.keras_internals import ops
 from tests import methods
-from tests.frameworks import tf
+from tests.frameworks import only_on, tf
 from tests.models import (
     QUIET,
     equals_keras,
@@ -30,7 +31,9 @@ def test_it_knows_the_round_and_the_step_and_can_keep_tables_sparse():
     assert first_weight(fed.model)[3] == pytest.approx(8 * (1 - left)) and fed.plan[0].sparse
 
 
-@pytest.mark.parametrize("library", ["tensorflow", pytest.param("keras", marks=keras3_only)])
+@pytest.mark.parametrize(
+    "library", [pytest.param("tensorflow", marks=only_on("tensorflow")), pytest.param("keras", marks=keras3_only)]
+)
 def test_it_can_be_written_with_tensorflow_ops_or_keras_ops(library):
     ops = tf if library == "tensorflow" else keras.ops
 
@@ -50,6 +53,27 @@ def test_it_can_be_written_with_tensorflow_ops_or_keras_ops(library):
     fed = kf.FederatedModel.from_keras(scalar(), algorithm=Signs())
     fed.fit([towards(8, 8, 8, 8)], batch_size=1, **QUIET)
     assert first_weight(fed.model) == [4 * 0.5 * 2]
+
+
+def test_operators_that_assign_change_only_the_value_at_hand():
+    """PyTorch's act in place. The first step moves the weight by 4, a quarter of which joins the second gradient."""
+
+    class Careless(Algorithm):
+        def begin(self, weights, payloads, client):
+            return {"last": weights}
+
+        def gradients(self, gradients, weights, carry, client):
+            rate, moved = client.learning_rate, weights[0] - carry["last"][0]
+            rate *= 0
+            carry["last"] = {0: weights[0] + rate}
+            weights[0] *= 0
+            gradients[0] += moved / 4
+            return gradients
+
+    optimizer = keras.mixed_precision.LossScaleOptimizer(sgd(0.25), initial_scale=8)
+    fed = kf.FederatedModel.from_keras(scalar(optimizer), algorithm=Careless(), jit_compile=False)
+    fed.fit([towards(8, 8)] * 2, batch_size=1, **QUIET)
+    assert first_weight(fed.model) == [4 - 0.25 * (-8 + 1)]
 
 
 def test_a_subclass_that_says_nothing_of_unread_rows_gets_whole_tables():
@@ -79,7 +103,7 @@ def test_a_changed_attribute_is_seen_by_the_next_round():
 def test_the_loss_scale_never_reaches_it():
     class Capped(Algorithm):
         def gradients(self, gradients, weights, carry, client):
-            return {i: tf.clip_by_value(gradient, -3, 3) for i, gradient in gradients.items()}
+            return {i: ops.maximum(gradient, -3.0) for i, gradient in gradients.items()}
 
     scaled = keras.mixed_precision.LossScaleOptimizer(sgd(0.5), initial_scale=1024)
     fed = kf.FederatedModel.from_keras(scalar(scaled), algorithm=Capped())
@@ -98,7 +122,12 @@ def test_the_loss_scale_never_reaches_it():
         ({"gradients": lambda self, g, w, carry, _: carry.update(n=1.0) or g}, "Create each in `begin`"),
         ({"gradients": lambda self, g, w, carry, _: carry["n"]}, "Create each key of `carry` in `begin`"),
         ({"begin": lambda self, *_: None}, r"Mine.begin failed .*must return a dict"),
-        ({"gradients": lambda self, g, *_: {0: np.sign(g[0])}}, r"Mine.gradients failed .*needs the ops of"),
+        pytest.param(
+            {"gradients": lambda self, g, *_: {0: np.sign(g[0])}},
+            r"Mine.gradients failed .*needs the ops of",
+            marks=only_on("tensorflow", "jax"),
+        ),
+        ({"gradients": lambda self, g, *_: {0: ops.zeros((3,))}}, r"Mine.gradients failed .*\(3,\) and \(1, 1\)"),
         ({"gradients": lambda self, g, *_: list(g.values())}, r"dict of gradients whose keys are among \[0\]"),
         ({"end": lambda self, change, *_: change}, r"Mine.end must return \(change, payloads\)"),
         ({"end": lambda self, change, *_: (change, {"n": 1.0})}, r"payloads among \[\]. It returned \['n'\]"),

@@ -4,8 +4,8 @@ import pytest
 
 import keras_fed as kf
 from keras_fed.algorithms import FedAvg, FedProx, FedSGD
+from keras_fed.keras_internals import ops
 from tests import reference
-from tests.frameworks import tf
 from tests.models import QUIET, first_weight, id_clients, keras3_only, pooled, scalar, sgd, towards
 
 
@@ -40,7 +40,7 @@ def test_fedprox_equals_keras_with_the_term_in_the_loss_and_keeps_tables_sparse(
 
     class Proximal(keras.Model):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
-            term = sum(tf.reduce_sum(tf.square(w - w0)) for w, w0 in zip(self.weights, start, strict=True))
+            term = sum(ops.sum(ops.square(w - w0)) for w, w0 in zip(self.weights, start, strict=True))
             return super().compute_loss(x, y, y_pred, sample_weight) + 0.7 / 2 * term
 
     fed = kf.FederatedModel.from_keras(model, algorithm=FedProx(0.7))

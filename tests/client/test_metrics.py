@@ -1,12 +1,14 @@
 """Metrics merge by state."""
 
+import operator
+
 import keras
 import numpy as np
 import pytest
 
 import keras_fed as kf
 from keras_fed.errors import ModelError
-from tests.frameworks import tf
+from keras_fed.keras_internals import ops
 from tests.models import column, compiled, identity
 
 
@@ -53,18 +55,21 @@ class Own(keras.metrics.Metric):
         self.update, self.value = update, self.add_weight(name="value", shape=(), initializer="zeros")
 
     def update_state(self, y_true, y_pred, sample_weight=None):
-        self.value.assign(self.update(tf.convert_to_tensor(self.value), tf.reduce_sum(y_true)))
+        self.value.assign(self.update(self.result(), ops.sum(y_true)))
 
     def result(self):
-        return tf.convert_to_tensor(self.value)
+        return self.value * 1
 
 
 def test_counts_merge_beyond_the_precision_of_float32():
-    assert scores(Own(tf.add), ([0], [2**24]), *[([0], [1])] * 4) == 2**24 + 4
+    assert scores(Own(operator.add), ([0], [2**24]), *[([0], [1])] * 4) == 2**24 + 4
 
 
 @pytest.mark.parametrize("run_eagerly", [False, True])
-@pytest.mark.parametrize("update", [tf.maximum, tf.minimum, lambda old, new: new, lambda old, new: 0.9 * old + new])
+@pytest.mark.parametrize(
+    "update",
+    [ops.maximum, lambda old, new: -ops.maximum(-old, -new), lambda old, new: new, lambda old, new: 0.9 * old + new],
+)
 def test_state_that_does_not_add_up_is_refused_by_name(update, run_eagerly):
     """Even where the first batch, with its label of 0, changes nothing."""
     fed = kf.FederatedModel.from_keras(identity(metrics=["mae", Own(update)], run_eagerly=run_eagerly))
@@ -74,8 +79,8 @@ def test_state_that_does_not_add_up_is_refused_by_name(update, run_eagerly):
 
 def test_a_trackers_result_is_merged_under_the_name_that_the_step_gives_it():
     class Tracking(keras.Model):
-        def test_step(self, data):
-            self.tracker.update_state(data[1], self(data[0]))
+        def compute_metrics(self, x, y, y_pred, sample_weight=None):
+            self.tracker.update_state(y, y_pred)
             return {"renamed": self.tracker.result()}
 
     inner = identity()

@@ -7,8 +7,9 @@ import pytest
 
 import keras_fed as kf
 from keras_fed.errors import ClientWarning, DataError
+from keras_fed.keras_internals import ops
+from tests.data.forms import dataset
 from tests.data.matching.test_names import linear
-from tests.frameworks import tf
 from tests.models import QUIET, compiled, first_weight
 
 X, Y = np.float32([[1, 0], [0, 1]]), np.float32([1, 1])
@@ -24,7 +25,7 @@ def wrapped(model):
     [
         ((pd.DataFrame(GAP, columns=["age", "bmi"]), Y), r"the column \['bmi'\] of input"),
         pytest.param(
-            tf.data.Dataset.from_tensor_slices((GAP, Y)).batch(1), r"the column \[1\] of input", marks=pytest.mark.slow
+            dataset([(GAP[:1], Y[:1]), (GAP[1:], Y[1:])]), r"the column \[1\] of input", marks=pytest.mark.slow
         ),
         pytest.param((X, np.float32([1, np.inf])), "y,", marks=pytest.mark.slow),
     ],
@@ -44,9 +45,9 @@ def test_a_gap_that_spoils_only_the_loss_is_found():
 
 def test_a_model_may_impute_and_mask_gaps_and_is_left_out_only_where_it_diverges():
     def masked(y, predicted):
-        return tf.square(tf.where(tf.math.is_nan(y), predicted, y) - predicted)
+        return ops.square(ops.where(ops.not_equal(y, y), predicted, y) - predicted)
 
-    impute = keras.layers.Lambda(lambda x: tf.where(tf.math.is_nan(x), 2.0, x))
+    impute = keras.layers.Lambda(lambda x: ops.where(ops.not_equal(x, x), 2.0, x))
     model = keras.Sequential([keras.Input((2,)), impute, linear().layers[0]])
     fed = wrapped(compiled(model, loss=masked, metrics=["mae"]))
     clients = {"gaps": (GAP, np.float32([[np.nan], [1]])), "wild": (GAP, 1e30 * Y[:, None])}

@@ -6,7 +6,7 @@ import pytest
 
 import keras_fed as kf
 from keras_fed.errors import ArgumentError, ArgumentTypeError
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import QUIET, first_weight, keras3_only, lookup, pair, scalar, sgd, towards
 
 optimizers = keras.optimizers
@@ -52,6 +52,8 @@ def test_a_callback_that_cannot_set_a_scheduled_rate_is_refused():
 
 def with_hidden_update(optimizer):
     """Like `scalar`, but on the plain path."""
+    if BACKEND != "tensorflow":
+        return scalar(optimizer, run_eagerly=True)
 
     class Hidden(keras.Sequential):
         def train_step(self, data):
@@ -76,7 +78,7 @@ def test_a_schedule_free_optimizer_starts_from_the_global_weights(make):
 def test_ftrl_starts_from_the_global_weights(make):
     """Without penalties it is then Adagrad, whose step is `rate * g / sqrt(0.1 + g**2)`."""
     fed = kf.FederatedModel.from_keras(make(optimizers.Ftrl(0.5)), jit_compile=False)
-    fed.model.set_weights([tf.fill((1, 1), 5.0).numpy()])
+    fed.model.set_weights([np.full((1, 1), 5, "float32")])
     fed.fit([towards(6), towards(7)], **QUIET)
     assert first_weight(fed.model) == pytest.approx([5 + (1 / 4.1**0.5 + 2 / 16.1**0.5) / 2])
 

@@ -10,14 +10,23 @@ import pytest
 import keras_fed as kf
 from keras_fed.client.trainer import ClientTrainer
 from tests import reference
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import compiled, id_clients, lookup, pair, pooled
 
 
-def trained(clients, calls=(3,), **options):
+def noisy(h):
+    """Draws from the global generators, which a compiled step on JAX cannot do."""
+    if BACKEND == "tensorflow":
+        return h + tf.random.normal(tf.shape(h), stddev=0.01)
+    return h + keras.random.normal(h.shape, stddev=0.01)
+
+
+def trained(clients, calls=(3,), run_eagerly=False, **options):
     keras.utils.set_random_seed(0)
-    noise = keras.layers.Lambda(lambda h: h + tf.random.normal(tf.shape(h), stddev=0.01), output_shape=(4,))
-    fed = kf.FederatedModel.from_keras(pooled(keras.layers.Dropout(0.5), noise), **options)
+    noise = keras.layers.Lambda(noisy, output_shape=(4,))
+    if BACKEND == "jax" and not run_eagerly:
+        noise = keras.layers.GaussianNoise(0.01)
+    fed = kf.FederatedModel.from_keras(pooled(keras.layers.Dropout(0.5), noise, run_eagerly=run_eagerly), **options)
     keras.utils.set_random_seed(random.SystemRandom().randrange(10**6))
     for rounds in calls:
         fed.fit(clients, rounds=rounds, clients_per_round=5, batch_size=4, verbose=0)
@@ -36,6 +45,12 @@ def test_same_seed_gives_the_same_bits_in_whatever_order_clients_finish_or_are_l
     monkeypatch.setattr(ClientTrainer, "run", slow_on_one_replica)
     reference.assert_same_bits(trained(dict(reversed(clients.items())), calls=(1, 2)), first)
     assert (trained(clients, seed=1)[0] != first[0]).any()
+
+
+@pytest.mark.slow
+def test_an_eager_step_follows_the_seed_too():
+    first = trained(id_clients((3, 8, 2, 2, 1)), (1,), True)
+    reference.assert_same_bits(trained(id_clients((3, 8, 2, 2, 1)), (1,), True), first)
 
 
 @pytest.mark.slow

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 
 import keras_fed as kf
+from keras_fed.keras_internals import ops
 from tests import reference
-from tests.frameworks import tf
+from tests.client.own_steps import Doubling, restated
+from tests.data.forms import dataset
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import (
     QUIET,
     compiled,
@@ -101,7 +104,7 @@ def test_an_optimizer_of_ones_own_keeps_settings_that_its_config_omits():
             self.boost = boost
 
         def update_step(self, gradient, variable, learning_rate):
-            self.assign_sub(variable, self.boost * learning_rate * tf.sign(gradient))
+            self.assign_sub(variable, self.boost * learning_rate * ops.sign(gradient))
 
     model = scalar(Signs(0.25, boost=3.0))
     kf.FederatedModel.from_keras(model).fit([towards(5)], verbose=0)
@@ -142,29 +145,13 @@ def test_metrics_are_those_of_the_last_local_epoch():
     assert history["loss"] == [1.0] and history["num_examples"] == [1]
 
 
-class Doubling(keras.Model):
-    def train_step(self, data):
-        x, y = data
-        with tf.GradientTape() as tape:
-            loss = self.compute_loss(y=y, y_pred=self(x, training=True))
-        self.apply([2 * tf.convert_to_tensor(g) for g in tape.gradient(loss, self.trainable_variables)])
-        return {"own": loss, "largest": tf.reduce_max(y)}
-
-    def apply(self, gradients):
-        self.optimizer.apply_gradients(zip(gradients, self.trainable_variables, strict=True))
-
-
 class InABranch(Doubling):
-    def apply(self, gradients):
+    def step(self, gradients):
         tf.cond(
             tf.size(gradients[-1]) > tf.cast(gradients[-1][0] * 0, tf.int32),
-            lambda: (Doubling.apply(self, gradients), 0)[1],
+            lambda: (Doubling.step(self, gradients), 0)[1],
             lambda: 0,
         )
-
-
-def restated(kind, model, **settings):
-    return compiled(kind(model.inputs[0], model.outputs[0]), **settings)
 
 
 @pytest.mark.parametrize("run_eagerly", [False, True])
@@ -179,12 +166,14 @@ def test_a_custom_step_keeps_tables_sparse():
     assert equals_keras(restated(Doubling, pooled()), id_clients())[(30, 4)].sparse
 
 
+@only_on("tensorflow")
 @keras3_only
 def test_a_step_that_cannot_be_cut_runs_on_the_plain_path(capsys):
     model = restated(InABranch, pooled())
     assert "inside a branch" in equals_keras(model, id_clients(), lambda: sgd(momentum=0.9))[(30, 4)].reason
 
 
+@only_on("tensorflow")
 def test_a_model_that_needs_a_static_batch_size_runs_on_the_plain_path(capsys):
     class Static(keras.Model):
         def __init__(self):
@@ -205,20 +194,26 @@ def test_a_model_that_needs_a_static_batch_size_runs_on_the_plain_path(capsys):
 @pytest.mark.parametrize("run_eagerly", [False, True])
 def test_optimizers_that_a_model_keeps_itself_start_afresh(run_eagerly):
     class Keeping(Doubling):
-        def apply(self, gradients):
+        def step(self, gradients):
             self.second.apply_gradients(zip(gradients, self.trainable_variables, strict=True))
 
     model = restated(Keeping, scalar(), run_eagerly=run_eagerly)
     model.second = sgd(0.125, momentum=0.9)
-    model.second.apply_gradients([(tf.ones((1, 1)), model.trainable_variables[0])])
+    model.second.apply_gradients([(ops.ones_like(model.weights[0]), model.trainable_variables[0])])
     model.set_weights([np.zeros((1, 1))])
     kf.FederatedModel.from_keras(model).fit([towards(4)] * 3, rounds=2, verbose=0)
     assert first_weight(model) == [3.0]  # half the distance to 4 in each round, with no momentum carried over
 
 
+def has_values(tensor):
+    if BACKEND == "tensorflow":
+        return tf.executing_eagerly()
+    return not tensor.is_meta if BACKEND == "torch" else getattr(tensor, "to_concrete_value", int)() is not None
+
+
 def test_run_eagerly_runs_python_on_values_and_equals_keras():
     seen = []
-    spy = keras.layers.Lambda(lambda h: (seen.append(tf.executing_eagerly()), h)[1], output_shape=(4,))
+    spy = keras.layers.Lambda(lambda h: (seen.append(has_values(h)), h)[1], output_shape=(4,))
     model = pooled(spy, keras.layers.BatchNormalization(), run_eagerly=True)
     seen.clear()
     assert "run_eagerly" in equals_keras(model, id_clients(), lambda: optimizers.Adam(0.01))[(30, 4)].reason
@@ -290,8 +285,8 @@ def test_no_client_gets_the_state_of_a_stateful_rnn_from_another(run_eagerly):
     def trained(copies):
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((2, 1), batch_size=4), keras.layers.SimpleRNN(1, stateful=True)])
-        dataset = tf.data.Dataset.from_tensors((tf.ones((4, 2, 1)), tf.zeros((4, 1))))
-        kf.FederatedModel.from_keras(compiled(model, run_eagerly=run_eagerly)).fit([dataset] * copies, verbose=0)
+        batches = dataset([(np.ones((4, 2, 1), "float32"), np.zeros((4, 1), "float32"))])
+        kf.FederatedModel.from_keras(compiled(model, run_eagerly=run_eagerly)).fit([batches] * copies, verbose=0)
         return model.get_weights()
 
     reference.assert_close(trained(3), trained(1), 1e-6)

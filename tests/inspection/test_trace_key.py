@@ -1,6 +1,7 @@
 """Any change to a model is seen, and using it is no change."""
 
 import functools
+import operator
 import types
 
 import keras
@@ -9,8 +10,8 @@ import numpy as np
 import keras_fed as kf
 from keras_fed import keras_internals
 from keras_fed.inspection.trace_key import TraceKey
-from tests.frameworks import tf
-from tests.models import compiled, identity, keras3_only, pooled, sgd, towards
+from tests.frameworks import BACKEND, only_on
+from tests.models import compiled, id_clients, identity, keras3_only, pooled, sgd, towards
 
 layers = keras.layers
 
@@ -30,12 +31,12 @@ class Scale(layers.Layer):
         super().__init__()
         self.settings = types.SimpleNamespace(factors={"all": [1.0]}, mask=np.ones(1, "float32"))
         self.settings.itself = self.settings
-        self.function = functools.partial(tf.nn.leaky_relu, alpha=0.1)
+        self.function = functools.partial(keras.activations.relu, threshold=0.1)
         self.last_input = None
 
     def call(self, x):
-        self.last_input = x if tf.inside_function() else None
-        return shifted(self.function(x)) * self.gain * self.settings.factors["all"][0] * self.settings.mask
+        self.last_input = x if keras_internals.is_symbolic(x) else None
+        return shifted(self.function(x)) * self.gain * self.settings.factors["all"][0] * float(self.settings.mask[0])
 
 
 def varied():
@@ -43,7 +44,7 @@ def varied():
     offsets = [0.0]
     parts = types.SimpleNamespace(
         offsets=offsets,
-        lookup=layers.IntegerLookup(vocabulary=[1, 2]),
+        lookup=layers.IntegerLookup(vocabulary=[1, 2]) if BACKEND == "tensorflow" else layers.Identity(),
         bins=layers.Discretization([0.0, 1.0]),
         table=layers.Embedding(4, 2),
         normalization=layers.Normalization(),
@@ -72,7 +73,6 @@ CHANGES = {
     "frozen": lambda p: setattr(p.table, "trainable", False),
     "regularizer's factor": lambda p: setattr(p.dense.kernel_regularizer, "l2", 0.5),
     "activity regularizer": lambda p: setattr(p.dense, "activity_regularizer", keras.regularizers.L1()),
-    "vocabulary": lambda p: p.lookup.set_vocabulary([2, 1]),
     "bin boundaries": lambda p: setattr(p.bins, "bin_boundaries", [0.0, 2.0]),
     "statistics": lambda p: p.normalization.adapt(3 * np.eye(2)),
     "loss's attribute": lambda p: p.loss._fn_kwargs.update(label_smoothing=0.1),
@@ -82,12 +82,14 @@ CHANGES = {
     "exempt by variable": lambda p: p.optimizer.exclude_from_weight_decay(var_list=[p.dense.kernel]),
     "nested setting": lambda p: p.scale.settings.factors["all"].__setitem__(0, 2.0),
     "array in place": lambda p: p.scale.settings.mask.fill(0),
-    "partial": lambda p: p.scale.function.keywords.update(alpha=0.3),
+    "partial": lambda p: p.scale.function.keywords.update(threshold=0.3),
     "closure": lambda p: p.offsets.insert(0, 1.0),
     "class attribute": lambda p: setattr(Scale, "gain", Scale.gain + 1),
     "global variable": lambda p: globals().update(SHIFT=SHIFT + 1),
     "another module's variable": lambda p: setattr(tuning, "slope", tuning.slope + 1),
 }
+if BACKEND == "tensorflow":
+    CHANGES["vocabulary"] = lambda p: p.lookup.set_vocabulary([2, 1])
 
 
 def test_each_change_gives_another_key():
@@ -130,6 +132,30 @@ def test_using_a_model_leaves_its_key():
     assert TraceKey.of(model) == before
 
 
+def test_a_round_leaves_the_key_current():
+    model = pooled(layers.BatchNormalization(), layers.Dropout(0.5))
+    fed = kf.FederatedModel.from_keras(model, jit_compile=False)
+    fed.fit(id_clients([3]), verbose=0)
+    before = TraceKey.of(model)
+    fed.fit(id_clients([3]), verbose=0)
+    assert before.is_current()
+
+
+@only_on("torch")
+def test_a_setting_inside_a_wrapped_module_counts_and_its_mode_does_not():
+    import torch
+
+    module = torch.nn.Sequential(torch.nn.Dropout(0.5))
+    model = pooled(layers.TorchModuleWrapper(module))
+    before = TraceKey.of(model)
+    model.train(not model.training)
+    assert TraceKey.of(model) == before
+    for change in lambda: setattr(module[0], "p", 0.1), lambda: module.append(torch.nn.ReLU()):
+        before = TraceKey.of(model)
+        change()
+        assert not before.is_current() and TraceKey.of(model) != before
+
+
 def test_a_long_list_is_not_read_but_counts_when_it_grows():
     class Watched:
         @property
@@ -152,6 +178,6 @@ def test_evaluate_sees_a_changed_layer_and_forgetting_makes_keras_see_it():
         return fed.evaluate([(x, y)], verbose=0)["loss"], model.test_on_batch(x, y), model.predict_on_batch(x).item()
 
     assert results() == (4, 4, 1)
-    model.layers[-1].activation = tf.negative
+    model.layers[-1].activation = operator.neg
     keras_internals.forget_traces(model)
     assert results() == (16, 16, -1)
