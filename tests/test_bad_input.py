@@ -8,7 +8,7 @@ import pytest
 import keras_fed as kf
 from keras_fed.errors import DataError, ModelError
 from tests import reference, zoo
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, tf
 from tests.models import compiled, id_clients, keras3_only, pooled, scalar, towards
 
 
@@ -44,9 +44,12 @@ BAD_DATA = [
     ((*good(), None, None), "got 4 items"),
     (None, "but got None"),
     (iter([good()]), "but got <list_iterator"),
-    (tf.data.Dataset.from_tensors(good()).repeat(), "never ends"),
-    (tf.data.Dataset.from_tensor_slices(good()), r"\.batch\("),
 ]
+if BACKEND == "tensorflow":
+    BAD_DATA += [
+        (tf.data.Dataset.from_tensors(good()).repeat(), "never ends"),
+        (tf.data.Dataset.from_tensor_slices(good()), r"\.batch\("),
+    ]
 
 
 @pytest.mark.parametrize("call", ["fit", "evaluate"])

@@ -11,7 +11,7 @@ from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.core.task import Batching, Task
 from keras_fed.data.batches.collation import Collation
 from keras_fed.errors import ClientWarning, DataError
-from tests.frameworks import tf
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled
 
 layers = keras.layers
@@ -34,6 +34,12 @@ def python(x):
             raise ValueError(WORDS)
         return values
 
+    if BACKEND == "torch":
+        return x if x.is_meta else check(x)
+    if BACKEND == "jax":
+        import jax
+
+        return jax.pure_callback(check, x, x) if isinstance(x, jax.core.Tracer) else check(x)
     return tf.ensure_shape(tf.numpy_function(check, [x], tf.float32), (None, 1))
 
 
@@ -49,12 +55,22 @@ def fit_with(function, run_eagerly=False, **options):
 
 
 @pytest.mark.parametrize("run_eagerly", [False, True])
-@pytest.mark.parametrize("function", [assertion, numerics, python])
+@pytest.mark.parametrize("function", [*(pytest.param(f, marks=only_on("tensorflow")) for f in (assertion, numerics)), python])
 def test_an_assertion_or_python_code_drops_the_client_whatever_it_says(function, run_eagerly):
     with pytest.warns(ClientWarning, match="client 1 "):
         assert fit_with(function, run_eagerly)["num_failed"] == [1]
 
 
+@only_on("tensorflow", "torch")
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_a_class_that_the_model_lacks_ends_the_run(run_eagerly):
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(2, "softmax")])
+    compiled(model, loss="sparse_categorical_crossentropy", run_eagerly=run_eagerly)
+    with pytest.raises(DataError, match="Client 1: the model cannot take its data"):
+        kf.FederatedModel.from_keras(model).fit([(ONES, np.array([0, 1])), (ONES, np.array([0, 2]))], **QUIET)
+
+
+@only_on("tensorflow")
 @pytest.mark.parametrize("run_eagerly", [False, True])
 def test_a_kernel_that_rejects_the_data_ends_the_run_whatever_it_says(run_eagerly):
     with pytest.raises(DataError, match=r"Client 1: the model cannot take its data.*thirteen"):
@@ -112,7 +128,7 @@ def test_class_weight_takes_steps_whose_labels_have_an_axis_for_the_class(y):
     assert weighted.epochs[0][0].examples.columns["sample_weight"].values.tolist() == [[1, 5]]
 
 
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=only_on("tensorflow", "jax"))])
 def test_the_columns_that_are_not_finite_are_named_and_no_value_is(sparse):
     x = keras.Input((3,), name="numbers", sparse=sparse)
     model = keras.Model(x, layers.Dense(1)(x))

@@ -81,7 +81,7 @@ class JaxGAN(GAN):
         held = dict(zip(map(id, groups[0] + groups[1]), state[0] + state[1], strict=True))
         for optimizer, part in self.players():
 
-            def loss_of(values, part=part):
+            def loss_of(values, part=part, held=held):
                 given = held | dict(zip(map(id, part.trainable_variables), values, strict=True))
                 with keras.StatelessScope([(v, given[id(v)]) for v in groups[0]]):
                     return self.loss_of(part, *data)
@@ -137,7 +137,7 @@ def test_an_id_out_of_range_is_named(wrong, run_eagerly):
 def test_a_whole_number_that_32_bits_cannot_hold_is_refused(run_eagerly):
     model = keras.Sequential([keras.Input((), dtype="int64", name="id"), layers.Embedding(5, 1)])
     fed = kf.FederatedModel.from_keras(compiled(model, run_eagerly=run_eagerly))
-    with pytest.raises(DataError, match="Client 1: input 'id' holds 4294967297, .* int64 into int32"):
+    with pytest.raises(DataError, match=r"Client 1: input 'id' holds 4294967297, .* int64 into int32"):
         fed.fit([(np.array([1]), np.ones(1)), (np.array([2**32 + 1]), np.ones(1))], **QUIET)
 
 
@@ -233,7 +233,7 @@ class TestTorch:
         model.native = torch.optim.SGD([model.weights[0].value], 0.25, momentum=0.5)
         kf.FederatedModel.from_keras(model).fit([towards(4, 4)] * 3, batch_size=1, **QUIET)
         assert first_weight(model) == [2 + 0.25 * (4 + 0.5 * 8)] and not model.native.state
-        with pytest.raises(ModelError, match="FedProx acts through model.optimizer.*'native'"):
+        with pytest.raises(ModelError, match=r"FedProx acts through model.optimizer.*'native'"):
             kf.FederatedModel.from_keras(model, algorithm=kf.algorithms.FedProx(0.1)).fit([towards(4)], **QUIET)
 
     def test_an_optimizer_in_a_list_is_put_back(self):
