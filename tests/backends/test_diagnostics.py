@@ -55,7 +55,9 @@ def fit_with(function, run_eagerly=False, **options):
 
 
 @pytest.mark.parametrize("run_eagerly", [False, True])
-@pytest.mark.parametrize("function", [*(pytest.param(f, marks=only_on("tensorflow")) for f in (assertion, numerics)), python])
+@pytest.mark.parametrize(
+    "function", [*(pytest.param(f, marks=only_on("tensorflow")) for f in (assertion, numerics)), python]
+)
 def test_an_assertion_or_python_code_drops_the_client_whatever_it_says(function, run_eagerly):
     with pytest.warns(ClientWarning, match="client 1 "):
         assert fit_with(function, run_eagerly)["num_failed"] == [1]

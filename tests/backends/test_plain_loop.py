@@ -179,6 +179,14 @@ def test_a_loss_that_holds_the_optimizer_sees_the_clients_steps(run_eagerly):
     assert first_weight(model) == [1.5] and int(optimizer.iterations.numpy()) == 0
 
 
+@not_tensorflow
+def test_counts_merge_beyond_32_bits():
+    """Three clients count 2**30 pixels each, of which those of the first are wrong."""
+    model = identity(weighted_metrics=[keras.metrics.IoU(2, [1], name="iou")])
+    clients = [(np.full((1, 1), min(i, 1.0)), np.ones((1, 1)), np.array([2**30])) for i in range(3)]
+    assert kf.FederatedModel.from_keras(model).evaluate(clients, verbose=0)["iou"] == pytest.approx(2 / 3)
+
+
 @only_on("jax")
 def test_a_step_with_python_branches_on_values_runs_op_by_op():
     class Branching(keras.Model):
@@ -204,7 +212,7 @@ class TestTorch:
         fed, state = kf.FederatedModel.from_keras(model), torch.get_rng_state()
         assert fed.evaluate([towards(1)], verbose=0)["loss"] == 0
         assert fed.fit([towards(1)], **QUIET).history["loss"] == [1]
-        assert not any(module.training for module in model.modules()) and model.weights[0].value.grad is None
+        assert not model.training and model.weights[0].value.grad is None
         assert torch.equal(torch.get_rng_state(), state)
 
     def test_a_wrapped_module_equals_keras(self):

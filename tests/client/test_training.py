@@ -217,7 +217,8 @@ def test_run_eagerly_runs_python_on_values_and_equals_keras():
     model = pooled(spy, keras.layers.BatchNormalization(), run_eagerly=True)
     seen.clear()
     assert "run_eagerly" in equals_keras(model, id_clients(), lambda: optimizers.Adam(0.01))[(30, 4)].reason
-    assert seen and all(seen)
+    # On JAX and PyTorch, Keras builds the loss by a symbolic call: once for `fit`, and once for the reference.
+    assert seen.count(True) >= 24 and seen.count(False) <= (0 if BACKEND == "tensorflow" else 2)
 
 
 def test_a_frozen_base_with_batch_norm_stays_bit_identical_and_is_sent_once():

@@ -135,10 +135,13 @@ def test_using_a_model_leaves_its_key():
 def test_a_round_leaves_the_key_current():
     model = pooled(layers.BatchNormalization(), layers.Dropout(0.5))
     fed = kf.FederatedModel.from_keras(model, jit_compile=False)
-    fed.fit(id_clients([3]), verbose=0)
-    before = TraceKey.of(model)
-    fed.fit(id_clients([3]), verbose=0)
-    assert before.is_current()
+    keys, current = [], []
+    watch = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda *_: keys.append(TraceKey.of(model)),
+        on_epoch_end=lambda *_: current.append(keys[-1].is_current()),
+    )
+    fed.fit(id_clients([3]), rounds=2, callbacks=[watch], verbose=0)
+    assert current[-1]
 
 
 @only_on("torch")

@@ -13,12 +13,13 @@ import numpy as np
 from keras_fed import backends, keras_internals
 from keras_fed.backends.common import batches, dense_tables, diagnostics, metrics
 from keras_fed.backends.common.loops.plain_step import PlainStep
-from keras_fed.backends.common.metrics import MetricState
 from keras_fed.backends.common.plain_loop import PlainLoop
 from keras_fed.backends.common.plan import ModelPlan, plan_from_analysis, plan_without_analysis
+from keras_fed.backends.common.row_finder import RowFinder
+from keras_fed.backends.common.sparsity import StepAnalysis
 from keras_fed.backends.common.tracing import HiddenUpdate, Untraceable
 from keras_fed.backends.config import Config
-from keras_fed.backends.contract import Program
+from keras_fed.backends.contract import Loop, Program
 from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.batches.signature import Signature
@@ -35,15 +36,15 @@ class LoopChoice:
 
     Attributes:
         analyse: Takes the model, the signature, whether it trains, the config and a `Sample`. It traces the step, or
-            raises `Untraceable`. The trace has `logs`, as `MetricState` takes them.
+            raises `Untraceable`. The analysis has a flow `graph`, and its `step` has the `logs` of `MetricState`.
         finder: Makes the row finder for a plan and the columns that its loop uses.
         loop: Makes the loop for a step that was traced.
     """
 
     plain_step: Callable[[keras.Model, Signature, bool, Config], PlainStep]
-    analyse: Any
-    finder: Any
-    loop: Any
+    analyse: Callable[..., StepAnalysis]
+    finder: Callable[[ModelPlan, Sequence[str]], RowFinder]
+    loop: Callable[..., Loop]
 
     def compile_program(
         self, model: keras.Model, config: Config, signature: Signature, training: bool, samples: Sequence[ClientBatches]
@@ -60,7 +61,7 @@ class LoopChoice:
 
         sample, size = on_a_batch(lambda b: self._prepare(model, signature, b.arrays(0))), samples[0].first_batch().size
         plan, why_plain = self._plan(model, config, signature, training, sample, int(size))
-        if plan is not None and self.loop and (not plan.why_plain or plan.sparse_tables()):
+        if plan is not None and (not plan.why_plain or plan.sparse_tables()):
             return self._traced_program(plan)
         step = self.plain_step(model, signature, training, config)
         logs = on_a_batch(step.try_out)
@@ -97,7 +98,8 @@ class LoopChoice:
         return sample
 
     def _traced_program(self, plan: ModelPlan) -> Program:
-        state: MetricState = metrics.of_model(plan.model, plan.step.logs)
+        analysis: Any = plan.analysis
+        state = metrics.of_model(plan.model, plan.step.logs, analysis.graph)
         return Program(plan, state, functools.partial(self.loop, plan, state), self.finder)
 
     def _plan(
@@ -105,9 +107,7 @@ class LoopChoice:
     ) -> tuple[ModelPlan | None, str | None]:
         """Returns the plan, or None if the step cannot be traced, and any reason to use the plain loop."""
         why_plain = _EAGER if backends.active().compiler.runs_eagerly(model) else None
-        if not (self.loop and self.analyse):
-            why_plain = why_plain or "the backend has no other loop"
-        if not self.analyse or (why_plain and not config.needs_tables):
+        if why_plain and not config.needs_tables:
             return None, why_plain
         try:
             return self._analysed(model, config, signature, training, why_plain, sample), why_plain
@@ -141,8 +141,6 @@ class LoopChoice:
     def _plan_of_evaluation(
         self, model: keras.Model, config: Config, signature: Signature, sample: Sample
     ) -> ModelPlan | None:
-        if not self.analyse:
-            return None
         try:
             analysis = self.analyse(model, signature, False, config, sample)
         except Untraceable:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_fed import backends, keras_internals
+from keras_fed.backends.common.flow.graph import Graph
 from keras_fed.backends.common.tracing import flat_logs
 from keras_fed.core.rows import as_matrix
 from keras_fed.errors import ModelError
 
+_MAKE_LOGS = ("train_step", "test_step", "compute_metrics")
 _COUNTS = ("count", "num_samples", "total_cm", "true_positives", "true_negatives", "false_positives", "false_negatives")
 
 
@@ -130,7 +133,7 @@ class MetricState:
     def _tensors(self, values: Sequence[np.ndarray]) -> list[Any]:
         """Returns a value for each variable as a tensor of that variable's type."""
         tensor, dtypes = backends.active().variables.tensor, map(keras_internals.dtype_of, self.variables)
-        return [tensor(np.asarray(value).astype(dtype)) for value, dtype in zip(values, dtypes, strict=True)]
+        return [tensor(_as_type(np.asarray(value), dtype)) for value, dtype in zip(values, dtypes, strict=True)]
 
     def _split(self, vector: np.ndarray) -> list[np.ndarray]:
         return [vector[a:b].reshape(s) for a, b, s in zip(self._cuts, self._cuts[1:], self._shapes, strict=False)]
@@ -144,19 +147,40 @@ class MetricState:
         return [metric for metric, kind in definers if kind.__module__.split(".")[0] != "keras"]
 
 
-def of_model(model: keras.Model, logs: Mapping[str, tuple[int, ...] | None]) -> MetricState:
-    """Returns the metric state of a step that updates the model's own metrics."""
+def of_model(model: keras.Model, logs: Mapping[str, tuple[int, ...] | None], graph: Graph | None = None) -> MetricState:
+    """Returns the metric state of a step that updates the model's own metrics.
+
+    Args:
+        graph: The step, if it was traced. A step of the user's may rename the metrics' results, or compute with them.
+    """
     variables = [keras_internals.storage(variable) for variable in keras_internals.metric_variables(model)]
 
-    def finalize(state: list[Any]) -> dict[str, Any]:
-        try:
-            for variable, value in zip(variables, state, strict=True):
-                variable.assign(value)
-            return {name: as_array(value) for name, value in flat_logs(model.get_metrics_result()).items()}
-        finally:
-            model.reset_metrics()  # a saved model can hold their state, which tells of clients' data
+    def results(state: list[Any]) -> dict[str, Any]:
+        with _with_state(model, variables, state):
+            found = flat_logs(model.get_metrics_result())
+            if graph and any(keras_internals.overrides(model, name) for name in _MAKE_LOGS):
+                names = [name for name, shape in logs.items() if shape is None and name in graph.outputs]
+                values = dict(zip(map(id, variables), state, strict=True))
+                given = {graph.final.get(at, at): values[id(v)] for at, v in graph.variables.items() if id(v) in values}
+                found |= zip(names, graph.evaluate([graph.outputs[name] for name in names], given), strict=True)
+            return {name: as_array(value) for name, value in found.items()}
 
-    return MetricState(model, variables, logs, finalize)
+    return MetricState(model, variables, logs, results)
+
+
+@contextlib.contextmanager
+def _with_state(model: keras.Model, variables: Sequence[Any], state: Sequence[Any]) -> Iterator[None]:
+    """Gives the metrics' variables these values, but not for long: a saved model would hold what they tell of data."""
+    if keras.backend.backend() != "tensorflow":
+        with keras_internals.holding(variables, state):
+            yield
+        return
+    try:
+        for variable, value in zip(variables, state, strict=True):
+            variable.assign(value)
+        yield
+    finally:
+        model.reset_metrics()
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -164,6 +188,12 @@ def as_array(value: Any) -> np.ndarray:
     if keras_internals.is_variable(value):
         return np.array(backends.active().variables.read(value))
     return np.array(backends.active().variables.view(value) if keras.backend.backend() == "torch" else value)
+
+
+def _as_type(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Casts a metric's state. A sum that outgrows the int32 in which JAX and PyTorch count becomes a float."""
+    overflows = dtype.kind == "i" and keras.backend.backend() != "tensorflow" and (np.abs(value) >= 2**31).any()
+    return value.astype(np.float32 if overflows else dtype)
 
 
 def _not_additive(metric: Any) -> ModelError:

@@ -65,9 +65,9 @@ def is_rejection(error: BaseException, kinds: tuple[type[Exception], ...]) -> bo
     A kernel leaves no frame, and Keras and JAX hide theirs. So the user's own error is told by its `raise` statement.
     """
     entry, package = origin(error), raised_in(error)
-    if entry is None or not isinstance(error, kinds) or isinstance(error, _OF_THE_MACHINE) or is_out_of_memory(error):
+    if not isinstance(error, kinds) or isinstance(error, _OF_THE_MACHINE) or is_out_of_memory(error):
         return False
-    if package in ("keras", "jax", "torch", "keras_fed"):
+    if entry is None or package in ("keras", "jax", "torch", "keras_fed"):  # without a frame, all were Keras's
         return package != "keras_fed"
     return entry.tb_frame.f_code.co_code[entry.tb_lasti] != dis.opmap["RAISE_VARARGS"]
 

@@ -44,8 +44,18 @@ class TorchStep(CheckedStep):
 
     def _list_variables(self) -> None:
         super()._list_variables()
-        self._modules = list(self._model.modules())
-        self._buffers = list(self._model.named_buffers())
+        # Keras does not tell PyTorch of the layers in a list, so each layer is asked.
+        modules = (module for layer in keras_internals.layers(self._model) for module in layer.modules())
+        self._modules = list({id(module): module for module in modules}.values())
+        known = {id(keras_internals.raw_value(v)) for v in (*self._model.variables, *self._weights)}
+        self._untracked = [
+            (module, name, tensor)
+            for module in self._modules
+            if not isinstance(module, torch.nn.ParameterDict)
+            for listing in (torch.nn.Module.named_buffers, torch.nn.Module.named_parameters)
+            for name, tensor in listing(module, recurse=False)
+            if id(tensor) not in known
+        ]
 
     def _keep(self, variable: Any) -> torch.Tensor:
         parameter = variable.value
@@ -68,7 +78,8 @@ class TorchStep(CheckedStep):
 
     @contextlib.contextmanager
     def _lent(self, seed: int) -> Iterator[None]:
-        modes, buffers = [module.training for module in self._modules], [b.clone() for _, b in self._buffers]
+        modes = [module.training for module in self._modules]
+        untracked = [tensor.detach().clone() for _, _, tensor in self._untracked]
         try:
             for module in self._modules:
                 vars(module)["training"] = self._training
@@ -77,22 +88,22 @@ class TorchStep(CheckedStep):
         finally:
             for module, mode in zip(self._modules, modes, strict=True):
                 vars(module)["training"] = mode
-            written = self._restore_buffers(buffers)
+            written = self._restore_untracked(untracked)
         if written:
             raise ModelError(
-                f"The step changes the PyTorch buffer {written[0]!r}, which is not among model.weights, so clients "
+                f"The step changes the PyTorch tensor {written[0]}, which is not among model.weights, so clients "
                 "could not share what it learns. Keep that state in a Keras weight, as "
                 "keras.layers.BatchNormalization does, or set track_running_stats=False."
             )
 
-    def _restore_buffers(self, values: Sequence[torch.Tensor]) -> list[str]:
-        """Gives the modules' buffers these values again. Returns the names of those that had changed."""
+    def _restore_untracked(self, values: Sequence[torch.Tensor]) -> list[str]:
+        """Restores the buffers and parameters that are no weights. Returns the names of those that had changed."""
         written = []
-        for (name, buffer), value in zip(self._buffers, values, strict=True):
-            if not torch.equal(self._model.get_buffer(name), value):
-                path, _, attribute = name.rpartition(".")
-                setattr(self._model.get_submodule(path), attribute, buffer.copy_(value))
-                written.append(name)
+        for (module, name, tensor), value in zip(self._untracked, values, strict=True):
+            if not torch.equal(getattr(module, name), value):
+                tensor.data, tensor.grad = value, None
+                setattr(module, name, tensor)
+                written.append(f"{type(module).__name__}.{name}")
         return written
 
     def _torch_optimizers(self) -> dict[str, torch.optim.Optimizer]:
