@@ -23,6 +23,7 @@ from keras_fed.backends.contract import Loop, Program
 from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.batches.packed_batches import PackedBatches
 from keras_fed.data.batches.signature import Signature
+from keras_fed.keras_internals import preprocessing
 from keras_fed.plumbing.muting import muted
 
 _EAGER = "run_eagerly is on, which runs the step on whole weights"
@@ -89,11 +90,13 @@ class LoopChoice:
             return _succeeds(functools.partial(self._call, model, signature))
 
     def _call(self, model: keras.Model, signature: Signature) -> None:
+        _build_moments(model, signature)
         keras_internals.call_abstractly(model, keras.utils.unpack_x_y_sample_weight(batches.symbolic(signature))[0])
 
     def _prepare(self, model: keras.Model, signature: Signature, sample: Sample) -> Sample:
         """Builds the model as `model.fit` does before its first step. Returns the sample."""
         batches.check_kinds(signature)
+        _build_moments(model, signature)
         keras_internals.build_for(model, batches.symbolic(signature, sample))
         return sample
 
@@ -146,6 +149,12 @@ class LoopChoice:
         except Untraceable:
             return None
         return plan_from_analysis(model, signature, analysis, False, config)
+
+
+def _build_moments(model: keras.Model, signature: Signature) -> None:
+    """Builds the `Normalization` layers outside of any trace, whose tensors they would keep."""
+    if preprocessing.has_unbuilt_normalization(model):
+        backends.active().probes.output_lengths(model, signature, {})
 
 
 def _succeeds(function: Callable[[], Any]) -> bool:

@@ -55,6 +55,9 @@ class MetricState:
         shapes = [*(value.shape for value in self._initial), *self.plain_shapes.values()]
         self._cuts = np.cumsum([0, *map(math.prod, shapes)])
         self._shapes = shapes
+        # An IoU that counts in int32 also sums in it. Only the ratios of its counts matter, so they can be scaled down.
+        matrices = {id(m.total_cm) for m in keras_internals.metrics(model) if isinstance(m, keras.metrics.IoU)}
+        self._ratios = [i for i, v in enumerate(self.variables) if id(v) in matrices and v.dtype == "int32"]
 
     def counts(self, weighted: bool) -> np.ndarray:
         """Marks the entries of the vector that can never be negative. With sample weights, only the loss's count is."""
@@ -93,7 +96,10 @@ class MetricState:
     def finalize(self, vector: np.ndarray, examples: int) -> dict[str, Any]:
         """Returns the logs for a vector that is the sum over clients with this many examples in all."""
         pieces = iter(self._split(vector))
-        results = self._results(self._tensors([start + next(pieces) for start in self._initial]))
+        state = [start + next(pieces) for start in self._initial]
+        for i in self._ratios:
+            state[i] = np.round(state[i] / max(1.0, np.ceil(state[i].sum() / 2**30)))
+        results = self._results(self._tensors(state))
         logs = {
             n: np.array(results[n]) if shape is None else next(pieces) / examples for n, shape in self._logs.items()
         }
