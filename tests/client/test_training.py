@@ -199,7 +199,7 @@ def test_optimizers_that_a_model_keeps_itself_start_afresh(run_eagerly):
 
     model = restated(Keeping, scalar(), run_eagerly=run_eagerly)
     model.second = sgd(0.125, momentum=0.9)
-    model.second.apply_gradients([(ops.ones_like(model.weights[0]), model.trainable_variables[0])])
+    model.second.apply_gradients([(ops.zeros((1, 1)) + 1, model.trainable_variables[0])])
     model.set_weights([np.zeros((1, 1))])
     kf.FederatedModel.from_keras(model).fit([towards(4)] * 3, rounds=2, verbose=0)
     assert first_weight(model) == [3.0]  # half the distance to 4 in each round, with no momentum carried over

@@ -58,6 +58,7 @@ class CheckedStep(PlainStep):
         """Shows the client's step count and rate to a layer or loss that holds the user's optimizer, for one step."""
         pairs = self._optimizer_pairs()
         shown = [both for original, copy in pairs for both in keras_internals.count_and_rate(original, copy)]
+        shown = [both for both in shown if id(both[0]) not in self._weight_ids]  # a model may list them as its own
         values = [keras_internals.raw_value(client) for _, client in shown]
         with keras_internals.holding([held for held, _ in shown], values), rates_of_copies(pairs):
             yield
@@ -79,6 +80,7 @@ class CheckedStep(PlainStep):
 
     def _list_variables(self) -> None:
         super()._list_variables()
+        self._weight_ids = set(map(id, self._weights))
         self._generator = keras.random.SeedGenerator(0)  # stands for Keras's global one
         self._seed_states.append(self._generator.state)
         held = [item for layer in keras_internals.layers(self._model) for item in keras_internals.held_by(layer)]

@@ -36,7 +36,6 @@ class JaxStep(CheckedStep):
     def _list_variables(self) -> None:
         super()._list_variables()
         model = self._model
-        self._state = [model.trainable_variables, model.non_trainable_variables, model.metrics_variables]
         self._read = [
             *self._variables,
             *keras_internals.loss_variables(model),
@@ -97,7 +96,7 @@ class JaxStep(CheckedStep):
             return numbers, changed, self._transform and self._transform.state
 
     def _step(self, batch: Any) -> dict[str, Any]:
-        groups = list(self._state)
+        groups = [self._model.trainable_variables, self._model.non_trainable_variables, self._model.metrics_variables]
         if self._training:
             groups.insert(2, self._optimizer.variables if self._optimizer else [])
         with self._as_client_optimizers(), keras_internals.watching_take(self._check_ids):
