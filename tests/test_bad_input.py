@@ -106,6 +106,13 @@ def test_no_loss():
         kf.FederatedModel.from_keras(model, client_optimizer="sgd").fit([towards(1)], verbose=0)
 
 
+@keras3_only
+def test_a_penalty_is_a_loss():
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", activity_regularizer="l2")
+    fed = kf.FederatedModel.from_keras(keras.Sequential([keras.Input((1,)), dense]), client_optimizer="sgd")
+    assert fed.fit([towards(1)], verbose=0).history["loss"] == pytest.approx([0.01])
+
+
 def test_ids_that_a_float_input_would_round():
     model = keras.Sequential(
         [keras.Input((1,), name="key"), keras.layers.Embedding(2**24 + 9, 1), keras.layers.Flatten()]

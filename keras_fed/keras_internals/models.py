@@ -31,7 +31,7 @@ _BOOKKEEPING = {
     *("_build_input_shape", "_saved_model_inputs_spec", "_saved_model_arg_spec", "_parent_path", "_path"),
     # Set by `fit`, `evaluate` and `predict`.
     *("stop_training", "stop_evaluating", "stop_predicting", "_eval_epoch_iterator", "_eval_data_handler"),
-    *("_call_result", "_allow_sum_over_batch_size", "_weight_decay_by_var_key"),
+    *("_call_result", "_allow_sum_over_batch_size", "_weight_decay_by_var_key", "_jax_state", "_jax_state_synced"),
     # Made from the arguments of `compile` at the first step.
     *("_compile_config", "_compile_loss", "_compile_metrics", "compiled_loss", "compiled_metrics", "_num_labels"),
     # Indexes of what other attributes hold, and the wiring of a functional model, which is fixed.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -97,7 +98,9 @@ class LoopChoice:
         """Builds the model as `model.fit` does before its first step. Returns the sample."""
         batches.check_kinds(signature)
         _build_moments(model, signature)
-        keras_internals.build_for(model, batches.symbolic(signature, sample))
+        keras_internals.build_for(model, batch := batches.symbolic(signature, sample))
+        if keras.backend.backend() == "jax" and _lacks_loss(model, keras.utils.unpack_x_y_sample_weight(batch)[0]):
+            raise diagnostics.no_loss()  # on JAX, Keras would train on a loss of zero
         return sample
 
     def _traced_program(self, plan: ModelPlan) -> Program:
@@ -155,6 +158,20 @@ def _build_moments(model: keras.Model, signature: Signature) -> None:
     """Builds the `Normalization` layers outside of any trace, whose tensors they would keep."""
     if preprocessing.has_unbuilt_normalization(model):
         backends.active().probes.output_lengths(model, signature, {})
+
+
+def _lacks_loss(model: keras.Model, inputs: Any) -> bool:
+    """Returns whether neither `compile`, nor a method of the user's, nor any layer gives the model a loss."""
+    has_own = any(keras_internals.overrides(model, name) for name in ("compute_loss", "train_step", "test_step"))
+    if has_own or getattr(model, "loss", None) is not None:
+        return False
+
+    def losses(x: Any) -> list[Any]:
+        mode = {"training": True} if "training" in inspect.signature(model.call).parameters else {}
+        state = model.trainable_variables, model.non_trainable_variables
+        return model.stateless_call(*state, x, return_losses=True, **mode)[2]
+
+    return not keras_internals.call_abstractly(losses, inputs)
 
 
 def _succeeds(function: Callable[[], Any]) -> bool:
