@@ -139,8 +139,10 @@ class LoopChoice:
         sample: Any,
     ) -> ModelPlan:
         analysis = self.analyse(model, signature, training, config, sample)
+        # A trace of JAX holds the state of any other optimizer as constants, so it cannot show that one is used.
+        is_blind = training and keras.backend.backend() == "jax" and keras_internals.overrides(model, "train_step")
         for name, optimizer in keras_internals.other_optimizers(model).items():
-            if any(map(analysis.changes, keras_internals.optimizer_variables(optimizer))):
+            if is_blind or any(map(analysis.changes, keras_internals.optimizer_variables(optimizer))):
                 why_plain = why_plain or f"the step uses the optimizer {name!r} and not model.optimizer"
         return plan_from_analysis(model, signature, analysis, training, config, why_plain)
 

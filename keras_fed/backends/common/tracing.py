@@ -56,7 +56,9 @@ def origin(error: BaseException) -> TracebackType | None:
 def raised_in(error: BaseException) -> str:
     """Returns the package whose code raised an error."""
     entry = origin(error)
-    return "" if entry is None else entry.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    if entry is None:  # Keras has hidden every frame, as its own
+        return "keras" if error.__traceback__ else ""
+    return entry.tb_frame.f_globals.get("__name__", "").partition(".")[0]
 
 
 def is_rejection(error: BaseException, kinds: tuple[type[Exception], ...]) -> bool:
@@ -67,7 +69,7 @@ def is_rejection(error: BaseException, kinds: tuple[type[Exception], ...]) -> bo
     entry, package = origin(error), raised_in(error)
     if not isinstance(error, kinds) or isinstance(error, _OF_THE_MACHINE) or is_out_of_memory(error):
         return False
-    if entry is None or package in ("keras", "jax", "torch", "keras_fed"):  # without a frame, all were Keras's
+    if entry is None or package in ("keras", "jax", "torch", "keras_fed"):
         return package != "keras_fed"
     return entry.tb_frame.f_code.co_code[entry.tb_lasti] != dis.opmap["RAISE_VARARGS"]
 
