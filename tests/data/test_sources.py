@@ -1,5 +1,6 @@
 """Clients from arrays, datasets, TFDS and functions, and what is made from other clients."""
 
+import gc
 import threading
 import weakref
 
@@ -12,7 +13,7 @@ import keras_fed as kf
 from keras_fed.errors import ArgumentError, ClientWarning, DataError
 from keras_fed.keras_internals import ops
 from tests import reference
-from tests.frameworks import only_on, tf
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled, first_weight, pooled, scalar, towards
 
 
@@ -129,6 +130,8 @@ def test_only_sampled_clients_are_loaded_and_at_most_two_cohorts_at_a_time():
 
     class Note(kf.callbacks.Callback):
         def transform_metrics(self, metrics, context):
+            if BACKEND == "jax" and not cohorts:
+                gc.collect()  # JAX's tracing leaves cycles of exceptions, which hold the first round's frames
             cohorts.extend(context.clients.index)
 
     fed = kf.FederatedModel.from_keras(scalar())

@@ -9,7 +9,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from keras_fed import backends, keras_internals
 from keras_fed.backends.common.flow.graph import Graph, Value
-from keras_fed.backends.jax.tracing import recording
+from keras_fed.backends.jax.tracing.recording import record as record_jaxpr
 
 compiled, parts, outside, current_trace = jax.jit, jax.tree.leaves, jax.core.eval_context, get_opaque_trace_state
 
@@ -19,7 +19,7 @@ def record(
 ) -> tuple[Graph, list[Value], list[Value]]:
     leaves, structure = jax.tree.flatten([*tensors, *map(backends.active().variables.peek, variables)])
     specs = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
-    return recording.record(lambda *given: function(structure.unflatten(given)), specs)
+    return record_jaxpr(lambda *given: function(structure.unflatten(given)), specs)
 
 
 def own_step(model: keras.Model, training: bool, batch: Any) -> None:
