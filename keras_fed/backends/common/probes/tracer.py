@@ -103,7 +103,7 @@ def zeros(signature: Signature, count: int | Mapping[str, int], length: int) -> 
 
     def arrays(spec: ColumnSpec, examples: int) -> list[np.ndarray]:
         sized = spec._replace(shape=tuple(size or length for size in spec.shape))
-        return made_up_arrays(sized, made_up_column(sized, np.zeros(examples, np.int8)))
+        return made_up_arrays(sized, made_up_column(sized, np.zeros(examples, np.int64)))
 
     counts = count if isinstance(count, Mapping) else dict.fromkeys(signature.specs, count)
     return {name: arrays(spec.of_rows(), counts[name]) for name, spec in signature.specs.items()}
