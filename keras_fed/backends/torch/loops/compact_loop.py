@@ -135,6 +135,9 @@ class TorchCompactStep(TorchStep):
         fresh = super()._fresh_optimizers()
         if "optimizer" in fresh and "apply" not in vars(fresh["optimizer"].optimizer):
             self._apply = self._intercept(fresh["optimizer"].optimizer)
+        for _, copy in (pair for each in fresh.values() for pair in each.pairs):
+            count = keras_internals.iterations(copy)  # Keras takes a tenth of a small step to add one to it
+            vars(count)["assign_add"] = lambda steps, count=count: variables.peek(count).add_(steps)
         return fresh
 
     def _on_gradients(self, given: Pairs) -> None:
