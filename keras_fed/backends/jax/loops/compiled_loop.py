@@ -131,27 +131,18 @@ class CompiledLoop(Loop):
         factors: np.ndarray | None,
     ) -> LoopResults:
         compact = [tables[table] for table in self._plan.sparse_tables()]
-        feed = Feed(self._plan, batches, compact)
-        return self._results(
-            lambda arrays, members: self._clients(arrays, feed, members), batches, compact, states, replica, factors
-        )
+        train = functools.partial(self._clients, Feed(self._plan, batches, compact))
+        return self._results(train, batches, compact, states, replica, factors)
 
     def run_pieces(self, seed: int, pieces: Pieces, states: Mapping[Key, np.ndarray], replica: int) -> LoopResults:
         tables = self._plan.sparse_tables()
 
-        def feeds() -> Iterator[Feed]:
-            return (Feed(self._plan, p.batches, [p.tables[t] for t in tables], p.continues) for p in pieces())
+        def train(arrays: ClientArrays, members: np.ndarray) -> None:
+            feeds = (Feed(self._plan, p.batches, [p.tables[t] for t in tables], p.continues) for p in pieces())
+            self._in_turns(arrays, feeds, members)
 
         first = next(pieces())
-        compact = [first.tables[table] for table in tables]
-        return self._results(
-            lambda arrays, members: self._in_turns(arrays, feeds(), members),
-            first.batches,
-            compact,
-            states,
-            replica,
-            None,
-        )
+        return self._results(train, first.batches, [first.tables[table] for table in tables], states, replica, None)
 
     def _results(self, train: Callable[[ClientArrays, np.ndarray], None], *call: Any) -> LoopResults:
         """Trains a call's clients, and again from a lower loss scale those that have skipped too many steps."""
@@ -166,7 +157,8 @@ class CompiledLoop(Loop):
             return self._results(train, *call)
         return arrays.results(self._metrics, common.metric_start)
 
-    def _clients(self, arrays: ClientArrays, feed: Feed, members: np.ndarray) -> None:
+    def _clients(self, feed: Feed, arrays: ClientArrays, members: np.ndarray) -> None:
+        """Runs the members. On an accelerator all share stacks, with those of about as many steps together."""
         fits = np.logical_and.reduceat(feed.fits, feed.bounds[:, 0])[members] & (not self._common.why_unpadded)
         for member in members[~fits]:
             self._in_turns(arrays, [feed], member[None])

@@ -47,6 +47,17 @@ def test_batches_of_every_size_share_one_compilation_and_never_see_padding(forms
     assert [form.phase for form in forms] == ["whole"]
 
 
+@pytest.mark.slow
+def test_whole_clients_as_batches_share_a_few_compilations(forms):
+    model, clients = pooled(), id_clients((2, 31, 33, 100))
+    start = reference.weights(model)
+    kf.FederatedModel.from_keras(model).fit(clients, batch_size="all", **QUIET)
+    ours = reference.weights(model)
+    reference.set_weights(model, start)
+    reference.assert_close(ours, reference.fedavg(model, clients, sgd, batch_size=100))
+    assert len(forms) == 2
+
+
 def test_a_schedule_and_other_cohorts_compile_nothing_new(forms):
     model = pooled(optimizer=optimizers.Adam(optimizers.schedules.CosineDecay(0.1, 9)))
     kf.FederatedModel.from_keras(model).fit(
