@@ -4,6 +4,8 @@ import ast
 import collections
 import pathlib
 
+import pytest
+
 PACKAGE = pathlib.Path(__file__).parents[1] / "keras_fed"
 MODULES = {path.relative_to(PACKAGE).with_suffix(""): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
@@ -24,7 +26,15 @@ def test_no_folder_has_more_than_twenty_modules():
     assert not {folder: count for folder, count in counts.items() if count > 20}
 
 
-def test_only_its_own_rooms_import_tensorflow_at_the_top():
+@pytest.mark.parametrize(
+    ("framework", "rooms"),
+    [
+        ("tensorflow", ["backends/tensorflow", "tff", "engines/tff", "saving/export"]),
+        ("jax", ["backends/jax"]),
+        ("torch", ["backends/torch"]),
+    ],
+)
+def test_only_its_own_rooms_import_a_framework_at_the_top(framework, rooms):
     def imported(tree):
         for node in tree.body:
             if isinstance(node, ast.Import):
@@ -32,6 +42,5 @@ def test_only_its_own_rooms_import_tensorflow_at_the_top():
             elif isinstance(node, ast.ImportFrom):
                 yield node.module
 
-    rooms = "backends/tensorflow", "tff", "engines/tff", "saving/export"
-    users = [path for path, tree in MODULES.items() if any(name.startswith("tensorflow") for name in imported(tree))]
+    users = [path for path, tree in MODULES.items() if any(name.startswith(framework) for name in imported(tree))]
     assert users and not [path for path in users if not any(map(path.is_relative_to, rooms))]

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_fed import backends, keras_internals
-from keras_fed.backends.common.flow.graph import Graph
+from keras_fed.backends.common.flow.graph import FlowGraph
 from keras_fed.backends.common.tracing import flat_logs
 from keras_fed.core.rows import as_matrix
 from keras_fed.errors import ModelError
@@ -153,7 +153,9 @@ class MetricState:
         return [metric for metric, kind in definers if kind.__module__.split(".")[0] != "keras"]
 
 
-def of_model(model: keras.Model, logs: Mapping[str, tuple[int, ...] | None], graph: Graph | None = None) -> MetricState:
+def of_model(
+    model: keras.Model, logs: Mapping[str, tuple[int, ...] | None], graph: FlowGraph | None = None
+) -> MetricState:
     """Returns the metric state of a step that updates the model's own metrics.
 
     Args:

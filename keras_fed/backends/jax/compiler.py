@@ -2,7 +2,7 @@
 
 from keras_fed.backends.common import tracing
 from keras_fed.backends.common.compiler import LoopChoice
-from keras_fed.backends.jax.loops.compiled_loop import CompiledLoop
+from keras_fed.backends.jax.loops.compiled_loop import JaxLoop
 from keras_fed.backends.jax.loops.plain_step import JaxStep, runs_eagerly
 from keras_fed.backends.jax.sparsity.row_finder import JaxprRowFinder
 from keras_fed.backends.jax.tracing.trace import analyse
@@ -19,6 +19,6 @@ _CHOICE = LoopChoice(
     plain_step=JaxStep,
     analyse=analyse,
     finder=JaxprRowFinder,
-    loop=CompiledLoop,
+    loop=JaxLoop,
 )
 accepts, compile_program, plan_without_data = _CHOICE.accepts, _CHOICE.compile_program, _CHOICE.plan_without_data

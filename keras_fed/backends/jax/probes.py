@@ -8,7 +8,7 @@ import keras
 from jax.extend.core import get_opaque_trace_state
 
 from keras_fed import backends, keras_internals
-from keras_fed.backends.common.flow.graph import Graph, Value
+from keras_fed.backends.common.flow.graph import FlowGraph, Value
 from keras_fed.backends.jax.tracing.recording import record as record_jaxpr
 
 compiled, parts, outside, current_trace = jax.jit, jax.tree.leaves, jax.core.eval_context, get_opaque_trace_state
@@ -16,7 +16,7 @@ compiled, parts, outside, current_trace = jax.jit, jax.tree.leaves, jax.core.eva
 
 def record(
     function: Callable[[list[Any]], list[Any]], tensors: list[Any], variables: Sequence[Any]
-) -> tuple[Graph, list[Value], list[Value]]:
+) -> tuple[FlowGraph, list[Value], list[Value]]:
     leaves, structure = jax.tree.flatten([*tensors, *map(backends.active().variables.peek, variables)])
     specs = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
     return record_jaxpr(lambda *given: function(structure.unflatten(given)), specs)

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from keras_fed import backends, keras_internals
-from keras_fed.backends.common.flow.graph import Graph, Role, Value
+from keras_fed.backends.common.flow.graph import FlowGraph, Role, Value
 from keras_fed.backends.torch.tracing.recorder import Recorder
 
 outside = _disable_current_modes
@@ -16,7 +16,7 @@ outside = _disable_current_modes
 
 def record(
     function: Callable[[list[Any]], list[Any]], tensors: list[Any], variables: Sequence[Any]
-) -> tuple[Graph, list[Value], list[Value]]:
+) -> tuple[FlowGraph, list[Value], list[Value]]:
     recorder = Recorder(variables)
     inputs = [*map(recorder.input, tensors), *recorder.graph.variables]
     with recorder.recording(), torch.no_grad():

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_fed import backends, keras_internals
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.probes.id_reads import GraphIdReads, trace_ids
-from keras_fed.backends.tensorflow.tracing.graph import Value
+from keras_fed.backends.tensorflow.tracing.graph import Output
 from keras_fed.client.state import ClientState, trained_rows
 from keras_fed.errors import ModelError
 from keras_fed.server import personal
@@ -33,7 +33,7 @@ class _VocabularyUse:
             row is left out.
     """
 
-    handle: Value
+    handle: Output
     columns: list[str]
     gets_one_id: bool
     numbers: dict[Any, Any]
@@ -87,7 +87,7 @@ def left_out(server: Server, client: Any) -> contextlib.AbstractContextManager[A
 
 
 def _described(
-    server: Server, traced: GraphIdReads, handle: Value, states: Mapping[Any, ClientState]
+    server: Server, traced: GraphIdReads, handle: Output, states: Mapping[Any, ClientState]
 ) -> _VocabularyUse:
     """Reads one vocabulary, and finds the words whose rows these clients have trained."""
     (words, numbers), columns = traced.vocabulary(handle), traced.columns_of(handle)

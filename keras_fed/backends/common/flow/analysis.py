@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_fed import keras_internals
 from keras_fed.backends.common.flow import rows
-from keras_fed.backends.common.flow.graph import Graph, Role, Value, ancestors
+from keras_fed.backends.common.flow.graph import FlowGraph, Role, Value, ancestors
 from keras_fed.backends.common.flow.rows import RowFlow
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import IdOrigin, RowUses, Table, UnreadGradient, UnreadRows, sort_sums
@@ -21,7 +21,7 @@ class FlowAnalysis:
         step: The backend's trace, which only the backend looks into.
     """
 
-    def __init__(self, graph: Graph, step: Any) -> None:
+    def __init__(self, graph: FlowGraph, step: Any) -> None:
         self.graph, self.step = graph, step
         self._inputs = {id(variable): value for value, variable in graph.variables.items()}
         self._gradients: dict[int, list[Value]] = {}

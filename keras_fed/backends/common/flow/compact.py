@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from keras_fed.backends.common.flow.graph import Graph, Op, Value
+from keras_fed.backends.common.flow.graph import FlowGraph, Op, Value
 from keras_fed.backends.common.flow.rows import RowFlow
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.keras_internals import ops
@@ -34,7 +34,7 @@ class CompactGraph:
         inputs: The inputs of the graph that these ops read.
     """
 
-    def __init__(self, graph: Graph, spaces: Mapping[Table, RowFlow], wanted: Sequence[Value]) -> None:
+    def __init__(self, graph: FlowGraph, spaces: Mapping[Table, RowFlow], wanted: Sequence[Value]) -> None:
         self._spaces, self._wanted = {table: flow for table, flow in spaces.items() if flow.inputs}, wanted
         flows = self._spaces.values()
         self._by_ids = {op: flow for flow in flows for op in (*flow.lookups, *flow.scatters)}

@@ -13,7 +13,7 @@ from keras_fed import backends
 from keras_fed.backends.common.batches import check_range
 from keras_fed.backends.common.flow.analysis import FlowAnalysis
 from keras_fed.backends.common.flow.compact import Run, is_regrouped
-from keras_fed.backends.common.flow.graph import Graph, Op, Role, Value, ancestors, run_ops
+from keras_fed.backends.common.flow.graph import FlowGraph, Op, Role, Value, ancestors, run_ops
 from keras_fed.backends.common.flow.rows import RowFlow, is_number, operands_along
 from keras_fed.backends.common.loops import randomness
 from keras_fed.backends.common.plan import ModelPlan
@@ -67,7 +67,7 @@ Runner = Callable[[Sequence[Any], Shapes], list[np.ndarray]]
 class _TraceIds(NamedTuple):
     """What is needed of one trace to find its ids."""
 
-    graph: Graph
+    graph: FlowGraph
     spaces: dict[Table, RowFlow]
     floats: list[Value]
     others: list[tuple[Any, Value]]  # as `FlowAnalysis.other_lookups` gives them

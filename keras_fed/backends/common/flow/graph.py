@@ -32,7 +32,7 @@ class Role(enum.Enum):
     LOOKUP = enum.auto()  # (table, ids): picks along the table's first axis
     SCATTER = enum.auto()  # (table, ids, values): adds along the table's first axis
     DENSIFY = enum.auto()  # makes a sparse tensor dense
-    UPDATE = enum.auto()  # where the optimizer acts; see `Graph.updates`
+    UPDATE = enum.auto()  # where the optimizer acts; see `FlowGraph.updates`
     LOOP = enum.auto()  # or a branch; see `Op.bodies`
     DRAW = enum.auto()  # random numbers that follow from the client's seed
     UNSEEDED_DRAW = enum.auto()
@@ -84,7 +84,7 @@ class Op:
     axes: Sequence[Axes] = ()
     params: Any = None
     scope: str = ""
-    bodies: Sequence[tuple[Graph, Sequence[Value | None]]] = ()
+    bodies: Sequence[tuple[FlowGraph, Sequence[Value | None]]] = ()
     outputs: list[Value] = dataclasses.field(default_factory=list)
     has_effect: bool = False
 
@@ -98,7 +98,7 @@ class Op:
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Graph:
+class FlowGraph:
     """The ops of one step or call, in an order in which they can run.
 
     Attributes:

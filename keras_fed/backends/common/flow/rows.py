@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_fed.backends.common.flow.graph import Graph, Op, Role, Value, ancestors
+from keras_fed.backends.common.flow.graph import FlowGraph, Op, Role, Value, ancestors
 from keras_fed.backends.common.sparsity import OpName, Unread, UnreadForm
 
 _ZERO, _UNIFORM, _OTHER = Unread(UnreadForm.ZERO), Unread(UnreadForm.UNIFORM), Unread(UnreadForm.OTHER)
@@ -78,7 +78,7 @@ class RowFlow:
         return op.role in (Role.DIVIDE, Role.KEEPS_ZERO) and any(form != _UNIFORM for form in rest)
 
 
-def follow(graph: Graph, weight: Any, weights: Sequence[Any]) -> RowFlow:
+def follow(graph: FlowGraph, weight: Any, weights: Sequence[Any]) -> RowFlow:
     """Follows the rows of one of the model's `weights` through the step."""
     return _Search(graph, weights).run(weight)
 
@@ -90,7 +90,7 @@ def _name(op: Op) -> OpName:
 class _Search:
     """One search, which spreads from a weight both with and against the flow of the graph."""
 
-    def __init__(self, graph: Graph, weights: Sequence[Any]) -> None:
+    def __init__(self, graph: FlowGraph, weights: Sequence[Any]) -> None:
         self.graph, self.flow = graph, RowFlow()
         known = set(map(id, weights))
         self.weights = {value: v for value, v in graph.variables.items() if id(v) in known}

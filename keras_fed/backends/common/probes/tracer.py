@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_fed import backends, keras_internals
 from keras_fed.backends.common import batches
-from keras_fed.backends.common.flow.graph import Graph, Role, Value
+from keras_fed.backends.common.flow.graph import FlowGraph, Role, Value
 from keras_fed.backends.common.probes import placeholders
 from keras_fed.backends.common.probes.placeholders import RecordedCall, Recording, Stop
 from keras_fed.backends.probes_contract import made_up_arrays, made_up_column
@@ -36,7 +36,7 @@ class Tracer(Protocol):
 
     def record(
         self, function: Callable[[list[Any]], list[Any]], tensors: list[Any], variables: Sequence[Any]
-    ) -> tuple[Graph, list[Value], list[Value]]:
+    ) -> tuple[FlowGraph, list[Value], list[Value]]:
         """Records a function of the tensors and then the variables' values, which stay as they are.
 
         Returns all of its ops, an input for each of the `parts` of each tensor and for each variable, and its outputs.
@@ -79,7 +79,7 @@ class Trace:
         error: What ended the pass, if those layers did not.
     """
 
-    graph: Graph
+    graph: FlowGraph
     outputs: list[Value]
     taps: list[Tap]
     hidden: list[Any]
@@ -133,7 +133,7 @@ class Trial:
             if spec.dtype != STRING
         }
 
-    def feeds(self, graph: Graph, arrays: Arrays) -> dict[Value, Any]:
+    def feeds(self, graph: FlowGraph, arrays: Arrays) -> dict[Value, Any]:
         """Returns the tensor for each input of the graph that belongs to these columns."""
         feeds: dict[Value, Any] = {}
         for name, tensor in self.tensors(arrays).items():

@@ -54,7 +54,7 @@ class _Common:
     metric_start: Sequence[Any] = ()
 
 
-class CompiledLoop(Loop):
+class JaxLoop(Loop):
     """The `Loop` that replays the trace of the model's step on padded batches, for one client or stack at a time."""
 
     threads = can_sum = True
@@ -77,7 +77,7 @@ class CompiledLoop(Loop):
             return f"Steps {how}, from a trace for each shape of batch: the step needs to know it."
         return f"Steps {how}{', and clients take them together' * self.stacks}."
 
-    def suited_to(self, group: Sequence[ClientBatches], batch_size: int) -> CompiledLoop:
+    def suited_to(self, group: Sequence[ClientBatches], batch_size: int) -> JaxLoop:
         """Returns this loop or its stacked form. The choice depends on shapes and on the device, never on timing."""
         if not self._common.can_stack or not (accelerators.names() or self._stacks_pay(group, batch_size)):
             return self
@@ -93,7 +93,7 @@ class CompiledLoop(Loop):
         rooms = dict.fromkeys(map(str, self._plan.step.symbols), _LEAST_STACKED_BATCH)
         return _CPU_DEPTH * self._capacities.client_bytes(rooms) <= _CPU_STACK_BYTES
 
-    def careful(self) -> CompiledLoop:
+    def careful(self) -> JaxLoop:
         loop = copy.copy(self)
         loop.stacks, loop.is_fast, loop.budget = False, False, None
         return loop

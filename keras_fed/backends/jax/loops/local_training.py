@@ -20,7 +20,7 @@ from keras_fed.backends.common.metrics import MetricState
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.jax.sparsity.replay import CompactStep
-from keras_fed.backends.jax.tracing.trace import TracedStep
+from keras_fed.backends.jax.tracing.trace import JaxprStep
 from keras_fed.core.update import Key
 from keras_fed.errors import Error, ModelError, gist
 from keras_fed.plumbing.muting import muted
@@ -43,7 +43,7 @@ class BatchStep:
         lookups: For each sparse table, the numbers of the parts with its ids.
     """
 
-    def __init__(self, traced: TracedStep, plan: ModelPlan) -> None:
+    def __init__(self, traced: JaxprStep, plan: ModelPlan) -> None:
         self.traced, self.replay, self.specs = traced, CompactStep(traced, plan), list(traced.specs)
         self.lookups: dict[Table, range] = {}
         for table in plan.sparse_tables():

@@ -15,7 +15,7 @@ from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.jax.tracing import primitives
 from keras_fed.backends.jax.tracing.recording import spec_of
-from keras_fed.backends.jax.tracing.trace import TracedStep
+from keras_fed.backends.jax.tracing.trace import JaxprStep
 
 Arrays = dict[int, Any]  # by the `id` of a variable
 # Takes gradients and the present values of their weights. Returns the new values, and the optimizer's counters by name.
@@ -32,7 +32,7 @@ class CompactStep:
         id_specs: For each sparse table, the ids of each lookup, in the order of `CompactTable.local`.
     """
 
-    def __init__(self, step: TracedStep, plan: ModelPlan) -> None:
+    def __init__(self, step: JaxprStep, plan: ModelPlan) -> None:
         self.step, graph = step, step.graph
         spaces = {table: flow for table, flow in step.analysis.spaces_for(plan).items() if not table.why_dense}
         self._compact = CompactGraph(graph, spaces, [*graph.final.values(), *graph.outputs.values()])

@@ -14,7 +14,7 @@ from keras_fed.backends.common.flow.finder import FlowRowFinder, IdProgram, Runn
 from keras_fed.backends.jax.loops.padded_run import CannotPad, PaddedRun, evaluate, rooms_of
 from keras_fed.backends.jax.tracing import primitives
 from keras_fed.backends.jax.tracing.recording import spec_of
-from keras_fed.backends.jax.tracing.trace import TracedStep
+from keras_fed.backends.jax.tracing.trace import JaxprStep
 from keras_fed.data.batches.packed_batches import PackedBatches
 
 
@@ -37,7 +37,7 @@ class JaxprRowFinder(FlowRowFinder):
         return tuple(shapes)
 
     def _analyses(self, batches: PackedBatches) -> Sequence[tuple[FlowAnalysis, np.ndarray]]:
-        step: TracedStep = self._plan.step
+        step: JaxprStep = self._plan.step
         if self._pads and step.fits_all:
             return [(step.analysis, np.arange(len(batches.sizes)))]
         found: dict[FlowAnalysis, list[np.ndarray]] = {}
@@ -51,7 +51,7 @@ class JaxprRowFinder(FlowRowFinder):
         return "b" in map(str, analysis.step.symbols)
 
     def _runner(self, program: IdProgram) -> Runner:
-        step: TracedStep = program.analysis.step
+        step: JaxprStep = program.analysis.step
         closed = jax.make_jaxpr(lambda *inputs: program.run(inputs, primitives.run))(*map(spec_of, program.inputs))
         specs, names = [step.specs[i] for i in program.parts], list(map(str, step.symbols))
         used = [name for name in names if name in str(closed)]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
-from keras_fed.backends.common.flow.graph import Graph, Op, Role, Value, ancestors
+from keras_fed.backends.common.flow.graph import FlowGraph, Op, Role, Value, ancestors
 from keras_fed.backends.jax.tracing import primitives
 
 # Gradients have been taken by the time of the recording, so custom derivatives and checkpoints are plain calls.
@@ -21,7 +21,7 @@ _TRANSFORMS = re.compile(r"\w+\(|\)")  # as in "transpose(jvp(dense))"
 
 def record(
     function: Callable[..., Sequence[Any]], specs: Sequence[Any], held: Mapping[int, int] | None = None
-) -> tuple[Graph, list[Value], list[Value]]:
+) -> tuple[FlowGraph, list[Value], list[Value]]:
     """Traces a function of arrays, and returns its graph, its inputs and its outputs. It computes nothing.
 
     Args:
@@ -49,7 +49,7 @@ class _Recorder:
     """
 
     def __init__(self, constants: dict[Any, Value]) -> None:
-        self.graph, self._constants = Graph(), constants
+        self.graph, self._constants = FlowGraph(), constants
         self._known: dict[Any, list[Value]] = {}
 
     def inline(self, closed: Any, inputs: Sequence[Value], scope: str = "") -> list[Value]:
@@ -115,7 +115,7 @@ class _Recorder:
             if name == "scan":
                 self._note_lookups(op, recorder.graph, dict(zip(inputs, op.inputs, strict=True)))
 
-    def _note_lookups(self, scan: Op, body: Graph, outer: dict[Value, Value]) -> None:
+    def _note_lookups(self, scan: Op, body: FlowGraph, outer: dict[Value, Value]) -> None:
         """Adds ops that give the ids of all turns at once, for each lookup whose ids do not depend on earlier turns."""
         first, inner = scan.params["num_consts"], list(outer)
         fixed, sliced = inner[:first], inner[first + scan.params["num_carry"] :]
@@ -128,7 +128,7 @@ class _Recorder:
                 self.graph.inner_lookups.append((outer[table], result))
 
 
-def _evaluate(graph: Graph, wanted: Value, inputs: Sequence[Value], *arrays: Any) -> Any:
+def _evaluate(graph: FlowGraph, wanted: Value, inputs: Sequence[Value], *arrays: Any) -> Any:
     return graph.evaluate([wanted], dict(zip(inputs, arrays, strict=True)))[0]
 
 

@@ -22,7 +22,7 @@ from keras_fed import keras_internals
 from keras_fed.backends.common import batches
 from keras_fed.backends.common.flow.analysis import FlowAnalysis
 from keras_fed.backends.common.flow.finder import KEPT_TRACES
-from keras_fed.backends.common.flow.graph import Graph, Role, Value, ancestors
+from keras_fed.backends.common.flow.graph import FlowGraph, Role, Value, ancestors
 from keras_fed.backends.common.optimizers import FreshOptimizer, rates_of_copies
 from keras_fed.backends.common.tracing import HiddenUpdate, Untraceable, flat_logs, users_code
 from keras_fed.backends.config import Config
@@ -35,7 +35,7 @@ from keras_fed.errors import ModelError
 from keras_fed.keras_internals import preprocessing
 from keras_fed.plumbing.muting import muted
 
-Shapes = Sequence[Sequence[Any]]  # one for each of `TracedStep.specs`
+Shapes = Sequence[Sequence[Any]]  # one for each of `JaxprStep.specs`
 
 _LIBRARIES = ("jax", "keras", "keras_fed", "numpy", "opt_einsum")
 _LOCK = threading.RLock()  # a trace swaps attributes of the model
@@ -54,7 +54,7 @@ def analyse(
         raise Untraceable("its labels are text")
     if any(spec.kind == "sparse" and None in spec.shape for spec in signature.specs.values()):
         raise Untraceable("the width of a sparse input varies")
-    trace, shapes = functools.partial(TracedStep, model, signature, training, config), _shapes(signature, sample)
+    trace, shapes = functools.partial(JaxprStep, model, signature, training, config), _shapes(signature, sample)
     # Inputs of open length may have to be equally long, as words and the words that follow them do.
     attempts = [_symbolic(signature, shapes, open_axes) for open_axes in ("all", "equal", "entries")]
     *general, last = {str(attempt): attempt for attempt in attempts}.values()
@@ -64,7 +64,7 @@ def analyse(
     return trace(last).analysis
 
 
-class TracedStep:
+class JaxprStep:
     """One step on one batch, as a graph.
 
     Attributes:
@@ -81,7 +81,7 @@ class TracedStep:
         self, model: keras.Model, signature: Signature, training: bool, config: Config, shapes: Shapes
     ) -> None:
         self._model, self._signature, self._training, self._config = model, signature, training, config
-        of_shapes = functools.partial(TracedStep, model, signature, training, config)
+        of_shapes = functools.partial(JaxprStep, model, signature, training, config)
         self._others = functools.lru_cache(KEPT_TRACES)(of_shapes)
         dtypes = [batches.tensor_dtype(array.dtype) for array in signature.arrays()]
         self.specs = list(map(jax.ShapeDtypeStruct, shapes, dtypes))
@@ -115,7 +115,7 @@ class TracedStep:
             tuple(sizes.get(str(n), n) for n in s.shape) == tuple(t) for s, t in zip(self.specs, shapes, strict=True)
         )
 
-    def for_shapes(self, shapes: Shapes) -> TracedStep:
+    def for_shapes(self, shapes: Shapes) -> JaxprStep:
         """Returns the step for batches of just these shapes."""
         with _LOCK:
             try:
@@ -123,7 +123,7 @@ class TracedStep:
             except Untraceable as error:  # the batch does not fit the model, which the model's own error explains
                 raise error.__cause__ or error from None
 
-    def _record(self) -> Graph:
+    def _record(self) -> FlowGraph:
         model, optimizer = self._model, self.optimizer and self.optimizer.optimizer
         of_optimizer = [optimizer.variables if optimizer else []] * self._training
         groups = [model.trainable_variables, model.non_trainable_variables, *of_optimizer, model.metrics_variables]
@@ -169,7 +169,7 @@ class TracedStep:
         self._mark_updates(graph, {start: ends[start] for start in inputs[: len(own)]})
         return graph
 
-    def _mark_updates(self, graph: Graph, of_optimizer: dict[Value, Value]) -> None:
+    def _mark_updates(self, graph: FlowGraph, of_optimizer: dict[Value, Value]) -> None:
         """Notes the optimizer's steps in the graph, and checks that nothing else handles its state."""
         counters = list(graph.counters)
         for op in graph.ops:
@@ -320,7 +320,7 @@ def _refusing_comparisons(symbols: Sequence[Any]) -> Iterator[None]:
 
 
 def _shapes(signature: Signature, sample: Sequence[np.ndarray] | None) -> list[tuple[int, ...]]:
-    """Returns the shapes of a batch's arrays as `TracedStep.specs` has them. Without a sample, it makes them up."""
+    """Returns the shapes of a batch's arrays as `JaxprStep.specs` has them. Without a sample, it makes them up."""
 
     def column(spec: ColumnSpec, parts: list[Any]) -> list[tuple[int, ...]]:
         shapes = [tuple(size or 32 if sample is None else size for size in part.shape) for part in parts]

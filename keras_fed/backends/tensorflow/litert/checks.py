@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.tracing.graph import Node, Value
+from keras_fed.backends.tensorflow.tracing.graph import Node, Output
 
 _ONLY_ASSERTS = {"Assert", "Const", "Identity", "NoOp"}
 
@@ -21,7 +21,7 @@ class Check(NamedTuple):
         message: What is wrong if it fails.
     """
 
-    inputs: Sequence[Value]
+    inputs: Sequence[Output]
     holds: Callable[..., tf.Tensor]
     message: str
 

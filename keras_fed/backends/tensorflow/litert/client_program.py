@@ -20,7 +20,7 @@ from keras_fed.backends.tensorflow.loops import bundles
 from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.sparsity import drawn_ids
 from keras_fed.backends.tensorflow.tracing import metrics, randomness
-from keras_fed.backends.tensorflow.tracing.graph import Value
+from keras_fed.backends.tensorflow.tracing.graph import Output
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
 
@@ -166,7 +166,7 @@ class ClientProgram:
         return {key: given[self._payload_name(key)] for key in self._plan.payloads_by("down", "client")}
 
 
-def _part_names(plan: ModelPlan) -> dict[Value, str]:
+def _part_names(plan: ModelPlan) -> dict[Output, str]:
     """Names the step's data inputs "data.<column>.<part>", both by number. A sparse column has three parts."""
     assert plan.step is not None
     numbers, counts = {name: n for n, name in enumerate(plan.signature.specs)}, collections.Counter[str]()

@@ -22,7 +22,7 @@ from keras_fed.backends.tensorflow.litert import (
 )
 from keras_fed.backends.tensorflow.litert.conversion import Unconvertible
 from keras_fed.backends.tensorflow.tracing import trace
-from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Override, Value
+from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Output, Override
 
 Tensors = Mapping[str, tf.Tensor]
 CHECKS = "checks"  # the name of the output that has a 1 for each check that holds
@@ -197,7 +197,7 @@ def _unpacked(tensor: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     return tf.cast(tensor[:-1] if padded(spec) else tensor, tf.float32 if spec.dtype == tf.float64 else spec.dtype)
 
 
-def _is_handle(value: Value) -> bool:
+def _is_handle(value: Output) -> bool:
     return value.dtype == tf.resource
 
 

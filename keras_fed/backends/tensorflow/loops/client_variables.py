@@ -17,7 +17,7 @@ from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.loops.gradient_transform import GraphTransform
-from keras_fed.backends.tensorflow.tracing.graph import Value
+from keras_fed.backends.tensorflow.tracing.graph import Output
 from keras_fed.core.update import Key
 
 
@@ -115,7 +115,7 @@ class ClientVariables:
         """Returns the variable that the optimizer moves in place of one of the model's weights."""
         return self._targets[id(tf_internals.tf_variable(weight))]
 
-    def handles(self) -> dict[Value, tf.Tensor]:
+    def handles(self) -> dict[Output, tf.Tensor]:
         """Returns what the step has captured, with the client's tables and optimizer in place of the model's."""
         step, handles = self._step, dict(self._step.captured)
         for weight in self._plan.weights:

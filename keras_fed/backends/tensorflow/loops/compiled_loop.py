@@ -26,7 +26,7 @@ from keras_fed.backends.tensorflow.loops.stacked_loop import StackedLoop
 from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.rewrites import stacked_forms
 from keras_fed.backends.tensorflow.tracing import feeds, replicas
-from keras_fed.backends.tensorflow.tracing.graph import Value
+from keras_fed.backends.tensorflow.tracing.graph import Output
 from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
 from keras_fed.core.task import ALL, Task
 from keras_fed.core.update import Key
@@ -59,7 +59,7 @@ class CompiledLoop(Loop):
     fast_path_errors = (tf.errors.OpError,)
 
     def __init__(
-        self, plan: ModelPlan, metrics: GraphMetricState, plain_numbers: Sequence[Value], portable: bool = False
+        self, plan: ModelPlan, metrics: GraphMetricState, plain_numbers: Sequence[Output], portable: bool = False
     ) -> None:
         self.plan, self.metrics, self._portable = plan, metrics, portable
         self._step = LocalStep(plan, plain_numbers, bundles.singles(plan) if portable else bundles.of(plan))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Override, Value
+from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Output, Override
 
 _MEASURES = ("Shape", "ShapeOfRows", "Size", "Rank")
 _REDUCTIONS = ("Sum", "Mean", "Prod", "Max", "Min", "All", "Any", "ArgMax", "Cumsum")
@@ -80,20 +80,20 @@ _IN_DEVICE_STACKS = {
 }
 
 
-def varying(graph: Graph) -> set[Value]:
+def varying(graph: Graph) -> set[Output]:
     """Returns the values that depend on data, weights or draws, and not just on their shapes."""
-    found: set[Value] = set()
+    found: set[Output] = set()
     for node in graph.nodes:
         if node.type == "Input" or node.stateful or not found.isdisjoint(node.inputs):
             found.update(() if node.type in (*_MEASURES, "VariableShape") else node.outputs)
     return found
 
 
-def under_xla(node: Node, varying: set[Value]) -> bool:
+def under_xla(node: Node, varying: set[Output]) -> bool:
     return node.type in _UNDER_XLA and varying.isdisjoint(node.inputs[_UNDER_XLA[node.type]])
 
 
-def in_stacks(node: Node, varying: set[Value], on_device: bool = False) -> bool:
+def in_stacks(node: Node, varying: set[Output], on_device: bool = False) -> bool:
     listed = _IN_DEVICE_STACKS if on_device else _IN_STACKS
     if node.type not in listed or not varying.isdisjoint(node.inputs[listed[node.type]]):
         return False

@@ -10,7 +10,7 @@ from keras_fed.backends.tensorflow import devices
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.backends.tensorflow.sparsity.row_finder import GraphRowFinder
 from keras_fed.backends.tensorflow.tracing import metrics
-from keras_fed.backends.tensorflow.tracing.graph import Value
+from keras_fed.backends.tensorflow.tracing.graph import Output
 from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
 from keras_fed.backends.tensorflow.tracing.trace import Untraceable
 from keras_fed.core.task import Task
@@ -31,7 +31,7 @@ class SizedLoop(CompiledLoop):
         self,
         plan: ModelPlan,
         state: GraphMetricState,
-        plain_numbers: Sequence[Value],
+        plain_numbers: Sequence[Output],
         plan_of: Callable[[int], ModelPlan],
     ) -> None:
         super().__init__(plan, state, plain_numbers)

@@ -25,7 +25,7 @@ from keras_fed.backends.tensorflow.loops.stacked_step import State
 from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.loops.summing import Summing
 from keras_fed.backends.tensorflow.tracing import feeds, randomness, replicas
-from keras_fed.backends.tensorflow.tracing.graph import Value
+from keras_fed.backends.tensorflow.tracing.graph import Output
 from keras_fed.backends.tensorflow.tracing.metrics import GraphMetricState
 from keras_fed.core.task import Task
 from keras_fed.core.update import Key
@@ -62,7 +62,7 @@ class StackedLoop(Loop):
     fast_path_errors = (tf.errors.OpError,)
 
     def __init__(
-        self, plan: ModelPlan, metrics: GraphMetricState, plain_numbers: Sequence[Value], single: CompiledLoop
+        self, plan: ModelPlan, metrics: GraphMetricState, plain_numbers: Sequence[Output], single: CompiledLoop
     ) -> None:
         self._plan, self._metrics, self._plain = plan, metrics, plain_numbers
         self._step = step = LocalStep(plan, plain_numbers, bundles.of(plan), stacked=True)

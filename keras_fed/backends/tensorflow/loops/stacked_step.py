@@ -20,7 +20,7 @@ from keras_fed.backends.tensorflow.loops import bundles, safe_ops
 from keras_fed.backends.tensorflow.loops.step import LocalStep
 from keras_fed.backends.tensorflow.rewrites import stacked_forms
 from keras_fed.backends.tensorflow.tracing import feeds
-from keras_fed.backends.tensorflow.tracing.graph import MARKER, Node, Override, Value
+from keras_fed.backends.tensorflow.tracing.graph import MARKER, Node, Output, Override
 
 _MAX_BYTES = 2**16  # of a client's dense weights; with more, a step on a CPU is bound by arithmetic and gains nothing
 _NEW_VALUE = {
@@ -154,7 +154,7 @@ def _own_convolutions(plan: ModelPlan, nodes: Sequence[Node]) -> list[Node]:
     ]
 
 
-def _without_variables(variables: Mapping[Value, tf.Variable], held: State) -> dict[Node, Override]:
+def _without_variables(variables: Mapping[Output, tf.Variable], held: State) -> dict[Node, Override]:
     """Returns replacements that send the reads and writes of the variables in `held` to that dict."""
 
     def write(kind: str, key: int, value: tf.Tensor) -> list[tf.Tensor]:

@@ -20,7 +20,7 @@ from keras_fed.backends.tensorflow.rewrites.table_rewrite import CompactRows
 from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids
 from keras_fed.backends.tensorflow.sparsity.row_finder import ids_spec
 from keras_fed.backends.tensorflow.tracing import feeds, randomness
-from keras_fed.backends.tensorflow.tracing.graph import Node, Override, Value
+from keras_fed.backends.tensorflow.tracing.graph import Node, Output, Override
 from keras_fed.backends.tensorflow.tracing.trace import Gradient
 
 
@@ -39,7 +39,7 @@ class LocalStep:
         specs: The parts of a batch: the `data`, then the ids of each of the `lookups` as positions in a compact table.
     """
 
-    def __init__(self, plan: ModelPlan, fetches: Sequence[Value], bundles: Bundles, stacked: bool = False) -> None:
+    def __init__(self, plan: ModelPlan, fetches: Sequence[Output], bundles: Bundles, stacked: bool = False) -> None:
         assert plan.step is not None
         self._plan, self._step, self.fetches = plan, plan.step, fetches
         self.bundles, self.tables = bundles, list(bundles)
@@ -181,7 +181,7 @@ class LocalStep:
         for gradient in self._step.updates[marker]:
             by_variable.setdefault(id(self.variables.target(gradient.weight)), []).append(gradient)
 
-        variables, gradients = [], list[Value | Override]()
+        variables, gradients = [], list[Output | Override]()
         for shared in by_variable.values():
             weight = shared[0].weight
             if (rewriter := rewriters.get(id(tf_internals.tf_variable(weight)))) and shared[0].indices is not None:

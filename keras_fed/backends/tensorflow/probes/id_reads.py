@@ -15,7 +15,7 @@ from keras_fed.backends.probes_contract import NO_ROW, IdReads, Vocabulary, made
 from keras_fed.backends.tensorflow import batches, tf_internals
 from keras_fed.backends.tensorflow.sparsity.row_analysis import SEGMENT_READS, SPARSE_MATMUL
 from keras_fed.backends.tensorflow.tracing import control_flow, trace
-from keras_fed.backends.tensorflow.tracing.graph import LOOKUPS, READS, Graph, Node, Override, Value, is_row_gather
+from keras_fed.backends.tensorflow.tracing.graph import LOOKUPS, READS, Graph, Node, Output, Override, is_row_gather
 from keras_fed.data.batches import sample_batches
 from keras_fed.data.batches.signature import Signature
 from keras_fed.plumbing.muting import muted
@@ -46,7 +46,7 @@ class GraphIdReads(IdReads):
         self._columns = dict(zip(self.graph.inputs, (array.column for array in signature.arrays()), strict=False))
         self._stand_ins = {node: override for node in self.graph.nodes if (override := _stand_in(node))}
         self._encoders = [node for node in self.graph.nodes if node.type in _ENCODERS]
-        self.reads: dict[int, list[Value]] = {}
+        self.reads: dict[int, list[Output]] = {}
         self.hidden: set[int] = set()
         self.unused: set[int] = set()
         handles = {id(tensor): value for value, tensor in self.captured.items() if value.users}
@@ -56,7 +56,7 @@ class GraphIdReads(IdReads):
             elif len(weight.shape):
                 self._follow(i, handle, weight.shape[0])
 
-    def _follow(self, position: int, value: Value, rows: int) -> None:
+    def _follow(self, position: int, value: Output, rows: int) -> None:
         """Follows `value`, which has the weight's rows, to the ops that pick rows of it, and notes their ids."""
         for node in value.users:
             found = []
@@ -75,7 +75,7 @@ class GraphIdReads(IdReads):
             for ids in found if "gradient_tape" not in node.name else ():
                 self._add(position, ids)
 
-    def _add(self, position: int, ids: Value) -> None:
+    def _add(self, position: int, ids: Output) -> None:
         while ids.node.type == "Unique" and ids.index == 0:
             ids = ids.node.inputs[0]
         sources = [node for node in self._sources([ids]) if node not in self._stand_ins]
@@ -86,27 +86,27 @@ class GraphIdReads(IdReads):
         elif ids not in self.reads.setdefault(position, []):
             self.reads[position].append(ids)
 
-    def _sources(self, values: Iterable[Value]) -> list[Node]:
+    def _sources(self, values: Iterable[Output]) -> list[Node]:
         return self.graph.needed((value.node for value in values), self._stand_ins)
 
-    def columns(self, values: Iterable[Value]) -> list[str]:
+    def columns(self, values: Iterable[Output]) -> list[str]:
         inputs = (node.outputs[0] for node in self._sources(values) if node.type == "Input")
         return list(dict.fromkeys(self._columns[value] for value in inputs if value in self._columns))
 
-    def lookups(self, values: Iterable[Value]) -> list[Value]:
+    def lookups(self, values: Iterable[Output]) -> list[Output]:
         finds = (node for node in self._sources(values) if node.type == _FIND and node.outputs[0].dtype.is_integer)
         return list(dict.fromkeys(node.inputs[0] for node in finds if node.inputs[0] in self.captured))
 
-    def columns_of(self, lookup: Value) -> list[str]:
+    def columns_of(self, lookup: Output) -> list[str]:
         return self.columns(node.inputs[1] for node in _finds(lookup))
 
-    def gets_one_id(self, lookup: Value) -> bool:
+    def gets_one_id(self, lookup: Output) -> bool:
         """Returns whether the lookup gets one value per example, from one column, and not the words of a text."""
         shapes = [self.signature.specs[name].shape for name in self.columns_of(lookup)]
         sources = self._sources(node.inputs[1] for node in _finds(lookup))
         return shapes in ([()], [(1,)]) and not any(node.type.startswith(_SPLITS) for node in sources)
 
-    def vocabulary(self, lookup: Value) -> Vocabulary:
+    def vocabulary(self, lookup: Output) -> Vocabulary:
         _, keys, default = _finds(lookup)[0].inputs
         exported = tf.raw_ops.LookupTableExportV2(
             table_handle=self.captured[lookup], Tkeys=keys.dtype, Tvalues=default.dtype
@@ -115,16 +115,16 @@ class GraphIdReads(IdReads):
         order = np.argsort(numbers, kind="stable")
         return Vocabulary(words[order], numbers[order])
 
-    def is_table(self, lookup: Value, table: Any) -> bool:
+    def is_table(self, lookup: Output, table: Any) -> bool:
         return table.resource_handle is self.captured[lookup]
 
     def rows(
         self,
-        reads: Sequence[Value],
+        reads: Sequence[Output],
         batch: Mapping[str, np.ndarray],
         *,
-        highest: Mapping[Value, int] | None = None,
-        fixed: Mapping[Value, int] | None = None,
+        highest: Mapping[Output, int] | None = None,
+        fixed: Mapping[Output, int] | None = None,
     ) -> list[np.ndarray | None]:
         overrides = dict(self._stand_ins)
         for change, numbers in (_up_to, highest), (_always, fixed):
@@ -149,7 +149,7 @@ class GraphIdReads(IdReads):
             return [self.rows([ids], batch, highest=highest, fixed=fixed)[0] for ids in reads]
 
 
-def _finds(lookup: Value) -> list[Node]:
+def _finds(lookup: Output) -> list[Node]:
     return [node for node in lookup.users if node.type == _FIND]
 
 
@@ -180,7 +180,7 @@ def _gather_within(listed: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.equal(ids, within), tf.gather(listed, within), tf.constant(NO_ROW, listed.dtype))
 
 
-def _trace_call(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Value, tf.Tensor]]:
+def _trace_call(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Output, tf.Tensor]]:
     def call(*parts: tf.Tensor) -> Any:
         return model(keras.utils.unpack_x_y_sample_weight(batches.assemble(signature, parts))[0], training=False)
 
@@ -190,6 +190,6 @@ def _trace_call(model: keras.Model, signature: Signature) -> tuple[Graph, dict[V
     return graph, dict(zip(graph.inputs[len(specs) :], traced.captured_inputs, strict=True))
 
 
-def _trace_step(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Value, tf.Tensor]]:
+def _trace_step(model: keras.Model, signature: Signature) -> tuple[Graph, dict[Output, tf.Tensor]]:
     step = trace.trace(model, signature, True, lambda _: True)
     return step.graph, step.captured

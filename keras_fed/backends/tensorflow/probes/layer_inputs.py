@@ -15,7 +15,7 @@ from keras_fed import keras_internals
 from keras_fed.backends.common.probes import placeholders
 from keras_fed.backends.common.probes.placeholders import RecordedCall, Recording, Stop
 from keras_fed.backends.tensorflow import batches, tf_internals
-from keras_fed.backends.tensorflow.tracing.graph import Graph, Value
+from keras_fed.backends.tensorflow.tracing.graph import Graph, Output
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import Error
 from keras_fed.keras_internals import preprocessing
@@ -30,9 +30,9 @@ class TracedCall(NamedTuple):
 
     layer: Any
     like: Any  # its input, as a dense, sparse or ragged tensor
-    parts: list[Value]  # the dense tensors that make up the input
-    values: Value  # the one of them that holds the values
-    output: Value | None  # the dense tensor that holds the values of its output
+    parts: list[Output]  # the dense tensors that make up the input
+    values: Output  # the one of them that holds the values
+    output: Output | None  # the dense tensor that holds the values of its output
 
     @property
     def dense_shape(self) -> tuple[int | None, ...]:
@@ -45,8 +45,8 @@ class GraphLayerInputs:
 
     signature: Signature
     graph: Graph
-    captured: dict[Value, tf.Tensor]
-    variables: dict[Value, tf.Variable]
+    captured: dict[Output, tf.Tensor]
+    variables: dict[Output, tf.Variable]
     calls: list[TracedCall]
     hidden: list[Any]
     blocking: list[Any]
@@ -95,7 +95,7 @@ class GraphLayerInputs:
 
         return read
 
-    def _upstream(self, calls: Sequence[TracedCall]) -> set[Value]:
+    def _upstream(self, calls: Sequence[TracedCall]) -> set[Output]:
         parts = [part for call in calls for part in call.parts]
         return {*parts, *(value for node in self.graph.ancestors(parts) for value in node.inputs)}
 

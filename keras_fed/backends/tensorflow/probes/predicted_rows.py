@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Value, is_row_gather
+from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Output, is_row_gather
 
 
 def rows_for_prediction(model: keras.Model, x: Any, table: Any, unknown: Sequence[Any]) -> np.ndarray | None:
@@ -19,7 +19,7 @@ def rows_for_prediction(model: keras.Model, x: Any, table: Any, unknown: Sequenc
     graph = Graph(traced.graph)
     captured = dict(zip(graph.inputs, traced.captured_inputs, strict=True))
 
-    def handles(weights: Sequence[Any]) -> list[Value]:
+    def handles(weights: Sequence[Any]) -> list[Output]:
         wanted = {id(tf_internals.tf_variable(weight).handle) for weight in weights}
         return [value for value, tensor in captured.items() if id(tensor) in wanted]
 
@@ -36,7 +36,7 @@ def rows_for_prediction(model: keras.Model, x: Any, table: Any, unknown: Sequenc
     return rows[(rows >= 0) & (rows < table.shape[0])]  # the prediction itself raises for any others
 
 
-def _uses(value: Value, needed: set[Node]) -> list[tuple[Node, Value]]:
+def _uses(value: Output, needed: set[Node]) -> list[tuple[Node, Output]]:
     """Returns the nodes that take the table, once it has been read and cast, each with the value that it takes."""
     uses = []
     for node in needed.intersection(value.users):

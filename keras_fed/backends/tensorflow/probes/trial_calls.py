@@ -15,7 +15,7 @@ from keras_fed import keras_internals
 from keras_fed.backends.common.probes.trial_calls import LARGE, weight_scale
 from keras_fed.backends.tensorflow import batches
 from keras_fed.backends.tensorflow.tracing import trace
-from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Override, Value, is_row_gather
+from keras_fed.backends.tensorflow.tracing.graph import Graph, Node, Output, Override, is_row_gather
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import Error
 from keras_fed.plumbing.muting import muted
@@ -112,7 +112,7 @@ def _made_up(node: Node) -> Override | None:
     return None
 
 
-def _sizes(value: Value) -> list[int]:
+def _sizes(value: Output) -> list[int]:
     return [size or 0 for size in value.shape or ()]
 
 
@@ -123,7 +123,7 @@ def _rows(shape: tuple[Any, ...], dtype: tf.DType, ids: tf.Tensor) -> tf.Tensor:
     return tf.cast(0.5 + 0.4 * tf.cos((column + 1) * ids + 2 * column), dtype)
 
 
-def _weight(like: Value) -> Callable[[], tf.Tensor]:
+def _weight(like: Output) -> Callable[[], tf.Tensor]:
     """Returns a function that makes up a weight: positive, so that no ReLU hides it, and too small to saturate."""
     shape = _sizes(like)
     scale = weight_scale(shape)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_fed.backends.tensorflow.sparsity import row_analysis
 from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids, RowSpace
-from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Override, Value, is_row_gather
+from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Output, Override, is_row_gather
 
 
 class CompactRows:
@@ -27,7 +27,7 @@ class CompactRows:
     ) -> None:
         self._graph, self._space, self._count, self._local = graph, space, count, local
 
-    def overrides(self, handles: Mapping[Value, Any]) -> dict[Node, Override]:
+    def overrides(self, handles: Mapping[Output, Any]) -> dict[Node, Override]:
         """Returns a replacement for each node that depends on the table's size. `handles` maps handles to weights."""
         space = self._space
         found = {node: self._lookup(node, ids) for node, ids in space.lookups.items()}
@@ -55,7 +55,7 @@ class CompactRows:
                     )
         return found
 
-    def ids(self, value: Value) -> Override:
+    def ids(self, value: Output) -> Override:
         """Returns ids as positions in the compact table. `RowSpace.is_read` must hold for them."""
         looked_up = self._space.lookups.values()
         if Ids(value) in looked_up:
@@ -96,7 +96,7 @@ class CompactRows:
         reads = tf.math.unsorted_segment_sum(tf.ones_like(ids), ids, self._count())
         return tf.where(tf.reshape(reads > 0, [-1, *[1] * (rows.shape.rank - 1)]), rows, tf.zeros((), rows.dtype))
 
-    def _fill(self, value: Value, number: tf.Tensor) -> tf.Tensor:
+    def _fill(self, value: Output, number: tf.Tensor) -> tf.Tensor:
         return tf.fill(self.shape_like(value.shape), tf.reshape(number, []))
 
     def shape_like(self, shape: Any) -> tf.Tensor:

@@ -12,7 +12,7 @@ from keras_fed import keras_internals
 from keras_fed.backends.common.sparsity import IdOrigin, OpName, RowUses, UnreadGradient, UnreadRows, sort_sums
 from keras_fed.backends.tensorflow.sparsity import drawn_ids, row_analysis
 from keras_fed.backends.tensorflow.sparsity.row_analysis import Ids, RowSpace
-from keras_fed.backends.tensorflow.tracing.graph import Node, Value, is_row_gather
+from keras_fed.backends.tensorflow.tracing.graph import Node, Output, is_row_gather
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
 
 
@@ -99,7 +99,7 @@ class GraphAnalysis:
             variables = (step.variables.get(node.outputs[0]) for node in nodes if node.type == "Input")
             return any(variable is not None and variable.dtype.is_floating for variable in variables)
 
-        parts: dict[str, list[Value]] = {}
+        parts: dict[str, list[Output]] = {}
         for value, name in step.batch.items():
             parts.setdefault(name, []).append(value)
         values = {found[1].node: name for name, found in parts.items() if len(found) == 3}  # indices, values and shape

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from keras_fed.backends.tensorflow.tracing.graph import Node, Value
+from keras_fed.backends.tensorflow.tracing.graph import Node, Output
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
 
 _ELEMENTWISE = {
@@ -13,8 +13,8 @@ _ELEMENTWISE = {
 }
 
 
-def is_per_example(step: TracedStep, values: Sequence[Value]) -> bool:
-    batched: set[Value] = set()
+def is_per_example(step: TracedStep, values: Sequence[Output]) -> bool:
+    batched: set[Output] = set()
     for node in step.graph.ancestors(values):
         if node.outputs[0] in step.batch or batched.intersection(node.inputs):
             if not all(map(_has_batch_axis, node.outputs)) or not (node.type == "Input" or _keeps_apart(node, batched)):
@@ -25,11 +25,11 @@ def is_per_example(step: TracedStep, values: Sequence[Value]) -> bool:
     return batched.issuperset(values) and all(list(step.batch.values()).count(name) == 1 for name in columns)
 
 
-def _has_batch_axis(value: Value) -> bool:
+def _has_batch_axis(value: Output) -> bool:
     return bool(value.shape) and value.shape is not None and value.shape[0] is None and None not in value.shape[1:]
 
 
-def _keeps_apart(node: Node, batched: set[Value]) -> bool:
+def _keeps_apart(node: Node, batched: set[Output]) -> bool:
     result = node.outputs[0].shape or ()
     if node.type in _ELEMENTWISE:
         return all(

@@ -11,13 +11,13 @@ from collections.abc import Iterable
 from keras_fed import keras_internals
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.tracing import stateless_ops
-from keras_fed.backends.tensorflow.tracing.graph import Node, Value
+from keras_fed.backends.tensorflow.tracing.graph import Node, Output
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
 
 _RANDOM_WORDS = ("Random", "Sampler", "Multinomial", "TruncatedNormal")
 
 
-def sources(step: TracedStep, values: Iterable[Value]) -> list[Node]:
+def sources(step: TracedStep, values: Iterable[Output]) -> list[Node]:
     """Returns the nodes that these values depend on, in this step or, through a seed generator, in earlier ones."""
     roots = {value.node for value in values}
     while True:
@@ -33,7 +33,7 @@ def advances(step: TracedStep, nodes: Iterable[Node]) -> list[Node]:
     return [user for handle in handles for user in handle.users if user.writes(handle)]
 
 
-def is_seed_state(step: TracedStep, value: Value) -> bool:
+def is_seed_state(step: TracedStep, value: Output) -> bool:
     return value in step.variables and keras_internals.is_seed_state(step.variables[value])
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from keras_fed.backends.common.sparsity import Unread, UnreadForm
 from keras_fed.backends.tensorflow import tf_internals
-from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Value, is_row_gather
+from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Output, is_row_gather
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
 
 SEGMENT_READS = {f"SparseSegment{how}{n}" for how in ("Sum", "Mean", "SqrtN") for n in ("", "WithNumSegments")}
@@ -30,7 +30,7 @@ KEEP_IDS = {"Reshape": 0, "Cast": 0, "Unique": 0} | {f"{name}V2": 1 for name in 
 class Ids(NamedTuple):
     """A tensor of row numbers: all of `value`, or the column numbers among the indices of a sparse matrix."""
 
-    value: Value
+    value: Output
     of_sparse_matrix: bool = False
 
 
@@ -39,7 +39,7 @@ class RowSpace:
     """Weights that are read by the same row numbers (several under LoRA), and the tensors that share their rows."""
 
     weights: list[Any] = dataclasses.field(default_factory=list)
-    members: dict[Value, Unread] = dataclasses.field(default_factory=dict)
+    members: dict[Output, Unread] = dataclasses.field(default_factory=dict)
     lookups: dict[Node, Ids] = dataclasses.field(default_factory=dict)
     scatters: dict[Node, Ids] = dataclasses.field(default_factory=dict)
     totals: list[Node] = dataclasses.field(default_factory=list)
@@ -49,7 +49,7 @@ class RowSpace:
     def ids(self) -> list[Ids]:
         return list(dict.fromkeys(self.lookups.values()))
 
-    def may_not_be_finite(self) -> list[Value]:
+    def may_not_be_finite(self) -> list[Output]:
         """Returns the members in which a row that is no row of the table can turn infinite or NaN, and pass that on.
 
         A compact table has rows of zeros as padding, and may have one as large as all unread rows together. The
@@ -61,7 +61,7 @@ class RowSpace:
             if self._can_overflow(value) and not (value.users and all(node in self.lookups for node in value.users))
         ]
 
-    def _can_overflow(self, value: Value) -> bool:
+    def _can_overflow(self, value: Output) -> bool:
         node, form = value.node, self.members[value].form
         rows = [v for v in node.inputs if v in self.members and self.members[v].form is not UnreadForm.UNIFORM]
         if node.type == "RealDiv":
@@ -85,7 +85,7 @@ class RowSpace:
         return source is not None and ids.value.index == source and self.is_read(Ids(node.inputs[source]))
 
 
-def sparse_columns(value: Value) -> Ids | None:
+def sparse_columns(value: Output) -> Ids | None:
     """Recognises `indices[:, -1]`, by which the gradient of a sparse matrix product looks rows up."""
     node = value.node
     if node.type != "StridedSlice" or node.inputs[0].shape is None or node.inputs[0].shape[1:] != (2,):
@@ -105,8 +105,8 @@ class _Search:
         self.step, self.rows = step, rows
         self.weights = {step.handle(weight): weight for weight in weights}
         self.space = RowSpace()
-        self.found: set[Value] = set()
-        self.queue: list[Value] = []
+        self.found: set[Output] = set()
+        self.queue: list[Output] = []
 
     def run(self, weight: Any) -> RowSpace:
         self.add_weight(weight)
@@ -121,7 +121,7 @@ class _Search:
         space.whole_uses += [node for node in self.contractions() if not self.is_contraction_with_zero(node)]
         return space
 
-    def add(self, *values: Value) -> None:
+    def add(self, *values: Output) -> None:
         self.queue += [value for value in dict.fromkeys(values) if value not in self.found]
         self.found.update(values)
 
@@ -139,7 +139,7 @@ class _Search:
                 self.space.whole_uses.append(node)
         self.add(*(gradient.values for gradient in self.step.gradients(weight) if gradient.indices is None))
 
-    def look_at_source(self, value: Value) -> None:
+    def look_at_source(self, value: Output) -> None:
         node = value.node
         operands = self.row_operands(node)
         if node.type == "ReadVariableOp" and node.inputs[0] in self.weights:
@@ -153,7 +153,7 @@ class _Search:
         elif not _is_uniform(node):
             self.space.opaque.append(node)
 
-    def look_at_use(self, node: Node, value: Value) -> None:
+    def look_at_use(self, node: Node, value: Output) -> None:
         first = value is node.inputs[0] and value not in node.inputs[1:]
         if value in self.row_operands(node):
             self.add(node.outputs[0])
@@ -172,7 +172,7 @@ class _Search:
         elif node.type != MARKER or not self.is_own_gradient(node, value):
             self.space.whole_uses.append(node)
 
-    def is_own_gradient(self, marker: Node, value: Value) -> bool:
+    def is_own_gradient(self, marker: Node, value: Output) -> bool:
         takers = [gradient for gradient in self.step.updates[marker] if gradient.values is value]
         return all(g.indices is None and any(g.weight is w for w in self.space.weights) for g in takers)
 
@@ -183,7 +183,7 @@ class _Search:
         forms = [self.space.members.get(value) for value in node.inputs]
         return None not in forms and Unread(UnreadForm.ZERO) in forms
 
-    def row_operands(self, node: Node) -> list[Value]:
+    def row_operands(self, node: Node) -> list[Output]:
         """Returns the inputs whose rows the node treats one by one. There are none if it mixes rows."""
         shape = node.outputs[0].shape if node.outputs else None
         if not shape or shape[0] not in (self.rows, None):
@@ -232,7 +232,7 @@ def _any(node: Node, *flags: str) -> bool:
     return any(map(node.attr, flags))
 
 
-def _is_scalar(value: Value) -> bool:
+def _is_scalar(value: Output) -> bool:
     return value.shape is not None and all(size == 1 for size in value.shape)
 
 
@@ -244,7 +244,7 @@ def _is_contraction(node: Node) -> bool:
     return node.type == "MatMul" and node.attr("transpose_a") and not node.attr("transpose_b")
 
 
-def looks_up_inside(node: Node, handle: Value) -> bool:
+def looks_up_inside(node: Node, handle: Output) -> bool:
     """Whether a loop or branch that is handed the weight does nothing with it but look rows up."""
     if node.op is None or not node.type.endswith(("While", "If")):
         return False

@@ -25,7 +25,7 @@ Shape = tuple[int | None, ...] | None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Value:
+class Output:
     """One output of a node."""
 
     node: Node
@@ -40,7 +40,7 @@ class Value:
     def is_static(self) -> bool:
         return self.shape is not None and None not in self.shape
 
-    def pass_users_to(self, other: Value) -> None:
+    def pass_users_to(self, other: Output) -> None:
         for node in self.users:
             node.inputs = [other if value is self else value for value in node.inputs]
         other.users, self.users = list(dict.fromkeys([*other.users, *self.users])), []
@@ -51,12 +51,12 @@ class Node:
     """An op of the trace, or something simpler that stands for one."""
 
     type: str
-    inputs: list[Value]
+    inputs: list[Output]
     op: tf.Operation | None = None
     build: Callable[..., Any] | None = None  # for nodes that stand for no op of the trace
     value: np.ndarray | None = None  # set for a small constant
     measures: Shape = None  # for a node that returns a shape: what is known of that shape
-    outputs: list[Value] = dataclasses.field(default_factory=list)
+    outputs: list[Output] = dataclasses.field(default_factory=list)
 
     def attr(self, name: str) -> Any:
         assert self.op is not None
@@ -74,7 +74,7 @@ class Node:
     def has_effect(self) -> bool:
         return self.stateful and self.type not in READS | LOOKUPS | _PLAIN_DRAWS
 
-    def writes(self, handle: Value) -> bool:
+    def writes(self, handle: Output) -> bool:
         if not self.has_effect:
             return False
         assert self.op is not None
@@ -85,11 +85,11 @@ class Node:
 class Override(NamedTuple):
     """A replacement for a node: `build` gets the tensors of `inputs`, and returns the node's outputs."""
 
-    inputs: Sequence[Value]
+    inputs: Sequence[Output]
     build: Callable[..., Any]
 
     @classmethod
-    def call(cls, function: Callable[..., Any], *arguments: Value | Override) -> Override:
+    def call(cls, function: Callable[..., Any], *arguments: Output | Override) -> Override:
         """Returns an override that applies `function` to values of the graph and to the results of other overrides."""
         parts = [a if isinstance(a, Override) else cls([a], lambda tensor: tensor) for a in arguments]
 
@@ -139,16 +139,16 @@ class Graph:
                     stack.append(value.node)
         return [node for node in self.nodes if node in seen]
 
-    def ancestors(self, values: Iterable[Value]) -> list[Node]:
+    def ancestors(self, values: Iterable[Output]) -> list[Node]:
         return self.needed(value.node for value in values)
 
     def emit(
         self,
-        feeds: Mapping[Value, Any],
-        fetches: Sequence[Value],
+        feeds: Mapping[Output, Any],
+        fetches: Sequence[Output],
         effects: Sequence[Node] = (),
         overrides: Mapping[Node, Override] | None = None,
-        resized: Collection[Value] = (),
+        resized: Collection[Output] = (),
     ) -> list[tf.Tensor]:
         """Writes what the fetches and effects need into the function that is being traced.
 
@@ -170,12 +170,12 @@ class Graph:
                 made[value] = tensor
         return [made[value] for value in fetches]
 
-    def _add(self, node: Node, like: Sequence[Any]) -> list[Value]:
-        node.outputs = [Value(node, i, t.dtype, _shape(t.shape)) for i, t in enumerate(like)]
+    def _add(self, node: Node, like: Sequence[Any]) -> list[Output]:
+        node.outputs = [Output(node, i, t.dtype, _shape(t.shape)) for i, t in enumerate(like)]
         self.nodes.append(node)
         return node.outputs
 
-    def _inline(self, function: Any, arguments: Sequence[Value]) -> list[Value]:
+    def _inline(self, function: Any, arguments: Sequence[Output]) -> list[Output]:
         values = {tensor.name: value for tensor, value in zip(function.inputs, arguments, strict=True)}
         for op in _program_order(function):
             if op.outputs and op.outputs[0].name in values:
@@ -187,7 +187,7 @@ class Graph:
                 values[tensor.name] = value
         return [values[tensor.name] for tensor in function.outputs]
 
-    def _translate(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+    def _translate(self, op: tf.Operation, inputs: list[Output]) -> list[Output]:
         if op.type == "IdentityN" and MARKER in op.name:
             return self._add(Node(MARKER, inputs, op), op.outputs)
         if op.type in _COPIES:
@@ -210,12 +210,12 @@ class Graph:
             inputs = [self._shape_of(_earliest_as_long(inputs[0].node.inputs[0]), inputs[0].dtype), *inputs[1:]]
         return self._add(Node(op.type, inputs, op), op.outputs)
 
-    def _constant(self, value: Any, dtype: tf.DType) -> Value:
+    def _constant(self, value: Any, dtype: tf.DType) -> Output:
         array = np.array(value, dtype.as_numpy_dtype)
         node = Node("Const", [], build=lambda: tf.constant(array), value=array)
         return self._add(node, [tf.TensorSpec(array.shape, dtype)])[0]
 
-    def _shape_of(self, value: Value, dtype: tf.DType) -> Value:
+    def _shape_of(self, value: Output, dtype: tf.DType) -> Output:
         """Takes a shape from the earliest tensor that has it, so that it does not seem to depend on a weight."""
         if value.is_static():
             return self._constant(value.shape, dtype)
@@ -242,7 +242,7 @@ def is_row_gather(node: Node) -> bool:
     return axis is not None and (axis == 0 or (shape is not None and axis == -len(shape)))
 
 
-def _same_shape(value: Value) -> Value | None:
+def _same_shape(value: Output) -> Output | None:
     """Returns an input of the value's node that is known to have the same shape, or None."""
     node = value.node
     if node.type in _KEEP_SHAPE or (node.type in _BROADCAST and node.inputs[1].shape == ()):
@@ -250,7 +250,7 @@ def _same_shape(value: Value) -> Value | None:
     return None
 
 
-def _earliest_as_long(value: Value) -> Value:
+def _earliest_as_long(value: Output) -> Output:
     """Returns the earliest tensor that is known to have the same first dimension, which is mostly the batch size."""
     node, rank = value.node, len(value.shape or ())
     if node.type in ("Mean", "Sum", "Max", "ConcatV2"):
@@ -266,13 +266,13 @@ def _earliest_as_long(value: Value) -> Value:
     return _earliest_as_long(node.inputs[0]) if keeps else value
 
 
-def _dimension(op: tf.Operation, inputs: list[Value]) -> int | None:
+def _dimension(op: tf.Operation, inputs: list[Output]) -> int | None:
     """Returns `i` if the slice is `x[i]` with a constant `i`, and otherwise None."""
     begin = inputs[1].constant()
     return None if begin is None or begin.shape != (1,) or op.get_attr("shrink_axis_mask") != 1 else int(begin[0])
 
 
-def _known_dimension(op: tf.Operation, inputs: list[Value]) -> int | None:
+def _known_dimension(op: tf.Operation, inputs: list[Output]) -> int | None:
     """Returns the value of `tf.shape(x)[i]` where that dimension is static."""
     shape, dimension = inputs[0].node.measures, _dimension(op, inputs)
     return None if shape is None or dimension is None else shape[dimension]

@@ -12,7 +12,7 @@ from keras_fed import keras_internals
 from keras_fed.backends.common import metrics
 from keras_fed.backends.tensorflow import tf_internals
 from keras_fed.backends.tensorflow.tracing import replicas
-from keras_fed.backends.tensorflow.tracing.graph import Value
+from keras_fed.backends.tensorflow.tracing.graph import Output
 from keras_fed.backends.tensorflow.tracing.trace import TracedStep
 from keras_fed.errors import ModelError
 
@@ -26,7 +26,7 @@ class GraphMetricState(metrics.MetricState):
         return tf.concat([tf.zeros([0], tf.float64), *(tf.reshape(piece, [-1]) for piece in (*added, *sums))], 0)
 
 
-def of_step(model: keras.Model, step: TracedStep) -> tuple[GraphMetricState, list[Value]]:
+def of_step(model: keras.Model, step: TracedStep) -> tuple[GraphMetricState, list[Output]]:
     """Returns the metric state of a traced step, and the plain numbers that it returns."""
     summed = [v for v in step.variables.values() if v.synchronization is tf.VariableSynchronization.ON_READ]
     weights = {id(tf_internals.tf_variable(weight)) for weight in keras_internals.weights(model)}
@@ -35,7 +35,7 @@ def of_step(model: keras.Model, step: TracedStep) -> tuple[GraphMetricState, lis
     variables = [v for v in map(tf_internals.tf_variable, candidates) if id(v) not in weights]
     handles = set(map(step.handle, variables))
 
-    def is_result(value: Value) -> bool:
+    def is_result(value: Output) -> bool:
         inputs = {node.outputs[0] for node in step.graph.ancestors([value]) if node.type == "Input"}
         varying = {source for source in inputs if source in step.batch or source in step.variables}
         return bool(varying) and varying <= handles

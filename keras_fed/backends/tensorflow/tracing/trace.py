@@ -18,7 +18,7 @@ from keras_fed.backends.tensorflow import devices, tf_internals
 from keras_fed.backends.tensorflow.batches import assemble, tensor_specs
 from keras_fed.backends.tensorflow.rewrites import recurrent_layers
 from keras_fed.backends.tensorflow.tracing import control_flow, randomness
-from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Value
+from keras_fed.backends.tensorflow.tracing.graph import MARKER, Graph, Node, Output
 from keras_fed.data.batches.signature import Signature
 from keras_fed.plumbing.muting import muted
 
@@ -27,8 +27,8 @@ class Gradient(NamedTuple):
     """What a step hands its optimizer for one weight."""
 
     weight: Any
-    values: Value
-    indices: Value | None  # set if the gradient is `tf.IndexedSlices`
+    values: Output
+    indices: Output | None  # set if the gradient is `tf.IndexedSlices`
 
 
 @dataclasses.dataclass
@@ -36,14 +36,14 @@ class TracedStep:
     """One step on one batch, as a graph."""
 
     graph: Graph
-    batch: dict[Value, str]  # the parts of the batch, with the name of the column of each
-    captured: dict[Value, tf.Tensor]
-    variables: dict[Value, tf.Variable]  # by handle
+    batch: dict[Output, str]  # the parts of the batch, with the name of the column of each
+    captured: dict[Output, tf.Tensor]
+    variables: dict[Output, tf.Variable]  # by handle
     updates: dict[Node, list[Gradient]]  # by marker
-    logs: dict[str, Value]
+    logs: dict[str, Output]
     optimizer: FreshOptimizer | None  # what the step saw as `model.optimizer`
 
-    def handle(self, variable: Any) -> Value | None:
+    def handle(self, variable: Any) -> Output | None:
         """Returns the input through which the step uses a variable, or None if it does not use it."""
         return self._handles.get(id(tf_internals.tf_variable(variable)))
 

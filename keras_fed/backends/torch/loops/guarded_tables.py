@@ -17,7 +17,7 @@ import torch
 
 from keras_fed import keras_internals
 from keras_fed.backends.common.flow.analysis import FlowAnalysis
-from keras_fed.backends.common.flow.graph import Graph, Op, Role, Value
+from keras_fed.backends.common.flow.graph import FlowGraph, Op, Role, Value
 from keras_fed.backends.common.flow.rows import operands_along
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.torch.loops.client_rows import ClientRows
@@ -31,7 +31,7 @@ class _Held:
     """What a `_Compact` holds.
 
     Attributes:
-        axis: The one with the rows. None for the gradient of a lookup or a sum, which is whole and only names its table.
+        axis: That of the rows. None for the gradient of a lookup or a sum, which is whole and only names its table.
         is_shared: Whether other tensors view its memory, which a write would not reach.
     """
 
@@ -105,7 +105,7 @@ class GuardedTables:
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         """Returns the scope of one step. It raises if whole tables might have given another result."""
-        self._graph, self._failure = Graph(), list[ModelError]()
+        self._graph, self._failure = FlowGraph(), list[ModelError]()
         self._tensors: dict[Value, torch.Tensor] = {}  # compact for the values in `_axes`
         self._axes: dict[Value, int] = {}
         self._plain: dict[int, tuple[torch.Tensor, Value]] = {}

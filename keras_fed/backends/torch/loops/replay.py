@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from keras_fed.backends.common.flow.graph import Graph, Op, Role, Value
+from keras_fed.backends.common.flow.graph import FlowGraph, Op, Role, Value
 from keras_fed.backends.common.flow.rows import RowFlow
 from keras_fed.backends.torch.loops.client_rows import ClientRows
 from keras_fed.backends.torch.tracing import feeds
@@ -38,7 +38,7 @@ class Replay:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: FlowGraph,
         signature: Signature,
         tensors: Mapping[Value, torch.Tensor],
         spaces: Mapping[ClientRows, RowFlow],

@@ -26,7 +26,7 @@ from keras_fed.backends.common.sparsity import IdOrigin, RowUses
 from keras_fed.backends.common.tracing import HiddenUpdate, Untraceable, is_out_of_memory, users_code
 from keras_fed.backends.config import Config
 from keras_fed.backends.torch.tracing.feeds import has_fixed_shapes, made_up
-from keras_fed.backends.torch.tracing.trace import StepRecording, StepRecorder
+from keras_fed.backends.torch.tracing.trace import StepRecorder, StepRecording
 from keras_fed.data.batches.signature import Signature
 from keras_fed.errors import gist
 from keras_fed.keras_internals.preprocessing import local_moments

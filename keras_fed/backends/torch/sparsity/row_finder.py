@@ -11,7 +11,7 @@ import torch
 from keras_fed import keras_internals
 from keras_fed.backends.common.batches import check_range
 from keras_fed.backends.common.flow import rows
-from keras_fed.backends.common.flow.graph import Graph, Role, Value, run_ops
+from keras_fed.backends.common.flow.graph import FlowGraph, Role, Value, run_ops
 from keras_fed.backends.common.loops import randomness
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.row_finder import EXACT_UP_TO, FoundIds, RowFinder
@@ -36,7 +36,7 @@ class RecordedRowFinder(RowFinder):
 
     def __init__(self, plan: ModelPlan, columns: Sequence[str]) -> None:
         super().__init__(plan, columns)
-        graph: Graph = plan.analysis.graph  # type: ignore[union-attr]
+        graph: FlowGraph = plan.analysis.graph  # type: ignore[union-attr]
         self._tracer: StepRecorder = plan.step.tracer
         self._weights = [weight.variable for weight in plan.weights]
         self.lookups = {table: [(table, "int64")] for table in self.tables}
@@ -52,7 +52,7 @@ class RecordedRowFinder(RowFinder):
     def _columns_behind(self, key: Key) -> list[str]:
         return key[0].id_columns
 
-    def _wanted(self, graph: Graph) -> list[tuple[Key, Value]]:
+    def _wanted(self, graph: FlowGraph) -> list[tuple[Key, Value]]:
         wanted = []
         for table in self.tables:
             ids = rows.follow(graph, table.weights[0], self._weights).ids()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from keras_fed.backends.common.flow import graph as flow
-from keras_fed.backends.common.flow.graph import Axes, Graph, Op, Role, Value
+from keras_fed.backends.common.flow.graph import Axes, FlowGraph, Op, Role, Value
 
 RESIZABLE = "its `run` takes another `shape`"  # the `Op.params` of such an op
 _FILLS = {"zeros": 0, "zero": 0, "empty": 0, "empty_strided": 0, "ones": 1, "full": None, "fill": None}
@@ -125,7 +125,7 @@ class AtenCall:
         """Returns the tensors that the call has made or changed."""
         return _outputs(result, self.written)
 
-    def restate(self, graph: Graph, inputs: list[Value], outputs: Sequence[torch.Tensor]) -> list[Value]:
+    def restate(self, graph: FlowGraph, inputs: list[Value], outputs: Sequence[torch.Tensor]) -> list[Value]:
         """Adds the call to a graph, given the values of its `tensors`. Returns the values of its `outputs`."""
         forms = [TensorForm.of(tensor) for tensor in outputs]
 
@@ -278,7 +278,7 @@ def _bound(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Cal
     return call
 
 
-def _from_start(graph: Graph, ids: Value, rows: int) -> Value:
+def _from_start(graph: FlowGraph, ids: Value, rows: int) -> Value:
     """Returns the ids with the negative ones counted from the end, as indexing does. A gradient gets the same value."""
     known = next((op for op in ids.users if op.params == ("from the end", rows)), None)
     if known is not None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from keras_fed import keras_internals
-from keras_fed.backends.common.flow.graph import Graph, Value
+from keras_fed.backends.common.flow.graph import FlowGraph, Value
 from keras_fed.backends.torch import variables
 from keras_fed.data.batches.signature import Signature
 
@@ -21,7 +21,9 @@ def by_column(signature: Signature, batch: Any) -> dict[str, torch.Tensor]:
     return {name: part for name, part in zip(names, parts, strict=True) if isinstance(part, torch.Tensor)}
 
 
-def feeder(signature: Signature, graph: Graph, inputs: Sequence[Value], device: torch.device) -> Callable[..., list]:
+def feeder(
+    signature: Signature, graph: FlowGraph, inputs: Sequence[Value], device: torch.device
+) -> Callable[..., list]:
     """Returns a function from the arrays of a batch to these inputs of the graph, which may share their memory."""
     columns = [array.column for array in signature.arrays()]
     forms = [(columns.index(graph.batch[v]), v.shape, getattr(torch, v.dtype)) for v in inputs]

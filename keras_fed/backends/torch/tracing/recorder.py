@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_fed import backends, keras_internals
-from keras_fed.backends.common.flow.graph import Graph, Op, Role, Value
+from keras_fed.backends.common.flow.graph import FlowGraph, Op, Role, Value
 from keras_fed.backends.torch.tracing.aten import AtenCall, TensorForm, constant, tensors_in
 from keras_fed.plumbing import interrupts
 
@@ -41,7 +41,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, variables: Sequence[Any]) -> None:
         super().__init__()
-        self.graph, self.is_whole = Graph(), True
+        self.graph, self.is_whole = FlowGraph(), True
         self.reads: list[Op] = []
         self.branches: list[Op] = []
         self.drawn: dict[Value, torch.Tensor] = {}

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from keras_fed import keras_internals
-from keras_fed.backends.common.flow.graph import Graph, Op, Role, Value
+from keras_fed.backends.common.flow.graph import FlowGraph, Op, Role, Value
 from keras_fed.backends.common.loops import randomness
 from keras_fed.backends.common.optimizers import FreshOptimizer, rates_of_copies
 from keras_fed.backends.common.tracing import HiddenUpdate, flat_logs
@@ -37,7 +37,7 @@ class StepRecording:
         random_state: Where the generators stood afterwards, if it was said where they should start.
     """
 
-    graph: Graph
+    graph: FlowGraph
     recorder: Recorder
     given: dict[Value, torch.Tensor]
     logs: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -84,7 +84,7 @@ def test_a_step_that_uses_a_table_whole_for_some_sizes_only_is_refused():
 
 def test_batches_of_all_sizes_and_lengths_share_one_trace(monkeypatch):
     """The labels have to be as long as the inputs, though the signature leaves both lengths open."""
-    monkeypatch.setattr(trace.TracedStep, "for_shapes", lambda *_: pytest.fail("a batch got a trace of its own"))
+    monkeypatch.setattr(trace.JaxprStep, "for_shapes", lambda *_: pytest.fail("a batch got a trace of its own"))
     ids = keras.Input((None,), dtype="int32")
     model = compiled(keras.Model(ids, keras.layers.Dense(1)(keras.layers.Embedding(*TABLE)(ids))))
     clients = [(x, x[..., None] / 9.0) for n in (2, 3, 5) for x, _ in id_clients((n + 4,), n)]
