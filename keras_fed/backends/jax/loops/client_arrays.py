@@ -16,6 +16,7 @@ from keras_fed.backends.common.loops import randomness
 from keras_fed.backends.common.metrics import MetricState
 from keras_fed.backends.contract import CompactTable, LoopResults, difference
 from keras_fed.backends.jax import accelerators, variables
+from keras_fed.backends.jax.loops import id_checks
 from keras_fed.backends.jax.loops.client_function import CallForm, CallInputs, CallOutputs, PerClient
 from keras_fed.backends.jax.loops.feed import Feed, gather, joined_spans, padded
 from keras_fed.backends.jax.loops.local_training import LocalTraining
@@ -49,6 +50,7 @@ class ClientArrays:
     ) -> None:
         self._training, self._start, self._tables, plan = training, start(replica), tables, training.plan
         self._keys, count, self.is_summed = list(plan.payloads), len(batches.group), factors is not None
+        self._group = batches.group
         self.put = functools.partial(accelerators.put, replica=replica)
         self._starts = np.array([table.starts for table in tables], np.int64).reshape(-1, count + 1).T
         self.rows, self.pending = np.diff(self._starts, axis=0), np.ones(count, bool)
@@ -107,7 +109,11 @@ class ClientArrays:
     def take(self, members: np.ndarray, outputs: CallOutputs) -> None:
         """Stores the members' results."""
         training, self.running = self._training, jax.block_until_ready(outputs.running)
-        changes, metrics, payloads, retry = jax.tree.map(lambda a: np.asarray(a)[: len(members)], outputs.clients)
+        changes, metrics, payloads, retry, notes = jax.tree.map(
+            lambda a: np.asarray(a)[: len(members)], outputs.clients
+        )
+        if notes is not None:
+            id_checks.check(training.plan, training.unchecked, [self._group[m].client for m in members], notes)
         for i, change in changes.items():
             if "float" not in keras_internals.dtype_of(training.variables[i]).name:
                 before = self._clients.values[i][members] if i in training.local else np.asarray(self._start[0][i])

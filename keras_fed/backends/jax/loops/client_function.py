@@ -21,8 +21,9 @@ from jax.interpreters import partial_eval
 
 from keras_fed.backends.common.device import sums
 from keras_fed.backends.jax import accelerators
+from keras_fed.backends.jax.loops.id_checks import CheckingRun
 from keras_fed.backends.jax.loops.local_training import BatchStep, ClientValues, LocalTraining, Values
-from keras_fed.backends.jax.loops.padded_run import CannotPad, PaddedRun, rooms_of
+from keras_fed.backends.jax.loops.padded_run import CannotPad, rooms_of
 from keras_fed.backends.jax.rewrites.cpu_kernels import CPU_KERNELS
 from keras_fed.core.update import Key
 from keras_fed.errors import gist
@@ -83,7 +84,7 @@ class CallOutputs(NamedTuple):
     """What a call returns."""
 
     rows: Values  # for each sparse weight that changes: its rows, or their changes unless it changes by batch
-    clients: Any  # with an entry per client: dense changes, metrics, payloads, and the pair from `loss_scale.retry`
+    clients: Any  # with an entry per client: dense changes, metrics, payloads, `loss_scale.retry`'s pair, `id_notes`
     running: list[Any]  # as for `sums.with_stack`
 
 
@@ -206,7 +207,13 @@ class ClientFunction:
         def of_client(own: PerClient, state: ClientValues) -> Any:
             changes, sent, retry = self._training.end(state, *self._received(given, own), given.round)
             metrics = [state.values[i] for i in self._training.metrics]
-            return changes, metrics, {self._keys.index(key): value for key, value in sent.items()}, retry
+            return (
+                changes,
+                metrics,
+                {self._keys.index(key): value for key, value in sent.items()},
+                retry,
+                state.id_notes,
+            )
 
         return self._each(of_client)(client, state)
 
@@ -223,7 +230,7 @@ class ClientFunction:
     ) -> CallOutputs:
         """Returns the outputs with the results of one more stack."""
         depth, running = self._form.depth, outputs.running
-        changes, metrics, payloads, retry = self._results(given, client, state)
+        changes, metrics, payloads, retry, notes = self._results(given, client, state)
         rows = {i: _written(held, self._places(client, i), changes.pop(i)) for i, held in outputs.rows.items()}
         if self._form.summed:
             counts = (number * depth + jnp.arange(depth) < given.count) & ~(retry[0] if retry else np.False_)
@@ -236,7 +243,9 @@ class ClientFunction:
             own = own.reshape(depth, *held.shape[1:])
             return lax.dynamic_update_slice_in_dim(held, own, jnp.uint32(number * depth), 0)
 
-        return CallOutputs(rows, jax.tree.map(put, outputs.clients, (changes, metrics, payloads, retry)), running)
+        return CallOutputs(
+            rows, jax.tree.map(put, outputs.clients, (changes, metrics, payloads, retry, notes)), running
+        )
 
     def _no_numbers(self) -> list[Any]:
         assert self._form.shapes is not None
@@ -279,11 +288,11 @@ class ClientFunction:
 
         return lax.fori_loop(0, count.max(), turn, carried)
 
-    def _padded_run(self, line: Any) -> PaddedRun:
+    def _padded_run(self, line: Any) -> CheckingRun:
         assert self._form.shapes is not None
         rooms = dict(self._form.shapes.rooms)
         sizes = {symbol: line[2 + k] for k, symbol in enumerate(rooms)}
-        return PaddedRun(rooms, sizes, self._kernels, _STACK if self._lead else None)
+        return CheckingRun(rooms, sizes, self._kernels, _STACK if self._lead else None)
 
     def _cut(self, tape: Tape, line: Any, spans: Any, is_on: Any) -> tuple[list[Any], list[Any]]:
         """Returns a batch's parts, still flat, and the places of the rows that it reads of the by-batch tables."""
@@ -302,6 +311,7 @@ class ClientFunction:
         run, fixed = self._padded_run(line), {i: value for i, value in given.start.items() if i not in state.values}
         others = state, fixed, line[0].astype(np.float32), given.round
         jaxpr, structure = self._traced_step = self._traced_step or self._trace(others)
+        run.shapes, run.notes = self._training.unchecked, state.id_notes
         try:
             parts = [
                 run.zeroed(run.reshaped(part.astype(spec.dtype), [math.prod(spec.shape)], spec.shape), spec.shape)
@@ -312,7 +322,8 @@ class ClientFunction:
             if self._lead or not (self._form.shapes and self._form.shapes.rooms):
                 raise
             raise CannotPad(f"an op fails on padded arrays ({gist(error)})") from error
-        return jax.tree.unflatten(structure, results)
+        after, numbers = jax.tree.unflatten(structure, results)
+        return after._replace(id_notes=run.notes), numbers
 
     def _trace(self, others: Any) -> tuple[ClosedJaxpr, Any]:
         """Traces the step on the true shapes of its batch, and leaves out all that its results do not need."""

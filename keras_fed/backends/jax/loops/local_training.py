@@ -19,6 +19,7 @@ from keras_fed.backends.common.loops.algorithm_hooks import AlgorithmHooks
 from keras_fed.backends.common.metrics import MetricState
 from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.sparsity import Table
+from keras_fed.backends.jax.loops import id_checks
 from keras_fed.backends.jax.sparsity.replay import CompactStep
 from keras_fed.backends.jax.tracing.trace import JaxprStep
 from keras_fed.core.update import Key
@@ -33,6 +34,7 @@ class ClientValues(NamedTuple):
 
     values: Values
     carry: Any  # the algorithm's
+    id_notes: Any = None  # as in `id_checks`
 
 
 class BatchStep:
@@ -66,6 +68,7 @@ class LocalTraining:
         shared: The variables that all clients start from the same value.
         metrics, seeds, local: The metrics' variables, the seed generators' and the dense weights that stay on clients.
         scale: The variable with a dynamic loss scale, or None.
+        unchecked: The shapes of the weights whose ids the steps have to check.
     """
 
     def __init__(self, plan: ModelPlan, metrics: MetricState) -> None:
@@ -96,6 +99,7 @@ class LocalTraining:
         self.shared = sorted(used - {*self.seeds, *self.local, *(i for i, w in weights if w.sparse)})
         scale = keras_internals.loss_scale_variable(self.optimizer)
         self.scale = None if scale is None else self._numbers[id(scale)]
+        self.unchecked = id_checks.unchecked_shapes(plan)
 
     def _numbers_of(self, variables: Any) -> list[int]:
         return [self._numbers[id(variable)] for variable in variables]
@@ -123,14 +127,16 @@ class LocalTraining:
 
     def begin(self, values: Values, payloads: Mapping[Key, Any], round_index: Any) -> ClientValues:
         """Starts the optimizer and the algorithm from the values that a client has received."""
-        values = dict(values)
+        values, notes = dict(values), id_checks.none_wrong(self.unchecked)
         if not self._fresh:
-            return ClientValues(values, {})
+            return ClientValues(values, {}, notes)
         with self._bound(values):
             self._fresh.start([self.variables[i] for i in self._trained if i in values])
         with self._bound(values):
             carry = self.hooks.begin(self._for_hooks(values), payloads, self.optimizer, round_index)
-        return jax.tree.map(lambda value: lax.convert_element_type(value, value.dtype), ClientValues(values, carry))
+        return jax.tree.map(
+            lambda value: lax.convert_element_type(value, value.dtype), ClientValues(values, carry, notes)
+        )
 
     def step(
         self, step: BatchStep, client: ClientValues, fixed: Values, parts: Sequence[Any], size: Any, round_index: Any
@@ -159,7 +165,9 @@ class LocalTraining:
         ids = {table: [parts[k] for k in numbers] for table, numbers in step.lookups.items()}
         after, logs = step.replay(before, counters(), parts[: len(step.traced.specs)], ids, update)
         values |= {i: after[id(self._named[i])] for i in values if id(self._named[i]) in after}
-        result = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), ClientValues(values, carry), client)
+        result = jax.tree.map(
+            lambda new, old: jnp.asarray(new, old.dtype), client._replace(values=values, carry=carry), client
+        )
         return result, [logs[name] for name in self.plain]
 
     def end(

@@ -59,7 +59,12 @@ class PaddedRun:
 
     Args:
         stack_axis: The name of the `vmap` around it, if there is one.
+
+    Attributes:
+        notes: Arrays that a subclass's rules may replace. They are carried through branches and loops.
     """
+
+    notes: Any = None
 
     def __init__(
         self, rooms: Mapping[str, int], sizes: Mapping[str, Any], kernels: Kernels, stack_axis: str | None = None
@@ -320,42 +325,53 @@ class PaddedRun:
         result = self._bind(op, wider, self.filled(indices, _shape(op, 1), None, -1), updates, **loose)
         return lax.slice(result, [0] * base.ndim, base.shape)
 
+    def _body(self, closed: Any, notes: Any, *inputs: Any) -> tuple[Any, list[Any]]:
+        """Evaluates a branch or a turn of a loop. Returns the notes after it, and its results."""
+        self.notes = notes
+        results = self(closed, *inputs)
+        return self.notes, results
+
     def _cond(self, op: Any, index: Any, *inputs: Any) -> Any:
-        return lax.switch(index, [functools.partial(self, branch) for branch in op.params["branches"]], *inputs)
+        branches = [functools.partial(self._body, branch) for branch in op.params["branches"]]
+        self.notes, results = lax.switch(index, branches, self.notes, *inputs)
+        return results
 
     def _while(self, op: Any, *inputs: Any) -> Any:
         first, second = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
-        return lax.while_loop(
-            lambda carry: self(op.params["cond_jaxpr"], *inputs[:first], *carry)[0],
-            lambda carry: self(op.params["body_jaxpr"], *inputs[first:second], *carry),
-            list(inputs[second:]),
+        self.notes, results = lax.while_loop(
+            lambda carry: self._body(op.params["cond_jaxpr"], carry[0], *inputs[:first], *carry[1])[1][0],
+            lambda carry: self._body(op.params["body_jaxpr"], carry[0], *inputs[first:second], *carry[1]),
+            (self.notes, list(inputs[second:])),
         )
+        return results
 
     def _scan(self, op: Any, *inputs: Any) -> Any:
         """Takes only the true number of turns. In a stack, all clients take as many as the one with the most."""
         params, first, count = op.params, op.params["num_consts"], op.params["num_carry"]
-        carry, sequences = list(inputs[first : first + count]), inputs[first + count :]
+        carry, sequences = (self.notes, list(inputs[first : first + count])), inputs[first + count :]
 
-        def body(carry: list[Any], items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            results = self(params["jaxpr"], *inputs[:first], *carry, *items)
-            return results[:count], results[count:]
+        def body(carry: Any, items: Sequence[Any]) -> tuple[Any, list[Any]]:
+            notes, results = self._body(params["jaxpr"], carry[0], *inputs[:first], *carry[1], *items)
+            return (notes, results[:count]), results[count:]
 
         if not is_symbolic(params["length"]):
-            carry, outputs = lax.scan(body, carry, sequences, params["length"], params["reverse"], params["unroll"])
-            return [*carry, *outputs]
+            (self.notes, last), outputs = lax.scan(
+                body, carry, sequences, params["length"], params["reverse"], params["unroll"]
+            )
+            return [*last, *outputs]
         length = self.size(params["length"])
         turns = lax.pmax(length, self._stack_axis) if self._stack_axis else length
 
-        def turn(number: Any, state: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
+        def turn(number: Any, state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
             at = (turns - 1 - number if params["reverse"] else number).astype(np.uint32)
             carry, items = body(state[0], [lax.dynamic_index_in_dim(s, at, keepdims=False) for s in sequences])
             if self._stack_axis:
-                carry = [jnp.where(at < length, new, old) for new, old in zip(carry, state[0], strict=True)]
+                carry = jax.tree.map(functools.partial(jnp.where, at < length), carry, state[0])
             return carry, [lax.dynamic_update_index_in_dim(o, i, at, 0) for o, i in zip(state[1], items, strict=True)]
 
         empty = [jnp.zeros(rooms_of(v.aval.shape, self._rooms), v.aval.dtype) for v in op.outvars[count:]]
-        carry, outputs = lax.fori_loop(0, turns, turn, (carry, empty))
-        return [*carry, *outputs]
+        (self.notes, last), outputs = lax.fori_loop(0, turns, turn, (carry, empty))
+        return [*last, *outputs]
 
 
 _OWN_RULE = "sort fft reshape rev tile slice split concatenate pad dynamic_slice dynamic_update_slice gather"
