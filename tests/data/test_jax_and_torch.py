@@ -51,6 +51,7 @@ def fed():
     return kf.FederatedModel.from_keras(linear())
 
 
+@pytest.mark.filterwarnings("ignore::keras_fed.errors.DensifiedWarning")  # the model's input is dense
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_is_trained_on_described_and_split(fed, form):
     clients = kf.Clients(FORMS[form]())

@@ -152,13 +152,12 @@ class JaxprStep:
 
         # Outside a `StatelessScope`, a variable gives its array, which the trace would hold as a constant. An alias
         # tells such a read from the use of an array that the model has kept, such as its first weights.
-        aliases = [_alias(peek(variable)) for variable in variables]
-        held = {id(alias): positions[id(variable)] for variable, alias in zip(variables, aliases, strict=True)}
-        with self._tracing(optimizer), keras_internals.holding(variables, aliases):
-            specs = [jax.ShapeDtypeStruct(alias.shape, alias.dtype) for alias in aliases]
+        with self._tracing(optimizer), _aliased(variables) as aliases:
+            held = {alias: positions[id(variable)] for variable, alias in zip(variables, aliases, strict=True)}
+            specs = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in map(peek, variables)]
             graph, inputs, outputs = record(step, [*specs, *self.specs], held)
             for variable, alias in zip(variables, aliases, strict=True):
-                if keras_internals.raw_value(variable) is not alias:
+                if id(keras_internals.raw_value(variable)) != alias:
                     raise HiddenUpdate(f"it assigns to {variable.path!r} outside a StatelessScope")
         graph.batch = dict(zip(inputs[len(variables) :], (a.column for a in self._signature.arrays()), strict=True))
         graph.variables = dict(list(zip(inputs, variables, strict=False))[len(own) :])
@@ -223,10 +222,15 @@ class JaxprStep:
         return value.shape
 
 
-def _alias(array: jax.Array) -> jax.Array:
-    """Returns another array in the same memory."""
-    shards = [shard.data for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+@contextlib.contextmanager
+def _aliased(variables: Sequence[Any]) -> Iterator[list[int]]:
+    """Gives each variable another array in the same memory until the block ends, and yields the `id` of each."""
+    aliases = [jax.make_array_from_single_device_arrays(a.shape, a.sharding, [a]) for a in map(peek, variables)]
+    try:
+        with keras_internals.holding(variables, aliases):
+            yield list(map(id, aliases))
+    finally:
+        aliases.clear()  # frames outlive a trace, and an alias makes the next write of some rows copy them all
 
 
 def _fresh_optimizer(model: keras.Model) -> FreshOptimizer:
