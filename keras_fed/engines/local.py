@@ -234,31 +234,39 @@ class _Call:
             return self.trainer.run(job.task, some, job.source, states, self.aggregator.needs_rows(), replica)
 
         try:
-            results, failures = run(*group)
+            outcome = run(*group)
             if self.simulates:
-                missing_values.check(group, (results, failures), program, run)
+                missing_values.check(group, outcome, program, run)
         except Error:
             raise
         except Exception as error:
-            if len(group) > 1:
-                error.__traceback__ = error.__context__ = None  # whose frames may hold on to a device's memory
-                return self._in_halves(group, replica)
-            if is_out_of_memory(error):
-                raise RoundError(
-                    f"Client {group[0].client!r} does not fit into the device's memory even by itself ({gist(error)}). "
-                    "Lower `batch_size`, or keep large embedding tables in host memory."
-                ) from error
-            if self.simulates:
-                missing_values.check_failed(group[0], program, run)
-            if backends.active().compiler.is_misfit(error):
-                raise diagnostics.explain(group[0], error) from error
-            return RoundResult(failures=[Failure(group[0].client, error)])
+            if len(group) == 1:
+                return self._failed(group[0], error, run)
+            outcome = None
+        if outcome is None:  # outside the handler, whose error may hold on to a device's memory
+            return self._in_halves(group, replica)
+        results, failures = outcome
         context = AggregationContext(job.task.round, program.plan.weights, TablesByPosition(program.plan, job.source))
         result = RoundResult.of(results, program, self.aggregator, context, job.details)
         result.failures += failures
         if job.details.rows:
             result.rows = rows_read.of_each(self.trainer, group, replica)
         return result
+
+    def _failed(
+        self, client: ClientBatches, error: Exception, run: Callable[..., missing_values.Outcome]
+    ) -> RoundResult:
+        """Returns the failure of a client that ran by itself, or raises if the whole run cannot go on."""
+        if is_out_of_memory(error):
+            raise RoundError(
+                f"Client {client.client!r} does not fit into the device's memory even by itself ({gist(error)}). "
+                "Lower `batch_size`, or keep large embedding tables in host memory."
+            ) from error
+        if self.simulates:
+            missing_values.check_failed(client, self.trainer.program, run)
+        if backends.active().compiler.is_misfit(error):
+            raise diagnostics.explain(client, error) from error
+        return RoundResult(failures=[Failure(client.client, error)])
 
     def _in_halves(self, group: Sequence[ClientBatches], replica: int) -> RoundResult:
         """Runs each half of the clients by itself, to learn which of them failed."""

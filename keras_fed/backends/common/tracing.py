@@ -56,9 +56,7 @@ def origin(error: BaseException) -> TracebackType | None:
 def raised_in(error: BaseException) -> str:
     """Returns the package whose code raised an error."""
     entry = origin(error)
-    if entry is None:  # Keras has hidden every frame, as its own
-        return "keras" if error.__traceback__ else ""
-    return entry.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    return "" if entry is None else entry.tb_frame.f_globals.get("__name__", "").partition(".")[0]
 
 
 def is_rejection(error: BaseException, kinds: tuple[type[Exception], ...]) -> bool:
