@@ -15,7 +15,7 @@ from keras_fed.backends.common.plan import ModelPlan
 from keras_fed.backends.common.tracing import Untraceable
 from keras_fed.backends.config import Config
 from keras_fed.backends.contract import Program
-from keras_fed.backends.tensorflow import batches
+from keras_fed.backends.tensorflow import batches, probes
 from keras_fed.backends.tensorflow.loops.compiled_loop import CompiledLoop
 from keras_fed.backends.tensorflow.loops.plain_step import GraphStep, runs_eagerly
 from keras_fed.backends.tensorflow.loops.sized_loop import SizedLoop
@@ -34,6 +34,9 @@ class _GraphChoice(LoopChoice):
 
     def _call(self, model: keras.Model, signature: Signature) -> None:
         specs = batches.tensor_specs(signature)
+        if preprocessing.has_unbuilt_normalization(model):  # which Keras would build with the tensors of a trace
+            with probes.standing_in(model):
+                probes.output_lengths(model, signature, {})
 
         def call(*parts: tf.Tensor) -> None:
             model(keras.utils.unpack_x_y_sample_weight(batches.assemble(signature, parts))[0])
