@@ -8,6 +8,7 @@ from keras import layers
 
 import keras_fed as kf
 from keras_fed.errors import DataError
+from tests.frameworks import BACKEND
 
 FRAME = pd.DataFrame({"a": [1.0, 3], "b": [300.0, 100], "c": [5.0, 7]})
 AB, BA, Y = FRAME[["a", "b"]], FRAME[["b", "a"]], np.zeros((2, 2))
@@ -40,7 +41,7 @@ def test_a_matrix_is_put_into_the_order_of_the_moments_even_after_saving(tmp_pat
     with pytest.raises(DataError, match=r"it lacks \['b'\], and it adds \['c'\]"):
         fed.evaluate([(FRAME[["a", "c"]], Y)], verbose=0)
     loss = wrapped(Nested(adapted())).evaluate([({"numbers": BA}, np.float32(SCALED))], verbose=0)["loss"]
-    assert loss == pytest.approx(0, abs=1e-15)  # XLA divides by a constant by multiplying
+    assert loss <= (1e-15 if BACKEND == "jax" else 0)  # XLA divides by a constant by multiplying
 
 
 def test_the_moments_of_fed_adapt_keep_their_columns_in_another_run():

@@ -12,6 +12,7 @@ import keras_fed as kf
 from keras_fed.adaptation import layers as states
 from keras_fed.errors import ArgumentError, DataError, ModelError, RoundError, SettingWarning
 from tests.adaptation.models import (
+    HAS_TEXT,
     OneHot,
     Spaced,
     adapts_in_order,
@@ -119,7 +120,7 @@ def test_a_failure_changes_nothing():
     fed = wrapped(functional())
     with pytest.raises(RoundError, match="adapt covers every client"):
         fed.adapt(kf.Clients.from_function(range(4), load))
-    assert not any(states.learnt(fed.model))
+    assert states.learnt(fed.model) == [None] * (3 if HAS_TEXT else 2)
 
 
 @pytest.mark.parametrize(("length", "side"), [(None, "right"), (4, "left")])

@@ -62,9 +62,9 @@ def read_rows(variable: Any, rows: np.ndarray) -> np.ndarray:
 
 def first_entries(variable: Any, count: int) -> np.ndarray:
     """Returns the first `count` numbers of a variable of any shape."""
-    if not variable.shape:
+    if not (shape := tuple(variable.shape)):
         return current(variable).flatten()
-    rows = min(variable.shape[0], -(-count // max(1, math.prod(variable.shape[1:]))))
+    rows = min(shape[0], -(-count // max(1, math.prod(shape[1:]))))
     variables = backends.active().variables
     return variables.take(variables.peek(variable), np.arange(rows)).reshape(-1)[:count]
 

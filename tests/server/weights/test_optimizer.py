@@ -9,7 +9,7 @@ import keras_fed as kf
 from keras_fed import backends
 from keras_fed.keras_internals import ops
 from tests import reference
-from tests.frameworks import only_on
+from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled, first_weight, id_clients, lookup, pair, pooled, scalar, sgd, towards
 
 optimizers = keras.optimizers
@@ -70,7 +70,8 @@ def test_momentum_survives_the_unfreezing_of_a_layer():
 @only_on("tensorflow", "jax")  # torch gives the parameter itself
 def test_earlier_reads_of_a_table_keep_their_values():
     model = lookup()
-    earlier, copy = ops.convert_to_tensor(model.weights[0]), model.get_weights()[0]
+    convert = tf.convert_to_tensor if BACKEND == "tensorflow" else ops.convert_to_tensor  # which would keep a variable
+    earlier, copy = convert(model.weights[0]), model.get_weights()[0]
     kf.FederatedModel.from_keras(model).fit([pair([2], [1])], rounds=2, verbose=0)
     assert first_weight(model)[2] == 1 and not np.any(np.array(earlier)) and not copy.any()
 

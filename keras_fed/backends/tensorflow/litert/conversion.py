@@ -41,7 +41,7 @@ def interpreter(content: bytes) -> Any:
     store that serves pages has a use for it. Without it, TensorFlow's deprecated copy serves while that exists.
     """
     try:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType  # type: ignore
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
     except (ImportError, OSError):  # the second is for a library that does not load on this system
         if not hasattr(tf.lite, "Interpreter"):
             return None

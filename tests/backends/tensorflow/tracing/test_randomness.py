@@ -7,6 +7,7 @@ import scipy.stats
 import tensorflow as tf
 
 import keras_fed as kf
+from keras_fed.backends.common.loops.randomness import seed_states
 from keras_fed.backends.tensorflow.tracing import control_flow, randomness
 from keras_fed.errors import ModelError
 from tests import reference
@@ -151,7 +152,7 @@ def test_a_sampler_that_would_learn_from_other_clients_is_refused():
 def test_the_state_of_a_tensorflow_generator_is_found_by_its_name():
     """A variable has no link to its generator, so only the name that TensorFlow gives it identifies it."""
     state, counter = tf.random.Generator.from_seed(0).state, tf.Variable([0, 0, 0], dtype=tf.int64)
-    assert [id(v) for v in randomness.seed_states(keras.Sequential(), [counter, state])] == [id(state)]
+    assert [id(v) for v in seed_states(keras.Sequential(), [counter, state])] == [id(state)]
 
 
 @keras3_only
@@ -163,6 +164,8 @@ def test_the_states_of_keras_generators_are_found_by_their_name():
     def draw():
         return model(keras.random.normal((1, 2), seed=own) + keras.random.normal((1, 2)), training=True)
 
-    used = tf.function(draw, autograph=False).get_concrete_function().variables
-    found = [id(v) for v in randomness.seed_states(model, used)]
+    traced = tf.function(draw, autograph=False).get_concrete_function()
+    by_handle = {id(v.handle): v for v in traced.variables}  # which come in no fixed order
+    used = [by_handle[id(tensor)] for tensor in traced.captured_inputs if id(tensor) in by_handle]
+    found = [id(v) for v in seed_states(model, used)]
     assert found[:2] == [id(model.layers[-1].seed_generator.state.value), id(own.state.value)] and len(found) == 3
