@@ -226,7 +226,7 @@ MEMBERS = [
     (KERAS3, "keras.src.backend.common", "global_state"),
     (ON_TORCH, "torch.utils._python_dispatch", "_disable_current_modes"),
     (ON_JAX or ON_TORCH, "keras.src", "backend backend.compute_output_spec"),
-    (ON_JAX or ON_TORCH, "keras.src.backend", "ops ops.numpy.take"),
+    (ON_JAX or ON_TORCH, "keras.src.backend", "ops ops.numpy.take ops.nn.sparse_categorical_crossentropy"),
     (ON_JAX or ON_TORCH, "keras.src.backend.common", "tensor_attributes tensor_attributes.set_tensor_attr"),
     (KERAS3, "keras.src.ops.node", "Node"),
     (ON_TORCH, "torch.utils._python_dispatch", "TorchDispatchMode"),

@@ -90,6 +90,7 @@ from keras_fed.keras_internals.steps import (
     call_abstractly,
     holding,
     keeps_64_bits,
+    marking_labels,
     pairs_given_to,
     watching_take,
 )

@@ -16,6 +16,8 @@ from keras_fed.keras_internals.version import KERAS3
 
 Watch = Callable[[Any, int, Any], None]  # takes the variable that is read or None, its length on the axis, and the ids
 _WATCH = contextvars.ContextVar[Watch | None]("the argument of watching_take", default=None)
+Mark = Callable[[Any, Any], Any]  # takes labels and the number of classes, and returns the labels to use
+_MARK = contextvars.ContextVar[Mark | None]("the argument of marking_labels", default=None)
 _HOOK_LOCK = threading.Lock()
 
 
@@ -75,24 +77,33 @@ def as_global_generator(generator: Any) -> Iterator[None]:
         global_state.set_global_attribute("global_seed_generator", before)
 
 
-@contextlib.contextmanager
-def watching_take(watch: Watch) -> Iterator[None]:
+def watching_take(watch: Watch) -> contextlib.AbstractContextManager[None]:
     """Calls `watch` before each lookup that this thread makes with `keras.ops.take`, as an `Embedding` does."""
+    return _hooked(_WATCH, watch)
+
+
+def marking_labels(mark: Mark) -> contextlib.AbstractContextManager[None]:
+    """Passes the labels of each sparse categorical crossentropy in this thread through `mark`."""
+    return _hooked(_MARK, mark)
+
+
+@contextlib.contextmanager
+def _hooked(hook: contextvars.ContextVar[Any], function: Callable[..., Any]) -> Iterator[None]:
     with _HOOK_LOCK:
-        _hook_take()
-    token = _WATCH.set(watch)
+        _wrap_ops()
+    token = hook.set(function)
     try:
         yield
     finally:
-        _WATCH.reset(token)
+        hook.reset(token)
 
 
 @functools.cache
-def _hook_take() -> None:
-    """Wraps the backend's `take`. Outside `watching_take` that changes nothing."""
+def _wrap_ops() -> None:
+    """Wraps two ops of the backend. While their hooks are not set, that changes nothing."""
     from keras.src.backend import ops
 
-    stock = ops.numpy.take
+    stock, stock_loss = ops.numpy.take, ops.nn.sparse_categorical_crossentropy
 
     @functools.wraps(stock)
     def take(x: Any, indices: Any, axis: int | None = None) -> Any:
@@ -101,4 +112,10 @@ def _hook_take() -> None:
             watch(x if is_variable(x) else None, rows, keras.ops.convert_to_tensor(indices, sparse=False))
         return stock(x, indices, axis=axis)
 
-    ops.numpy.take = take
+    @functools.wraps(stock_loss)
+    def crossentropy(target: Any, output: Any, from_logits: bool = False, axis: int = -1) -> Any:
+        if (mark := _MARK.get()) is not None and getattr(output, "shape", ()):
+            target = mark(keras.ops.cast(target, "int32"), output.shape[axis])
+        return stock_loss(target, output, from_logits, axis)
+
+    ops.numpy.take, ops.nn.sparse_categorical_crossentropy = take, crossentropy

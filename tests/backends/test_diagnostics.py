@@ -13,6 +13,7 @@ from keras_fed.data.batches.collation import Collation
 from keras_fed.errors import ClientWarning, DataError
 from tests.frameworks import BACKEND, only_on, tf
 from tests.models import QUIET, compiled
+from tests.tiers import slow
 
 layers = keras.layers
 ONES = np.ones((2, 1), "float32")
@@ -63,13 +64,12 @@ def test_an_assertion_or_python_code_drops_the_client_whatever_it_says(function,
         assert fit_with(function, run_eagerly)["num_failed"] == [1]
 
 
-@only_on("tensorflow", "torch")
-@pytest.mark.parametrize("run_eagerly", [False, True])
-def test_a_class_that_the_model_lacks_ends_the_run(run_eagerly):
+@pytest.mark.parametrize(("run_eagerly", "label"), [(False, 2), (True, 2), slow(False, -1), slow(False, -100)])
+def test_a_class_that_the_model_lacks_ends_the_run(run_eagerly, label):
     model = keras.Sequential([keras.Input((1,)), layers.Dense(2, "softmax")])
     compiled(model, loss="sparse_categorical_crossentropy", run_eagerly=run_eagerly)
     with pytest.raises(DataError, match="Client 1: the model cannot take its data"):
-        kf.FederatedModel.from_keras(model).fit([(ONES, np.array([0, 1])), (ONES, np.array([0, 2]))], **QUIET)
+        kf.FederatedModel.from_keras(model).fit([(ONES, np.array([0, 1])), (ONES, np.array([0, label]))], **QUIET)
 
 
 @only_on("tensorflow")

@@ -135,6 +135,13 @@ def id_out_of_range(client: Any, source: str, value: int, holder: str, rows: int
     )
 
 
+def label_out_of_range(client: Any, value: int, classes: int) -> DataError:
+    return DataError(
+        f"Client {client!r}: the model cannot take its data, which has the label {value}, but the model has {classes} "
+        f"classes. Number them from 0 to {classes - 1}, or give the loss an `ignore_class`."
+    )
+
+
 def no_loss() -> ModelError:
     return ModelError(
         "The model has no loss. Call model.compile(optimizer=..., loss=...) first, or pass `loss=` to from_keras."

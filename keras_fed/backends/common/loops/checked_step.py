@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -25,7 +25,7 @@ from keras_fed.errors import DataError
 class CheckedStep(PlainStep):
     """A `PlainStep` on a built model, which refuses numbers that would wrap around and ids that are out of range."""
 
-    _wrong_id: tuple[Any, int, int] | None = None  # the table, the id, and the number of rows
+    _wrong: Callable[[Any], DataError] | None = None  # gives the error for a client
 
     @abc.abstractmethod
     def _run(self, arrays: Sequence[np.ndarray]) -> Mapping[str, Any]:
@@ -38,18 +38,24 @@ class CheckedStep(PlainStep):
         try:
             return self._run(batches.arrays(number))
         finally:
-            wrong, self._wrong_id = self._wrong_id, None
+            wrong, self._wrong = self._wrong, None
             if wrong is not None:
-                raise self._out_of_range(batches.group[0].client, *wrong) from None
+                raise wrong(batches.group[0].client) from None
 
     def _note_ids(self, table: Any, rows: int, ids: np.ndarray) -> bool:
         """Takes note of the first id that `keras.ops.take` has no row for. Returns whether there is one."""
         wrong = ids[(ids < -rows) | (ids >= rows)]
-        if wrong.size and self._wrong_id is None:
-            self._wrong_id = table, int(wrong[0]), rows
+        if wrong.size and self._wrong is None:
+            self._wrong = functools.partial(self._out_of_range, table, int(wrong[0]), rows)
         return bool(wrong.size)
 
-    def _out_of_range(self, client: Any, table: Any, value: int, rows: int) -> DataError:
+    def _note_labels(self, classes: int, labels: np.ndarray) -> None:
+        """Takes note of the first label that is no class."""
+        wrong = labels[(labels < 0) | (labels >= classes)]
+        if wrong.size and self._wrong is None:
+            self._wrong = functools.partial(diagnostics.label_out_of_range, value=int(wrong[0]), classes=classes)
+
+    def _out_of_range(self, table: Any, value: int, rows: int, client: Any) -> DataError:
         holder = f"layer {owner(self._model, table)!r}" if table is not None else "the tensor that it is looked up in"
         return diagnostics.id_out_of_range(client, "the model", value, holder, rows)
 

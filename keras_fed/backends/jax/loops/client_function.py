@@ -311,7 +311,7 @@ class ClientFunction:
         run, fixed = self._padded_run(line), {i: value for i, value in given.start.items() if i not in state.values}
         others = state, fixed, line[0].astype(np.float32), given.round
         jaxpr, structure = self._traced_step = self._traced_step or self._trace(others)
-        run.shapes, run.notes = self._training.unchecked, state.id_notes
+        run.ranges, run.notes = self._training.unchecked, state.id_notes
         try:
             parts = [
                 run.zeroed(run.reshaped(part.astype(spec.dtype), [math.prod(spec.shape)], spec.shape), spec.shape)

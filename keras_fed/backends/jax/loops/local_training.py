@@ -68,7 +68,7 @@ class LocalTraining:
         shared: The variables that all clients start from the same value.
         metrics, seeds, local: The metrics' variables, the seed generators' and the dense weights that stay on clients.
         scale: The variable with a dynamic loss scale, or None.
-        unchecked: The shapes of the weights whose ids the steps have to check.
+        unchecked: The ranges of the ids and labels that the steps have to check.
     """
 
     def __init__(self, plan: ModelPlan, metrics: MetricState) -> None:
@@ -99,7 +99,7 @@ class LocalTraining:
         self.shared = sorted(used - {*self.seeds, *self.local, *(i for i, w in weights if w.sparse)})
         scale = keras_internals.loss_scale_variable(self.optimizer)
         self.scale = None if scale is None else self._numbers[id(scale)]
-        self.unchecked = id_checks.unchecked_shapes(plan)
+        self.unchecked = id_checks.unchecked_ranges(plan)
 
     def _numbers_of(self, variables: Any) -> list[int]:
         return [self._numbers[id(variable)] for variable in variables]

@@ -72,7 +72,7 @@ class JaxStep(CheckedStep):
         transform = self._transform
         of_algorithm = (transform.state, transform.round, self._examples) if transform else None
         logs, changed, carry = self._compiled([v.value for v in self._inputs], of_algorithm, columns)
-        jax.effects_barrier()  # for `_check_ids`
+        jax.effects_barrier()  # for `_report`
         for i, value in changed.items():
             self._inputs[i].assign(value)
         if transform:
@@ -99,7 +99,11 @@ class JaxStep(CheckedStep):
         groups = [self._model.trainable_variables, self._model.non_trainable_variables, self._model.metrics_variables]
         if self._training:
             groups.insert(2, self._optimizer.variables if self._optimizer else [])
-        with self._as_client_optimizers(), keras_internals.watching_take(self._check_ids):
+        with (
+            self._as_client_optimizers(),
+            keras_internals.watching_take(self._check_ids),
+            keras_internals.marking_labels(self._check_labels),
+        ):
             state = tuple([variable.value for variable in group] for group in groups)
             logs, state = keras_internals.run_step(self._model, self._training, batch, state)
             for group, values in zip(groups, state, strict=True):
@@ -109,13 +113,13 @@ class JaxStep(CheckedStep):
 
     def _check_ids(self, table: Any, rows: int, ids: Any) -> None:
         """Notes ids out of range, for which JAX would return NaN."""
-        note = functools.partial(self._note_ids, table, rows)
-        if not isinstance(ids, jax.core.Tracer):
-            note(np.asarray(ids))
-            return
-        report = functools.partial(jax.debug.callback, lambda values: note(np.asarray(values)) and None, ids)
         whole = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
-        jax.lax.cond(jnp.any((whole >= rows) | (whole + rows < 0)), report, lambda: None)
+        _report(functools.partial(self._note_ids, table, rows), ids, (whole >= rows) | (whole + rows < 0))
+
+    def _check_labels(self, labels: Any, classes: int) -> Any:
+        """Notes labels out of range, for which JAX's loss would be zero."""
+        _report(functools.partial(self._note_labels, classes), labels, (labels < 0) | (labels >= classes))
+        return labels
 
     def _intercept(self, optimizer: Any) -> Callable[[Pairs], None]:
         """A `LossScaleOptimizer` does not call `apply` on JAX, so its `stateless_apply` is intercepted."""
@@ -140,3 +144,12 @@ class JaxStep(CheckedStep):
 
         vars(optimizer)["stateless_apply"] = step
         return apply
+
+
+def _report(note: Callable[[np.ndarray], Any], values: Any, wrong: Any) -> None:
+    """Gives `note` the values if any is wrong. In a trace, that happens when the step runs."""
+    if not isinstance(values, jax.core.Tracer):
+        note(np.asarray(values))
+        return
+    report = functools.partial(jax.debug.callback, lambda values: note(np.asarray(values)) and None, values)
+    jax.lax.cond(jnp.any(wrong), report, lambda: None)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from keras_fed.backends.common.flow.graph import Axes, Op, Role, Value, broadcast_axes, reduced_axes, reshaped_axes
 
@@ -39,6 +40,17 @@ _OTHERS = {
     for name in names.split()
 }
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "argmax", "argmin")
+_LABELS = "labels of classes: "
+
+
+def as_labels(labels: Any, classes: Any) -> Any:
+    """Marks labels in a trace, with an op that only copies them."""
+    return checkpoint_name(labels, f"{_LABELS}{classes}") if isinstance(classes, int) else labels
+
+
+def classes_of(name: str, params: Any) -> int | None:
+    """Returns the number of classes if this op is from `as_labels`."""
+    return int(params["name"].removeprefix(_LABELS)) if name == "name" and params["name"].startswith(_LABELS) else None
 
 
 def describe(name: str, params: Any, inputs: list[Value], shape: tuple[Any, ...]) -> tuple[Role, Sequence[Axes]]:

@@ -27,6 +27,7 @@ from keras_fed.backends.common.optimizers import FreshOptimizer, rates_of_copies
 from keras_fed.backends.common.tracing import HiddenUpdate, Untraceable, flat_logs, users_code
 from keras_fed.backends.config import Config
 from keras_fed.backends.jax import accelerators
+from keras_fed.backends.jax.tracing import primitives
 from keras_fed.backends.jax.tracing.recording import record
 from keras_fed.backends.jax.variables import peek
 from keras_fed.data.batches.signature import Signature
@@ -203,6 +204,7 @@ class JaxprStep:
             _refusing_comparisons(self.symbols),
             muted("Explicitly requested dtype"),
             _without_cudnn(model),
+            keras_internals.marking_labels(primitives.as_labels),
             users_code(),
         ):
             yield

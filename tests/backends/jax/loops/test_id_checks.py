@@ -68,3 +68,19 @@ def test_an_id_out_of_range_is_named(read, wrong, stacked, monkeypatch):
 def test_an_id_that_the_model_provides_for_is_no_error(read, stacked, monkeypatch):
     monkeypatch.setattr(stacks, "is_worthwhile", lambda *_: stacked)
     equals_keras(model_that(read), clients_with(50), sgd)
+
+
+@pytest.mark.parametrize("stacked", quick([False, True], True))
+def test_labels_are_checked_but_not_those_that_the_loss_ignores(stacked, monkeypatch):
+    monkeypatch.setattr(stacks, "is_worthwhile", lambda *_: stacked)
+    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(7, 3)])
+    compiled(model, loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1))
+
+    def clients(last):
+        return [(np.arange(len(labels)), np.array(labels)) for labels in ([0, 2, -1], [1, 1, 0, 2, last], [2])]
+
+    equals_keras(model, clients(-1), sgd)
+    fed = kf.FederatedModel.from_keras(model)
+    for call, wrong in (fed.fit, 3), (fed.evaluate, -2):
+        with pytest.raises(DataError, match=f"Client 1: .* the label {wrong}, but the model has 3 classes"):
+            call(clients(wrong), batch_size=4, verbose=0)
