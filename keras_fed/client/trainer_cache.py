@@ -140,8 +140,7 @@ class TrainerCache:
             config = self.config.for_reconstruction() if task.reconstructing else self.config
             diagnostics.check_other_optimizers(self.model, config)
             program = backends.active().compiler.compile_program(self.model, config, signature, task.training, group)
-            if program.plan.analysis is not None and not program.plan.why_plain:
-                diagnostics.warn_if_densified(program.plan, task.batching.batch_size or group[0].size)
+            diagnostics.warn_if_densified(program.plan, task.batching.batch_size or group[0].size)
             self._programs = dict(list(self._programs.items())[1 - _KEPT_PROGRAMS :]) | {program: None}
             self.key = self._latest_key = self._current_key()  # tracing may have built the model
         if self._is_running and _kind(task) not in self._fit_to_run:

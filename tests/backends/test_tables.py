@@ -9,7 +9,7 @@ import keras_fed as kf
 from keras_fed.errors import DataError, DensifiedWarning, ModelError
 from tests import zoo
 from tests.backends.tables import NO_XLA, TABLE, Own, check_dense, check_sparse, ops, take
-from tests.frameworks import only_on
+from tests.frameworks import BACKEND, only_on
 from tests.models import QUIET, compiled, equals_keras, id_clients, keras3_only, pooled, sgd
 from tests.tiers import quick, slow
 
@@ -139,12 +139,12 @@ def test_a_lookup_in_a_loop_says_how_to_make_it_sparse():
 
 
 @keras3_only
-@only_on("tensorflow", "jax")
 def test_sparse_data_for_a_dense_input_warns_with_its_cost():
     wide = keras.Input((1_000_000,), name="words")
     fed = kf.FederatedModel.from_keras(compiled(keras.Model(wide, keras.layers.Dense(1)(wide))))
     x = scipy.sparse.csr_matrix(([1.0, 1.0], ([0, 1], [5, 999_999])), (2, 1_000_000))
-    with pytest.warns(DensifiedWarning, match=r"'words'.*8\.0 MB.*sparse=True"):
+    fix = "KERAS_BACKEND=tensorflow" if BACKEND == "torch" else "sparse=True"
+    with pytest.warns(DensifiedWarning, match=rf"'words'.*8\.0 MB.*{fix}"):
         fed.fit([(x, np.ones(2))], batch_size=2, verbose=0)
 
 

@@ -150,20 +150,28 @@ def no_loss() -> ModelError:
 
 def warn_if_densified(plan: ModelPlan, batch_size: int) -> None:
     """Warns of each sparse input that the step makes dense."""
-    assert plan.analysis is not None
-    specs = plan.signature.specs
-    sparse = [name for name, spec in specs.items() if spec.kind == "sparse"]
-    densified = plan.analysis.densified_inputs(sparse)
-    # Lists of ids, and the weights of those ids, are only as wide as a list, and the table that they read is sparse.
-    list_shapes = {specs[name].shape for name in plan.analysis.sparse_id_lists()} if densified else set()
+    specs, inputs = plan.signature.specs, keras_internals.tree.flatten(plan.signature.structure[0])
+    densified = [name for name, spec in specs.items() if spec.kind == "sparse"]
+    if keras.backend.backend() == "torch":
+        densified = [name for name in densified if name in inputs]
+        cause, fix = "Keras on PyTorch", "Pass ids to an Embedding, or set KERAS_BACKEND=tensorflow or jax."
+    elif plan.analysis is None or plan.why_plain:
+        return
+    else:
+        densified = plan.analysis.densified_inputs(densified)
+        # Lists of ids, and their weights, are only as wide as a list, and the table that they read is sparse.
+        list_shapes = {specs[name].shape for name in plan.analysis.sparse_id_lists()} if densified else set()
+        densified = [name for name in densified if specs[name].shape not in list_shapes]
+        cause = "the model"
+        fix = (
+            "Declare it as keras.Input(..., sparse=True), and give it a Dense layer of its own before joining it with "
+            "other inputs."
+        )
     for name in densified:
-        if specs[name].shape in list_shapes:
-            continue
         size = batch_size * specs[name].dtype.itemsize * math.prod(filter(None, specs[name].shape))
         warnings.warn(
-            f"The data of {name} is sparse, but the model makes it dense, which takes {size / 1e6:,.1f} MB for each "
-            f"batch of {batch_size}, and its weights then travel whole. Declare it as keras.Input(..., sparse=True), "
-            "and give it a Dense layer of its own before joining it with other inputs.",
+            f"The data of {name} is sparse, but {cause} makes it dense, which takes {size / 1e6:,.1f} MB for each "
+            f"batch of {batch_size}, and its weights then travel whole. {fix}",
             DensifiedWarning,
             stacklevel=2,
         )
