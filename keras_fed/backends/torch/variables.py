@@ -29,13 +29,17 @@ def read(variable: Any) -> np.ndarray:
 
 
 def write(variable: Any, value: Any) -> None:
-    target, value = peek(variable), _detached(value)
-    if value.shape == target.shape:
+    target, is_mapped, value = peek(variable), _is_mapped(value), _detached(value)
+    if value.shape == target.shape and not is_mapped:
         target.copy_(value)
-    else:  # a slot that grows
+    else:  # a slot that grows, or a file that a copy would read into memory
         parameter = keras_internals.raw_value(variable)
         parameter.data = value.to(target)
         keras_internals.set_raw_value(variable, parameter)
+
+
+def _is_mapped(value: Any) -> bool:
+    return isinstance(value, np.memmap) or (isinstance(value, np.ndarray) and _is_mapped(value.base))
 
 
 def snapshot(variable: Any) -> torch.Tensor:
