@@ -14,10 +14,13 @@ import pytest
 
 import keras_fed as kf
 from tests import needs
+from tests.frameworks import only_on
 from tests.zoo import KERAS3
 
 ROOT = pathlib.Path(__file__).parents[1]
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("docs/reference/*.md"))]
+# These have lookup layers, sparse inputs or code of TensorFlow's.
+TENSORFLOW_PAGES = ("adapt.md", "recommenders.md", "rules.md", "saving.md", "shipping.md", "sparsity.md")
 PAGES = [page for page in ALL_PAGES if "```python" in page.read_text()]
 
 
@@ -30,7 +33,11 @@ def run_page(page):
 
 def as_case(page):
     name = page.relative_to(ROOT).as_posix().removeprefix("docs/")
-    return pytest.param(page, id=name, marks=[pytest.mark.slow] * (name != "README.md"))
+    return pytest.param(
+        page,
+        id=name,
+        marks=[pytest.mark.slow] * (name != "README.md") + [only_on("tensorflow")] * (name in TENSORFLOW_PAGES),
+    )
 
 
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if page.name != "tff.md"])
@@ -82,6 +89,7 @@ def test_the_main_job_reaches_its_rmse(capsys):
 
 
 @pytest.mark.slow
+@only_on("tensorflow")
 def test_the_sparse_input_example_learns(capsys):
     out = printed("sparse_input.py", capsys)
     assert float(out.split()[-1]) > 0.65 and re.search(r"\(1048576, 16\) +sparse", out)
@@ -122,6 +130,7 @@ def test_the_rules_are_compared_and_new_users_are_reconstructed(capsys, tmp_path
 
 
 @pytest.mark.slow
+@only_on("tensorflow")
 def test_the_study_ends_with_the_servers_model_at_each_site():
     done = subprocess.run([sys.executable, ROOT / "examples/study.py"], capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-2000:]
@@ -133,6 +142,7 @@ def test_the_study_ends_with_the_servers_model_at_each_site():
 
 @pytest.mark.slow
 @pytest.mark.release
+@only_on("tensorflow")
 def test_the_recommender_nears_the_central_model(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["recommender.py"])
@@ -151,6 +161,7 @@ def test_the_recommender_nears_the_central_model(capsys, tmp_path, monkeypatch):
         pytest.param("run.py", "600 predictions", marks=pytest.mark.release),
     ],
 )
+@only_on("tensorflow")
 def test_the_browser_examples_pass_their_checks(script, shown):
     needs.debian("chromium", "chromium")
     command = [sys.executable, ROOT / "examples/browser" / script, "--check"]
@@ -190,7 +201,7 @@ def small(monkeypatch, tmp_path):
         ("text.py", r"modules that took no part: 0\.\d+", []),
         ("pretrained.py", "595,460 bytes in its first round and 260 after it, and uploads 260", ["base.keras"]),
         ("rules.py", r"(test RMSE \d\.\d+.*){6}and after it \d\.\d+", ["rules.png"]),
-        ("recommender.py", r"federated +0\.\d+, which is", ["recommender"]),
+        pytest.param("recommender.py", r"federated +0\.\d+, which is", ["recommender"], marks=only_on("tensorflow")),
     ],
     ids=["text", "pretrained", "rules", "recommender"],
 )
@@ -209,6 +220,7 @@ def test_the_deployment_example_runs_with_two_workers(small, capsys, monkeypatch
 
 
 @pytest.mark.slow
+@only_on("tensorflow")
 def test_the_browser_example_predicts_in_a_small_form(small, capsys, monkeypatch):
     needs.debian("chromium", "chromium")
     needs.debian("npm", "npm")

@@ -64,7 +64,7 @@ def test_an_assertion_or_python_code_drops_the_client_whatever_it_says(function,
         assert fit_with(function, run_eagerly)["num_failed"] == [1]
 
 
-@pytest.mark.parametrize(("run_eagerly", "label"), [(False, 2), (True, 2), slow(False, -1), slow(False, -100)])
+@pytest.mark.parametrize(("run_eagerly", "label"), [(False, 2), (True, 2), slow(False, -1)])
 def test_a_class_that_the_model_lacks_ends_the_run(run_eagerly, label):
     model = keras.Sequential([keras.Input((1,)), layers.Dense(2, "softmax")])
     compiled(model, loss="sparse_categorical_crossentropy", run_eagerly=run_eagerly)

@@ -10,16 +10,22 @@ import pytest
 from keras_fed.engines.ray import cluster, pool
 from keras_fed.errors import EngineError, SettingWarning
 from tests import processes
+from tests.frameworks import BACKEND
 
 
 def on_a_cluster_that_grows():
     import ray.cluster_utils
 
+    # What keeps the framework from taking all of a GPU's memory. PyTorch never does.
+    sparing, value = {"jax": ("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}.get(
+        BACKEND, ("TF_FORCE_GPU_ALLOW_GROWTH", "true" if BACKEND == "tensorflow" else None)
+    )
+
     class Probe:
         """Stands in for the actor, which would take seconds to import TensorFlow."""
 
         def __init__(self, *_):
-            self._seen = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")
+            self._seen = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get(sparing)
 
         def ready(self):
             return self._seen
@@ -31,7 +37,7 @@ def on_a_cluster_that_grows():
         nodes.add_node(node_ip_address="127.0.0.1", include_dashboard=False, object_store_memory=2**27, **resources)
 
     pool.Actor = Probe
-    for name in "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH":
+    for name in "CUDA_VISIBLE_DEVICES", sparing:
         os.environ.pop(name, None)
     with cluster.confined():
         nodes = ray.cluster_utils.Cluster()
@@ -42,7 +48,7 @@ def on_a_cluster_that_grows():
                 warnings.simplefilter("always", SettingWarning)
                 warnings.showwarning = lambda *_: add_node(num_cpus=3, num_gpus=1)
                 sharing = pool.Pool(None, 2, {"CPU": 1, "GPU": 0.5})  # which finds the cluster among the processes
-                assert seen_by(sharing) == [("0", "true")] * 2
+                assert seen_by(sharing) == [("0", value)] * 2
             ((visible, _),) = seen_by(pool.Pool(nodes.address, 1, {"CPU": 1, "GPU": 0}))
             assert visible in ("-1", "")  # an older Ray writes the second itself
             pool.PATIENCE = 0.1
