@@ -63,8 +63,8 @@ class WeightStore:
         self._reader.close()
 
     def read(self, weight: Any) -> np.ndarray:
-        """Returns a weight's value, as `Variables.read` does."""
-        return backends.active().variables.read(weight)
+        """Returns a weight's value without a copy. It is valid until the next write, and must not be written to."""
+        return table_memory.current(weight)
 
     def equal(self, values: Sequence[np.ndarray]) -> bool:
         """Returns whether the model has these values, which are in the order of `model.get_weights()`."""
