@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
-import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +27,7 @@ from keras_fed.backends.config import Config
 from keras_fed.backends.jax import accelerators
 from keras_fed.backends.jax.tracing import primitives
 from keras_fed.backends.jax.tracing.recording import record
+from keras_fed.backends.jax.tracing.size_branches import refusing_branches
 from keras_fed.backends.jax.variables import peek
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.columns import STRING, ColumnSpec
@@ -38,7 +37,6 @@ from keras_fed.plumbing.muting import muted
 
 Shapes = Sequence[Sequence[Any]]  # one for each of `JaxprStep.specs`
 
-_LIBRARIES = ("jax", "keras", "keras_fed", "numpy", "opt_einsum")
 _LOCK = threading.RLock()  # a trace swaps attributes of the model
 
 # Takes gradients, weights and the optimizer's counters, and gives the new weights and counters.
@@ -201,7 +199,7 @@ class JaxprStep:
             keras_internals.attributes(model, **swapped),
             rates_of_copies(self.optimizer.pairs if self.optimizer else ()),
             preprocessing.local_moments(model, self._config.local),
-            _refusing_comparisons(self.symbols),
+            refusing_branches(self.symbols),
             muted("Explicitly requested dtype"),
             _without_cudnn(model),
             keras_internals.marking_labels(primitives.as_labels),
@@ -291,38 +289,6 @@ def _without_cudnn(model: keras.Model) -> Iterator[None]:
             if getattr(layer, "use_cudnn", None) == "auto":
                 swaps.enter_context(keras_internals.attributes(layer, use_cudnn=False))
         yield
-
-
-@contextlib.contextmanager
-def _refusing_comparisons(symbols: Sequence[Any]) -> Iterator[None]:
-    """Raises `Untraceable` if the user's code compares a symbolic size, which is unequal to any number in silence."""
-    if not symbols:
-        yield
-        return
-    kind: Any = type(symbols[0])
-    compared = []
-    equals, thread = kind.__eq__, threading.get_ident()
-
-    def noting(self: Any, other: Any) -> bool:
-        caller: Any = inspect.currentframe()
-        caller = caller.f_back.f_back if caller.f_back.f_code.co_name == "__ne__" else caller.f_back
-        if (equal := equals(self, other)) or not isinstance(other, int | np.integer | kind):
-            return equal
-        is_users = caller.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
-        is_call = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith(
-            ("CALL", "PRECALL", "CACHE")
-        )  # into JAX's caches
-        if is_users and not is_call and threading.get_ident() == thread:
-            compared.append(other)
-        return equal
-
-    kind.__eq__ = noting
-    try:
-        yield
-    finally:
-        kind.__eq__ = equals
-    if compared:
-        raise Untraceable(f"it compares a size of the batch with {compared[0]}")
 
 
 def _shapes(signature: Signature, sample: Sequence[np.ndarray] | None) -> list[tuple[int, ...]]:
