@@ -114,7 +114,7 @@ def _wrap_ops() -> None:
 
     @functools.wraps(stock_loss)
     def crossentropy(target: Any, output: Any, from_logits: bool = False, axis: int = -1) -> Any:
-        if (mark := _MARK.get()) is not None and getattr(output, "shape", ()):
+        if (mark := _MARK.get()) is not None and len(getattr(output, "shape", ())):
             target = mark(keras.ops.cast(target, "int32"), output.shape[axis])
         return stock_loss(target, output, from_logits, axis)
 

@@ -15,7 +15,7 @@ from tests.models import compiled, id_clients, lookup, pair, pooled
 
 
 def noisy(h):
-    """Draws from the global generators, which a compiled step on JAX cannot do."""
+    """Draws from the global generators, which Keras refuses on JAX."""
     if BACKEND == "tensorflow":
         return h + tf.random.normal(tf.shape(h), stddev=0.01)
     return h + keras.random.normal(h.shape, stddev=0.01)
@@ -24,7 +24,7 @@ def noisy(h):
 def trained(clients, calls=(3,), run_eagerly=False, **options):
     keras.utils.set_random_seed(0)
     noise = keras.layers.Lambda(noisy, output_shape=(4,))
-    if BACKEND == "jax" and not run_eagerly:
+    if BACKEND == "jax":
         noise = keras.layers.GaussianNoise(0.01)
     fed = kf.FederatedModel.from_keras(pooled(keras.layers.Dropout(0.5), noise, run_eagerly=run_eagerly), **options)
     keras.utils.set_random_seed(random.SystemRandom().randrange(10**6))

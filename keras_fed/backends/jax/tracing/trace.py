@@ -131,8 +131,11 @@ class JaxprStep:
         others += [*keras_internals.held_variables(model), *keras_internals.loss_variables(model)]
         variables = keras_internals.distinct([*own, *itertools.chain(*groups), *others])
         positions = {id(variable): i for i, variable in enumerate(variables)}
-        for pair in self.optimizer.pairs if self.optimizer else ():  # a layer may hold the user's step count or rate
-            positions |= {id(held): positions[id(client)] for held, client in keras_internals.count_and_rate(*pair)}
+        readable = list(variables)
+        for pair in self.optimizer.pairs if self.optimizer else ():  # a layer or a loss may hold the user's optimizer
+            for users, client in keras_internals.count_and_rate(*pair):
+                readable += [users] * (id(users) not in positions)
+                positions[id(users)] = positions[id(client)]
         names: list[str] = []
 
         def step(*arrays: Any) -> list[Any]:
@@ -151,11 +154,11 @@ class JaxprStep:
 
         # Outside a `StatelessScope`, a variable gives its array, which the trace would hold as a constant. An alias
         # tells such a read from the use of an array that the model has kept, such as its first weights.
-        with self._tracing(optimizer), _aliased(variables) as aliases:
-            held = {alias: positions[id(variable)] for variable, alias in zip(variables, aliases, strict=True)}
+        with self._tracing(optimizer), _aliased(readable) as aliases:
+            held = {alias: positions[id(variable)] for variable, alias in zip(readable, aliases, strict=True)}
             specs = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in map(peek, variables)]
             graph, inputs, outputs = record(step, [*specs, *self.specs], held)
-            for variable, alias in zip(variables, aliases, strict=True):
+            for variable, alias in zip(readable, aliases, strict=True):
                 if id(keras_internals.raw_value(variable)) != alias:
                     raise HiddenUpdate(f"it assigns to {variable.path!r} outside a StatelessScope")
         graph.batch = dict(zip(inputs[len(variables) :], (a.column for a in self._signature.arrays()), strict=True))
