@@ -231,7 +231,7 @@ class FederatedModel:
     def build(self, clients: ClientsLike) -> None:
         """Builds the model and its plan from the first client that has examples, without training."""
         with self._call():
-            self._server.build(_population("clients", clients), Batching())
+            self._server.build(_population("clients", clients), self._server.cache.adapter.trial_batching())
 
     def summary(self) -> None:
         """Prints each weight with its rule, what travels of it and why, and the traffic so far."""

@@ -99,6 +99,11 @@ class DataAdapter:
         self._takes_series = state.get("series", True)
         self._lists.chosen = {**self._lists.chosen, **state.get("lists", {})}
 
+    def trial_batching(self) -> Batching:
+        """Returns how to batch data for building the model: as by default, unless its inputs fix the batch size."""
+        sizes = {x.shape[0] for x in getattr(self._model, "inputs", None) or () if len(x.shape)}
+        return Batching(*sizes) if len(sizes) == 1 and None not in sizes else Batching()
+
     def look_at(self, clients: Sequence[tuple[Any, Any]], others: Iterable[tuple[Any, Any]]) -> None:
         """Settles from (id, data) pairs how a model without declared inputs takes lists and named columns.
 

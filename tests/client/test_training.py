@@ -291,3 +291,10 @@ def test_no_client_gets_the_state_of_a_stateful_rnn_from_another(run_eagerly):
         return model.get_weights()
 
     reference.assert_close(trained(3), trained(1), 1e-6)
+
+
+def test_build_uses_the_batch_size_that_the_inputs_fix():
+    rnn = keras.layers.SimpleRNN(1, stateful=True)
+    fed = kf.FederatedModel.from_keras(compiled(keras.Sequential([keras.Input(batch_shape=(4, 3, 2)), rnn])))
+    fed.build([(np.ones((12, 3, 2)), np.ones(12))])
+    assert [weight.shape for weight in fed.plan] == [(2, 1), (1, 1), (1,)]

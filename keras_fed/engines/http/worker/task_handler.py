@@ -92,7 +92,7 @@ class TaskHandler:
         """Returns the forms of the worker's data. With `build`, also builds the model on it, to show that they fit."""
         executor, forms = remote.RemoteExecutor(TrainerCache(self._model, Config(jit_compile=False), self._adapter)), {}
         for name, training in ("data", True), ("validation_data", False):
-            task, failures = Task(training, 0, 0, Batching()), list[Failure]()
+            task, failures = Task(training, 0, 0, self._adapter.trial_batching()), list[Failure]()
             clients = self._as_client(name, "this worker")
             with self._building():
                 group = executor.load(task, clients, list(clients), failures)
