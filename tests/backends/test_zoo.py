@@ -14,6 +14,7 @@ NAMES = [name for name in zoo.CASES if zoo.KERAS3 or name not in KERAS3_ONLY]
 
 
 @pytest.mark.slow
+@pytest.mark.core
 @pytest.mark.parametrize("names", [NAMES[start::5] for start in range(5)], ids="+".join)
 def test_two_rounds_equal_plain_keras(names):
     """In a process with a cap on memory and time, since a mistake with a table can take all of either."""

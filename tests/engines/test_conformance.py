@@ -7,6 +7,8 @@ from tests import methods, processes
 from tests.engines.conformance import SCENARIOS, conforms
 from tests.engines.http.stores import serving
 
+pytestmark = pytest.mark.core
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
