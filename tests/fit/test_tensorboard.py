@@ -1,5 +1,6 @@
 import importlib.util
 import sys
+import time
 import types
 
 import keras
@@ -50,7 +51,8 @@ def test_batch_metrics_and_speed_count_a_round_as_a_step(tmp_path, monkeypatch):
     clock = [0]
     tick = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: clock.insert(0, clock[0] + 4))
     board = keras.callbacks.TensorBoard(str(tmp_path), update_freq="batch", write_steps_per_second=True)
-    monkeypatch.setattr(sys.modules[type(board).__module__], "time", types.SimpleNamespace(time=lambda: clock[0]))
+    stopped = types.SimpleNamespace(time=lambda: clock[0], time_ns=time.time_ns)  # which names tensorboardX's files
+    monkeypatch.setattr(sys.modules[type(board).__module__], "time", stopped)
     kf.FederatedModel.from_keras(scalar(sgd(0.25))).fit([towards(4)], rounds=3, callbacks=[board, tick], **QUIET)
     train = read(tmp_path / "train")
     assert list(train["batch_loss"].values()) == [16, 4, 1]
