@@ -80,12 +80,12 @@ class ClientArrays:
         """Returns, for each table, where the members' rows start and end."""
         return self._starts[joined_spans(members, members + 1)].transpose(2, 0, 1)
 
-    def inputs(self, members: np.ndarray, form: CallForm) -> CallInputs:
+    def inputs(self, members: np.ndarray, form: CallForm, empty: aligned.Allocate) -> CallInputs:
         rows = {}
         for table, spans, room in zip(self._tables, self._spans(members), form.call_rows, strict=True):
             for i, values in table.values.items():
                 dtype = jax.dtypes.canonicalize_dtype(values.dtype)
-                rows[i] = gather(values, spans, aligned.shareable((room, *values.shape[1:]), dtype))
+                rows[i] = gather(values, spans, empty((room, *values.shape[1:]), dtype))
         counts = self.rows[members]
         clients = jax.tree.map(lambda array: array[members], self._clients)
         clients = clients._replace(spans=np.stack([counts.cumsum(axis=0) - counts, counts], 2).astype(np.int32))

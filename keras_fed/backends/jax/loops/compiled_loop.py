@@ -32,11 +32,13 @@ from keras_fed.core.task import Task
 from keras_fed.core.update import Key
 from keras_fed.data.batches.client_batches import ClientBatches
 from keras_fed.data.batches.packed_batches import PackedBatches
+from keras_fed.plumbing import aligned
 
 _KEPT_FUNCTIONS = 128  # the least recently used one makes way for another, and its code is freed
 _CPU_DEPTH, _CPU_STACK_BYTES = 16, 2**22  # a stack on a CPU pays off only while it stays in the cache
 _LEAST_BATCH, _LEAST_STACKED_BATCH = 32, 8  # the least room for a batch that is worth a compilation
 _TURN_STEPS = 16  # that a stack on an accelerator takes in one call
+_CALL_BYTES = 2**25  # enough for the tape and the rows of a usual call
 
 
 @dataclasses.dataclass
@@ -63,7 +65,11 @@ class JaxLoop(Loop):
         self._plan, self._metrics, self.columns = plan, metrics, list(plan.signature.specs)
         self._training, self._step = LocalTraining(plan, metrics), BatchStep(plan.step, plan)
         self._capacities = Capacities(self._training, self._step, metrics)
-        self._common, self._budget = _Common(), functools.cache(StackBudget)
+        self._common, self._budget, self._scratch = (
+            _Common(),
+            functools.cache(StackBudget),
+            aligned.Scratch(_CALL_BYTES),
+        )
         self._other_step = functools.lru_cache(_KEPT_FUNCTIONS)(
             lambda trace: BatchStep(plan.step.for_shapes(trace), plan)
         )
@@ -190,10 +196,12 @@ class JaxLoop(Loop):
         while len(group):
             count = (needs.cumsum(axis=0) <= [clients, shapes.steps, *call_rows]).all(axis=1).sum()
             members, group, needs = group[:count], group[count:], needs[count:]
-            tape, batches = feed.tape(feed.bounds[members], clients, self._step, shapes)
-            outputs, numbers = self._function(form)(arrays.inputs(members, form), arrays.put(tape), arrays.running)
-            arrays.add_numbers(members, feed.bounds[members, 1], feed, batches, numbers)
-            arrays.take(members, outputs)
+            with self._scratch.lent() as empty:
+                tape, batches = feed.tape(feed.bounds[members], clients, self._step, shapes, empty)
+                given = arrays.inputs(members, form, empty), arrays.put(tape), arrays.running
+                outputs, numbers = jax.block_until_ready(self._function(form)(*given))
+                arrays.add_numbers(members, feed.bounds[members, 1], feed, batches, numbers)
+                arrays.take(members, outputs)
 
     def _in_turns(
         self, arrays: ClientArrays, feeds: Iterable[Feed], members: np.ndarray, depth: int = 1, room: Any = None
@@ -210,13 +218,13 @@ class JaxLoop(Loop):
             if form is None:
                 call_rows = self._capacities.call_rows(arrays.rows[members].sum(axis=0), depth)
                 form = CallForm("begin", depth, depth, rows, call_rows, False, None)
-                carried = self._function(form)(given := arrays.inputs(members, form))
+                carried = self._function(form)(given := arrays.inputs(members, form, aligned.shareable))
             for bounds, shapes in self._turns(feed, members, depth, rooms):
-                tape, batches = feed.tape(bounds, depth, self._step_of(shapes.trace), shapes)
                 function = self._function(form._replace(phase="steps", shapes=shapes))
-                carried, numbers = function(given, arrays.put(tape), carried)
+                with self._scratch.lent() as empty:
+                    tape, batches = feed.tape(bounds, depth, self._step_of(shapes.trace), shapes, empty)
+                    carried, numbers = jax.block_until_ready(function(given, arrays.put(tape), carried))
                 arrays.add_numbers(members, bounds[:, 1], feed, batches, numbers)
-                jax.block_until_ready(numbers or carried)  # so that tapes do not pile up
         assert form is not None
         function = self._function(form._replace(phase="end", summed=arrays.is_summed))
         arrays.take(members, function(given, carried, arrays.running))

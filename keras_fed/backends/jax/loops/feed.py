@@ -61,19 +61,21 @@ class Feed:
         """Returns the shapes of one batch's arrays."""
         return tuple(tuple(shapes[number].tolist()) for shapes in self._shapes[: len(self.batches.parts)])
 
-    def tape(self, bounds: np.ndarray, clients: int, step: BatchStep, shapes: StepShapes) -> tuple[Tape, np.ndarray]:
+    def tape(
+        self, bounds: np.ndarray, clients: int, step: BatchStep, shapes: StepShapes, empty: aligned.Allocate
+    ) -> tuple[Tape, np.ndarray]:
         """Returns a tape for this many clients with the batches within these `bounds`, and the numbers of those."""
         first, count = bounds.T
         own = starts_of(count)
         numbers = np.repeat(first - own[:-1], count) + np.arange(own[-1])
         counts, specs = self._counts[numbers], step.specs
         lines = [self.batches.sizes, self.starts_epoch, *(self.sizes[symbol] for symbol, _ in shapes.rooms)]
-        steps = aligned.shareable((shapes.steps, len(lines) + len(specs)), np.dtype(np.int32))
+        steps = empty((shapes.steps, len(lines) + len(specs)), np.dtype(np.int32))
         steps[: len(numbers)] = np.column_stack([*(line[numbers] for line in lines), counts.cumsum(axis=0) - counts])
         parts, spans = [], joined_spans(first, first + count)
         for k, (spec, part, starts) in enumerate(zip(specs, self._parts, self._starts, strict=True)):
             shape, buffer = tape_shape(spec, shapes), self.batches.buffers.get(k)
-            held = aligned.shareable(shape, spec.dtype) if buffer is None else np.zeros(shape[0], np.int32)
+            held = empty(shape, spec.dtype) if buffer is None else np.zeros(shape[0], np.int32)
             gather(part.values, starts[spans], held.reshape(-1))
             parts.append(held if buffer is None else buffer.take(held))
         return Tape(parts, steps, padded(np.stack([own[:-1], count], 1).astype(np.int32), clients)), numbers
