@@ -71,6 +71,35 @@ def test_a_whole_run_on_another_backend_never_imports_tensorflow(tmp_path):
     assert printed("-c", WHOLE_RUN, tmp_path)[0] == "done\n"
 
 
+# Keras imports TensorFlow, if it is there, on some ways of calling it.
+WITHOUT_SAVING = """
+import importlib.machinery, sys, traceback, keras
+
+class Watch(importlib.machinery.PathFinder):
+    @classmethod
+    def find_spec(cls, name, *args):
+        if name == "tensorflow" and "import_module" in (stack := "".join(traceback.format_stack())):
+            print(stack)
+
+sys.meta_path.insert(0, Watch)
+import numpy as np, scipy.sparse, keras_fed as kf
+
+sparse = keras.backend.backend() == "jax"
+model = keras.Sequential([keras.Input((5,), sparse=sparse), keras.layers.Dense(1)])
+model.compile("sgd", "mse", metrics=["mae"])
+x = np.eye(5, dtype="float32")
+clients = [(scipy.sparse.csr_matrix(x) if sparse else x, np.ones((5, 1)))] * 2
+fed = kf.FederatedModel.from_keras(model)
+fed.fit(clients, rounds=2, verbose=0), fed.evaluate(clients, verbose=0), fed.predict(clients[0][0], verbose=0)
+print("done")
+"""
+
+
+@only_on("jax", "torch")
+def test_training_on_another_backend_does_not_make_keras_import_tensorflow():
+    assert printed("-c", WITHOUT_SAVING)[0] == "done\n"
+
+
 def test_the_command_prints_the_packages_version(capsys):
     with pytest.raises(SystemExit):
         cli.main(["--version"])

@@ -43,7 +43,8 @@ def symbolic(signature: Signature, arrays: Sequence[np.ndarray] | None = None) -
             shape = [_MADE_UP if size is None else size for size in (None, *spec.of_rows().shape)]
         else:
             shape = parts[2].tolist() if spec.kind == "sparse" else parts[0].shape[spec.shared :]
-        return keras.KerasTensor(shape, "string" if spec.dtype == STRING else tensor_dtype(spec.dtype).name)
+        dtype = "string" if spec.dtype == STRING else tensor_dtype(spec.dtype).name
+        return keras.KerasTensor(tuple(shape), dtype)  # for any other sequence, Keras imports TensorFlow
 
     return nest(signature, columns(signature, signature.arrays() if arrays is None else arrays, column))
 
