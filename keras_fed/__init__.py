@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from keras_fed.engines.http.worker.run import run_worker
     from keras_fed.errors import Error
     from keras_fed.model import FederatedModel
+    from keras_fed.studies import cross_evaluate, describe
 
 __all__ = [
     "Clients",
@@ -40,6 +41,8 @@ __all__ = [
     "aggregation",
     "algorithms",
     "callbacks",
+    "cross_evaluate",
+    "describe",
     "engines",
     "errors",
     "optimizers",
@@ -57,6 +60,8 @@ _HOMES = {
     "Error": "errors",
     "FederatedModel": "model",
     "adapt": "adaptation.single_layer",
+    "cross_evaluate": "studies",
+    "describe": "studies",
     "run_worker": "engines.http.worker.run",
 }
 

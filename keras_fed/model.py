@@ -223,7 +223,7 @@ class FederatedModel:
             min_clients: A vocabulary keeps only tokens that at least so many clients have. The default is 2 for real
                 workers, and 1 in a simulation.
         """
-        population = _population("clients", clients)
+        population = as_population("clients", clients)
         with self._call():
             self._server.check_groups(population)
             adapt.adapt(self._server, population, min_clients)
@@ -231,7 +231,7 @@ class FederatedModel:
     def build(self, clients: ClientsLike) -> None:
         """Builds the model and its plan from the first client that has examples, without training."""
         with self._call():
-            self._server.build(_population("clients", clients), self._server.cache.adapter.trial_batching())
+            self._server.build(as_population("clients", clients), self._server.cache.adapter.trial_batching())
 
     def summary(self) -> None:
         """Prints each weight with its rule, what travels of it and why, and the traffic so far."""
@@ -407,7 +407,7 @@ class FederatedModel:
                 f"`{name}` must have one entry per client. Received the data itself, as a dict with the keys 'x' and "
                 "'y'. Pass it in a list: [data]."
             )
-        clients, server = _population(name, given), self._server
+        clients, server = as_population(name, given), self._server
         if ownership.keeps_state(server.config, training):
             with server.turn:
                 clients = server.list_ids.identified(name, clients, server.state.clients, keeping, beside)
@@ -421,7 +421,7 @@ class FederatedModel:
         return clients
 
 
-def _population(name: str, given: Any) -> Clients:
+def as_population(name: str, given: Any) -> Clients:
     """Converts an argument to `Clients`, with the workers that have joined by now. Raises if there are none."""
     clients = as_clients(given)._current()
     if not len(clients):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from keras_fed.core import seeds
 from keras_fed.core.task import Batching, Sampler
 from keras_fed.data.batches.batching import Batcher
 from keras_fed.data.clients import as_clients
+from keras_fed.data.statistics import totals
 from keras_fed.errors import ArgumentError, DataError, require, suggestion
 from keras_fed.fit.history import History
 from keras_fed.plumbing import checks
@@ -21,9 +23,9 @@ if TYPE_CHECKING:
 
     from keras_fed.model import FederatedModel
 
-__all__ = ["client_metric", "client_sizes", "compare", "history", "labels", "padding", "row_readers"]
+__all__ = ["client_metric", "client_sizes", "compare", "describe", "history", "labels", "padding", "row_readers"]
 
-_MAX_CLASSES = 20
+_MAX_CLASSES, _MAX_PANELS, _MAX_ROWS = 20, 36, 40
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # Matplotlib takes what is between $ for a formula
 
 
@@ -209,6 +211,69 @@ def client_metric(per_client: Any, metric: str = "loss", *, ax: Axes | None = No
     ax.set_title(f"{metric} of {len(values):,} clients", **_AS_TEXT)
     ax.legend()
     return ax
+
+
+def describe(table: Any, columns: str | Sequence[str] | None = None, *, ax: Axes | None = None) -> Any:
+    """Plots what `kf.describe` returned: a panel for each column, with a row for each client or one for all.
+
+    Categories are shown as shares, and other numbers by their quartiles, mean and standard deviation. Returns the axes
+    of a single column, and otherwise a list of them.
+    """
+    if list(getattr(table, "columns", ())) != totals.FIGURES:
+        raise ArgumentError(f"`table` must be what kf.describe returned. Received: {table!r:.80}.")
+    by_column = dict(iter(table.groupby(level="column", sort=False)))
+    names = [columns] if isinstance(columns, str) else list(by_column if columns is None else columns)
+    for name in names:
+        _require(name, by_column, "The table has")
+    rows = max(map(len, by_column.values()), default=0)
+    if not 0 < len(names) <= (_MAX_PANELS if ax is None else 1) or rows > _MAX_ROWS:
+        raise ArgumentError(
+            f"This draws 1 to {_MAX_PANELS} columns, or one on `ax`, for at most {_MAX_ROWS} clients. There are "
+            f"{len(names)} columns of {rows}. Choose some with `columns`, or with table.loc[clients]."
+        )
+    across = min(len(names), 3)
+    down = -(-len(names) // across)
+    if ax is None:
+        figure = _pyplot().figure(figsize=(4 * across, down * (1.3 + 0.3 * rows)), layout="constrained")
+    panels = [ax] if ax else [figure.add_subplot(down, across, number + 1) for number in range(len(names))]
+    for panel, name in zip(panels, names, strict=True):
+        part = by_column[name]
+        is_categorical = any(part["categories"]) and part["categories"][part["mean"].notna()].notna().all()
+        (_shares if is_categorical else _spreads)(panel, part)
+        clients = part.index.get_level_values(0) if part.index.nlevels > 1 else ["all"]
+        panel.set_yticks(range(len(part)), list(map(_name, clients)), **_AS_TEXT)
+        panel.set_ylim(len(part) - 0.5, -0.5)
+        gaps = part["missing"].sum()
+        panel.set_title(f"{name}{f' ({gaps:,.0f} missing)' * bool(gaps)}", fontsize="medium", **_AS_TEXT)
+    return panels[0] if isinstance(columns, str) else panels
+
+
+def _shares(ax: Axes, part: Any) -> None:
+    """Draws a bar for each row of a column's figures, divided among its commonest categories."""
+    each = [collections.Counter(found or {}) for found in part["categories"]]
+    shown = sorted(value for value, _ in sum(each, collections.Counter()).most_common(9))
+    sizes = np.array([counts.total() for counts in each]) + part["suppressed"].fillna(0).to_numpy()
+    left, bars = np.zeros(len(part)), []
+    for value in shown:
+        shares = 100 * np.array([counts[value] for counts in each]) / np.maximum(sizes, 1)
+        bars.append(ax.barh(range(len(part)), shares, left=left, label=_name(value)[:16]))
+        left += shares
+    if (rest := 100 * (sizes > 0) - left).max() > 1e-6:
+        bars.append(ax.barh(range(len(part)), rest, left=left, color="lightgrey", label="other"))
+    ax.set(xlim=(0, 100), xlabel="% of examples")
+    _legend(ax, bars, loc="upper left", bbox_to_anchor=(1, 1.05), fontsize="x-small", ncols=1 + (len(bars) > 5))
+
+
+def _spreads(ax: Axes, part: Any) -> None:
+    """Draws a box of the quartiles for each row of a column's figures, with the mean and one standard deviation."""
+    rows = np.arange(len(part))
+    ax.use_sticky_edges = False
+    ax.barh(rows, part["75%"] - part["25%"], 0.6, part["25%"], color="lightsteelblue")
+    ax.vlines(part["50%"], rows - 0.3, rows + 0.3, color="tab:blue")
+    ax.errorbar(part["mean"], rows, xerr=part["std"], fmt="o", color="black", markersize=3, linewidth=0.8)
+    ax.set_xlabel("quartiles, and mean ± std")
+    for row in np.flatnonzero(part[["mean", "50%"]].isna().all(axis=1)).tolist():
+        ax.text(0.5, row, "nothing to show", ha="center", va="center", color="grey", transform=ax.get_yaxis_transform())
 
 
 def _legend(ax: Axes, drawn: Sequence[Any], **options: Any) -> None:

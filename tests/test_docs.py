@@ -131,13 +131,21 @@ def test_the_rules_are_compared_and_new_users_are_reconstructed(capsys, tmp_path
 
 @pytest.mark.slow
 @only_on("tensorflow")
-def test_the_study_ends_with_the_servers_model_at_each_site():
-    done = subprocess.run([sys.executable, ROOT / "examples/study.py"], capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr[-2000:]
-    at_sites = dict(re.findall(r"(site-.) sent .* AUC of (\S+) there", done.stdout))
-    on_server = dict(re.findall(r"^(site-.) +0\.\d+ +(0\.\d+) ", done.stdout, re.M))  # the loss, then the AUC
-    assert len(at_sites) == 3 and "Warning" not in done.stderr
-    assert all(0.7 < float(at_sites[site]) == float(on_server[site]) for site in at_sites), done.stdout
+def test_the_study_outlasts_its_server_and_ends_with_each_model_at_its_sites(tmp_path):
+    command = [sys.executable, ROOT / "examples/study.py", "--keep", tmp_path / "study"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0 and "Resumed from" in done.stdout, done.stdout[-2000:] + done.stderr[-2000:]
+    table = pd.read_csv(tmp_path / "study/comparison.csv", index_col=["name", "client"])
+    assert table.auc.unstack().shape == (5, 3) and (table.auc["linear"] > 0.65).all()
+    for site in "site-a", "site-b", "site-c":
+        models = {path.parent.name for path in (tmp_path / "study" / site).glob("state/runs/*/model.keras")}
+        assert {"deep", f"only-{site}"} <= models <= {"linear", "deep", f"only-{site}"}
+        patients = pd.read_csv(tmp_path / "study" / site / "patients.csv")
+        held_out = patients[np.arange(1, len(patients) + 1) * (5**0.5 - 1) / 2 % 1 < 0.25]
+        model = keras.saving.load_model(tmp_path / "study" / site / "state/runs/deep/model.keras")
+        x = {name: held_out[[name]].to_numpy(object if name == "size" else "float32") for name in model.input}
+        auc = model.evaluate(x, held_out.died.to_numpy(), verbose=0, return_dict=True)["auc"]
+        assert auc == pytest.approx(table.auc["deep", site], abs=1e-4)
 
 
 @pytest.mark.slow

@@ -220,6 +220,10 @@ ATTRIBUTES = [
 # Under which Keras a private module has the members, and their names.
 MEMBERS = [
     (BOTH, "keras.src.saving.serialization_lib", "ObjectSharingScope"),
+    (KERAS3, "keras.src.models.functional", "Functional"),
+    (KERAS3, "keras.src.ops.core", "Cast"),
+    (KERAS3, "keras.src.ops.nn", "Relu"),
+    (KERAS3, "keras.src.ops.numpy", "Add GetItem"),
     (KERAS3, "keras.src.random.seed_generator", "global_seed_generator"),
     (ON_TORCH, "keras.src.backend.torch.optimizers", "TorchOptimizer"),
     (ON_TORCH, "keras.src.backend.torch.optimizers.torch_sgd", "SGD"),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import pathlib
+import re
 import secrets
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -30,6 +32,11 @@ class RunIdentity:
     model_as_given: dict[str, dict[str, Any]] | None = None
     origin: str | None = None
     origin_round: int = 0
+
+    @property
+    def folder(self) -> pathlib.Path:
+        """Where a site keeps the run's files. The server chooses the name, so only harmless characters are kept."""
+        return pathlib.Path("runs", re.sub(r"[^\w-]", "_", self.name or self.id)[:60])
 
 
 class Run(Protocol):

@@ -14,11 +14,13 @@ from keras_fed.core.task import Batching, Sampling
 from keras_fed.data.clients import Clients
 from keras_fed.data.lazy import Lazy, ReadAhead
 from keras_fed.engines.http.store.runner import StoreRunner
+from keras_fed.engines.http.store.study.record import StopRequested
 from keras_fed.engines.local import WINDOW
 from keras_fed.fit import best_local_weights, preconditions
 from keras_fed.fit.history import History
 from keras_fed.fit.listeners import Listeners
 from keras_fed.fit.progress import Progress
+from keras_fed.fit.study_log import StudyLog
 from keras_fed.fit.validation import Validation
 from keras_fed.plumbing import interrupts
 from keras_fed.saving.checkpoint import attributes, csv_log, run_description
@@ -51,7 +53,7 @@ class Fit:
         csv_log.check(self.listeners.all)
         checkpoint, server = self.listeners.checkpoint, self.server
         if checkpoint is None:
-            return self._run(fed, rounds, verbose)
+            return self._logged(fed, rounds, verbose)
         if ownership.keeps_state(server.config, training=True) or server.groups is not None:
             attributes.check_ids(self.clients._ids)
         population = run_description.of_population(self.clients, server.config.privacy is not None)
@@ -61,9 +63,13 @@ class Fit:
 
         with checkpoint._resuming(server, rounds, described, self.listeners.all, verbose) as left:
             self.server.records.keep_with(checkpoint.directory)
-            return self._run(fed, left, verbose)
+            return self._logged(fed, left, verbose)
 
-    def _run(self, fed: Federation, rounds: int, verbose: int) -> keras.callbacks.History:
+    def _logged(self, fed: Federation, rounds: int, verbose: int) -> keras.callbacks.History:
+        with (log := StudyLog(self.server)).fitting(rounds, verbose):
+            return self._run(fed, rounds, verbose, log)
+
+    def _run(self, fed: Federation, rounds: int, verbose: int, log: StudyLog) -> keras.callbacks.History:
         server, listeners = self.server, self.listeners
         preconditions.check_fit(server, self.clients, self.work, rounds)
         best_local_weights.add(server, listeners.all)
@@ -88,10 +94,13 @@ class Fit:
                 sample, self.work, self.cohorts.min_clients, listeners.details, self.cohorts.repeats
             )
             scheduler = preconditions.SchedulerWatch(server, listeners.all)
-            for _ in range(rounds):
-                logs = self._round(server.round, settings, scheduler)
-                if server.model.stop_training:
-                    break
+            with contextlib.suppress(StopRequested):  # while a round waited for its sites
+                for _ in range(rounds):
+                    log.begin_round()
+                    logs = self._round(server.round, settings, scheduler)
+                    log.end_round(logs)
+                    if server.model.stop_training or log.is_stopped:
+                        break
         server.weights.end_fit()
         server.records.end_fit()
         listeners.tell("on_train_end", logs)
@@ -102,7 +111,7 @@ class Fit:
         server = self.server
         if not isinstance(server.runner, StoreRunner):
             return contextlib.nullcontext()
-        return server.runner.fitting(progress.waiting if progress else None, lambda: server.state.clients)
+        return server.runner.fitting(self.clients, progress.waiting if progress else None, lambda: server.state.clients)
 
     @contextlib.contextmanager
     def _sampler(self, first: int, end: int) -> Iterator[Callable[[int], tuple[Clients, Sequence[Any]]]]:

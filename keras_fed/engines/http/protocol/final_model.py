@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.engines.http.protocol import tasks
 from keras_fed.engines.http.protocol.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.protocol.joining import ExpectedWorker
+from keras_fed.engines.http.protocol.offers import Offer
 from keras_fed.engines.http.protocol.wire import Message, Refusal, malformed
 from keras_fed.inspection import description
 
@@ -29,12 +30,16 @@ class FinalModel:
         states: The version of each client's state that goes with those weights.
         expected: What the run expects of a worker.
         first_round: The first round that the run has trained on this store.
+        offer: Returns the run as standing sites know it.
+        trained_by: The clients that its `fit` was given.
     """
 
     cache: TrainerCache
     states: Mapping[Any, ClientState] = dataclasses.field(default_factory=dict)
     expected: ExpectedWorker = dataclasses.field(default_factory=ExpectedWorker)
     first_round: int | None = None
+    offer: Callable[[], Offer] | None = None
+    trained_by: set[str] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
     def adapted(self) -> AdaptedLayers:
@@ -80,13 +85,17 @@ class FinalChoice:
     """Chooses the run whose model the sites get, from those that have used a store.
 
     That is the one that is published, or else the only one that has trained. If none has, it is the only one that
-    has given any task.
+    has given any task. Unless one is published, a standing site gets the model of each run that it was to train.
+
+    Attributes:
+        of_sites: By id, the runs that have trained with standing sites.
     """
 
     def __init__(self) -> None:
         self.published: FinalModel | None = None
         self.is_used = self._has_trained = False
         self._only: FinalModel | None = None
+        self.of_sites: dict[str, FinalModel] = {}
 
     def note(self, final: FinalModel, trained: bool) -> None:
         if not self.is_used or trained > self._has_trained:
@@ -97,6 +106,10 @@ class FinalChoice:
     @property
     def chosen(self) -> FinalModel | None:
         return self.published or self._only
+
+    def for_site(self, client: str) -> list[FinalModel]:
+        """Returns the models that a standing site gets."""
+        return [self.published] if self.published else [f for f in self.of_sites.values() if client in f.trained_by]
 
     def why_none(self) -> str:
         if not self.is_used:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_fed import keras_internals
 from keras_fed.backends.config import Config
@@ -25,6 +25,15 @@ _DTYPES = {
     *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
 }
 _EXAMPLE_SIZE = 2**27  # the most elements in one dense example, since the server makes one of zeros
+WAITING, APPROVED, DECLINED = "waiting", "approved", "declined"
+
+
+class SiteAnswer(NamedTuple):
+    """Where a standing site stands on the last run that it was offered, if any."""
+
+    offer: str | None = None
+    state: str = ""
+    why: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +51,8 @@ class Introduction:
         session: The name that it has chosen for its session, so that it can leave before `join` is answered.
         seed: The seed that a page was given, if any. The store derives that page's random numbers from it.
         run: The id of the run that it has worked for, if it joins again.
+        site: A standing site's answer. Unless it has approved, it has no model or forms.
+        requires_secure: Whether it declines what is not a secure sum.
     """
 
     model: Mapping[str, Any]
@@ -54,6 +65,8 @@ class Introduction:
     session: str | None = None
     seed: int | None = None
     run: str | None = None
+    site: SiteAnswer | None = None
+    requires_secure: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +116,11 @@ def read(message: Message) -> Introduction:
         raise malformed("'session' must have at most 64 characters")
     if message.field("page", bool, None):
         return dataclasses.replace(_of_page(forms), session=session, seed=message.field("seed", int, None))
+    own: dict[str, Any] = {"session": session, "site": _answer(message.field("site", dict, None))}
+    for name, field in ("wants_final", "final_weights"), ("requires_secure", "require_secure"):
+        own[name] = bool(message.field(field, bool, None))
+    if own["site"] is not None and own["site"].state != APPROVED:
+        return Introduction({}, dict.fromkeys(forms), {}, **own)
     model = Message(message.field("model", dict))
     described = {name: model.field(name, list) for name in ("weights", "vocabularies")}
     for name, kind in ("layers", list), ("settings", dict):
@@ -110,9 +128,19 @@ def read(message: Message) -> Introduction:
     names, code = message.field("names", dict, None) or {}, message.field("custom_objects", list, None) or []
     if not all(isinstance(words, list) and all(isinstance(w, str) for w in words) for words in (code, *names.values())):
         raise malformed("'custom_objects' and each entry of 'names' must be lists of names")
-    wants_final, unadapted = (bool(message.field(name, bool, None)) for name in ("final_weights", "unadapted"))
-    run = message.field("run", str, None)
-    return Introduction(described, forms, names, frozenset(code), wants_final, unadapted, session=session, run=run)
+    own |= {"unadapted": bool(message.field("unadapted", bool, None)), "run": message.field("run", str, None)}
+    return Introduction(described, forms, names, frozenset(code), **own)
+
+
+def _answer(fields: Mapping[str, Any] | None) -> SiteAnswer | None:
+    if fields is None:
+        return None
+    site = Message(fields)
+    if (state := site.field("state", str)) not in ("", WAITING, APPROVED, DECLINED):
+        raise malformed(f"a site's state must be {WAITING!r}, {APPROVED!r}, {DECLINED!r} or empty")
+    return SiteAnswer(
+        site.field("offer", str, None), state, "".join(filter(str.isprintable, site.field("why", str)[:700]))
+    )
 
 
 def _of_page(forms: Mapping[str, Signature | None]) -> Introduction:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import keras
@@ -42,7 +42,7 @@ def write(kind: str, task: Task, program: Program, config: Config, more: Mapping
         "class_weight": None if batching.class_weight is None else list(batching.class_weight.items()),
         "rates": remote.Rates(model).of_round(task.round),
         "setup": {
-            "algorithm": _described(config.algorithm, arrays),
+            "algorithm": described(config.algorithm, arrays),
             "optimizer": optimizers_of(model),
             "jit_compile": config.jit_compile,
             "needs_tables": config.needs_tables,
@@ -50,7 +50,7 @@ def write(kind: str, task: Task, program: Program, config: Config, more: Mapping
             "dense": sorted(config.dense(model)),
             "local": [i for i, weight in enumerate(plan.weights) if weight.local],
         },
-        "transforms": [_described(transform, arrays) for transform in task.transforms],
+        "transforms": [described(transform, arrays) for transform in task.transforms],
         "payloads": bool(task.payloads),
         "layout": layout(program),
         "backend": backend_facts.of(program),
@@ -114,6 +114,8 @@ def round_number(fields: Mapping[str, Any]) -> int:
 
 def label(fields: Mapping[str, Any]) -> str:
     """Returns the name by which both sides call a task, such as "Round 3: train"."""
+    if fields["run"] is None:
+        return str(fields["kind"]).capitalize()
     number = round_number(fields)
     return f"{f'Round {number}' if number else 'Before round 1'}: {fields['kind']}"
 
@@ -138,24 +140,29 @@ def adopt(message: Message, model: keras.Model, custom_objects: Mapping[str, Any
 def frozen_of(model: keras.Model) -> dict[str, list[int]]:
     """Returns the positions of the model's frozen layers and weights."""
     return {
-        "frozen_layers": [i for i, layer in enumerate(_layers(model)) if not layer.trainable],
+        "frozen_layers": [i for i, layer in enumerate(layers_of(model)) if not layer.trainable],
         "frozen": [i for i, weight in enumerate(keras_internals.weights(model)) if not weight.trainable],
     }
 
 
 def adopt_frozen(frozen: Mapping[str, Any], model: keras.Model) -> None:
     """Freezes exactly the layers and weights that `frozen_of` listed."""
-    for i, layer in enumerate(_layers(model)):  # outer layers come first, since each sets those inside it
-        if layer.trainable == (i in frozen["frozen_layers"]):
-            layer.trainable = not layer.trainable
+    freeze_layers(frozen["frozen_layers"], model)
     for i, weight in enumerate(keras_internals.weights(model)):
         keras_internals.set_trainable(weight, i not in frozen["frozen"])
 
 
-def _described(item: Any, arrays: list[np.ndarray]) -> Any:
+def freeze_layers(positions: Collection[int], model: keras.Model) -> None:
+    """Freezes exactly the layers at these positions in `layers_of`."""
+    for i, layer in enumerate(layers_of(model)):  # outer layers come first, since each sets those inside it
+        if layer.trainable == (i in positions):
+            layer.trainable = not layer.trainable
+
+
+def described(item: Any, arrays: list[np.ndarray]) -> Any:
     """Returns the settings of an algorithm or transform as JSON values, and appends its arrays to `arrays`."""
-    described = {name: v.item() if isinstance(v, np.number) else v for name, v in settings.describe(item).items()}
-    return serializer.encode(described, arrays)
+    plain = {name: v.item() if isinstance(v, np.number) else v for name, v in settings.describe(item).items()}
+    return serializer.encode(plain, arrays)
 
 
 def _decoded(described: Any, message: Message) -> Any:
@@ -169,7 +176,8 @@ def _rebuilt(described: Mapping[str, Any], package: Any, custom_objects: Mapping
         raise EngineError(f"The run uses {missing}") from None
 
 
-def _layers(model: keras.Model) -> list[Any]:
+def layers_of(model: keras.Model) -> list[Any]:
+    """Returns the model and all layers in it, without the inputs, which a `Sequential` may add when it is built."""
     return [layer for layer in keras_internals.layers(model) if not isinstance(layer, keras.layers.InputLayer)]
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import ipaddress
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -29,6 +29,7 @@ class Limits:
     rows: int
     examples: int
     requests_per_second: float
+    approval_deadline: float = math.inf
 
 
 class Refusal(Exception):
@@ -137,14 +138,6 @@ def limit_rows(name: str, rows: Sized, limit: int) -> None:
 def portable(dtype: np.dtype) -> np.dtype:
     """Returns the type in which an array is sent. NumPy lacks bfloat16, which float32 holds exactly."""
     return dtype if dtype.type.__module__ == "numpy" else np.dtype(np.float32)
-
-
-def is_loopback(host: str) -> bool:
-    """Returns whether a host is this machine, with which both sides allow plain HTTP."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _no_constant(name: str) -> None:

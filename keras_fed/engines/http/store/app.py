@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from keras_fed.core.token_file import TokenFile, Unreadable
@@ -37,18 +37,21 @@ class App:
     tokens: TokenFile
     limits: Limits
     origins: Sequence[str] = ()  # of the web pages that may call the store
+    of_operators: Sequence[Route] = ()  # none without a study
     _allowance: dict[str, tuple[float, float]] = dataclasses.field(
         default_factory=dict
     )  # by client: requests left, as of when
 
     def starlette(self) -> Starlette:
-        handlers = {"join": self._join, "poll": self._poll, "leave": self._leave}
+        handlers = {"join": self._join, "poll": self._poll, "renew": self._renew_site, "leave": self._leave}
         handlers |= {
             f"tasks/{{lease}}/{name}": getattr(self, f"_{name}")
             for name in ("renew", "program", "weights", "payloads", "rows", "adapted", "order", "answer", "result")
         }
         handlers |= {"final": self._final}
-        handlers |= {f"final/{name}": getattr(self, f"_final_{name}") for name in ("adapted", "weights", "done")}
+        handlers |= {
+            f"final/{name}": getattr(self, f"_final_{name}") for name in ("offer", "adapted", "weights", "done")
+        }
         routes = [
             Route(f"/v{wire.VERSION}/{path}", functools.partial(self._serve, handler), methods=["POST"])
             for path, handler in handlers.items()
@@ -56,6 +59,9 @@ class App:
         routes.append(
             Route("/v{version:int}/{path:path}", functools.partial(self._serve, self._other), methods=["POST"])
         )
+        routes += [Route("/healthz", self._health), *self.of_operators]
+        if not self.of_operators:
+            routes += [Route(path, _no_study, methods=["GET", "POST"]) for path in ("/status", "/stop", "/metrics")]
         cors = Middleware(
             CORSMiddleware, allow_origins=self.origins, allow_methods=["POST"], allow_headers=["Authorization"]
         )
@@ -117,6 +123,9 @@ class App:
             raise Refusal(408, "too_slow", f"The body did not arrive within {self.limits.deadline:g} s.") from None
         return b"".join(chunks)
 
+    async def _health(self, request: Request) -> Response:
+        return PlainTextResponse("ok") if self.task_queue.is_open else PlainTextResponse("closing", 503)
+
     async def _other(self, client: str, request: Request) -> None:
         """Refuses a request for an unknown route, or for another version of the protocol."""
         if (version := request.path_params["version"]) == wire.VERSION:
@@ -154,6 +163,9 @@ class App:
             if woken.is_set() and not await request.is_disconnected():
                 task = look(self._client(request), wake)
         return task
+
+    async def _renew_site(self, client: str, request: Request) -> None:
+        self.task_queue.renew(client)
 
     async def _renew(self, client: str, request: Request) -> None:
         self.task_queue.leased(client, request.path_params["lease"])
@@ -220,6 +232,11 @@ class App:
     async def _final(self, client: str, request: Request) -> Message:
         return await run_in_threadpool(self.task_queue.final_model(client).outline, client)
 
+    async def _final_offer(self, client: str, request: Request) -> Message | None:
+        number = Message.decode(await self._body(request, 2**12)).field("number", int)
+        final = self.task_queue.final_offer(client, number)
+        return None if final is None or final.offer is None else (await run_in_threadpool(final.offer)).message()
+
     async def _final_adapted(self, client: str, request: Request) -> Message:
         final = self.task_queue.final_model(client)
         return await run_in_threadpool(lambda: final.adapted.message())
@@ -243,6 +260,10 @@ def _response(refusal: Refusal) -> Response:
     return JSONResponse(
         {"code": refusal.code, "message": str(refusal).encode(errors="replace").decode()}, refusal.status, headers
     )
+
+
+async def _no_study(request: Request) -> Response:
+    return _response(Refusal(404, "no_study", "This store keeps no study. Start it with TaskStore(study=folder)."))
 
 
 async def _no_route(request: Request, _: Exception) -> Response:

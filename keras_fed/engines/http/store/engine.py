@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import socket
@@ -14,14 +15,16 @@ from typing import TYPE_CHECKING, Any
 from keras_fed import keras_internals
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.run import Run
+from keras_fed.core.store_client import is_loopback
 from keras_fed.core.token_file import TokenFile, Unreadable
 from keras_fed.data.clients import Clients
 from keras_fed.data.examples import Elsewhere
 from keras_fed.engines.contract import Engine, Runner
-from keras_fed.engines.http.protocol.wire import Limits, is_loopback
+from keras_fed.engines.http.protocol.wire import Limits
 from keras_fed.engines.http.store import status
 from keras_fed.engines.http.store.runner import StoreRunner
 from keras_fed.engines.http.store.secure import StoreTransport
+from keras_fed.engines.http.store.study.record import FORMAT, Study
 from keras_fed.engines.http.store.task_queue import TaskQueue
 from keras_fed.errors import ArgumentError, ArgumentTypeError, ClientWarning, EngineError, gist, require
 from keras_fed.plumbing import checks
@@ -40,6 +43,8 @@ class TaskStore(Engine):
 
     Args:
         tokens: The file that `keras-fed token` writes. Changes to it take effect at once.
+        study: A folder for the record of runs and events. With it, operators can watch and stop runs. It needs the
+            extra `study`.
         host: The address to listen on. Any but loopback needs `certfile`, or `insecure=True`.
         port: The port to listen on. With 0 the store picks a free one, which `url` shows.
         certfile: A certificate for TLS, in PEM.
@@ -50,6 +55,7 @@ class TaskStore(Engine):
         lease: Seconds after which a worker that has not been heard from is left out.
         deadline: Seconds after which a round goes on without the clients that have not finished. It also limits how
             long closing waits for workers to fetch the final weights.
+        approval_deadline: Seconds after which a run begins without the standing sites that have yet to approve it.
         max_body_bytes: The size of the largest request.
         max_rows: The most rows of one embedding table in a request or an update.
         max_examples: The most examples that a client may claim.
@@ -60,6 +66,7 @@ class TaskStore(Engine):
         self,
         *,
         tokens: Path,
+        study: Path | None = None,
         host: str = "127.0.0.1",
         port: int = 8470,
         certfile: Path | None = None,
@@ -68,6 +75,7 @@ class TaskStore(Engine):
         browser_origins: Sequence[str] = (),
         lease: float = 60,
         deadline: float = 600,
+        approval_deadline: float = math.inf,
         max_body_bytes: int = 2**30,
         max_rows: int = 10**7,
         max_examples: int = 10**8,
@@ -82,21 +90,23 @@ class TaskStore(Engine):
             checks.whole_number("max_rows", max_rows),
             checks.whole_number("max_examples", max_examples),
             checks.number("max_requests_per_second", max_requests_per_second, 1, ends="[)"),
+            checks.number("approval_deadline", approval_deadline, 0, ends="[]"),
         )
         if origins := _origins(browser_origins):
             keras_internals.require_tensorflow_backend(
                 "`browser_origins`, for which the store compiles the step for web pages,",
                 "Python workers may still run on any backend.",
             )
-        self._task_queue = TaskQueue(checks.number("lease", lease, 0), self._limits.deadline, takes_pages=bool(origins))
-        self._tokens = TokenFile(checks.path("tokens", tokens))
+        lease, self._tokens = checks.number("lease", lease, 0), TokenFile(checks.path("tokens", tokens))
+        self._study = Study(None if study is None else checks.path("study", study))
+        self._task_queue = TaskQueue(lease, self._limits, self._study, takes_pages=bool(origins))
         if not (is_loopback(host) or certfile or insecure):
             raise ArgumentError(
                 f"On {host!r} the store can be reached from other machines, and without TLS its tokens and updates can "
                 "be read and changed on the way. Pass `certfile=` and `keyfile=`, or `insecure=True` to go without."
             )
         config = uvicorn.Config(
-            App(self._task_queue, self._tokens, self._limits, origins).starlette(),
+            App(self._task_queue, self._tokens, self._limits, origins, self._operator_routes()).starlette(),
             ssl_certfile=certfile,
             ssl_keyfile=keyfile,
             log_config=None,
@@ -118,7 +128,17 @@ class TaskStore(Engine):
         self._thread = threading.Thread(
             target=self._server.run, args=([listener],), name="keras_fed_store", daemon=True
         )
+        self._study.tell("store_opened", f"The store has opened at {self._url}", format=FORMAT)
         self._thread.start()
+
+    def _operator_routes(self) -> list[Any]:
+        if self._study.folder is None:
+            return []
+        for name in "prometheus_client", "plotly":
+            require(name, "study", "A TaskStore with `study`")
+        from keras_fed.engines.http.store.study import routes, view
+
+        return routes.OperatorRoutes(view.StudyView(self._task_queue, self._with_token), self._tokens).routes()
 
     @property
     def url(self) -> str:
@@ -161,8 +181,9 @@ class TaskStore(Engine):
     def status(self) -> pd.DataFrame:
         """Returns what each client is doing, by id. It may be called from any thread, and after the store closes.
 
-        The columns are `state` ("connected", "training", "silent", "refused" or "finished"), `why` it is silent or
-        refused, `last_heard`, `rounds_done`, `rounds_failed`, `last_failure` and `has_final_model`.
+        The columns are `state` ("connected", "training", "waiting", "declined", "silent", "refused" or "finished"),
+        `why` it takes no part, `last_heard`, `rounds_done`, `rounds_failed`, `last_failure` and `has_final_model`. For
+        a standing site, `approval` says where it stands on the run that it was `asked_for`.
         """
         return status.frame(self._task_queue.statuses(self._with_token()))
 
@@ -196,8 +217,9 @@ class TaskStore(Engine):
             self._task_queue.close(finished, min(5, self._task_queue.lease))
             self._server.should_exit = True
             self._thread.join(10)
-            final, members = self._task_queue.final, self._task_queue.members().values()
-            if finished and final.is_used and not final.chosen and any(m.introduction.wants_final for m in members):
+            self._study.tell("store_closed", "The store has closed" if finished else "The store's script has failed")
+            final, workers = self._task_queue.final, [m.introduction for m in self._task_queue.members().values()]
+            if finished and final.is_used and not final.chosen and any(w.wants_final and not w.site for w in workers):
                 warnings.warn(f"The sites got no model. {final.why_none()}", ClientWarning, stacklevel=3)
 
     def _joined(self) -> list[str]:
@@ -218,10 +240,10 @@ class TaskStore(Engine):
         return f"{len(joined):,} of {wanted:,} workers have joined {self.url} - waiting for {whom}{tries}"
 
     def _start(self, cache: TrainerCache) -> Runner:
-        return StoreRunner(cache, self._task_queue, self._limits)
+        return StoreRunner(cache, self._task_queue)
 
     def _transport(self, runner: StoreRunner) -> StoreTransport:
-        return StoreTransport(runner, self._task_queue, self._limits.deadline)
+        return StoreTransport(runner, self._task_queue)
 
 
 class _Joined(Clients):

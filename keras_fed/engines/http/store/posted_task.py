@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import queue
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,7 @@ class PostedTask:
         self._message, self.adapted, self.result_bytes = message, adapted, result_bytes
         self.results: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self.afresh: set[str] = set()
+        self.began = time.monotonic()
 
     @property
     def fields(self) -> Mapping[str, Any]:

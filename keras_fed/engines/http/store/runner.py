@@ -5,8 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import queue
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,12 +23,12 @@ from keras_fed.data.clients import Clients
 from keras_fed.data.examples import Elsewhere
 from keras_fed.engines import remote
 from keras_fed.engines.contract import AdaptPass, AdaptResult, Job
-from keras_fed.engines.http.protocol import joining, tasks
+from keras_fed.engines.http.protocol import joining, offers, tasks
 from keras_fed.engines.http.protocol.adapted_layers import AdaptedLayers
 from keras_fed.engines.http.protocol.final_model import FinalModel
 from keras_fed.engines.http.protocol.joining import ExpectedWorker
-from keras_fed.engines.http.protocol.wire import Limits, Refusal
-from keras_fed.engines.http.store import status
+from keras_fed.engines.http.protocol.wire import Refusal
+from keras_fed.engines.http.store import collecting, status
 from keras_fed.engines.http.store.open_survey import OpenSurvey
 from keras_fed.engines.http.store.open_task import OpenTask
 from keras_fed.engines.http.store.posted_task import PostedTask
@@ -58,13 +56,15 @@ class StoreRunner:
 
     loads_here, has_workers = False, True
 
-    def __init__(self, cache: TrainerCache, task_queue: TaskQueue, limits: Limits) -> None:
-        self._cache, self._task_queue, self._limits = cache, task_queue, limits
+    def __init__(self, cache: TrainerCache, task_queue: TaskQueue) -> None:
+        self._cache, self._task_queue, self._limits, self.study = cache, task_queue, task_queue.limits, task_queue.study
         self._pages = _pages(cache, task_queue) if task_queue.takes_pages else None
         self._versions, self._fork = remote.Versions(cache.read), object()
         self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key when it was made
         as_made = description.of(cache.model) if layers.hinders_calls(cache.model) else None
         self.final = FinalModel(cache, expected=ExpectedWorker(None, as_made, joining.custom_names(cache.config)))
+        writer = offers.OfferWriter(cache.model, cache.config)
+        self.final.offer, self._has_begun = lambda: writer.offer(cache.config), False
         if cache.model.built:
             self._describe()
         if not task_queue.final.is_used:  # another run's workers are not refused until this run has a task
@@ -94,11 +94,16 @@ class StoreRunner:
         self._hold({**job.states, **kept} if job.task.reconstructing else job.states)
         if job.task.training and self.final.first_round is None:
             self.final.first_round = job.task.round
+        if job.task.training:
+            self.final.trained_by.update(job.cohort)
         self._task_queue.final.note(self.final, trained=job.task.training)
 
     @contextlib.contextmanager
     def fitting(
-        self, on_wait: Callable[[str, float], None] | None, states: Callable[[], Mapping[Any, ClientState]]
+        self,
+        clients: Clients,
+        on_wait: Callable[[str, float], None] | None,
+        states: Callable[[], Mapping[Any, ClientState]],
     ) -> Iterator[None]:
         """Returns the context in which a call of `fit` runs.
 
@@ -113,6 +118,9 @@ class StoreRunner:
         finally:
             self._task_queue.on_wait = None
             self._hold(states())
+            if self._task_queue.has_sites:
+                self.final.trained_by.update(clients._ids)
+                self._task_queue.final.of_sites[self._cache.config.run.id] = self.final
 
     def _hold(self, states: Mapping[Any, ClientState]) -> None:
         """Records the clients' states that go with the model's current weights."""
@@ -167,20 +175,39 @@ class StoreRunner:
         """Returns each form that the job's data has among the workers, with its clients, commonest first."""
         key = self.data_of(job.clients)
         self._task_queue.final.note(self.final, trained=False)
+        self._offer_to_sites(job)
         self._settle_names()
         found: dict[str, tuple[Signature, list[str]]] = {}
-        forms = {client: member.introduction.forms[key] for client, member in self._task_queue.members().items()}
+        forms = {client: worker.forms[key] for client, worker in self._task_queue.ready().items()}
         for client, form in (forms | (self._pages.forms(key) if self._pages else {})).items():
             if form is not None:
                 found.setdefault(repr(form.plain()), (form, []))[1].append(client)
         return sorted(found.values(), key=lambda pair: -len(pair[1]))
 
+    def _offer_to_sites(self, job: Job) -> None:
+        """Offers the run to standing sites, and waits for their answers. A site that comes later holds nothing up."""
+        task_queue, has_begun, self._has_begun = self._task_queue, self._has_begun, True
+        if task_queue.has_sites and self.final.offer is not None:
+            is_first = task_queue.offered is None
+            is_new = task_queue.offer(self.final.offer(), job.clients._ids, self._expected())
+            if (is_new and not (is_first and has_begun)) or task_queue.ready().keys().isdisjoint(job.clients._ids):
+                collecting.approvals(task_queue, job.clients._ids)
+
+    def _expected(self) -> ExpectedWorker:
+        """Returns what the run expects of a worker now."""
+        if self._described is not None:
+            self._describe()
+        self._expect(names=self._cache.adapter.names)
+        return self.final.expected
+
     def _explain_no_forms(self, job: Job, failures: list[Failure]) -> None:
         """Records or raises the reason why no worker has data for the job."""
-        refused = dict(self._task_queue.refused)
-        failures += [Failure(client, EngineError(refused[client])) for client in job.cohort if client in refused]
+        failures += [Failure(client, why) for client in job.cohort if (why := self._task_queue.why_not(client))]
         if not failures and self.data_of(job.clients) == "validation_data":
-            raise DataError("No worker has validation data. Pass it to run_worker as `validation_data=`.")
+            raise DataError(
+                "No worker has validation data. Pass it to run_worker as `validation_data=`, or set `validation` in a "
+                "site's file."
+            )
 
     def _describe(self) -> AdaptedLayers:
         """Updates the description of the model, and returns what an unadapted worker needs to adapt its own."""
@@ -195,14 +222,9 @@ class StoreRunner:
 
     def _settle_names(self) -> None:
         """Fixes the run's columns, label and classes as those that most workers have, unless they are fixed."""
-        if self._described is not None:
-            self._describe()
-        self._expect(names=self._cache.adapter.names)
-        self._task_queue.expect(self.final.expected)  # first, so that refused workers have no vote
-        fixed, members = self._cache.adapter.names, sorted(self._task_queue.members().items())
-        votes = collections.Counter(
-            (at, tuple(found)) for _, member in members for at, found in member.introduction.names.items()
-        )
+        self._task_queue.expect(self._expected())  # first, so that refused workers have no vote
+        fixed, members = self._cache.adapter.names, sorted(self._task_queue.ready().items())
+        votes = collections.Counter((at, tuple(found)) for _, worker in members for at, found in worker.names.items())
         for (place, found), _ in votes.most_common():
             with contextlib.suppress(DataError):
                 fixed = names.merged(fixed, {place: found})
@@ -210,10 +232,10 @@ class StoreRunner:
         self._expect(names=fixed)
         self._task_queue.expect(self.final.expected)
 
-    def may_have_data(self, client: str, job: Job) -> bool:
-        """Returns False only if the client's worker has said that it has no data for this job."""
-        member = self._task_queue.members().get(client)
-        return member is None or member.introduction.forms[self.data_of(job.clients)] is not None
+    def without_data(self, job: Job) -> set[str]:
+        """Returns the clients whose workers have said that they have no data for this job."""
+        key = self.data_of(job.clients)
+        return {client for client, worker in self._task_queue.ready().items() if worker.forms[key] is None}
 
     def data_of(self, clients: Clients) -> str:
         """Returns "data" or "validation_data", whichever these clients stand for. They must be this store's."""
@@ -258,40 +280,10 @@ class StoreRunner:
         total = Statistics(layers.adaptable(model), survey.request)
         return OpenSurvey(message, AdaptedLayers.of(model), total, self._limits)
 
-    def watch(self, began: float, late: BaseException | None = None) -> None:
-        """Ends the tasks of silent workers, warns of refusals, and updates the progress line.
-
-        Call it several times a second while tasks are open, on the user's thread. With `late`, all open tasks end with
-        that error.
-        """
-        self._task_queue.expire(late)
-        self._task_queue.tell_refusals()
-        if (on_wait := self._task_queue.on_wait) is not None and (awaited := self._task_queue.awaited()):
-            on_wait(status.named(awaited), time.monotonic() - began)
-
     def _wait(self, open_task: PostedTask, cohort: Sequence[str], failures: list[Failure]) -> Iterator[Any]:
         """Posts a task, and yields its results as they arrive."""
-        limits = self._limits
-        late = TimeoutError(f"its result did not come within {limits.deadline:g} s (`deadline`)")
-        began, checked, left = time.monotonic(), 0.0, len(cohort)
-        self._task_queue.post(open_task, cohort)
-        try:
-            while left:
-                if (now := time.monotonic()) - checked > 0.1:
-                    self.watch(began, late if now - began > limits.deadline else None)
-                    checked = now
-                try:
-                    client, result = open_task.results.get(timeout=0.1)
-                except queue.Empty:
-                    continue
-                left -= 1
-                if isinstance(result, BaseException):
-                    failures.append(Failure(client, result))
-                elif result is not None:
-                    yield result
-        finally:
-            self._task_queue.expire(late)
-            open_task.close()
+        with contextlib.closing(collecting.results(self._task_queue, open_task, cohort, failures)) as results:
+            yield from (result for _, result in results)
         if open_task.afresh:
             warnings.warn(
                 f"{tasks.label(open_task.fields)} started afresh for {status.named(sorted(open_task.afresh))}, whose "

@@ -18,7 +18,7 @@ from keras_fed.client.results import Failure
 from keras_fed.client.state import ClientState
 from keras_fed.engines.http.protocol.joining import Introduction
 from keras_fed.engines.http.protocol.wire import Message, Refusal, malformed
-from keras_fed.engines.http.store import open_task
+from keras_fed.engines.http.store import collecting, open_task
 from keras_fed.engines.http.store.posted_task import PostedTask, WorkerFailed
 from keras_fed.engines.http.store.task_queue import TaskQueue
 from keras_fed.engines.secure import record
@@ -139,12 +139,12 @@ class SecureTask(PostedTask):
 
 
 class StoreTransport:
-    """The `Transport` of a task store. Each group has a thread, so that a slow member holds up only its own group."""
+    """The `Transport` of a task store."""
 
     note = "Workers mask all that they send."
 
-    def __init__(self, runner: StoreRunner, task_queue: TaskQueue, deadline: float) -> None:
-        self.runner, self.task_queue, self.deadline = runner, task_queue, deadline
+    def __init__(self, runner: StoreRunner, task_queue: TaskQueue) -> None:
+        self.runner, self.task_queue = runner, task_queue
         self.store = task_queue
 
     def each(self, assignment: Assignment, course: Callable[[Members], T]) -> Iterator[T]:
@@ -160,47 +160,54 @@ class StoreTransport:
                 members.failures = [failure for failure in failures if failure.client in group.members]
                 yield course(members)
             return
-        groups, began = (
-            [_Workers(self, assignment, group, program, plain) for group in assignment.groups],
-            time.monotonic(),
-        )
-        with contextlib.closing(plain), concurrent.futures.ThreadPoolExecutor(_GROUPS_AT_ONCE) as pool:
-            futures = [pool.submit(workers.run, course) for workers in groups]
-            try:
-                while futures:
-                    while not concurrent.futures.wait(futures[:1], 0.1).done:
-                        self.runner.watch(began)
-                    yield futures.pop(0).result()
-            finally:
-                for workers in groups:
-                    workers.is_abandoned = True
+        idle, groups = self.runner.without_data(job), []
+        for group in assignment.groups:
+            ids = [client for client in group.members if assignment.everyone_counts or client not in idle]
+            groups.append(WorkerGroup(self.task_queue, group, ids, plain, assignment, program))
+            groups[-1].idle = idle.intersection(ids)
+        yield from run_groups(self.task_queue, groups, plain, course)
         kept = {client: state for workers in groups for client, state in workers.final_states.items()}
         self.runner.note_states(job, kept)
 
 
-class _Workers(Members):
-    """One group of real workers, from the posting of its task to its end."""
+def run_groups(
+    task_queue: TaskQueue, groups: Sequence[WorkerGroup], plain: PostedTask, course: Callable[[Members], T]
+) -> Iterator[T]:
+    """Yields `course(members)` for each group, in order. Each has a thread, so a slow member holds up only its own."""
+    began = time.monotonic()
+    with contextlib.closing(plain), concurrent.futures.ThreadPoolExecutor(_GROUPS_AT_ONCE) as pool:
+        futures = [pool.submit(workers.run, course) for workers in groups]
+        try:
+            while futures:
+                while not concurrent.futures.wait(futures[:1], 0.1).done:
+                    collecting.watch(task_queue, began)
+                yield futures.pop(0).result()
+        finally:
+            for workers in groups:
+                workers.is_abandoned = True
+
+
+class WorkerGroup(Members):
+    """One group of real workers, from the posting of its task to its end. A task of no run has no `assignment`."""
 
     def __init__(
         self,
-        transport: StoreTransport,
-        assignment: Assignment,
+        task_queue: TaskQueue,
         group: Group,
-        program: Program | None,
+        ids: Sequence[str],
         plain: PostedTask,
+        assignment: Assignment | None = None,
+        program: Program | None = None,
     ) -> None:
-        runner, job = transport.runner, assignment.job
-        ids = [client for client in group.members if assignment.everyone_counts or runner.may_have_data(client, job)]
-        data = runner.data_of(job.clients)
-        super().__init__(group, {c: record.digest(data, c) for c in ids}, f"{assignment.kind} {data}", program)
-        self.idle = {client for client in ids if not runner.may_have_data(client, job)}
-        self._queue, self._deadline, self._job = transport.task_queue, transport.deadline, job
+        kind, data = plain.fields["kind"], plain.fields["data"]
+        super().__init__(group, {c: record.digest(data, c) for c in ids}, f"{kind} {data}", program)
+        self._queue, self._deadline, self._assignment = task_queue, task_queue.deadline, assignment
         self._numbers = {client: number for number, client in enumerate(ids)}
         # Members that dropped out after their vectors arrived. They count as failed only if another sum follows.
         self._gone: list[Failure] = []
         self.final_states: Mapping[Any, ClientState] = {}
         self.is_abandoned = False
-        self._task = SecureTask(plain, ids, assignment.everyone_counts)
+        self._task = SecureTask(plain, ids, assignment is not None and assignment.everyone_counts)
 
     def run(self, course: Callable[[Members], T]) -> T:
         """Posts the group's task, returns `course(self)`, and ends the task."""
@@ -253,13 +260,13 @@ class _Workers(Members):
     def _with_rows(self, step: SumRequest) -> dict[str, np.ndarray]:
         """Returns the request's arrays. Just before members train, it adds the values of the union's rows."""
         arrays = dict(step.arrays)
-        if step.name == "levels" and self.program is not None:
+        if step.name == "levels" and self.program is not None and self._assignment is not None:
             plan = self.program.plan
             for table in plan.sparse_tables():
                 if (rows := step.arrays.get(union_name(plan.positions(table)[0]))) is not None:
                     rows = rows.astype(np.int64)
                     for i in plan.positions(table):
-                        arrays[rows_name(i)] = self._job.source.rows(plan.weights[i].variable, rows)
+                        arrays[rows_name(i)] = self._assignment.job.source.rows(plan.weights[i].variable, rows)
         return arrays
 
     def _exchange(self, orders: Mapping[str, Message], take: Callable[[str, Message], None]) -> None:

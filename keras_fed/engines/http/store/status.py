@@ -1,4 +1,4 @@
-"""What the operator of a store is told about its clients."""
+"""What a store knows of each client, and how its operator is told."""
 
 from __future__ import annotations
 
@@ -7,10 +7,34 @@ import math
 import shutil
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from keras_fed.engines.http.protocol import tasks
+from keras_fed.engines.http.protocol.final_model import FinalModel
+from keras_fed.engines.http.protocol.joining import WAITING, Introduction
+from keras_fed.engines.http.protocol.wire import Refusal
+from keras_fed.engines.http.store.offering import ASKED
+
+QUIET = 10.0  # seconds until a worker that is awaited is called silent. A busy worker is heard far more often
 _NAMED = 5  # clients in one line
+STATES = "connected", "training", "waiting", "declined", "silent", "refused", "finished"
+RECORDED = "rounds_done", "rounds_failed", "last_failure", "has_final_model", "approval", "asked_for"
+
+
+@dataclasses.dataclass
+class JoinedWorker:
+    """A worker that has joined."""
+
+    introduction: Introduction
+    session: str
+    heard: float = dataclasses.field(default_factory=time.monotonic)
+    refusal: Refusal | None = None
+    lease: str | None = None
+    wake: Callable[[], Any] = lambda: None  # ends its long poll
+    dismissed: bool = False  # it has been told that the store has closed, or that it is refused
+    gone: bool = False  # it has also finished with the final model, so closing need not wait for it
+    final: FinalModel | None = None  # the one that a standing site is fetching
 
 
 @dataclasses.dataclass
@@ -19,35 +43,73 @@ class ClientStatus:
 
     Attributes:
         heard: The time of its last request, in seconds since 1970.
+        last_cause: Why its last task failed, if it did.
         left: Why its worker stopped, if it said so.
+        approval: Where a standing site stands on the run that is offered, whose name is `asked_for`.
+        awaited: If the run waits for it, why.
     """
 
     heard: float | None = None
     rounds_done: int = 0
     rounds_failed: int = 0
     last_failure: str = ""
+    last_cause: str | None = None
     left: str = ""
     has_final_model: bool = False
+    approval: str = ""
+    asked_for: str = ""
+    state: str = ""
+    why: str = ""
+    awaited: str = ""
+    awaited_seconds: float = 0
 
     def silence(self) -> float:
         """Returns the seconds since its last request."""
         return math.inf if self.heard is None else time.time() - self.heard
 
 
-def frame(rows: Mapping[str, tuple[str, str, ClientStatus]]) -> Any:
-    """Returns the DataFrame of `TaskStore.status`, from each client's state, the reason for it, and its record."""
+def state_of(
+    record: ClientStatus, member: JoinedWorker | None, refused: str | None, declined: Exception | None, lease: float
+) -> tuple[str, str]:
+    """Returns one of `STATES`, and why the client takes no part if it does not."""
+    if refused is not None:
+        return "refused", refused
+    if member is None:
+        return "silent", f"Its worker has stopped ({record.left})." if record.left else "It has not joined."
+    if member.dismissed:
+        return "finished", ""
+    if record.silence() > lease:
+        return "silent", f"It has not been heard from for more than {lease:g} s (`lease`)."
+    if declined is not None and not member.lease:
+        return record.approval, f"{str(declined)[:1].upper()}{str(declined)[1:]}."
+    return "training" if member.lease else "connected", ""
+
+
+def why_awaited(record: ClientStatus, member: JoinedWorker | None, task: Mapping[str, Any] | None) -> str:
+    """Returns why the run waits for a client: for the task with these fields, or else for its answer to an offer."""
+    approval = record.approval if task is None or task["run"] else ""
+    if member is None:
+        return "it is not connected"
+    if approval == WAITING:  # it then polls only now and then
+        return "it has yet to approve the run"
+    if record.silence() > QUIET:
+        return f"it has not been heard from for {record.silence():.0f} s"
+    if approval == ASKED or task is None:
+        return "it is building the model"
+    return f"it {'is working on' if member.lease else 'has yet to fetch'} its task ({tasks.label(task)})"
+
+
+def frame(rows: Mapping[str, ClientStatus]) -> Any:
+    """Returns the DataFrame of `TaskStore.status`."""
     import pandas as pd
 
-    records = [record for _, _, record in rows.values()]
+    records = list(rows.values())
     heard = pd.to_datetime([math.nan if r.heard is None else round(r.heard) for r in records], unit="s", utc=True)
     columns = {
-        "state": [state for state, _, _ in rows.values()],
-        "why": [why for _, why, _ in rows.values()],
+        "state": [record.state for record in records],
+        "why": [record.why for record in records],
         "last_heard": heard,
-        **{
-            name: [getattr(record, name) for record in records]
-            for name in ("rounds_done", "rounds_failed", "last_failure", "has_final_model")
-        },
+        **{name: [getattr(record, name) for record in records] for name in RECORDED},
     }
     return pd.DataFrame(columns, index=pd.Index(list(rows), name="client"))
 

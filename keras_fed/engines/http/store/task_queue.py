@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import secrets
 import threading
 import time
@@ -13,27 +12,15 @@ from typing import Any
 
 from keras_fed.engines.http.protocol import tasks
 from keras_fed.engines.http.protocol.final_model import FinalChoice, FinalModel
-from keras_fed.engines.http.protocol.joining import ExpectedWorker, Introduction
-from keras_fed.engines.http.protocol.wire import Message, Refusal
+from keras_fed.engines.http.protocol.joining import DECLINED, WAITING, ExpectedWorker, Introduction
+from keras_fed.engines.http.protocol.offers import Offer
+from keras_fed.engines.http.protocol.wire import Limits, Message, Refusal, malformed
 from keras_fed.engines.http.store import status
+from keras_fed.engines.http.store.offering import ASKED, Offering
 from keras_fed.engines.http.store.posted_task import PostedTask, WorkerLeft
+from keras_fed.engines.http.store.status import JoinedWorker
+from keras_fed.engines.http.store.study.record import StopRequested, Study
 from keras_fed.errors import ClientWarning, EngineError, gist
-
-_QUIET = 10.0  # seconds until the progress line calls a worker silent. A busy worker is heard far more often
-
-
-@dataclasses.dataclass
-class JoinedWorker:
-    """A worker that has joined."""
-
-    introduction: Introduction
-    session: str
-    heard: float = dataclasses.field(default_factory=time.monotonic)
-    refusal: Refusal | None = None
-    lease: str | None = None
-    wake: Callable[[], Any] = lambda: None  # ends its long poll
-    dismissed: bool = False  # it has been told that the store has closed, or that it is refused
-    gone: bool = False  # it has also finished with the final model, so closing need not wait for it
 
 
 class TaskQueue:
@@ -44,10 +31,13 @@ class TaskQueue:
         forks: By run id, the clients' states in each `FederatedModel` that has trained that run here.
         on_wait: During `fit`, is called several times a second with the clients awaited, and the seconds so far.
         wrong_tokens: How many times someone has tried to join with a token that is none of the store's.
+        awaiting: While a run waits for sites to answer its offer: since when, and the state of each that it waits for.
     """
 
-    def __init__(self, lease: float, deadline: float, takes_pages: bool = False) -> None:
-        self.lease, self.deadline, self.takes_pages = lease, deadline, takes_pages
+    def __init__(self, lease: float, limits: Limits, study: Study, takes_pages: bool = False) -> None:
+        self.lease, self.limits, self.study, self.takes_pages = lease, limits, study, takes_pages
+        self.deadline, self._offering = limits.deadline, Offering()
+        self.awaiting: tuple[float, dict[str, str]] = 0.0, {}
         self.changed = threading.Condition()
         self._members: dict[str, JoinedWorker] = {}
         self._open: dict[str, PostedTask] = {}  # by client, the task that it has yet to finish
@@ -77,18 +67,25 @@ class TaskQueue:
         """Returns the members that have been heard from within the lease."""
         return {client for client, member in self.members().items() if time.monotonic() - member.heard < self.lease}
 
-    def able_to_train(self) -> set[str]:
-        """Returns the members that are present and have examples."""
-        workers = {client: member.introduction for client, member in self.members().items()}
-        return self.present() & {client for client, w in workers.items() if (w.page_forms or w.forms)["data"]}
+    def ready(self) -> dict[str, Introduction]:
+        """Returns what members have said of themselves, without standing sites that lack the present run's model."""
+        with self.changed:
+            return {c: m.introduction for c, m in self.members().items() if self._offering.is_ready(c, m.introduction)}
 
-    def idle(self, began: float) -> None:
+    def able_to_train(self) -> set[str]:
+        """Returns the members that are present and have examples, as a standing site always has."""
+        workers = {client: member.introduction for client, member in self.members().items()}
+        return self.present() & {client for client, w in workers.items() if w.site or (w.page_forms or w.forms)["data"]}
+
+    def idle(self, began: float, whom: str = "a worker") -> None:
         """Waits a moment for workers to come, on the user's thread."""
         if not self.is_open:
             raise EngineError("The store has closed while a round was waiting for workers.")
+        if (operator := self.study.stopped_by) is not None:
+            raise StopRequested(f"The operator {operator!r} has stopped the run, which was waiting for {whom}.")
         self.tell_refusals()
         if self.on_wait is not None:
-            self.on_wait("a worker", time.monotonic() - began)
+            self.on_wait(whom, time.monotonic() - began)
         with self.changed:
             self.changed.wait(0.5)
 
@@ -97,11 +94,73 @@ class TaskQueue:
         with self.changed:
             if expected != self._expected:
                 self._expected = expected
-                for client, member in self.members().items():
-                    if refusal := self._why_unfit(member.introduction):
-                        self.refuse(client, refusal)
+                self._refuse_unfit()
 
-    def _why_unfit(self, worker: Introduction) -> Refusal | None:
+    @property
+    def has_sites(self) -> bool:
+        """Whether any member is a standing site."""
+        return any(member.introduction.site for member in self.members().values())
+
+    def offer(self, offer: Offer, clients: Collection[str], expected: ExpectedWorker) -> bool:
+        """Offers a run to the standing sites among these clients. Returns whether it was not on offer before."""
+        with self.changed:
+            before = self._offering
+            if is_new := before.offer is None or before.offer.id != offer.id:
+                self.study.tell_of(offer.run, "offered", "is offered to the sites")
+            elif set(clients) <= set(before.clients):
+                return False
+            self._offering, self._expected = Offering(offer, {*clients, *(() if is_new else before.clients)}), expected
+            self._refuse_unfit()
+            for member in self._members.values():
+                if member.introduction.site:
+                    member.wake()
+            return is_new
+
+    @property
+    def offered(self) -> Offer | None:
+        return self._offering.offer
+
+    def answers(self, clients: Collection[str]) -> dict[str, str]:
+        """Returns where each of these members stands on the offer."""
+        with self.changed:
+            return {c: self._offering.state(c, m.introduction) for c, m in self.members().items() if c in clients}
+
+    def why_not(self, client: str) -> BaseException | None:
+        """Returns why a client takes no part in the present run, if that is known."""
+        with self.changed:
+            if client in self.refused:
+                return EngineError(self.refused[client])
+            member = self._members.get(client)
+            return None if member is None else self._offering.why_not(client, member.introduction)
+
+    def stop(self, operator: str) -> str:
+        """Asks the run to stop, and returns what will happen in words."""
+        with self.changed, self.study.lock:
+            if (run := self.study.training) is None and not self.awaiting[1]:
+                raise Refusal(409, "no_run", "No run is training, or waiting for approval.")
+            self.study.stopped_by = operator
+            self.study.tell("stop_requested", f"{operator!r} has asked the run to stop", operator=operator)
+            self.changed.notify_all()
+            if run is None:
+                return "The run, which waits for approval, stops now."
+            return (
+                f"The run {run.name or run.id!r} stops after round {run.round + 1}, and is saved in the study's folder."
+            )
+
+    def stop_awaiting(self) -> None:
+        with self.changed, self.study.lock:
+            self.awaiting = 0.0, {}
+            if self.study.training is None:
+                self.study.stopped_by = None
+
+    def _refuse_unfit(self) -> None:
+        for client, member in self.members().items():
+            if refusal := self._why_unfit(client, member.introduction):
+                self.refuse(client, refusal)
+
+    def _why_unfit(self, client: str, worker: Introduction) -> Refusal | None:
+        if not self._offering.is_ready(client, worker):
+            return None
         if worker.page_forms:  # a page has no model or code to compare: it runs a program that the store compiles
             closed = Refusal(409, "unable", "This store takes no pages. List the page's origin in `browser_origins`.")
             return None if self.takes_pages else closed
@@ -110,7 +169,7 @@ class TaskQueue:
     def refuse(self, client: str, refusal: Refusal) -> None:
         with self.changed:
             if client in self._members:  # it may have left since the caller looked
-                self._members[client].refusal, self.refused[client] = refusal, str(refusal)
+                self._members[client].refusal = self.turn_away(client, refusal)
                 self._members[client].wake()
 
     def refuse_pages(self, refusal: Refusal) -> None:
@@ -136,30 +195,29 @@ class TaskQueue:
     def awaited(self) -> list[str]:
         """Returns the clients that have yet to finish their task, for the progress line."""
         with self.changed:
-            return [f"{client}{' (silent)' * (self._records[client].silence() > _QUIET)}" for client in self._open]
+            return [
+                f"{client}{' (silent)' * (self._records[client].silence() > status.QUIET)}" for client in self._open
+            ]
 
-    def statuses(self, with_token: Collection[str]) -> dict[str, tuple[str, str, status.ClientStatus]]:
-        """Returns the state, the reason for it, and the record of each client that has or had a token."""
+    def statuses(self, with_token: Collection[str]) -> dict[str, status.ClientStatus]:
+        """Returns a copy of the record of each client that has or had a token, with what it is doing now."""
         with self.changed:
-            clients = sorted({*with_token, *self._records})
-            records = {
-                client: dataclasses.replace(self._records.get(client, status.ClientStatus())) for client in clients
+            return {
+                client: self._status(client, client in with_token) for client in sorted({*with_token, *self._records})
             }
-            return {c: (*self._state(c, records[c], c in with_token), records[c]) for c in clients}
 
-    def _state(self, client: str, record: status.ClientStatus, has_token: bool) -> tuple[str, str]:
-        member = self._members.get(client)
-        if not has_token:
-            return "refused", "Its token has been revoked."
-        if client in self.refused:
-            return "refused", self.refused[client]
-        if member is None:
-            return "silent", f"Its worker has stopped ({record.left})." if record.left else "It has not joined."
-        if member.dismissed:
-            return "finished", ""
-        if record.silence() > self.lease:
-            return "silent", f"It has not been heard from for more than {self.lease:g} s (`lease`)."
-        return "training" if member.lease else "connected", ""
+    def _status(self, client: str, has_token: bool) -> status.ClientStatus:
+        record = status.ClientStatus(**vars(self._records[client]) if client in self._records else {})
+        member, task, offer, cause = self._members.get(client), self._open.get(client), self.offered, None
+        if member and offer and (state := self._offering.state(client, member.introduction)):
+            record.approval, record.asked_for = state, offer.run.name or offer.run.id
+            cause = self._offering.why_not(client, member.introduction)
+        refused = self.refused.get(client) if has_token else "Its token has been revoked."
+        record.state, record.why = status.state_of(record, member, refused, cause, self.lease)
+        if task is not None or client in self.awaiting[1]:
+            record.awaited = status.why_awaited(record, member, None if task is None else task.fields)
+            record.awaited_seconds = time.monotonic() - (self.awaiting[0] if task is None else task.began)
+        return record
 
     def post(self, open_task: PostedTask, cohort: Sequence[str]) -> None:
         """Gives a task to these clients, and wakes their polls."""
@@ -178,8 +236,12 @@ class TaskQueue:
                     self._end(client, TimeoutError(f"its worker was not heard from for {self.lease:g} s (`lease`)"))
                     if member is not None and member.introduction.page_forms:  # most visitors never come back
                         self._remove(client, "its page fell silent")
-                elif (cause := member.refusal or late) is not None:
+                elif (cause := member.refusal or self._declines(client, member) or late) is not None:
                     self._end(client, cause)
+
+    def _declines(self, client: str, member: JoinedWorker) -> BaseException | None:
+        """Returns why a standing site will not do its open task, if that is of a run which it has not approved."""
+        return self._offering.why_not(client, member.introduction) if self._open[client].fields["run"] else None
 
     def end(self, open_task: PostedTask, clients: Collection[str], cause: BaseException) -> None:
         """Ends this task with `cause` for those of the clients that still have it."""
@@ -224,8 +286,12 @@ class TaskQueue:
         if isinstance(result, BaseException):
             record.rounds_failed += is_round
             record.last_failure = f"{tasks.label(open_task.fields)} ({gist(result)})"
+            if record.last_cause != (cause := gist(result)):  # a site may decline thousands of rounds for one reason
+                self.study.tell("failed", f"{client!r} is left out of {record.last_failure}", client=client)
+            record.last_cause = cause
         elif result is not None:
             record.rounds_done += is_round
+            record.last_cause = None
         open_task.results.put((client, result))
         if client in self._members:
             self._members[client].lease = None
@@ -238,24 +304,42 @@ class TaskQueue:
             self._records[client].heard = time.time()
             if self._ended is not None and (introduction.page_forms or not self._has_finished):
                 raise self._ended.again()
-            final = self.final.chosen
-            if self._has_finished and (final is None or introduction.run != final.cache.config.run.id):
+            if self._has_finished and not self._may_return(client, introduction):
                 raise Refusal(503, "stopping", "Its run is over, so this worker waits for the next.")
-            if refusal := self._why_unfit(introduction):
+            if refusal := self._why_unfit(client, introduction):
                 raise self.turn_away(client, refusal)
             if introduction.session in self._left.get(client, ()):
                 raise Refusal(409, "left", "This worker has left. Join with a new session.")
             self.refused.pop(client, None)
             session = introduction.session or secrets.token_hex(16)
-            if client in self._members:
-                self._members[client].wake()
+            if before := self._members.get(client):
+                before.wake()
+            self._tell_joined(client, introduction, before is None or before.session != session)
             self._members[client] = JoinedWorker(introduction, session, dismissed=self._has_finished)
             self.changed.notify_all()
             return session
 
+    def _may_return(self, client: str, worker: Introduction) -> bool:
+        """Returns whether a worker may join a store that has closed, to fetch a final model."""
+        if worker.site is not None:
+            return client in self._members and not self._members[client].gone
+        return (final := self.final.chosen) is not None and worker.run == final.cache.config.run.id
+
+    def _tell_joined(self, client: str, worker: Introduction, is_new: bool) -> None:
+        if is_new:
+            self.study.tell("joined", f"{client!r} has joined", client=client)
+        state, offer = self._offering.state(client, worker), self._offering.offer
+        if worker.site and offer and state not in ("", ASKED):
+            what = {WAITING: "has yet to approve", DECLINED: "has declined"}.get(state, "takes part in")
+            why = f": {worker.site.why}" * (state == DECLINED)
+            text = f"{client!r} {what} run {offer.run.name or offer.run.id!r}{why}"
+            self.study.tell(state, text, client=client, run=offer.run.id, name=offer.run.name)
+
     def turn_away(self, client: str, refusal: Refusal) -> Refusal:
         """Records why a worker cannot join, so that the server is warned, and returns the refusal."""
         with self.changed:
+            if self.refused.get(client) != str(refusal):
+                self.study.tell("refused", f"{client!r} is refused. {refusal}", client=client)
             self.refused[client] = str(refusal)
             self.changed.notify_all()
             return refusal
@@ -274,10 +358,24 @@ class TaskQueue:
             if member.session != session:
                 raise Refusal(409, "replaced", f"Another worker has joined as {client!r}. Give each its own token.")
             member.heard, member.wake = time.monotonic(), wake
-            if client not in self._open:
+            task, offer = self._open.get(client), self._offering.offer
+            if (
+                offer
+                and self._offering.state(client, member.introduction) == ASKED
+                and not (task and task.fields["run"] is None)
+            ):
+                return offer.message()
+            if task is None or self._declines(client, member):
                 return None
             member.lease = secrets.token_hex(16)
             return self._open[client].task(client, member.lease, member.introduction)
+
+    def renew(self, client: str) -> None:
+        """Records that a standing site without a task is alive, and ends its poll."""
+        with self.changed:
+            member = self._member(client)
+            member.heard = time.monotonic()
+            member.wake()
 
     def leased(self, client: str, lease: str) -> PostedTask:
         """Returns the task that the client holds under this lease, and renews the lease."""
@@ -308,14 +406,31 @@ class TaskQueue:
     def _remove(self, client: str, why: str) -> None:
         self._members.pop(client).wake()
         self._records[client].left = why
+        self.study.tell("left", f"{client!r} has stopped ({why})", client=client)
         self.changed.notify_all()
+
+    def final_offer(self, client: str, number: int) -> FinalModel | None:
+        """Chooses the model that a standing site fetches next, by its number. Returns None after the last."""
+        with self.changed:
+            member, finals = self._at_end(client), self.final.for_site(client)
+            if member.introduction.site is None or number < 0:
+                raise malformed("only a standing site chooses among final models, by a 'number' from 0")
+            member.final = finals[number] if number < len(finals) else None
+            return member.final
+
+    def _at_end(self, client: str) -> JoinedWorker:
+        member = self._heard(client)
+        if not self._has_finished:
+            raise Refusal(409, "open", "The run has not finished, so there are no final weights. Poll.")
+        return member
 
     def final_model(self, client: str) -> FinalModel:
         """Returns the model that this client may fetch, or raises the reason why there is none."""
         with self.changed:
-            member = self._heard(client)
-            if not self._has_finished:
-                raise Refusal(409, "open", "The run has not finished, so there are no final weights. Poll.")
+            if (member := self._at_end(client)).introduction.site is not None:
+                if member.final is None:
+                    raise Refusal(409, "no_model", "A standing site must first choose a model, with final/offer.")
+                return member.final
             if member.refusal is not None:
                 raise member.refusal.again()
             if (final := self.final.chosen) is None:
@@ -330,6 +445,8 @@ class TaskQueue:
             member = self._heard(client)
             member.gone = self._has_finished
             self._records[client].has_final_model = member.gone and has_final_model
+            if member.gone and has_final_model:
+                self.study.tell("final_model", f"{client!r} has fetched the final weights", client=client)
             self.changed.notify_all()
 
     @property

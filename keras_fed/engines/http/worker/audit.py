@@ -5,20 +5,30 @@ from __future__ import annotations
 import datetime
 import hashlib
 import json
-import os
 import pathlib
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
+from keras_fed.core.run import RunIdentity
 from keras_fed.errors import WriteError
+from keras_fed.plumbing import json_lines
+
+_IDLE_REQUESTS, _IDLE_SECONDS = ("join", "poll"), 3600
 
 
 class AuditLog:
-    """A file with one JSON line for each request, which is on the disk before the request leaves."""
+    """A file with one JSON line for each request, which is on the disk before the request leaves.
 
-    def __init__(self, path: pathlib.Path) -> None:
-        self._path = path
+    Args:
+        by_run: For a site that stands for weeks. Each run's lines then go into its own folder beside `path`, and a
+            `join` or `poll` that repeats the line before it is recorded once an hour.
+    """
+
+    def __init__(self, path: pathlib.Path, by_run: bool = False) -> None:
+        self._path, self._by_run = path, by_run
+        self._last: tuple[Any, float] = None, 0.0  # the request in the last line of that file, and its time
         self._run: dict[str, Any] = {"run": None, "run_name": None}
         self._task: Mapping[str, Any] = {}
         self._is_recorded = True  # whether a line has recorded the current task's settings
@@ -42,7 +52,11 @@ class AuditLog:
         outline = {name: task.get(name) for name in ("round", "kind")}
         line = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
-            **(self._run if of_task or path.startswith("final/") else dict.fromkeys(self._run)),
+            **(
+                self._run
+                if of_task or (path.startswith("final/") and path != "final/offer")
+                else dict.fromkeys(self._run)
+            ),
             **outline,
             "settings": {k: v for k, v in task.items() if k not in outline | self._run} if with_settings else None,
             "request": request,
@@ -52,7 +66,12 @@ class AuditLog:
         }
         try:
             with self._lock:
-                self._append(json.dumps(line).encode() + b"\n")
+                if self._by_run and line["run"] is not None:
+                    folder = self._path.parent / RunIdentity(line["run"], line["run_name"]).folder
+                    json_lines.append(folder / self._path.name, line, sync=True)
+                elif not (self._by_run and self._repeats(path, line["sha256"])):
+                    json_lines.append(self._path, line, sync=True)
+                    self._last = (path, line["sha256"]), time.monotonic()
         except OSError as error:
             raise WriteError(
                 error.errno,
@@ -60,16 +79,9 @@ class AuditLog:
                 "without its line there. Make room, or choose another path for `audit`.",
             ) from error
 
-    def _append(self, line: bytes) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self._path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
-            if stream.seek(0, os.SEEK_END):
-                stream.seek(-1, os.SEEK_END)
-                if stream.read(1) != b"\n":  # a crash has cut the last line short, so its request never left
-                    line = b"\n" + line
-            stream.write(line)
-            stream.flush()
-            os.fsync(stream.fileno())
+    def _repeats(self, path: str, digest: str) -> bool:
+        last, since = self._last
+        return path in _IDLE_REQUESTS and last == (path, digest) and time.monotonic() - since < _IDLE_SECONDS
 
 
 def _contents(content: bytes) -> dict[str, Any]:

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import io
-import os
 import random
 import ssl
 import time
-import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
+from keras_fed.core import store_client
 from keras_fed.engines.http.protocol import wire
 from keras_fed.engines.http.protocol.wire import Message, Refusal
 from keras_fed.engines.http.worker.audit import AuditLog
-from keras_fed.errors import ArgumentError, EngineError, gist, require
+from keras_fed.errors import EngineError, gist, require
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4.0  # the store waits 5 s for its workers when it closes
-_TIMEOUT = 60.0  # seconds for each read or write, not for a whole request
 
 
 class Connection:
@@ -38,32 +36,9 @@ class Connection:
         audit: AuditLog | None = None,
     ) -> None:
         self._httpx, _ = (require(name, "deploy", "A worker") for name in ("httpx", "safetensors"))
-        parts = urllib.parse.urlsplit(url) if isinstance(url, str) else None
-        if parts is None or parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ArgumentError(
-                f'`url` must be that of the store, such as "https://example.org:8470". Received: {url!r}.'
-            )
-        local = wire.is_loopback(parts.hostname)
-        if parts.scheme == "http" and not (local or insecure):
-            raise ArgumentError(
-                f"Without TLS, the token and updates can be read on the way to {url}. Use https, or pass "
-                "`insecure=True`."
-            )
-        if not isinstance(token, str) or not (token := token.strip()).isascii() or not token.isprintable() or not token:
-            raise ArgumentError("`token` must be the text that `keras-fed token` printed for this client.")
-        try:
-            verify = True if cafile is None else ssl.create_default_context(cafile=os.fspath(cafile))
-        except (OSError, TypeError) as error:
-            raise ArgumentError(f"`cafile` must be a file of certificates in PEM ({gist(error)}).") from error
         self.url, self.patience, self._say, self.audit = url, patience, say, audit
         self.ended: Refusal | None = None  # set once the store has said that it closes, and may stop answering
-        self._client = self._httpx.Client(
-            base_url=f"{url.rstrip('/')}/v{wire.VERSION}/",
-            headers={"Authorization": f"Bearer {token}", "Content-Type": "application/octet-stream"},
-            verify=verify,
-            timeout=_TIMEOUT,
-            trust_env=not local,  # a proxy is for other machines
-        )
+        self._client = store_client.connect(url, f"v{wire.VERSION}/", token, cafile, insecure)
 
     def close(self) -> None:
         self._client.close()

@@ -33,9 +33,12 @@ class Consent:
     transforms: Sequence[Any] = ()
     secure_floor: int = 0  # the fewest members of a sum, or 0 if plain tasks are taken too
     sampler: Sampler | None = None
+    min_count: int = 10
 
     @classmethod
-    def of(cls, min_examples: Any, accept: Any, update_transforms: Any, require_secure: Any, sampler: Any) -> Consent:
+    def of(
+        cls, min_examples: Any, accept: Any, update_transforms: Any, require_secure: Any, sampler: Any, min_count: Any
+    ) -> Consent:
         if sampler is not None:
             checks.function("sampler", sampler, "(examples, batch_size, rng) -> batches of indices", 3)
         if accept is not None:
@@ -55,11 +58,11 @@ class Consent:
         if floor:
             crypto.library()
         fewest = None if min_examples is None else checks.whole_number("min_examples", min_examples)
-        return cls(fewest, accept, transforms, floor, sampler)
+        return cls(fewest, accept, transforms, floor, sampler, checks.whole_number("min_count", min_count))
 
-    def check_task(self, fields: Mapping[str, Any], model: keras.Model) -> None:
-        """Checks what can be seen from a task's fields alone."""
-        if self.secure_floor and "secure" not in fields:
+    def check_task(self, fields: Mapping[str, Any], model: keras.Model | None, shows_data: bool = True) -> None:
+        """Checks what can be seen from a task's fields alone. Without `shows_data`, it asks for names of columns."""
+        if self.secure_floor and shows_data and "secure" not in fields:
             raise Declined("the site takes only tasks with secure aggregation (`require_secure`)")
         if fields["kind"] in tasks.LEARNING and fields["data"] != "data":
             raise Declined("the task would learn from the site's validation data")
@@ -101,12 +104,10 @@ class Consent:
             )
 
 
-def describe(fields: Mapping[str, Any], model: keras.Model) -> dict[str, Any]:
+def describe(fields: Mapping[str, Any], model: keras.Model | None) -> dict[str, Any]:
     """Returns a task as `accept` gets it and the audit records it. It is a copy, so a change to it changes nothing."""
-    paths, adaptable = (
-        dict(enumerate(map(keras_internals.path, keras_internals.weights(model)))),
-        layers.adaptable(model),
-    )
+    paths = {} if model is None else dict(enumerate(map(keras_internals.path, keras_internals.weights(model))))
+    adaptable = [] if model is None else layers.adaptable(model)
     setup, weights = fields.get("setup", {}), fields.get("class_weight")  # an "adapt" task has only a few fields
     asked = fields.get("request", {}).get("positions", ())
     described = {

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -14,13 +15,39 @@ from keras_fed import backends, keras_internals
 from keras_fed.adaptation import layer_state
 from keras_fed.client.state import NO_STATE, LocalRows
 from keras_fed.engines.http.protocol import tasks
-from keras_fed.engines.http.protocol.wire import Message
+from keras_fed.engines.http.protocol.wire import Message, Refusal
 from keras_fed.engines.http.worker import mapped_weights
-from keras_fed.engines.http.worker.connection import Connection
+from keras_fed.engines.http.worker.answering import Session
+from keras_fed.engines.http.worker.connection import Connection, Unreachable
 from keras_fed.engines.http.worker.mapped_weights import MappedWeights
 from keras_fed.engines.http.worker.state_store import ClientStateStore
-from keras_fed.errors import EngineError
+from keras_fed.engines.http.worker.task_handler import TaskHandler
+from keras_fed.errors import EngineError, Error
 from keras_fed.plumbing import aligned
+
+
+@contextlib.contextmanager
+def finishing(session: Session) -> Iterator[Callable[[TaskHandler], None]]:
+    """Yields the function that gives a handler's model its final weights. Afterwards the store is told it can close."""
+    connection, complete = session.connection, False
+    connection.patience = min(connection.patience, session.lease_seconds)  # as the store does
+
+    def fetch(handler: TaskHandler) -> None:
+        nonlocal complete
+        complete, outline = False, connection.call("final") or Message()
+        if connection.audit is not None:
+            connection.audit.begin_run(outline.fields)
+        if handler.is_unadapted:
+            handler.take_adapted("final", connection)
+        handler.lent.note()
+        FinalFetch(connection, handler.model, handler.states, handler.large).run(outline)
+        complete = True
+
+    try:
+        yield fetch
+    finally:
+        with contextlib.suppress(Refusal, Unreachable, Error):
+            connection.once("final/done", Message({"complete": complete}).encode())
 
 
 @dataclasses.dataclass(frozen=True)

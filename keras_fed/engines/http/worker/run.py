@@ -15,7 +15,6 @@ from keras_fed.data.clients import Clients
 from keras_fed.engines.http.worker.audit import AuditLog
 from keras_fed.engines.http.worker.connection import Connection
 from keras_fed.engines.http.worker.consent import Consent
-from keras_fed.engines.http.worker.final_fetch import FinalFetch
 from keras_fed.engines.http.worker.loop import WorkerLoop
 from keras_fed.engines.http.worker.mapped_weights import MappedWeights
 from keras_fed.engines.http.worker.state_store import ClientStateStore
@@ -34,6 +33,7 @@ def run_worker(
     token: str,
     validation_data: Any = None,
     min_examples: int | None = None,
+    min_count: int = 10,
     accept: Callable[[dict[str, Any]], bool] | None = None,
     update_transforms: Sequence[Any] = (),
     require_secure: bool | int = False,
@@ -62,6 +62,7 @@ def run_worker(
         validation_data: The data that the server's `store.clients(validation=True)` stands for.
         min_examples: Decline any task that would use fewer distinct examples. By default that is 20, or all of them if
             there are fewer.
+        min_count: In `kf.describe`, withhold whatever rests on fewer examples, even if the server asks for less.
         accept: Gets a dict that describes each task, and returns whether to take it.
         update_transforms: Applied to each update after those that the server asks for.
         require_secure: Decline any task without secure aggregation. A number also declines one whose sum could be
@@ -88,7 +89,7 @@ def run_worker(
             print(text, flush=True)
 
     consent, custom_objects = (
-        Consent.of(min_examples, accept, update_transforms, require_secure, sampler),
+        Consent.of(min_examples, accept, update_transforms, require_secure, sampler, min_count),
         checks.custom_objects(custom_objects),
     )
     seed = None if seed is None else checks.whole_number("seed", seed, 0)
@@ -103,13 +104,17 @@ def run_worker(
     patience = checks.number("patience", patience, 0, ends="[]")
     large = MappedWeights(folder) if callable(model) and not hasattr(model, "weights") else None
     with contextlib.closing(Connection(url, token, cafile, insecure, patience, say, log)) as connection:
-        built = model if large is None else _made_by(model, large)
-        preparation.check(built)
-        preparation.prepare(built, None, None, None)
-        states = ClientStateStore(folder)
-        handler = TaskHandler(built, both, custom_objects, states, consent, large, seed)
-        final = FinalFetch(connection, built, states, large) if final_weights else None
-        return built if WorkerLoop(connection, handler, final, say).run() else None
+        built = prepared(model, large)
+        handler = TaskHandler(built, both, custom_objects, ClientStateStore(folder), consent, large, seed)
+        return built if WorkerLoop(connection, handler, final_weights, say).run() else None
+
+
+def prepared(model: Any, large: MappedWeights | None) -> keras.Model:
+    """Returns a worker's model, checked and compiled. With `large`, `model` is the function that builds it."""
+    built = model if large is None else _made_by(model, large)
+    preparation.check(built)
+    preparation.prepare(built, None, None, None)
+    return built
 
 
 def _made_by(function: Callable[[], Any], large: MappedWeights) -> keras.Model:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pathlib
-import re
 import secrets
 from collections.abc import Sequence
 
@@ -44,7 +43,7 @@ class ClientStateStore:
         """
         version = secrets.token_hex(8)
         if self._directory is not None:
-            folder = self._directory / "runs" / _folder_name(run)
+            folder = self._directory / run.folder
             with atomic.file(folder / _file_name(version), secret=True) as stream:
                 stream.write(_as_message(state).encode())
             atomic.remove_drafts(folder, _file_name("*"))
@@ -63,11 +62,6 @@ class ClientStateStore:
 
 def _file_name(version: str) -> str:
     return f"local-{version}.safetensors"
-
-
-def _folder_name(run: RunIdentity) -> str:
-    """Returns the name of a run's folder. The server chooses it, so only harmless characters are kept."""
-    return re.sub(r"[^\w-]", "_", run.name or run.id)[:60]
 
 
 def _as_message(state: ClientState) -> Message:

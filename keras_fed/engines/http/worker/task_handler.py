@@ -23,13 +23,15 @@ from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.run import RunIdentity
 from keras_fed.core.task import Batching, Task
+from keras_fed.data import datasets, examples
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.clients import Clients
+from keras_fed.data.statistics import flat_columns
 from keras_fed.engines import remote
 from keras_fed.engines.contract import Job
-from keras_fed.engines.http.protocol import adapted_layers, joining, results, tasks
+from keras_fed.engines.http.protocol import adapted_layers, descriptions, joining, results, tasks
 from keras_fed.engines.http.protocol.wire import Declined, Message
-from keras_fed.engines.http.worker import secure
+from keras_fed.engines.http.worker import describing, secure
 from keras_fed.engines.http.worker.connection import Connection
 from keras_fed.engines.http.worker.consent import Consent, describe
 from keras_fed.engines.http.worker.lent_model import LentModel
@@ -70,11 +72,11 @@ class TaskHandler:
         large: MappedWeights | None,
         seed: int | None,
     ) -> None:
-        self._model, self._data, self._seed, self._states = model, data, seed, states
+        self.model, self._data, self._seed, self.states = model, data, seed, states
         self._custom_objects, self._adapter = custom_objects, DataAdapter(model)
         self._setup: Any = None
         self._drawing: Any = SecretDraws(model).during_task if seed is None else contextlib.nullcontext
-        self._consent, self._large = consent, large
+        self._consent, self.large = consent, large
         self._counts: dict[tuple[str, ...], dict[str, bytes]] = {}  # what it remembers, by run, kind and data
         self.lent = LentModel(model, keeps_values=large is None)
         self.is_unadapted = layers.hinders_calls(model)
@@ -82,15 +84,16 @@ class TaskHandler:
 
     def introduction(self) -> Message:
         """Returns the body of `join`. An unadapted model cannot be built yet, so it is described as it was made."""
-        as_made = description.of(self._model) if self.is_unadapted else None
+        as_made = description.of(self.model) if self.is_unadapted else None
         forms = self._forms(build=not self.is_unadapted)
         self._empty = not any(forms.values())
-        model = {"model": as_made or description.of(self._model), "unadapted": self.is_unadapted}
-        return Message({**model, **forms, "names": self._adapter.names, "custom_objects": list(self._custom_objects)})
+        model = {"model": as_made or description.of(self.model), "unadapted": self.is_unadapted}
+        terms = {"custom_objects": list(self._custom_objects), "require_secure": bool(self._consent.secure_floor)}
+        return Message({**model, **forms, "names": self._adapter.names, **terms})
 
     def _forms(self, build: bool) -> dict[str, Any]:
         """Returns the forms of the worker's data. With `build`, also builds the model on it, to show that they fit."""
-        executor, forms = remote.RemoteExecutor(TrainerCache(self._model, Config(jit_compile=False), self._adapter)), {}
+        executor, forms = remote.RemoteExecutor(TrainerCache(self.model, Config(jit_compile=False), self._adapter)), {}
         for name, training in ("data", True), ("validation_data", False):
             task, failures = Task(training, 0, 0, self._adapter.trial_batching()), list[Failure]()
             clients = self._as_client(name, "this worker")
@@ -106,25 +109,25 @@ class TaskHandler:
     @contextlib.contextmanager
     def _building(self) -> Iterator[None]:
         """Returns the context for any code that may create the model's weights."""
-        if self._large is None:
+        if self.large is None:
             yield
             return
-        with self._large.building():
+        with self.large.building():
             yield
-        self._large.settle(self._model)
+        self.large.settle(self.model)
 
     def take_adapted(self, path: str, connection: Connection) -> None:
         """Fetches what the server's layers have learnt. Once all are adapted, builds the model and compares it."""
         answer = connection.call(f"{path}/adapted") or Message()
         with self._building():
-            servers = adapted_layers.take(answer, self._model)
+            servers = adapted_layers.take(answer, self.model)
         if servers is not None:
-            adapted_layers.require_same({"vocabularies": servers["vocabularies"]}, self._model)
+            adapted_layers.require_same({"vocabularies": servers["vocabularies"]}, self.model)
             self._forms(build=True)
-            adapted_layers.require_same(servers, self._model)
+            adapted_layers.require_same(servers, self.model)
 
     def describe(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        return describe(fields, self._model)
+        return describe(fields, self.model)
 
     def _next_seed(self) -> int:
         """Returns the seed for a task.
@@ -135,12 +138,14 @@ class TaskHandler:
 
     def perform(self, client: str, message: Message, connection: Connection) -> Message:
         """Does a task, and returns its result. Raises `Declined` if the site does not take it."""
+        if message.fields["kind"] == descriptions.KIND:
+            return describing.DescribeHandler(self._consent, self._columns).perform(client, message, connection)
         if self._empty:  # without data, its model has not been compared with the server's
             if "secure" in message.fields:
                 return self._securely(client, message.fields, MemberWork(), connection)
             return _NO_EXAMPLES
         fields, is_survey = message.fields, message.fields["kind"] == "adapt"
-        self._consent.check_task(fields, self._model)
+        self._consent.check_task(fields, self.model)
         self._adapter.names = {**self._adapter.names, **fields["names"]}
         # A model that could be built gets its moments as weights, except in a survey, which fetches none.
         if (self.is_unadapted or is_survey) and fields["adapted"] != self._adapted:
@@ -149,13 +154,29 @@ class TaskHandler:
         with self._drawing():
             return (self._survey if is_survey else self._perform)(client, message, connection)
 
+    def _columns(self, name: str) -> flat_columns.Columns:
+        """Returns the columns of the "data" or "validation_data", without named ones that the model does not read."""
+        for client, data in (clients := self._as_client(name, "here")).items():
+            if clients._collation.collate is None and not datasets.is_dataset(data):
+                x, *rest = examples.unpack(client, examples.with_labels(data))
+                if isinstance(x, Mapping) or examples.is_frame(x):
+                    read = describing.read_by(self._adapter.matched(client, (x, *rest)), list(x))
+                    data = (
+                        examples.NamedColumns(
+                            {key: x[key] for key in read}, x.client if isinstance(x, examples.NamedColumns) else None
+                        ),
+                        *rest,
+                    )
+            return flat_columns.of(client, data, clients._collation)
+        return {}
+
     def _survey(self, client: str, message: Message, connection: Connection) -> Message:
         """Does one pass of `adapt`."""
         summarize = functools.partial(self._summarized, client, message)
         if "secure" in message.fields:
             return self._securely(client, message.fields, AdaptWork(summarize), connection)
-        examples, arrays = summarize()
-        return Message({"examples": examples}, arrays)
+        count, arrays = summarize()
+        return Message({"examples": count}, arrays)
 
     def _summarized(self, client: str, message: Message) -> tuple[int, dict[str, np.ndarray]]:
         """Returns the number of examples, and the statistics that a pass of `adapt` asks for."""
@@ -163,14 +184,14 @@ class TaskHandler:
         clients = self._as_client(message.fields["data"], client)
         if clients._collation.collate is not None:  # given one example at a time, `collate` adds no padding
             task = dataclasses.replace(task, batching=Batching(1))
-        executor = SiteExecutor(TrainerCache(self._model, Config(), self._adapter), self._consent)
+        executor = SiteExecutor(TrainerCache(self.model, Config(), self._adapter), self._consent)
         failures: list[Failure] = []
         with self._building():
             group = executor.load(task, clients, list(clients), failures)
             _raise_any(failures)
             if not group:
                 return 0, {}
-            arrays = Summarizer(self._model, survey.request, survey.weights).arrays(group[0])
+            arrays = Summarizer(self.model, survey.request, survey.weights).arrays(group[0])
         return group[0].size, arrays
 
     def _perform(self, client: str, message: Message, connection: Connection) -> Message:
@@ -179,8 +200,8 @@ class TaskHandler:
         if (setup := tasks.setup_of(message)) != self._setup:
             self.lent.note()
             self._setup = None  # the model is changed even if this raises
-            config = tasks.adopt(message, self._model, self._custom_objects)
-            self._executor = SiteExecutor(TrainerCache(self._model, config, self._adapter), self._consent)
+            config = tasks.adopt(message, self.model, self._custom_objects)
+            self._executor = SiteExecutor(TrainerCache(self.model, config, self._adapter), self._consent)
             self._setup = setup
         executor = self._executor
         if fields["kind"] in tasks.LEARNING:
@@ -193,7 +214,7 @@ class TaskHandler:
             connection, f"tasks/{fields['lease']}", fields["layout"], bool(task.transforms), self.lent.note, other
         )
         executor.cache.start_call()
-        remote.Rates(self._model).set(fields["rates"])
+        remote.Rates(self.model).set(fields["rates"])
         clients = self._as_client(fields["data"], client)
         job = Job(task, clients, list(clients), executor)
         if fields["kind"] == "reads" and "secure" in fields:
@@ -225,7 +246,7 @@ class TaskHandler:
 
         Training can then start afresh, as a newcomer does. Evaluation with local weights cannot, and is declined.
         """
-        state = self._states.get(fields["local_weights"]["start"])
+        state = self.states.get(fields["local_weights"]["start"])
         fix = "To keep it when the worker is started again, give run_worker the same `directory` each time"
         if state is None and fields["kind"] == "evaluate" and fields["setup"]["local"]:
             raise Declined("the site has lost its local weights. Call fed.fit or fed.reconstruct first", f" {fix}.")
@@ -252,7 +273,7 @@ class TaskHandler:
         if not (job.task.training and client in result.states):
             return result.kept[0], None
         run = RunIdentity(fields["run"], fields["run_name"])
-        return result.kept[0], self._states.put(run, result.states[client], fields["local_weights"]["keep"])
+        return result.kept[0], self.states.put(run, result.states[client], fields["local_weights"]["keep"])
 
     def _as_client(self, name: str, client: str) -> Clients:
         data = self._data[name]
