@@ -47,7 +47,7 @@ def _sections(status: Mapping[str, Any]) -> Iterator[str]:
     runs, sites = status["runs"], status["sites"]
     now = "No run is training."
     for run in (run for run in runs if run["state"] == "training"):
-        now = f"{run['name'] or run['id']} has done {run['round']} of {run['last_round']} rounds."
+        now = f"Run {run['name'] or run['id']!r} has done {run['round']} of {run['last_round']} rounds."
     stop = f" {status['stopped_by']} has asked it to stop." if status["stopped_by"] else ""
     yield plain(f"{status['study']}: {now}{stop}")
     if waiting := status["waiting"][:_SITES]:

@@ -111,7 +111,9 @@ class Fit:
         server = self.server
         if not isinstance(server.runner, StoreRunner):
             return contextlib.nullcontext()
-        return server.runner.fitting(self.clients, progress.waiting if progress else None, lambda: server.state.clients)
+        return server.runner.fitting(
+            self.clients, progress.waiting if progress else None, lambda: (server.round, server.state.clients)
+        )
 
     @contextlib.contextmanager
     def _sampler(self, first: int, end: int) -> Iterator[Callable[[int], tuple[Clients, Sequence[Any]]]]:

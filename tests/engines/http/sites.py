@@ -10,8 +10,13 @@ import time
 import keras
 import numpy as np
 import pandas as pd
+import pytest
 
 import keras_fed as kf
+
+if keras.__version__.startswith("2"):
+    pytest.skip("the older stack has neither standing sites nor their libraries", allow_module_level=True)
+
 from keras_fed.engines.http.site.approvals import Approvals
 from keras_fed.engines.http.site.service import Site
 from tests.engines.http.stores import Tokens

@@ -48,7 +48,7 @@ class OfferWriter:
     """Writes one run's offer. It has the model as it was made, so adapting or building that needs no new approval."""
 
     def __init__(self, model: keras.Model, config: Config) -> None:
-        self._model, self._config = model, _serialized(model)
+        self._model, self._config = model, None if _shares_layers(model) else _serialized(model)
         self._local = sorted(config.local(model)) if model.built else bool(config.local)
         self._compiled: tuple[list[Any], Any] = self._compile_arguments(), _serialized(self._compile_arguments())
         self._last: tuple[Any, Offer] | None = None
@@ -96,6 +96,13 @@ def check_task(fields: Mapping[str, Any], run: str, approved: Mapping[str, Any])
         raise Declined(f"the task has another `{name}` than the run that the site has approved")
 
 
+def _shares_layers(model: keras.Model) -> bool:
+    """Returns whether a layer is in two of the models inside this one. A config would make two layers of it."""
+    models = [layer for layer in keras_internals.layers(model) if isinstance(layer, keras.Model)]
+    held = [id(layer) for each in models for layer in each.layers if layer.weights or not layer.built]
+    return len(held) != len(set(held))
+
+
 def _outlined(optimizers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Returns the classes and the clipping of optimizers. Their other settings may change while a run trains."""
     return [
@@ -106,15 +113,10 @@ def _outlined(optimizers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 def _serialized(value: Any) -> Any:
     """Returns Keras's config of a value as JSON values, or None if it has none. A site then needs a builder."""
-    shared: dict[Any, int] = {}
 
-    def stable(entry: dict[str, Any]) -> dict[str, Any]:
-        if "class_name" in entry:
-            entry.pop("compile_config", None)
-            if "shared_object_id" in entry:  # which is an address in this process
-                entry["shared_object_id"] = shared.setdefault(entry["shared_object_id"], len(shared) + 1)
-        return entry
+    def without_compile(entry: dict[str, Any]) -> dict[str, Any]:
+        return {key: item for key, item in entry.items() if key != "compile_config" or "class_name" not in entry}
 
-    with contextlib.suppress(Exception), muted(), keras_internals.sharing_objects():
-        return json.loads(json.dumps(keras.saving.serialize_keras_object(value)), object_hook=stable)
+    with contextlib.suppress(Exception), muted():
+        return json.loads(json.dumps(keras.saving.serialize_keras_object(value)), object_hook=without_compile)
     return None

@@ -20,15 +20,14 @@ def from_config(described: Mapping[str, Any], max_weights: int) -> keras.Model:
     """Returns the compiled model of an offer, or raises `NotStock`. Its optimizer comes with the first task."""
     config, compiled = described["model"], described["compile"]
     if config is None or compiled is None:
-        raise NotStock("it has no config")
+        raise NotStock("it has no config that rebuilds it, as when two of its parts share a layer")
     if not isinstance(compiled, dict) or list(compiled) != list(offers.COMPILED):
         raise NotStock("its config is malformed")
     for part in config, list(compiled.values()):
         stock_config.check(part, max_weights)
     try:
         with bounded(max_weights):
-            with keras_internals.sharing_objects():
-                model = keras.saving.deserialize_keras_object(config, safe_mode=True)
+            model = keras.saving.deserialize_keras_object(config, safe_mode=True)
             model.compile(optimizer="sgd", **keras.saving.deserialize_keras_object(compiled, safe_mode=True))
         tasks.freeze_layers(described["settings"]["frozen_layers"], model)
     except NotStock:

@@ -59,7 +59,7 @@ _VALUES = {  # Keras's own forms of values, with their arguments
     "__slice__": {"start", "stop", "step"},
     "__ellipsis__": set(),
 }
-_OF_OBJECT = {"module", "class_name", "config", "registered_name", "shared_object_id"}
+_OF_OBJECT = {"module", "class_name", "config", "registered_name"}
 _OF_LAYER = {"build_config", "name", "inbound_nodes"}
 # Arguments that are in a config, but not in a constructor's signature.
 _FURTHER = {"name", "dtype", "trainable", "layers", "input_layers", "output_layers", "build_input_shape", "seed"}

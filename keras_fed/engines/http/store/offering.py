@@ -14,10 +14,11 @@ ASKED = "asked"
 
 @dataclasses.dataclass
 class Offering:
-    """An offer, and the clients that it is for."""
+    """An offer, the clients that it is for, and the other members at that time."""
 
     offer: Offer | None = None
     clients: Collection[str] = ()
+    others: Collection[str] = ()
 
     def state(self, client: str, worker: Introduction) -> str:
         """Returns a site's answer to the offer, `ASKED` if it has yet to give one, or "" if it is not asked."""

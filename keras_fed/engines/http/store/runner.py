@@ -103,13 +103,13 @@ class StoreRunner:
         self,
         clients: Clients,
         on_wait: Callable[[str, float], None] | None,
-        states: Callable[[], Mapping[Any, ClientState]],
+        progress: Callable[[], tuple[int, Mapping[Any, ClientState]]],
     ) -> Iterator[None]:
         """Returns the context in which a call of `fit` runs.
 
         Args:
             on_wait: Is called several times a second with the clients that a task waits for, and the seconds so far.
-            states: Returns the clients' states. Only the server knows whether its last round has counted.
+            progress: Returns the rounds done and the clients' states. Only the server knows if its last round counts.
         """
         self._task_queue.on_wait = on_wait
         try:
@@ -117,8 +117,9 @@ class StoreRunner:
             self._task_queue.final.note(self.final, trained=True)  # even if it resumed with no rounds left
         finally:
             self._task_queue.on_wait = None
-            self._hold(states())
-            if self._task_queue.has_sites:
+            rounds, states = progress()
+            self._hold(states)
+            if rounds and self._task_queue.has_sites:
                 self.final.trained_by.update(clients._ids)
                 self._task_queue.final.of_sites[self._cache.config.run.id] = self.final
 
@@ -189,8 +190,8 @@ class StoreRunner:
         task_queue, has_begun, self._has_begun = self._task_queue, self._has_begun, True
         if task_queue.has_sites and self.final.offer is not None:
             is_first = task_queue.offered is None
-            is_new = task_queue.offer(self.final.offer(), job.clients._ids, self._expected())
-            if (is_new and not (is_first and has_begun)) or task_queue.ready().keys().isdisjoint(job.clients._ids):
+            is_due = task_queue.offer(self.final.offer(), job.clients._ids, self._expected())
+            if (is_due and not (is_first and has_begun)) or task_queue.ready().keys().isdisjoint(job.clients._ids):
                 collecting.approvals(task_queue, job.clients._ids)
 
     def _expected(self) -> ExpectedWorker:

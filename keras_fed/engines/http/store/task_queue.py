@@ -102,19 +102,21 @@ class TaskQueue:
         return any(member.introduction.site for member in self.members().values())
 
     def offer(self, offer: Offer, clients: Collection[str], expected: ExpectedWorker) -> bool:
-        """Offers a run to the standing sites among these clients. Returns whether it was not on offer before."""
+        """Offers a run to the standing sites among these clients. Returns whether it is new to any but latecomers."""
         with self.changed:
-            before = self._offering
+            before, asked = self._offering, set(clients)
             if is_new := before.offer is None or before.offer.id != offer.id:
                 self.study.tell_of(offer.run, "offered", "is offered to the sites")
-            elif set(clients) <= set(before.clients):
+            elif asked.issubset(before.clients):
                 return False
-            self._offering, self._expected = Offering(offer, {*clients, *(() if is_new else before.clients)}), expected
+            else:
+                asked.update(before.clients)
+            self._offering, self._expected = Offering(offer, asked, self._members.keys() - asked), expected
             self._refuse_unfit()
             for member in self._members.values():
                 if member.introduction.site:
                     member.wake()
-            return is_new
+            return is_new or not asked.isdisjoint(before.others)
 
     @property
     def offered(self) -> Offer | None:
@@ -143,9 +145,8 @@ class TaskQueue:
             self.changed.notify_all()
             if run is None:
                 return "The run, which waits for approval, stops now."
-            return (
-                f"The run {run.name or run.id!r} stops after round {run.round + 1}, and is saved in the study's folder."
-            )
+            when = "now" if self.awaiting[1] else f"after round {run.round + 1}"
+            return f"The run {run.name or run.id!r} stops {when}, and is saved in the study's folder."
 
     def stop_awaiting(self) -> None:
         with self.changed, self.study.lock:

@@ -180,6 +180,18 @@ def test_a_sites_own_run_is_offered_and_given_to_no_other(study):
     assert not (study.folder / "b/state/runs").exists()
 
 
+def test_a_run_that_goes_on_to_further_sites_waits_for_them(study, pool):
+    study.add("a", FRAMES["a"]), study.add("b", FRAMES["b"], top="")
+    with study.serving("a", "b") as store:
+        fed = kf.FederatedModel.from_keras(risk(), engine=store, name="own")
+        fed.fit(store.clients().filter(lambda site, _: site == "a"), **QUIET)
+        evaluating = pool.submit(fed.evaluate, store.clients(), verbose=0)
+        until(lambda: store.status().state["b"] == "waiting")
+        study.approvals("b").decide("own", True)
+        assert evaluating.result(60)["num_examples"] == 100
+    assert not (study.folder / "b/state/runs/own/model.keras").exists()
+
+
 def doubled():
     return risk(hidden=[keras.layers.Lambda(lambda x: 2 * x, output_shape=(2,))])
 

@@ -36,7 +36,7 @@ def chain(shape, *steps, dtype="float32"):
 def shared():
     dense = layers.Dense(2, kernel_constraint="max_norm", kernel_regularizer="l2")
     inner = keras.Sequential([layers.Dense(2, keras.activations.gelu)])
-    return chain((2,), chain((2,), dense), inner, chain((2,), dense), inner)
+    return chain((2,), dense, inner, dense, inner)
 
 
 def attending():
@@ -174,6 +174,12 @@ def test_a_loss_or_a_layer_of_ones_own_is_refused():
     for offer in described(chain((2,), Dense(1))), described(chain((2,), layers.Dense(1)), loss=lambda a, b: a - b):
         with pytest.raises(NotStock, match="not on the list"):
             building.from_config(offer, 10**6)
+
+
+def test_a_layer_that_two_models_share_is_not_made_into_two():
+    dense = layers.Dense(2)
+    with pytest.raises(NotStock, match="share a layer"):
+        building.from_config(described(chain((2,), chain((2,), dense), chain((2,), dense))), 10**6)
 
 
 def test_sizes_that_only_building_shows_are_refused():

@@ -7,7 +7,6 @@ import logging
 import httpx
 import keras
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import keras_fed as kf
 from examples.browser import chromium
@@ -75,12 +74,14 @@ def test_the_status_says_who_holds_up_a_round(tmp_path, pool, monkeypatch, capsy
         "absent": "it has yet to fetch its task (Round 2: train)",
     }
     assert status["curves"] == [{"run": fed.run_id, "metric": "loss", "rounds": [1], "values": history["loss"][:1]}]
-    samples = [sample for family in text_string_to_metric_families(scraped) for sample in family.samples]
+    from prometheus_client import parser
+
+    samples = [sample for family in parser.text_string_to_metric_families(scraped) for sample in family.samples]
     values = {(sample.name, *sorted(sample.labels.values())): sample.value for sample in samples}
     assert values["keras_fed_awaited_sites",] == 2 == values["keras_fed_site_rounds_total", "done", "quick"]
     assert values["keras_fed_run_rounds", *sorted([fed.run_id, fed.name])] == 1 == values["keras_fed_sites", "training"]
     printed = capsys.readouterr().out
-    assert 'study: first\\n\\x1b" has done 1 of 2 rounds' in printed and "working on its task" in printed
+    assert "study: Run 'first\\n\\x1b\"' has done 1 of 2 rounds" in printed and "working on its task" in printed
     logged = events(tmp_path)
     assert [each["event"] for each in logged] == [
         *["store_opened", "joined", "joined", "joined"],
@@ -179,7 +180,7 @@ def test_the_page_follows_a_run_on_a_phone_and_keeps_names_as_text(tmp_path, poo
                 worker.post(f"{worker.poll()}/result", *update(1, 1))
             lease = worker.poll()
             page.until("chart.data?.[0].x.length === 2 && waiting.textContent.includes('working on')")
-            assert page.evaluate("now.textContent") == f"{MARKUP} has done 2 of 3 rounds."
+            assert page.evaluate("now.textContent") == f"Run “{MARKUP}” has done 2 of 3 rounds."
             for part in "waiting", "sites", "legend", "runs", "events":
                 assert "<img src=x" in page.evaluate(f"document.getElementById('{part}').innerText")
             assert page.evaluate("[document.images.length, !window.ran, document.documentElement.scrollWidth]") == [

@@ -3,7 +3,7 @@
 const SHOWN = 50; // entries of a list
 const COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"];
 const URGENCY = ["refused", "declined", "waiting", "silent", "training", "connected", "finished"];
-const COUNTS = /^(num_|(down|up)load_bytes$)/;
+const COUNTS = /^(val_)?(num_|(down|up)load_bytes$)/;
 
 const byId = (id) => document.getElementById(id);
 const make = (tag, textContent, className = "") => Object.assign(document.createElement(tag), { textContent, className });
@@ -34,7 +34,7 @@ function showRun() {
   const run = status.runs.find((run) => run.state === "training");
   const stop = status.stopped_by ? ` ${status.stopped_by} has asked it to stop.` : "";
   document.title = byId("study").textContent = status.study;
-  byId("now").textContent = run ? `${nameOf(run)} has done ${run.round} of ${run.last_round} rounds.${stop}` : "No run is training.";
+  byId("now").textContent = run ? `Run “${nameOf(run)}” has done ${run.round} of ${run.last_round} rounds.${stop}` : "No run is training.";
   Object.assign(byId("progress"), { hidden: !run, max: run?.last_round || 1, value: run?.round ?? 0 });
 }
 
@@ -98,6 +98,7 @@ function show() {
   showSites();
   showCurves();
   list("waiting", status.waiting, (each) => [each.client, "", `For ${duration(each.seconds)}: ${each.why}`]);
+  if (!status.waiting.length && !byId("progress").hidden) list("waiting", ["Nobody"], (text) => [text, "", "just now"]);
   const asked = status.sites.filter((site) => site.approval);
   asked.sort((a, b) => (a.approval === "approved") - (b.approval === "approved"));
   list("approvals", asked, (site) => [site.client, site.approval, `Run ${site.asked_for}`]);
