@@ -37,6 +37,22 @@ def test_a_few_gaps_do_not_show_in_any_total():
     assert dataclasses.astuple(of({1: 3}, gaps=70))[1:] == (0, None, None, None, [], None)
 
 
+def test_no_min_count_shows_how_many_gaps_there_are():
+    for counts in {"a": 50, "b": 47}, {0: 50, 1: 47}:
+        own = dict(of(counts, gaps=3).categories)
+        for asked in range(10, 101):
+            found = of(counts, asked=asked, gaps=3)
+            assert found.size == 100 and dict(found.categories) == dict(of(own, asked=asked).categories)
+
+
+def test_moments_are_withheld_where_whole_counts_could_be_solved_for():
+    counts = [11, 8, 7, 4, 4, 1, 1, 1]
+    assert of(dict(zip([5, 10, 20, 25, 40, 50, 75, 100], counts, strict=True))).mean is None
+    assert of(dict(enumerate([40, 30, 20, 9, 7, 6, 5, 3, 2, 1, 1, 1]))).mean is not None
+    assert of(dict.fromkeys(np.random.default_rng(0).random(15), 1)).mean is not None
+    assert of({2**60: 10, 2**60 + 1: 10}).categories == [[str(2**60), 10], [str(2**60 + 1), 10]]
+
+
 def test_no_extreme_shows_and_an_outlier_does_not_cost_the_mean():
     found = of({**dict.fromkeys(range(20, 40), 12), 97: 1})
     assert found.mean == (12 * sum(range(20, 40)) + 97) / 241

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ class FinalModel:
         states: The version of each client's state that goes with those weights.
         expected: What the run expects of a worker.
         first_round: The first round that the run has trained on this store.
-        offer: Returns the run as standing sites know it.
+        offer: The run as it was offered to standing sites when it last trained, or was published.
         trained_by: The clients that its `fit` was given.
     """
 
@@ -38,7 +38,7 @@ class FinalModel:
     states: Mapping[Any, ClientState] = dataclasses.field(default_factory=dict)
     expected: ExpectedWorker = dataclasses.field(default_factory=ExpectedWorker)
     first_round: int | None = None
-    offer: Callable[[], Offer] | None = None
+    offer: Offer | None = None
     trained_by: set[str] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
@@ -58,6 +58,7 @@ class FinalModel:
             "shapes": [list(weight.shape) for weight in keras_internals.weights(model)],
             **tasks.frozen_of(model),
             "local": sorted(self.cache.config.local(model)),
+            "names": self.cache.adapter.names,
             "local_version": self.states.get(client, NO_STATE).version,
         }
         return Message(fields)
@@ -88,14 +89,14 @@ class FinalChoice:
     has given any task. Unless one is published, a standing site gets the model of each run that it was to train.
 
     Attributes:
-        of_sites: By id, the runs that have trained with standing sites.
+        of_sites: The runs that have trained with standing sites, in the order of their last `fit`.
     """
 
     def __init__(self) -> None:
         self.published: FinalModel | None = None
         self.is_used = self._has_trained = False
         self._only: FinalModel | None = None
-        self.of_sites: dict[str, FinalModel] = {}
+        self.of_sites: list[FinalModel] = []
 
     def note(self, final: FinalModel, trained: bool) -> None:
         if not self.is_used or trained > self._has_trained:
@@ -107,9 +108,17 @@ class FinalChoice:
     def chosen(self) -> FinalModel | None:
         return self.published or self._only
 
+    def keep_for_sites(self, final: FinalModel) -> list[FinalModel]:
+        """Keeps a run that has just trained. Drops and returns those whose weights it has overwritten."""
+        trained = set(map(id, final.cache.model.trainable_weights))
+        others = [each for each in self.of_sites if each is not final]
+        lost = [each for each in others if not trained.isdisjoint(map(id, each.cache.model.weights))]
+        self.of_sites = [*(each for each in others if each not in lost), final]
+        return lost
+
     def for_site(self, client: str) -> list[FinalModel]:
         """Returns the models that a standing site gets."""
-        return [self.published] if self.published else [f for f in self.of_sites.values() if client in f.trained_by]
+        return [self.published] if self.published else [f for f in self.of_sites if client in f.trained_by]
 
     def why_none(self) -> str:
         if not self.is_used:

@@ -57,7 +57,7 @@ class Approvals:
         each = [
             ApprovalRequest(code, own["name"], own["time"], own["text"], own["waits"]) for code, own in found if own
         ]
-        return sorted(each, key=lambda request: request.time)
+        return sorted(each, key=lambda request: (request.time, request.code))
 
     def waiting(self) -> list[ApprovalRequest]:
         return [request for request in self.requests() if request.waits and self.decision(request.code) is None]

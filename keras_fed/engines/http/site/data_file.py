@@ -44,12 +44,27 @@ class SiteData:
         rows = self.held_out == (part == "validation_data")
         return {name: self.table[name][rows] for name in (*self.features, *self.labels)}
 
-    def clients(self, part: str, features: Collection[str]) -> Clients:
-        """Returns one part as a single client, as `Clients.from_csv` would give it, with only these features."""
+    def clients(self, part: str, features: Collection[str], labels: Any) -> Clients:
+        """Returns one part as a single client, as `Clients.from_csv` would give it, with only these features.
+
+        Args:
+            labels: A list of the names of the columns that make up `y`, or a dict or tuple of such lists by output.
+        """
         columns = self.columns(part)
+
+        def joined(names: Any) -> Any:
+            if not isinstance(names, list):
+                return (
+                    {key: joined(own) for key, own in names.items()}
+                    if isinstance(names, dict)
+                    else tuple(map(joined, names))
+                )
+            return NamedArray.of(
+                np.column_stack([columns[n] for n in names]) if names[1:] else columns[names[0]], names
+            )
+
         x = NamedColumns({name: columns[name] for name in features}, None, self.table.spellings)
-        labels = [columns[name] for name in self.labels]
-        return Clients({0: (x, NamedArray.of(np.column_stack(labels) if labels[1:] else labels[0], self.labels))})
+        return Clients({0: (x, joined(labels))})
 
     def gaps(self, names: Collection[str]) -> dict[str, int]:
         """Returns the number of gaps in each of these columns that has any. Empty text is a gap only in a label."""

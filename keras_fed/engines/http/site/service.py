@@ -227,15 +227,14 @@ class Site:
             _warn(f"The site did not get every final model. To get them, run the coordinator's script again. {error}")
             time.sleep(1)
 
-    def _keep(self, offer: Message, fetch: Callable[..., None]) -> None:
+    def _keep(self, offer: Message, fetch: Callable[..., Message]) -> None:
         """Fetches and saves the final model of a run, if the site has approved that run."""
         try:
             run = self._build(offer)
             if not (self._is_trusting if (decision := self._approvals.decision(run.code)) is None else decision):
-                return
+                raise Declined("it has not approved the run as it was last trained")
             _ = run.introduction
-            fetch(run.handler)
-            _say(f"Saved {run.save()}")
+            _say(f"Saved {run.save(fetch(run.handler).field('names', dict))}")
         except Exception as error:
             why = f"{error}.{error.detail}" if isinstance(error, Declined) else gist(error)
             _warn(f"The site has no final model of the run {offer.fields['run_name'] or offer.fields['run']!r}: {why}")

@@ -13,9 +13,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
+from keras_fed import backends, keras_internals
 from keras_fed.client.data_adapter import DataAdapter
 from keras_fed.core.run import RunIdentity
+from keras_fed.data.names import folded
 from keras_fed.engines.http.protocol import offers
 from keras_fed.engines.http.protocol.wire import Declined, Message
 from keras_fed.engines.http.site import building, listing
@@ -62,10 +65,12 @@ class SiteRun:
         described = json.loads(content.tobytes())
         self._settings, self._large = described["settings"], MappedWeights(setup.settings.directory)
         self._is_own, self.model = described["model_name"] in setup.builders, self._built(described)
-        self._features = self._read_by_model()
-        covered = content.tobytes() + json.dumps([self.run.name, self._features, data.labels, self._is_own]).encode()
+        self._y = _labels_for(self.model, data.labels)
+        self._features, self._labels = self._read_by_model(), keras.tree.flatten(self._y)
+        columns = [sorted(map(folded, own)) for own in (self._features, self._labels)]
+        covered = content.tobytes() + json.dumps([self.run.name, columns, self._is_own]).encode()
         self.code = hashlib.sha256(covered).hexdigest()[:24]
-        self.text = listing.text(self.model, self._is_own, self._features, data.labels, self._settings)
+        self.text = listing.text(self.model, self._is_own, self._features, self._labels, self._settings)
 
     def _built(self, described: Mapping[str, Any]) -> keras.Model:
         name, limits = described["model_name"], self._setup.settings.limits
@@ -82,7 +87,7 @@ class SiteRun:
         """Returns the columns that the model reads. It is given no others."""
         features = self._data.features
         try:
-            matched = DataAdapter(self.model).matched("here", self._data.clients("data", features)[0])
+            matched = DataAdapter(self.model).matched("here", self._data.clients("data", features, self._y)[0])
         except DataError as error:
             inputs = [each.name for each in keras.tree.flatten(getattr(self.model, "inputs", None) or [])]
             lacking = [name for name in inputs if name.casefold() not in map(str.casefold, features)] * (
@@ -95,7 +100,7 @@ class SiteRun:
     def check_gaps(self) -> None:
         """Raises `Declined` if the model would get a gap. Only the site's own log says how many there are."""
         features = [] if self._setup.settings.data.allow_gaps else self._features
-        if gaps := self._data.gaps([*features, *self._data.labels]):
+        if gaps := self._data.gaps([*features, *self._labels]):
             counts = ", ".join(f"{count:,} in {name!r}" for name, count in gaps.items())
             raise Declined(
                 f"the site's data has gaps in the column{'s' * (len(gaps) > 1)} {', '.join(map(repr, gaps))}",
@@ -104,8 +109,9 @@ class SiteRun:
 
     @functools.cached_property
     def handler(self) -> TaskHandler:
-        setup, has_validation = self._setup, self._data.held_out.any()
-        data = {part: self._data.clients(part, self._features) for part in _PARTS[: 1 + has_validation]}
+        setup = self._setup
+        has_validation = self._data.held_out.sum() >= setup.consent.min_count  # or its metrics would be those of a few
+        data = {part: self._data.clients(part, self._features, self._y) for part in _PARTS[: 1 + has_validation]}
         both = {**dict.fromkeys(_PARTS), **data}
         return TaskHandler(self.model, both, setup.custom_objects, setup.states, setup.consent, self._large, None)
 
@@ -130,20 +136,42 @@ class SiteRun:
         offers.check_task(message.fields, self.run.id, self._settings)
         return self.handler.perform(client, message, connection)
 
-    def save(self) -> pathlib.Path:
-        """Writes the model into the run's folder. That of an earlier run with the same name is kept beside it."""
+    def save(self, order: Mapping[str, Any]) -> pathlib.Path:
+        """Writes the model into the run's folder. Another that is there is kept, under a longer name.
+
+        Args:
+            order: The run's order of the columns in each input or label that is a matrix.
+        """
         folder = self._setup.settings.directory / self.run.folder
         path, record, draft = folder / "model.keras", folder / "run.json", folder / ".model.partial.keras"
         folder.mkdir(parents=True, exist_ok=True)
         self.model.save(draft)
-        with draft.open("rb") as stream:
+        with draft.open("r+b") as stream:
             os.fsync(stream.fileno())
-        if path.exists() and (earlier := _run_in(record)) != self.run.id:
-            path.replace(folder / f"model-{earlier or path.stat().st_mtime_ns}.keras")
+        digest, variables = hashlib.sha256(self.run.id.encode()), backends.active().variables
+        for weight in keras_internals.weights(self.model):
+            digest.update(np.ravel(variables.view(variables.peek(weight))).view(np.uint8).data)
+        version = digest.hexdigest()[:12]
+        if path.exists() and (earlier := _version_in(record) or path.stat().st_mtime_ns) != version:
+            for old in filter(pathlib.Path.exists, (path, record)):
+                old.replace(old.with_stem(f"{old.stem}-{earlier}"))
+        fields = {"format": 1, "run": self.run.id, "name": self.run.name, "version": version, "column_order": order}
         with atomic.file(record) as stream:
-            fields = {"format": 1, "run": self.run.id, "name": self.run.name, "approval": self.code, "text": self.text}
-            stream.write(json.dumps(fields, indent=1).encode())
+            stream.write(json.dumps({**fields, "approval": self.code, "text": self.text}, indent=1).encode())
         return draft.replace(path)
+
+
+def _labels_for(model: keras.Model, labels: list[str]) -> Any:
+    """Returns the labels for `SiteData.clients`: each output's own, if outputs are named after labels, or else all."""
+    shapes, by_key = building.output_shapes(model), {folded(name): name for name in labels}
+    outputs = model.output if shapes else None
+    names = list(outputs) if isinstance(outputs, Mapping) else getattr(model, "output_names", None) or []
+    if names and all(folded(name) in by_key for name in names):
+        own = [[by_key[folded(name)]] for name in names]
+        return dict(zip(names, own, strict=True)) if isinstance(outputs, Mapping) else tuple(own) if own[1:] else own[0]
+    if len(shapes) > 1 or (shapes and labels[1:] and shapes[0][-1] == 1):
+        raise Declined(f"the model's outputs do not go with the site's labels, {labels}. Name each after its label")
+    return labels
 
 
 def identity(offer: Message) -> RunIdentity:
@@ -154,7 +182,7 @@ def identity(offer: Message) -> RunIdentity:
     return RunIdentity(run_id, name)
 
 
-def _run_in(record: pathlib.Path) -> str | None:
+def _version_in(record: pathlib.Path) -> str | None:
     with contextlib.suppress(OSError, ValueError, LookupError):
-        return json.loads(record.read_bytes())["run"]
+        return json.loads(record.read_bytes())["version"]
     return None

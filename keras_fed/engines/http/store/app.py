@@ -235,7 +235,7 @@ class App:
     async def _final_offer(self, client: str, request: Request) -> Message | None:
         number = Message.decode(await self._body(request, 2**12)).field("number", int)
         final = self.task_queue.final_offer(client, number)
-        return None if final is None or final.offer is None else (await run_in_threadpool(final.offer)).message()
+        return None if final is None or final.offer is None else final.offer.message()
 
     async def _final_adapted(self, client: str, request: Request) -> Message:
         final = self.task_queue.final_model(client)

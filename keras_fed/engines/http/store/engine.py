@@ -197,6 +197,8 @@ class TaskStore(Engine):
         if not self._task_queue.is_open:
             raise EngineError("The store has closed, and its sites are gone. Call `publish` inside its `with`.")
         server.runner.final.states = server.state.clients
+        if server.runner.final.offer is None and self._task_queue.has_sites:
+            server.runner.final.offer = server.runner.offer()
         self._task_queue.final.published = server.runner.final
 
     def close(self) -> None:

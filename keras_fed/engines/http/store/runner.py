@@ -63,8 +63,7 @@ class StoreRunner:
         self._described: tuple[Any, AdaptedLayers] | None = None  # with the cache's key when it was made
         as_made = description.of(cache.model) if layers.hinders_calls(cache.model) else None
         self.final = FinalModel(cache, expected=ExpectedWorker(None, as_made, joining.custom_names(cache.config)))
-        writer = offers.OfferWriter(cache.model, cache.config)
-        self.final.offer, self._has_begun = lambda: writer.offer(cache.config), False
+        self._offers, self._has_begun = offers.OfferWriter(cache.model, cache.config), False
         if cache.model.built:
             self._describe()
         if not task_queue.final.is_used:  # another run's workers are not refused until this run has a task
@@ -96,6 +95,7 @@ class StoreRunner:
             self.final.first_round = job.task.round
         if job.task.training:
             self.final.trained_by.update(job.cohort)
+            self.final.offer = self._task_queue.offered if self._task_queue.has_sites else None
         self._task_queue.final.note(self.final, trained=job.task.training)
 
     @contextlib.contextmanager
@@ -120,8 +120,23 @@ class StoreRunner:
             rounds, states = progress()
             self._hold(states)
             if rounds and self._task_queue.has_sites:
-                self.final.trained_by.update(clients._ids)
-                self._task_queue.final.of_sites[self._cache.config.run.id] = self.final
+                self._keep_for_sites(clients)
+
+    def _keep_for_sites(self, clients: Clients) -> None:
+        final = self.final
+        final.trained_by.update(clients._ids)
+        final.offer = final.offer or self.offer()
+        for run in (each.cache.config.run for each in self._task_queue.final.keep_for_sites(final)):
+            warnings.warn(
+                f"The sites get no model of the run {run.name or run.id!r}, since another run has trained the same "
+                "weights. To keep both, give each run a model of its own.",
+                ClientWarning,
+                stacklevel=2,
+            )
+
+    def offer(self) -> offers.Offer:
+        """Returns the run as standing sites are asked to approve it now."""
+        return self._offers.offer(self._cache.config)
 
     def _hold(self, states: Mapping[Any, ClientState]) -> None:
         """Records the clients' states that go with the model's current weights."""
@@ -188,9 +203,9 @@ class StoreRunner:
     def _offer_to_sites(self, job: Job) -> None:
         """Offers the run to standing sites, and waits for their answers. A site that comes later holds nothing up."""
         task_queue, has_begun, self._has_begun = self._task_queue, self._has_begun, True
-        if task_queue.has_sites and self.final.offer is not None:
+        if task_queue.has_sites:
             is_first = task_queue.offered is None
-            is_due = task_queue.offer(self.final.offer(), job.clients._ids, self._expected())
+            is_due = task_queue.offer(self.offer(), job.clients._ids, self._expected())
             if (is_due and not (is_first and has_begun)) or task_queue.ready().keys().isdisjoint(job.clients._ids):
                 collecting.approvals(task_queue, job.clients._ids)
 

@@ -27,12 +27,15 @@ from keras_fed.plumbing import aligned
 
 
 @contextlib.contextmanager
-def finishing(session: Session) -> Iterator[Callable[[TaskHandler], None]]:
-    """Yields the function that gives a handler's model its final weights. Afterwards the store is told it can close."""
+def finishing(session: Session) -> Iterator[Callable[[TaskHandler], Message]]:
+    """Yields a function that gives a handler's model its final weights, and returns their outline.
+
+    Afterwards the store is told that it can close.
+    """
     connection, complete = session.connection, False
     connection.patience = min(connection.patience, session.lease_seconds)  # as the store does
 
-    def fetch(handler: TaskHandler) -> None:
+    def fetch(handler: TaskHandler) -> Message:
         nonlocal complete
         complete, outline = False, connection.call("final") or Message()
         if connection.audit is not None:
@@ -42,6 +45,7 @@ def finishing(session: Session) -> Iterator[Callable[[TaskHandler], None]]:
         handler.lent.note()
         FinalFetch(connection, handler.model, handler.states, handler.large).run(outline)
         complete = True
+        return outline
 
     try:
         yield fetch

@@ -18,7 +18,8 @@ from keras_fed.errors import ClientWarning, RoundError
 from tests import reference
 from tests.engines.http.sites import Study, as_client, patients, risk, until
 from tests.frameworks import only_on
-from tests.models import QUIET, keras3_only, sgd
+from tests.models import QUIET, compiled, keras3_only, sgd
+from tests.tiers import quick
 
 pytestmark = keras3_only
 FRAMES = {"a": patients(40, 1), "b": patients(60, 2)}
@@ -110,7 +111,7 @@ def test_a_task_that_differs_from_its_offer_is_declined(study, monkeypatch):
     study.add("a", FRAMES["a"])
     with study.serving("a") as store:
         fed = kf.FederatedModel.from_keras(risk(), engine=store)
-        offer = fed._server.runner.final.offer()
+        offer = fed._server.runner.offer()
         monkeypatch.setattr(offers.OfferWriter, "offer", lambda *_: offer)
         fed.model.compile(sgd(clipnorm=1.0), "binary_crossentropy")
         with pytest.raises(RoundError, match="another `optimizer` than the run that the site has approved"):
@@ -190,6 +191,69 @@ def test_a_run_that_goes_on_to_further_sites_waits_for_them(study, pool):
         study.approvals("b").decide("own", True)
         assert evaluating.result(60)["num_examples"] == 100
     assert not (study.folder / "b/state/runs/own/model.keras").exists()
+
+
+def test_a_final_model_outlasts_what_changes_after_its_fit_and_says_its_order_of_columns(study):
+    study.add("a", FRAMES["a"]), study.add("b", FRAMES["b"].iloc[:, ::-1], top="")
+    model = compiled(keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)]))
+    with study.serving("a", "b") as store, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        fed = kf.FederatedModel.from_keras(model, engine=store, name="run")
+        fitting = pool.submit(fed.fit, store.clients(), **QUIET)
+        study.approvals("b").decide(until(study.approvals("b").waiting)[0].code, True)
+        fitting.result(60)
+        loss = fed.evaluate_clients(store.clients()).loss["b"]
+        study.write("b", FRAMES["b"][["dose", "died", "ward", "age"]])
+        model.trainable = False
+    order = json.loads((study.folder / "b/state/runs/run/run.json").read_text())["column_order"]["x"]
+    saved = study.model("b", "run")
+    assert saved.evaluate(
+        FRAMES["b"][order].values, FRAMES["b"].died.values, batch_size=99, verbose=0
+    ) == pytest.approx(loss, 1e-5)
+
+
+def test_each_fork_of_a_run_goes_to_its_own_site(study):
+    study.add("a", FRAMES["a"]), study.add("b", FRAMES["b"])
+    with study.serving("a", "b") as store:
+        (base := kf.FederatedModel.from_keras(risk(), engine=store, name="run")).fit(store.clients(), **QUIET)
+        base.save(study.folder / "base.kfed")
+        forks = {site: kf.FederatedModel.load(study.folder / "base.kfed", engine=store) for site in FRAMES}
+        for site, fed in forks.items():
+            fed.fit(store.clients().filter(lambda name, _, site=site: name == site), **QUIET)
+    for site, fed in forks.items():
+        reference.assert_same_bits(study.model(site, "run").get_weights(), fed.model.get_weights())
+        (earlier,) = (study.folder / site).glob("state/runs/run/model-*.keras")
+        reference.assert_same_bits(keras.saving.load_model(earlier).get_weights(), base.model.get_weights())
+
+
+def test_a_run_whose_weights_another_has_trained_is_not_handed_out(study):
+    study.add("a", FRAMES["a"]), study.add("b", FRAMES["b"])
+    with study.serving("a", "b") as store, pytest.warns(ClientWarning, match="no model of the run 'a'"):
+        model = risk()
+        for site in FRAMES:
+            own = store.clients().filter(lambda name, _, site=site: name == site)
+            kf.FederatedModel.from_keras(model, engine=store, name=site).fit(own, **QUIET)
+    assert [path.parts[-5] for path in study.folder.glob("*/state/runs/*/model.keras")] == ["b"]
+
+
+@pytest.mark.parametrize("nest", quick([list, dict], list))
+def test_outputs_get_the_labels_that_they_are_named_after(study, nest):
+    file = study.add("a", frame := FRAMES["a"].assign(sick=5), data="validation = 0.1")
+    file.write_text(file.read_text().replace('"died"', '["sick", "died"]'))
+    age = keras.Input((1,), name="age")
+    outputs = {name: keras.layers.Dense(1, kernel_initializer="zeros", name=name)(age) for name in ("died", "sick")}
+    model = keras.Model(age, outputs if nest is dict else list(outputs.values()))
+    model.compile(
+        "sgd",
+        dict.fromkeys(outputs, "mse") if nest is dict else ["mse"] * 2,
+        loss_weights={"died": 1, "sick": 2} if nest is dict else [1, 2],
+    )
+    with study.serving("a") as store:
+        fed, rows = kf.FederatedModel.from_keras(model, engine=store), ~study.sites["a"]._data().held_out
+        assert fed.evaluate(store.clients(), verbose=0)["loss"] == pytest.approx(frame.died[rows].mean() + 50)
+        with pytest.raises(kf.Error, match="No worker has validation data"):  # four rows are too few
+            fed.evaluate(store.clients(validation=True))
+        with pytest.raises(RoundError, match="outputs do not go with the site's labels"):
+            kf.FederatedModel.from_keras(risk(), engine=store).fit(store.clients(), **QUIET)
 
 
 def doubled():
