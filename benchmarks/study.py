@@ -58,9 +58,9 @@ def idle(token):
     with contextlib.ExitStack() as stack, kf.engines.TaskStore(port=0, tokens="tokens.json") as store:
         process = stack.enter_context(site(store.url, "idle"))
         store.clients(verbose=0)
-        print(f"A site that waits for a run uses {process.cpu_percent(40):.2f}% of a core")
+        print(f"A site that waits for a run uses {process.cpu_percent(40):.1f}% of a core")
         store.close()
-        print(f"One that waits for a store uses {process.cpu_percent(40):.2f}%")
+        print(f"One that waits for a store uses {process.cpu_percent(40):.1f}%")
 
 
 def memory(token):
@@ -113,15 +113,17 @@ def watching(token):
 
         threading.Thread(target=watch).start()
         stack.callback(done.set)
-        for _ in range(21):
-            for study, (fed, clients) in runs.items():
-                is_watched, began = bool(study), time.perf_counter()
-                fed.fit(clients, rounds=100, verbose=0)
-                seconds[study].append((time.perf_counter() - began) / 100)
+        starts = []
+        clock = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: starts.append(time.perf_counter()))
+        for turn in range(161):
+            for study in list(runs)[:: 1 if turn % 2 else -1]:
+                (fed, clients), is_watched = runs[study], bool(study)
+                fed.fit(clients, rounds=22, callbacks=[clock], verbose=0)
+                seconds[study].append((starts[-1] - starts[-21]) / 20)
     ratios = np.divide(seconds["watched"], seconds[None])[1:]
-    low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+    error = ratios.std() / len(ratios) ** 0.5
     plain = 1000 * statistics.median(seconds[None])
-    print(f"A round of {plain:.1f} ms takes {middle:.3f} times as long when watched (quartiles {low:.3f}, {high:.3f})")
+    print(f"A round of {plain:.1f} ms takes {ratios.mean():.3f} ± {error:.3f} times as long when watched")
 
 
 def main():

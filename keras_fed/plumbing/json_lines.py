@@ -11,7 +11,8 @@ from typing import Any
 def append(path: pathlib.Path, value: Any, sync: bool) -> None:
     """Adds a line to a file that only its owner can read. With `sync`, the line is on the disk when this returns."""
     line = json.dumps(value).encode() + b"\n"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
         if stream.seek(0, os.SEEK_END):
             stream.seek(-1, os.SEEK_END)
