@@ -64,6 +64,7 @@ class StoreRunner:
         as_made = description.of(cache.model) if layers.hinders_calls(cache.model) else None
         self.final = FinalModel(cache, expected=ExpectedWorker(None, as_made, joining.custom_names(cache.config)))
         self._offers, self._has_begun = offers.OfferWriter(cache.model, cache.config), False
+        self._offered: offers.Offer | None = None  # for the last job that had standing sites
         if cache.model.built:
             self._describe()
         if not task_queue.final.is_used:  # another run's workers are not refused until this run has a task
@@ -95,7 +96,7 @@ class StoreRunner:
             self.final.first_round = job.task.round
         if job.task.training:
             self.final.trained_by.update(job.cohort)
-            self.final.offer = self._task_queue.offered if self._task_queue.has_sites else None
+            self.final.offer = self._offered
         self._task_queue.final.note(self.final, trained=job.task.training)
 
     @contextlib.contextmanager
@@ -204,8 +205,8 @@ class StoreRunner:
         """Offers the run to standing sites, and waits for their answers. A site that comes later holds nothing up."""
         task_queue, has_begun, self._has_begun = self._task_queue, self._has_begun, True
         if task_queue.has_sites:
-            is_first = task_queue.offered is None
-            is_due = task_queue.offer(self.offer(), job.clients._ids, self._expected())
+            is_first, self._offered = task_queue.offered is None, self.offer()
+            is_due = task_queue.offer(self._offered, job.clients._ids, self._expected())
             if (is_due and not (is_first and has_begun)) or task_queue.ready().keys().isdisjoint(job.clients._ids):
                 collecting.approvals(task_queue, job.clients._ids)
 
