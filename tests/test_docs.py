@@ -144,7 +144,8 @@ def test_the_study_outlasts_its_server_and_ends_with_each_model_at_its_sites(tmp
         held_out = patients[np.arange(1, len(patients) + 1) * (5**0.5 - 1) / 2 % 1 < 0.25]
         model = keras.saving.load_model(tmp_path / "study" / site / "state/runs/deep/model.keras")
         x = {name: held_out[[name]].to_numpy(object if name == "size" else "float32") for name in model.input}
-        auc = model.evaluate(x, held_out.died.to_numpy(), verbose=0, return_dict=True)["auc"]
+        x = {name: keras.ops.convert_to_tensor(values, model.input[name].dtype) for name, values in x.items()}
+        auc = float(keras.metrics.AUC()(held_out[["died"]].to_numpy(), model(x)))
         assert auc == pytest.approx(table.auc["deep", site], abs=1e-4)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,11 @@ class FinalModel:
         model = self.cache.model
         return AdaptedLayers.of(model, {"vocabularies": description.of(model)["vocabularies"]})
 
-    def outline(self, client: str) -> Message:
-        """Returns what a worker must know before it fetches pieces: the shapes, and what is frozen or local."""
+    def outline(self, client: str, places: Collection[Any]) -> Message:
+        """Returns what a worker must know before it fetches pieces: the shapes, and what is frozen or local.
+
+        It has the order of columns only for the worker's own `places`, so another worker's names cannot bloat it.
+        """
         model = self.cache.model
         if not model.built:
             raise Refusal(409, "no_model", "The store has closed without a model that is built.")
@@ -58,7 +61,7 @@ class FinalModel:
             "shapes": [list(weight.shape) for weight in keras_internals.weights(model)],
             **tasks.frozen_of(model),
             "local": sorted(self.cache.config.local(model)),
-            "names": self.cache.adapter.names,
+            "names": {place: order for place, order in self.cache.adapter.names.items() if place in places},
             "local_version": self.states.get(client, NO_STATE).version,
         }
         return Message(fields)

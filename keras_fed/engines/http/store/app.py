@@ -230,7 +230,9 @@ class App:
         self.task_queue.finish(client, lease, result, leaving=isinstance(result, WorkerLeft))
 
     async def _final(self, client: str, request: Request) -> Message:
-        return await run_in_threadpool(self.task_queue.final_model(client).outline, client)
+        final, body = self.task_queue.final_model(client), await self._body(request, wire.FIELD_BYTES)
+        places = Message.decode(body).field("names", list, None) if body else None
+        return await run_in_threadpool(final.outline, client, places or ())
 
     async def _final_offer(self, client: str, request: Request) -> Message | None:
         number = Message.decode(await self._body(request, 2**12)).field("number", int)

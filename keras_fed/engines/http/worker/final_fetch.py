@@ -37,7 +37,7 @@ def finishing(session: Session) -> Iterator[Callable[[TaskHandler], Message]]:
 
     def fetch(handler: TaskHandler) -> Message:
         nonlocal complete
-        complete, outline = False, connection.call("final") or Message()
+        complete, outline = False, connection.call("final", Message({"names": list(handler.names)})) or Message()
         if connection.audit is not None:
             connection.audit.begin_run(outline.fields)
         if handler.is_unadapted:

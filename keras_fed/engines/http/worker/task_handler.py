@@ -82,6 +82,11 @@ class TaskHandler:
         self.is_unadapted = layers.hinders_calls(model)
         self._adapted: str | None = None  # the version of the server's `AdaptedLayers` that the model has
 
+    @property
+    def names(self) -> dict[str, list[str]]:
+        """The order of the columns in each input or label that is a matrix, by its place in the data."""
+        return self._adapter.names
+
     def introduction(self) -> Message:
         """Returns the body of `join`. An unadapted model cannot be built yet, so it is described as it was made."""
         as_made = description.of(self.model) if self.is_unadapted else None
