@@ -1,11 +1,17 @@
 """Appends to a log that has one JSON value on each line, and reads it back, also after a crash."""
 
 import contextlib
+import datetime
 import json
 import os
 import pathlib
 from collections.abc import Iterator
 from typing import Any
+
+
+def now() -> str:
+    """Returns the time as logs and records have it: in UTC, in a form that sorts."""
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
 
 
 def append(path: pathlib.Path, value: Any, sync: bool) -> None:

@@ -23,7 +23,6 @@ from keras_fed.plumbing.muting import muted
 KIND = "offer"
 MAX_BYTES = 2**25
 COMPILED = "loss", "loss_weights", "metrics", "weighted_metrics"
-_CLIPS = "clipvalue", "clipnorm", "global_clipnorm"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +105,7 @@ def _shares_layers(model: keras.Model) -> bool:
 def _outlined(optimizers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Returns the classes and the clipping of optimizers. Their other settings may change while a run trains."""
     return [
-        {"class": each["class"], **{name: each["settings"][name] for name in _CLIPS if each["settings"].get(name)}}
+        {"class": each["class"], **{name: each["settings"][name] for name in tasks.CLIPS if each["settings"].get(name)}}
         for each in optimizers
     ]
 

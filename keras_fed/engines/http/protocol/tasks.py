@@ -22,6 +22,7 @@ from keras_fed.engines.http.protocol.wire import Message
 from keras_fed.errors import EngineError
 
 CUSTOM_SAMPLER = {"class": "custom"}
+CLIPS = "clipvalue", "clipnorm", "global_clipnorm"  # a bound on one is also a bound on those before it
 LEARNING = "train", "reconstruct", "adapt"  # the kinds of task that the model learns from
 
 

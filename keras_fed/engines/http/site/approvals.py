@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import datetime
 import json
 import pathlib
 from typing import Any
 
 from keras_fed.errors import ArgumentError, suggestion
-from keras_fed.plumbing import atomic
+from keras_fed.plumbing import atomic, json_lines
 
 FORMAT = 1
 MAX_WAITING = 100
@@ -84,7 +83,7 @@ class Approvals:
 
 
 def _write(path: pathlib.Path, fields: dict[str, Any]) -> None:
-    time = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    time = json_lines.now()
     with atomic.file(path) as stream:
         stream.write(json.dumps({"format": FORMAT, "time": time, **fields}, indent=1).encode())
 

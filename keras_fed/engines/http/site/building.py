@@ -30,8 +30,6 @@ def from_config(described: Mapping[str, Any], max_weights: int) -> keras.Model:
             model = keras.saving.deserialize_keras_object(config, safe_mode=True)
             model.compile(optimizer="sgd", **keras.saving.deserialize_keras_object(compiled, safe_mode=True))
         tasks.freeze_layers(described["settings"]["frozen_layers"], model)
-    except NotStock:
-        raise
     except Exception as error:
         raise _cause(error) or NotStock(f"Keras cannot build it at the site ({gist(error):.300})") from None
     check_sizes(model, max_weights)
@@ -72,5 +70,5 @@ def bounded(max_weights: int) -> Iterator[None]:
 
 
 def _cause(error: BaseException | None) -> NotStock | None:
-    """Returns our own refusal, if Keras has wrapped it in this error."""
+    """Returns our own refusal, if this error is one, or Keras has wrapped one in it."""
     return error if error is None or isinstance(error, NotStock) else _cause(error.__context__)

@@ -286,8 +286,9 @@ class TaskQueue:
         is_round = open_task.fields["kind"] == "train"
         if isinstance(result, BaseException):
             record.rounds_failed += is_round
-            record.last_failure = f"{tasks.label(open_task.fields)} ({gist(result)})"
-            if record.last_cause != (cause := gist(result)):  # a site may decline thousands of rounds for one reason
+            cause = gist(result)
+            record.last_failure = f"{tasks.label(open_task.fields)} ({cause})"
+            if record.last_cause != cause:  # a site may decline thousands of rounds for one reason
                 self.study.tell("failed", f"{client!r} is left out of {record.last_failure}", client=client)
             record.last_cause = cause
         elif result is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import hashlib
 import json
 import pathlib
@@ -51,7 +50,7 @@ class AuditLog:
         self._is_recorded |= of_task
         outline = {name: task.get(name) for name in ("round", "kind")}
         line = {
-            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
+            "time": json_lines.now(),
             **(
                 self._run
                 if of_task or (path.startswith("final/") and path != "final/offer")

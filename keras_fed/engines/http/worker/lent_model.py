@@ -18,8 +18,6 @@ from keras_fed.engines.http.protocol import tasks
 from keras_fed.engines.http.protocol.wire import Declined
 from keras_fed.plumbing import interrupts
 
-_CLIPS = "clipvalue", "clipnorm", "global_clipnorm"  # a bound on one is also a bound on those before it
-
 
 class LentModel:
     """Remembers a model as its site gave it.
@@ -117,8 +115,8 @@ class LentModel:
 
 def _loosened(kind: type, own: Mapping[str, Any], used: Any) -> str | None:
     """Returns a setting of the site's optimizer that the optimizer in use loosens, or None if there is none."""
-    for number, name in enumerate(_CLIPS):
-        if own.get(name) and not any(0 < (getattr(used, other) or 0) <= own[name] for other in _CLIPS[number:]):
+    for number, name in enumerate(tasks.CLIPS):
+        if own.get(name) and not any(0 < (getattr(used, other) or 0) <= own[name] for other in tasks.CLIPS[number:]):
             return f"`{name}={own[name]}`"
     if kind.__module__.startswith(("keras.", "keras_fed.")):
         return None

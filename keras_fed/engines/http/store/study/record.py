@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import collections
 import dataclasses
-import datetime
 import json
 import logging
 import math
@@ -102,7 +101,7 @@ class Study:
         """Records an event. A disk that is full is reported, and does not end the run."""
         if self.folder is None:
             return
-        time = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        time = json_lines.now()
         event = {"time": time, "event": kind, "message": terminal.plain(message[:2000]), **fields}
         _LOG.info("%s", event["message"], extra={"event": event})
         with self.lock:
