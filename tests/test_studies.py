@@ -13,6 +13,7 @@ import keras_fed as kf
 from keras_fed.errors import ArgumentError, ClientWarning, DataError
 from tests.engines.http.sites import Study, as_client, patients, risk
 from tests.engines.http.stores import Bare, serving
+from tests.frameworks import only_on, tf
 from tests.models import QUIET, identity, keras3_only, scalar, towards
 
 NUMBERS = ["mean", "std", "25%", "50%", "75%"]
@@ -131,6 +132,13 @@ def test_sites_give_the_same_figures_without_a_model(tmp_path, limits):
                 kf.describe(store.clients().filter(lambda site, _: site != "c"))
     audit = (tmp_path / "a/state/audit.jsonl").read_text()
     assert ("own 0" in audit) == (not limits)
+
+
+@only_on("tensorflow")
+def test_a_worker_with_a_dataset_shows_only_what_its_model_reads(tmp_path):
+    data = tf.data.Dataset.from_tensor_slices(as_client(patients(60, 0), "age", "dose", "ward")).batch(16)
+    with serving(tmp_path, {"a": (risk(), data, {})}) as store:
+        assert kf.describe(store.clients())["count"].to_dict() == {"age": 60, "dose": 60, "y": 60}
 
 
 def test_a_worker_keeps_its_floor_and_shows_only_what_its_model_reads(tmp_path):

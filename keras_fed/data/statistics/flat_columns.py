@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ MAX_COLUMNS = 1000
 _WIDEST = 100  # a matrix with more columns than this, such as one of pixels, is not taken apart
 
 Columns = dict[str, np.ndarray]
+Choose = Callable[[tuple[Any, Any, Any]], Collection[Any]]  # from data or a batch, the keys of its `x` to keep
 
 
-def of(client: Any, data: Any, collation: Collation) -> Columns:
+def of(client: Any, data: Any, collation: Collation, choose: Choose | None = None) -> Columns:
     """Returns an array with one entry per example for each input and label. An entry may itself be an array."""
     if collation.collate is not None:
         raise DataError(
@@ -26,13 +27,18 @@ def of(client: Any, data: Any, collation: Collation) -> Columns:
             "arrays, a DataFrame or a dataset."
         )
     if datasets.is_dataset(data):
-        batches = [_of_arrays(client, batch, examples.Nests(True, True)) for batch in datasets.batches(client, data)]
+        batches = [
+            _of_arrays(client, batch, examples.Nests(True, True), choose) for batch in datasets.batches(client, data)
+        ]
         return {name: np.concatenate([batch[name] for batch in batches]) for name in (batches[0] if batches else ())}
-    return _of_arrays(client, data, examples.Nests())
+    return _of_arrays(client, data, examples.Nests(), choose)
 
 
-def _of_arrays(client: Any, data: Any, nests: examples.Nests) -> Columns:
+def _of_arrays(client: Any, data: Any, nests: examples.Nests, choose: Choose | None) -> Columns:
     parts = examples.unpack(client, examples.with_labels(data))
+    if choose is not None and (isinstance(x := parts[0], Mapping) or examples.is_frame(x)):
+        own = x.client if isinstance(x, examples.NamedColumns) else None
+        parts = examples.NamedColumns({key: x[key] for key in choose(parts)}, own), *parts[1:]
     count, found = examples.likely_count(parts, nests), Columns()
     for place, part in zip("xy", parts, strict=False):
         for name, array in _named(part, place, count, bool(nests[place == "y"])):

@@ -23,7 +23,6 @@ from keras_fed.client.state import NO_STATE, ClientState
 from keras_fed.client.trainer_cache import TrainerCache
 from keras_fed.core.run import RunIdentity
 from keras_fed.core.task import Batching, Task
-from keras_fed.data import datasets, examples
 from keras_fed.data.batches.signature import Signature
 from keras_fed.data.clients import Clients
 from keras_fed.data.statistics import flat_columns
@@ -161,19 +160,12 @@ class TaskHandler:
 
     def _columns(self, name: str) -> flat_columns.Columns:
         """Returns the columns of the "data" or "validation_data", without named ones that the model does not read."""
-        for client, data in (clients := self._as_client(name, "here")).items():
-            if clients._collation.collate is None and not datasets.is_dataset(data):
-                x, *rest = examples.unpack(client, examples.with_labels(data))
-                if isinstance(x, Mapping) or examples.is_frame(x):
-                    read = describing.read_by(self._adapter.matched(client, (x, *rest)), list(x))
-                    data = (
-                        examples.NamedColumns(
-                            {key: x[key] for key in read}, x.client if isinstance(x, examples.NamedColumns) else None
-                        ),
-                        *rest,
-                    )
-            return flat_columns.of(client, data, clients._collation)
-        return {}
+
+        def read(parts: tuple[Any, Any, Any]) -> list[str]:
+            return describing.read_by(self._adapter.matched("here", parts), list(parts[0]))
+
+        clients = self._as_client(name, "here")
+        return flat_columns.of("here", clients["here"], clients._collation, read) if clients else {}
 
     def _survey(self, client: str, message: Message, connection: Connection) -> Message:
         """Does one pass of `adapt`."""
